@@ -1,0 +1,1 @@
+"""Errors, settings, checked arrays and the thread pool."""

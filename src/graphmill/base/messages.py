@@ -1,0 +1,55 @@
+"""Notes, warnings and progress bars. All go to stderr; the "graphmill" logger controls them."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from graphmill.base.errors import GraphmillWarning
+
+log = logging.getLogger("graphmill")
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+
+
+def warn(message: str) -> None:
+    """Warns, pointing at the first line outside graphmill."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, GraphmillWarning, stacklevel=level)
+
+
+def in_bytes(count: float) -> str:
+    """A size for a message, such as "1.5 GB"."""
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+@contextmanager
+def progress_bar(title: str, total: float | None) -> Iterator[Callable[[float, str], None]]:
+    """Yields `show(done, detail)`. It draws only on a terminal, and not when notes are off."""
+    if not (sys.stderr and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)):
+        yield lambda done, detail: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[detail]}", markup=False),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+        transient=True,
+    ) as bar:
+        task = bar.add_task(title, total=total, detail="")
+        yield lambda done, detail: bar.update(task, completed=done, detail=detail)

@@ -1,0 +1,171 @@
+"""The one thread pool. Kernels release the GIL, so plain threads run them in parallel.
+
+A worker's exception reaches the caller. Ctrl-C waits only for the tasks that have started, so keep
+a task under about a tenth of a second. A forked child gets a new pool.
+"""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_executor: ThreadPoolExecutor
+
+
+def _make_executor() -> None:
+    global _executor
+    # Threads start on demand, so each call's own `threads` is the real limit.
+    _executor = ThreadPoolExecutor(max_workers=1 << 16, thread_name_prefix="graphmill")
+
+
+_make_executor()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_make_executor)
+
+
+def _container_cores() -> int | None:
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return -(-int(quota) // int(period))
+    except (OSError, ValueError):
+        return None
+
+
+_CONTAINER_CORES = _container_cores()
+
+
+def thread_count(threads: int | None) -> int:
+    """`threads`, or the number of cores that this process may use."""
+    if threads is not None:
+        return threads
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _CONTAINER_CORES or 1 << 16)
+
+
+def spans(total: int, size: int) -> list[tuple[int, int]]:
+    """Cuts 0..total into (start, stop) pieces of `size`; the last may be shorter."""
+    return [(start, min(start + size, total)) for start in range(0, total, size)]
+
+
+def parallel_map(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int | None
+) -> list[Result]:
+    """`function` of every item, in order. A free thread takes the next item.
+
+    The caller works too, so calls may nest. No task is running once this returns or raises.
+    """
+    helpers = min(thread_count(threads), len(items)) - 1
+    if helpers <= 0:
+        return [function(item) for item in items]
+    results: list[Any] = [None] * len(items)
+    tickets, failed = itertools.count(), False
+
+    def work() -> None:
+        nonlocal failed
+        try:
+            while not failed and (ticket := next(tickets)) < len(items):
+                results[ticket] = function(items[ticket])
+        except BaseException:
+            failed = True
+            raise
+
+    futures = []
+    try:
+        with contextlib.suppress(RuntimeError):  # at exit no thread starts: the caller does it all
+            for _ in range(helpers):
+                futures.append(_executor.submit(work))
+        work()
+    except BaseException:
+        failed = True
+        raise
+    finally:
+        started = [future for future in futures if not future.cancel()]
+        wait(started)
+    for future in started:
+        future.result()
+    return results
+
+
+def ordered_map(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int | None,
+    ahead: int | None = None,
+) -> Generator[Result, None, None]:
+    """Yields `function` of every item, in order, computed in the background.
+
+    At most `ahead` results (by default, one more than the threads) are waiting or under way, so
+    memory is bounded however slow the reader. `items` is read on the reader's thread.
+    """
+    workers = thread_count(threads)
+    source, lock = iter(items), threading.Lock()
+    unstarted: deque[tuple[Future[Result], Item]] = deque()
+    window: deque[Future[Result]] = deque()
+    running, owner = 0, os.getpid()
+
+    def work() -> None:
+        nonlocal running
+        while True:
+            with lock:
+                if not unstarted:
+                    running -= 1
+                    return
+                future, item = unstarted.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(item))
+                except BaseException as error:
+                    future.set_exception(error)
+            del future, item
+
+    def submit(count: int) -> None:
+        nonlocal running
+        for item in itertools.islice(source, count):
+            window.append(Future())
+            with lock:
+                unstarted.append((window[-1], item))
+                if running < workers:
+                    running += 1
+                    _executor.submit(work)
+
+    try:
+        submit(ahead or workers + 1)
+        while window:
+            if os.getpid() != owner:
+                raise RuntimeError("This iterator began before a fork. Make a new one.")
+            result = window[0].result()
+            window.popleft()
+            submit(1)
+            yield result
+            del result
+    finally:
+        # No waiting here: the garbage collector may close a generator on a worker's own thread.
+        if os.getpid() == owner:
+            for future in window:
+                future.cancel()
+
+
+class ScratchPool(Generic[Result]):
+    """Lends each running task a scratch object of its own, and keeps them for later tasks."""
+
+    def __init__(self, make: Callable[[], Result]) -> None:
+        self._make = make
+        self._free: list[Result] = []
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[Result]:
+        """Scratch that a failed task may have left dirty is dropped, not lent again."""
+        try:
+            scratch = self._free.pop()
+        except IndexError:
+            scratch = self._make()
+        yield scratch
+        self._free.append(scratch)

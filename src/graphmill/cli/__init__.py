@@ -1,0 +1,1 @@
+"""The `graphmill` command. One module per command: parse, call the library, print."""

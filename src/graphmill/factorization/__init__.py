@@ -1,0 +1,1 @@
+"""Ratings in, a recommender out."""

@@ -1,0 +1,1 @@
+"""Graphs: building, reading, walking and generating them."""

@@ -1,0 +1,1 @@
+"""graphmill behind the interfaces of torch, PyG and Quiver."""

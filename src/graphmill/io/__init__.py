@@ -1,0 +1,1 @@
+"""Files to columns, id maps, exports and the store."""

@@ -1,0 +1,1 @@
+"""The hot loops: stateless, over arrays that the caller owns and has checked."""

@@ -1,0 +1,1 @@
+"""Minibatches for graph neural networks: neighbours, links and features."""

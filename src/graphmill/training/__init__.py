@@ -1,0 +1,1 @@
+"""The one training loop: history, progress, checkpoints and divergence."""
