@@ -1,0 +1,137 @@
+"""The `kernel` decorator: compiles on first call, releases the GIL, and caches the machine code.
+
+Kernels cannot allocate. That leaves memory to Python, and spares arrays their reference counts,
+which are atomic and would make threads contend.
+
+Numba's own cache misses edits to a callee in another file, fails where nothing is writable, and
+lets two processes overwrite each other's index. Ours keeps one file per compiled function, named
+by a digest of everything that went into it.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import re
+import secrets
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import platformdirs
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.serialize import dumps
+
+from graphmill.base.messages import log
+
+Kernel = Callable[..., Any]
+
+# Sums may be reordered and fused, but NaN and infinity keep their meaning.
+_FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+if hasattr(os, "register_at_fork"):
+    # A fork in the middle of another thread's compile would leave the child's lock held for good.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+def kernel(function: Kernel) -> Kernel:
+    """Compiles a function that Python, or another kernel, calls.
+
+    To compile per constant (a row width, say), define the kernel inside a `functools.cache`d
+    function of those constants. Never close over data.
+    """
+    compiled = numba.njit(fastmath=_FAST_MATH, **_OPTIONS)(_named_by_constants(function))
+    compiled._cache = _CodeCache(function)
+    return compiled
+
+
+def inline(function: Kernel) -> Kernel:
+    """Compiles a helper that only kernels call, into each caller."""
+    helper = numba.njit(fastmath=_FAST_MATH, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    return helper(_named_by_constants(function))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("GRAPHMILL_CACHE_DIR") or platformdirs.user_cache_dir("graphmill"))
+
+
+def _named_by_constants(function: Kernel) -> Kernel:
+    """Gives each specialisation its own symbol and cache file."""
+    for cell in function.__closure__ or ():
+        value = cell.cell_contents
+        described = value.py_func.__qualname__ if hasattr(value, "py_func") else repr(value)
+        function.__qualname__ += "_" + hashlib.sha256(described.encode()).hexdigest()[:8]
+    return function
+
+
+@functools.cache
+def _sources(path: Path) -> frozenset[bytes]:
+    """The text of a kernel file and of every kernel file that it imports, however indirectly."""
+    text = path.read_bytes()
+    imported = re.findall(rb"^from graphmill\.kernels\.cpu\.(\w+) import", text, re.MULTILINE)
+    files = [Path(__file__).with_name(f"{name.decode()}.py") for name in imported]
+    return frozenset({text}).union(*map(_sources, files))
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    log.warning("Compiling kernels for this machine. This takes some seconds, the first time only.")
+
+
+class _CodeCache(NullCache):
+    def __init__(self, function: Kernel) -> None:
+        self._name = function.__qualname__
+        # Read now, not at the first call: by then the file may have been upgraded under us.
+        try:
+            self._sources = sorted(_sources(Path(function.__code__.co_filename)))
+        except OSError:
+            self._sources = []
+
+    def _path(self, signature: Any, codegen: Any) -> Path:
+        target = (numba.__version__, codegen.magic_tuple(), numba.config.BOUNDSCHECK)
+        digest = hashlib.sha256(repr((self._name, signature, target, sys.version)).encode())
+        for text in self._sources:
+            digest.update(text)
+        return cache_folder() / "cpu" / digest.hexdigest()[:32]
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        # Whatever is wrong with a cached file, compiling again mends it.
+        with contextlib.suppress(Exception):
+            stored = self._path(signature, context.codegen()).read_bytes()
+            if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+                return CompileResult._rebuild(context, *pickle.loads(stored[32:]))
+        _announce_compiling()
+        return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not self._sources or result.library.has_dynamic_globals:
+            return
+        path, code = self._path(signature, result.codegen), dumps(result._reduce())
+        draft = path.with_suffix("." + secrets.token_hex(4))
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+        except OSError:
+            _announce_unwritable(path.parent)
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+@functools.cache
+def _announce_unwritable(folder: Path) -> None:
+    log.warning(
+        f"Cannot write to {folder}, so every run will compile again. "
+        "Set GRAPHMILL_CACHE_DIR to a writable folder."
+    )

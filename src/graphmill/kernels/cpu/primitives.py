@@ -1,0 +1,250 @@
+"""What kernels need and Numba lacks: a 16-lane float vector, prefetches, atomics, wide products.
+
+Each is a few LLVM instructions. An offset counts elements from the start of a C-contiguous array
+of any shape. With NUMBA_BOUNDSCHECK=1, loads, stores and atomics are checked like indexing.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="float32x16")
+
+
+_vector = _VectorType()
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+def _primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
+    return intrinsic(typer)
+
+
+def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any, checked_span: int) -> Any:
+    """The address of (array, offset), the first two arguments."""
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    offset = context.cast(builder, values[1], signature.args[1], types.int64)
+    if checked_span and context.enable_boundscheck:
+        for reached in (offset, builder.add(offset, _I64(checked_span - 1))):
+            cgutils.do_boundscheck(context, builder, reached, array.nitems)
+    return builder.gep(array.data, [offset])
+
+
+def _is_contiguous(array: Any, *dtypes: Any) -> bool:
+    return (
+        isinstance(array, types.Array)
+        and array.layout == "C"
+        and (not dtypes or array.dtype in dtypes)
+    )
+
+
+# Integers
+
+
+@_primitive
+def unsigned(typing: Any, value: Any) -> Any:
+    """An index known not to be negative, which spares Numba's test for wrapping around."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.cast(builder, values[0], signature.args[0], types.uint64)
+
+    return types.uint64(value), emit
+
+
+@_primitive
+def high_product(typing: Any, left: Any, right: Any) -> Any:
+    """The upper 64 bits of the product of two uint64."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(builder.zext(values[0], wide), builder.zext(values[1], wide))
+        return builder.trunc(builder.lshr(product, wide(64)), _I64)
+
+    return types.uint64(types.uint64, types.uint64), emit
+
+
+@_primitive
+def select(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """A choice without a branch, for conditions that no predictor can learn."""
+    kind = typing.unify_types(if_true, if_false)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        chosen = builder.select(*values)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return kind(types.boolean, kind, kind), emit
+
+
+# Memory
+
+
+def _prefetcher(for_writing: bool) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature, values, checked_span=0)
+        address = builder.bitcast(address, cgutils.voidptr_t)
+        hints = [_I32(int(for_writing)), _I32(3), _I32(1)]
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *hints])
+
+    def prefetch(typing: Any, array: Any, offset: Any) -> Any:
+        return (types.void(array, offset), emit) if _is_contiguous(array) else None
+
+    return _primitive(prefetch)
+
+
+# (array, offset): starts loading that cache line. Any offset is safe, in range or not.
+prefetch = _prefetcher(for_writing=False)
+prefetch_for_write = _prefetcher(for_writing=True)
+
+
+@_primitive
+def atomic_add(typing: Any, array: Any, offset: Any, amount: Any) -> Any:
+    """Adds to an integer, and returns what it held before."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values, checked_span=1)
+        return builder.atomic_rmw("add", address, values[2], "seq_cst")
+
+    return (array.dtype(array, offset, array.dtype), emit) if _is_contiguous(array) else None
+
+
+@_primitive
+def compare_and_swap(typing: Any, array: Any, offset: Any, expected: Any, wanted: Any) -> Any:
+    """Writes `wanted` if the integer is `expected`, and returns what it held before."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values, checked_span=1)
+        return builder.extract_value(builder.cmpxchg(address, values[2], values[3], "seq_cst"), 0)
+
+    kind = array.dtype
+    return (kind(array, offset, kind, kind), emit) if _is_contiguous(array) else None
+
+
+# Vectors. They take + - * / with each other and with numbers.
+
+
+@_primitive
+def load(typing: Any, array: Any, offset: Any) -> Any:
+    """16 floats from a float32 array, or from a uint16 array that holds float16 bits."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values, checked_span=LANES)
+        if array.dtype == types.float32:
+            return builder.load(builder.bitcast(address, _VECTOR.as_pointer()), align=4)
+        halves = builder.load(builder.bitcast(address, _HALVES.as_pointer()), align=2)
+        return builder.fpext(halves, _VECTOR)
+
+    fits = _is_contiguous(array, types.float32, types.uint16)
+    return (_vector(array, offset), emit) if fits else None
+
+
+@_primitive
+def store(typing: Any, array: Any, offset: Any, value: Any) -> Any:
+    """The reverse of `load`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature, values, checked_span=LANES)
+        full = array.dtype == types.float32
+        lanes = values[2] if full else builder.fptrunc(values[2], _HALVES)
+        builder.store(lanes, builder.bitcast(address, lanes.type.as_pointer()), align=2)
+
+    fits = _is_contiguous(array, types.float32, types.uint16) and array.mutable
+    return (types.void(array, offset, _vector), emit) if fits else None
+
+
+def _shuffled(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(_I32, len(lanes))(lanes))
+
+
+def _as_vector(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    if kind == _vector:
+        return value
+    number = context.cast(builder, value, kind, types.float32)
+    first = builder.insert_element(_VECTOR(None), number, _I32(0))
+    return _shuffled(builder, first, first, [0] * LANES)
+
+
+@_primitive
+def splat(typing: Any, number: Any) -> Any:
+    """A number in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _as_vector(context, builder, number, values[0])
+
+    return _vector(number), emit
+
+
+@_primitive
+def total(typing: Any, value: Any) -> Any:
+    """The sum of the lanes, in an order that is the same on every machine."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = values[0]
+        for half in (8, 4, 2, 1):
+            low = _shuffled(builder, lanes, lanes, list(range(half)))
+            lanes = builder.fadd(low, _shuffled(builder, lanes, lanes, list(range(half, 2 * half))))
+        return builder.extract_element(lanes, _I32(0))
+
+    return types.float32(_vector), emit
+
+
+@_primitive
+def square_root(typing: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _call(builder, "llvm.sqrt.v16f32", _VECTOR, list(values))
+
+    return _vector(_vector), emit
+
+
+def _lanewise(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(signature.args, values, strict=True)
+        return combine(builder, *(_as_vector(context, builder, *pair) for pair in pairs))
+
+    def lanewise(typing: Any, left: Any, right: Any) -> Any:
+        return _vector(left, right), emit
+
+    return _primitive(lanewise)
+
+
+# A NaN in the first argument comes through both.
+maximum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
+
+
+def _define_operator(instruction: str, *operators: Any) -> None:
+    apply = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
+
+    def choose(left, right):  # type: ignore[no-untyped-def]  # Numba compares the two signatures
+        return (lambda left, right: apply(left, right)) if _vector in (left, right) else None
+
+    for each in operators:
+        overload(each, jit_options={"forceinline": True})(choose)
+
+
+_define_operator("fadd", operator.add, operator.iadd)
+_define_operator("fsub", operator.sub, operator.isub)
+_define_operator("fmul", operator.mul, operator.imul)
+_define_operator("fdiv", operator.truediv, operator.itruediv)
