@@ -1,0 +1,262 @@
+"""The user's ids, and the map between them and the indices 0..n-1 that kernels work on.
+
+Indices follow sorted ids: numerically if every id is an integer as written, else bytewise. With
+several id spaces (users and items, say), each space is sorted and they follow one another.
+Lookups match by written form: 7 finds "7", but not "007".
+"""
+
+import bisect
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array, index_type, read_only
+from graphmill.base.errors import InputError, UnknownIdError, quote
+from graphmill.base.threads import spans
+
+if TYPE_CHECKING:
+    from graphmill.io.store import Stored, Writer
+
+_INTEGER = r"^(0|-?[1-9][0-9]{0,19})$"
+# Up to this many text ids, binary search beats hashing the whole map.
+_FEW = 64
+
+
+class IdMap:
+    """`values` is an int64 or uint64 array, an Arrow array of large strings, or a count n for the
+    ids 0..n-1. `spaces` gives each id space's name and size, where there are several."""
+
+    def __init__(self, values: Any, spaces: dict[str, int] | None = None) -> None:
+        self._values = values
+        self.spaces = dict(spaces or {})
+
+    @classmethod
+    def of(cls, *columns: Any) -> tuple[Self, list[Array]]:
+        """The map of every id in the columns, and each column as indices."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        parts = [_as_ids(column) for column in columns]
+        kinds = {
+            part.dtype if isinstance(part, np.ndarray) else None for part in parts if len(part)
+        }
+        if None not in kinds and len(kinds) <= 1:
+            kind = next(iter(kinds), np.dtype(np.int64))
+            return cls._of_integers([np.asarray(part, kind) for part in parts])
+        encoded = pc.dictionary_encode(pa.concat_arrays([_as_text(part) for part in parts]))
+        integers = _as_written_integers(encoded.dictionary)
+        distinct = encoded.dictionary if integers is None else pa.array(integers)
+        order = pc.sort_indices(distinct).to_numpy()
+        rank = np.empty(len(order), index_type(len(order)))
+        rank[order] = np.arange(len(order))
+        ends = np.cumsum([len(part) for part in parts])
+        ids = cls(distinct.take(order) if integers is None else integers[order])
+        return ids, np.split(rank[encoded.indices.to_numpy()], ends[:-1])
+
+    @classmethod
+    def _of_integers(cls, parts: list[Array]) -> tuple[Self, list[Array]]:
+        values, indices = np.unique(np.concatenate(parts), return_inverse=True)
+        ends = np.cumsum([len(part) for part in parts])
+        return cls(values), np.split(indices.astype(index_type(len(values))), ends[:-1])
+
+    @classmethod
+    def joined(cls, spaces: dict[str, "IdMap"]) -> Self:
+        """Several id spaces, one after another, under one id type."""
+        import pyarrow as pa
+
+        parts = [space._materialized() for space in spaces.values()]
+        sizes = {name: len(space) for name, space in spaces.items()}
+        if len({getattr(part, "dtype", None) for part in parts} - {None}) == 1 and all(
+            isinstance(part, np.ndarray) for part in parts
+        ):
+            return cls(np.concatenate(parts), sizes)
+        if not all(space.is_text for space in spaces.values()):
+            raise ValueError("Id spaces must share one id type.")
+        return cls(pa.concat_arrays(parts), sizes)
+
+    def __len__(self) -> int:
+        return self._values if isinstance(self._values, int) else len(self._values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdMap, (self._values, self.spaces)
+
+    @property
+    def is_text(self) -> bool:
+        return not isinstance(self._values, int | np.ndarray)
+
+    def _materialized(self) -> Any:
+        return np.arange(self._values) if isinstance(self._values, int) else self._values
+
+    @functools.cached_property
+    def array(self) -> Array:
+        """Every id, by index. Text is in NumPy's variable-width string type."""
+        if not self.is_text:
+            return read_only(self._materialized())
+        out = np.empty(len(self), np.dtypes.StringDType())
+        for start, stop in spans(len(self), 1 << 16):
+            out[start:stop] = self._values[start:stop].to_numpy(zero_copy_only=False)
+        return read_only(out)
+
+    def to_arrow(self) -> Any:
+        import pyarrow as pa
+
+        return self._values if self.is_text else pa.array(self._materialized())
+
+    def take(self, indices: Any) -> list[Any]:
+        """The ids at a few indices, as Python values."""
+        indices = np.asarray(indices, np.int64)
+        if isinstance(self._values, int):
+            return indices.tolist()
+        return self._values.take(indices).tolist()
+
+    def bounds(self, space: str | None) -> tuple[int, int]:
+        """Where an id space starts and stops."""
+        if space is None and len(self.spaces) <= 1:
+            return 0, len(self)
+        if space not in self.spaces:
+            known = ", ".join(map(quote, self.spaces)) or "none"
+            asked = "No node type was given" if space is None else f"{quote(space)} is not a type"
+            raise InputError(f"{asked}. The node types here are: {known}.")
+        names = list(self.spaces)
+        start = sum(self.spaces[name] for name in names[: names.index(space)])
+        return start, start + self.spaces[space]
+
+    def find(self, ids: Any, space: str | None = None) -> Array:
+        """The index of each id, or -1 where it is unknown."""
+        start, stop = self.bounds(space)
+        wanted = _as_ids(ids)
+        if self.is_text:
+            found = _find_text(self._values[start:stop], _as_text(wanted))
+        elif isinstance(self._values, int):
+            values, valid = _as_integers_of(wanted, np.dtype(np.int64))
+            found = np.where(valid & (values >= 0) & (values < stop - start), values, -1)
+        else:
+            found = _find_integers(self._values[start:stop], wanted)
+        return np.where(found < 0, -1, found + start)
+
+    def index_of(self, ids: Any, space: str | None = None, thing: str = "id") -> Any:
+        """`find` for one id or many, where an unknown one is an error."""
+        many = [ids] if is_one_id(ids) else ids
+        found = self.find(many, space)
+        if len(found) and found.min() < 0:
+            missing = _as_text(_as_ids(many))[int(found.argmin())].as_py()
+            start, stop = self.bounds(space)
+            examples = ", ".join(map(quote, self.take(range(start, min(start + 3, stop)))))
+            raise UnknownIdError(
+                f"There is no {thing} {quote(missing)}. Write it as the input did, like {examples}."
+            )
+        return int(found[0]) if is_one_id(ids) else found
+
+    def write(self, writer: "Writer", name: str) -> None:
+        if not isinstance(self._values, int):
+            writer.arrow(name, self.to_arrow())
+        writer.meta[name] = {"count": len(self), "spaces": list(self.spaces.items())}
+
+    @classmethod
+    def read(cls, stored: "Stored", name: str) -> Self:
+        with stored.understood():
+            count, spaces = int(stored.meta[name]["count"]), dict(stored.meta[name]["spaces"])
+            if count < 0 or (
+                spaces and (sum(spaces.values()) != count or min(spaces.values()) < 0)
+            ):
+                raise stored.damaged(f"the sizes of {name} do not add up")
+        if name not in stored:
+            return cls(count, spaces)
+        values = stored.arrow(name)
+        if len(values) != count or str(values.type) not in ("large_string", "int64", "uint64"):
+            raise stored.damaged(f"{name} is not a list of {count:,} ids")
+        return cls(values if str(values.type) == "large_string" else values.to_numpy(), spaces)
+
+
+def is_one_id(value: Any) -> bool:
+    return isinstance(value, str | bytes | numbers.Number) or getattr(value, "ndim", None) == 0
+
+
+def _as_ids(column: Any) -> Any:
+    """Any column of ids as an int64 or uint64 array, or as Arrow text."""
+    import pyarrow as pa
+
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        if column.null_count:
+            raise InputError("An id is missing. Give every row an id, or drop those rows.")
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+            return _as_text(column)
+    elif isinstance(column, Sequence | set | frozenset) and not isinstance(column, range):
+        column = np.fromiter(column, object, len(column))  # else NumPy would round large integers
+    array = as_array(column, "ids")
+    if array.ndim != 1:
+        raise InputError(f"ids has shape {array.shape}, but must have one dimension.")
+    if array.dtype.kind in "iu":
+        huge = array.dtype == np.uint64 and len(array) and array.max() >= 2**63
+        return array.astype(np.uint64 if huge else np.int64, copy=False)
+    if array.dtype.kind == "f" and np.all((array == np.rint(array)) & (np.abs(array) < 2**53)):
+        return array.astype(np.int64)
+    return pa.array([_written(value) for value in array.tolist()], pa.large_string())
+
+
+def _written(value: Any) -> str:
+    if value is None or value != value:
+        raise InputError("An id is missing. Give every row an id, or drop those rows.")
+    if isinstance(value, bytes):
+        return value.decode()
+    return str(value.item() if getattr(value, "ndim", None) == 0 else value)
+
+
+def _as_text(ids: Any) -> Any:
+    import pyarrow as pa
+
+    text = (pa.array(ids) if isinstance(ids, np.ndarray) else ids).cast(pa.large_string())
+    return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+
+
+def _as_written_integers(text: Any) -> Array | None:
+    """The text as integers of one type, if every one of them reads back as written."""
+    for dtype in (np.int64, np.uint64):
+        values, valid = _as_integers_of(text, np.dtype(dtype))
+        if valid.all():
+            return values
+    return None
+
+
+def _as_integers_of(ids: Any, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """The ids in an integer type, and which of them that type holds as written."""
+    if isinstance(ids, np.ndarray):
+        limits = np.iinfo(dtype)
+        return ids.astype(dtype, copy=False), (ids >= limits.min) & (ids <= limits.max)
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    valid, wide = pc.match_substring_regex(ids, _INTEGER), pa.decimal128(21, 0)
+    values = pc.if_else(valid, ids, "0").cast(wide)
+    for compare, limit in ((pc.less_equal, "max"), (pc.greater_equal, "min")):
+        bound = pa.scalar(int(getattr(np.iinfo(dtype), limit)), wide)
+        valid = pc.and_(valid, compare(values, bound))
+    values = pc.if_else(valid, values, pa.scalar(0, wide)).cast(pa.from_numpy_dtype(dtype))
+    return values.to_numpy(), valid.to_numpy(zero_copy_only=False)
+
+
+def _find_integers(known: Array, ids: Any) -> Array:
+    if not len(known):
+        return np.full(len(ids), -1)
+    values, valid = _as_integers_of(ids, known.dtype)
+    found = np.minimum(np.searchsorted(known, values), len(known) - 1)
+    return np.where(valid & (known[found] == values), found, -1)
+
+
+def _find_text(known: Any, ids: Any) -> Array:
+    if len(ids) > _FEW:
+        import pyarrow.compute as pc
+
+        return pc.index_in(ids, value_set=known).fill_null(-1).to_numpy().astype(np.int64)
+    found = np.full(len(ids), -1)
+    for position, text in enumerate(ids.tolist()):
+        # UTF-8's byte order is the order of code points, which is how Python compares.
+        index = bisect.bisect_left(known, text, key=lambda scalar: scalar.as_py())
+        if index < len(known) and known[index].as_py() == text:
+            found[position] = index
+    return found

@@ -1,0 +1,37 @@
+"""Opens whatever graphmill saved."""
+
+import importlib
+from typing import Any
+
+from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.io import store
+
+# Each class has `_load(stored, **options)`, and `_describe()` for the `info` command.
+_CLASS_OF_KIND = {
+    "graph": "graph.graph.Graph",
+    "embedding": "embedding.embedding.Embedding",
+    "recommender": "factorization.model.Recommender",
+    "table": "table.table.EmbeddingTable",
+    "click model": "table.click.ClickModel",
+}
+
+
+def load(folder: store.Folder, *, verify: bool = False, **options: Any) -> Any:
+    """Opens a saved graph, model or table. Large arrays are mapped, not read.
+
+    Sizes and index arrays are always checked; `verify=True` checks every byte. A table takes
+    further options, such as another number of `shards`.
+    """
+    stored = store.open_store(folder, verify=verify)
+    if stored.kind == "checkpoint":
+        raise InputError(
+            f"{printable(folder)} is a checkpoint, not a finished model. "
+            f"Run the same training again with {option('resume', True)}."
+        )
+    if stored.kind not in _CLASS_OF_KIND:
+        raise InputError(
+            f"{printable(folder)} holds a {quote(stored.kind)}, which this version does not know. "
+            "Upgrade graphmill."
+        )
+    module, _, name = _CLASS_OF_KIND[stored.kind].rpartition(".")
+    return getattr(importlib.import_module(f"graphmill.{module}"), name)._load(stored, **options)
