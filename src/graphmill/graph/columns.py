@@ -1,0 +1,56 @@
+"""Checks the arrays given to `Graph.from_edges` and gives them the types that kernels expect."""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array, as_indices
+from graphmill.base.errors import InputError
+from graphmill.io.ids import IdMap
+
+MAX_EDGE_TYPES = 1 << 20
+
+
+def _one_per_edge(values: Any, edges: int, name: str, kinds: str) -> Array:
+    array = as_array(values, name)
+    if array.shape != (edges,):
+        raise InputError(f"{name} has shape {array.shape}, but there are {edges:,} edges.")
+    if edges and array.dtype.kind not in kinds:
+        raise InputError(f"{name} holds {array.dtype.name} values, but must hold numbers.")
+    return array
+
+
+def _refuse_non_finite(converted: Array, given: Array, name: str) -> None:
+    if not (finite := np.isfinite(converted)).all():
+        at = int(finite.argmin())
+        raise InputError(
+            f"{name}[{at}] is {given[at]}, which is not a finite {converted.dtype.name}. "
+            "Mend or drop that edge."
+        )
+
+
+def as_weights(values: Any, edges: int) -> Array:
+    given = _one_per_edge(values, edges, "weight", "biuf")
+    with np.errstate(over="ignore"):
+        weight = np.ascontiguousarray(given, np.float32)
+    _refuse_non_finite(weight, given, "weight")
+    return weight
+
+
+def as_times(values: Any, count: int, name: str = "time") -> Array:
+    """int64 or float64. Dates become nanoseconds since 1970."""
+    given = _one_per_edge(values, count, name, "iufM")
+    _refuse_non_finite(given, given, name)
+    if given.dtype.kind == "M":
+        return given.astype("datetime64[ns]").view(np.int64)
+    return np.ascontiguousarray(given, np.float64 if given.dtype.kind == "f" else np.int64)
+
+
+def as_edge_types(values: Any, edges: int) -> tuple[Array, tuple[Any, ...]]:
+    """Each edge's type number, and the types. Numbers stand for themselves; names are sorted."""
+    given = _one_per_edge(values, edges, "edge_type", "iuOSTU")
+    if given.dtype.kind in "iu" or not edges:
+        numbers = as_indices(given, MAX_EDGE_TYPES, "edge_type", "edge types at most")
+        return numbers.astype(np.int32, copy=False), tuple(range(numbers.max(initial=-1) + 1))
+    names, (numbers,) = IdMap.of(given)
+    return numbers.astype(np.int32, copy=False), tuple(names.array.tolist())

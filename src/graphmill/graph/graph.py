@@ -1,0 +1,306 @@
+"""`Graph`: nodes 0..n-1, their ids, and their arcs as compressed rows."""
+
+import dataclasses
+import operator
+import threading
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from graphmill.base.arrays import (
+    Array,
+    as_indices,
+    as_integers,
+    check_fits,
+    fingerprint,
+    index_type,
+)
+from graphmill.base.errors import InputError, option, quote
+from graphmill.base.messages import warn
+from graphmill.graph import columns, storage
+from graphmill.graph.adjacency import Adjacency, EdgeList, structure_fault, survey
+from graphmill.graph.build import build_rows, transpose
+from graphmill.io import store
+from graphmill.io.ids import IdMap
+
+
+class Graph:
+    """A graph that does not change. Make one with `read_graph`, `from_edges` or `from_csr`."""
+
+    def __init__(self, contents: storage.Contents, threads: int | None = None) -> None:
+        self._id_map, self._directed = contents.id_map, contents.directed
+        self._outgoing, self._incoming = contents.outgoing, contents.incoming
+        self._num_edges, self._edge_types = contents.num_edges, contents.edge_types
+        self._threads, self._lock = threads, threading.RLock()
+        # Where edge ids can be built from: the input and whether it was merged, or arc positions.
+        self._edge_id_source: tuple[EdgeList, bool] | Literal["positions"] | None = (
+            "positions" if contents.edge_ids_are_positions else None
+        )
+
+    @classmethod
+    def from_edges(
+        cls,
+        source: Any,
+        target: Any,
+        *,
+        directed: bool,
+        num_nodes: int | Mapping[str, int] | None = None,
+        weight: Any = None,
+        time: Any = None,
+        edge_type: Any = None,
+        keep_repeats: bool = False,
+        edge_ids: bool | None = None,
+        threads: int | None = None,
+    ) -> Self:
+        """A graph from two arrays of node indices.
+
+        Repeated pairs become one edge, unless there are times or types, or `keep_repeats`.
+        `num_nodes` may give a count per node type; the types then take consecutive indices.
+        By default the graph keeps the input arrays until edge ids are first asked for;
+        `edge_ids=True` builds them now, and `edge_ids=False` does without.
+        """
+        source, target = as_integers(source, "source"), as_integers(target, "target")
+        if len(source) != len(target):
+            raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
+        if num_nodes is None:
+            num_nodes = 1 + int(max(source.max(initial=-1), target.max(initial=-1), -1))
+        id_map = _counted_ids(num_nodes)
+        types = (None, ()) if edge_type is None else columns.as_edge_types(edge_type, len(source))
+        edges = EdgeList(
+            as_indices(source, len(id_map), "source"),
+            as_indices(target, len(id_map), "target"),
+            None if weight is None else columns.as_weights(weight, len(source)),
+            None if time is None else columns.as_times(time, len(source)),
+            types[0],
+        )
+        return cls._build(edges, id_map, types[1], directed, keep_repeats, edge_ids, threads)
+
+    @classmethod
+    def _build(
+        cls,
+        edges: EdgeList,
+        id_map: IdMap,
+        edge_types: tuple[Any, ...],
+        directed: bool,
+        keep_repeats: bool,
+        edge_ids: bool | None,
+        threads: int | None,
+    ) -> Self:
+        directed = _checked_direction(directed)
+        merge = not keep_repeats and edges.time is None and edges.edge_type is None
+        built = build_rows(
+            edges,
+            len(id_map),
+            mirror=not directed,
+            merge=merge,
+            edge_ids=bool(edge_ids),
+            threads=threads,
+        )
+        if built.disagreements:
+            warn(
+                f"{built.disagreements:,} pairs have different weights in their two directions, "
+                f"and took the larger. To keep both, pass {option('directed', True)}."
+            )
+        arcs = len(built.rows.indices)
+        count = arcs if directed else (arcs + survey(built.rows, threads)[0]) // 2
+        graph = cls(
+            storage.Contents(id_map, directed, count, built.rows, None, edge_types), threads
+        )
+        if edge_ids is None:
+            graph._edge_id_source = (edges, merge)
+        return graph
+
+    @classmethod
+    def from_csr(
+        cls,
+        indptr: Any,
+        indices: Any,
+        *,
+        directed: bool,
+        weight: Any = None,
+        threads: int | None = None,
+    ) -> Self:
+        """A graph over the caller's compressed rows of outgoing neighbours. Do not change them.
+
+        Nothing is copied but a 32-bit `indptr`, and rows that are not sorted. An undirected graph
+        lists each edge from both ends. An edge's id is its first position in `indices`.
+        """
+        directed = _checked_direction(directed)
+        indptr = as_integers(indptr, "indptr").astype(np.int64, copy=False)
+        indices = as_integers(indices, "indices")
+        if fault := structure_fault(indptr, indices, threads):
+            raise InputError(f"These are not compressed rows: {fault}.")
+        weight = None if weight is None else columns.as_weights(weight, len(indices))
+        rows, nodes = Adjacency(indptr, indices, weight), len(indptr) - 1
+        loops, is_sorted, is_symmetric = survey(rows, threads)
+        if not (directed or is_symmetric):
+            raise InputError(
+                "directed=False needs every edge listed from both of its ends, and some are not. "
+                "Pass directed=True, or use Graph.from_edges."
+            )
+        if not is_sorted:
+            edges = EdgeList(rows.rows(), indices, weight)
+            rows = build_rows(
+                edges, nodes, mirror=False, merge=False, edge_ids=True, threads=threads
+            ).rows
+            rows = rows if directed else _with_shared_edge_ids(rows, threads)
+        count = len(indices) if directed else (len(indices) + loops) // 2
+        contents = storage.Contents(IdMap(nodes), directed, count, rows, None, (), is_sorted)
+        return cls(contents, threads)
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self._id_map)
+
+    @property
+    def num_edges(self) -> int:
+        """An undirected edge counts once."""
+        return self._num_edges
+
+    @property
+    def directed(self) -> bool:
+        return self._directed
+
+    @property
+    def weighted(self) -> bool:
+        return self._outgoing.weight is not None
+
+    @property
+    def ids(self) -> Array:
+        """Each node's id as the input wrote it, by index."""
+        return self._id_map.array
+
+    @property
+    def node_types(self) -> dict[str, range]:
+        """The indices of each node type; empty if the nodes are all of one kind."""
+        return {name: range(*self._id_map.bounds(name)) for name in self._id_map.spaces}
+
+    @property
+    def edge_types(self) -> tuple[Any, ...]:
+        """The edge types, by number; empty if edges have none."""
+        return self._edge_types
+
+    def index_of(self, ids: Any, node_type: str | None = None) -> Any:
+        """The index of one id, or an array of indices for many."""
+        return self._id_map.index_of(ids, node_type, "node")
+
+    def neighbors(self, index: int) -> Array:
+        """The indices that a node's edges lead to."""
+        (index,) = as_indices([index], self.num_nodes, "index")
+        rows = self._outgoing
+        return rows.indices[rows.indptr[index] : rows.indptr[index + 1]]
+
+    def outgoing(self, edge_ids: bool = False) -> Adjacency:
+        """The rows by source: `indptr`, `indices`, `weight`, `time`, `edge_type` and `edge_id`."""
+        if edge_ids:
+            with self._lock:
+                if self._outgoing.edge_id is None:
+                    self._outgoing, self._edge_id_source = self._with_edge_ids(), None
+        return self._outgoing
+
+    def incoming(self, edge_ids: bool = False) -> Adjacency:
+        """The rows by target. A directed graph builds them when first asked."""
+        if not self.directed:
+            return self.outgoing(edge_ids)
+        with self._lock:
+            if self._incoming is None or (edge_ids and self._incoming.edge_id is None):
+                self._incoming = transpose(self.outgoing(edge_ids), self._threads)
+            return self._incoming
+
+    def _with_edge_ids(self) -> Adjacency:
+        rows = self._outgoing
+        if self._edge_id_source is None:
+            raise InputError(
+                f"This graph was made with {option('edge_ids', False)}, so it has no edge ids. "
+                "Make it again without that."
+            )
+        if self._edge_id_source == "positions":
+            arcs = len(rows.indices)
+            rows = dataclasses.replace(rows, edge_id=np.arange(arcs, dtype=index_type(arcs)))
+            return rows if self.directed else _with_shared_edge_ids(rows, self._threads)
+        edges, merge = self._edge_id_source
+        for name in ("source", "target"):  # the caller may have written to them since
+            as_indices(getattr(edges, name), self.num_nodes, name)
+        again = build_rows(
+            dataclasses.replace(edges, weight=None),
+            self.num_nodes,
+            mirror=not self.directed,
+            merge=merge,
+            edge_ids=True,
+            threads=self._threads,
+        ).rows
+        if fingerprint(again.indptr, again.indices) != fingerprint(rows.indptr, rows.indices):
+            raise InputError(
+                "The arrays given to Graph.from_edges have changed since, so edge ids cannot be "
+                "built from them. Make the graph with edge_ids=True, or edge_ids=False."
+            )
+        return dataclasses.replace(rows, edge_id=again.edge_id)
+
+    def _contents(self) -> storage.Contents:
+        """Everything that a save or another process needs, edge ids included if there are any."""
+        return storage.Contents(
+            self._id_map,
+            self.directed,
+            self.num_edges,
+            self.outgoing(edge_ids=isinstance(self._edge_id_source, tuple)),
+            self._incoming,
+            self._edge_types,
+            self._edge_id_source == "positions",
+        )
+
+    def _fingerprint(self) -> str:
+        rows = self._outgoing
+        return fingerprint(rows.indptr, rows.indices, rows.weight)
+
+    def save(self, folder: store.Folder) -> None:
+        """Saves to a folder that `graphmill.load` opens without reading it into memory."""
+        with store.saving(folder, storage.KIND) as writer:
+            storage.write(writer, self._contents())
+
+    @classmethod
+    def _load(cls, stored: store.Stored) -> Self:
+        return cls(storage.read(stored))
+
+    def _describe(self) -> dict[str, Any]:
+        described = {
+            "nodes": self.num_nodes,
+            "edges": self.num_edges,
+            "directed": self.directed,
+            "weighted": self.weighted,
+            "timed": self._outgoing.time is not None,
+            "ids": "text" if self._id_map.is_text else "integers",
+        }
+        types = {"node_types": self._id_map.spaces, "edge_types": len(self.edge_types)}
+        return described | {name: value for name, value in types.items() if value}
+
+    def __repr__(self) -> str:
+        kind = ("directed" if self.directed else "undirected") + ", weighted" * self.weighted
+        return f"<Graph: {self.num_nodes:,} nodes, {self.num_edges:,} edges, {kind}>"
+
+
+def _checked_direction(directed: Any) -> bool:
+    if not isinstance(directed, bool | np.bool_):
+        raise InputError(f"directed is {quote(directed)}, but must be True or False.")
+    return bool(directed)
+
+
+def _counted_ids(num_nodes: int | Mapping[str, int]) -> IdMap:
+    """The ids 0..n-1, within each node type if there are several."""
+    counts = num_nodes.values() if isinstance(num_nodes, Mapping) else [num_nodes]
+    if not all(isinstance(count, int | np.integer) and count >= 0 for count in counts):
+        raise InputError(f"num_nodes is {quote(num_nodes)}, but must be a whole number, 0 or more.")
+    check_fits(
+        8 * sum(map(int, counts)),
+        f"A graph of {sum(map(int, counts)):,} nodes",
+        "If the numbers are ids with gaps, not indices, pass the edges to read_graph.",
+    )
+    if isinstance(num_nodes, Mapping):
+        return IdMap.joined({name: IdMap(int(count)) for name, count in num_nodes.items()})
+    return IdMap(operator.index(num_nodes))
+
+
+def _with_shared_edge_ids(rows: Adjacency, threads: int | None) -> Adjacency:
+    """Gives both arcs of each undirected edge the smaller of their two ids."""
+    mirrored = transpose(rows, threads)
+    return dataclasses.replace(rows, edge_id=np.minimum(rows.edge_id, mirrored.edge_id))  # type: ignore[arg-type]

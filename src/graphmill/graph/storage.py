@@ -1,0 +1,76 @@
+"""A graph's layout in the store, and the checks that stand between a saved graph and a kernel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphmill.graph.adjacency import Adjacency, structure_fault
+from graphmill.io.ids import IdMap
+from graphmill.io.store import Stored, Writer
+
+KIND = "graph"
+_INDEX = (np.int32, np.int64)
+_PER_ARC = {
+    "weight": np.float32,
+    "time": (np.int64, np.float64),
+    "edge_type": np.int32,
+    "edge_id": _INDEX,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    id_map: IdMap
+    directed: bool
+    num_edges: int
+    outgoing: Adjacency
+    incoming: Adjacency | None = None
+    edge_types: tuple[Any, ...] = ()
+    edge_ids_are_positions: bool = False
+
+
+def write(writer: Writer, graph: Contents) -> None:
+    writer.meta.update(
+        directed=graph.directed,
+        edges=graph.num_edges,
+        edge_types=graph.edge_types,
+        edge_ids_are_positions=graph.edge_ids_are_positions,
+    )
+    graph.id_map.write(writer, "ids")
+    for side, rows in (("outgoing", graph.outgoing), ("incoming", graph.incoming)):
+        for name, array in rows._arrays().items() if rows else ():
+            writer.array(f"{side}.{name}", array)
+
+
+def read(stored: Stored) -> Contents:
+    id_map, meta = IdMap.read(stored, "ids"), stored.meta
+    with stored.understood():
+        types = tuple(meta["edge_types"])
+        outgoing = _read_rows(stored, "outgoing", len(id_map), len(types))
+        has_incoming = "incoming.indptr" in stored
+        return Contents(
+            id_map,
+            bool(meta["directed"]),
+            int(meta["edges"]),
+            outgoing,
+            _read_rows(stored, "incoming", len(id_map), len(types)) if has_incoming else None,
+            types,
+            bool(meta["edge_ids_are_positions"]),
+        )
+
+
+def _read_rows(stored: Stored, side: str, nodes: int, types: int) -> Adjacency:
+    indptr = stored.array(f"{side}.indptr", np.int64, (nodes + 1,))
+    indices = stored.array(f"{side}.indices", _INDEX, (None,))
+    if fault := structure_fault(indptr, indices, None):
+        raise stored.damaged(f"in its {side} rows, {fault}")
+    columns = {
+        name: stored.array(f"{side}.{name}", dtypes, indices.shape)
+        for name, dtypes in _PER_ARC.items()
+        if f"{side}.{name}" in stored
+    }
+    numbers = columns.get("edge_type", indices[:0])
+    if len(numbers) and not 0 <= numbers.min() <= numbers.max() < types:
+        raise stored.damaged(f"its {side} rows have an edge type beyond the {types} it names")
+    return Adjacency(indptr, indices, **columns)
