@@ -1,0 +1,90 @@
+"""What a trainer declares, and what it hands to the training loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.settings import JobSettings, setting
+from graphmill.base.threads import parallel_map, spans
+from graphmill.io.store import Stored, Writer
+
+# One dict per epoch: epoch, loss, samples, seconds, phases (seconds by name), and any scores.
+History = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trainer(JobSettings):
+    """Settings that every trainer has. A trainer declares `epochs` again with its own default."""
+
+    epochs: int = setting(1, "Passes over the data.", at_least=1)
+    deterministic: bool = setting(False, "Give the same result at any thread count, more slowly.")
+    checkpoint_epochs: int | None = setting(
+        None, "Write a checkpoint after every so many epochs.", at_least=1, stored=False
+    )
+    checkpoint_seconds: float = setting(
+        600.0,
+        "Write a checkpoint after this much training, in mid-epoch too.",
+        above=0,
+        stored=False,
+    )
+    keep_checkpoints: int = setting(1, "How many checkpoints to keep.", at_least=1, stored=False)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What one chunk did."""
+
+    samples: int
+    # A sum over `scored` of the samples; a kernel may score only some, to save time.
+    loss: float
+    scored: int
+    # Time by phase, in any one unit. The loop scales them to the time that passed.
+    phases: dict[str, float] = field(default_factory=dict)
+
+
+class Job(ABC):
+    """One trainer at work on one data set.
+
+    An epoch is a run of numbered chunks. Their contents must not depend on the thread count, and
+    each should take milliseconds: the loop asks for as many as fill a fraction of a second.
+    """
+
+    # None when only reading the data will tell.
+    chunks_per_epoch: int | None
+    # Tells this data from other data. A checkpoint with another fingerprint is refused.
+    fingerprint: str
+    # A mean loss beyond this means that training has blown up, although the values are finite.
+    loss_limit: float = np.inf
+    # Early stopping: after `patience` epochs in which the score named `watched` has not fallen,
+    # the loop stops. Either way it ends by restoring `arrays()` from the best epoch.
+    watched: str | None = None
+    patience: int = 0
+
+    @abstractmethod
+    def train(self, epoch: int, chunks: range) -> Iterable[Tally]:
+        """Trains the chunks, and gives one tally each, in order. Giving fewer ends the epoch."""
+
+    def score(self, epoch: int, loss: float) -> dict[str, float]:
+        """Called as an epoch ends, with its mean loss. Gives further entries for the history."""
+        return {}
+
+    def arrays(self) -> dict[str, Array]:
+        """Everything that training changes. A job with other state overrides the next three."""
+        return {}
+
+    def save(self, writer: Writer) -> None:
+        for name, array in self.arrays().items():
+            writer.array(name, array)
+
+    def restore(self, stored: Stored) -> None:
+        for name, array in self.arrays().items():
+            array[...] = stored.array(name, array.dtype, array.shape)
+
+    def is_finite(self, threads: int | None) -> bool:
+        flat = [array.reshape(-1) for array in self.arrays().values()]
+        blocks = [array[start:stop] for array in flat for start, stop in spans(len(array), 1 << 20)]
+        return all(parallel_map(lambda block: np.isfinite(block).all(), blocks, threads))

@@ -1,0 +1,189 @@
+"""The one training loop: progress, history, checkpoints, signals, divergence and early stopping."""
+
+import contextlib
+import math
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any, NoReturn
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import DivergedError, InputError, option, printable
+from graphmill.base.messages import log, progress_bar
+from graphmill.base.threads import thread_count
+from graphmill.io.store import Folder
+from graphmill.training.checkpoints import Checkpoints, Cursor
+from graphmill.training.job import History, Job, Tally, Trainer
+
+# Long enough that threads seldom wait for one another, short enough to answer Ctrl-C.
+_ROUND_SECONDS = 0.3
+
+
+def train(trainer: Trainer, job: Job, checkpoint: Folder | None, resume: bool) -> History:
+    """Runs the job to its end. With a `checkpoint` folder, the last checkpoint is of that end."""
+    if resume and checkpoint is None:
+        raise InputError("resume=True needs the folder to resume from. Pass checkpoint= too.")
+    loop = _Loop(
+        trainer, job, None if checkpoint is None else Checkpoints(checkpoint, trainer, job)
+    )
+    loop.begin(resume)
+    title = type(trainer).__name__
+    total = None if job.chunks_per_epoch is None else trainer.epochs * job.chunks_per_epoch
+    with _deferred_signals(checkpoint is not None) as caught, progress_bar(title, total) as show:
+        loop.run(caught, show)
+    return loop.cursor.history
+
+
+@contextlib.contextmanager
+def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
+    """Holds back Ctrl-C and SIGTERM until a checkpoint is written. A second one acts at once."""
+    caught: list[int] = []
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if enabled and on_main_thread else ()
+    previous = {number: signal.getsignal(number) for number in numbers}
+    previous = {
+        n: handler for n, handler in previous.items() if handler not in (None, signal.SIG_IGN)
+    }
+
+    def stop() -> NoReturn:
+        raise KeyboardInterrupt if caught[-1] == signal.SIGINT else SystemExit(128 + caught[-1])
+
+    def catch(number: int, frame: object) -> None:
+        caught.append(number)
+        if len(caught) > 1:
+            stop()
+
+    for number in previous:
+        signal.signal(number, catch)
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if caught:
+        stop()
+
+
+class _Loop:
+    def __init__(self, trainer: Trainer, job: Job, checkpoints: Checkpoints | None) -> None:
+        self.trainer, self.job, self.checkpoints = trainer, job, checkpoints
+        self.cursor = Cursor()
+        self.best: dict[str, Array] = {}
+        self.round_size = thread_count(trainer.threads)
+        self.saved_at = perf_counter()
+        self.saved_position: tuple[int, int] | None = None
+
+    def begin(self, resume: bool) -> None:
+        latest = self.checkpoints.latest() if self.checkpoints else None
+        if resume and self.checkpoints and latest:
+            self.cursor, self.best = self.checkpoints.restore(latest)
+            self.saved_position = (self.cursor.epoch, self.cursor.chunk)
+            log.info(f"Resuming from {printable(latest)}, {self.cursor.epoch} epochs in.")
+        elif resume:
+            log.info("There is no checkpoint yet, so training starts from the beginning.")
+        elif latest:
+            log.info(
+                f"Starting again. {option('resume', True)} would go on from {printable(latest)}."
+            )
+
+    def run(self, caught: list[int], show: Callable[[float, str], None]) -> None:
+        trainer = self.trainer
+        while self.cursor.epoch < trainer.epochs and not self._out_of_patience():
+            epoch_ended = self._train_round()
+            cursor = self.cursor
+            done = cursor.epoch * (self.job.chunks_per_epoch or 0) + cursor.chunk
+            show(done, f"epoch {cursor.epoch + 1}, loss {cursor.loss / max(cursor.scored, 1):.4f}")
+            if epoch_ended:
+                self._end_epoch()
+            every = trainer.checkpoint_epochs
+            if (
+                caught
+                or (epoch_ended and every and self.cursor.epoch % every == 0)
+                or perf_counter() - self.saved_at > trainer.checkpoint_seconds
+            ):
+                self._checkpoint()
+            if caught:
+                log.warning(f"Stopped at a checkpoint. Go on with {option('resume', True)}.")
+                return
+        self._checkpoint()
+        if not self.checkpoints and not self.job.is_finite(trainer.threads):
+            self._diverged()
+        for name, array in self.best.items():
+            self.job.arrays()[name][...] = array
+
+    def _train_round(self) -> bool:
+        """Trains some chunks, and says whether the epoch is over."""
+        cursor, limit = self.cursor, self.job.chunks_per_epoch
+        stop = cursor.chunk + self.round_size
+        chunks = range(cursor.chunk, stop if limit is None else min(stop, limit))
+        started = perf_counter()
+        tallies = list(self.job.train(cursor.epoch, chunks))
+        seconds = perf_counter() - started
+        self._add(tallies, seconds)
+        fitting = int(len(chunks) * _ROUND_SECONDS / max(seconds, 1e-6))
+        threads = 1 if self.trainer.deterministic else thread_count(self.trainer.threads)
+        self.round_size = max(threads, min(fitting, 8 * self.round_size) // threads * threads)
+        return len(tallies) < len(chunks) or cursor.chunk == limit
+
+    def _add(self, tallies: list[Tally], seconds: float) -> None:
+        cursor = self.cursor
+        loss, scored = sum(tally.loss for tally in tallies), sum(tally.scored for tally in tallies)
+        if not math.isfinite(loss) or loss / max(scored, 1) > self.job.loss_limit:
+            self._diverged()
+        measured = sum(sum(tally.phases.values()) for tally in tallies)
+        for tally in tallies:
+            cursor.chunk += 1
+            cursor.samples += int(tally.samples)
+            cursor.loss += float(tally.loss)
+            cursor.scored += int(tally.scored)
+            for phase, share in tally.phases.items() if measured else ():
+                self._spend(phase, seconds * share / measured)
+        if not measured:
+            self._spend("train", seconds)
+
+    def _spend(self, phase: str, seconds: float) -> None:
+        self.cursor.phases[phase] = self.cursor.phases.get(phase, 0.0) + seconds
+
+    def _end_epoch(self) -> None:
+        cursor, started = self.cursor, perf_counter()
+        loss = cursor.loss / max(cursor.scored, 1)
+        if scores := self.job.score(cursor.epoch, loss):
+            self._spend("score", perf_counter() - started)
+        seconds = sum(cursor.phases.values())
+        entry: dict[str, Any] = {"epoch": cursor.epoch + 1, "loss": loss, **scores}
+        entry |= {"samples": cursor.samples, "seconds": seconds, "phases": cursor.phases}
+        self.cursor = Cursor(epoch=cursor.epoch + 1, history=[*cursor.history, entry])
+        if self.job.watched and self._epochs_since_best() == 0:
+            self.best = {name: array.copy() for name, array in self.job.arrays().items()}
+        shown = "".join(f", {name} {value:.4f}" for name, value in scores.items())
+        log.info(
+            f"Epoch {entry['epoch']}/{self.trainer.epochs}: loss {loss:.4f}{shown}, {seconds:.2f} s"
+        )
+
+    def _epochs_since_best(self) -> int:
+        scores = [entry[self.job.watched or ""] for entry in self.cursor.history]
+        return len(scores) - 1 - scores.index(min(scores)) if scores else 0
+
+    def _out_of_patience(self) -> bool:
+        return bool(self.job.watched) and self._epochs_since_best() >= max(self.job.patience, 1)
+
+    def _checkpoint(self) -> None:
+        position = (self.cursor.epoch, self.cursor.chunk)
+        if self.checkpoints and position != self.saved_position:
+            if not self.job.is_finite(self.trainer.threads):
+                self._diverged()
+            self.checkpoints.save(self.cursor, self.best)
+            self.saved_position = position
+        self.saved_at = perf_counter()
+
+    def _diverged(self) -> NoReturn:
+        latest = self.checkpoints.latest() if self.checkpoints and self.saved_position else None
+        kept = (
+            f"The last good checkpoint is {printable(latest)}." if latest else "Nothing was saved."
+        )
+        epoch = min(self.cursor.epoch + 1, self.trainer.epochs)
+        raise DivergedError(
+            f"Training diverged in epoch {epoch}: the step is too large for this data. "
+            f"Lower {option('learning_rate')}. {kept}"
+        )
