@@ -1,0 +1,30 @@
+"""The generated graphs that several benchmarks share, made once and kept as plain .npy files."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import WORKLOADS
+
+# Nodes and undirected edges. "products" has the size of ogbn-products.
+GRAPHS = {"products": (2_449_029, 61_859_140), "million": (1_000_000, 10_000_000)}
+
+
+def graph_folder(name: str) -> Path:
+    """A folder with indptr.npy and indices.npy: an undirected Chung-Lu graph, ids shuffled."""
+    folder = WORKLOADS / name
+    if not (folder / "indices.npy").exists():
+        import graphmill as gm
+
+        rows = gm.generate_graph(*GRAPHS[name]).outgoing()
+        folder.mkdir(parents=True, exist_ok=True)
+        np.save(folder / "indptr.npy", rows.indptr)
+        np.save(folder / "draft.npy", rows.indices)
+        (folder / "draft.npy").replace(folder / "indices.npy")
+    return folder
+
+
+def load_rows(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """In a peer's environment this works once `graph_folder` has run in ours."""
+    folder = graph_folder(name)
+    return np.load(folder / "indptr.npy"), np.load(folder / "indices.npy")

@@ -1,0 +1,70 @@
+"""Finds the command that was asked for, and imports that one alone, so that help is instant."""
+
+import importlib
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from graphmill.base.version import VERSION
+
+# Each is a module of this package with a function `run`.
+COMMANDS = {
+    "info": "Describe a graph file, or anything that graphmill saved.",
+    "convert": "Save a graph in a form that opens at once.",
+    "generate": "Make a power-law graph.",
+    "sample": "Draw minibatches of neighbours.",
+    "embed": "Learn a vector for each node.",
+    "word2vec": "Learn a vector for each word.",
+    "similar": "Show the nodes, words or items nearest to one.",
+    "factorize": "Learn a recommender from ratings or clicks.",
+    "recommend": "Show the best unseen items for a user.",
+    "ctr": "Learn a click model from a log.",
+    "predict": "Predict ratings or clicks for the rows of a file.",
+    "evaluate": "Score vectors on labels, links or word pairs.",
+    "export": "Write a model in another tool's format.",
+    "report": "Write an HTML page about a model.",
+}
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"graphmill {VERSION}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Fast learning on large sparse data."""
+
+
+def make_app(words: list[str]) -> typer.Typer:
+    """The application, with the first command named in `words` loaded and the rest only listed."""
+    app = typer.Typer(
+        name="graphmill",
+        callback=_root,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    chosen = next((word for word in words if word in COMMANDS), None)
+    for name, summary in COMMANDS.items():
+        if name == chosen:
+            from graphmill.cli.command import as_command
+
+            run = importlib.import_module(f"graphmill.cli.{name}").run
+            app.command(name, help=f"{summary}\n\n{run.__doc__ or ''}")(as_command(run))
+        else:
+            app.command(name, help=summary)(lambda: None)
+    return app
+
+
+def main() -> None:
+    completing = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS") or ""
+    make_app(sys.argv[1:] or completing.split())(prog_name="graphmill")

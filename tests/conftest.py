@@ -1,0 +1,54 @@
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from typer.testing import CliRunner
+
+from graphmill.cli.app import make_app
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public data sets, which may not be redistributed with graphmill."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("GRAPHMILL_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("the public data sets are absent; GRAPHMILL_DATA names their folder")
+    return folder
+
+
+@dataclass
+class Ran:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the command in this process, and checks its exit status: `cli("info", path).out`."""
+
+    def run(*arguments, status=0, stdin=None):
+        words = [str(argument) for argument in arguments]
+        result = CliRunner().invoke(make_app(words), words, input=stdin, catch_exceptions=False)
+        assert result.exit_code == status, result.stderr
+        return Ran(result.exit_code, result.stdout, result.stderr)
+
+    return run
