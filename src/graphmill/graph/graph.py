@@ -2,12 +2,12 @@
 
 import dataclasses
 import operator
-import threading
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
 
+from graphmill.base import sharing
 from graphmill.base.arrays import (
     Array,
     as_indices,
@@ -24,15 +24,17 @@ from graphmill.graph.build import build_rows, transpose
 from graphmill.io import store
 from graphmill.io.ids import IdMap
 
+sharing.register(Adjacency)
 
-class Graph:
+
+class Graph(sharing.Shareable):
     """A graph that does not change. Make one with `read_graph`, `from_edges` or `from_csr`."""
 
     def __init__(self, contents: storage.Contents, threads: int | None = None) -> None:
         self._id_map, self._directed = contents.id_map, contents.directed
         self._outgoing, self._incoming = contents.outgoing, contents.incoming
         self._num_edges, self._edge_types = contents.num_edges, contents.edge_types
-        self._threads, self._lock = threads, threading.RLock()
+        self._threads, self._lock = threads, sharing.Lock()
         # Where edge ids can be built from: the input and whether it was merged, or arc positions.
         self._edge_id_source: tuple[EdgeList, bool] | Literal["positions"] | None = (
             "positions" if contents.edge_ids_are_positions else None
@@ -196,7 +198,8 @@ class Graph:
         if edge_ids:
             with self._lock:
                 if self._outgoing.edge_id is None:
-                    self._outgoing, self._edge_id_source = self._with_edge_ids(), None
+                    _take_edge_ids(self._outgoing, self._with_edge_ids())
+                    self._edge_id_source = None
         return self._outgoing
 
     def incoming(self, edge_ids: bool = False) -> Adjacency:
@@ -204,8 +207,10 @@ class Graph:
         if not self.directed:
             return self.outgoing(edge_ids)
         with self._lock:
-            if self._incoming is None or (edge_ids and self._incoming.edge_id is None):
+            if self._incoming is None:
                 self._incoming = transpose(self.outgoing(edge_ids), self._threads)
+            elif edge_ids and self._incoming.edge_id is None:
+                _take_edge_ids(self._incoming, transpose(self.outgoing(True), self._threads))
             return self._incoming
 
     def _with_edge_ids(self) -> Adjacency:
@@ -249,6 +254,20 @@ class Graph:
             self._edge_id_source == "positions",
         )
 
+    def _prepare_to_share(self) -> None:
+        with self._lock:
+            self.incoming(edge_ids=isinstance(self._edge_id_source, tuple))
+            if not isinstance(self._id_map, _SharedIds):
+                self._id_map = _SharedIds(self._id_map)
+
+    def __getstate__(self) -> tuple[storage.Contents, int | None]:
+        return self._contents(), self._threads
+
+    def __setstate__(self, state: tuple[storage.Contents, int | None]) -> None:
+        Graph.__init__(self, *state)
+        for rows in filter(None, (self._outgoing, self._incoming)):
+            rows.__post_init__()  # a copy of a read-only array can be written
+
     def _fingerprint(self) -> str:
         rows = self._outgoing
         return fingerprint(rows.indptr, rows.indices, rows.weight)
@@ -277,6 +296,35 @@ class Graph:
     def __repr__(self) -> str:
         kind = ("directed" if self.directed else "undirected") + ", weighted" * self.weighted
         return f"<Graph: {self.num_nodes:,} nodes, {self.num_edges:,} edges, {kind}>"
+
+
+class _SharedIds(IdMap, sharing.Shareable):
+    """An id map kept as plain arrays, which is what can be shared. Text is its Arrow buffers."""
+
+    def __init__(self, ids: IdMap) -> None:
+        self.spaces, self._plain = ids.spaces, ids._values
+        if ids.is_text:
+            text = ids.to_arrow()
+            offsets, letters = (buffer or b"" for buffer in text.buffers()[1:])
+            offsets = np.frombuffer(offsets, np.int64)[text.offset :][: len(text) + 1]
+            self._plain = (offsets, np.frombuffer(letters, np.uint8))
+
+    @property
+    def _values(self) -> Any:  # type: ignore[override]
+        if not isinstance(self._plain, tuple):
+            return self._plain
+        import pyarrow as pa
+
+        count = max(len(self._plain[0]) - 1, 0)
+        return pa.LargeStringArray.from_buffers(count, *map(pa.py_buffer, self._plain))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"spaces": self.spaces, "_plain": self._plain}
+
+
+def _take_edge_ids(rows: Adjacency, same_rows: Adjacency) -> None:
+    """In place, so that the graph and its samplers go on holding, and sharing, one object."""
+    object.__setattr__(rows, "edge_id", same_rows.edge_id)
 
 
 def _checked_direction(directed: Any) -> bool:
