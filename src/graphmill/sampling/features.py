@@ -1,0 +1,224 @@
+"""`FeatureStore`: a row of features per node, gathered by batch from memory or a mapped file."""
+
+import math
+import mmap
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from graphmill.base import sharing
+from graphmill.base.arrays import Array, as_array, as_indices, check_fits, memory_limit, read_only
+from graphmill.base.errors import InputError, printable, quote, require
+from graphmill.base.messages import in_bytes
+from graphmill.base.settings import JobSettings, parse_size
+from graphmill.base.threads import parallel_map, spans
+from graphmill.kernels import cpu
+from graphmill.sampling import feature_cache
+from graphmill.sampling.buffers import BufferPool
+
+_BYTES_PER_TASK = 1 << 22
+# A smaller result is likely to be still in the processor's cache when the model reads it.
+_STREAM_FROM = 1 << 23
+_ROWS_PER_REQUEST = 1 << 12
+_NO_BYTES, _NO_INDEX = read_only(np.empty(0, np.uint8)), read_only(np.empty(0, np.uint64))
+
+
+@dataclass(frozen=True)
+class _Element:
+    """The type of the rows as NumPy holds them, and torch's name for it if they are tensors."""
+
+    dtype: np.dtype[Any]
+    torch_name: str | None = None
+
+
+class FeatureStore(sharing.Shareable):
+    """Rows by node index: `store[batch.nodes]` equals `rows[batch.nodes]`.
+
+    `rows` is an array or a CPU tensor, which is not copied, or the path of a .npy file, which is
+    mapped and may be larger than memory. A store made from a tensor gives tensors.
+
+    `cache_size` (bytes, or text such as "2G") keeps the most used rows in memory. `cache_by` tells
+    which those are: a `Graph` (by degree), the batches of a trial epoch, or a number for each row.
+    Without it they are the first rows.
+
+    `bfloat16=True` reads 16-bit integers as the bits of that type, which .npy cannot name, and
+    gives tensors.
+    """
+
+    def __init__(
+        self,
+        rows: Any,
+        *,
+        cache_size: int | str = 0,
+        cache_by: Any = None,
+        bfloat16: bool = False,
+        threads: int | None = None,
+        device: str = "cpu",
+    ) -> None:
+        self._threads = JobSettings(threads=threads, device=device).threads
+        budget = parse_size(cache_size, "cache_size")
+        array, self._element = _as_rows(rows, bfloat16)
+        self._shape = array.shape
+        self._width = math.prod(array.shape[1:]) * array.itemsize
+        self._rows = read_only(array.reshape(-1).view(np.uint8))
+        self._cache, self._index, self._buffers = _NO_BYTES, _NO_INDEX, BufferPool()
+        self._from_disk = _outgrows_memory(self._rows)
+        count = min(budget // max(self._width, 1), len(self), feature_cache.MAX_CACHED_ROWS)
+        check_fits(count * self._width, "The cache", "Lower cache_size.")
+        scores = None if cache_by is None else feature_cache.expected_uses(cache_by, len(self))
+        if count and self._width:
+            cached = feature_cache.most_used(scores, count)
+            cache = np.empty(count * self._width, np.uint8)
+            self._fill(cache, cached, self._threads)
+            self._cache = read_only(cache)
+            self._index = read_only(feature_cache.index_of_cache(cached, len(self)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> Any:
+        """The type of what `gather` gives: NumPy's, or torch's."""
+        name = self._element.torch_name
+        return self._element.dtype if name is None else getattr(require("torch", "torch"), name)
+
+    @property
+    def cached(self) -> Array:
+        """The indices of the rows in the cache."""
+        bits = np.unpackbits(self._index.astype("<u4").view(np.uint8), bitorder="little")
+        return np.flatnonzero(bits)
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __getitem__(self, indices: Any) -> Any:
+        """The rows at an index, a slice, a mask, or indices of any shape."""
+        if isinstance(indices, slice):
+            return self.gather(np.arange(*indices.indices(len(self))))
+        if isinstance(indices, tuple):
+            raise InputError("A feature store is indexed by row alone. Write store[rows][:, ...].")
+        wanted = as_array(indices, "indices")
+        if wanted.dtype == bool and wanted.shape == (len(self),):
+            wanted = np.flatnonzero(wanted)
+        return self.gather(wanted.reshape(-1)).reshape(wanted.shape + self._shape[1:])
+
+    def __iter__(self) -> Any:
+        for start, stop in spans(len(self), 1024):
+            yield from self[start:stop]
+
+    def gather(self, indices: Any, *, threads: int | None = None) -> Any:
+        """The rows at `indices`, in new memory that is the caller's to keep or change."""
+        wanted = as_indices(indices, len(self), "indices", "rows of features")
+        out = self._buffers.empty(len(wanted) * self._width)
+        if len(out):
+            self._fill(out, wanted, threads or self._threads)
+        rows = out.view(self._element.dtype).reshape(len(wanted), *self._shape[1:])
+        if self._element.torch_name is None:
+            return rows
+        return require("torch", "torch").from_numpy(rows).view(self.dtype)
+
+    def share_memory(self) -> Self:
+        """Moves the rows to shared memory now, not when they first go to a spawned process."""
+        sharing.move(self)
+        return self
+
+    def _fill(self, out: Array, wanted: Array, threads: int | None) -> None:
+        rows, cache, index, width = self._rows, self._cache, self._index, self._width
+        wanted = read_only(wanted)
+        streaming = len(out) >= _STREAM_FROM and width % 4 == 0 and out.ctypes.data % 16 == 0
+
+        def fill(span: tuple[int, int]) -> None:
+            part, target = wanted[slice(*span)], out[span[0] * width : span[1] * width]
+            if self._from_disk:
+                cpu.gather.request(rows.ctypes.data, mmap.PAGESIZE, index, width, part)
+            cpu.gather.gather(rows, cache, index, width, part, target, streaming)
+
+        # Whole multiples of 16 rows keep every task's part of `out` aligned.
+        size = _ROWS_PER_REQUEST if self._from_disk else 16 * (1 + _BYTES_PER_TASK // (16 * width))
+        parallel_map(fill, spans(len(wanted), size), threads)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._rows, self._cache, self._index = map(
+            read_only, (self._rows, self._cache, self._index)
+        )
+        self._from_disk = _outgrows_memory(self._rows)
+
+    def __repr__(self) -> str:
+        name = self._element.torch_name or self._element.dtype.name
+        where = "mapped" if sharing.is_mapped_file(self._rows) else "in memory"
+        cached = f", {in_bytes(len(self._cache))} cached" if len(self._cache) else ""
+        return f"<FeatureStore: {' x '.join(f'{n:,}' for n in self.shape)} {name}, {where}{cached}>"
+
+
+def _outgrows_memory(rows: Array) -> bool:
+    """Whether most reads will wait for the disk. A smaller file is soon all in the system's cache,
+    and asking for its pages would only cost time."""
+    limit = memory_limit()
+    return limit is not None and len(rows) > limit // 2 and sharing.is_mapped_file(rows)
+
+
+def _as_rows(rows: Any, bfloat16: bool) -> tuple[Array, _Element]:
+    torch, torch_name = sys.modules.get("torch"), None
+    if torch is not None and isinstance(rows, torch.Tensor):
+        array, torch_name = _tensor_as_array(rows), str(rows.dtype).removeprefix("torch.")
+    elif isinstance(rows, str | os.PathLike):
+        array = _map_file(Path(rows))
+    elif hasattr(rows, "toarray"):
+        raise InputError("The features are a sparse matrix. Pass features.toarray().")
+    else:
+        array = as_array(rows, "rows")
+    where = printable(rows) if isinstance(rows, str | os.PathLike) else "rows"
+    if array.ndim == 0:
+        raise InputError(f"{where} is one value, {quote(array)}, but must have a row per node.")
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+        raise InputError(f"{where} holds {array.dtype.name} values, but must hold numbers.")
+    if not array.flags.c_contiguous:
+        if sharing.is_mapped_file(array):
+            raise InputError(
+                f"{where} is not stored row by row, so it cannot be read in place. "
+                "Save numpy.ascontiguousarray(features) instead."
+            )
+        array = np.ascontiguousarray(array)
+    if not bfloat16 or torch_name == "bfloat16":
+        return array, _Element(array.dtype, torch_name)
+    if array.dtype not in (np.int16, np.uint16):
+        raise InputError(
+            f"bfloat16=True reads 16-bit integers as bits, but {where} holds {array.dtype.name}. "
+            "To convert, pass torch.as_tensor(features).bfloat16()."
+        )
+    require("torch", "torch")
+    return array, _Element(np.dtype(np.int16), "bfloat16")
+
+
+def _tensor_as_array(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
+        raise InputError(
+            "The features must be a dense tensor on the CPU. Pass features.to_dense().cpu()."
+        )
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    try:
+        return tensor.numpy()
+    except TypeError:  # bfloat16 and the 8-bit floats travel as their bits
+        return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}")).numpy()
+
+
+def _map_file(path: Path) -> Array:
+    where = printable(path)
+    if not path.is_file():
+        fault = "is not a file" if path.exists() else "does not exist"
+        raise InputError(f"{where} {fault}. Name a .npy file, as numpy.save writes.")
+    try:
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except OSError as error:
+        raise InputError(f"{where} cannot be mapped: {error.strerror}.") from None
+    except Exception:  # NumPy parses the header as Python, which can fail in many ways
+        raise InputError(
+            f"{where} is not a whole, uncompressed .npy file of numbers. Write it with numpy.save."
+        ) from None
