@@ -1,0 +1,189 @@
+"""Exact top-k search by dot product, for similar nodes and for recommendations."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import LANES, Array, check_fits, read_only
+from graphmill.base.errors import InputError, option, quote
+from graphmill.base.settings import MAX_THREADS
+from graphmill.base.threads import parallel_map, spans, thread_count
+from graphmill.kernels import cpu
+
+_QUERIES_PER_TASK = 256
+# Multiplications in one task: some hundredths of a second.
+_TASK_WORK = 1 << 30
+_BLOCK_VALUES = 1 << 20
+
+
+def checked_count(value: Any, name: str, at_most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise InputError(f"{option(name)} is {quote(value)}, but must be a whole number above 0.")
+    if int(value) > at_most:
+        raise InputError(f"{option(name)} is {quote(value)}, but must be at most {at_most:,}.")
+    return int(value)
+
+
+def inverse_norms(vectors: Array, threads: int | None = None) -> Array:
+    """1 / length of each row, or 0 for a row of zeros. As `scale`, it turns dots into cosines."""
+    out = np.zeros(len(vectors), np.float32)
+
+    def fill(span: tuple[int, int]) -> None:
+        rows = vectors[slice(*span)]
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+        np.divide(1, norms, out=out[slice(*span)], where=norms > 1e-37)
+
+    parallel_map(fill, spans(len(vectors), _rows_per_block(vectors)), threads)
+    return out
+
+
+def _rows_per_block(vectors: Array) -> int:
+    return max(1, _BLOCK_VALUES // max(1, vectors.shape[1]))
+
+
+def top_k(
+    queries: Array,
+    candidates: Array,
+    k: int,
+    *,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    excluded: tuple[Array, Array] | None = None,
+    threads: int | None = None,
+) -> tuple[Array, Array]:
+    """Each query's best candidates by `dot * scale + bias`: their indices and scores, best first.
+
+    Both have min(k, candidates) columns, and end in -1 and -inf where too few candidates are left.
+    Ties go to the lower index. `excluded` is (indptr, indices), with a row per query. `candidates`
+    may be a view of wider rows, and is not copied.
+    """
+    k = min(checked_count(k, "k"), len(candidates))
+    threads = thread_count(
+        None if threads is None else checked_count(threads, "threads", MAX_THREADS)
+    )
+    queries = np.asarray(queries, np.float32)
+    if queries.ndim != 2 or candidates.ndim != 2 or queries.shape[1] != candidates.shape[1]:
+        raise InputError(
+            f"Queries of shape {queries.shape} do not fit vectors of shape {candidates.shape}."
+        )
+    check_fits(
+        40 * len(queries) * k,
+        f"{k:,} answers to each of {len(queries):,} queries",
+        f"Lower {option('k')}, or ask for fewer at a time.",
+    )
+    if not k or not len(queries):
+        return np.empty((len(queries), k), np.int64), np.empty((len(queries), k), np.float32)
+    search = _Search(
+        queries,
+        _with_plain_rows(candidates),
+        k,
+        _per_candidate(scale, len(candidates)),
+        _per_candidate(bias, len(candidates)),
+        *_sorted_rows(excluded, len(queries), len(candidates)),
+        threads,
+    )
+    found, scores = search.one() if len(queries) == 1 else search.many()
+    order = np.lexsort((found, -scores))[:, :k]
+    scores = np.take_along_axis(scores, order, 1)
+    return np.where(scores > -np.inf, np.take_along_axis(found, order, 1), -1), scores
+
+
+def _with_plain_rows(rows: Array) -> Array:
+    rows = np.asarray(rows, np.float32)
+    plain = rows.strides[1] == 4 and rows.strides[0] > 0 and rows.flags.aligned
+    return rows if plain else rows.copy()
+
+
+def _per_candidate(values: Array | None, count: int) -> Array:
+    if values is not None and np.shape(values) != (count,):
+        raise ValueError(f"Expected a value for each of {count} candidates.")
+    return read_only(np.ascontiguousarray(() if values is None else values, np.float32))
+
+
+def _sorted_rows(rows: tuple[Array, Array] | None, queries: int, count: int) -> tuple[Array, Array]:
+    if rows is None:
+        return read_only(np.zeros(queries + 1, np.int64)), read_only(np.empty(0, np.int64))
+    indptr = np.asarray(rows[0], np.int64)
+    if len(indptr) != queries + 1 or indptr[0] < 0 or indptr[-1] > len(rows[1]):
+        raise ValueError("The excluded candidates need one row per query.")
+    indices = np.asarray(rows[1][indptr[0] : indptr[-1]], np.int64)
+    if len(indices) and not (indices.min() >= 0 and indices.max() < count):
+        raise ValueError("An excluded candidate does not exist.")
+    offsets = np.repeat(np.arange(queries) * count, np.diff(indptr))
+    return read_only(indptr - indptr[0]), read_only(np.sort(indices + offsets) - offsets)
+
+
+@dataclass(frozen=True, eq=False)
+class _Search:
+    """Both methods give at least k unsorted (indices, scores) per query."""
+
+    queries: Array
+    candidates: Array
+    k: int
+    scale: Array
+    bias: Array
+    excluded_indptr: Array
+    excluded: Array
+    threads: int
+
+    def one(self) -> tuple[Array, Array]:
+        """One query is bound by memory, so NumPy does as well, and a command starts sooner."""
+        scores = np.empty(len(self.candidates), np.float32)
+
+        def fill(span: tuple[int, int]) -> None:
+            rows = slice(*span)
+            np.einsum("ij,j->i", self.candidates[rows], self.queries[0], out=scores[rows])
+
+        parallel_map(fill, spans(len(scores), _rows_per_block(self.candidates)), self.threads)
+        if len(self.scale):
+            scores *= self.scale
+        if len(self.bias):
+            scores += self.bias
+        scores[self.excluded] = scores[np.isnan(scores)] = -np.inf
+        bar = np.partition(scores, -self.k)[-self.k]
+        found = np.append(np.flatnonzero(scores > bar), np.flatnonzero(scores == bar)[: self.k])
+        return found[None], scores[found][None]
+
+    def many(self) -> tuple[Array, Array]:
+        (count, dim), queries = self.candidates.shape, len(self.queries)
+        stride = self.candidates.strides[0] // 4
+        flat = np.lib.stride_tricks.as_strided(
+            self.candidates, ((count - 1) * stride + dim,), (4,), writeable=False
+        )
+        blocks = spans(queries, _QUERIES_PER_TASK)
+        step = max(1024, _TASK_WORK // (max(blocks[0][1], 4 * LANES) * max(dim, LANES)))
+        pieces = spans(count, step)
+        # With too few blocks to go round, each block keeps several heaps, for different candidates.
+        heaps = max(1, min(len(pieces), 4 * self.threads // len(blocks)))
+        scores = np.full((heaps, queries, self.k), -np.inf, np.float32)
+        found = np.full((heaps, queries, self.k), -1, np.int64)
+        kernels = cpu.nearest
+
+        def work(task: tuple[int, tuple[int, int], tuple[int, int]]) -> None:
+            heap, piece, (first, stop) = task
+            kernels.search(
+                _as_panels(self.queries[first:stop]),
+                flat,
+                stride,
+                *piece,
+                self.scale,
+                self.bias,
+                self.excluded_indptr[first : stop + 1],
+                self.excluded,
+                scores[heap, first:stop],
+                found[heap, first:stop],
+                np.empty((kernels.AT_ONCE + 1, LANES), np.float32),
+            )
+
+        for turn in spans(len(pieces), heaps):
+            offered = enumerate(pieces[slice(*turn)])
+            tasks = [(heap, piece, block) for heap, piece in offered for block in blocks]
+            parallel_map(work, tasks, self.threads)
+        return np.concatenate(found, axis=1), np.concatenate(scores, axis=1)
+
+
+def _as_panels(queries: Array) -> Array:
+    padded = np.pad(queries, ((0, -len(queries) % LANES), (0, 0)))
+    return padded.reshape(len(padded) // LANES, LANES, -1).transpose(0, 2, 1).copy()
