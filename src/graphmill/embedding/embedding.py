@@ -1,0 +1,253 @@
+"""`Embedding`: a vector per id, which is what training gives and what a vector file holds."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array, read_only
+from graphmill.base.errors import InputError, UnknownIdError, option, quote
+from graphmill.base.settings import MAX_DIM
+from graphmill.base.threads import parallel_map, spans
+from graphmill.evaluation.nearest import inverse_norms, top_k
+from graphmill.io import store
+from graphmill.io.ids import IdMap, is_one_id
+from graphmill.training.job import History
+
+KIND = "embedding"
+
+
+class Embedding:
+    """Row i of `vectors` belongs to `ids[i]`. Ids are sorted, as a graph's are.
+
+    `Embedding(ids, vectors)` wraps vectors from elsewhere. `context` holds a trainer's second
+    matrix, for warm starts. `order` lists the rows as exports should write them, such as frequent
+    words first.
+    """
+
+    def __init__(
+        self,
+        ids: Any,
+        vectors: Any,
+        *,
+        context: Array | None = None,
+        order: Array | None = None,
+        history: History | None = None,
+        settings: dict[str, Any] | None = None,
+        scores: dict[str, float] | None = None,
+    ) -> None:
+        vectors = _as_vectors(vectors, "vectors")
+        if len(ids) != len(vectors) or (context is not None and len(context) != len(vectors)):
+            raise InputError(f"There are {len(ids):,} ids, but {len(vectors):,} vectors.")
+        if not isinstance(ids, IdMap):
+            ids, positions = _sorted_ids(ids)
+            _check_finite(vectors, ids, positions)
+            if (positions != np.arange(len(positions))).any():
+                given = np.argsort(positions)
+                vectors, context = vectors[given], None if context is None else context[given]
+                order = positions if order is None else positions[order]
+        self._id_map: IdMap = ids
+        self._vectors = read_only(vectors)
+        self._context = None if context is None else read_only(context)
+        self._order = order
+        self.history: History = list(history or [])
+        self.settings: dict[str, Any] = dict(settings or {})
+        self.scores: dict[str, float] = dict(scores or {})
+
+    @property
+    def ids(self) -> Array:
+        """Each row's id, as the input wrote it."""
+        return self._id_map.array
+
+    @property
+    def vectors(self) -> Array:
+        """A read-only float32 array of shape (len(ids), dim)."""
+        return self._vectors
+
+    @property
+    def dim(self) -> int:
+        return self._vectors.shape[1]
+
+    @property
+    def node_types(self) -> dict[str, range]:
+        """The rows of each node type; empty if the ids are all of one kind."""
+        return {name: range(*self._id_map.bounds(name)) for name in self._id_map.spaces}
+
+    def __len__(self) -> int:
+        return len(self._vectors)
+
+    def __iter__(self) -> Iterator[Any]:
+        for start, stop in spans(len(self), 1 << 16):
+            yield from self._id_map.take(np.arange(start, stop))
+
+    def __contains__(self, id: object) -> bool:
+        spaces = list(self._id_map.spaces) or [None]
+        is_id = is_one_id(id) and id == id
+        return is_id and any(self._id_map.find([id], space)[0] >= 0 for space in spaces)
+
+    def __getitem__(self, ids: Any) -> Array:
+        """The vector of one id, or a row for each of many."""
+        return self._vectors[self.index_of(ids)]
+
+    def index_of(self, ids: Any, node_type: str | None = None) -> Any:
+        """The row of one id, or an array of rows for many.
+
+        `node_type` is needed only for an id that several types have.
+        """
+        if node_type is not None or len(self._id_map.spaces) <= 1:
+            return self._id_map.index_of(ids, node_type)
+        many = [ids] if is_one_id(ids) else ids
+        found = self._find(many)
+        if len(found) and found.min() < 0:
+            missing = list(many)[int(found.argmin())]
+            raise UnknownIdError(f"There is no id {quote(missing)}. Write it as the input did.")
+        return int(found[0]) if is_one_id(ids) else found
+
+    def _find(self, ids: Any, node_type: str | None = None) -> Array:
+        """The row of each id, or -1 where it is unknown."""
+        spaces = self._id_map.spaces
+        if node_type is not None or len(spaces) <= 1:
+            return self._id_map.find(ids, node_type)
+        found = np.stack([self._id_map.find(ids, space) for space in spaces])
+        if len(shared := np.flatnonzero((found >= 0).sum(axis=0) > 1)):
+            (example,) = self._id_map.take([found[:, shared[0]].max()])
+            choices = " or ".join(option("node_type", space) for space in spaces)
+            raise InputError(f"Several node types have the id {quote(example)}. Pass {choices}.")
+        return found.max(axis=0)
+
+    @functools.cached_property
+    def _inverse_norms(self) -> Array:
+        return inverse_norms(self._vectors)
+
+    def most_similar(
+        self,
+        ids: Any,
+        k: int = 10,
+        *,
+        node_type: str | None = None,
+        among: str | None = None,
+        threads: int | None = None,
+    ) -> list[Any]:
+        """The k other ids nearest by cosine, as (id, cosine) pairs; for many ids, a list each.
+
+        With several node types, answers are of the query's own type, or of the type `among`.
+        """
+        rows = np.atleast_1d(self.index_of(ids, node_type))
+        answers: list[Any] = [None] * len(rows)
+        for space, members in (self.node_types or {None: range(len(self))}).items():
+            asked = np.flatnonzero((rows >= members.start) & (rows < members.stop))
+            if not len(asked):
+                continue
+            own = rows[asked]
+            found, cosines = self._search(self._vectors[own], own, k, among or space, threads)
+            valid = found >= 0
+            pairs = list(zip(self._id_map.take(found[valid]), cosines[valid].tolist(), strict=True))
+            ends = valid.sum(axis=1).cumsum().tolist()
+            for position, start, stop in zip(asked.tolist(), [0, *ends], ends, strict=False):
+                answers[position] = pairs[start:stop]
+        return answers[0] if is_one_id(ids) else answers
+
+    def nearest(
+        self, vectors: Any, k: int = 10, *, among: str | None = None, threads: int | None = None
+    ) -> tuple[Array, Array]:
+        """The rows nearest by cosine to any vector, or to each of many, and those cosines."""
+        given = as_array(vectors, "vectors")
+        queries = _as_vectors(np.atleast_2d(given), "vectors")
+        if not np.isfinite(queries).all():
+            raise InputError("vectors holds NaN or infinity, which nothing is near to.")
+        found, cosines = self._search(queries, None, k, among, threads)
+        return (found[0], cosines[0]) if given.ndim == 1 else (found, cosines)
+
+    def _search(
+        self, queries: Array, own: Array | None, k: int, among: str | None, threads: int | None
+    ) -> tuple[Array, Array]:
+        start, stop = (0, len(self)) if among is None else self._id_map.bounds(among)
+        excluded = None
+        if own is not None and start <= own[0] < stop:
+            excluded = (np.arange(len(own) + 1), own - start)
+        found, cosines = top_k(
+            queries * inverse_norms(queries, 1)[:, None],
+            self._vectors[start:stop],
+            k,
+            scale=self._inverse_norms[start:stop],
+            excluded=excluded,
+            threads=threads,
+        )
+        return np.where(found < 0, -1, found + start), cosines.clip(-1, 1)
+
+    def save(self, folder: store.Folder) -> None:
+        """Saves to a folder that `graphmill.load` opens without reading it into memory."""
+        with store.saving(folder, KIND) as writer:
+            writer.meta.update(settings=self.settings, history=self.history, scores=self.scores)
+            self._id_map.write(writer, "ids")
+            writer.array("vectors", self._vectors)
+            if self._context is not None:
+                writer.array("context", self._context)
+            if self._order is not None:
+                writer.array("order", self._order)
+
+    @classmethod
+    def _load(cls, stored: store.Stored) -> Self:
+        id_map = IdMap.read(stored, "ids")
+        shape, context, order = (len(id_map), None), None, None
+        vectors = stored.array("vectors", np.float32, shape)
+        if "context" in stored:
+            context = stored.array("context", np.float32, shape)
+        if "order" in stored:
+            order = stored.array("order", (np.int32, np.int64), shape[:1])
+            if not np.array_equal(np.sort(order), np.arange(len(order))):
+                raise stored.damaged("order does not list each row once")
+        with stored.understood():
+            return cls(
+                id_map,
+                vectors,
+                context=context,
+                order=order,
+                history=[dict(epoch) for epoch in stored.meta["history"]],
+                settings=dict(stored.meta["settings"]),
+                scores={name: float(value) for name, value in stored.meta["scores"].items()},
+            )
+
+    def _describe(self) -> dict[str, Any]:
+        described = {
+            "vectors": len(self),
+            "dim": self.dim,
+            "ids": "text" if self._id_map.is_text else "integers",
+            "settings": self.settings,
+        }
+        optional = {"node_types": self._id_map.spaces, "scores": self.scores}
+        return described | {name: value for name, value in optional.items() if value}
+
+    def __repr__(self) -> str:
+        method = f", by {self.settings['method']}" if "method" in self.settings else ""
+        return f"<Embedding: {len(self):,} vectors of {self.dim}{method}>"
+
+
+def _as_vectors(values: Any, name: str) -> Array:
+    array = as_array(values, name)
+    if array.ndim != 2 or array.dtype.kind not in "fiu" or not 0 < array.shape[1] <= MAX_DIM:
+        raise InputError(
+            f"{name} holds {array.dtype.name} values in the shape {array.shape}, but must be "
+            f"numbers in rows, from 1 to {MAX_DIM:,} wide."
+        )
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32, copy=False)
+
+
+def _sorted_ids(ids: Any) -> tuple[IdMap, Array]:
+    id_map, (positions,) = IdMap.of(ids)
+    if len(id_map) < len(positions):
+        (repeated,) = id_map.take([np.bincount(positions).argmax()])
+        raise InputError(f"The id {quote(repeated)} has several vectors. Keep one of them.")
+    return id_map, positions
+
+
+def _check_finite(vectors: Array, id_map: IdMap, positions: Array) -> None:
+    def faulty_rows(span: tuple[int, int]) -> Array:
+        return span[0] + np.flatnonzero(~np.isfinite(vectors[slice(*span)]).all(axis=1))
+
+    for rows in parallel_map(faulty_rows, spans(len(vectors), 1 << 13), None):
+        if len(rows):
+            (faulty,) = id_map.take([positions[rows[0]]])
+            raise InputError(f"The vector of {quote(faulty)} holds NaN or infinity. Leave it out.")
