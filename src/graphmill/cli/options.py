@@ -6,6 +6,7 @@ classes. It receives the ones that were typed, so each class keeps its own defau
 
 import inspect
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -73,7 +74,7 @@ class From:
 
     def _parsed(self, name: str, value: Any) -> Any:
         kind = next(iter(self.settings[name].values())).type
-        if not (isinstance(value, str) and tuple[int, ...] in (kind, *typing.get_args(kind))):
+        if not (isinstance(value, str) and Sequence[int] in (kind, *typing.get_args(kind))):
             return value
         try:
             return tuple(int(part) for part in value.split(","))

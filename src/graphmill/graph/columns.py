@@ -11,10 +11,10 @@ from graphmill.io.ids import IdMap
 MAX_EDGE_TYPES = 1 << 20
 
 
-def _one_per_edge(values: Any, edges: int, name: str, kinds: str) -> Array:
+def _one_per_edge(values: Any, edges: int, name: str, kinds: str, things: str = "edges") -> Array:
     array = as_array(values, name)
     if array.shape != (edges,):
-        raise InputError(f"{name} has shape {array.shape}, but there are {edges:,} edges.")
+        raise InputError(f"{name} has shape {array.shape}, but there are {edges:,} {things}.")
     if edges and array.dtype.kind not in kinds:
         raise InputError(f"{name} holds {array.dtype.name} values, but must hold numbers.")
     return array
@@ -25,7 +25,7 @@ def _refuse_non_finite(converted: Array, given: Array, name: str) -> None:
         at = int(finite.argmin())
         raise InputError(
             f"{name}[{at}] is {given[at]}, which is not a finite {converted.dtype.name}. "
-            "Mend or drop that edge."
+            "Mend or drop that row."
         )
 
 
@@ -37,10 +37,10 @@ def as_weights(values: Any, edges: int) -> Array:
     return weight
 
 
-def as_times(values: Any, count: int, name: str = "time") -> Array:
+def as_times(values: Any, count: int, things: str = "edges") -> Array:
     """int64 or float64. Dates become nanoseconds since 1970."""
-    given = _one_per_edge(values, count, name, "iufM")
-    _refuse_non_finite(given, given, name)
+    given = _one_per_edge(values, count, "time", "iufM", things)
+    _refuse_non_finite(given, given, "time")
     if given.dtype.kind == "M":
         return given.astype("datetime64[ns]").view(np.int64)
     return np.ascontiguousarray(given, np.float64 if given.dtype.kind == "f" else np.int64)

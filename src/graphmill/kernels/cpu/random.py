@@ -57,3 +57,10 @@ def fill_uniform(
         row_stream = draw(stream, row)
         for column in range(dim):
             rows[row, column] = low + (high - low) * uniform(draw(row_stream, column))
+
+
+@kernel
+def fill_below(stream: Any, counts: Array, out: Array) -> None:
+    """out[i] is uniform in 0..counts[i]-1."""
+    for i in range(len(out)):
+        out[i] = below(draw(stream, i), counts[i])

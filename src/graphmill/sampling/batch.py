@@ -1,0 +1,75 @@
+"""A sampled subgraph, and its per-layer blocks."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from graphmill.base.errors import InputError, require
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One layer's edges. Its sources are the batch's first `num_sources` nodes, and its targets
+    the first `num_targets`."""
+
+    edge_index: Any
+    num_sources: int
+    num_targets: int
+    edge_ids: Any = None
+    edge_types: Any = None
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Batch:
+    """Index arrays are int64 NumPy arrays, or tensors after `to_torch()`."""
+
+    # Graph indices: the seeds as given, then new nodes by first appearance.
+    nodes: Any
+    # (2, E) positions in `nodes`: row 0 the neighbour, row 1 the node it was drawn for.
+    edge_index: Any
+    # The number of seeds, then the nodes that each hop added.
+    nodes_per_hop: list[int]
+    edges_per_hop: list[int]
+    # With `edge_ids=True`, each edge's row in the input.
+    edge_ids: Any = None
+    # In a graph with edge types, each edge's position in `graph.edge_types`.
+    edge_types: Any = None
+    # In a disjoint batch, the position of the seed that each node belongs to.
+    seed_of: Any = None
+    # From `batches`: where this batch's seeds, or links, stand in the list that was given.
+    input_positions: Any = None
+    # From `batches(features=...)`: a row for each of `nodes`.
+    features: Any = None
+    _edges_are: Literal["new", "all", "induced"] = field(default="new")
+
+    @property
+    def num_seeds(self) -> int:
+        return self.nodes_per_hop[0]
+
+    def blocks(self) -> list[Block]:
+        """A block per layer, outermost first: the order in which a network applies them."""
+        if self._edges_are == "induced":
+            raise InputError("An induced batch has no layers. Use its edge_index in every layer.")
+        nodes, edges = list(accumulate(self.nodes_per_hop)), [0, *accumulate(self.edges_per_hop)]
+        blocks = []
+        for hop in reversed(range(len(self.edges_per_hop))):
+            # Where each node drew only once, inner nodes reuse those edges in every layer.
+            part = slice(edges[hop] if self._edges_are == "all" else 0, edges[hop + 1])
+            ids, types = (None if a is None else a[part] for a in (self.edge_ids, self.edge_types))
+            blocks.append(Block(self.edge_index[:, part], nodes[hop + 1], nodes[hop], ids, types))
+        return blocks
+
+    def to_torch(self) -> Self:
+        """The same batch as torch tensors, which share its memory."""
+        torch = require("torch", "torch")
+        arrays = {name: a for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        return dataclasses.replace(
+            self, **{name: torch.from_numpy(a) for name, a in arrays.items()}
+        )
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.nodes):,} nodes, {sum(self.edges_per_hop):,} edges"
+        return f"<{type(self).__name__}: {self.num_seeds:,} seeds, {sizes}>"

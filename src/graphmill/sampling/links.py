@@ -1,0 +1,193 @@
+"""`LinkSampler`: batches around pairs of nodes, with negative pairs, for link prediction."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_indices
+from graphmill.base.errors import InputError, quote
+from graphmill.base.settings import Settings, setting
+from graphmill.base.streams import stream
+from graphmill.kernels import cpu
+from graphmill.sampling.batch import Batch
+from graphmill.sampling.epochs import Counter, Epoch, Key, checked_features, key_path
+from graphmill.sampling.hops import NO_ARCS
+from graphmill.sampling.sampler import NeighborSampler
+from graphmill.sampling.windows import Windows
+
+_REDRAWS = 24
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LinkBatch(Batch):
+    """A batch whose seeds are the ends of its links."""
+
+    # (2, L) positions in `nodes`, source above target: the links given, then the negatives.
+    # With P links, negative j was drawn for link j % P.
+    link_index: Any
+    # float32: 1 for each link given, 0 for each negative.
+    link_label: Any
+
+
+@dataclass(frozen=True, eq=False)
+class LinkSampler(Settings):
+    """Draws negatives for a batch of links, then the neighbours of all their ends.
+
+    A negative's ends have the node types of its link's ends, and a temporal one has its time.
+    """
+
+    sampler: NeighborSampler
+    _: KW_ONLY
+    negative: float = setting(1, "Negatives per link.", at_least=0, at_most=1 << 20)
+    mode: Literal["binary", "triplet"] = setting(
+        "binary", "Draw both ends of a negative, or keep the link's source and draw a target."
+    )
+    check_negatives: bool = setting(
+        False, "Draw again if a negative is an edge, a link of the batch or a node with itself."
+    )
+    hide_links: bool = setting(False, "Sample as if the links and their mirrors were not edges.")
+    link_types: Sequence[Any] | None = setting(
+        None, "The edge types that are checked and hidden; by default, all."
+    )
+    _keys: Counter = field(default_factory=Counter, init=False, repr=False)
+    _epochs: Counter = field(default_factory=Counter, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.sampler, NeighborSampler):
+            raise InputError("A LinkSampler wraps a sampler: LinkSampler(NeighborSampler(graph)).")
+        if self.mode == "triplet" and self.negative % 1:
+            raise InputError(f"negative is {self.negative}, but triplets need a whole number.")
+        for kind in set(self.link_types or ()) - set(self.sampler.graph.edge_types):
+            raise InputError(f"link_types names {quote(kind)}, which is not in graph.edge_types.")
+
+    def sample(
+        self, source: Any, target: Any, key: Key | None = None, *, time: Any = None
+    ) -> LinkBatch:
+        """One batch for the links from `source` to `target`, as in `NeighborSampler.sample`."""
+        links = self._checked_links(source, target)
+        time = self.sampler._checked_time(time, links.shape[1])
+        return self._sample(links, self._keys.take() if key is None else key, time)
+
+    def batches(
+        self,
+        source: Any,
+        target: Any,
+        batch_size: int = 1024,
+        shuffle: bool = True,
+        epoch: int | None = None,
+        *,
+        drop_last: bool = False,
+        time: Any = None,
+        features: Any = None,
+    ) -> Iterator[LinkBatch]:
+        """One epoch over the links, as in `NeighborSampler.batches`."""
+        links = self._checked_links(source, target)
+        time = self.sampler._checked_time(time, links.shape[1])
+        features = checked_features(features, self.sampler.graph.num_nodes)
+        epoch = self._epochs.take() if epoch is None else epoch
+
+        def sample(positions: Array, key: Key) -> LinkBatch:
+            return self._sample(links[:, positions], key, None if time is None else time[positions])
+
+        cutting = Epoch(batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, epoch=epoch)
+        return cutting.batches(self.sampler, links.shape[1], sample, features)
+
+    def _checked_links(self, source: Any, target: Any) -> Array:
+        nodes = self.sampler.graph.num_nodes
+        source, target = as_indices(source, nodes, "source"), as_indices(target, nodes, "target")
+        if len(source) != len(target):
+            raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
+        return np.stack([source, target], dtype=np.int64)
+
+    def _sample(self, links: Array, key: Key, time: Array | None) -> LinkBatch:
+        given = links.shape[1]
+        origin = np.arange(given + math.ceil(given * self.negative)) % max(given, 1)
+        negatives_stream = int(stream(self.sampler.seed, "negatives", *key_path(key)))
+        negatives = self._negatives(links, origin[given:], negatives_stream)
+        pairs = np.concatenate([links, negatives], axis=1)
+        if self.sampler._state.plan.disjoint:
+            # A triplet's negatives share their link's source, and so its subgraph.
+            sources = given if self.mode == "triplet" else len(origin)
+            seeds = np.concatenate([pairs[0, :sources], pairs[1]])
+            ends = np.arange(len(origin))
+            link_index = np.stack([ends % max(sources, 1), sources + ends])
+            seed_time = None if time is None else time[np.concatenate([origin[:sources], origin])]
+        else:
+            seeds, link_index = np.unique(pairs, return_inverse=True)
+            seed_time = None
+        hidden = NO_ARCS
+        if self.hide_links:
+            both_ways = np.concatenate([links, links[::-1]], axis=1)
+            hidden = np.unique(self._arcs(both_ways, None if time is None else np.tile(time, 2))[0])
+        return LinkBatch(
+            **vars(self.sampler._sample(seeds, key, seed_time, hidden)),
+            link_index=link_index.reshape(pairs.shape),
+            link_label=(np.arange(len(origin)) < given).astype(np.float32),
+        )
+
+    def _arcs(self, pairs: Array, time: Array | None = None) -> tuple[Array, Array]:
+        """The graph's arcs that join the pairs (at their times, if given), and the pair of each."""
+        rows, types = self.sampler._state.plan.rows, self.sampler.graph.edge_types
+        counted = [self.link_types is None or kind in self.link_types for kind in types] or [True]
+        targets = np.ascontiguousarray(pairs[1])
+        windows = Windows.of(rows, targets, 0, np.array(counted, np.int64), np.uint64(0))
+        if time is not None and rows.time is not None:
+            windows.keep_at(rows.time, time[windows.owner])
+        by_neighbor = rows.time is None or time is not None
+        arcs, window = windows.arcs_from(rows.indices, pairs[0, windows.owner], by_neighbor)
+        return arcs, windows.owner[window]
+
+    def _negatives(self, links: Array, origin: Array, seed: int) -> Array:
+        graph = self.sampler.graph
+        bounds = np.array([0, *(r.stop for r in graph.node_types.values()), graph.num_nodes])
+        pairs = links[:, origin]
+        kind = np.searchsorted(bounds, pairs, side="right") - 1
+        first, count = bounds[kind], bounds[kind + 1] - bounds[kind]
+        unsettled = np.arange(len(origin))
+        for attempt in range(_REDRAWS):
+            for end in (0, 1) if self.mode == "binary" else (1,):
+                offsets = _below(stream(seed, attempt, end), count[end, unsettled])
+                pairs[end, unsettled] = first[end, unsettled] + offsets
+            if not self.check_negatives:
+                return pairs
+            unsettled = unsettled[self._are_taken(pairs[:, unsettled], links)]
+            if not len(unsettled):
+                return pairs
+        for j in unsettled:  # the graph is nearly complete here, so list what is left
+            pairs[:, j] = self._free_pair(pairs[0, j], first[:, j], count[:, j], links, seed, j)
+        return pairs
+
+    def _free_pair(
+        self, source: int, first: Array, count: Array, links: Array, seed: int, number: int
+    ) -> Array:
+        targets = first[1] + np.arange(count[1])
+        for step in range(count[0] if self.mode == "binary" else 1):
+            row = first[0] + (source - first[0] + step) % count[0]
+            pairs = np.stack([np.full_like(targets, row), targets])
+            free = pairs[:, ~self._are_taken(pairs, links)]
+            if free.size:
+                return free[:, _below(stream(seed, "free", number), np.array([free.shape[1]]))[0]]
+        raise InputError(
+            f"Node {source} already has an edge to every node that could be its negative. "
+            "Leave out its links, or pass check_negatives=False."
+        )
+
+    def _are_taken(self, pairs: Array, links: Array) -> Array:
+        if not self.sampler.graph.directed:
+            links = np.concatenate([links, links[::-1]], axis=1)
+        # Numbered within the batch, a pair fits one integer however large the graph.
+        ends, local = np.unique(np.concatenate([pairs, links], axis=1), return_inverse=True)
+        codes = np.array([len(ends), 1]) @ local.reshape(2, -1)
+        taken = np.isin(codes[: pairs.shape[1]], codes[pairs.shape[1] :]) | (pairs[0] == pairs[1])
+        taken[self._arcs(pairs)[1]] = True
+        return taken
+
+
+def _below(draws: np.uint64, counts: Array) -> Array:
+    out = np.empty(len(counts), np.int64)
+    cpu.random.fill_below(draws, counts, out)
+    return out

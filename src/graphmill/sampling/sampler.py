@@ -1,0 +1,228 @@
+"""`NeighborSampler`: checks settings and seeds once, then hands batches to the passes in hops.py."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array, as_indices, read_only
+from graphmill.base.errors import InputError, option, quote
+from graphmill.base.messages import warn
+from graphmill.base.settings import JobSettings, setting
+from graphmill.base.streams import stream
+from graphmill.base.threads import ScratchPool, parallel_map
+from graphmill.graph.adjacency import Adjacency, check_probabilities, row_spans
+from graphmill.graph.columns import as_times
+from graphmill.graph.graph import Graph
+from graphmill.kernels import cpu
+from graphmill.sampling.batch import Batch
+from graphmill.sampling.epochs import Counter, Epoch, Key, checked_features, key_path
+from graphmill.sampling.hops import NO_ARCS, Hops, Plan, Scratch
+from graphmill.sampling.numbering import MAX_BATCH_NODES
+
+
+class _State:
+    """What a sampler derives from its settings, and the little that changes as it runs."""
+
+    def __init__(self, plan: Plan, keys: Counter, epochs: Counter) -> None:
+        self.plan, self.keys, self.epochs = plan, keys, epochs
+        self.scratch = ScratchPool(lambda: Scratch(plan))
+        self.warned_of_direction = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _State, (self.plan, self.keys, self.epochs)
+
+
+@dataclass(frozen=True, eq=False)
+class NeighborSampler(JobSettings):
+    """Draws minibatches of neighbours, along incoming edges, for training graph neural networks.
+
+    A batch depends only on the graph, the settings, `seed`, the key and the seeds.
+
+    >>> sampler = NeighborSampler(graph, fanout=[15, 10, 5])
+    >>> for batch in sampler.batches(seeds, batch_size=1024):
+    ...     batch.nodes, batch.edge_index
+    """
+
+    graph: Graph
+    fanout: Sequence[int] | Mapping[Any, Sequence[int]] = setting(
+        (15, 10, 5), "Neighbours to draw at each hop, per edge type if there are types; -1 is all."
+    )
+    _: KW_ONLY
+    expand: Literal["new", "all"] = setting(
+        "new", "Draw once for each node, or again at every hop for all nodes so far."
+    )
+    replace: bool = setting(False, "Let one edge be drawn more than once.")
+    weighted: bool = setting(False, "Draw edges in proportion to their weights.")
+    temporal: Literal["uniform", "latest"] | None = setting(
+        None,
+        "Draw from the edges no later than the seed's time: at random, or the latest.",
+        on_command_line=False,
+    )
+    disjoint: bool = setting(False, "Give each seed a subgraph of its own.")
+    induced: bool = setting(False, "Return every edge between the sampled nodes.")
+    edge_ids: bool = setting(False, "Also return each edge's row in the input.")
+    _state: _State = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.graph, Graph):
+            raise InputError(
+                f"graph is a {type(self.graph).__name__}. Make a Graph with read_graph, "
+                "Graph.from_edges or Graph.from_csr."
+            )
+        self._refuse_contradictions()
+        fanouts = _fanout_table(self.fanout, self.graph.edge_types)
+        rows = self.graph.incoming(self.edge_ids)
+        plan = Plan(
+            rows=rows,
+            fanouts=fanouts,
+            sums=_running_sums(rows, self.threads) if self.weighted else None,
+            max_degree=max(
+                (np.diff(rows.indptr[a : b + 1]).max() for a, b in row_spans(rows.indptr)),
+                default=0,
+            ),
+            expand=self.expand,
+            replace=self.replace,
+            latest=self.temporal == "latest",
+            # Seeds with different times cannot share a neighbourhood.
+            disjoint=self.disjoint or self.temporal is not None,
+            induced=self.induced,
+            edge_ids=self.edge_ids,
+        )
+        object.__setattr__(self, "_state", _State(plan, Counter(), Counter()))
+
+    def _refuse_contradictions(self) -> None:
+        if self.weighted and not self.graph.weighted:
+            raise InputError(
+                f"{option('weighted', True)} needs edge weights, and this graph has none. "
+                "Give it weights, or sample uniformly."
+            )
+        if self.temporal and self.graph.outgoing().time is None:
+            raise InputError(
+                f"{option('temporal', self.temporal)} needs edge times, and this graph has none. "
+                "Give it times, or leave that setting out."
+            )
+        if self.temporal == "latest" and (self.weighted or self.replace):
+            other = option("weighted" if self.weighted else "replace", True)
+            raise InputError(
+                f"{option('temporal', 'latest')} draws nothing at random, so {other} cannot apply. "
+                "Leave one of them out."
+            )
+
+    def sample(self, seeds: Any, key: Key | None = None, *, time: Any = None) -> Batch:
+        """One batch around `seeds`, which are node indices or a mask over the nodes.
+
+        The same `key` repeats a batch; without one, each call takes the next number. A temporal
+        sampler needs a `time` for each seed, or one for all.
+        """
+        seeds = self._checked_seeds(seeds)
+        time = self._checked_time(time, len(seeds))
+        return self._sample(seeds, self._state.keys.take() if key is None else key, time)
+
+    def batches(
+        self,
+        seeds: Any = None,
+        batch_size: int = 1024,
+        shuffle: bool = True,
+        epoch: int | None = None,
+        *,
+        drop_last: bool = False,
+        time: Any = None,
+        features: Any = None,
+    ) -> Iterator[Batch]:
+        """One epoch over `seeds`, by default all nodes. Threads work a few batches ahead.
+
+        Batch b equals `sample(its seeds, key=(epoch, b))`. Without an `epoch`, each call takes the
+        next number. With `features`, a `FeatureStore` or an array, each batch brings its rows.
+        """
+        seeds = self._checked_seeds(np.arange(self.graph.num_nodes) if seeds is None else seeds)
+        time = self._checked_time(time, len(seeds))
+        features = checked_features(features, self.graph.num_nodes)
+        epoch = self._state.epochs.take() if epoch is None else epoch
+
+        def sample(positions: Array, key: Key) -> Batch:
+            return self._sample(seeds[positions], key, None if time is None else time[positions])
+
+        cutting = Epoch(batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, epoch=epoch)
+        return cutting.batches(self, len(seeds), sample, features)
+
+    def _sample(self, seeds: Array, key: Key, time: Array | None, hidden: Array = NO_ARCS) -> Batch:
+        batch_stream = stream(self.seed, "neighbors", *key_path(key))
+        with self._state.scratch.borrow() as scratch:
+            return Hops(self._state.plan, scratch, seeds, time, hidden).run(batch_stream)
+
+    def _checked_seeds(self, seeds: Any) -> Array:
+        """A copy, so that the caller cannot change the seeds once they are checked."""
+        given = as_array(seeds, "seeds")
+        if given.dtype == bool and given.shape == (self.graph.num_nodes,):
+            given = np.flatnonzero(given)
+        checked = np.array(as_indices(given, self.graph.num_nodes, "seeds"), np.int64)
+        if self.graph.directed and not self._state.warned_of_direction:
+            self._warn_if_against_direction(checked)
+        return checked
+
+    def _warn_if_against_direction(self, seeds: Array) -> None:
+        def have_arcs(rows: Adjacency) -> bool:
+            return bool((rows.indptr[seeds + 1] > rows.indptr[seeds]).any())
+
+        if not have_arcs(self._state.plan.rows) and have_arcs(self.graph.outgoing()):
+            self._state.warned_of_direction = True
+            warn(
+                "These seeds have outgoing edges only, and sampling follows the incoming direction, "
+                f"so it finds no edges. Add the reverse edges, or use {option('directed', False)}."
+            )
+
+    def _checked_time(self, time: Any, count: int) -> Array | None:
+        """A time per seed, in the type of the graph's times."""
+        graph_time = self._state.plan.rows.time
+        if self.temporal is None or graph_time is None:
+            if time is not None:
+                raise InputError('time needs a sampler made with temporal="uniform" or "latest".')
+            return None
+        if time is None:
+            raise InputError("A temporal sampler needs the time of each seed. Pass time=.")
+        given = as_array(time, "time")
+        times = as_times(np.full(count, given) if given.ndim == 0 else given, count, things="seeds")
+        if times.dtype.kind == "f" and graph_time.dtype.kind == "i":
+            times = np.floor(times).clip(-(2.0**63), np.nextafter(2.0**63, 0))
+        return times.astype(graph_time.dtype)
+
+
+def _fanout_table(fanout: Any, edge_types: tuple[Any, ...]) -> Array:
+    if not isinstance(fanout, Mapping):
+        return np.repeat(_checked_hops(fanout)[:, None], max(1, len(edge_types)), axis=1)
+    known = ", ".join(map(quote, edge_types[:20])) or "none"
+    for kind in fanout.keys() - set(edge_types):
+        raise InputError(f"fanout names the edge type {quote(kind)}, but the graph has: {known}.")
+    for kind in set(edge_types) - fanout.keys():
+        raise InputError(f"fanout lacks the edge type {quote(kind)}. Give zeros to leave it out.")
+    columns = [_checked_hops(fanout[kind]) for kind in edge_types]
+    if len({len(column) for column in columns}) != 1:
+        raise InputError("fanout must give every edge type the same number of hops.")
+    return np.stack(columns, axis=1)
+
+
+def _checked_hops(fanout: Any) -> Array:
+    hops = as_array(fanout, "fanout")
+    if hops.ndim != 1 or (
+        len(hops)
+        and (hops.dtype.kind not in "iu" or hops.min() < -1 or hops.max() > MAX_BATCH_NODES)
+    ):
+        raise InputError(
+            f"{option('fanout')} is {quote(fanout)}, but must give a whole number for each hop, "
+            f"from -1 (all neighbours) to {MAX_BATCH_NODES:,}, as in {option('fanout', [15, 10, 5])}."
+        )
+    return hops.astype(np.int64)
+
+
+def _running_sums(rows: Adjacency, threads: int | None) -> Array:
+    check_probabilities(rows, f"Mend the weights, or sample without {option('weighted', True)}.")
+    sums = np.empty(len(rows.indices), np.int64)
+    parallel_map(
+        lambda span: cpu.weighted.running_sums(rows.indptr, rows.weight, *span, sums),
+        row_spans(rows.indptr),
+        threads,
+    )
+    return read_only(sums)
