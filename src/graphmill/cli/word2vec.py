@@ -1,0 +1,26 @@
+from time import perf_counter
+from typing import Annotated
+
+import typer
+
+from graphmill.cli.command import Result
+from graphmill.cli.embed import saved
+from graphmill.cli.options import From, Given, Init, Output, Resume, build
+from graphmill.embedding.embedding import KIND
+from graphmill.embedding.methods import Word2Vec
+from graphmill.io import store
+
+
+def run(
+    text: Annotated[
+        str, typer.Argument(help="A file with a sentence on each line, a folder or glob, or -.")
+    ],
+    output: Output,
+    settings: Annotated[Given, From(Word2Vec)],
+    resume: Resume = False,
+    init: Init = None,
+) -> Result:
+    """Words are split at spaces and taken as written. Example: graphmill word2vec text.gz -o words"""
+    started, trainer = perf_counter(), build(Word2Vec, settings)
+    store.check_destination(output, KIND)
+    return saved(trainer.fit(text, output / store.CHECKPOINTS, resume, init), output, started)

@@ -1,0 +1,218 @@
+"""Examples from text of any size.
+
+The text is read once. Its words become numbers, which go to an unnamed temporary file, four bytes
+each; epochs then read chunks of that. So a pipe or a generator serves as well as a file, nothing is
+decompressed twice, and a checkpoint can resume at any chunk. Memory holds only the vocabulary.
+"""
+
+import itertools
+import os
+import tempfile
+import threading
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from graphmill.base.arrays import Array, fingerprint
+from graphmill.base.errors import InputError, option, quote
+from graphmill.base.messages import log, progress_bar
+from graphmill.base.streams import stream
+from graphmill.base.threads import ordered_map
+from graphmill.embedding.embedding import Embedding
+from graphmill.embedding.examples import Examples, Negatives, Source, chunk_size
+from graphmill.embedding.settings import TextTrainer
+from graphmill.io.ids import IdMap
+from graphmill.io.store import Folder
+from graphmill.kernels import cpu
+
+_END, _CERTAIN = -1, 2**30
+_WORDS_PER_BLOCK = 1 << 18
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Tokens as positions in `words`, with -1 after each sentence."""
+
+    tokens: Array
+    words: list[str]
+
+
+class Corpus(Source):
+    def __init__(
+        self, text: Any, settings: TextTrainer, older: Embedding | None, near: Folder | None
+    ) -> None:
+        self._settings, self._lock = settings, threading.Lock()
+        self._file = tempfile.TemporaryFile(dir=_folder_near(near))  # noqa: SIM115
+        try:
+            self._prepare(text, older)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def _prepare(self, text: Any, older: Embedding | None) -> None:
+        import pyarrow as pa
+
+        settings = self._settings
+        words, counts, checksum, pairs = self._spool(_blocks(text, settings))
+        if not words:
+            raise InputError("The text has no words. Give it a sentence on each line.")
+        spelled, kept = pa.array(words, pa.large_string()), counts >= settings.min_count
+        del words
+        known = [] if older is None else [older._id_map.to_arrow().cast(pa.large_string())]
+        if older is not None:
+            kept |= older._find(spelled) >= 0
+        if not kept.any():
+            raise InputError(
+                f"No word occurs {settings.min_count:,} times; the most frequent, "
+                f"{quote(spelled[int(counts.argmax())])}, occurs {counts.max():,} times. "
+                f"Lower {option('min_count')}."
+            )
+        if not pairs:
+            raise InputError(
+                "No sentence has two words, so there is nothing to learn from. Give each sentence "
+                "as a list of words, or as a line with spaces between them."
+            )
+        self.id_map, (rows, *_) = IdMap.of(spelled.filter(pa.array(kept)), *known)
+        frequencies = np.zeros(len(self.id_map), np.int64)
+        frequencies[rows] = counts[kept]
+        self.order = np.argsort(-frequencies, kind="stable")
+        self.fingerprint = f"{checksum:08x}{fingerprint(rows, frequencies)}"
+        self._negatives = Negatives(frequencies, settings.negative_power, settings.negative)
+
+        self._fates = np.zeros((1 + len(counts), 2), np.int32)
+        self._fates[0] = _END, _CERTAIN
+        self._fates[1:][kept] = np.column_stack([rows, _chances(counts[kept], settings.subsample)])
+        inputs = 1 if settings.cbow else settings.window
+        self._per_chunk = max(64, chunk_size(self._tokens, settings.dim, settings.negative, inputs))
+        self.chunks = -(-self._tokens // self._per_chunk)
+        log.info(
+            f"Read {counts.sum():,} words, {len(counts):,} of them distinct. "
+            f"{len(self.id_map):,} get vectors."
+        )
+
+    def _spool(self, blocks: Iterable[_Block]) -> tuple[list[str], Array, int, bool]:
+        """Writes the tokens, with words numbered by first appearance. Returns the words, their
+        counts, a checksum, and whether any word has another beside it."""
+        number_of: dict[str, int] = defaultdict(itertools.count().__next__)
+        counts, checksum, pairs, self._tokens = np.zeros(0, np.int64), 0, False, 0
+        with progress_bar("Reading", None) as show:
+            for block in blocks:
+                numbers = np.fromiter(map(number_of.__getitem__, block.words), np.int32)
+                if len(number_of) > len(counts):
+                    counts = np.pad(counts, (0, len(number_of)))
+                counts[numbers] += np.bincount(block.tokens + 1, minlength=1)[1:]
+                tokens = np.append(numbers, np.int32(_END)).take(block.tokens)
+                pairs = pairs or bool(((tokens[1:] | tokens[:-1]) >= 0).any())
+                checksum = zlib.crc32(tokens.data, checksum)
+                self._file.write(tokens.data)
+                self._tokens += len(tokens)
+                show(0, f"{self._tokens:,} words")
+        return list(number_of), counts[: len(number_of)], checksum, pairs
+
+    def examples(self, key: np.uint64, chunk: int) -> Examples:
+        # Chunks come in a new order each epoch, in case the text is sorted by topic.
+        place = np.empty(1, np.int64)
+        cpu.walks.fill_starts(stream(key, "chunks"), chunk, self.chunks, place)
+        with self._lock:
+            self._file.seek(4 * self._per_chunk * int(place[0]))
+            tokens = np.frombuffer(self._file.read(4 * self._per_chunk), np.int32)
+        rows = np.empty(len(tokens), np.int32)
+        kept = cpu.words.thin_out(tokens, self._fates, stream(key, chunk, "thinning"), rows)
+        return self._negatives.for_windows(stream(key, chunk), rows[:kept], self._settings.window)
+
+
+def _chances(counts: Array, subsample: float) -> Array:
+    """Each word's chance of staying, out of 2^30, by the formula of the word2vec program."""
+    ratio = subsample * counts.sum() / counts if subsample else np.ones(len(counts))
+    return np.ceil(np.minimum(np.sqrt(ratio) + ratio, 1) * _CERTAIN).astype(np.int32)
+
+
+def _folder_near(checkpoint: Folder | None) -> Path | None:
+    """Somewhere on the checkpoints' disk, since the system's temporary folder may be in memory."""
+    if checkpoint is None or "TMPDIR" in os.environ:
+        return None
+    path = Path(checkpoint).absolute()
+    nearest = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    return nearest if os.access(nearest, os.W_OK | os.X_OK) else None
+
+
+def _blocks(text: Any, settings: TextTrainer) -> Iterator[_Block]:
+    is_paths = (
+        isinstance(text, list | tuple) and text and all(isinstance(x, os.PathLike) for x in text)
+    )
+    if isinstance(text, str | os.PathLike) or is_paths:
+        from graphmill.io import sources
+
+        lines = sources.line_blocks(text, encoding=settings.encoding, long_lines=True)
+        return ordered_map(lambda block: _split(block.data), lines, settings.threads)
+    if not isinstance(text, Iterable) or isinstance(text, bytes):
+        raise InputError(
+            f"The text is a {type(text).__name__}, but must be a path, or an iterable of sentences."
+        )
+    return _sentence_blocks(text)
+
+
+def _split(data: bytes) -> _Block:
+    import pyarrow as pa
+
+    text, table_size = np.frombuffer(data, np.uint8), 1 << 17
+    tokens, spelling = np.empty(len(text), np.int32), np.empty(len(text), np.uint8)
+    ends = np.empty(len(text) // 2 + 2, np.int64)
+    while True:
+        count, words = cpu.words.split(text, np.zeros(table_size, np.int32), tokens, spelling, ends)
+        if count >= 0:
+            distinct = pa.LargeStringArray.from_buffers(words, *map(pa.py_buffer, (ends, spelling)))
+            return _Block(tokens[:count], distinct.to_numpy(zero_copy_only=False).tolist())
+        table_size *= 8
+
+
+def _sentence_blocks(sentences: Iterable[Any]) -> Iterator[_Block]:
+    """Words in a list are taken as they are, spaces and all; numbers stand for their digits."""
+    words: list[Any] = []
+    ends: list[int] = []
+    for number, sentence in enumerate(sentences, 1):
+        if isinstance(sentence, str):
+            sentence = [word.decode() for word in sentence.encode(errors="replace").split()]
+        elif not isinstance(sentence, Iterable) or isinstance(sentence, bytes):
+            raise InputError(
+                f"Sentence {number:,} is {quote(sentence)}, but must be a list of words, or a string."
+            )
+        before = len(words)
+        words.extend(sentence.tolist() if hasattr(sentence, "tolist") else sentence)
+        if len(words) > before:
+            ends.append(len(words))
+        if len(words) >= _WORDS_PER_BLOCK:
+            yield _numbered(words, ends)
+            words, ends = [], []
+    if words:
+        yield _numbered(words, ends)
+
+
+def _numbered(words: list[Any], ends: list[int]) -> _Block:
+    import pyarrow as pa
+
+    try:
+        column = pa.array(words, pa.large_string())
+    except (pa.ArrowException, UnicodeError):
+        column = None
+    if column is None or column.null_count:
+        column = pa.array(list(map(_written, words)), pa.large_string())
+    encoded = column.dictionary_encode()
+    return _Block(np.insert(encoded.indices.to_numpy(), ends, _END), encoded.dictionary.tolist())
+
+
+def _written(word: Any) -> str:
+    if isinstance(word, str | int | np.integer):
+        return str(word).encode(errors="backslashreplace").decode()
+    raise InputError(f"The word {quote(word)} is a {type(word).__name__}. Give text or integers.")

@@ -1,0 +1,104 @@
+"""Examples from a graph: windows over walks for DeepWalk and node2vec, single edges for LINE."""
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option
+from graphmill.base.messages import log, warn
+from graphmill.base.streams import stream
+from graphmill.base.threads import parallel_map, spans
+from graphmill.embedding.examples import AliasTable, Examples, Negatives, Source, chunk_size
+from graphmill.embedding.settings import EdgeTrainer, WalkTrainer
+from graphmill.graph.adjacency import row_spans
+from graphmill.graph.graph import Graph
+from graphmill.graph.walks import Walker
+from graphmill.kernels import cpu
+
+# The share of nodes with a way in but none out, from which the user is told.
+_MANY_SINKS = 0.1
+_PILOT_TOKENS = 1 << 22
+_TOKENS_PER_TASK = 1 << 19
+
+
+class WalkSource(Source):
+    def __init__(self, graph: Graph, walker: Walker, settings: WalkTrainer) -> None:
+        self.id_map, self.fingerprint = graph._id_map, graph._fingerprint()
+        self._walker, self._settings = walker, settings
+        self._walks, length = settings.walks_per_node * graph.num_nodes, settings.walk_length
+        self._window = min(settings.window, length)
+        _check_dead_ends(graph, walker)
+        visits = self._visits(graph.num_nodes)
+        self._negatives = Negatives(visits, settings.negative_power, settings.negative)
+        tokens = chunk_size(self._walks * length, settings.dim, settings.negative, self._window)
+        self._walks_per_chunk = max(1, tokens // length)
+        self.chunks = -(-self._walks // self._walks_per_chunk)
+
+    def _visits(self, nodes: int) -> Array:
+        """How often walks meet each node. Degree would tell only in a connected, undirected graph,
+        so a pilot takes one walk from every node, or more from those of a small graph."""
+        settings, visits = self._settings, np.zeros(nodes, np.int64)
+        key, length = stream(settings.seed, "pilot"), settings.walk_length
+        walks = min(self._walks, nodes * max(1, _PILOT_TOKENS // (nodes * length)))
+        parallel_map(
+            lambda span: cpu.walks.count_visits(self._walker.numbered(key, span, length), visits),
+            spans(walks, max(1, _TOKENS_PER_TASK // length)),
+            settings.threads,
+        )
+        return visits
+
+    def examples(self, key: np.uint64, chunk: int) -> Examples:
+        first = chunk * self._walks_per_chunk
+        numbers = (first, min(first + self._walks_per_chunk, self._walks))
+        walks = self._walker.numbered(key, numbers, self._settings.walk_length, padding=1)
+        return self._negatives.for_windows(stream(key, chunk), walks.reshape(-1), self._window)
+
+
+class EdgeSource(Source):
+    """Draws an arc by weight in two steps: a node by its total weight, then one step of a walk."""
+
+    def __init__(self, graph: Graph, walker: Walker, settings: EdgeTrainer, samples: int) -> None:
+        self.id_map, self.fingerprint = graph._id_map, graph._fingerprint()
+        self._walker, self._samples = walker, samples
+        _check_dead_ends(graph, walker)
+        leaving, arriving = _strengths(walker, graph.directed)
+        self._sources = AliasTable(leaving)
+        self._negatives = Negatives(leaving + arriving, settings.negative_power, settings.negative)
+        self._per_chunk = chunk_size(samples, settings.dim, settings.negative, 1)
+        self.chunks = -(-samples // self._per_chunk)
+
+    def examples(self, key: np.uint64, chunk: int) -> Examples:
+        first = chunk * self._per_chunk
+        starts = np.empty((min(self._per_chunk, self._samples - first), 1), self._walker.dtype)
+        self._sources.fill(stream(key, chunk, "sources"), starts, 0, 1)
+        pairs = self._walker.walk(stream(key, "edges"), first, starts[:, 0], 1, 2)
+        return self._negatives.for_pairs(stream(key, chunk), pairs)
+
+
+def _strengths(walker: Walker, directed: bool) -> tuple[Array, Array]:
+    """The total weight that leaves each node, and that arrives at it."""
+    rows = walker.rows
+    leaving = np.zeros(len(rows.indptr) - 1)
+    arriving = np.zeros_like(leaving) if directed else None
+    for span in row_spans(rows.indptr):
+        cpu.walks.add_strengths(rows.indptr, rows.indices, rows.weight, *span, leaving, arriving)
+    return leaving, leaving if arriving is None else arriving
+
+
+def _check_dead_ends(graph: Graph, walker: Walker) -> None:
+    """Refuses a graph with nothing to learn from, and tells of nodes that will learn little."""
+    nodes, stuck = graph.num_nodes, ~walker.can_leave()
+    if stuck.all():
+        edges = "no edge of positive weight" if graph.num_edges else "no edges"
+        raise InputError(f"The graph has {edges}, so there is nothing to learn from.")
+    isolated = int(stuck.sum())
+    if graph.directed and isolated:
+        sinks = int((stuck & (_strengths(walker, True)[1] > 0)).sum())
+        isolated -= sinks
+        if sinks >= _MANY_SINKS * nodes:
+            warn(
+                f"{sinks:,} of {nodes:,} nodes ({sinks / nodes:.0%}) are sinks: no edge leaves "
+                "them, so walks end there and their vectors learn little. Unless direction "
+                f"matters, read the graph with {option('directed', False)}."
+            )
+    if isolated:
+        log.info(f"{isolated:,} of {nodes:,} nodes are isolated. Their vectors stay as they start.")

@@ -1,0 +1,45 @@
+"""The settings that several embedding methods share."""
+
+from dataclasses import dataclass
+
+from graphmill.base.settings import MAX_DIM, setting
+from graphmill.graph.walks import Walks, Weighted
+from graphmill.training.job import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingTrainer(Trainer):
+    dim: int = setting(128, "Length of each vector.", at_least=1, at_most=MAX_DIM)
+    negative: int = setting(5, "Negative samples for each true one.", at_least=1, at_most=1_000)
+    negative_power: float = setting(
+        0.75, "Negatives are drawn by frequency to this power.", at_least=-2, at_most=2
+    )
+    learning_rate: float = setting(
+        0.05, "The first step size; it falls evenly to nearly zero.", above=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WalkTrainer(Walks, EmbeddingTrainer):
+    walk_length: int = setting(80, "Nodes in a walk, at most.", at_least=2, at_most=10**6)
+    window: int = setting(10, "How far each way a node's context reaches, at most.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EdgeTrainer(Weighted, EmbeddingTrainer):
+    learning_rate: float = setting(
+        0.025, "The first step size; it falls evenly to nearly zero.", above=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTrainer(EmbeddingTrainer):
+    window: int = setting(
+        5, "How far each way a word's context reaches, at most.", at_least=1, at_most=10_000
+    )
+    cbow: bool = setting(False, "Predict a word from the mean of its context, not by skip-gram.")
+    min_count: int = setting(5, "Leave out words that occur fewer times.", at_least=0)
+    subsample: float = setting(
+        1e-3, "Thin out words above this share of the text; 0 keeps all.", at_least=0, at_most=1
+    )
+    encoding: str | None = setting(None, "The text's encoding, if not UTF-8.", stored=False)
