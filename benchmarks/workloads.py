@@ -6,8 +6,8 @@ import numpy as np
 
 from benchmarks.harness import WORKLOADS
 
-# Nodes and undirected edges. "products" has the size of ogbn-products.
-GRAPHS = {"products": (2_449_029, 61_859_140), "million": (1_000_000, 10_000_000)}
+# Nodes, undirected edges and the degree exponent. "products" has the size of ogbn-products.
+GRAPHS = {"products": (2_449_029, 61_859_140, 2.8), "million": (1_000_000, 10_000_000, 2.5)}
 
 
 def graph_folder(name: str) -> Path:
@@ -16,7 +16,8 @@ def graph_folder(name: str) -> Path:
     if not (folder / "indices.npy").exists():
         import graphmill as gm
 
-        rows = gm.generate_graph(*GRAPHS[name]).outgoing()
+        nodes, edges, exponent = GRAPHS[name]
+        rows = gm.generate_graph(nodes, edges, exponent=exponent).outgoing()
         folder.mkdir(parents=True, exist_ok=True)
         np.save(folder / "indptr.npy", rows.indptr)
         np.save(folder / "draft.npy", rows.indices)

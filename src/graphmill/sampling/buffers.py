@@ -18,8 +18,8 @@ _LARGE = 1 << 20
 class BufferPool:
     """Takes no lock, since the garbage collector may return a buffer at any moment."""
 
-    def __init__(self) -> None:
-        self._free: deque[Array] = deque(maxlen=thread_count(None) + 2)
+    def __init__(self, keep: int | None = None) -> None:
+        self._free: deque[Array] = deque(maxlen=keep or thread_count(None) + 2)
 
     def empty(self, size: int) -> Array:
         """`size` bytes that nobody else can see. Large ones start on a cache line."""

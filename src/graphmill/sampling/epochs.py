@@ -1,7 +1,6 @@
 """Cuts an epoch's inputs into batches, and names the random stream of each."""
 
 import dataclasses
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, quote
 from graphmill.base.settings import JobSettings, Settings, setting
+from graphmill.base.sharing import Lock
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map
 from graphmill.kernels import cpu
@@ -23,11 +23,8 @@ AnyBatch = TypeVar("AnyBatch", bound=Batch)
 class Counter:
     """The key or epoch to use when the caller gives none."""
 
-    def __init__(self, start: int = 0) -> None:
-        self._next, self._lock = start, threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Counter, (self._next,)
+    def __init__(self) -> None:
+        self._next, self._lock = 0, Lock()
 
     def take(self) -> int:
         with self._lock:

@@ -1,8 +1,9 @@
-"""Samples one batch, hop by hop, in four passes: find windows, choose arcs, gather, relabel.
+"""Samples one batch, hop by hop, in three passes: find windows, draw from them, relabel.
 
 Each pass is a tight loop that knows its next addresses, so that its cache misses overlap.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,10 +11,12 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
+from graphmill.base.sharing import Shareable
 from graphmill.base.streams import stream
 from graphmill.graph.adjacency import Adjacency, row_spans
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
+from graphmill.sampling.buffers import BufferPool
 from graphmill.sampling.numbering import MAX_BATCH_NODES, Numbering, Slots
 from graphmill.sampling.windows import Windows
 
@@ -21,7 +24,7 @@ NO_ARCS = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(Shareable):
     """A sampler's checked settings, in the form that the passes use."""
 
     rows: Adjacency
@@ -39,9 +42,16 @@ class Plan:
 
 
 class Scratch:
+    """What one thread keeps from batch to batch."""
+
     def __init__(self, plan: Plan) -> None:
         self.slots = Slots()
+        self._buffers = BufferPool(keep=16)
         self.marks = np.zeros(plan.max_degree // 64 + 1, np.uint64)
+
+    def empty(self, *shape: int) -> Array:
+        """int64 in recycled memory: faulting in fresh pages would take a third of the time."""
+        return self._buffers.empty(8 * math.prod(shape)).view(np.int64).reshape(shape)
 
 
 class Hops:
@@ -52,7 +62,8 @@ class Hops:
     ) -> None:
         self._plan, self._marks, self._time, self._hidden = plan, scratch.marks, time, hidden
         graph_nodes = len(plan.rows.indptr) - 1
-        self._numbering = Numbering(seeds, graph_nodes, plan.disjoint, scratch.slots)
+        self._empty = empty = scratch.empty
+        self._numbering = Numbering(seeds, graph_nodes, plan.disjoint, scratch.slots, empty)
         wanted = {"edge_ids": plan.rows.edge_id if plan.edge_ids else None}
         wanted["edge_types"] = plan.rows.edge_type
         self._columns = {name: column for name, column in wanted.items() if column is not None}
@@ -66,16 +77,15 @@ class Hops:
             known, drawn = len(numbering.nodes), edge_index.shape[1]
             first = 0 if plan.expand == "all" else known - nodes_per_hop[-1]
             windows = self._windows(first, known, fanouts, stream(int(batch_stream), hop))
-            edge_index = self._choose(windows, edge_index, by_weight=True)
+            edge_index = self._draw(windows, edge_index, by_edge, by_weight=True)
             found, targets = edge_index[:, drawn:]
-            self._gather(found, by_edge)
             numbering.add(found, targets)
             nodes_per_hop.append(len(numbering.nodes) - known)
             edges_per_hop.append(len(found))
         if plan.induced:
             edge_index, by_edge = self._induce()
             edges_per_hop = [edge_index.shape[1]]
-        columns = {name: np.concatenate([NO_ARCS, *parts]) for name, parts in by_edge.items()}
+        columns = {name: self._joined(parts) for name, parts in by_edge.items()}
         return Batch(
             nodes=numbering.nodes,
             edge_index=np.ascontiguousarray(edge_index),
@@ -89,13 +99,18 @@ class Hops:
 
     def _windows(self, first: int, last: int, fanouts: Array, hop_stream: np.uint64) -> Windows:
         rows, numbering = self._plan.rows, self._numbering
-        windows = Windows.of(rows, numbering.nodes[first:last], first, fanouts, hop_stream)
+        windows = Windows.of(
+            rows, numbering.nodes[first:last], first, fanouts, hop_stream, self._empty
+        )
         if self._time is not None and rows.time is not None and numbering.trees is not None:
             windows.keep_until(rows.time, self._time[numbering.trees[windows.owner]])
         return windows
 
-    def _choose(self, windows: Windows, earlier: Array, by_weight: bool) -> Array:
-        """The `earlier` edges followed by this hop's, which have arcs in place of neighbours."""
+    def _draw(
+        self, windows: Windows, earlier: Array, by_edge: dict[str, list[Array]], by_weight: bool
+    ) -> Array:
+        """The `earlier` edges followed by this hop's, whose neighbours are still graph indices.
+        The new edges' other columns are appended to `by_edge`."""
         plan, drawn = self._plan, earlier.shape[1]
         most = cpu.neighbors.most_arcs(windows.start, windows.stop, windows.fanout, plan.replace)
         if len(self._numbering.nodes) + drawn + most > MAX_BATCH_NODES:
@@ -103,28 +118,31 @@ class Hops:
                 f"A batch would hold {drawn + most:,} edges; the limit is {MAX_BATCH_NODES:,}. "
                 f"Lower {option('fanout')} or {option('batch_size')}."
             )
-        edges = np.empty((2, drawn + most), np.int64)
+        edges = self._empty(2, drawn + most)
         edges[:, :drawn] = earlier
+        found, targets = edges[:, drawn:]
+        arcs = self._empty(most) if self._columns else found
         given = (windows.start, windows.stop, windows.fanout, windows.streams, windows.owner)
         if by_weight and plan.sums is not None:
             taken = min(int(plan.fanouts.max()), plan.max_degree)
             gaps = np.empty((len(self._hidden) + max(taken, 0), 2), np.int64)
-            rest = (plan.replace, self._hidden, gaps, *edges[:, drawn:])
+            rest = (plan.replace, self._hidden, gaps, arcs, targets)
             count = cpu.weighted.choose(plan.sums, windows.row_start, *given, *rest)
+            cpu.neighbors.gather(plan.rows.indices, arcs[:count], found)
         else:
             rules = cpu.neighbors
             rule = (
                 rules.LATEST if plan.latest else rules.REPLACE if plan.replace else rules.DISTINCT
             )
-            count = cpu.neighbors.choose(*given, rule, self._hidden, self._marks, *edges[:, drawn:])
+            out = (plan.rows.indices, arcs, found, targets)
+            count = cpu.neighbors.choose(*given, rule, self._hidden, self._marks, *out)
+        for name, column in self._columns.items():
+            by_edge[name].append(self._empty(count))
+            cpu.neighbors.gather(column, arcs[:count], by_edge[name][-1])
         return edges[:, : drawn + count]
 
-    def _gather(self, arcs: Array, by_edge: dict[str, list[Array]]) -> None:
-        """Replaces the arcs by their neighbours, and appends their other columns to `by_edge`."""
-        for name, column in self._columns.items():
-            by_edge[name].append(np.empty(len(arcs), np.int64))
-            cpu.neighbors.gather(column, arcs, by_edge[name][-1])
-        cpu.neighbors.gather(self._plan.rows.indices, arcs, arcs)
+    def _joined(self, parts: list[Array]) -> Array:
+        return np.concatenate([NO_ARCS, *parts], out=self._empty(sum(map(len, parts))))
 
     def _induce(self) -> tuple[Array, dict[str, list[Array]]]:
         """Every edge between the batch's nodes. Rows are read some at a time, to bound memory."""
@@ -136,8 +154,7 @@ class Hops:
         by_edge: dict[str, list[Array]] = {name: [] for name in self._columns}
         for first, last in row_spans(np.concatenate([[0], np.cumsum(degrees)]), 1 << 18):
             windows = self._windows(first, last, everything, np.uint64(0))
-            edges = self._choose(windows, none, by_weight=False)
-            self._gather(edges[0], by_edge)
+            edges = self._draw(windows, none, by_edge, by_weight=False)
             numbering.look_up(table, *edges)
             inside = np.flatnonzero(edges[0] >= 0)
             kept.append(edges[:, inside])

@@ -1,5 +1,7 @@
 """The nodes of a batch in the making, and the map from a node to its position among them."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from graphmill.base.arrays import Array
@@ -29,7 +31,15 @@ class Slots:
 
 
 class Numbering:
-    def __init__(self, seeds: Array, graph_nodes: int, disjoint: bool, slots: Slots) -> None:
+    def __init__(
+        self,
+        seeds: Array,
+        graph_nodes: int,
+        disjoint: bool,
+        slots: Slots,
+        empty: Callable[[int], Array],
+    ) -> None:
+        self._empty = empty
         self.nodes = seeds.astype(np.int64)
         self.trees = np.arange(len(seeds)) if disjoint else None
         self._slots, self._dense = slots, None
@@ -41,13 +51,13 @@ class Numbering:
     def add(self, found: Array, targets: Array) -> None:
         """Turns the neighbours `found` for `targets` into positions, appending the new ones."""
         count, most = len(self.nodes), len(self.nodes) + len(found)
-        nodes = _extended(self.nodes, most + 1)
+        nodes = self._extended(self.nodes, most + 1)
         if self._dense:
             self._slots.will_hold(most)
             count = cpu.relabel.relabel_dense(*self._dense, found, nodes, count)
         else:
             table = self.hashed(most)
-            trees = None if self.trees is None else _extended(self.trees, most)
+            trees = None if self.trees is None else self._extended(self.trees, most)
             count = cpu.relabel.relabel_hashed(*table, found, targets, nodes, trees, count, True)
             self.trees = None if trees is None else trees[:count]
         self.nodes = nodes[:count]
@@ -64,8 +74,7 @@ class Numbering:
         """Turns `found` into positions, negative for the nodes that the batch lacks."""
         cpu.relabel.relabel_hashed(*table, found, targets, self.nodes, self.trees, 0, False)
 
-
-def _extended(array: Array, size: int) -> Array:
-    longer = np.empty(size, np.int64)
-    longer[: len(array)] = array
-    return longer
+    def _extended(self, array: Array, size: int) -> Array:
+        longer = self._empty(size)
+        longer[: len(array)] = array
+        return longer

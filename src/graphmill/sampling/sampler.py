@@ -1,4 +1,4 @@
-"""`NeighborSampler`: checks settings and seeds once, then hands batches to the passes in hops.py."""
+"""`NeighborSampler`: checks settings and seeds once, then hands each batch to hops.py."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -170,7 +170,7 @@ class NeighborSampler(JobSettings):
         if not have_arcs(self._state.plan.rows) and have_arcs(self.graph.outgoing()):
             self._state.warned_of_direction = True
             warn(
-                "These seeds have outgoing edges only, and sampling follows the incoming direction, "
+                "These seeds have outgoing edges only. Sampling follows the incoming direction, "
                 f"so it finds no edges. Add the reverse edges, or use {option('directed', False)}."
             )
 
@@ -212,7 +212,7 @@ def _checked_hops(fanout: Any) -> Array:
     ):
         raise InputError(
             f"{option('fanout')} is {quote(fanout)}, but must give a whole number for each hop, "
-            f"from -1 (all neighbours) to {MAX_BATCH_NODES:,}, as in {option('fanout', [15, 10, 5])}."
+            f"from -1 (all) to {MAX_BATCH_NODES:,}, as in {option('fanout', [15, 10, 5])}."
         )
     return hops.astype(np.int64)
 

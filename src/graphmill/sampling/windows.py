@@ -1,5 +1,6 @@
 """The stretches of rows that a hop draws from, narrowed step by step: by node, type and time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,22 +24,23 @@ class Windows:
 
     @classmethod
     def of(
-        cls, rows: Adjacency, nodes: Array, first: int, fanouts: Array, stream: np.uint64
+        cls,
+        rows: Adjacency,
+        nodes: Array,
+        first: int,
+        fanouts: Array,
+        stream: np.uint64,
+        empty: Callable[[int, int], Array] = lambda *shape: np.empty(shape, np.int64),
     ) -> Self:
         """A window per node, or per node and edge type. `fanouts` has an entry for each type, and
         `nodes` begin at position `first`."""
-        count = len(nodes)
-        start, stop, streams = (np.empty(count, kind) for kind in (np.int64, np.int64, np.uint64))
-        cpu.windows.whole_rows(rows.indptr, nodes, first, stream, start, stop, streams)
+        whole = empty(5, len(nodes))
+        cpu.windows.whole_rows(rows.indptr, nodes, first, fanouts[0], stream, whole)
         if rows.edge_type is None:
-            owner = np.arange(first, first + count)
-            return cls(start, start, stop, owner, np.full(count, fanouts[0]), streams)
-        most = int(np.minimum(stop - start, len(fanouts)).sum())
-        out = np.empty((4, most), np.int64)
-        streams = np.concatenate([streams, np.empty(most, np.uint64)])
-        cut = cpu.windows.split_by_type(rows.edge_type, start, stop, fanouts, out, streams)
-        begin, end, kind, source = out[:, :cut]
-        return cls(start[source], begin, end, first + source, fanouts[kind], streams[count:][:cut])
+            return cls(whole[0], *whole)
+        split = empty(6, int(np.minimum(whole[1] - whole[0], len(fanouts)).sum()))
+        count = cpu.windows.split_by_type(rows.edge_type, fanouts, whole, split)
+        return cls(split[5, :count], *split[:5, :count])
 
     def keep_until(self, time: Array, limit: Array) -> None:
         """Leaves each window the arcs no later than its limit."""

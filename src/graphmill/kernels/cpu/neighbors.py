@@ -26,28 +26,6 @@ def hidden_between(hidden: Array, start: Any, stop: Any) -> tuple[Any, Any]:
     return first, first_above(hidden, first, len(hidden), stop - 1)
 
 
-@inline
-def _floyd(stream: Any, degree: Any, count: Any, start: Any, marks: Array, out: Array) -> None:
-    """`marks` is a bitmap of zeros, at least `degree` long; a short row's fits in a register."""
-    if degree <= 64:
-        taken = np.uint64(0)
-        for j in range(count):
-            top = degree - count + j
-            pick = below(draw(stream, j), top + 1)
-            pick = select(taken >> unsigned(pick) & _ONE != 0, top, pick)
-            taken |= _ONE << unsigned(pick)
-            out[unsigned(j)] = start + pick
-        return
-    for j in range(count):
-        top = degree - count + j
-        pick = below(draw(stream, j), top + 1)
-        pick = select(marks[unsigned(pick >> 6)] >> unsigned(pick & 63) & _ONE != 0, top, pick)
-        marks[unsigned(pick >> 6)] |= _ONE << unsigned(pick & 63)
-        out[unsigned(j)] = start + pick
-    for j in range(count):
-        marks[unsigned(out[unsigned(j)] - start >> 6)] = 0
-
-
 @kernel
 def most_arcs(start: Array, stop: Array, fanout: Array, replace: bool) -> int:
     """How many arcs these windows give, if none is hidden or weightless."""
@@ -61,6 +39,11 @@ def most_arcs(start: Array, stop: Array, fanout: Array, replace: bool) -> int:
     return total
 
 
+@inline
+def _is_set(marks: Array, bit: Any) -> Any:
+    return marks[unsigned(bit >> 6)] >> unsigned(bit & 63) & _ONE != 0
+
+
 @kernel
 def choose(
     start: Array,
@@ -71,29 +54,49 @@ def choose(
     rule: int,
     hidden: Array,
     marks: Array,
+    indices: Array,
     arcs: Array,
+    found: Array,
     targets: Array,
 ) -> int:
-    """Writes each window's arcs, each beside its window's owner, and returns how many."""
-    written = 0
+    """Writes each chosen arc, its neighbour and its window's owner, and returns how many.
+
+    `found` may be `arcs` itself. `marks` is a bitmap of zeros as long as the longest row. An arc
+    is prefetched when chosen and read some windows later, so hashing hides the wait for memory.
+    """
+    written = gathered = 0
     for i in range(len(start)):
         first, last = hidden_between(hidden, start[i], stop[i])
-        degree, count, out = stop[i] - start[i] - (last - first), fanout[i], arcs[written:]
-        if rule == REPLACE and count > 0 and degree > 0:
+        begin, count, stream, target = start[i], fanout[i], streams[i], owner[i]
+        degree = stop[i] - begin - (last - first)
+        if rule == DISTINCT and 0 <= count < degree:
             for j in range(count):
-                out[unsigned(j)] = start[i] + below(draw(streams[i], j), degree)
-        elif rule == DISTINCT and 0 <= count < degree:
-            _floyd(streams[i], degree, count, start[i], marks, out)
+                top = degree - count + j
+                pick = below(draw(stream, j), top + 1)
+                pick = select(_is_set(marks, pick), top, pick)
+                marks[unsigned(pick >> 6)] |= _ONE << unsigned(pick & 63)
+                prefetch(indices, begin + pick)
+                arcs[unsigned(written + j)] = begin + pick
+            for j in range(count):
+                marks[unsigned(arcs[unsigned(written + j)] - begin >> 6)] = 0
+                targets[unsigned(written + j)] = target
         else:
-            count = degree if count < 0 else min(count, degree)
+            at_random = rule == REPLACE and count > 0 and degree > 0
+            count = count if at_random else degree if count < 0 else min(count, degree)
             for j in range(count):
-                out[unsigned(j)] = start[i] + degree - count + j
+                pick = below(draw(stream, j), degree) if at_random else degree - count + j
+                prefetch(indices, begin + pick)
+                arcs[unsigned(written + j)], targets[unsigned(written + j)] = begin + pick, target
         for skipped in range(first, last):
-            for j in range(count):
-                out[j] += out[j] >= hidden[skipped]
-        for j in range(count):
-            targets[unsigned(written + j)] = owner[i]
+            for j in range(written, written + count):
+                arcs[j] += arcs[j] >= hidden[skipped]
         written += count
+        if written - gathered >= 3 * _AHEAD:
+            for j in range(gathered, written - _AHEAD):
+                found[unsigned(j)] = indices[unsigned(arcs[unsigned(j)])]
+            gathered = written - _AHEAD
+    for j in range(gathered, written):
+        found[j] = indices[arcs[j]]
     return written
 
 

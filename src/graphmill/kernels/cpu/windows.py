@@ -12,7 +12,9 @@ from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import prefetch, select, unsigned
 from graphmill.kernels.cpu.random import draw
 
-_AHEAD = 16
+# The rows of an int64 table that has a column per window.
+_START, _STOP, _OWNER, _FANOUT, _STREAM, _ROW_START = range(6)
+_AHEAD = 32
 
 
 @inline
@@ -29,34 +31,32 @@ def first_above(values: Array, start: Any, stop: Any, limit: Any) -> Any:
 
 @kernel
 def whole_rows(
-    indptr: Array, nodes: Array, first: int, stream: Any, start: Array, stop: Array, streams: Array
+    indptr: Array, nodes: Array, first: int, fanout: int, stream: Any, out: Array
 ) -> None:
     """One window for each of `nodes`, which begin at position `first` of the batch."""
     for i in range(len(nodes)):
         prefetch(indptr, nodes[min(i + _AHEAD, len(nodes) - 1)])
         node = unsigned(nodes[i])
-        start[i], stop[i] = indptr[node], indptr[node + unsigned(1)]
-        streams[i] = draw(draw(stream, node), first + i)
+        out[_START, i], out[_STOP, i] = indptr[node], indptr[node + unsigned(1)]
+        out[_OWNER, i], out[_FANOUT, i] = first + i, fanout
+        out[_STREAM, i] = draw(draw(stream, node), first + i)
 
 
 @kernel
-def split_by_type(
-    edge_type: Array, start: Array, stop: Array, fanouts: Array, out: Array, streams: Array
-) -> int:
-    """Cuts each window into one per type that has a fanout, and returns how many there are.
-
-    `out` has four rows: start, stop, type and the window cut. `streams` has the old, then the new.
-    """
+def split_by_type(edge_type: Array, fanouts: Array, whole: Array, out: Array) -> int:
+    """Cuts each window into one per type that has a fanout, and returns how many there are."""
     count = 0
-    for i in range(len(start)):
-        prefetch(edge_type, start[min(i + _AHEAD, len(start) - 1)])
-        begin = start[i]
-        while begin < stop[i]:
+    for i in range(whole.shape[1]):
+        prefetch(edge_type, whole[_START, min(i + _AHEAD, whole.shape[1] - 1)])
+        begin = whole[_START, i]
+        while begin < whole[_STOP, i]:
             kind = edge_type[begin]
-            end = first_above(edge_type, begin + 1, stop[i], kind)
+            end = first_above(edge_type, begin + 1, whole[_STOP, i], kind)
             if fanouts[kind] != 0:
-                out[0, count], out[1, count], out[2, count], out[3, count] = begin, end, kind, i
-                streams[len(start) + count] = draw(streams[i], kind)
+                out[_START, count], out[_STOP, count] = begin, end
+                out[_OWNER, count], out[_FANOUT, count] = whole[_OWNER, i], fanouts[kind]
+                out[_STREAM, count] = draw(whole[_STREAM, i], kind)
+                out[_ROW_START, count] = whole[_START, i]
                 count += 1
             begin = end
     return count
