@@ -23,6 +23,7 @@ COMMANDS = {
     "ctr": "Learn a click model from a log.",
     "predict": "Predict ratings or clicks for the rows of a file.",
     "evaluate": "Score vectors on labels, links or word pairs.",
+    "split": "Hold out some edges, to score link prediction.",
     "export": "Write a model in another tool's format.",
     "report": "Write an HTML page about a model.",
 }

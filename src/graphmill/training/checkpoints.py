@@ -12,11 +12,12 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable
 from graphmill.io import store
-from graphmill.training.job import History, Job, Trainer
+from graphmill.training.job import History, Job, Tally, Trainer
 
 KIND = "checkpoint"
 # A longer run, or a smaller step after a divergence, may go on from a checkpoint.
 _MAY_CHANGE = ("epochs", "learning_rate")
+_MAX_BINS = 32
 
 
 @dataclass
@@ -29,7 +30,23 @@ class Cursor:
     loss: float = 0.0
     scored: int = 0
     phases: dict[str, float] = field(default_factory=dict)
+    # The (loss, scored) of each run of `bin_chunks` chunks, for the curve of a single long epoch.
+    bins: list[list[float]] = field(default_factory=list)
+    bin_chunks: int = 1
     history: History = field(default_factory=list)
+
+    def advance(self, tally: Tally) -> None:
+        if self.chunk == _MAX_BINS * self.bin_chunks:
+            self.bins = np.reshape(self.bins, (-1, 2, 2)).sum(axis=1).tolist()
+            self.bin_chunks *= 2
+        if self.chunk % self.bin_chunks == 0:
+            self.bins.append([0.0, 0.0])
+        self.bins[-1][0] += float(tally.loss)
+        self.bins[-1][1] += int(tally.scored)
+        self.chunk += 1
+        self.samples += int(tally.samples)
+        self.loss += float(tally.loss)
+        self.scored += int(tally.scored)
 
 
 class Checkpoints:

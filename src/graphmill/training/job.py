@@ -12,7 +12,8 @@ from graphmill.base.settings import JobSettings, setting
 from graphmill.base.threads import parallel_map, spans
 from graphmill.io.store import Stored, Writer
 
-# One dict per epoch: epoch, loss, samples, seconds, phases (seconds by name), and any scores.
+# One dict per epoch: epoch, loss, samples, seconds, phases (seconds by name), trace (the loss
+# through the epoch), and any scores.
 History = list[dict[str, Any]]
 
 
@@ -59,9 +60,10 @@ class Job(ABC):
     fingerprint: str
     # A mean loss beyond this means that training has blown up, although the values are finite.
     loss_limit: float = np.inf
-    # Early stopping: after `patience` epochs in which the score named `watched` has not fallen,
+    # Early stopping: after `patience` epochs in which the score named `watched` has not improved,
     # the loop stops. Either way it ends by restoring `arrays()` from the best epoch.
     watched: str | None = None
+    watched_rises: bool = False
     patience: int = 0
 
     @abstractmethod

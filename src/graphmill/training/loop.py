@@ -133,10 +133,7 @@ class _Loop:
             self._diverged()
         measured = sum(sum(tally.phases.values()) for tally in tallies)
         for tally in tallies:
-            cursor.chunk += 1
-            cursor.samples += int(tally.samples)
-            cursor.loss += float(tally.loss)
-            cursor.scored += int(tally.scored)
+            cursor.advance(tally)
             for phase, share in tally.phases.items() if measured else ():
                 self._spend(phase, seconds * share / measured)
         if not measured:
@@ -153,6 +150,7 @@ class _Loop:
         seconds = sum(cursor.phases.values())
         entry: dict[str, Any] = {"epoch": cursor.epoch + 1, "loss": loss, **scores}
         entry |= {"samples": cursor.samples, "seconds": seconds, "phases": cursor.phases}
+        entry["trace"] = [loss / scored for loss, scored in cursor.bins if scored]
         self.cursor = Cursor(epoch=cursor.epoch + 1, history=[*cursor.history, entry])
         if self.job.watched and self._epochs_since_best() == 0:
             self.best = {name: array.copy() for name, array in self.job.arrays().items()}
@@ -163,7 +161,8 @@ class _Loop:
 
     def _epochs_since_best(self) -> int:
         scores = [entry[self.job.watched or ""] for entry in self.cursor.history]
-        return len(scores) - 1 - scores.index(min(scores)) if scores else 0
+        best = max if self.job.watched_rises else min
+        return len(scores) - 1 - scores.index(best(scores)) if scores else 0
 
     def _out_of_patience(self) -> bool:
         return bool(self.job.watched) and self._epochs_since_best() >= max(self.job.patience, 1)
