@@ -186,10 +186,10 @@ def random_reads():
 def uniform(rounds):
     graph_folder("products")
     for expand, peer in (
-        ("all", Side("DGL", dgl, {"batches": 40}, "dgl")),
-        ("new", Side("pyg-lib", pyg_lib, {"batches": 40}, "pyg")),
+        ("all", Side("DGL", dgl, {"batches": 30}, "dgl")),
+        ("new", Side("pyg-lib", pyg_lib, {"batches": 30}, "pyg")),
     ):
-        ours = Side("graphmill", graphmill, {"expand": expand, "batches": 400})
+        ours = Side("graphmill", graphmill, {"expand": expand, "batches": 300})
         rate = compare(f'Sampling, expand="{expand}"', "edges", [ours, peer], rounds)["graphmill"][
             "rate"
         ]

@@ -252,11 +252,11 @@ def test_a_seed_gives_these_very_draws():
 def test_the_map_survives_its_stamps_running_out(graph):
     sampler = gm.NeighborSampler(graph, [5, 3])
     expected = sampler.sample(range(50), key=1)
-    with sampler._state.scratch.borrow() as scratch:
-        scratch.slots._highest = 2**32 - numbering.MAX_BATCH_NODES - 2000
+    with sampler._state.slots.borrow() as slots:
+        slots._highest = 2**32 - numbering.MAX_BATCH_NODES - 2000
     for _ in range(6):
         assert_same(expected, sampler.sample(range(50), key=1))
-    assert scratch.slots._highest < 2**20
+    assert slots._highest < 2**20
 
 
 def test_epochs_and_keys_advance_and_repeat(graph):

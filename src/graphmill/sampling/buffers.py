@@ -3,6 +3,7 @@
 The system zeroes each fresh page at its first touch, which costs more than gathering into it.
 """
 
+import math
 from collections import deque
 from typing import Any
 
@@ -27,6 +28,9 @@ class BufferPool:
             return np.empty(size, np.uint8)
         buffer = self._take(size + CACHE_LINE)
         return np.asarray(_Lease(buffer, size, self._free))
+
+    def integers(self, *shape: int) -> Array:
+        return self.empty(8 * math.prod(shape)).view(np.int64).reshape(shape)
 
     def _take(self, size: int) -> Array:
         for _ in range(len(self._free)):

@@ -3,7 +3,6 @@
 Each pass is a tight loop that knows its next addresses, so that its cache misses overlap.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,7 +31,6 @@ class Plan(Shareable):
     fanouts: Array
     # Running sums of the weights, if draws are by weight.
     sums: Array | None
-    max_degree: int
     expand: Literal["new", "all"]
     replace: bool
     latest: bool
@@ -41,29 +39,22 @@ class Plan(Shareable):
     edge_ids: bool
 
 
-class Scratch:
-    """What one thread keeps from batch to batch."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.slots = Slots()
-        self._buffers = BufferPool(keep=16)
-        self.marks = np.zeros(plan.max_degree // 64 + 1, np.uint64)
-
-    def empty(self, *shape: int) -> Array:
-        """int64 in recycled memory: faulting in fresh pages would take a third of the time."""
-        return self._buffers.empty(8 * math.prod(shape)).view(np.int64).reshape(shape)
-
-
 class Hops:
     """One batch in the making. `hidden` is a sorted array of arcs to treat as absent."""
 
     def __init__(
-        self, plan: Plan, scratch: Scratch, seeds: Array, time: Array | None, hidden: Array
+        self,
+        plan: Plan,
+        slots: Slots,
+        buffers: BufferPool,
+        seeds: Array,
+        time: Array | None,
+        hidden: Array,
     ) -> None:
-        self._plan, self._marks, self._time, self._hidden = plan, scratch.marks, time, hidden
+        self._plan, self._time, self._hidden = plan, time, hidden
         graph_nodes = len(plan.rows.indptr) - 1
-        self._empty = empty = scratch.empty
-        self._numbering = Numbering(seeds, graph_nodes, plan.disjoint, scratch.slots, empty)
+        self._empty = empty = buffers.integers
+        self._numbering = Numbering(seeds, graph_nodes, plan.disjoint, slots, empty)
         wanted = {"edge_ids": plan.rows.edge_id if plan.edge_ids else None}
         wanted["edge_types"] = plan.rows.edge_type
         self._columns = {name: column for name, column in wanted.items() if column is not None}
@@ -124,7 +115,7 @@ class Hops:
         arcs = self._empty(most) if self._columns else found
         given = (windows.start, windows.stop, windows.fanout, windows.streams, windows.owner)
         if by_weight and plan.sums is not None:
-            taken = min(int(plan.fanouts.max()), plan.max_degree)
+            taken = min(int(plan.fanouts.max()), int((windows.stop - windows.start).max(initial=0)))
             gaps = np.empty((len(self._hidden) + max(taken, 0), 2), np.int64)
             rest = (plan.replace, self._hidden, gaps, arcs, targets)
             count = cpu.weighted.choose(plan.sums, windows.row_start, *given, *rest)
@@ -135,7 +126,7 @@ class Hops:
                 rules.LATEST if plan.latest else rules.REPLACE if plan.replace else rules.DISTINCT
             )
             out = (plan.rows.indices, arcs, found, targets)
-            count = cpu.neighbors.choose(*given, rule, self._hidden, self._marks, *out)
+            count = cpu.neighbors.choose(*given, rule, self._hidden, *out)
         for name, column in self._columns.items():
             by_edge[name].append(self._empty(count))
             cpu.neighbors.gather(column, arcs[:count], by_edge[name][-1])

@@ -11,27 +11,28 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.settings import JobSettings, setting
 from graphmill.base.streams import stream
-from graphmill.base.threads import ScratchPool, parallel_map
+from graphmill.base.threads import ScratchPool, parallel_map, thread_count
 from graphmill.graph.adjacency import Adjacency, check_probabilities, row_spans
 from graphmill.graph.columns import as_times
 from graphmill.graph.graph import Graph
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
+from graphmill.sampling.buffers import BufferPool
 from graphmill.sampling.epochs import Counter, Epoch, Key, checked_features, key_path
-from graphmill.sampling.hops import NO_ARCS, Hops, Plan, Scratch
-from graphmill.sampling.numbering import MAX_BATCH_NODES
+from graphmill.sampling.hops import NO_ARCS, Hops, Plan
+from graphmill.sampling.numbering import MAX_BATCH_NODES, Slots
 
 
 class _State:
     """What a sampler derives from its settings, and the little that changes as it runs."""
 
-    def __init__(self, plan: Plan, keys: Counter, epochs: Counter) -> None:
-        self.plan, self.keys, self.epochs = plan, keys, epochs
-        self.scratch = ScratchPool(lambda: Scratch(plan))
+    def __init__(self, plan: Plan, threads: int, keys: Counter, epochs: Counter) -> None:
+        self.plan, self.threads, self.keys, self.epochs = plan, threads, keys, epochs
+        self.slots, self.buffers = ScratchPool(Slots), BufferPool(keep=8 * threads + 4)
         self.warned_of_direction = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _State, (self.plan, self.keys, self.epochs)
+        return _State, (self.plan, self.threads, self.keys, self.epochs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +80,6 @@ class NeighborSampler(JobSettings):
             rows=rows,
             fanouts=fanouts,
             sums=_running_sums(rows, self.threads) if self.weighted else None,
-            max_degree=max(
-                (np.diff(rows.indptr[a : b + 1]).max() for a, b in row_spans(rows.indptr)),
-                default=0,
-            ),
             expand=self.expand,
             replace=self.replace,
             latest=self.temporal == "latest",
@@ -91,7 +88,9 @@ class NeighborSampler(JobSettings):
             induced=self.induced,
             edge_ids=self.edge_ids,
         )
-        object.__setattr__(self, "_state", _State(plan, Counter(), Counter()))
+        object.__setattr__(
+            self, "_state", _State(plan, thread_count(self.threads), Counter(), Counter())
+        )
 
     def _refuse_contradictions(self) -> None:
         if self.weighted and not self.graph.weighted:
@@ -150,8 +149,9 @@ class NeighborSampler(JobSettings):
 
     def _sample(self, seeds: Array, key: Key, time: Array | None, hidden: Array = NO_ARCS) -> Batch:
         batch_stream = stream(self.seed, "neighbors", *key_path(key))
-        with self._state.scratch.borrow() as scratch:
-            return Hops(self._state.plan, scratch, seeds, time, hidden).run(batch_stream)
+        state = self._state
+        with state.slots.borrow() as slots:
+            return Hops(state.plan, slots, state.buffers, seeds, time, hidden).run(batch_stream)
 
     def _checked_seeds(self, seeds: Any) -> Array:
         """A copy, so that the caller cannot change the seeds once they are checked."""

@@ -105,7 +105,8 @@ class _CodeCache(NullCache):
         return cache_folder() / "cpu" / digest.hexdigest()[:32]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        # Numba's own cache first imports every implementation it has, which takes half a second.
+        # Kernels that do not allocate need none of them.
         # Whatever is wrong with a cached file, compiling again mends it.
         with contextlib.suppress(Exception):
             stored = self._path(signature, context.codegen()).read_bytes()

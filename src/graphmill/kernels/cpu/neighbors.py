@@ -39,11 +39,6 @@ def most_arcs(start: Array, stop: Array, fanout: Array, replace: bool) -> int:
     return total
 
 
-@inline
-def _is_set(marks: Array, bit: Any) -> Any:
-    return marks[unsigned(bit >> 6)] >> unsigned(bit & 63) & _ONE != 0
-
-
 @kernel
 def choose(
     start: Array,
@@ -53,7 +48,6 @@ def choose(
     owner: Array,
     rule: int,
     hidden: Array,
-    marks: Array,
     indices: Array,
     arcs: Array,
     found: Array,
@@ -61,8 +55,8 @@ def choose(
 ) -> int:
     """Writes each chosen arc, its neighbour and its window's owner, and returns how many.
 
-    `found` may be `arcs` itself. `marks` is a bitmap of zeros as long as the longest row. An arc
-    is prefetched when chosen and read some windows later, so hashing hides the wait for memory.
+    `found` may be `arcs` itself. An arc is prefetched when chosen and read some windows later, so
+    hashing hides the wait for memory.
     """
     written = gathered = 0
     for i in range(len(start)):
@@ -70,16 +64,16 @@ def choose(
         begin, count, stream, target = start[i], fanout[i], streams[i], owner[i]
         degree = stop[i] - begin - (last - first)
         if rule == DISTINCT and 0 <= count < degree:
+            maybe_taken = np.uint64(0)  # by position modulo 64, which spares most picks a search
             for j in range(count):
-                top = degree - count + j
-                pick = below(draw(stream, j), top + 1)
-                pick = select(_is_set(marks, pick), top, pick)
-                marks[unsigned(pick >> 6)] |= _ONE << unsigned(pick & 63)
-                prefetch(indices, begin + pick)
-                arcs[unsigned(written + j)] = begin + pick
-            for j in range(count):
-                marks[unsigned(arcs[unsigned(written + j)] - begin >> 6)] = 0
-                targets[unsigned(written + j)] = target
+                top = begin + degree - count + j
+                arc = begin + below(draw(stream, j), top - begin + 1)
+                if maybe_taken >> unsigned(arc & 63) & _ONE:
+                    for earlier in range(written, written + j):
+                        arc = select(arcs[unsigned(earlier)] == arc, top, arc)
+                maybe_taken |= _ONE << unsigned(arc & 63)
+                prefetch(indices, arc)
+                arcs[unsigned(written + j)], targets[unsigned(written + j)] = arc, target
         else:
             at_random = rule == REPLACE and count > 0 and degree > 0
             count = count if at_random else degree if count < 0 else min(count, degree)
