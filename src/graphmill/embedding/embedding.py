@@ -2,17 +2,21 @@
 
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from graphmill.base.arrays import Array, as_array, read_only
-from graphmill.base.errors import InputError, UnknownIdError, option, quote
+from graphmill.base.errors import InputError, UnknownIdError, quote
 from graphmill.base.settings import MAX_DIM
 from graphmill.base.threads import parallel_map, spans
+from graphmill.evaluation.matching import rows_of
 from graphmill.evaluation.nearest import inverse_norms, top_k
 from graphmill.io import store
 from graphmill.io.ids import IdMap, is_one_id
+from graphmill.io.output import File
+from graphmill.io.vector_files import write_vectors
 from graphmill.training.job import History
 
 KIND = "embedding"
@@ -106,15 +110,7 @@ class Embedding:
 
     def _find(self, ids: Any, node_type: str | None = None) -> Array:
         """The row of each id, or -1 where it is unknown."""
-        spaces = self._id_map.spaces
-        if node_type is not None or len(spaces) <= 1:
-            return self._id_map.find(ids, node_type)
-        found = np.stack([self._id_map.find(ids, space) for space in spaces])
-        if len(shared := np.flatnonzero((found >= 0).sum(axis=0) > 1)):
-            (example,) = self._id_map.take([found[:, shared[0]].max()])
-            choices = " or ".join(option("node_type", space) for space in spaces)
-            raise InputError(f"Several node types have the id {quote(example)}. Pass {choices}.")
-        return found.max(axis=0)
+        return rows_of(self._id_map, ids, node_type)
 
     @functools.cached_property
     def _inverse_norms(self) -> Array:
@@ -175,6 +171,39 @@ class Embedding:
             threads=threads,
         )
         return np.where(found < 0, -1, found + start), cosines.clip(-1, 1)
+
+    def export(
+        self,
+        path: File,
+        format: str | None = None,
+        *,
+        node_type: str | None = None,
+        replace_spaces: str | None = None,
+        slices: int | None = None,
+        threads: int | None = None,
+    ) -> list[Path]:
+        """Writes the vectors for another tool, and returns the files written.
+
+        `format` is word2vec, word2vec-binary, glove, parquet, csv, npy, angel or tensorboard; by
+        default the path's ending decides. Several node types are told apart as `type/id`, or by a
+        column in Parquet; `node_type` writes one of them with its plain ids.
+        """
+        start, stop = (0, len(self)) if node_type is None else self._id_map.bounds(node_type)
+        rows = self._order
+        return write_vectors(
+            path,
+            format,
+            self._id_map.to_arrow()[start:stop],
+            self._vectors[start:stop],
+            types=self._id_map.spaces if node_type is None else None,
+            rows=None if rows is None else rows[(rows >= start) & (rows < stop)] - start,
+            replace_spaces=replace_spaces,
+            slices=slices,
+            threads=threads,
+        )
+
+    def _map_points(self) -> tuple[IdMap, Array]:
+        return self._id_map, self._vectors
 
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens without reading it into memory."""

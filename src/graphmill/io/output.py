@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -51,7 +52,7 @@ def writing(path: File) -> Iterator[IO[bytes]]:
         return
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
+    draft = _draft_of(target)
     try:
         with draft.open("xb") as file:
             if target.exists():
@@ -66,6 +67,37 @@ def writing(path: File) -> Iterator[IO[bytes]]:
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_new_folder(path: File) -> None:
+    target = Path(path)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{printable(path)} exists already. Name a new or empty folder.")
+    check_file(target / "file")
+
+
+@contextlib.contextmanager
+def writing_folder(path: File) -> Iterator[Path]:
+    """Yields a folder that becomes `path`, which must be new or empty, if the block ends well."""
+    check_new_folder(path)
+    target = Path(path).resolve()
+    # A folder that is there may be a mount or someone's working folder, so it is filled in place.
+    in_place = target.exists()
+    draft = _draft_of(target / "files" if in_place else target)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if in_place:
+            for entry in list(draft.iterdir()):
+                entry.rename(target / entry.name)
+        else:
+            draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
 
 
 def inert(text: Any) -> Any:

@@ -1,0 +1,279 @@
+"""Reads other tools' vectors: word2vec's text and binary files, and GloVe's, which has no header.
+
+Content decides the format. The sizes in a header are checked against what follows, and never used
+to allocate.
+"""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, check_fits
+from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.messages import log, warn
+from graphmill.base.settings import MAX_DIM, MAX_THREADS, setting
+from graphmill.base.threads import ordered_map
+from graphmill.embedding.embedding import Embedding
+from graphmill.io import parts, sources
+from graphmill.io.ids import IdMap
+from graphmill.io.reading import MAX_ID_BYTES, Reading, counted
+
+_HEADER = re.compile(rb"(?:\xef\xbb\xbf)?[ \t]*(\d{1,30})[ \t]+(\d{1,30})[ \t\r]*\n")
+_NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:[-+]?(nan|inf|infinity))")
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_SAMPLE_BYTES = 1 << 19
+_FORMS = "word2vec's text or binary format, or GloVe's"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Opening(Reading):
+    limit: int | None = setting(None, "Read only the first so many vectors.", at_least=1)
+    threads: int | None = setting(None, "Threads to use.", at_least=1, at_most=MAX_THREADS)
+
+
+# Arrow text, and a row of float32 for each.
+_Rows = tuple[Any, Array]
+
+
+def read_vectors(
+    path: Any, *, limit: int | None = None, encoding: str | None = None, threads: int | None = None
+) -> Embedding:
+    """Reads a file of vectors, compressed or not. `limit` keeps the first so many.
+
+    Rows are sorted by id, as in every `Embedding`; `export` writes them in the file's order again.
+    """
+    settings = _Opening(limit=limit, encoding=encoding, threads=threads)
+    with contextlib.closing(parts.open_all(path, _only_file)) as files:
+        opened = next(files)
+        stream, name, head = opened.stream, opened.name, opened.stream.peek(_SAMPLE_BYTES)
+        if opened.kind != "text":
+            raise InputError(
+                f"{name} is {opened.kind}, but must be in {_FORMS}. "
+                "In Python, Embedding(ids, vectors) takes any arrays."
+            )
+        is_binary = _is_binary(head, name)
+        declared, blocks = (_open_binary if is_binary else _open_text)(stream, settings)
+        wanted = min(limit or 2**63, 2**63 if declared is None else declared + 1)
+        kept = list(_first_rows(blocks, wanted))
+        if next(files, None):
+            raise InputError(f"{parts.name_of(path)} names several files. Name one of them.")
+    count = sum(len(vectors) for _, vectors in kept)
+    if declared is not None and count != min(declared, limit or declared):
+        found = "more" if count > declared else f"{count:,}"
+        raise InputError(
+            f"{name} declares {counted(declared, 'vector')}, but holds {found}. "
+            "Fetch it again, or correct its first line."
+        )
+    if not count:
+        raise InputError(f"{name} holds no vectors. Name a file in {_FORMS}.")
+    embedding = _sorted(kept, name)
+    form = "word2vec binary" if is_binary else "text" if declared is None else "word2vec text"
+    log.info(f"Read {name} ({form}): {counted(len(embedding), 'vector')} of {embedding.dim}.")
+    return embedding
+
+
+def _only_file(name: str, files: dict[str, parts.Part]) -> list[parts.Part]:
+    if len(files) > 1:
+        example = printable(f"{name}/{next(iter(files))}")
+        raise InputError(f"{name} holds {len(files):,} files. Name one of them, like {example}.")
+    return list(files.values())
+
+
+def _is_binary(head: bytes, name: str) -> bool:
+    if not (header := _HEADER.match(head)):
+        return False
+    dim, body = int(header[2]), head[header.end() :]
+    # Raw floats could spell one number by chance, so short vectors need several lines as proof.
+    lines = body.lstrip().splitlines()[: 1 if dim > 2 else 4]
+    if all(_split_line(line, dim) for line in lines if line.strip()):
+        return False
+    has_raw_bytes = _CONTROL.search(body) or "\ufffd" in body[: 8 * dim].decode(errors="replace")
+    return bool(has_raw_bytes) or ".bin" in name[-9:].lower()
+
+
+def _declared_sizes(header: re.Match[bytes], name: str, settings: _Opening) -> tuple[int, int]:
+    count, dim = int(header[1]), int(header[2])
+    _check_dim(dim, name)
+    check_fits(
+        4 * dim * min(count, settings.limit or count),
+        f"The {count:,} vectors that {name} declares",
+        "Check its first line, or read part of it with read_vectors(path, limit=...).",
+    )
+    return count, dim
+
+
+def _check_dim(dim: int, name: str) -> None:
+    if not 0 < dim <= MAX_DIM:
+        raise InputError(
+            f"{name} begins with vectors of {dim:,} numbers, but they must have from 1 to "
+            f"{MAX_DIM:,}. Name a file in {_FORMS}."
+        )
+
+
+def _first_rows(blocks: Iterator[_Rows], wanted: int) -> Iterator[_Rows]:
+    for ids, vectors in blocks:
+        yield ids[:wanted], vectors[:wanted]
+        if (wanted := wanted - len(vectors)) <= 0:
+            return
+
+
+def _sorted(blocks: list[_Rows], name: str) -> Embedding:
+    """Empties `blocks` as it goes, so that their memory can be used again."""
+    import pyarrow as pa
+
+    id_map, (rows,) = IdMap.of(pa.concat_arrays([ids for ids, _ in blocks]))
+    is_first = np.zeros(len(rows), bool)
+    is_first[np.unique(rows, return_index=True)[1]] = True
+    if repeats := len(rows) - len(id_map):
+        (example,) = id_map.take([rows[is_first.argmin()]])
+        warn(
+            f"{name} repeats {counted(repeats, 'id')}, such as {quote(example)}. "
+            "The first vector of each is kept."
+        )
+    vectors, stop = np.empty((len(id_map), blocks[0][1].shape[1]), np.float32), len(rows)
+    while blocks:
+        block = blocks.pop()[1]
+        own = slice(stop - len(block), stop)
+        vectors[rows[own][is_first[own]]] = block[is_first[own]]
+        stop = own.start
+    return Embedding(id_map, vectors, order=rows[is_first])
+
+
+def _check_finite(rows: _Rows, where: str) -> _Rows:
+    ids, vectors = rows
+    if not (is_finite := np.isfinite(vectors).all(axis=1)).all():
+        raise InputError(
+            f"{where}: the vector of {quote(ids[int(is_finite.argmin())].as_py())} holds NaN or "
+            "infinity. The training that made it diverged, or the file is damaged."
+        )
+    return rows
+
+
+# Text
+
+
+def _open_text(stream: parts.Stream, settings: _Opening) -> tuple[int | None, Iterator[_Rows]]:
+    blocks = sources.numbered(stream.name, sources.raw_blocks(stream, settings.encoding))
+    first = next((block for block in blocks if not block.data.isspace()), None)
+    if first is None:
+        return None, iter(())
+    data = first.data.lstrip()
+    line = first.line + first.data.count(b"\n", 0, len(first.data) - len(data))
+    count: int | None = None
+    if header := _HEADER.match(data):
+        count, dim = _declared_sizes(header, stream.name, settings)
+        data, line = data[header.end() :], line + 1
+    else:
+        dim = _numbers_at_end(data[: data.index(b"\n")].split())
+        if not dim:
+            raise InputError(
+                f"{stream.name}, line {line}: {quote(data.splitlines()[0].decode())} is not an id "
+                f"and numbers with blanks between. Name a saved model, or a file in {_FORMS}."
+            )
+        _check_dim(dim, stream.name)
+    rest = itertools.chain([sources.Block(data, stream.name, line)], blocks)
+    return count, ordered_map(lambda block: _parse(block, dim), rest, settings.threads)
+
+
+def _numbers_at_end(words: list[bytes]) -> int:
+    return sum(1 for _ in itertools.takewhile(_NUMBER.fullmatch, reversed(words[1:])))
+
+
+def _split_line(line: bytes, dim: int) -> list[bytes] | None:
+    """The id and the numbers. Some of GloVe's ids hold blanks, such as ". . ."."""
+    if _numbers_at_end(line.split()) != dim:
+        return None
+    words = line.strip().rsplit(None, min(dim, MAX_DIM))
+    # A number after the first word is a damaged value, not part of an id.
+    inner = words[0].split()[1:]
+    return None if any(re.match(rb"[-+]?\.?\d[\d.,eE+-]*.?$", word) for word in inner) else words
+
+
+def _parse(block: sources.Block, dim: int) -> _Rows:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    lines = pc.split_pattern(pa.array([block.data], pa.large_string()), "\n").flatten()
+    lines = pc.ascii_trim_whitespace(lines)
+    words = pc.ascii_split_whitespace(lines.filter(pc.not_equal(lines, "")))
+    if (np.diff(words.offsets.to_numpy()) == dim + 1).all():
+        with contextlib.suppress(pa.ArrowInvalid):
+            numbers = pc.list_slice(words, 1).flatten().cast(pa.float32()).to_numpy()
+            return _check_finite((pc.list_element(words, 0), numbers.reshape(-1, dim)), block.name)
+    return _parse_by_line(block, dim)
+
+
+def _parse_by_line(block: sources.Block, dim: int) -> _Rows:
+    """For a block with something odd in it, which this either accepts or names."""
+    import pyarrow as pa
+
+    ids, vectors = [], []
+    for number, line in enumerate(block.data.split(b"\n"), block.line):
+        if not line.strip():
+            continue
+        if not (words := _split_line(line, dim)):
+            values = line.split()[1:]
+            odd = next((value for value in values if not _NUMBER.fullmatch(value)), None)
+            fault = f"there are {len(values):,} numbers after the id, not {dim:,}"
+            fault = fault if odd is None else f"{quote(odd.decode())} is not a number"
+            raise InputError(f"{block.name}, line {number}: {fault}. Fix or remove that line.")
+        ids.append(words[0])
+        vectors.append(np.array(words[1:], np.float64))
+    with np.errstate(over="ignore"):
+        rows = pa.array(ids, pa.large_string()), np.array(vectors, np.float32).reshape(-1, dim)
+    return _check_finite(rows, block.name)
+
+
+# Binary
+
+
+def _open_binary(stream: parts.Stream, settings: _Opening) -> tuple[int | None, Iterator[_Rows]]:
+    header = _HEADER.match(stream.peek(_SAMPLE_BYTES))
+    assert header is not None
+    count, dim = _declared_sizes(header, stream.name, settings)
+    stream.read(header.end())
+    return count, _binary_blocks(stream, dim, settings.encoding)
+
+
+def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iterator[_Rows]:
+    """A record is an id, a space and raw floats. Only some writers add a newline."""
+    import pyarrow as pa
+
+    data, size, done = b"", 4 * dim, 0
+    while more := stream.read(sources.BLOCK_BYTES):
+        data, at, ids, starts = data + more, 0, [], []
+        while 0 < (start := data.find(b" ", at) + 1) <= len(data) - size:
+            ids.append(data[at : start - 1].lstrip(b"\r\n"))
+            starts.append(start)
+            at = start + size
+        # With a wrong size, floats soon get read as ids, and some of their bytes give that away.
+        if len(data) - at > MAX_ID_BYTES + size or re.search(rb"[\0\n]", b" ".join(ids)):
+            raise InputError(
+                f"{stream.name} does not hold vectors of {dim:,} floats, as its first line "
+                "declares. Fetch or make it again."
+            )
+        if ids:
+            windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, np.uint8), size)
+            words = pa.array(_decoded(ids, encoding, stream.name), pa.large_string())
+            yield _check_finite((words, windows[starts].view("<f4")), stream.name)
+        data, done = data[at:], done + len(ids)
+    if data.strip():
+        raise InputError(f"{stream.name} is cut short in vector {done + 1:,}. Fetch it again.")
+
+
+def _decoded(ids: list[bytes], encoding: str | None, name: str) -> list[str]:
+    joined = b" ".join(ids)
+    try:
+        return joined.decode(encoding or "utf-8").split(" ")
+    except UnicodeError:
+        if encoding:
+            raise InputError(
+                f"{name} has an id that is not valid {encoding}. Check {option('encoding')}."
+            ) from None
+        # The original tool cuts long words in mid-character. Escapes keep such ids distinct.
+        return joined.decode(errors="backslashreplace").split(" ")

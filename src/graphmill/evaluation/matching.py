@@ -1,0 +1,46 @@
+"""Matches the ids in a test file to the rows of a model, and says what did not match."""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.messages import log, warn
+from graphmill.io.ids import IdMap
+
+
+def rows_of(id_map: IdMap, ids: Any, node_type: str | None = None) -> Array:
+    """The row of each id, or -1. `node_type` is needed only for an id that several types have."""
+    if node_type is not None or len(id_map.spaces) <= 1:
+        return id_map.find(ids, node_type)
+    found = np.stack([id_map.find(ids, space) for space in id_map.spaces])
+    if len(shared := np.flatnonzero((found >= 0).sum(axis=0) > 1)):
+        (example,) = id_map.take([found[:, shared[0]].max()])
+        choices = " or ".join(printable(option("node_type", space)) for space in id_map.spaces)
+        raise InputError(f"Several node types have the id {quote(example)}. Pass {choices}.")
+    return found.max(axis=0)
+
+
+def check_matched(
+    is_known: Array, unknown: Any, id_map: IdMap, where: str, things: str, expected: bool = False
+) -> None:
+    """Refuses a test of which nothing can be scored, and warns of one that is scored in part.
+
+    `unknown` is an Arrow column that starts with an id that has no vector, if there is one.
+    """
+    if not len(is_known):
+        raise InputError(f"{where} holds no {things}. Name another file.")
+    if is_known.all():
+        return
+    example = quote(unknown[0].as_py())
+    if not is_known.any():
+        ours = ", ".join(map(quote, id_map.take(range(min(3, len(id_map))))))
+        raise InputError(
+            f"{where}: none of the {things} can be scored, because ids such as {example} have no "
+            f"vector. The model's ids are like {ours}. Check the file, and {option('columns')}."
+        )
+    (log.info if expected else warn)(
+        f"{where}: {(~is_known).sum():,} of the {len(is_known):,} {things} are left out, because "
+        f"ids such as {example} have no vector."
+    )

@@ -1,0 +1,298 @@
+"""Writes vectors in other tools' formats. An id that a format cannot hold is refused first."""
+
+import contextlib
+import gzip
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.settings import MAX_THREADS, Settings, setting
+from graphmill.base.threads import spans
+from graphmill.io import output
+from graphmill.io.vector_lines import as_text, refuse_ids, row_blocks, write_vector_lines
+
+_FORMAT_OF_ENDING = {
+    **dict.fromkeys((".txt", ".vec", ".emb", ".w2v"), "word2vec"),
+    ".bin": "word2vec-binary",
+    ".parquet": "parquet",
+    ".csv": "csv",
+    ".npy": "npy",
+}
+_ROWS_PER_SLICE = 1_000_000
+_VALUES_PER_ROW_GROUP = 1 << 23
+_PROJECTOR_CONFIG = b"""embeddings {
+  tensor_name: "vectors"
+  tensor_path: "vectors.tsv"
+  metadata_path: "metadata.tsv"
+}
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exporting(Settings):
+    node_type: str | None = setting(None, "Write only the vectors of this node type.")
+    replace_spaces: str | None = setting(None, "Write this, such as _, for each blank in an id.")
+    slices: int | None = setting(
+        None,
+        "Files to cut Angel's format into; by default one per million rows.",
+        at_least=1,
+        at_most=100_000,
+    )
+    threads: int | None = setting(
+        None,
+        "Threads to use; by default, the cores this process may use.",
+        at_least=1,
+        at_most=MAX_THREADS,
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    ids: Any
+    vectors: Array
+    # The node type of each id, as Arrow text, if there are several.
+    types: Any
+    rows: Array
+    settings: Exporting
+
+    @property
+    def dim(self) -> int:
+        return self.vectors.shape[1]
+
+    def blocks(self) -> Iterator[Array]:
+        return (self.rows[slice(*span)] for span in row_blocks(len(self.rows), self.dim))
+
+    def names(self, unfit: str | None = None, what: str = "") -> Any:
+        """One text per row, which says its node type too. None of them may match `unfit`."""
+        names = as_text(self.ids) if self.types is None else _joined(self.types, "/", self.ids)
+        if unfit:
+            remedy = f"Pass {option('format', 'parquet')}"
+            if self.settings.replace_spaces is None:
+                remedy += f", or for blanks {option('replace_spaces', '_')}"
+            refuse_ids(names, unfit, f"has {what}, which this format cannot hold. {remedy}.")
+        return names
+
+    def write_lines(self, file: Any, names: Any, **layout: str) -> None:
+        threads = self.settings.threads
+        write_vector_lines(file, names, self.vectors, rows=self.rows, threads=threads, **layout)
+
+
+def write_vectors(
+    path: output.File,
+    format: str | None,
+    ids: Any,
+    vectors: Array,
+    *,
+    types: dict[str, int] | None = None,
+    rows: Array | None = None,
+    **options: Any,
+) -> list[Path]:
+    """Writes a vector per id of an Arrow column, in the order `rows`, and returns the files.
+
+    `types` gives the name and size of each run of ids that has a node type of its own.
+    """
+    import pyarrow as pa
+
+    settings, format = Exporting(**options), _chosen_format(path, format)
+    if settings.slices is not None and format != "angel":
+        raise InputError(f"{option('slices')} applies only to {option('format', 'angel')}.")
+    type_of_id = None
+    if types and len(types) > 1:
+        numbers = np.repeat(np.arange(len(types)), list(types.values()))
+        type_of_id = pa.array(list(types), pa.large_string()).take(numbers)
+    if settings.replace_spaces is not None:
+        ids = _without_spaces(ids, settings.replace_spaces)
+    rows = np.arange(len(vectors)) if rows is None else rows
+    source = _Source(ids, np.asarray(vectors, np.float32), type_of_id, rows, settings)
+    return FORMATS[format](Path(path), source)
+
+
+def _chosen_format(path: output.File, format: str | None) -> str:
+    name, choices = Path(path).name.lower(), ", ".join(FORMATS)
+    if format is None:
+        format = _FORMAT_OF_ENDING.get(Path(name.removesuffix(".gz")).suffix)
+        if format is None:
+            raise InputError(
+                f"The ending of {printable(path)} does not say which format to write. "
+                f"Pass {option('format')} with one of: {choices}."
+            )
+    if format not in FORMATS:
+        raise InputError(f"{option('format')} is {quote(format)}, but must be one of {choices}.")
+    is_stream = format in ("word2vec", "word2vec-binary", "glove", "csv")
+    if not is_stream and (name == "-" or name.endswith(".gz")):
+        raise InputError(f"The {format} format cannot be piped or gzipped. Name a plain path.")
+    return format
+
+
+def _without_spaces(ids: Any, replacement: str) -> Any:
+    import pyarrow.compute as pc
+
+    before = as_text(ids)
+    after = pc.replace_substring_regex(before, r"\s", replacement.replace("\\", r"\\"))
+    if len(after.unique()) < len(before.unique()):
+        counts = pc.value_counts(pc.take(after, pc.index_in(before.unique(), before)))
+        merged = counts.field("values")[int(np.argmax(counts.field("counts")))].as_py()
+        raise InputError(
+            f"With {option('replace_spaces', replacement)}, several ids would be {quote(merged)}. "
+            "Choose another replacement."
+        )
+    return after
+
+
+def _joined(*parts: Any) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    texts = [pa.scalar(p, pa.large_string()) if isinstance(p, str) else as_text(p) for p in parts]
+    return pc.binary_join_element_wise(*texts, pa.scalar("", pa.large_string()))
+
+
+def _write_values(file: Any, values: Any) -> None:
+    """Writes the bytes of a new Arrow array of large strings or binaries, end to end."""
+    if len(values):
+        _, offsets, data = values.buffers()
+        file.write(memoryview(data)[: np.frombuffer(offsets, np.int64)[len(values)]])
+
+
+@contextlib.contextmanager
+def _writing_stream(path: Path) -> Iterator[Any]:
+    with output.writing(path) as file:
+        if path.suffix.lower() != ".gz":
+            yield file
+            return
+        # Digits of trained values are close to random, so higher levels gain little.
+        with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed:
+            yield packed
+
+
+def _words(source: _Source) -> Any:
+    return source.names(r"^$|^\x{feff}|[\x00-\x20]", "a blank or a control character")
+
+
+def _word2vec(path: Path, source: _Source) -> list[Path]:
+    words = _words(source)
+    with _writing_stream(path) as file:
+        file.write(f"{len(words)} {source.dim}\n".encode())
+        source.write_lines(file, words)
+    return [path]
+
+
+def _glove(path: Path, source: _Source) -> list[Path]:
+    if source.dim == 1:
+        raise InputError(
+            "With one number per vector, a first line could be taken for a header. "
+            f"Pass {option('format', 'word2vec')}."
+        )
+    words = _words(source)
+    with _writing_stream(path) as file:
+        source.write_lines(file, words)
+    return [path]
+
+
+def _word2vec_binary(path: Path, source: _Source) -> list[Path]:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    heads, binary = _joined(_words(source), " ").cast(pa.large_binary()), pa.large_binary()
+    ends = pa.scalar(b"\n", binary), pa.scalar(b"", binary)
+    with _writing_stream(path) as file:
+        file.write(f"{len(heads)} {source.dim}\n".encode())
+        for rows in source.blocks():
+            data = pa.py_buffer(np.ascontiguousarray(source.vectors[rows], "<f4"))
+            values = pa.Array.from_buffers(pa.binary(4 * source.dim), len(rows), [None, data])
+            records = pc.binary_join_element_wise(heads.take(rows), values.cast(binary), *ends)
+            _write_values(file, records)
+    return [path]
+
+
+def _csv(path: Path, source: _Source) -> list[Path]:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    cells = source.names()
+    if source.types is not None or not pa.types.is_integer(source.ids.type):
+        cells = _joined('"', pc.replace_substring(output.inert(cells), '"', '""'), '"')
+    with _writing_stream(path) as file:
+        file.write(",".join(["id", *(f"v{i}" for i in range(source.dim))]).encode() + b"\n")
+        source.write_lines(file, cells, separator=",", delimiter=",")
+    return [path]
+
+
+def _parquet(path: Path, source: _Source) -> list[Path]:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    def table(rows: Array) -> Any:
+        types = {} if source.types is None else {"node_type": source.types.take(rows)}
+        vectors = pa.FixedSizeListArray.from_arrays(source.vectors[rows].ravel(), source.dim)
+        return pa.table({"id": source.ids.take(rows), **types, "vector": vectors})
+
+    schema = table(source.rows[:0]).schema
+    with (
+        output.writing(path) as file,
+        parquet.ParquetWriter(file, schema, use_dictionary=False) as writer,
+    ):
+        for span in spans(len(source.rows), _VALUES_PER_ROW_GROUP // source.dim):
+            writer.write_table(table(source.rows[slice(*span)]))
+    return [path]
+
+
+def _lines_of_names(source: _Source) -> Any:
+    """A name a line. Readers of such lists skip blank lines, and split at these characters."""
+    unfit = r"^\s*$|[\x00-\x1f\x{85}\x{2028}\x{2029}]"
+    return _joined(source.names(unfit, "a tab or a line break").take(source.rows), "\n")
+
+
+def _npy(path: Path, source: _Source) -> list[Path]:
+    names, ids_path = _lines_of_names(source), path.with_suffix(".ids.txt")
+    with output.writing(ids_path) as ids_file, output.writing(path) as file:
+        _write_values(ids_file, names)
+        ids_file.flush()  # so that a full disk stops both files before either is replaced
+        header = {"descr": "<f4", "fortran_order": False, "shape": source.vectors.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        for rows in source.blocks():
+            file.write(np.ascontiguousarray(source.vectors[rows], "<f4").data)
+    return [path, ids_path]
+
+
+def _angel(path: Path, source: _Source) -> list[Path]:
+    names = source.names(r"^$|[\x00-\x20:]", "a blank or a colon")
+    slices = source.settings.slices or max(1, -(-len(names) // _ROWS_PER_SLICE))
+    files = [f"part-{number:05}" for number in range(slices)]
+    with output.writing_folder(path) as folder:
+        for name, rows in zip(files, np.array_split(source.rows, slices), strict=True):
+            with output.writing(folder / name) as file:
+                replace(source, rows=rows).write_lines(file, names, separator=":")
+    return [path / name for name in files]
+
+
+def _tensorboard(path: Path, source: _Source) -> list[Path]:
+    names = _lines_of_names(source)
+    files = ["vectors.tsv", "metadata.tsv", "projector_config.pbtxt"]
+    with output.writing_folder(path) as folder:
+        with output.writing(folder / files[0]) as file:
+            source.write_lines(file, None, delimiter="\t")
+        with output.writing(
+            folder / files[1]
+        ) as file:  # one column, so the projector wants no header
+            _write_values(file, names)
+        with output.writing(folder / files[2]) as file:
+            file.write(_PROJECTOR_CONFIG)
+    return [path / name for name in files]
+
+
+FORMATS: dict[str, Callable[[Path, _Source], list[Path]]] = {
+    "word2vec": _word2vec,
+    "word2vec-binary": _word2vec_binary,
+    "glove": _glove,
+    "parquet": _parquet,
+    "csv": _csv,
+    "npy": _npy,
+    "angel": _angel,
+    "tensorboard": _tensorboard,
+}

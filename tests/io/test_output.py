@@ -1,0 +1,77 @@
+import csv
+import errno
+import os
+import threading
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+import graphmill as gm
+from graphmill.io import output
+
+
+def test_a_failed_write_leaves_the_old_file_and_names_it(tmp_path):
+    path = tmp_path / "out.txt"
+    path.write_text("old")
+    with pytest.raises(OSError) as caught, output.writing(path) as file:
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert caught.value.filename == str(path)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_failed_folder_leaves_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt), output.writing_folder(tmp_path / "out") as folder:
+        (folder / "part").write_text("half")
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links, modes and named pipes")
+def test_links_modes_and_pipes_are_kept(tmp_path):
+    real, link, pipe = tmp_path / "real", tmp_path / "link", tmp_path / "pipe"
+    real.touch(0o600)
+    link.symlink_to(real)
+    os.mkfifo(pipe)
+    piped = []
+    reader = threading.Thread(target=lambda: piped.append(pipe.read_bytes()), daemon=True)
+    reader.start()
+    for path in (link, pipe):
+        with output.writing(path) as file:
+            file.write(b"new")
+    reader.join(60)
+    assert (link.is_symlink(), real.read_text(), real.stat().st_mode & 0o777) == (
+        True,
+        "new",
+        0o600,
+    )
+    assert (pipe.is_fifo(), piped) == (True, [b"new"])
+
+
+def test_a_saved_models_files_are_not_written_over(tmp_path):
+    gm.Embedding([1], [[1]]).save(tmp_path)
+    for path in [tmp_path / "graphmill.json", *tmp_path.glob("*.npy")]:
+        with pytest.raises(gm.InputError, match="part of a saved model"):
+            output.check_file(path)
+
+
+def test_csv_keeps_formulas_as_text_and_parquet_keeps_ids_exactly(tmp_path):
+    risky, plain = (
+        ["=A1", "+a", "-1+A1", "@SUM(A1)", " =A1", "\tx"],
+        ["-5", "007", 'a,"b"\nc', "a=b"],
+    )
+    table = pa.table({"=id": risky + plain, "score": [-0.5] * 10})
+    output.write_table(tmp_path / "t.csv", table)
+    with (tmp_path / "t.csv").open(newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["'=id", "score"]
+    assert rows == [[id, "-0.5"] for id in [*("'" + id for id in risky), *plain]]
+    output.write_table(tmp_path / "t.parquet", table)
+    assert parquet.read_table(tmp_path / "t.parquet") == table
+
+
+def test_long_and_empty_tables_get_one_header(tmp_path):
+    for count in (0, 70_000):
+        output.write_table(tmp_path / "t.tsv", pa.table({"a": range(count), "b": range(count)}))
+        assert len((tmp_path / "t.tsv").read_text().splitlines()) == count + 1
