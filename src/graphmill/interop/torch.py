@@ -1,0 +1,200 @@
+"""Torch modules over an `EmbeddingTable`. Their backward pass pushes, so they have no parameters.
+
+Gradients wait until the backward pass ends. A table looked up several times then takes one step by
+their sum, as a parameter would, and a pass that fails halfway changes no row.
+"""
+
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array, as_integers
+from graphmill.base.errors import InputError, quote, require
+from graphmill.table.contents import Hold
+from graphmill.table.keys import Bags, Push, as_bags, as_keys
+from graphmill.table.table import EmbeddingTable
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = require("torch", "torch")
+
+__all__ = ["Embedding", "EmbeddingBag"]
+
+
+class _Step:
+    """What one backward pass has for one table. Torch's engine owns it until the pass ends."""
+
+    _lock = threading.Lock()
+    _open: "weakref.WeakValueDictionary[tuple[int, int], _Step]" = weakref.WeakValueDictionary()
+
+    def __init__(self, table: EmbeddingTable) -> None:
+        self._table = table
+        self._pushes: list[Push] = []
+        self._holds: list[Hold | None] = []
+
+    @classmethod
+    def add(cls, table: EmbeddingTable, push: Push, hold: Hold | None) -> None:
+        name = (id(table), torch._C._current_graph_task_id())
+        with cls._lock:
+            if (step := cls._open.get(name)) is None:
+                step = cls._open[name] = cls(table)
+                torch.autograd.Variable._execution_engine.queue_callback(step._take)
+            step._pushes.append(push)
+            step._holds.append(hold)
+
+    def _take(self) -> None:
+        pushes, holds, self._pushes, self._holds = self._pushes, self._holds, [], []
+        self._table._push(Push.joined(pushes), releasing=holds)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Any, weights: Any, call: "_Call") -> Any:
+        ctx.call = call
+        return call.pull()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Any) -> Any:
+        call: _Call = ctx.call
+        gradients = gradient.detach().to("cpu", torch.float32).contiguous().numpy()
+        gradients = gradients.reshape(-1, call.table.dim)
+        of_weights = call.weight_gradients(gradients) if ctx.needs_input_grad[1] else None
+        if call.trains:
+            sources = None if call.bags is None else call.bags.bag_of_key()
+            scales = None if call.bags is None else call.bags.scales
+            # Copied, because autograd may reuse the tensor before the pass ends.
+            push = Push(call.keys.reshape(-1), gradients.copy(), sources, scales, *call.events)
+            _Step.add(call.table, push, call.hold)
+            call.hold = None
+        return None, of_weights, None
+
+
+class _Call:
+    """One forward call, with its own copy of the keys, since a loader may reuse their buffer."""
+
+    def __init__(self, module: "_TableModule", keys: Any, events: tuple[Any, Any, Any]) -> None:
+        self.table, self.device = module.table, getattr(keys, "device", "cpu")
+        self.trains = module.training and torch.is_grad_enabled()
+        self.keys = np.array(as_keys(keys)) if torch.is_grad_enabled() else as_keys(keys)
+        self.events = self.table._events(self.keys.shape, *events)
+        self.bags: Bags | None = None
+        self.mode = "sum"
+        self.weights: Any = None
+        self.hold: Hold | None = None
+
+    def run(self) -> "torch.Tensor":
+        if self.trains:
+            self.hold = self.table._hold(self.keys)
+        # Autograd calls backward only for an output that depends on something with a gradient.
+        anchor = torch.empty(0, requires_grad=self.trains)
+        return _Lookup.apply(anchor, self.weights, self)
+
+    def pull(self) -> "torch.Tensor":
+        if self.bags is None:
+            rows = self.table.pull(self.keys, create=self.trains)
+        else:
+            rows = self.table._pull_bags(self.bags, create=self.trains)
+        return torch.from_numpy(rows).to(self.device)
+
+    def weight_gradients(self, gradients: Array) -> "torch.Tensor":
+        assert self.bags is not None
+        bag, rows = self.bags.bag_of_key(), self.table.pull(self.bags.keys, create=False)
+        found = np.einsum("kd,kd->k", rows, gradients[bag])
+        if self.mode == "mean":
+            found /= np.diff(self.bags.offsets)[bag]
+        return torch.from_numpy(found).reshape(self.weights.shape).to(self.weights)
+
+
+class _TableModule(torch.nn.Module):
+    def __init__(self, table: EmbeddingTable) -> None:
+        super().__init__()
+        if not isinstance(table, EmbeddingTable):
+            raise InputError(
+                f"table is {quote(table)}, but must be a table, such as gm.EmbeddingTable(dim=16)."
+            )
+        self.table = table
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.table.dim
+
+    def extra_repr(self) -> str:
+        return repr(self.table)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, array in self.table._to_arrays().items():
+            signed = array.view(np.int64) if array.dtype == np.uint64 else array
+            destination[f"{prefix}table.{name}"] = torch.from_numpy(signed)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        start = f"{prefix}table."
+        unexpected_keys += [
+            k for k in state_dict if k.startswith(prefix) and not k.startswith(start)
+        ]
+        arrays = {
+            name.removeprefix(start): as_array(tensor, name)
+            for name, tensor in state_dict.items()
+            if name.startswith(start)
+        }
+        if not arrays:
+            missing_keys.append(f"{start}keys")
+            return
+        try:
+            self.table._from_arrays(arrays)
+        except InputError as error:
+            error_msgs.append(f"{prefix}table: {error}")
+
+
+class Embedding(_TableModule):
+    """Like `torch.nn.Embedding`, for any 64-bit keys.
+
+    In `eval()` or under `no_grad` the table does not change, and an unknown key gives zeros.
+    """
+
+    def forward(
+        self, keys: Any, *, show: Any = None, click: Any = None, slot: Any = None
+    ) -> "torch.Tensor":
+        return _Call(self, keys, (show, click, slot)).run()
+
+
+class EmbeddingBag(_TableModule):
+    """Like `torch.nn.EmbeddingBag`, for any 64-bit keys. `mode` is "mean" or "sum"."""
+
+    def __init__(
+        self, table: EmbeddingTable, mode: str = "mean", include_last_offset: bool = False
+    ) -> None:
+        super().__init__(table)
+        as_bags([], [0], mode, None)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self,
+        keys: Any,
+        offsets: Any = None,
+        per_sample_weights: Any = None,
+        *,
+        show: Any = None,
+        click: Any = None,
+        slot: Any = None,
+    ) -> "torch.Tensor":
+        call = _Call(self, keys, (show, click, slot))
+        if offsets is not None and not self.include_last_offset:
+            offsets = np.append(as_integers(offsets, "offsets"), call.keys.size)
+        weights = per_sample_weights
+        if isinstance(weights, torch.Tensor):
+            call.weights, weights = weights, weights.detach().to("cpu", torch.float32, copy=True)
+        call.bags, call.mode = as_bags(call.keys, offsets, self.mode, weights), self.mode
+        return call.run()

@@ -1,0 +1,111 @@
+"""Vector loads and stores of a row's last, shorter piece, and stochastic rounding to float16.
+
+A table's rows are not padded: at dim 1 or 8, padding would cost more memory than the keys do.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from graphmill.kernels.cpu.primitives import (
+    _HALVES,
+    _I32,
+    _I64,
+    _VECTOR,
+    LANES,
+    _address,
+    _call,
+    _is_contiguous,
+    _primitive,
+    _shuffled,
+    _vector,
+)
+
+_WORDS = ir.VectorType(_I32, LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
+
+
+def _spread(builder: Any, word: Any) -> Any:
+    first = builder.insert_element(_WORDS(None), word, _I32(0))
+    return _shuffled(builder, first, first, [0] * LANES)
+
+
+def _piece(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any, str]:
+    """For (array, offset, count): the address, whether it is whole, its mask, its type's name."""
+    whole = builder.icmp_signed(">=", values[2], _I64(LANES))
+    if context.enable_boundscheck:
+        last = builder.add(values[1], builder.select(whole, _I64(LANES), values[2]))
+        _address(context, builder, signature, [values[0], builder.sub(last, _I64(1))], 1)
+    kind, name = (_VECTOR, "f32") if signature.args[0].dtype == types.float32 else (_SHORTS, "i16")
+    address = builder.bitcast(_address(context, builder, signature, values, 1), kind.as_pointer())
+    count = _spread(builder, builder.trunc(values[2], _I32))
+    return address, whole, builder.icmp_signed("<", _WORDS(list(range(LANES))), count), name
+
+
+@_primitive
+def load_some(typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """Like `load`, but reads at most `count` values. The other lanes are zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, whole, mask, name = _piece(context, builder, signature, values)
+        kind = _VECTOR if name == "f32" else _SHORTS
+        lanes = cgutils.alloca_once(builder, kind)
+        with builder.if_else(whole) as (all_lanes, some_lanes):
+            with all_lanes:
+                builder.store(builder.load(address, align=2), lanes)
+            with some_lanes:
+                arguments = [address, _I32(2), mask, kind(None)]
+                masked = _call(builder, f"llvm.masked.load.v16{name}.p0", kind, arguments)
+                builder.store(masked, lanes)
+        found = builder.load(lanes)
+        return found if name == "f32" else builder.fpext(builder.bitcast(found, _HALVES), _VECTOR)
+
+    fits = _is_contiguous(array, types.float32, types.uint16)
+    return (_vector(array, types.int64, types.int64), emit) if fits else None
+
+
+@_primitive
+def store_some(typing: Any, array: Any, offset: Any, count: Any, value: Any) -> Any:
+    """Like `store`, but writes at most `count` values."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, whole, mask, name = _piece(context, builder, signature, values)
+        lanes = values[3]
+        if name != "f32":
+            lanes = builder.bitcast(builder.fptrunc(lanes, _HALVES), _SHORTS)
+        with builder.if_else(whole) as (all_lanes, some_lanes):
+            with all_lanes:
+                builder.store(lanes, address, align=2)
+            with some_lanes:
+                arguments = [lanes, address, _I32(2), mask]
+                _call(builder, f"llvm.masked.store.v16{name}.p0", ir.VoidType(), arguments)
+
+    fits = _is_contiguous(array, types.float32, types.uint16) and array.mutable
+    return (types.void(array, types.int64, types.int64, _vector), emit) if fits else None
+
+
+@_primitive
+def rounded_for(typing: Any, array: Any, value: Any, bits: Any) -> Any:
+    """`value` as `array` can hold it: finite and, for float16, rounded up or down at random.
+
+    Rounding to nearest would lose every step smaller than half a unit in the last place.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        full, lanes = array.dtype == types.float32, values[1]
+        limit = 2.0**127 if full else 65504.0
+        for comparison, bound in ((">", limit), ("<", -limit)):
+            bounds = _VECTOR([bound] * LANES)
+            lanes = builder.select(builder.fcmp_ordered(comparison, lanes, bounds), bounds, lanes)
+        if full:
+            return lanes
+        odd = _WORDS([(2 * lane + 1) * 0x9E3779B1 % 2**31 for lane in range(LANES)])
+        noise = builder.mul(_spread(builder, builder.trunc(values[2], _I32)), odd)
+        # float32 has 13 more bits of mantissa than float16.
+        noise = builder.lshr(noise, _WORDS([32 - 13] * LANES))
+        words = builder.add(builder.bitcast(lanes, _WORDS), noise)
+        return builder.bitcast(builder.and_(words, _WORDS([-(1 << 13)] * LANES)), _VECTOR)
+
+    return _vector(array, _vector, types.uint64), emit

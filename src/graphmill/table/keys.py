@@ -1,0 +1,247 @@
+"""Checks a caller's keys, bags and gradients, and merges the keys that a batch repeats."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array, as_integers, padded_width, read_only
+from graphmill.base.errors import InputError, quote
+from graphmill.base.threads import parallel_map, spans, thread_count
+from graphmill.kernels import cpu
+
+Result = TypeVar("Result")
+
+# Fewer keys than this are not worth waking a thread for; more than this outgrow its cache.
+_LEAST_TASK, _MOST_TASK = 1 << 13, 1 << 16
+NO_SCALES = read_only(np.empty(0, np.float32))
+
+
+def task_count(keys: int, threads: int | None) -> int:
+    if keys < 2 * _LEAST_TASK:
+        return 1
+    return max(min(thread_count(threads), keys // _LEAST_TASK), keys // _MOST_TASK)
+
+
+def in_parallel(function: Callable[[slice], object], count: int, threads: int | None) -> None:
+    """Calls `function` on slices that cover 0..count."""
+    tasks = task_count(count, threads)
+    if tasks == 1:
+        function(slice(0, count))
+    else:
+        parallel_map(function, [slice(*span) for span in spans(count, -(-count // tasks))], threads)
+
+
+def as_keys(keys: Any) -> Array:
+    """Contiguous uint64 of the same shape. Signed integers are taken as their bits."""
+    if isinstance(keys, range | set | frozenset | type({}.keys())):
+        keys = list(keys)
+    array = as_array(keys, "keys")
+    # NumPy turns a list of small and huge integers into floats, which loses their low bits.
+    if array.dtype == object or (array.dtype.kind == "f" and isinstance(keys, list | tuple)):
+        array = _exactly(np.array(keys, object))
+    if array.size and array.dtype.kind not in "iu":
+        raise _not_a_key(array.flat[0])
+    if array.dtype == np.int64:
+        array = array.view(np.uint64)
+    return np.asarray(array, np.uint64, order="C")
+
+
+def _exactly(keys: Array) -> Array:
+    for key in keys.flat:
+        whole = isinstance(key, numbers.Integral) and not isinstance(key, bool)
+        if not (whole and -(2**63) <= int(key) < 2**64):
+            raise _not_a_key(key)
+    return np.array([int(key) % 2**64 for key in keys.flat], np.uint64).reshape(keys.shape)
+
+
+def _not_a_key(value: Any) -> InputError:
+    return InputError(
+        f"keys holds the {type(value).__name__} {quote(value)}, but a key is an integer that fits "
+        "in 64 bits. Keep ids as integers from the start, and hash text."
+    )
+
+
+def as_floats(values: Any, shape: tuple[int, ...], name: str, dtype: Any = np.float32) -> Array:
+    """Contiguous floats of exactly this shape. Values beyond the type become infinite."""
+    array = as_array(values, name)
+    if array.dtype.kind not in "fiub":
+        raise InputError(f"{name} holds {array.dtype.name} values, but must hold real numbers.")
+    if array.shape != shape and not (array.shape == (0,) and 0 in shape):
+        raise InputError(f"{name} has shape {array.shape}, but must have shape {shape}.")
+    if array.dtype != dtype:
+        with np.errstate(over="ignore"):
+            array = array.astype(dtype)
+    return np.asarray(array, order="C").reshape(shape)
+
+
+def check_finite(array: Array, name: str) -> Array:
+    if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
+        place = ", ".join(map(str, np.argwhere(~np.isfinite(np.atleast_1d(array)))[0]))
+        raise InputError(
+            f"{name}[{place}] is NaN, infinite or too large for {array.dtype.name}. "
+            "No row was changed."
+        )
+    return array
+
+
+@dataclass(frozen=True)
+class Bags:
+    """Bag b pools keys[offsets[b]:offsets[b + 1]], each times its scale (or 1, without scales)."""
+
+    keys: Array
+    offsets: Array
+    scales: Array
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def bag_of_key(self) -> Array:
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+
+def as_bags(keys: Any, offsets: Any, mode: str, weights: Any) -> Bags:
+    keys = as_keys(keys)
+    if mode not in ("sum", "mean"):
+        raise InputError(f'mode is {quote(mode)}, but must be "sum" or "mean".')
+    if keys.ndim != (2 if offsets is None else 1):
+        raise InputError(
+            f"keys has shape {keys.shape}. Give one dimension with offsets, or two without."
+        )
+    if offsets is None:
+        offsets = np.arange(len(keys) + 1) * keys.shape[1]
+    offsets = as_integers(offsets, "offsets").astype(np.int64)
+    sizes = np.diff(offsets)
+    if not len(offsets) or offsets[0] or offsets[-1] != keys.size or (sizes < 0).any():
+        raise InputError(
+            f"offsets must rise from 0 to the number of keys, {keys.size:,}, with one entry more "
+            "than there are bags."
+        )
+    scales = NO_SCALES
+    if weights is not None:
+        scales = check_finite(as_floats(weights, keys.shape, "weights"), "weights").reshape(-1)
+    if mode == "mean":
+        shares = np.repeat(1 / np.maximum(sizes, 1).astype(np.float32), sizes)
+        scales = shares if weights is None else shares * scales
+    return Bags(keys.reshape(-1), offsets, read_only(scales))
+
+
+@dataclass(frozen=True)
+class Push:
+    """A checked push. Key i gets scales[i] * gradients[sources[i]], or else gradients[i]."""
+
+    keys: Array
+    gradients: Array
+    sources: Array | None = None
+    scales: Array | None = None
+    # For the click rule: a row of shows and a row of clicks; and slots, NaN where not given.
+    counts: Array | None = None
+    slots: Array | None = None
+
+    @classmethod
+    def joined(cls, pushes: "list[Push]") -> "Push":
+        if len(pushes) == 1:
+            return pushes[0]
+        sources, scales, slots, first = [], [], [], 0
+        for each in pushes:
+            count = len(each.keys)
+            sources.append(first + (np.arange(count) if each.sources is None else each.sources))
+            given = NO_SCALES if each.scales is None else each.scales
+            scales.append(given if len(given) else np.ones(count, np.float32))
+            slots.append(np.full(count, np.nan) if each.slots is None else each.slots)
+            first += len(each.gradients)
+        counts = [each.counts for each in pushes if each.counts is not None]
+        return cls(
+            np.concatenate([each.keys for each in pushes]),
+            np.concatenate([each.gradients for each in pushes]),
+            np.concatenate(sources),
+            np.concatenate(scales),
+            np.concatenate(counts, axis=1) if counts else None,
+            np.concatenate(slots) if counts else None,
+        )
+
+
+@dataclass(frozen=True)
+class Share:
+    """One owner's share of a batch: `keys[inverse]` are the batch's keys at `positions`."""
+
+    keys: Array
+    positions: Array
+    inverse: Array
+
+    def counts(self) -> Array:
+        return np.bincount(self.inverse, minlength=len(self.keys))
+
+    def total(self, values: Array) -> Array:
+        """The sum of each key's values."""
+        sums = np.bincount(self.inverse, values[self.positions], len(self.keys))
+        return sums.astype(np.float64, copy=False)
+
+    def last_positions(self) -> Array:
+        last = np.zeros(len(self.keys), np.int64)
+        np.maximum.at(last, self.inverse, self.positions)
+        return last
+
+    def sum(self, push: Push) -> Array:
+        """Each key's gradient, padded to whole vectors."""
+        gradients, sources = push.gradients, push.sources
+        scales = NO_SCALES if push.scales is None else push.scales
+        sums = aligned_empty(len(self.keys), padded_width(gradients.shape[1]))
+        bad = cpu.key_merge.sum_gradients(
+            read_only(gradients),
+            self.positions if sources is None else sources[self.positions],
+            read_only(scales[self.positions]) if len(scales) else NO_SCALES,
+            self.inverse,
+            sums,
+        )
+        if bad >= 0:
+            raise InputError(
+                f"The gradient of key {self.keys[bad]} holds NaN, infinity or a value too large "
+                "to square. No row was changed."
+            )
+        return sums
+
+
+def aligned_empty(rows: int, width: int) -> Array:
+    """float32 that starts on a cache line, so that no vector straddles two."""
+    raw = np.empty(rows * width + 16, np.float32)
+    start = -raw.__array_interface__["data"][0] % 64 // 4
+    return raw[start : start + rows * width].reshape(rows, width)
+
+
+def share_of(keys: Array, positions: Array) -> Share:
+    count = len(positions)
+    slots = np.zeros(1 << (2 * count).bit_length(), np.uint32)
+    distinct, inverse = np.empty(count + 1, np.uint64), np.empty(count, np.uint32)
+    found = cpu.key_merge.number(read_only(keys), positions, slots, distinct, inverse)
+    return Share(distinct[1 : found + 1], positions, inverse)
+
+
+def merge(keys: Array, work: Callable[[Share], Result], threads: int | None) -> list[Result]:
+    """`work` of each share of a batch, in parallel. No key is in two shares."""
+    owners = min(task_count(len(keys), threads), 1024)
+    if owners == 1:
+        return [work(share_of(keys, np.arange(len(keys))))]
+    keys, pieces = read_only(keys), spans(len(keys), max(_MOST_TASK, -(-len(keys) // owners)))
+    order, bounds = np.empty(len(keys), np.int64), np.zeros((len(pieces), owners + 1), np.int64)
+    route = cpu.key_merge.route
+    parallel_map(lambda i: route(keys, *pieces[i], order, bounds[i]), range(len(pieces)), threads)
+    sizes = np.diff(bounds).sum(axis=0)
+
+    def own(owner: int) -> Result:
+        positions = np.empty(sizes[owner], np.int64)
+        cpu.key_merge.collect(order, bounds, owner, positions)
+        return work(share_of(keys, positions))
+
+    return parallel_map(own, range(owners), threads)
+
+
+def distinct(
+    keys: Array, detail: Callable[[Share], Array], threads: int | None
+) -> tuple[Array, Array]:
+    """Each key once, with a detail of it, such as `Share.counts`."""
+    shares = merge(keys, lambda share: (share.keys, detail(share)), threads)
+    found, details = map(np.concatenate, zip(*shares, strict=True))
+    return found, details

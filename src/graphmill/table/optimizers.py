@@ -1,0 +1,115 @@
+"""The rules by which a table steps its rows. docs/table.md gives each formula."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from graphmill.base.settings import Settings, setting
+
+# Kernels work in float32; these bounds keep every product and quotient of settings inside it.
+_SMALL, _LARGE = 1e-20, 1e9
+
+# A name, a type and a shape for each thing that a row keeps beside its values.
+StateFields = list[tuple[str, str, tuple[int, ...]]]
+
+
+def _rate(default: float) -> Any:
+    return setting(default, "Size of a step.", at_least=0, at_most=_LARGE)
+
+
+def _decay() -> Any:
+    return setting(0.0, "Adds this times the row to its gradient.", at_least=0, at_most=1)
+
+
+def _epsilon() -> Any:
+    return setting(1e-8, "Added to the root that divides a step.", at_least=_SMALL, at_most=_LARGE)
+
+
+@dataclass(frozen=True)
+class Optimizer(Settings):
+    def _state(self, dim: int) -> StateFields:
+        return []
+
+    def _rule(self) -> tuple[float, ...]:
+        """The numbers that the kernel reads."""
+        return tuple(self._stored().values())
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Plain gradient descent. It keeps nothing beside the rows."""
+
+    learning_rate: float = _rate(0.05)
+    weight_decay: float = _decay()
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """Row-wise Adagrad: one sum of mean squared gradients per row."""
+
+    learning_rate: float = _rate(0.05)
+    weight_decay: float = _decay()
+    epsilon: float = _epsilon()
+
+    def _state(self, dim: int) -> StateFields:
+        return [("sum", "f4", ())]
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """Adam. Each row counts its own steps, so a late key starts as an early one did."""
+
+    learning_rate: float = _rate(0.001)
+    weight_decay: float = _decay()
+    epsilon: float = _epsilon()
+    beta1: float = setting(0.9, "Memory of the mean gradient.", at_least=0, at_most=0.999999)
+    beta2: float = setting(0.999, "Memory of the mean square.", at_least=0, at_most=0.999999)
+
+    def _state(self, dim: int) -> StateFields:
+        return [("mean", "f4", (dim,)), ("square", "f4", (dim,)), ("steps", "f4", ())]
+
+    def _rule(self) -> tuple[float, ...]:
+        return self.learning_rate, self.weight_decay, self.epsilon, 1 - self.beta1, 1 - self.beta2
+
+
+@dataclass(frozen=True)
+class FTRL(Optimizer):
+    """FTRL-Proximal. With `l1`, weights that matter little are exactly zero."""
+
+    learning_rate: float = setting(0.05, "Size of a step.", at_least=1e-9, at_most=_LARGE)
+    beta: float = setting(1.0, "Damps the first steps.", at_least=0, at_most=_LARGE)
+    l1: float = setting(0.0, "Strength of the L1 penalty.", at_least=0, at_most=_LARGE)
+    l2: float = setting(0.0, "Strength of the L2 penalty.", at_least=0, at_most=_LARGE)
+
+    def _state(self, dim: int) -> StateFields:
+        return [("linear", "f4", (dim,)), ("sum", "f4", (dim,))]
+
+
+@dataclass(frozen=True)
+class ClickRule(Optimizer):
+    """HeterPS's rule. Column 0 of a row is a scalar weight, and the rest a vector that reads as
+    zeros, and takes no memory, until the key has been shown or clicked often enough."""
+
+    learning_rate: float = _rate(0.05)
+    initial_sum: float = setting(3.0, "Delays the step's decay.", at_least=_SMALL, at_most=_LARGE)
+    limit: float = setting(10.0, "Values stay within plus or minus this.", above=0, at_most=_LARGE)
+    threshold: float = setting(10.0, "The score that earns a vector.", at_least=0)
+    show_weight: float = setting(0.1, "Score of a show without a click.", at_least=0)
+    click_weight: float = setting(1.0, "Score of a click.", at_least=0)
+    vector_scale: float = setting(
+        1e-4, "A new vector is uniform from 0 to this.", at_least=0, at_most=1000
+    )
+
+    def _state(self, dim: int) -> StateFields:
+        return [
+            ("show", "f8", ()),
+            ("click", "f8", ()),
+            ("slot", "i4", ()),
+            ("weight_sum", "f4", ()),
+            ("vector_sum", "f4", ()),
+            ("has_vector", "?", ()),
+        ]
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    each.__name__: each for each in (SGD, Adagrad, Adam, FTRL, ClickRule)
+}

@@ -1,0 +1,223 @@
+"""A table's values and optimiser state, by row number. Nothing here knows the index."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphmill.base.arrays import Array, read_only
+from graphmill.base.streams import stream
+from graphmill.base.threads import parallel_map, spans
+from graphmill.kernels import cpu
+from graphmill.table.keys import Bags, aligned_empty, in_parallel, task_count
+from graphmill.table.memory import Growing, Numbering
+from graphmill.table.optimizers import ClickRule, Optimizer
+from graphmill.table.settings import TableSettings
+
+
+@dataclass(frozen=True)
+class Update:
+    """Distinct keys and their summed gradients. Only the click rule has the other two."""
+
+    keys: Array
+    sums: Array
+    shows_and_clicks: Array | None = None
+    slots: Array | None = None
+
+
+def _bits(values: Array) -> Array:
+    return values.view(np.uint16) if values.dtype == np.float16 else values
+
+
+class Rows:
+    def __init__(self, settings: TableSettings, optimizer: Optimizer) -> None:
+        self._settings, self.optimizer = settings, optimizer
+        self.state_type = np.dtype(optimizer._state(settings.dim))
+        self._stream = stream(settings.seed, "rows")
+        self._values, self._state = self._make_arrays()
+
+    def _make_arrays(self) -> tuple[Growing, Growing]:
+        settings = self._settings
+        return (
+            Growing(settings.dtype, (settings.dim,), settings.mapped_in),
+            Growing(np.float32, (self.state_type.itemsize // 4,), settings.mapped_in),
+        )
+
+    @property
+    def row_bytes(self) -> int:
+        return self._values.row_bytes + self._state.row_bytes
+
+    def nbytes(self, rows: int) -> int:
+        return rows * self.row_bytes
+
+    def reserve(self, end: int) -> None:
+        self._values.reserve(end)
+        self._state.reserve(end)
+
+    def create(self, keys: Array, rows: Array) -> None:
+        scale = self._settings.initial_scale
+        self._draw(keys, rows, -scale, scale)
+        self._state.array[rows] = 0
+
+    def _draw(self, keys: Array, rows: Array, low: float, high: float) -> None:
+        def draw_span(span: slice) -> None:
+            values, piece = _bits(self._values.array), np.zeros(16, np.float32)
+            drawn = read_only(keys[span])
+            cpu.table_rows.draw_rows(self._stream, drawn, rows[span], low, high, values, piece)
+
+        in_parallel(draw_span, len(keys), self._settings.threads)
+
+    def release(self, rows: Array) -> None:
+        """Frees what removed rows hold beyond their own place."""
+
+    def read(self, rows: Array) -> Array:
+        out = aligned_empty(len(rows), self._settings.dim)
+        in_parallel(
+            lambda span: self._read(rows[span], out[span]), len(rows), self._settings.threads
+        )
+        return out
+
+    def _read(self, rows: Array, out: Array) -> None:
+        cpu.table_rows.gather(_bits(self._values.array), rows, out)
+
+    def pool(self, rows: Array, bags: Bags) -> Array:
+        out, threads = aligned_empty(len(bags), self._settings.dim), self._settings.threads
+        size = max(1, -(-len(bags) // task_count(len(rows), threads)))
+        parallel_map(
+            lambda span: self._pool(rows, bags, *span, out), spans(len(bags), size), threads
+        )
+        return out
+
+    def _pool(self, rows: Array, bags: Bags, start: int, stop: int, out: Array) -> None:
+        offsets = bags.offsets[start : stop + 1]
+        cpu.table_rows.pool(_bits(self._values.array), rows, bags.scales, offsets, out[start:stop])
+
+    def write(self, rows: Array, values: Array) -> None:
+        self._values.array[rows] = values
+
+    def read_state(self, rows: Array, name: str) -> Array:
+        return self._state.array.view(self.state_type)[name][rows, 0]
+
+    def write_state(self, rows: Array, name: str, values: Array) -> None:
+        self._state.array.view(self.state_type)[name][rows, 0] = values
+
+    def step(self, updates: list[Update], rows: list[Array], push: int) -> None:
+        """Steps each update's rows; row 0 is skipped."""
+        rule = np.array(self.optimizer._rule(), np.float32)
+        kernel = cpu.table_steps.stepper(type(self.optimizer).__name__)
+        rounding = self._rounding(push)
+
+        def step_share(i: int) -> None:
+            values, state, update = _bits(self._values.array), self._state.array, updates[i]
+            kernel(values, state, read_only(update.keys), rows[i], update.sums, rule, rounding)
+
+        parallel_map(step_share, range(len(updates)), self._settings.threads)
+
+    def _rounding(self, push: int) -> np.uint64:
+        exact = self._settings.dtype == "float32"
+        return self._stream if exact else stream(self._settings.seed, "rounding", push)
+
+
+_CLICK_RECORD = np.dtype(
+    [
+        ("show", "f8"),
+        ("click", "f8"),
+        ("slot", "i4"),
+        ("weight", "f4"),
+        ("weight_sum", "f4"),
+        ("vector_sum", "f4"),
+        ("vector", "u4"),
+    ],
+    align=True,
+)
+
+
+class ClickRows(Rows):
+    """A record per row, which names its vector if it has one. Vectors have their own numbers."""
+
+    optimizer: ClickRule
+
+    def _make_arrays(self) -> tuple[Growing, Growing]:
+        settings, self._vectors = self._settings, Numbering()
+        return (
+            Growing(settings.dtype, (settings.dim - 1,), settings.mapped_in),
+            Growing(_CLICK_RECORD, (), settings.mapped_in),
+        )
+
+    def nbytes(self, rows: int) -> int:
+        return rows * self._state.row_bytes + len(self._vectors) * self._values.row_bytes
+
+    def reserve(self, end: int) -> None:
+        self._state.reserve(end)
+
+    def create(self, keys: Array, rows: Array) -> None:
+        self._state.array[rows] = 0
+
+    def release(self, rows: Array) -> None:
+        vectors = self._state.array["vector"][rows]
+        self._vectors.give_back(vectors[vectors != 0])
+        self._state.array["vector"][rows] = 0
+
+    def _add_vectors(self, rows: Array) -> Array:
+        self._values.reserve(self._vectors.end_after(len(rows)))
+        self._state.array["vector"][rows] = vectors = self._vectors.take(len(rows))
+        return vectors
+
+    def _read(self, rows: Array, out: Array) -> None:
+        super()._read(self._state.array["vector"][rows], out)
+        out[:, 0] = self._state.array["weight"][rows]
+
+    def _pool(self, rows: Array, bags: Bags, start: int, stop: int, out: Array) -> None:
+        first, last = bags.offsets[start], bags.offsets[stop]
+        values = aligned_empty(last - first, self._settings.dim)
+        self._read(rows[first:last], values)
+        places, offsets = np.arange(len(values), dtype=np.uint32), bags.offsets[start : stop + 1]
+        cpu.table_rows.pool(
+            values, places, bags.scales[first:last], offsets - first, out[start:stop]
+        )
+
+    def write(self, rows: Array, values: Array) -> None:
+        lacking = self._state.array["vector"][rows] == 0
+        self._add_vectors(rows[lacking & values[:, 1:].any(axis=1)])
+        self._state.array["weight"][rows] = values[:, 0]
+        self._values.array[self._state.array["vector"][rows]] = values[:, 1:]
+        self._values.array[0] = 0
+
+    def read_state(self, rows: Array, name: str) -> Array:
+        if name == "has_vector":
+            return self._state.array["vector"][rows] != 0
+        return self._state.array[name][rows]
+
+    def write_state(self, rows: Array, name: str, values: Array) -> None:
+        if name != "has_vector":
+            self._state.array[name][rows] = values
+            return
+        self.release(rows[~values])
+        added = self._add_vectors(rows[values & ~self.read_state(rows, name)])
+        self._values.array[added] = 0
+
+    def step(self, updates: list[Update], rows: list[Array], push: int) -> None:
+        rule, rounding = np.array(self.optimizer._rule(), np.float64), self._rounding(push)
+
+        def step_share(i: int) -> Array:
+            update, records, due = updates[i], self._state.array, np.zeros(len(rows[i]), bool)
+            cpu.table_steps.step_click_rule(
+                _bits(self._values.array),
+                records,
+                read_only(update.keys),
+                rows[i],
+                update.sums,
+                update.shows_and_clicks,
+                rule,
+                rounding,
+                due,
+            )
+            if update.slots is not None:
+                given = (rows[i] != 0) & ~np.isnan(update.slots)
+                records["slot"][rows[i][given]] = update.slots[given]
+            return due
+
+        dues = parallel_map(step_share, range(len(updates)), self._settings.threads)
+        for update, found, due in zip(updates, rows, dues, strict=True):
+            if due.any():
+                vectors = self._add_vectors(found[due])
+                self._draw(update.keys[due], vectors, 0.0, self.optimizer.vector_scale)

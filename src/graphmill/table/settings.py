@@ -1,0 +1,69 @@
+"""What a table is told when it is made."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from graphmill.base.arrays import Array, read_only
+from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.settings import MAX_DIM, JobSettings, parse_size, setting
+from graphmill.kernels import cpu
+from graphmill.table.optimizers import OPTIMIZERS, ClickRule, Optimizer
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TableSettings(JobSettings):
+    dim: int = setting(16, "Values in a row.", at_least=1, at_most=MAX_DIM)
+    dtype: Literal["float32", "float16"] = setting("float32", "How rows are kept.")
+    initial_scale: float = setting(
+        0.01, "A new row is uniform within plus or minus this.", at_least=0, at_most=1000
+    )
+    shards: int = setting(1, "Parts into which the keys fall.", at_least=1, at_most=65_536)
+    shard_by: Literal["hash", "modulo"] = setting("hash", "How a key's shard is chosen.")
+    min_count: int = setting(
+        1, "A key gets a row once it has been pulled this often.", at_least=1, at_most=2**31
+    )
+    max_rows: int | None = setting(None, "Evict rows beyond this many.", at_least=1)
+    max_memory: int | str | None = setting(None, 'Evict rows beyond this size, such as "8G".')
+    evict_by: Literal["recency", "frequency"] = setting("recency", "Which rows go first.")
+    expire_after: int | None = setting(
+        None, "Remove a row that so many pulls in a row have not used.", at_least=1, at_most=2**31
+    )
+    mapped_in: Any = setting(None, "Keep the rows in a file in this folder.", stored=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dtype, type) and issubclass(self.dtype, np.generic):
+            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
+        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        super().__post_init__()
+        if self.max_memory is not None:
+            object.__setattr__(self, "max_memory", parse_size(self.max_memory, "max_memory"))
+        if self.mapped_in is not None:
+            if not (
+                isinstance(self.mapped_in, str | os.PathLike) and Path(self.mapped_in).is_dir()
+            ):
+                raise InputError(
+                    f"{option('mapped_in')} is {printable(self.mapped_in)}, which is not a folder. "
+                    "Name one that exists, on a fast disk."
+                )
+            object.__setattr__(self, "mapped_in", os.fspath(self.mapped_in))
+
+    def _check_optimizer(self, optimizer: Any) -> None:
+        if not isinstance(optimizer, Optimizer) or type(optimizer) not in OPTIMIZERS.values():
+            raise InputError(
+                f"optimizer is {quote(optimizer)}, but must be one of graphmill's "
+                f"{', '.join(OPTIMIZERS)}, such as gm.Adagrad(0.05)."
+            )
+        if isinstance(optimizer, ClickRule) and self.dim < 2:
+            raise InputError("A ClickRule row is a weight and a vector, so dim must be 2 or more.")
+
+    def _shard_of(self, keys: Array) -> Array:
+        if self.shard_by == "modulo":
+            return (keys % np.uint64(self.shards)).astype(np.int32)
+        shards = np.zeros(len(keys), np.int32)
+        if self.shards > 1:
+            cpu.key_index.hash_to_shards(read_only(keys), self.shards, shards)
+        return shards

@@ -1,0 +1,210 @@
+"""A table's saved form: its keys, and beside them one array for each thing that a row has.
+
+Nothing saved depends on the shards or the index. An array may have several parts, alike across
+arrays. A delta has the same arrays for the rows that changed, and the keys `removed` before them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.settings import settings_of
+from graphmill.base.threads import spans
+from graphmill.io.store import Folder, Stored, Writer, is_store, open_store
+from graphmill.table.contents import COUNTERS, Contents
+from graphmill.table.keys import Share, check_finite, distinct
+from graphmill.table.locks import uninterrupted
+from graphmill.table.optimizers import OPTIMIZERS, Optimizer
+from graphmill.table.settings import TableSettings
+
+KIND = "table"
+_BLOCK_BYTES = 1 << 25
+# Opening a save opens every delta's files, so a chain this long is folded into one full save.
+_LONGEST_CHAIN = 24
+# State that a root is taken of, or that counts.
+_NOT_NEGATIVE = ("sum", "square", "steps", "show", "click")
+
+
+def blocks_of(contents: Contents, count: int) -> list[slice]:
+    size = max(1, _BLOCK_BYTES // (contents.rows.row_bytes + 32))
+    return [slice(*span) for span in spans(count, size)]
+
+
+def describe(contents: Contents) -> dict[str, Any]:
+    optimizer = contents.rows.optimizer
+    return {
+        "settings": contents.settings._stored(),
+        "optimizer": {"name": type(optimizer).__name__, **optimizer._stored()},
+        "counters": dict(contents.counters),
+        "rows": len(contents.index),
+    }
+
+
+def configuration(
+    meta: Mapping[str, Any], changes: Mapping[str, Any]
+) -> tuple[TableSettings, Optimizer]:
+    """The settings and optimiser that `describe` wrote, with a caller's changes."""
+    optimizer = OPTIMIZERS[meta["optimizer"]["name"]]._from_stored(meta["optimizer"])
+    changes = dict(changes)
+    if type(other := changes.pop("optimizer", optimizer)) is not type(optimizer):
+        raise InputError(
+            f"The table's state is {type(optimizer).__name__}'s, so optimizer must be one too. "
+            "For another, assign the rows to a new table."
+        )
+    for name in changes.keys() - settings_of(TableSettings).keys():
+        raise InputError(f"A table has no setting {quote(name)}. Leave it out.")
+    if changes.get("dim", dim := meta["settings"]["dim"]) != dim:
+        raise InputError(f"The table was saved with {option('dim', dim)}, which cannot change.")
+    return TableSettings._from_stored(meta["settings"], **changes), other
+
+
+def _in_saved_order(contents: Contents, keys: Array) -> tuple[Array, Array]:
+    """By key, so that equal tables give equal files; but a mapped file is read front to back."""
+    keys.sort()
+    rows = contents.index.find(keys)
+    if contents.settings.mapped_in is None:
+        return keys, rows
+    order = np.argsort(rows)
+    return keys[order], rows[order]
+
+
+def _waiting(contents: Contents) -> dict[str, Array]:
+    keys = np.sort(contents.admission.waiting.entries()[0])
+    return {"waiting_keys": keys, "waiting_counts": contents.admission.waiting.find(keys)}
+
+
+def delta_will_do(contents: Contents, folder: Folder) -> bool:
+    """False where the folder is better replaced by a full save."""
+    base = open_store(folder, KIND) if is_store(folder) else None
+    if base is None or base.save_id != contents.save_id:
+        raise InputError(
+            f"{printable(folder)} does not hold the save that this table last wrote or was loaded "
+            "from, so a delta has nothing to build on. Save without delta=True."
+        )
+    # Loading with other settings may have changed every row.
+    same_settings = base.meta["table"]["settings"] == contents.settings._stored()
+    return same_settings and len(base.parents) < _LONGEST_CHAIN
+
+
+def write(contents: Contents, writer: Writer, delta: bool = False) -> None:
+    if delta:
+        removed, keys = contents.changes()
+        writer.array("removed", removed)
+    else:
+        keys = contents.index.entries()[0]
+    keys, rows = _in_saved_order(contents, keys)
+    writer.array("keys", keys)
+    for name, (dtype, shape) in contents.layout().items():
+        blocks = (contents.read(rows[block], name) for block in blocks_of(contents, len(rows)))
+        writer.blocks(name, dtype, (len(rows), *shape), blocks)
+    if contents.settings.min_count > 1:
+        for name, array in _waiting(contents).items():
+            writer.array(name, array)
+    writer.meta["table"] = describe(contents)
+
+
+def to_arrays(contents: Contents) -> dict[str, Array]:
+    """Everything but the settings, as arrays in memory."""
+    keys, rows = _in_saved_order(contents, contents.index.entries()[0])
+    arrays = {
+        name: contents.read(rows, name).astype(dtype, copy=False)
+        for name, (dtype, _) in contents.layout().items()
+    }
+    counters = np.array([contents.counters[name] for name in COUNTERS], np.int64)
+    return {"keys": keys, **arrays, **_waiting(contents), "counters": counters}
+
+
+def from_arrays(contents: Contents, arrays: Mapping[str, Array]) -> None:
+    """Fills an empty table with what `to_arrays` gave."""
+    counters = _expect(arrays, "counters", "i", (len(COUNTERS),))
+    contents.counters = dict(zip(COUNTERS, counters.tolist(), strict=True))
+    _add_rows(contents, arrays)
+    _add_waiting(contents, arrays)
+    contents.trim()
+
+
+def read(contents: Contents, stored: Stored) -> None:
+    """Fills an empty table from a save and the saves that it builds on."""
+    with stored.understood():
+        meta = stored.meta["table"]
+        contents.counters = {name: abs(int(meta["counters"][name])) for name in COUNTERS}
+        try:
+            for save in (*stored.parents, stored):
+                _apply(contents, save)
+            if "waiting_keys" in stored:
+                names = ("waiting_keys", "waiting_counts")
+                _add_waiting(contents, {name: stored.array(name) for name in names})
+        except _Unfit as error:
+            raise stored.damaged(str(error).rstrip(".")) from None
+        if len(contents.index) != meta["rows"]:
+            raise stored.damaged(f"it holds {len(contents.index):,} rows, not {meta['rows']:,}")
+    contents.mark_saved(stored.save_id)
+    contents.trim()
+
+
+def _apply(contents: Contents, save: Stored) -> None:
+    if "removed" in save:
+        contents.remove(np.unique(save.array("removed", np.uint64, (None,))))
+    names = [name for name in ("keys", *contents.layout()) if name in save]
+    for part in range(len(save.parts("keys"))):
+        _add_rows(contents, {name: save.parts(name)[part] for name in names})
+
+
+class _Unfit(InputError):
+    """Arrays that are not a table's, or not this table's."""
+
+
+def _expect(arrays: Mapping[str, Array], name: str, kinds: str, shape: tuple[int, ...]) -> Array:
+    if name not in arrays:
+        raise _Unfit(f"The table's {name} are missing.")
+    array = arrays[name]
+    if array.dtype.kind not in kinds or array.shape != shape:
+        raise _Unfit(f"The table's {name} are {array.dtype} {array.shape}, where {shape} fits.")
+    return array
+
+
+def _expect_keys(arrays: Mapping[str, Array], name: str) -> Array:
+    keys = _expect(arrays, name, "iu", (np.size(arrays.get(name, ())),))
+    return np.ascontiguousarray(keys, np.uint64)
+
+
+def checked(contents: Contents, name: str, values: Array) -> Array:
+    """One of a row's arrays in the table's type, once it is known to keep every step finite."""
+    dtype = contents.settings.dtype if name == "rows" else contents.layout()[name][0]
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = check_finite(values.astype(dtype, copy=False), name)
+    if name.startswith("state.") and name.endswith(_NOT_NEGATIVE) and (converted < 0).any():
+        raise InputError(f"{name} holds a negative value. No row was changed.")
+    return values if name == "rows" else converted
+
+
+def _add_rows(contents: Contents, arrays: Mapping[str, Array]) -> None:
+    keys = _expect_keys(arrays, "keys")
+    given = {
+        name: _expect(arrays, name, dtype.kind, (len(keys), *shape))
+        for name, (dtype, shape) in contents.layout().items()
+        if name in arrays or name not in contents.usage
+    }
+    if not len(contents.index):
+        with uninterrupted():
+            contents.reserve(len(keys))
+    for block in blocks_of(contents, len(keys)):
+        if len(distinct(keys[block], Share.counts, contents.settings.threads)[0]) < len(
+            keys[block]
+        ):
+            raise _Unfit("The table's keys repeat.")
+        contents.write(
+            keys[block], {name: checked(contents, name, given[name][block]) for name in given}
+        )
+
+
+def _add_waiting(contents: Contents, arrays: Mapping[str, Array]) -> None:
+    keys = _expect_keys(arrays, "waiting_keys")
+    counts = _expect(arrays, "waiting_counts", "u", keys.shape).astype(np.uint32)
+    if len(np.unique(keys)) < len(keys) or not counts.all():
+        raise _Unfit("The table's waiting keys repeat, or have no count.")
+    if contents.settings.min_count > 1:
+        contents.admission.waiting.insert(keys, counts)

@@ -1,0 +1,362 @@
+"""The embedding table: checks what callers give, takes the lock, and leaves the rest to others."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array
+from graphmill.base.errors import InputError, quote
+from graphmill.io import store
+from graphmill.table import storage
+from graphmill.table.contents import Contents, Hold
+from graphmill.table.keys import (
+    Bags,
+    Push,
+    Share,
+    as_bags,
+    as_floats,
+    as_keys,
+    check_finite,
+    distinct,
+    merge,
+)
+from graphmill.table.locks import ReadWriteLock
+from graphmill.table.optimizers import Adagrad, ClickRule, Optimizer
+from graphmill.table.rows import Update
+from graphmill.table.settings import TableSettings
+
+
+class EmbeddingTable:
+    """A row of `dim` floats for any 64-bit key, with the optimiser inside.
+
+    `settings` are seed, threads, dtype, initial_scale, shards, shard_by, min_count, max_rows,
+    max_memory, evict_by, expire_after and mapped_in; docs/table.md describes them. Every method
+    may be called from several threads.
+    """
+
+    def __init__(self, dim: int = 16, optimizer: Optimizer | None = None, **settings: Any) -> None:
+        self._settings = TableSettings(dim=dim, **settings)
+        optimizer = Adagrad() if optimizer is None else optimizer
+        self._settings._check_optimizer(optimizer)
+        self._contents = Contents(self._settings, optimizer)
+        self._lock, self._process = ReadWriteLock(), os.getpid()
+
+    @property
+    def dim(self) -> int:
+        return self._settings.dim
+
+    @property
+    def shards(self) -> int:
+        return self._settings.shards
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._settings._stored()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """Assign another of the same class to change the learning rate; the state is kept."""
+        return self._contents.rows.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        with self._changing() as contents:
+            changed = storage.configuration(storage.describe(contents), {"optimizer": optimizer})
+            contents.rows.optimizer = changed[1]
+
+    def __len__(self) -> int:
+        return len(self._contents.index)
+
+    def __contains__(self, key: Any) -> bool:
+        return bool(self.contains(key))
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self.keys())
+
+    def __repr__(self) -> str:
+        return (
+            f"<EmbeddingTable: {len(self):,} rows of {self.dim} {self._settings.dtype}, "
+            f"shards={self.shards}, {self.optimizer}>"
+        )
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Contents]:
+        self._check_process()
+        with self._lock.shared():
+            yield self._contents
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Contents]:
+        self._check_process()
+        with self._lock.exclusive():
+            yield self._contents
+
+    def _check_process(self) -> None:
+        if self._settings.mapped_in is not None and os.getpid() != self._process:
+            raise InputError(
+                "A mapped table cannot be used after a fork: both processes would write one file. "
+                "Save it, and load it in the child."
+            )
+
+    # Lookups
+
+    def pull(self, keys: Any, create: bool = True) -> Array:
+        """The keys' rows as float32, shaped `(*keys.shape, dim)`.
+
+        Missing rows are created. With `create=False` they read as zeros, and nothing changes.
+        """
+        keys = as_keys(keys)
+        rows = self._look_up(keys.reshape(-1), create, lambda rows: self._contents.rows.read(rows))
+        return rows.reshape(*keys.shape, self.dim)
+
+    def pull_pooled(
+        self,
+        keys: Any,
+        offsets: Any = None,
+        *,
+        mode: str = "sum",
+        weights: Any = None,
+        create: bool = True,
+    ) -> Array:
+        """One row per bag: the sum of its keys' rows, each times its weight.
+
+        Bag b is `keys[offsets[b]:offsets[b + 1]]`, or row b of two-dimensional keys. "mean" divides
+        by the number of keys. An empty bag gives zeros.
+        """
+        return self._pull_bags(as_bags(keys, offsets, mode, weights), create)
+
+    def _pull_bags(self, bags: Bags, create: bool) -> Array:
+        return self._look_up(bags.keys, create, lambda rows: self._contents.rows.pool(rows, bags))
+
+    def _look_up(self, keys: Array, create: bool, read: Callable[[Array], Array]) -> Array:
+        seen = None
+        if not (create and self._contents.usage):
+            with self._reading() as contents:
+                rows, seen = contents.index.find(keys), (contents, contents.index.version)
+                if not create or np.count_nonzero(rows) == len(rows):
+                    return read(rows)
+        with self._changing() as contents:
+            if seen != (contents, contents.index.version):
+                rows = contents.index.find(keys)
+            return read(contents.use(keys, rows))
+
+    def contains(self, keys: Any) -> Array:
+        """Whether each key has a row."""
+        keys = as_keys(keys)
+        with self._reading() as contents:
+            return (contents.index.find(keys.reshape(-1)) != 0).reshape(keys.shape)
+
+    def state(self, keys: Any) -> dict[str, Array]:
+        """The optimiser's state for each key, by name; zeros for a key without a row."""
+        with self._reading() as contents:
+            rows = contents.index.find(as_keys(keys).reshape(-1))
+            names = contents.rows.state_type.names or ()
+            return {name: contents.rows.read_state(rows, name) for name in names}
+
+    # Training
+
+    def push(
+        self, keys: Any, gradients: Any, *, show: Any = None, click: Any = None, slot: Any = None
+    ) -> None:
+        """Sums the gradients of repeated keys, then steps each row once.
+
+        A key without a row is skipped, and counted in `statistics()`. For `ClickRule`, each
+        occurrence adds its `show` (1) and `click` (0), and sets its `slot`.
+        """
+        keys = as_keys(keys)
+        gradients = as_floats(gradients, (*keys.shape, self.dim), "gradients")
+        events = self._events(keys.shape, show, click, slot)
+        self._push(Push(keys.reshape(-1), gradients.reshape(-1, self.dim), None, None, *events))
+
+    def push_pooled(
+        self,
+        keys: Any,
+        gradients: Any,
+        offsets: Any = None,
+        *,
+        mode: str = "sum",
+        weights: Any = None,
+        show: Any = None,
+        click: Any = None,
+        slot: Any = None,
+    ) -> None:
+        """The push that matches `pull_pooled`: `gradients` has one row per bag."""
+        keys = as_keys(keys)
+        bags = as_bags(keys, offsets, mode, weights)
+        gradients = as_floats(gradients, (len(bags), self.dim), "gradients")
+        events = self._events(keys.shape, show, click, slot)
+        self._push(Push(bags.keys, gradients, bags.bag_of_key(), bags.scales, *events))
+
+    def _events(
+        self, shape: tuple[int, ...], show: Any, click: Any, slot: Any
+    ) -> tuple[Array | None, Array | None]:
+        """For the click rule: a row of shows and a row of clicks, and the slots if given."""
+        if not isinstance(self.optimizer, ClickRule):
+            if show is None and click is None and slot is None:
+                return None, None
+            raise InputError("Only gm.ClickRule() keeps show, click and slot. Leave them out.")
+
+        def per_key(values: Any, name: str) -> Array:
+            array = as_array(values, name)
+            array = np.broadcast_to(array, shape) if array.ndim == 0 else array
+            return check_finite(as_floats(array, shape, name, np.float64), name).flatten()
+
+        shows = per_key(1 if show is None else show, "show")
+        counts = np.stack([shows, per_key(0 if click is None else click, "click")])
+        if ((counts < 0) | (counts > 2**53)).any():
+            raise InputError("show and click must be counts from 0 to 2^53. No row was changed.")
+        slots = None if slot is None else per_key(slot, "slot")
+        if slots is not None and ((slots % 1 != 0) | (abs(slots) >= 2**31)).any():
+            raise InputError("slot must hold 32-bit integers. No row was changed.")
+        return counts, slots
+
+    def _push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
+        counts, slots, threads = push.counts, push.slots, self._settings.threads
+
+        def prepare(share: Share) -> tuple[Update, Array, int]:
+            update = Update(
+                share.keys,
+                share.sum(push),
+                None if counts is None else np.stack([share.total(each) for each in counts], 1),
+                None if slots is None else slots[share.last_positions()],
+            )
+            rows = contents.index.find(share.keys, threaded=False)
+            complete = np.count_nonzero(rows) == len(rows)
+            return update, rows, 0 if complete else int(share.counts()[rows == 0].sum())
+
+        with self._changing() as contents:
+            updates, rows, skips = zip(*merge(push.keys, prepare, threads), strict=True)
+            contents.step(list(updates), list(rows), sum(skips))
+            for hold in filter(None, releasing):
+                contents.holds.discard(hold)
+            contents.trim()
+
+    def _hold(self, keys: Array) -> Hold:
+        """Spares the keys from eviction and expiry until the result is dropped."""
+        hold = Hold(keys.reshape(-1))
+        if self._contents.usage:
+            with self._changing() as contents:
+                contents.holds.add(hold)
+        return hold
+
+    # Contents
+
+    def assign(self, keys: Any, rows: Any, state: Mapping[str, Any] | None = None) -> None:
+        """Sets rows, creating those that are missing. Of a repeated key, the last row counts.
+
+        `state` sets any of what `state()` gives; the rest stays, or starts afresh in a new row.
+        """
+        keys = as_keys(keys)
+        values = as_floats(rows, (*keys.shape, self.dim), "rows").reshape(-1, self.dim)
+        keys, layout = keys.reshape(-1), self._contents.layout()
+        arrays = {"rows": storage.checked(self._contents, "rows", values)}
+        for field, given in (state or {}).items():
+            if (name := f"state.{field}") not in layout:
+                raise InputError(f"{type(self.optimizer).__name__} keeps no {quote(field)}.")
+            given = as_floats(given, (len(keys), *layout[name][1]), name, np.float64)
+            arrays[name] = storage.checked(self._contents, name, check_finite(given, name))
+        with self._changing() as contents:
+            contents.counters["pulls"] += bool(contents.usage)
+            for block in storage.blocks_of(contents, len(keys)):
+                found, last = distinct(keys[block], Share.last_positions, self._settings.threads)
+                if len(found) == len(keys[block]):
+                    contents.write(keys[block], {name: arrays[name][block] for name in arrays})
+                else:
+                    contents.write(found, {name: arrays[name][block][last] for name in arrays})
+                contents.trim()
+
+    def remove(self, keys: Any) -> int:
+        """Removes the keys' rows, and returns how many there were."""
+        found, _ = distinct(as_keys(keys).reshape(-1), Share.counts, self._settings.threads)
+        with self._changing() as contents:
+            return contents.remove(found)
+
+    def shard_of(self, keys: Any) -> Array:
+        keys = as_keys(keys)
+        return self._settings._shard_of(keys.reshape(-1)).reshape(keys.shape)
+
+    def keys(self, shard: int | None = None) -> Array:
+        """The keys of the table, or of one shard, as sorted uint64."""
+        if shard is not None and shard not in range(self.shards):
+            raise InputError(f"shard is {quote(shard)}, but must be from 0 to {self.shards - 1}.")
+        with self._reading() as contents:
+            keys = contents.index.entries()[0]
+        keys = keys if shard is None else keys[self.shard_of(keys) == shard]
+        keys.sort()
+        return keys
+
+    def items(self, shard: int | None = None) -> Iterator[tuple[Array, Array]]:
+        """Yields `(keys, rows)` in blocks, by key. Keys removed meanwhile are left out."""
+        keys = self.keys(shard)
+        for block in storage.blocks_of(self._contents, len(keys)):
+            with self._reading() as contents:
+                rows = contents.index.find(keys[block])
+                values = contents.rows.read(rows[rows != 0])
+            yield keys[block][rows != 0], values
+
+    def statistics(self) -> dict[str, Any]:
+        """Sizes and counts. With several shards, this reads every key."""
+        with self._reading() as contents:
+            sizes = [len(contents.index)]
+            if self.shards > 1:
+                shards = self.shard_of(contents.index.entries()[0])
+                sizes = np.bincount(shards, minlength=self.shards).tolist()
+            return {
+                "rows": len(contents.index),
+                "rows_per_shard": sizes,
+                "bytes": contents.nbytes(),
+                "waiting": len(contents.admission.waiting),
+                **{name: contents.counters[name] for name in ("skipped", "evicted", "expired")},
+            }
+
+    # Saving
+
+    def save(self, folder: store.Folder, *, delta: bool = False) -> None:
+        """Saves rows and optimiser state.
+
+        With `delta=True` only what changed is added to `folder`, which must hold the save that
+        this table last wrote or was loaded from.
+        """
+        with self._changing() as contents:
+            delta = delta and storage.delta_will_do(contents, folder)
+            with store.saving(folder, storage.KIND, contents.save_id if delta else None) as writer:
+                storage.write(contents, writer, delta)
+            contents.mark_saved(writer.save_id)
+
+    def _write(self, writer: store.Writer) -> None:
+        """Adds the table to someone else's save."""
+        with self._reading() as contents:
+            storage.write(contents, writer)
+
+    @classmethod
+    def _load(cls, stored: store.Stored, **changes: Any) -> Self:
+        with stored.understood():
+            settings, optimizer = storage.configuration(stored.meta["table"], changes)
+        table = cls(optimizer=optimizer, **vars(settings))
+        storage.read(table._contents, stored)
+        return table
+
+    def _describe(self) -> dict[str, Any]:
+        described = storage.describe(self._contents)
+        return {key: described[key] for key in ("settings", "optimizer")} | self.statistics()
+
+    def _to_arrays(self) -> dict[str, Array]:
+        with self._reading() as contents:
+            return storage.to_arrays(contents)
+
+    def _from_arrays(self, arrays: Mapping[str, Array]) -> None:
+        """Replaces the contents; if the arrays do not fit, nothing changes."""
+        fresh = Contents(self._settings, self.optimizer)
+        storage.from_arrays(fresh, arrays)
+        with self._changing():
+            self._contents = fresh
+
+    def __getstate__(self) -> tuple[Optimizer, dict[str, Any], dict[str, Array]]:
+        return self.optimizer, vars(self._settings), self._to_arrays()
+
+    def __setstate__(self, state: tuple[Optimizer, dict[str, Any], dict[str, Array]]) -> None:
+        EmbeddingTable.__init__(self, optimizer=state[0], **state[1])
+        self._from_arrays(state[2])
