@@ -254,6 +254,17 @@ class Graph(sharing.Shareable):
             self._edge_id_source == "positions",
         )
 
+    def _for_sampling_forwards(self, edge_ids: bool) -> "Graph":
+        """A stand-in, for samplers alone, whose incoming rows are this graph's outgoing ones.
+
+        It claims to be undirected, so that no transpose is ever built or sent.
+        """
+        rows = self.outgoing(edge_ids)
+        contents = storage.Contents(
+            self._id_map, False, self.num_edges, rows, None, self.edge_types
+        )
+        return Graph(contents, self._threads)
+
     def _prepare_to_share(self) -> None:
         with self._lock:
             self.incoming(edge_ids=isinstance(self._edge_id_source, tuple))

@@ -1,0 +1,174 @@
+"""Reads a `Data` or `HeteroData` into one graph, in which types take consecutive numbers."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import Data, HeteroData
+
+from graphmill.base.arrays import Array, as_array, as_indices, index_type
+from graphmill.base.errors import InputError, quote
+from graphmill.graph.columns import as_times, as_weights
+from graphmill.graph.graph import Graph
+
+
+class Topology:
+    """A `Data` has one node type and one edge type, both called None."""
+
+    def __init__(self, data: Any, time_attr: str | None, weight_attr: str | None) -> None:
+        if not isinstance(data, Data | HeteroData):
+            raise InputError(
+                f"data is a {type(data).__name__}, but must be a Data or a HeteroData. For features "
+                "on disk, set data.x to a graphmill.FeatureStore."
+            )
+        self.typed = isinstance(data, HeteroData)
+        nodes, edges = node_stores(data), edge_stores(data)
+        self.counts = {kind: _node_count(kind, store) for kind, store in nodes.items()}
+        self.first_node = np.cumsum([0, *self.counts.values()])
+        self.edge_types = list(edges)
+        ends = {kind: self._checked_edges(kind, store) for kind, store in edges.items()}
+        sizes = {kind: len(source) for kind, (source, _) in ends.items()}
+        self.first_edge = np.cumsum([0, *sizes.values()])
+        self.node_time, edge_time = self._times(data, time_attr, sizes)
+        for kind, (source, _) in ends.items():
+            if end_types(kind)[0] in self.node_time:
+                edge_time[kind] = self.node_time[end_types(kind)[0]][source]
+        source, target = (self._joined_ends(ends, side) for side in (0, 1))
+        numbers = np.arange(len(edges), dtype=np.int32)
+        # Reversed, so that the rows built are the incoming ones, which are all that is needed.
+        self.graph = Graph.from_edges(
+            target,
+            source,
+            directed=True,
+            num_nodes=int(self.first_node[-1]),
+            weight=None if weight_attr is None else _weights(edges, weight_attr, sizes),
+            time=None if time_attr is None else _joined_times(edge_time, sizes),
+            edge_type=np.repeat(numbers, [*sizes.values()]) if self.typed and edges else None,
+            keep_repeats=True,
+            edge_ids=True,
+        )._for_sampling_forwards(edge_ids=True)
+
+    def checked_nodes(self, kind: str | None, nodes: Any, name: str) -> Array:
+        if kind not in self.counts:
+            known = ", ".join(map(quote, self.counts))
+            raise InputError(f"{name} names the node type {quote(kind)}, but data has: {known}.")
+        things = "nodes" if kind is None else f"{quote(kind)} nodes"
+        return as_indices(plain(nodes), self.counts[kind], name, things)
+
+    def checked_pairs(self, kind: Any, pairs: Any, name: str) -> tuple[Array, Array]:
+        if getattr(pairs, "layout", torch.strided) != torch.strided:
+            raise InputError(f"{name} is a sparse matrix, but must have the shape (2, edges).")
+        array = as_array(plain(pairs), name)
+        if array.ndim != 2 or len(array) != 2:
+            raise InputError(f"{name} has shape {array.shape}, but must have shape (2, edges).")
+        source, target = (
+            self.checked_nodes(end, array[side], f"{name}[{side}]")
+            for side, end in enumerate(end_types(kind))
+        )
+        return source, target
+
+    def offset(self, kind: str | None) -> int:
+        """The graph's index of a node type's first node."""
+        return int(self.first_node[list(self.counts).index(kind)])
+
+    def _checked_edges(self, kind: Any, store: Any) -> tuple[Array, Array]:
+        for name in ("adj", "adj_t"):
+            if name in store:
+                raise InputError(
+                    f"{label(kind, name)} is not supported. Keep the edges in edge_index: leave "
+                    "out the ToSparseTensor transform."
+                )
+        pairs = store.get("edge_index", np.empty((2, 0), np.int64))
+        return self.checked_pairs(kind, pairs, label(kind, "edge_index"))
+
+    def _joined_ends(self, ends: dict[Any, tuple[Array, Array]], side: int) -> Array:
+        if not self.typed:
+            return ends[None][side]
+        out = np.empty(self.first_edge[-1], index_type(self.first_node[-1]))
+        for start, (kind, pair) in zip(self.first_edge, ends.items(), strict=False):
+            part = out[start : start + len(pair[side])]
+            part[:] = pair[side]
+            part += self.offset(end_types(kind)[side])
+        return out
+
+    def _times(
+        self, data: Any, name: str | None, sizes: dict[Any, int]
+    ) -> tuple[dict[Any, Array], dict[Any, Array]]:
+        """The times by node type and by edge type. At most one of the two has any."""
+        if name is None:
+            return {}, {}
+        on_nodes = {
+            kind: checked_times(store[name], self.counts[kind], label(kind, name), "nodes")
+            for kind, store in node_stores(data).items()
+            if name in store and (self.typed or store.is_node_attr(name))
+        }
+        on_edges = {
+            kind: checked_times(store[name], sizes[kind], label(kind, name), "edges")
+            for kind, store in edge_stores(data).items()
+            if name in store and (self.typed or not on_nodes)
+        }
+        if bool(on_nodes) == bool(on_edges):
+            found = "both nodes and edges have" if on_nodes else "neither nodes nor edges have"
+            raise InputError(
+                f"time_attr is {quote(name)}, which {found}. Name an attribute of one or the other."
+            )
+        return on_nodes, on_edges
+
+
+def node_stores(data: Any) -> dict[Any, Any]:
+    return dict(data.node_items()) if isinstance(data, HeteroData) else {None: data._store}
+
+
+def edge_stores(data: Any) -> dict[Any, Any]:
+    return dict(data.edge_items()) if isinstance(data, HeteroData) else {None: data._store}
+
+
+def end_types(edge_type: Any) -> tuple[Any, Any]:
+    return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
+
+
+def label(kind: Any, name: str) -> str:
+    return f"data.{name}" if kind is None else f"data[{kind!r}].{name}"
+
+
+def plain(value: Any) -> Any:
+    """PyG's `EdgeIndex` and `Index` wrap a tensor, and cannot become arrays themselves."""
+    return value.as_tensor() if hasattr(value, "as_tensor") else value
+
+
+def checked_times(values: Any, count: int, name: str, things: str) -> Array:
+    try:
+        return as_times(values, count, things)
+    except InputError as error:
+        raise InputError(f"In {name}: {error}") from None
+
+
+def _node_count(kind: str | None, store: Any) -> int:
+    if store.num_nodes is None:
+        raise InputError(f"The number of nodes is not known. Set {label(kind, 'num_nodes')}.")
+    return int(store.num_nodes)
+
+
+def _weights(stores: dict[Any, Any], name: str, sizes: dict[Any, int]) -> Array:
+    """Edge types without weights are drawn uniformly."""
+    if not any(name in store for store in stores.values()):
+        raise InputError(f"weight_attr is {quote(name)}, but no edges have such an attribute.")
+    parts = [
+        as_weights(store[name], sizes[kind]) if name in store else np.ones(sizes[kind], np.float32)
+        for kind, store in stores.items()
+    ]
+    for kind, part in zip(stores, parts, strict=True):
+        if len(part) and part.min() < 0:
+            raise InputError(
+                f"{label(kind, name)}[{part.argmin()}] is {part.min():g}, which cannot be a "
+                "probability. Mend the weights, or leave out weight_attr."
+            )
+    return np.concatenate(parts)
+
+
+def _joined_times(times: dict[Any, Array], sizes: dict[Any, int]) -> Array:
+    """Edge types without times get the earliest that there is, so every seed sees them."""
+    whole = all(part.dtype.kind == "i" for part in times.values())
+    always = np.iinfo(np.int64).min if whole else np.finfo(np.float64).min
+    parts = [times[kind] if kind in times else np.full(n, always) for kind, n in sizes.items()]
+    return np.concatenate([np.full(0, always), *parts])

@@ -1,0 +1,98 @@
+"""`CSRTopo`: a graph whose rows are the neighbours that Quiver draws."""
+
+import functools
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from graphmill.base import sharing
+from graphmill.base.arrays import Array, as_array, as_integers, check_fits
+from graphmill.base.errors import InputError
+from graphmill.graph.graph import Graph
+
+
+class CSRTopo(sharing.Shareable):
+    """From `edge_index`, whose first row gives the rows and whose repeats merge, or from `indptr`
+    and `indices`, which are not copied.
+
+    `num_nodes` counts nodes beyond the highest that has an edge. With `eid`, an id for each edge
+    given, samplers fill `Adj.e_id`.
+    """
+
+    def __init__(
+        self,
+        edge_index: Any = None,
+        indptr: Any = None,
+        indices: Any = None,
+        eid: Any = None,
+        *,
+        num_nodes: int | None = None,
+    ) -> None:
+        if (indptr is None) != (indices is None) or (edge_index is None) == (indptr is None):
+            raise InputError("A CSRTopo needs either edge_index, or both indptr and indices.")
+        self._eid = None if eid is None else as_integers(eid, "eid")
+        if edge_index is None:
+            indices = as_integers(indices, "indices")
+            indptr = _with_trailing_sinks(as_integers(indptr, "indptr"), indices, num_nodes)
+            graph, given = Graph.from_csr(indptr, indices, directed=True), len(indices)
+        else:
+            pairs = as_array(getattr(edge_index, "as_tensor", lambda: edge_index)(), "edge_index")
+            if pairs.ndim != 2 or len(pairs) != 2:
+                raise InputError(f"edge_index has shape {pairs.shape}, but must be (2, edges).")
+            graph = Graph.from_edges(
+                *pairs, directed=True, num_nodes=num_nodes, edge_ids=eid is not None
+            )
+            given = pairs.shape[1]
+        if self._eid is not None and len(self._eid) != given:
+            raise InputError(f"eid has {len(self._eid):,} entries, but there are {given:,} edges.")
+        self._graph = graph._for_sampling_forwards(edge_ids=eid is not None)
+        self._given_as_rows = edge_index is None
+
+    # These three are copies, so that writing to one cannot mislead a kernel.
+
+    @functools.cached_property
+    def indptr(self) -> torch.Tensor:
+        return torch.from_numpy(self._graph.outgoing().indptr.copy())
+
+    @functools.cached_property
+    def indices(self) -> torch.Tensor:
+        rows = self._graph.outgoing()
+        indices = rows.indices.astype(np.int64)
+        if self._given_as_rows and rows.edge_id is not None:  # we may have sorted the rows
+            indices[rows.edge_id] = rows.indices
+        return torch.from_numpy(indices)
+
+    @functools.cached_property
+    def degree(self) -> torch.Tensor:
+        return torch.from_numpy(self._graph.outgoing().degrees())
+
+    @property
+    def node_count(self) -> int:
+        return self._graph.num_nodes
+
+    @property
+    def edge_count(self) -> int:
+        return self._graph.num_edges
+
+    def share_memory_(self) -> Self:
+        """Moves the graph to shared memory now, not when it first goes to a spawned process."""
+        sharing.move(self._graph.outgoing())
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name.startswith("_")}
+
+    def __repr__(self) -> str:
+        return f"<CSRTopo: {self.node_count:,} nodes, {self.edge_count:,} edges>"
+
+
+def _with_trailing_sinks(indptr: Array, indices: Array, num_nodes: int | None) -> Array:
+    """Adds the empty rows that are missing where rows were counted from the sources alone."""
+    nodes = int(indices.max(initial=-1)) + 1 if num_nodes is None else num_nodes
+    if num_nodes is not None and num_nodes < len(indptr) - 1:
+        raise InputError(f"num_nodes is {num_nodes:,}, but indptr has {len(indptr) - 1:,} rows.")
+    if not len(indptr) or nodes < len(indptr):
+        return indptr
+    check_fits(8 * nodes, f"A graph of {nodes:,} nodes", "indices must hold node indices.")
+    return np.pad(indptr, (0, nodes + 1 - len(indptr)), "edge")
