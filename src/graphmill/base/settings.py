@@ -10,7 +10,7 @@ import re
 import types
 import typing
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from graphmill.base.errors import InputError, option, quote
 
@@ -128,6 +128,8 @@ class Settings:
 class JobSettings(Settings):
     """What every sampler, trainer and table takes."""
 
+    _devices: ClassVar[tuple[str, ...]] = ("cpu",)
+
     seed: int = setting(0, "Seed of every random choice.", at_least=0, at_most=2**64 - 1)
     threads: int | None = setting(
         None,
@@ -136,16 +138,19 @@ class JobSettings(Settings):
         at_most=MAX_THREADS,
         stored=False,
     )
-    device: str = setting("cpu", "Where to compute. This version runs on: cpu.", stored=False)
+    device: str = setting("cpu", "Where to compute: cpu, cuda or cuda:N.", stored=False)
     group: Any = setting(None, "Processes to spread over.", stored=False, on_command_line=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))  # a torch.device is welcome
         super().__post_init__()
-        if self.device != "cpu":
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
             raise InputError(
-                f"{option('device')} is {quote(self.device)}, but this version of graphmill runs "
-                f"on the CPU alone. Use {option('device', 'cpu')}."
+                f"{option('device')} is {quote(self.device)}, but must be cpu, cuda or cuda:N."
+            )
+        if self.device.partition(":")[0] not in self._devices:
+            raise InputError(
+                f"{type(self).__name__} runs on the CPU alone. Use {option('device', 'cpu')}."
             )
         if self.group is not None:
             raise InputError("This version of graphmill runs in one process. Leave group=None.")

@@ -26,6 +26,7 @@ COMMANDS = {
     "split": "Hold out some edges, to score link prediction.",
     "export": "Write a model in another tool's format.",
     "report": "Write an HTML page about a model.",
+    "doctor": "Check this machine and installation, and name the remedy for what is missing.",
 }
 
 

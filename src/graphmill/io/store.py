@@ -144,7 +144,9 @@ def saving(folder: Folder, kind: str, parent: str | None = None) -> Iterator[Wri
                 _commit(writer, kind, parents)
             finally:
                 _remove_unlisted(path)
-    except BaseException:
+    except BaseException as error:
+        if isinstance(error, OSError) and error.errno and not error.filename:
+            error.filename = os.fspath(folder)  # a full disk does not say which
         if is_new and not is_store(path):
             _remove_if_empty(path)
         raise

@@ -1,0 +1,71 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from graphmill.base.arrays import stable_order
+from graphmill.base.errors import quote, require
+from graphmill.base.settings import JobSettings, parse_size, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example(JobSettings):
+    dim: int = setting(8, "", at_least=1, at_most=64)
+    rate: float | None = setting(None, "", above=0)
+    order: Literal[1, 2, "both"] = setting(2, "")
+    biases: bool = setting(True, "")
+
+
+def test_values_take_their_declared_types():
+    example = Example(dim=np.int64(3), rate=1, order="1", biases=np.False_, threads=3)
+    stored = example._stored()
+    assert stored == {"seed": 0, "dim": 3, "rate": 1.0, "order": 1, "biases": False}
+    assert [type(value) for value in stored.values()] == [int, int, float, int, bool]
+    assert Example._from_stored(stored | {"from_a_later_release": 1}, threads=3) == example
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "wanted"),
+    [
+        ("dim", 0, "at least 1"),
+        ("dim", 65, "at most 64"),
+        ("dim", 2.5, "a whole number"),
+        ("dim", True, "a whole number"),
+        ("dim", None, "a whole number"),
+        ("rate", 0, "above 0"),
+        ("rate", float("nan"), "a finite number"),
+        ("order", 3, "one of 1, 2, both"),
+        ("biases", "no", "True or False"),
+        ("threads", 0, "at least 1"),
+        ("seed", -1, "at least 0"),
+        ("device", "tpu", "cpu"),
+    ],
+)
+def test_a_bad_value_is_named(name, value, wanted):
+    with pytest.raises(gm.InputError, match=f"{name} is .*{wanted}"):
+        Example(**{name: value})
+
+
+def test_sizes():
+    sizes = [parse_size(size, "size") for size in (7, "7", "200M", "1.5 GiB", "2kb")]
+    assert sizes == [7, 7, 200 << 20, 3 << 29, 2048]
+    for size in (-1, "lots", None):
+        with pytest.raises(gm.InputError, match="must be a size"):
+            parse_size(size, "size")
+
+
+def test_quoted_text_cannot_steer_a_terminal():
+    assert quote("\x1b[2Jé\n") == '"\\x1b[2Jé\\n"'
+
+
+def test_a_missing_extra_names_its_install_command():
+    with pytest.raises(ImportError, match=r'pip install "\.\[eval\]"'):
+        require("no_such_module", "eval")
+
+
+@pytest.mark.parametrize("largest", [5, 2**62])
+def test_stable_order(largest):
+    keys = np.random.default_rng(0).choice([0, 1, 3, largest], 500)
+    np.testing.assert_array_equal(stable_order(keys), np.argsort(keys, kind="stable"))

@@ -1,0 +1,166 @@
+import errno
+import json
+import os
+import shutil
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays, floating_dtypes, integer_dtypes
+
+import graphmill as gm
+from graphmill.io import store
+
+
+def save(folder, value, kind="thing", parent=None):
+    with store.saving(folder, kind, parent) as writer:
+        writer.meta["value"] = value
+        writer.array("first", np.full(5, value))
+        writer.arrow("names", pa.array([str(value)]))
+        writer.array("second", np.full((3, 2), value, np.float32))
+    return writer.save_id
+
+
+def value_in(folder):
+    """The value that was saved, having checked that every piece is of the same save."""
+    stored = store.open_store(folder, verify=True)
+    value = stored.meta["value"]
+    assert (stored.array("first") == value).all() and (stored.array("second") == value).all()
+    assert stored.arrow("names").to_pylist() == [str(value)]
+    return value
+
+
+def data_files(folder):
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+@given(arrays(integer_dtypes() | floating_dtypes(), array_shapes(min_side=0)), st.integers(1, 3))
+def test_arrays_come_back_whole_from_any_number_of_parts(tmp_path_factory, array, parts):
+    folder = tmp_path_factory.mktemp("store")
+    with store.saving(folder, "thing") as writer:
+        for part in np.array_split(array[::-1], parts):
+            writer.array("array", part)
+    np.testing.assert_array_equal(store.open_store(folder, verify=True).array("array"), array[::-1])
+
+
+def test_a_new_save_replaces_our_files_alone_and_spares_open_readers(tmp_path):
+    save(tmp_path, 1)
+    opened = store.open_store(tmp_path)
+    (tmp_path / "first.npy").write_text("mine")
+    save(tmp_path, 2)
+    assert (value_in(tmp_path), len(data_files(tmp_path))) == (2, 5)
+    assert (tmp_path / "first.npy").read_text() == "mine"
+    assert opened.array("first")[0] == 1 and opened.arrow("names").to_pylist() == ["1"]
+
+
+def test_what_belongs_to_someone_else_is_never_replaced(tmp_path):
+    (tmp_path / "thesis.txt").write_text("mine")
+    save(tmp_path / "graph", 1, "graph")
+    for folder, message in [
+        (tmp_path, "holds other files"),
+        (tmp_path / "thesis.txt", "is a file"),
+        (tmp_path / "thesis.txt" / "below", "is a file"),
+        (tmp_path / "graph", "holds a saved graph"),
+    ]:
+        with pytest.raises(gm.InputError, match=message):
+            save(folder, 2)
+    assert (tmp_path / "thesis.txt").read_text() == "mine" and value_in(tmp_path / "graph") == 1
+
+
+def test_a_delta_keeps_its_parents_until_a_full_save(tmp_path):
+    first = save(tmp_path, 1)
+    save(tmp_path, 3, parent=save(tmp_path, 2, parent=first))
+    assert [each.array("first")[0] for each in store.open_store(tmp_path).parents] == [1, 2]
+    with pytest.raises(gm.InputError, match="Save in full"):
+        save(tmp_path, 4, parent=first)
+    save(tmp_path, 5)
+    assert (store.open_store(tmp_path).parents, len(data_files(tmp_path))) == ([], 4)
+
+
+@pytest.mark.parametrize("failing_sync", range(6))
+def test_a_full_disk_leaves_the_old_state_or_the_new(tmp_path, monkeypatch, failing_sync):
+    save(tmp_path / "old", 1)
+    for name in ("old", "new"):
+        syncs = iter(range(99))
+
+        def sync(descriptor, syncs=syncs):
+            if next(syncs) == failing_sync:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        monkeypatch.setattr(os, "fsync", sync)
+        with pytest.raises(OSError, match="No space") as raised:
+            save(tmp_path / name, 2)
+        assert name in raised.value.filename
+    switched = failing_sync == 5
+    assert (value_in(tmp_path / "old"), len(data_files(tmp_path / "old"))) == (1 + switched, 4)
+    assert (tmp_path / "new").exists() == switched
+
+
+def test_writers_take_turns_and_readers_see_whole_saves(tmp_path):
+    save(tmp_path, 0)
+    writers = [
+        threading.Thread(target=lambda n=n: [save(tmp_path, n) for _ in range(8)])
+        for n in (1, 2, 3)
+    ]
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers):
+        assert value_in(tmp_path) in range(4)
+    assert value_in(tmp_path) > 0 and len(data_files(tmp_path)) == 4
+
+
+def test_verify_finds_any_altered_byte(tmp_path):
+    save(tmp_path, 1)
+    for path in data_files(tmp_path):
+        whole = path.read_bytes()
+        for at, byte in enumerate(whole):
+            path.write_bytes(whole[:at] + bytes([9 if byte == 32 else byte ^ 1]) + whole[at + 1 :])
+            with pytest.raises(gm.InputError):
+                store.open_store(tmp_path, verify=True)
+        path.write_bytes(whole)
+    assert value_in(tmp_path) == 1
+
+
+def test_a_short_or_missing_file_is_named_on_opening(tmp_path):
+    save(tmp_path, 1)
+    (path,) = tmp_path.glob("second.*")
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(gm.InputError, match=f"{path.name} has 151 bytes, not 152"):
+        store.open_store(tmp_path)
+    path.unlink()
+    with pytest.raises(gm.InputError, match=f"{path.name} is missing"):
+        store.open_store(tmp_path)
+
+
+def test_a_newer_format_is_named_and_not_overwritten(tmp_path):
+    save(tmp_path, 1)
+    manifest = json.loads((tmp_path / store.MANIFEST).read_text())
+    (tmp_path / store.MANIFEST).write_text(json.dumps(manifest | {"format": 99}))
+    for attempt in (lambda: gm.load(tmp_path), lambda: save(tmp_path, 2)):
+        with pytest.raises(gm.InputError, match=r"format 99.*Upgrade"):
+            attempt()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("indices", 3, r"indices\[1\] is 3"),
+        ("indices", -1, r"indices\[1\] is -1"),
+        ("indptr", 99, "indptr falls"),
+        ("edge_type", 7, "edge type beyond"),
+    ],
+)
+def test_a_damaged_index_array_never_reaches_a_kernel(tmp_path, name, value, message):
+    gm.Graph.from_edges([0, 1], [1, 2], directed=True, edge_type=[0, 1]).save(tmp_path)
+    (path,) = tmp_path.glob(f"outgoing.{name}.*")
+    np.lib.format.open_memmap(path, "r+")[1] = value
+    with pytest.raises(gm.InputError, match=f"is damaged.*{message}"):
+        gm.load(tmp_path)
+
+
+def test_a_save_can_be_moved(tmp_path):
+    save(tmp_path / "here", 1)
+    assert value_in(shutil.move(tmp_path / "here", tmp_path / "there")) == 1
