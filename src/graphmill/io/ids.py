@@ -8,6 +8,7 @@ Lookups match by written form: 7 finds "7", but not "007".
 import bisect
 import functools
 import numbers
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +17,7 @@ import numpy as np
 from graphmill.base.arrays import Array, as_array, index_type, read_only
 from graphmill.base.errors import InputError, UnknownIdError, quote
 from graphmill.base.threads import spans
+from graphmill.io import arrow, numbering
 
 if TYPE_CHECKING:
     from graphmill.io.store import Stored, Writer
@@ -32,41 +34,62 @@ class IdMap:
     def __init__(self, values: Any, spaces: dict[str, int] | None = None) -> None:
         self._values = values
         self.spaces = dict(spaces or {})
+        self._locators: dict[tuple[int, int], numbering.Locator] = {}
 
     @classmethod
-    def of(cls, *columns: Any) -> tuple[Self, list[Array]]:
-        """The map of every id in the columns, and each column as indices."""
-        import pyarrow as pa
-        import pyarrow.compute as pc
+    def of(
+        cls, *columns: Any, threads: int | None = None, in_place: bool = False
+    ) -> tuple[Self, list[Array]]:
+        """The map of every id in the columns, and each column as indices.
 
+        With `in_place`, a column that already has the indices' type is overwritten.
+        """
         parts = [_as_ids(column) for column in columns]
         kinds = {
-            part.dtype if isinstance(part, np.ndarray) else None for part in parts if len(part)
+            part.dtype.kind if isinstance(part, np.ndarray) else "" for part in parts if len(part)
         }
-        if None not in kinds and len(kinds) <= 1:
-            kind = next(iter(kinds), np.dtype(np.int64))
-            return cls._of_integers([np.asarray(part, kind) for part in parts])
-        encoded = pc.dictionary_encode(pa.concat_arrays([_as_text(part) for part in parts]))
-        integers = _as_written_integers(encoded.dictionary)
-        distinct = encoded.dictionary if integers is None else pa.array(integers)
-        order = pc.sort_indices(distinct).to_numpy()
-        rank = np.empty(len(order), index_type(len(order)))
-        rank[order] = np.arange(len(order))
-        ends = np.cumsum([len(part) for part in parts])
-        ids = cls(distinct.take(order) if integers is None else integers[order])
-        return ids, np.split(rank[encoded.indices.to_numpy()], ends[:-1])
+        if kinds in ({"i"}, {"u"}):
+            parts = [part if len(part) else np.empty(0, np.int32) for part in parts]
+            known, indices = numbering.of_integers(parts, threads, in_place)
+        else:
+            known, indices = numbering.of_text([arrow.as_text(part) for part in parts], threads)
+        return cls(known), indices
 
     @classmethod
-    def _of_integers(cls, parts: list[Array]) -> tuple[Self, list[Array]]:
-        values, indices = np.unique(np.concatenate(parts), return_inverse=True)
-        ends = np.cumsum([len(part) for part in parts])
-        return cls(values), np.split(indices.astype(index_type(len(values))), ends[:-1])
+    def of_each(
+        cls, *columns: Any, threads: int | None = None, in_place: bool = False
+    ) -> list[tuple[Self, Array]]:
+        """A map and indices for each column, such as users and items, under one id type."""
+        found = [cls.of(column, threads=threads, in_place=in_place) for column in columns]
+        alike = cls.of_one_type([id_map for id_map, _ in found])
+        return [
+            (id_map, indices if moved is None else moved[indices])
+            for (id_map, moved), (_, (indices,)) in zip(alike, found, strict=True)
+        ]
+
+    @classmethod
+    def of_one_type(cls, maps: Sequence[Self]) -> list[tuple[Self, Array | None]]:
+        """Each map in the one type that holds all their ids, and where its indices moved, if so."""
+        kinds = {
+            "" if each.is_text else getattr(each._values, "dtype", np.dtype(int)).kind
+            for each in maps
+        }
+        if len(kinds) == 1:
+            return [(each, None) for each in maps]
+        if "" not in kinds and all(each._materialized().min(initial=0) >= 0 for each in maps):
+            return [(cls(each._materialized().astype(np.uint64)), None) for each in maps]
+        found: list[tuple[Self, Array | None]] = []
+        for each in maps:
+            if each.is_text:
+                found.append((each, None))
+            else:
+                text, moved = numbering.ranked(arrow.as_text(each._materialized()), keep_text=True)
+                found.append((cls(text), moved))
+        return found
 
     @classmethod
     def joined(cls, spaces: dict[str, "IdMap"]) -> Self:
         """Several id spaces, one after another, under one id type."""
-        import pyarrow as pa
-
         parts = [space._materialized() for space in spaces.values()]
         sizes = {name: len(space) for name, space in spaces.items()}
         if len({getattr(part, "dtype", None) for part in parts} - {None}) == 1 and all(
@@ -75,6 +98,8 @@ class IdMap:
             return cls(np.concatenate(parts), sizes)
         if not all(space.is_text for space in spaces.values()):
             raise ValueError("Id spaces must share one id type.")
+        import pyarrow as pa
+
         return cls(pa.concat_arrays(parts), sizes)
 
     def __len__(self) -> int:
@@ -97,20 +122,18 @@ class IdMap:
             return read_only(self._materialized())
         out = np.empty(len(self), np.dtypes.StringDType())
         for start, stop in spans(len(self), 1 << 16):
-            out[start:stop] = self._values[start:stop].to_numpy(zero_copy_only=False)
+            out[start:stop] = self._values[start:stop].to_pylist()
         return read_only(out)
 
     def to_arrow(self) -> Any:
-        import pyarrow as pa
-
-        return self._values if self.is_text else pa.array(self._materialized())
+        return self._values if self.is_text else arrow.from_numbers(self._materialized())
 
     def take(self, indices: Any) -> list[Any]:
         """The ids at a few indices, as Python values."""
         indices = np.asarray(indices, np.int64)
         if isinstance(self._values, int):
             return indices.tolist()
-        return self._values.take(indices).tolist()
+        return self._values.take(arrow.from_numbers(indices) if self.is_text else indices).tolist()
 
     def bounds(self, space: str | None) -> tuple[int, int]:
         """Where an id space starts and stops."""
@@ -133,9 +156,21 @@ class IdMap:
         elif isinstance(self._values, int):
             values, valid = _as_integers_of(wanted, np.dtype(np.int64))
             found = np.where(valid & (values >= 0) & (values < stop - start), values, -1)
+        elif start == stop:
+            found = np.full(len(wanted), -1)
         else:
-            found = _find_integers(self._values[start:stop], wanted)
+            values, valid = _as_integers_of(wanted, self._values.dtype)
+            found = np.where(valid, self._locate(values, start, stop), -1)
         return np.where(found < 0, -1, found + start)
+
+    def _locate(self, ids: Array, start: int, stop: int) -> Array:
+        known = self._values[start:stop]
+        if len(ids) > max(1 << 17, len(known) // 16) or (start, stop) in self._locators:
+            if (start, stop) not in self._locators:
+                self._locators[start, stop] = numbering.Locator(known)
+            return self._locators[start, stop].find(ids)
+        found = np.minimum(np.searchsorted(known, ids), len(known) - 1)
+        return np.where(known[found] == ids, found, -1)
 
     def index_of(self, ids: Any, space: str | None = None, thing: str = "id") -> Any:
         """`find` for one id or many, where an unknown one is an error."""
@@ -168,7 +203,32 @@ class IdMap:
         values = stored.arrow(name)
         if len(values) != count or str(values.type) not in ("large_string", "int64", "uint64"):
             raise stored.damaged(f"{name} is not a list of {count:,} ids")
-        return cls(values if str(values.type) == "large_string" else values.to_numpy(), spaces)
+        return cls(
+            values if str(values.type) == "large_string" else arrow.to_numbers(values), spaces
+        )
+
+
+class IdCollector:
+    """Gathers the distinct ids of batches as they pass, for a file that is too large to keep."""
+
+    def __init__(self) -> None:
+        self._integers = numbering.DistinctIntegers()
+        self._text: list[Any] = []
+
+    def add(self, column: Any) -> None:
+        """`column` is an id column of one of the reader's batches."""
+        if isinstance(column, np.ndarray):
+            self._integers.add(column)
+            return
+        import pyarrow as pa
+
+        self._text.append(column.unique())
+        if sum(map(len, self._text[1:])) > max(1 << 20, len(self._text[0])):
+            self._text = [pa.chunked_array(self._text).unique()]
+
+    def finish(self) -> IdMap:
+        """The map, with the id type decided over everything. `find` then numbers each batch."""
+        return IdMap.of(self._integers.finish(), *self._text, in_place=True)[0]
 
 
 def is_one_id(value: Any) -> bool:
@@ -176,27 +236,33 @@ def is_one_id(value: Any) -> bool:
 
 
 def _as_ids(column: Any) -> Any:
-    """Any column of ids as an int64 or uint64 array, or as Arrow text."""
-    import pyarrow as pa
+    """Any column of ids as an int32, int64 or uint64 array, or as Arrow text."""
+    if type(column).__module__.startswith("pyarrow"):
+        import pyarrow as pa
 
-    if isinstance(column, pa.Array | pa.ChunkedArray):
         if column.null_count:
             raise InputError("An id is missing. Give every row an id, or drop those rows.")
         if pa.types.is_dictionary(column.type):
             column = column.cast(column.type.value_type)
         if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-            return _as_text(column)
+            return arrow.as_text(column)
+        column = arrow.to_numbers(column)
     elif isinstance(column, Sequence | set | frozenset) and not isinstance(column, range):
         column = np.fromiter(column, object, len(column))  # else NumPy would round large integers
     array = as_array(column, "ids")
     if array.ndim != 1:
         raise InputError(f"ids has shape {array.shape}, but must have one dimension.")
     if array.dtype.kind in "iu":
+        if array.dtype == np.int32:
+            return array
         huge = array.dtype == np.uint64 and len(array) and array.max() >= 2**63
         return array.astype(np.uint64 if huge else np.int64, copy=False)
     if array.dtype.kind == "f" and np.all((array == np.rint(array)) & (np.abs(array) < 2**53)):
         return array.astype(np.int64)
-    return pa.array([_written(value) for value in array.tolist()], pa.large_string())
+    values = array.tolist()
+    if all(type(value) is int and abs(value) < 2**63 for value in values):
+        return np.array(values, np.int64)
+    return arrow.from_strings([_written(value) for value in values])
 
 
 def _written(value: Any) -> str:
@@ -208,19 +274,7 @@ def _written(value: Any) -> str:
 
 
 def _as_text(ids: Any) -> Any:
-    import pyarrow as pa
-
-    text = (pa.array(ids) if isinstance(ids, np.ndarray) else ids).cast(pa.large_string())
-    return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
-
-
-def _as_written_integers(text: Any) -> Array | None:
-    """The text as integers of one type, if every one of them reads back as written."""
-    for dtype in (np.int64, np.uint64):
-        values, valid = _as_integers_of(text, np.dtype(dtype))
-        if valid.all():
-            return values
-    return None
+    return arrow.whole(arrow.as_text(ids))
 
 
 def _as_integers_of(ids: Any, dtype: np.dtype[Any]) -> tuple[Array, Array]:
@@ -228,31 +282,31 @@ def _as_integers_of(ids: Any, dtype: np.dtype[Any]) -> tuple[Array, Array]:
     if isinstance(ids, np.ndarray):
         limits = np.iinfo(dtype)
         return ids.astype(dtype, copy=False), (ids >= limits.min) & (ids <= limits.max)
+    if len(ids) <= _FEW:  # without Arrow's functions, which are slow to import
+        limits = np.iinfo(dtype)
+        parsed = [int(text) if re.fullmatch(_INTEGER, text) else None for text in ids.to_pylist()]
+        fits = [each is not None and limits.min <= each <= limits.max for each in parsed]
+        held = [each if fit else 0 for each, fit in zip(parsed, fits, strict=True)]
+        return np.array(held, dtype), np.array(fits, bool)
     import pyarrow as pa
     import pyarrow.compute as pc
 
+    ids = arrow.whole(ids)
     valid, wide = pc.match_substring_regex(ids, _INTEGER), pa.decimal128(21, 0)
     values = pc.if_else(valid, ids, "0").cast(wide)
     for compare, limit in ((pc.less_equal, "max"), (pc.greater_equal, "min")):
         bound = pa.scalar(int(getattr(np.iinfo(dtype), limit)), wide)
         valid = pc.and_(valid, compare(values, bound))
     values = pc.if_else(valid, values, pa.scalar(0, wide)).cast(pa.from_numpy_dtype(dtype))
-    return values.to_numpy(), valid.to_numpy(zero_copy_only=False)
-
-
-def _find_integers(known: Array, ids: Any) -> Array:
-    if not len(known):
-        return np.full(len(ids), -1)
-    values, valid = _as_integers_of(ids, known.dtype)
-    found = np.minimum(np.searchsorted(known, values), len(known) - 1)
-    return np.where(valid & (known[found] == values), found, -1)
+    return arrow.to_numbers(values), arrow.to_numbers(valid)
 
 
 def _find_text(known: Any, ids: Any) -> Array:
     if len(ids) > _FEW:
         import pyarrow.compute as pc
 
-        return pc.index_in(ids, value_set=known).fill_null(-1).to_numpy().astype(np.int64)
+        places = pc.index_in(ids, value_set=known)
+        return np.where(arrow.to_numbers(places.is_valid()), arrow.to_numbers(places), np.int64(-1))
     found = np.full(len(ids), -1)
     for position, text in enumerate(ids.tolist()):
         # UTF-8's byte order is the order of code points, which is how Python compares.

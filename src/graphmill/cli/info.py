@@ -1,0 +1,52 @@
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from graphmill.base.errors import InputError, option, printable
+from graphmill.cli.command import Result
+from graphmill.cli.options import From, Given
+from graphmill.graph.graph import Graph
+from graphmill.graph.read import GraphReading, read_graph
+from graphmill.io import store
+from graphmill.loading import load
+
+
+def run(
+    path: Annotated[str, typer.Argument(help="A file, folder or pattern; - for standard input.")],
+    reading: Annotated[Given, From(GraphReading)],
+    verify: Annotated[bool, typer.Option("--verify", help="Check every saved byte.")] = False,
+    threads: Annotated[int | None, typer.Option(help="Threads to use.", show_default=False)] = None,
+) -> Result:
+    """Example: graphmill info edges.csv"""
+    if not store.is_store(path):
+        if verify:
+            raise InputError(
+                f"{printable(path)} is not a folder that graphmill saved, so it has no checksums. "
+                f"Leave out {option('verify', True)}."
+            )
+        return Result(_of_graph(read_graph(path, edge_ids=False, threads=threads, **reading)))
+    stored = store.open_store(path, verify=verify)
+    described: dict[str, Any] = {"kind": stored.kind}
+    if stored.kind == "graph":
+        described = _of_graph(read_graph(path, threads=threads, **reading))
+    elif reading:
+        raise InputError(
+            f"{printable(path)} holds a saved {printable(stored.kind)}, so "
+            f"{option(next(iter(reading)))} does not apply. Leave it out."
+        )
+    elif stored.kind != "checkpoint":
+        described |= load(path)._describe()
+    return Result(described | ({"verified": True} if verify else {}))
+
+
+def _of_graph(graph: Graph) -> dict[str, Any]:
+    degrees = graph.outgoing().degrees()
+    side, empty = ("out_degree", "sinks") if graph.directed else ("degree", "isolated")
+    return {
+        "kind": "graph",
+        **graph._describe(),
+        f"mean_{side}": float(degrees.mean()) if len(degrees) else 0.0,
+        f"max_{side}": int(degrees.max(initial=0)),
+        empty: int(np.count_nonzero(degrees == 0)),
+    }

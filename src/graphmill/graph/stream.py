@@ -1,0 +1,284 @@
+"""A graph's source as batches of edges, with what was understood: columns, direction, id spaces."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option, quote
+from graphmill.base.settings import setting
+from graphmill.io import arrow, headers, reader, roles
+from graphmill.io.reading import Batch, Field, Reading, Role, counted
+
+ROLES = (
+    Role("source", "id", "src from start head subject node1 u origin sender citing follower user"),
+    Role(
+        "target",
+        "id",
+        "dst dest destination to end tail object node2 v tgt trg receiver recipient cited "
+        "followee item",
+    ),
+    Role(
+        "weight",
+        "float32",
+        "score count strength weights edge_weight w wt value rating similarity",
+        required=False,
+    ),
+    Role(
+        "time",
+        "time",
+        "timestamp date datetime ts t unix_ts unix_time epoch created_at year",
+        required=False,
+    ),
+    Role("type", "id", "relation edge_type predicate rel relation_type etype", required=False),
+)
+_USUAL_NAMES = "edges edge edge_index edge_list relationships links network graph adj adjacency A"
+_DIRECTION = "direction"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GraphReading(Reading):
+    directed: bool | None = setting(
+        None,
+        "Whether edges have a direction; by default, only if the file says so or they have times "
+        "or types.",
+        stored=False,
+    )
+    bipartite: bool = setting(
+        False, "Keep the two columns' ids apart: user 1 is not item 1.", stored=False
+    )
+    keep_repeats: bool = setting(False, "Keep repeated pairs as separate edges.", stored=False)
+    adjacency: bool | None = setting(
+        None, "Whether each row is a node and then all its neighbours.", stored=False
+    )
+
+
+class EdgeStream:
+    """Batches have "source" and "target", and the "weight", "time" and "type" that `fields` has.
+
+    Ids are as the reader gives them. `directed` and `extra_ids` are final once all have been read.
+    """
+
+    def __init__(self, table: reader.Table, reading: GraphReading) -> None:
+        self.table, self._reading, facts = table, reading, table.facts
+        self._direction_at = _gephi_direction(table)
+        _read_neo4j(table)
+        self.fields = self._choose()
+        self.bipartite = reading.bipartite or facts.bipartite
+        # A matrix has one entry for a pair; its mirror image is no repeat.
+        self.keep_repeats = reading.keep_repeats and not facts.shape
+        # The ids of each id space, where the source declares them.
+        self.id_ranges: list[range] | None = None
+        if facts.shape:
+            sizes = facts.shape if self.bipartite else facts.shape[:1]
+            self.id_ranges = [range(facts.first_index, facts.first_index + size) for size in sizes]
+        elif isinstance(facts.nodes, int) and not self.bipartite:
+            self.id_ranges = [range(facts.nodes)]
+        self._asymmetry = 0
+
+    def _choose(self) -> dict[str, Field]:
+        table, found = self.table, {}
+        guessing = self._reading.columns is None and table.facts.format != "libSVM"
+        if guessing and not table.facts.fixed_columns:
+            _refuse_matrix_as_text(table)
+            found = {} if table.names else _triples(table)
+        fields = table.choose(ROLES, found)
+        if "type" in fields and fields["type"].position == self._direction_at:
+            del fields["type"]
+        if table.facts.shape:
+            if [fields[end].position for end in ("source", "target")] != [0, 1]:
+                raise InputError(f"{table.name} is a matrix. Leave out {option('columns')}.")
+            if table.facts.pattern:
+                fields.pop("weight", None)
+        if guessing and not table.names:
+            _refuse_more_numbers(table, fields)
+        return fields
+
+    @property
+    def directed(self) -> bool:
+        return self._direction()[0]
+
+    def _direction(self) -> tuple[bool, str]:
+        facts = self.table.facts
+        if self._reading.directed is not None:
+            return self._reading.directed, "as asked"
+        if facts.directed is not None:
+            return facts.directed, "as it says"
+        if facts.shape and not self.bipartite:
+            return (True, "not symmetric") if self._asymmetry else (False, "symmetric")
+        if "time" in self.fields or "type" in self.fields:
+            return True, f"as edges have {'types' if 'type' in self.fields else 'times'}"
+        return False, "by default"
+
+    @property
+    def extra_ids(self) -> list[Any]:
+        """Arrow text of nodes that may have no edges. In a bipartite graph, they are sources."""
+        nodes = self.table.facts.nodes
+        listed = isinstance(nodes, list) and not self.bipartite
+        return self.table.facts.lone_keys + ([arrow.from_strings(nodes)] if listed else [])
+
+    def batches(self) -> Iterator[Batch]:
+        """Can be read once, in bounded memory."""
+        facts, fields, undecided = (
+            self.table.facts,
+            dict(self.fields),
+            self._reading.directed is None,
+        )
+        if self._direction_at is not None and undecided:
+            fields[_DIRECTION] = Field(self._direction_at, "text", missing=True)
+        mirror = bool(self._reading.directed) or self.bipartite
+        for batch in self.table.batches(fields, mirror):
+            if _DIRECTION in batch:
+                self._check_direction(batch)
+            if self.id_ranges and not facts.shape:
+                self._check_declared(batch)
+            if facts.shape and undecided and facts.directed is None and not self.bipartite:
+                self._asymmetry = (self._asymmetry + _asymmetry(batch)) % 2**64
+            yield batch
+
+    def _check_direction(self, batch: Batch) -> None:
+        column = batch.pop(_DIRECTION)
+        stated = "directed" if self.table.facts.directed else "undirected"
+        for value in column.unique().to_pylist():
+            if value.lower() not in (stated, ""):
+                raise InputError(
+                    f"{batch.where(column.to_pylist().index(value))}: this edge is {quote(value)}, "
+                    f"but those before are {stated}. Pass {option('directed', True)} or "
+                    f"{option('directed', False)}."
+                )
+
+    def _check_declared(self, batch: Batch) -> None:
+        nodes = self.table.facts.nodes
+        for ids in (batch["source"], batch["target"]):
+            if not isinstance(ids, np.ndarray):
+                ids = np.array(
+                    [int(x) if re.fullmatch(r"[0-9]{1,18}", x) else -1 for x in ids.to_pylist()]
+                )
+                bad = ids < 0 if ids.min() < 0 else np.ones(len(ids), bool)
+            else:
+                bad = (ids < 0) | (ids >= nodes)
+            if bad.any():
+                raise InputError(
+                    f"{batch.where(int(bad.argmax()))}: a node is not an index from 0 to "
+                    f"{nodes - 1:,}, as the declared count needs. Fix that row, or the count."
+                )
+
+    def say(self, graph: Any) -> None:
+        """The one-line note. `graph` has `num_nodes`, `num_edges` and `node_types`."""
+        facts, (directed, why) = self.table.facts, self._direction()
+        nodes = counted(graph.num_nodes, "node")
+        if self.bipartite:
+            sizes = " and ".join(counted(len(ids), name) for name, ids in graph.node_types.items())
+            nodes += f" ({sizes})"
+        edges = counted(graph.num_edges, "directed edge" if directed else "undirected edge")
+        summary, merged = f"{nodes}, {edges} ({why})", self.table.tally.rows - graph.num_edges
+        if merged > 0 and not (facts.shape and why == "symmetric"):
+            repeats = "repeats" if directed else "repeats or reverses"
+            summary += f" from {counted(self.table.tally.rows, 'row')}; {merged:,} {repeats} merged"
+        self.table.say(summary)
+
+
+@contextlib.contextmanager
+def open_edges(
+    source: Any, reading: GraphReading, threads: int | None = None
+) -> Iterator[EdgeStream]:
+    names = _USUAL_NAMES.split()
+    with reader.open_table(
+        source, reading, ROLES, threads, reading.adjacency, lists_option="adjacency", prefer=names
+    ) as table:
+        yield EdgeStream(table, reading)
+
+
+def _gephi_direction(table: reader.Table) -> int | None:
+    """Gephi's column Type holds Directed or Undirected, not a type of edge."""
+    for at, name in enumerate(table.names or ()):
+        if headers.key(name) == "type":
+            values = [row[at].lower() for row in table.sample if row[at]]
+            if values and {*values} <= {"directed", "undirected", "mutual", "mixed"}:
+                table.facts.directed = values[0] == "directed"
+                return at
+    return None
+
+
+def _read_neo4j(table: reader.Table) -> None:
+    """Relationships have a direction, and ends in two id groups have two id spaces."""
+    found = (
+        re.search(r"(?i):(?:START|END)_ID(?:\((.*)\))?$|^_(start|end)$", name)
+        for name in table.names or ()
+    )
+    if len(groups := [match[1] for match in found if match]) == 2:
+        table.facts.directed, table.facts.bipartite = True, groups[0] != groups[1]
+
+
+def _refuse_matrix_as_text(table: reader.Table) -> None:
+    keys = [row[0] for row in table.sample]
+    if table.names and table.width > 3 and len(keys) > 1 and table.names[1 : len(keys) + 1] == keys:
+        raise InputError(
+            f"{table.name} looks like an adjacency matrix with named rows and columns. "
+            "Save it as one edge to a row, or as .npy, .npz or Matrix Market."
+        )
+
+
+def _unclear(table: reader.Table, question: str, example: str, other: str = "") -> InputError:
+    return InputError(
+        f"{table.name} has no header and {roles.shown(table)}, so it is not clear {question}. "
+        f"Say which column is which, as in {option('columns', example)}{other}."
+    )
+
+
+def _refuse_more_numbers(table: reader.Table, fields: dict[str, Field]) -> None:
+    used = {field.position for field in fields.values()}
+    spare = [kind for at, kind in enumerate(table.kinds) if at not in used and at > min(used)]
+    if {"integer", "number"} & set(spare):
+        lists = f"; or, if each row lists a node's neighbours, pass {option('adjacency', True)}"
+        raise _unclear(table, "what the numbers mean", "source,target,weight,time", lists)
+
+
+def _triples(table: reader.Table) -> dict[str, int]:
+    """Finds the relation among three unnamed columns. It repeats, and is never a node."""
+    if table.width < 3 or not table.sample:
+        return {}
+    kinds, rows = table.kinds, len(table.sample)
+    first, second, third = ({row[at] for row in table.sample} for at in range(3))
+    middle, last = {"source": 0, "type": 1, "target": 2}, {"source": 0, "target": 1, "type": 2}
+    question = "whether the second or the third is the target", "source,type,target"
+    if kinds[2] == "text":
+        if kinds[0] != "text" and kinds[1] == "text" and second & third:
+            return {}  # pairs of names, after a row number
+        if kinds[1] != "text":
+            return last if 2 * len(third) <= max(rows, 8) else {}
+        ranks = [(len(first & each), len(each)) for each in (second, third)]
+        if ranks[0] == ranks[1]:
+            raise _unclear(table, *question)
+        return middle if ranks[1] > ranks[0] else last if 2 * len(third) <= max(rows, 8) else {}
+    if kinds[0] != kinds[2] or kinds[2] != "integer":
+        return {}
+    if kinds[1] == "text":
+        return middle if len(second) <= len(third) and (first & third or rows < 50) else {}
+    if kinds[1] == "integer" and rows >= 50 and 5 * len(second) <= min(len(first), len(third)):
+        digits = [max(map(len, each)) for each in (first, second, third)]
+        if digits[0] == digits[2] > digits[1]:
+            raise _unclear(table, *question)
+    return {}
+
+
+def _asymmetry(batch: Batch) -> int:
+    """A hash of the entries less that of their mirror images: over a symmetric matrix, zero."""
+    ends = [batch[end].astype(np.uint64) for end in ("source", "target")]
+    values = (
+        (batch["weight"] + np.float32(0)).view(np.uint32) if "weight" in batch else np.uint32(0)
+    )
+
+    def mixed(bits: Array) -> Array:
+        bits *= np.uint64(0x9E3779B97F4A7C15)
+        bits ^= bits >> np.uint64(29)
+        return bits
+
+    def hashed(row: Array, column: Array) -> int:
+        return int(mixed(mixed(mixed(row + np.uint64(1)) + column) + values).sum())
+
+    return hashed(*ends) - hashed(*ends[::-1])

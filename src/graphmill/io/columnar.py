@@ -1,0 +1,287 @@
+"""Reads typed columns: Parquet, Arrow, DataFrames and arrays. Text in them follows text's rules."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array
+from graphmill.base.errors import InputError, printable, quote
+from graphmill.base.threads import spans
+from graphmill.io import arrow, cells
+from graphmill.io.cells import Cells, Fault
+from graphmill.io.layout import SAMPLE_ROWS
+from graphmill.io.parts import Opened
+from graphmill.io.reading import Batch, Facts, Tally
+from graphmill.io.sheet import Task, Wanted, without_faults
+
+_CELLS_PER_BATCH = 1 << 19
+_SAMPLE_CELLS = 1 << 16
+
+# (positions, rows) to batches of at most that many rows, as Arrow arrays by position.
+Slices = Callable[[list[int], int], Iterator[dict[int, Any]]]
+
+
+class ColumnSheet:
+    def __init__(
+        self, name: str, names: list[str] | None, width: int, slices: Slices, facts: Facts
+    ) -> None:
+        self.name, self.names, self.width, self.facts = name, names, width, facts
+        self._slices = slices
+        rows = min(SAMPLE_ROWS, max(8, _SAMPLE_CELLS // max(1, width)))
+        with library_faults(name, facts.format):
+            first = next(slices(list(range(width)), rows), {}) if width else {}
+            columns = [_shown(column) for column in first.values()]
+        self.sample = [list(row) for row in zip(*columns, strict=True)]
+
+    def tasks(self, wanted: dict[str, Wanted]) -> Iterator[Task]:
+        positions, start = sorted({each.field.position for each in wanted.values()}), 0
+        with library_faults(self.name, self.facts.format):
+            for columns in self._slices(positions, max(64, _CELLS_PER_BATCH // len(positions))):
+                yield functools.partial(self._task, columns, start, wanted)
+                start += len(columns[positions[0]])
+
+    def _task(
+        self, given: dict[int, Any], start: int, wanted: dict[str, Wanted]
+    ) -> Callable[[Tally], Batch]:
+        columns, faults, rows = {}, [], len(next(iter(given.values())))
+        with library_faults(self.name, self.facts.format):
+            for name, each in wanted.items():
+                columns[name], fault = _converted(self.name, given[each.field.position], each)
+                faults += [fault] if fault else []
+        columns, kept, first = without_faults(columns, faults, rows)
+        left = rows if kept is None else len(kept)
+
+        def where(row: int) -> str:
+            return f"{self.name}, row {1 + start + int(row if kept is None else kept[row])}"
+
+        def finish(tally: Tally) -> Batch:
+            if first:
+                place = f"{self.name}, row {1 + start + first[0]}"
+                tally.bad_rows(rows - left, place, first[1].text, first[1].remedy)
+            return Batch(columns, left, where)
+
+        return finish
+
+
+@contextlib.contextmanager
+def library_faults(name: str, format: str) -> Iterator[None]:
+    """Another library's parser may fail on a damaged file in any way."""
+    try:
+        yield
+    except (InputError, ImportError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} cannot be read as {format}: {printable(error)[:200] or type(error).__name__}. "
+            "If it is cut short or damaged, fetch or make it again."
+        ) from None
+
+
+def _plain(column: Any) -> Any:
+    import pyarrow as pa
+
+    column = arrow.whole(column)
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _shown(column: Any) -> list[str]:
+    import pyarrow as pa
+
+    column = _plain(column)
+    if pa.types.is_timestamp(column.type):  # without its zone, which would need a database
+        column = column.cast(pa.timestamp(column.type.unit)).cast(pa.string())
+    elif pa.types.is_temporal(column.type) or pa.types.is_nested(column.type):
+        column = column if pa.types.is_date(column.type) else pa.nulls(len(column))
+    return [written(value) for value in column.to_pylist()]
+
+
+def written(value: Any) -> str:
+    """A Python value as a text file would hold it."""
+    if isinstance(value, float | np.floating):
+        return "" if math.isnan(value) else str(int(value)) if value.is_integer() else str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return "" if value is None else str(value)
+
+
+def _converted(name: str, column: Any, wanted: Wanted) -> tuple[Any, Fault | None]:
+    import pyarrow as pa
+
+    column, field, label = _plain(column), wanted.field, wanted.label
+    kind, labels = column.type, wanted.field.kind in ("id", "text")
+    if pa.types.is_nested(kind):
+        raise InputError(f"{name}: the {label} holds {kind}, not single values. Explode it first.")
+    moment = pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+    plain = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+    if moment and field.kind == "time":
+        zone = getattr(kind, "tz", None)
+        column = column.cast(pa.timestamp("ns", zone)).cast(pa.int64())
+    elif not plain or (
+        labels and (pa.types.is_boolean(kind) or field.missing or field.kind == "text")
+    ):
+        return _from_text(column, wanted)
+    values = arrow.to_numbers(column)
+    absent = (
+        arrow.to_numbers(column.is_null()) if column.null_count else np.zeros(len(values), bool)
+    )
+    odd = np.zeros(len(values), bool)
+    if values.dtype.kind == "f":
+        absent, odd = absent | np.isnan(values), np.isinf(values) & ~absent
+        if labels:  # pandas makes floats of a column with a gap
+            exact = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+            odd = ((values != np.rint(values)) | (np.abs(values) >= exact)) & ~absent
+    bad, fault = odd if field.missing else odd | absent, None
+    if bad.any():
+        row = int(bad.argmax())
+        cause = "is a float that may have been rounded" if labels else "is not finite"
+        text = (
+            f"the {label} {quote(values[row])} {cause}" if odd[row] else f"the {label} is missing"
+        )
+        fault = Fault(bad, text, "Keep ids as integers or text" if labels and odd[row] else "")
+    if labels or (field.kind == "time" and values.dtype.kind != "f"):
+        return _integers(np.where(bad, 0, values) if fault else values, labels), fault
+    numbers = values.astype(np.float64)
+    numbers[absent] = np.nan
+    return cells.narrowed(numbers, field, label, fault, values.__getitem__)
+
+
+def _integers(values: Array, ids: bool) -> Any:
+    low, high = int(values.min(initial=0)), int(values.max(initial=0))
+    if high >= 2**63:
+        return arrow.as_text(values) if ids else values.astype(np.float64)
+    return values.astype(np.int32 if ids and max(-low, high) < 2**31 else np.int64)
+
+
+def _from_text(column: Any, wanted: Wanted) -> tuple[Any, Fault | None]:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_fixed_size_binary(column.type):
+        column = arrow.from_strings([value.hex() if value else "" for value in column.to_pylist()])
+    elif pa.types.is_floating(column.type):
+        column = arrow.from_strings([written(value) for value in column.to_pylist()])
+    text = arrow.as_text(column)
+    text.validate(full=True)  # a kernel is about to trust its offsets
+    if text.null_count:
+        text = pc.coalesce(text, arrow.from_strings([""])[0])
+    offsets, _ = arrow.to_packed(text)
+    if offsets[-1] - offsets[0] >= 2**31:
+        raise ValueError(f"the {wanted.label} holds over 2 GB in {len(text):,} rows")
+    return cells.convert(Cells.of_text(text), wanted.field, wanted.label, wanted.style)
+
+
+def of_parquet(opened: Opened) -> ColumnSheet:
+    import pyarrow.parquet as pq
+
+    with library_faults(opened.name, "Parquet"):
+        file = pq.ParquetFile(opened.seekable(), buffer_size=1 << 20, pre_buffer=False)
+        names = file.schema_arrow.names
+
+    def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
+        for batch in file.iter_batches(rows, columns=[names[at] for at in positions]):
+            yield {at: batch.column(names[at]) for at in positions}
+
+    return ColumnSheet(opened.name, _named(names), len(names), slices, Facts("Parquet"))
+
+
+def of_arrow_file(opened: Opened) -> ColumnSheet:
+    import pyarrow as pa
+
+    source = opened.seekable()
+
+    def batches() -> Iterator[Any]:
+        source.seek(0)
+        if opened.kind == "arrow stream":
+            yield from pa.ipc.open_stream(source)
+        else:
+            file = pa.ipc.open_file(source)
+            yield from map(file.get_batch, range(file.num_record_batches))
+
+    def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
+        for batch in batches():
+            batch.validate(full=True)
+            for start, stop in spans(batch.num_rows, rows):
+                yield {at: batch.column(at)[start:stop] for at in positions}
+
+    with library_faults(opened.name, "Arrow"):
+        names = next((batch.schema.names for batch in batches()), [])
+    return ColumnSheet(opened.name, _named(names), len(names), slices, Facts("Arrow"))
+
+
+def of_columns(
+    name: str, names: Sequence[Any] | None, columns: Sequence[Any], facts: Facts
+) -> ColumnSheet:
+    """Columns in memory: arrays, lists, Series or Arrow arrays."""
+    import pyarrow as pa
+
+    def sliceable(column: Any) -> Any:
+        if isinstance(column, pa.Array | pa.ChunkedArray | list | tuple):
+            return column
+        if hasattr(column, "iloc"):
+            return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
+        if (array := as_array(column, name)).ndim != 1:
+            raise InputError(
+                f"{name} has a column of shape {array.shape}. Give each one dimension."
+            )
+        return array
+
+    columns = [sliceable(column) for column in columns]
+    if len(lengths := sorted({len(column) for column in columns})) > 1:
+        raise InputError(
+            f"{name} has columns of {lengths[0]:,} and of {lengths[-1]:,} rows. Give them one length."
+        )
+
+    def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
+        for start, stop in spans(lengths[0], rows):
+            yield {at: _as_arrow(columns[at][start:stop]) for at in positions}
+
+    return ColumnSheet(name, names and _named(names), len(columns), slices, facts)  # type: ignore[arg-type]
+
+
+def _as_arrow(column: Any) -> Any:
+    import pyarrow as pa
+
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+        return arrow.from_numbers(column if column.itemsize <= 8 else column.astype(np.float64))
+    if isinstance(column, np.ndarray) and column.dtype.kind in "UST":
+        return arrow.from_strings([written(value) for value in column.tolist()])
+    try:
+        values = pa.array(column, from_pandas=True)
+        if not pa.types.is_nested(values.type):
+            return values
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        pass
+    # Mixed types, integers beyond 64 bits, or tuples.
+    absent = ("NAType", "NaTType")
+    return arrow.from_strings([written(None if type(x).__name__ in absent else x) for x in column])
+
+
+def _named(names: Sequence[Any]) -> list[str] | None:
+    """pandas numbers the columns that have no names."""
+    text = [str(name) for name in names]
+    return None if text == [str(at) for at in range(len(text))] else text
+
+
+def of_object(source: Any) -> ColumnSheet | None:
+    """A DataFrame, an Arrow table or anything that gives one, or a mapping of columns."""
+    import pyarrow as pa
+
+    if hasattr(source, "iloc") and hasattr(source, "columns"):
+        if any(name is not None and name not in source.columns for name in source.index.names):
+            source = source.reset_index(allow_duplicates=True)
+        columns = [source.iloc[:, at] for at in range(source.shape[1])]
+        return of_columns("the DataFrame", list(source.columns), columns, Facts("columns"))
+    if isinstance(source, Mapping):
+        return of_columns("the mapping", list(source), list(source.values()), Facts("columns"))
+    if isinstance(source, pa.RecordBatch) or hasattr(source, "__arrow_c_stream__"):
+        with library_faults("the table", "columns"):
+            table = source if isinstance(source, pa.Table | pa.RecordBatch) else pa.table(source)
+        return of_columns("the table", table.schema.names, table.columns, Facts("columns"))
+    return None

@@ -1,0 +1,247 @@
+"""Reads a text file's rows, a block to a task.
+
+Blocks are cut at line ends and parsed side by side, on the guess that no cut falls within quotes.
+Where one does, the block before reports its unfinished row, and the next is parsed again with it.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option, quote
+from graphmill.base.threads import ScratchPool
+from graphmill.io import layout, sources
+from graphmill.io.cells import Cells, Fault, convert
+from graphmill.io.headers import is_integer
+from graphmill.io.reading import MAX_LINE_BYTES, Batch, Tally, counted
+from graphmill.io.rows import Rows, Scratch, cell_numbers
+from graphmill.io.sheet import Task, Wanted, without_faults
+
+
+@dataclass
+class _Piece:
+    """One block's rows. Lines count from the block's start."""
+
+    columns: dict[str, Any]
+    line_of_row: Array
+    lines: int
+    comments: int
+    unfinished: bytes
+    bad_rows: int
+    # The first bad row's line, fault and remedy.
+    fault: tuple[int, str, str] | None
+
+
+class TextSheet:
+    def __init__(
+        self,
+        name: str,
+        blocks: Iterator[bytes],
+        hints: layout.Hints,
+        scratch: ScratchPool[Scratch],
+        unit: str = "line",
+    ) -> None:
+        self.name, self._blocks, self._scratch, self._unit = name, blocks, scratch, unit
+        self._hints = hints
+        head, self._western = self._head()
+        self.layout = found = layout.detect(name, head, hints)
+        self.names, self.width = found.names, found.width
+        self.sample, self.facts = found.sample, found.facts
+        self._first, self._line = head[found.start :], 1 + head.count(b"\n", 0, found.start)
+        self._unfinished, self._rows_met = b"", 0
+        self.has_rows = found.declared_rows is not None or (
+            found.width > 0 and layout.PREAMBLE.match(self._first).end() < len(self._first)  # type: ignore[union-attr]
+        )
+
+    def _head(self) -> tuple[bytes, bool]:
+        """Enough of the file to reach past its comments and show some rows."""
+        head, western = b"", False
+        for raw in self._blocks:
+            data, odd = sources.cleaned(raw)
+            head, western = head + data, western or odd
+            start = layout.PREAMBLE.match(head).end()  # type: ignore[union-attr]
+            if head.count(b"\n", start, start + (1 << 20)) >= layout.SAMPLE_ROWS:
+                break
+            if len(head) - start >= 1 << 20:
+                break
+            if start > MAX_LINE_BYTES:
+                raise layout.no_rows(f"The start of {self.name}", header=False)
+        return head or b"\n", western
+
+    def line_blocks(self) -> Iterator[sources.Block]:
+        blocks = itertools.chain([self._first] if self._first else [], self._blocks)
+        return sources.numbered(self.name, blocks, self._line)
+
+    def tasks(self, wanted: dict[str, Wanted]) -> Iterator[Task]:
+        blocks = itertools.chain([self._first] if self._first else [], self._blocks)
+        group = b""
+        for raw in blocks:
+            if self.layout.arrangement == "groups":  # a block needs the last `item:` line before it
+                raw = (group or b"\n") + sources.cleaned(raw)[0]
+                if (end := raw.rfind(b":\n")) >= 0:
+                    group = raw[raw.rfind(b"\n", 0, end) + 1 : end + 2]
+            yield functools.partial(self._task, raw, wanted)
+        yield lambda: functools.partial(self._end, wanted)
+
+    def _task(self, raw: bytes, wanted: dict[str, Wanted]) -> Callable[[Tally], Batch | None]:
+        data, western = sources.cleaned(raw)
+        self._western |= western
+        if self.layout.rewrite:
+            data = self.layout.rewrite(data)
+        piece = self._parse(data, wanted, final=self.layout.arrangement == "groups")
+
+        def finish(tally: Tally) -> Batch | None:
+            if not self._unfinished:
+                return self._accept(piece, tally)
+            joined = self._unfinished + data
+            return self._accept(self._parse(joined, wanted, len(joined) > MAX_LINE_BYTES), tally)
+
+        return finish
+
+    def _end(self, wanted: dict[str, Wanted], tally: Tally) -> Batch | None:
+        batch = None
+        if self._unfinished:
+            batch = self._accept(self._parse(self._unfinished, wanted, final=True), tally)
+        declared = self.layout.declared_rows
+        if declared is not None and declared != self._rows_met:
+            cause = "is cut short" if self._rows_met < declared else "has a wrong size line"
+            raise InputError(
+                f"{self.name} {cause}: it declares {declared:,} entries, but holds "
+                f"{self._rows_met:,}. Fetch it again, or fix its size line."
+            )
+        if self._western:
+            tally.remarks.append(sources.western_remark())
+        return batch
+
+    def _accept(self, piece: _Piece, tally: Tally) -> Batch:
+        start = self._line - (self.layout.arrangement == "groups")
+        self._line, self._unfinished = start + piece.lines, piece.unfinished
+        self._rows_met += len(piece.line_of_row) + piece.bad_rows
+        tally.comments += piece.comments
+        prefix, lines = f"{self.name}, {self._unit}", piece.line_of_row
+        if piece.fault:
+            line, fault, remedy = piece.fault
+            tally.bad_rows(piece.bad_rows, f"{prefix} {start + line}", fault, remedy)
+        return Batch(piece.columns, len(lines), lambda row: f"{prefix} {start + int(lines[row])}")
+
+    def _parse(self, data: bytes, wanted: dict[str, Wanted], final: bool) -> _Piece:
+        with self._scratch.borrow() as scratch:
+            rows = Rows(data, self.layout.dialect, final, scratch)
+            misshapen, lines, cells_at = getattr(self, f"_{self.layout.arrangement}")(rows)
+            columns, faults = {}, []
+            for name, each in wanted.items():
+                cells = cells_at(each.field.position)
+                columns[name], fault = convert(cells, each.field, each.label, each.style)
+                if self.facts.shape and each.field.position < 2 and each.field.kind == "id":
+                    columns[name], fault = self._indices(cells, columns[name], each.field.position)
+                faults += [fault] if fault else []
+            if b"\0" in data and (zeros := _lines_with_zeros(rows, lines)).any():
+                faults.insert(0, Fault(zeros, "it holds zero bytes, so the file may be damaged"))
+            columns, kept, first = without_faults(columns, faults, len(lines))
+            found = (
+                [] if first is None else [(int(lines[first[0]]), first[1].text, first[1].remedy)]
+            )
+            if len(misshapen):
+                found.append(self._shape_fault(rows, int(misshapen[0])))
+            left = lines.copy() if kept is None else lines[kept]
+            bad_rows = len(misshapen) + len(lines) - len(left)
+            unfinished = data[rows.done :]
+            return _Piece(
+                columns,
+                left,
+                rows.lines,
+                rows.comments,
+                unfinished,
+                bad_rows,
+                min(found, default=None),
+            )
+
+    # Each arrangement gives the rows of a wrong shape, the others' lines, and a column's cells.
+
+    def _table(self, rows: Rows) -> tuple[Array, Array, Callable[[int], Cells]]:
+        good = rows.count == self.layout.dialect.width
+        whole = slice(None) if good.all() else good
+        cells = rows.cells(rows.first[whole])
+        return np.flatnonzero(~good), rows.line[whole], lambda at: replace(cells, column=at)
+
+    def _lists(self, rows: Rows) -> tuple[Array, Array, Callable[[int], Cells]]:
+        good = rows.count > 0
+        first, count = rows.first[good], rows.count[good]
+        _drop_colons(rows, first)
+        values = cell_numbers(first + 1, count - 1)
+        filled = rows.spans[values, 1] > rows.spans[values, 0]
+        owner = np.repeat(np.arange(len(first)), count - 1)[filled]
+        alone = np.bincount(owner, minlength=len(first)) == 0
+        if alone.any():  # nodes without edges; the order in which tasks add them does not matter
+            keys = rows.cells(first[alone])
+            self.facts.lone_keys.append(keys.take(keys.lengths() > 0).text())
+        pair = rows.cells(first[owner]), rows.cells(values[filled])
+        return np.flatnonzero(~good), rows.line[good][owner], pair.__getitem__
+
+    def _groups(self, rows: Rows) -> tuple[Array, Array, Callable[[int], Cells]]:
+        heads = np.zeros(len(rows.count), bool)
+        heads[rows.count == 1] = _drop_colons(rows, rows.first[rows.count == 1])
+        head = np.maximum.accumulate(np.where(heads, np.arange(len(heads)), -1))
+        good = ~heads & (head >= 0) & (rows.count == self.layout.dialect.width)
+        items, rest = rows.cells(rows.first[head[good]]), rows.cells(rows.first[good])
+
+        def cells_at(at: int) -> Cells:
+            return items if at == 1 else replace(rest, column=max(0, at - 1))
+
+        return np.flatnonzero(~good & ~heads), rows.line[good], cells_at
+
+    def _shape_fault(self, rows: Rows, row: int) -> tuple[int, str, str]:
+        line, count = int(rows.line[row]), int(rows.count[row])
+        if not count:
+            return line, "a quote opens here and never closes", ""
+        shown = rows.cells(rows.first[row] + np.arange(min(count, 20)))
+        text = self.layout.dialect.separator.replace("\t", " ").join(
+            shown.string(at) for at in range(len(shown.first))
+        )
+        width, remedy = self.layout.dialect.width, ""
+        if count > width and self.layout.dialect.separator != "\t":
+            remedy = "Put quotes around a value that holds the separator"
+        if self._hints.lists_option and not self.names and count > width:
+            remedy = (
+                f"Fix that row, pass {option(self._hints.lists_option, True)} if rows are lists"
+            )
+        return (
+            line,
+            f"{quote(text)} has {counted(count, 'column')}, but the others have {width}",
+            remedy,
+        )
+
+    def _indices(self, cells: Cells, column: Any, axis: int) -> tuple[Array, Fault | None]:
+        """A matrix's row or column numbers, which must lie within its declared shape."""
+        assert self.facts.shape
+        size = self.facts.shape[axis]
+        if not isinstance(column, np.ndarray):
+            written = column.to_pylist()
+            column = np.array(
+                [int(x) if is_integer(x) and len(x) < 19 else 0 for x in written], np.int64
+            )
+        if not len(column) or (column.min() >= 1 and column.max() <= size):
+            return column, None
+        bad = (column < 1) | (column > size)
+        index = quote(cells.string(int(bad.argmax())))
+        return column, Fault(
+            bad, f"the {('row', 'column')[axis]} {index} is not from 1 to {size:,}"
+        )
+
+
+def _drop_colons(rows: Rows, cells: Array) -> Array:
+    """Shortens those of the cells that end in a colon, and says which they were."""
+    start, stop = rows.spans[cells].T
+    marked = (stop - start > 1) & (rows.data[stop - 1] == ord(":"))
+    rows.spans[cells[marked], 1] -= 1
+    return marked
+
+
+def _lines_with_zeros(rows: Rows, lines: Array) -> Array:
+    ends = np.flatnonzero(rows.data == ord("\n"))
+    return np.isin(lines, np.searchsorted(ends, np.flatnonzero(rows.data == 0)))

@@ -1,0 +1,52 @@
+"""What every format offers the reader: a look at its first rows, then tasks that convert the rest."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from graphmill.io import arrow
+from graphmill.io.cells import Fault, Style
+from graphmill.io.reading import Batch, Facts, Field, Tally
+
+
+@dataclass(frozen=True)
+class Wanted:
+    field: Field
+    # What messages call it.
+    label: str
+    style: Style
+
+
+# A task runs on any thread. What it returns then runs on the reader's, in the order of the rows.
+Task = Callable[[], Callable[[Tally], Batch | None]]
+
+
+class Sheet(Protocol):
+    name: str
+    names: list[str] | None
+    width: int
+    sample: list[list[str]]
+    facts: Facts
+
+    def tasks(self, wanted: dict[str, Wanted]) -> Iterator[Task]: ...
+
+
+def without_faults(
+    columns: dict[str, Any], faults: list[Fault], rows: int
+) -> tuple[dict[str, Any], Any, tuple[int, Fault] | None]:
+    """The columns less their bad rows; which rows are left (None for all); and the first fault."""
+    if not faults:
+        return columns, None, None
+    good = np.ones(rows, bool)
+    for fault in faults:
+        good &= ~fault.rows
+    first = min(faults, key=lambda fault: int(fault.rows.argmax()))
+    kept = {
+        name: column[good]
+        if isinstance(column, np.ndarray)
+        else column.filter(arrow.from_numbers(good))
+        for name, column in columns.items()
+    }
+    return kept, np.flatnonzero(good), (int(first.rows.argmax()), first)
