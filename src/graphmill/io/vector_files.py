@@ -13,7 +13,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.settings import MAX_THREADS, Settings, setting
 from graphmill.base.threads import spans
-from graphmill.io import output
+from graphmill.io import arrow, output
 from graphmill.io.vector_lines import as_text, refuse_ids, row_blocks, write_vector_lines
 
 _FORMAT_OF_ENDING = {
@@ -153,10 +153,9 @@ def _joined(*parts: Any) -> Any:
 
 
 def _write_values(file: Any, values: Any) -> None:
-    """Writes the bytes of a new Arrow array of large strings or binaries, end to end."""
-    if len(values):
-        _, offsets, data = values.buffers()
-        file.write(memoryview(data)[: np.frombuffer(offsets, np.int64)[len(values)]])
+    """Writes the bytes of an Arrow array of large strings or binaries, end to end."""
+    offsets, data = arrow.to_packed(values)
+    file.write(data[offsets[0] : offsets[-1]].data)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import numpy as np
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, quote
 from graphmill.base.threads import ordered_map, spans
+from graphmill.io import arrow
 from graphmill.kernels import cpu
 
 _BLOCK_VALUES = 1 << 18
@@ -14,10 +15,8 @@ _BLOCK_VALUES = 1 << 18
 
 def as_text(ids: Any) -> Any:
     """An Arrow or NumPy column of ids as Arrow text, in one piece."""
-    import pyarrow as pa
-
-    text = (pa.array(ids) if isinstance(ids, np.ndarray) else ids).cast(pa.large_string())
-    return text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
+    is_strings = isinstance(ids, np.ndarray) and ids.dtype.kind not in "iu"
+    return arrow.from_strings(ids.tolist()) if is_strings else arrow.whole(arrow.as_text(ids))
 
 
 def refuse_ids(ids: Any, pattern: str, fault: str) -> None:
@@ -64,8 +63,7 @@ def write_vector_lines(
         if ids is not None:
             ends = pa.scalar("", text), pa.scalar(separator, text)
             joined = pc.binary_join_element_wise(as_text(ids.take(chosen)), *ends)
-            offsets = np.frombuffer(joined.buffers()[1], np.int64, len(block) + 1)
-            heads = np.frombuffer(joined.buffers()[2], np.uint8)
+            offsets, heads = arrow.to_packed(joined)
         out = np.empty(offsets[-1] + block.size * kernels.MOST_BYTES, np.uint8)
         arguments = read_only(heads), read_only(offsets), block, ord(delimiter), out
         return out[: kernels.write_lines(*arguments)]

@@ -1,0 +1,186 @@
+"""Scores vectors on labels, on held-out edges, and on word pairs that people have rated."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option
+from graphmill.base.messages import log, warn
+from graphmill.base.settings import MAX_THREADS, setting, settings_of
+from graphmill.evaluation import links, metrics
+from graphmill.evaluation.classification import classify_nodes
+from graphmill.evaluation.labels import LabelReading, read_labels
+from graphmill.evaluation.matching import check_matched, rows_of
+from graphmill.evaluation.nearest import checked_count
+from graphmill.graph.graph import Graph
+from graphmill.graph.read import read_graph
+from graphmill.io import parts, reader, store
+from graphmill.io.ids import IdMap
+from graphmill.io.reading import Reading, Role, counted
+from graphmill.io.vector_lines import as_text
+
+_WORD_PAIR = (
+    Role("word1", "text", "word_1 first"),
+    Role("word2", "text", "word_2 second"),
+    Role("similarity", "float64", "simlex999 score sim human human_mean rating mean"),
+)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Evaluating(LabelReading):
+    train_share: float = setting(0.5, "Share of labelled nodes to train on.", above=0, at_most=1)
+    splits: int = setting(3, "Random splits of the labelled nodes to average over.", at_least=1)
+    similarity: Literal["cosine", "dot"] = setting("cosine", "How to score a pair of vectors.")
+    hits: tuple[int, ...] = setting((10, 50, 100), "The values of k for hits at k.")
+    seed: int = setting(0, "Seed of the splits and the negatives.", at_least=0, at_most=2**64 - 1)
+    threads: int | None = setting(
+        None,
+        "Threads to use; by default, the cores this process may use.",
+        at_least=1,
+        at_most=MAX_THREADS,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        ks = self.hits if isinstance(self.hits, list | tuple) else [self.hits]
+        object.__setattr__(self, "hits", tuple(checked_count(k, "hits") for k in ks))
+
+
+def evaluate(
+    model: Any,
+    *,
+    labels: Any = None,
+    edges: Any = None,
+    graph: Any = None,
+    negatives: Any = None,
+    word_pairs: Any = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Scores an embedding on whichever of these are given, each a file or a table.
+
+    `labels` give `micro_f1` and `macro_f1`. Held-out `edges` give `auc` and `hits_at_K`, against
+    `negatives` or else as many random pairs that neither they nor the training `graph` link.
+    `word_pairs` give `spearman`. `options` are `train_share`, `splits`, `node_type`, `similarity`,
+    `hits`, `seed`, `threads`, and the reader's.
+    """
+    settings = Evaluating(**options)
+    if not hasattr(model, "_map_points"):
+        raise InputError(f"A {type(model).__name__} has no vectors to score. Pass an Embedding.")
+    if edges is None and (graph is not None or negatives is not None):
+        given = option("graph" if negatives is None else "negatives")
+        raise InputError(f"{given} goes with held-out edges. Pass {option('edges')} too.")
+    if labels is None and edges is None and word_pairs is None:
+        raise InputError(
+            f"There is nothing to score against. Pass {option('labels')}, {option('edges')} or "
+            f"{option('word_pairs')}."
+        )
+    id_map, vectors = model._map_points()
+    scores: dict[str, Any] = {}
+    if labels is not None:
+        scores |= _on_labels(id_map, vectors, labels, settings)
+    if edges is not None:
+        scores |= _on_edges(id_map, vectors, (edges, graph, negatives), settings)
+    if word_pairs is not None:
+        scores |= _on_word_pairs(id_map, vectors, word_pairs, settings)
+    return scores
+
+
+def _on_labels(id_map: IdMap, vectors: Array, source: Any, settings: Evaluating) -> dict[str, Any]:
+    labels = read_labels(source, id_map, settings)
+    scores = classify_nodes(
+        vectors if len(labels.rows) == len(vectors) else vectors[labels.rows],
+        labels.membership,
+        train_share=settings.train_share,
+        splits=settings.splits,
+        seed=settings.seed,
+    )
+    return scores | {"labelled_nodes": len(labels.rows), "classes": len(labels.names)}
+
+
+def _on_edges(
+    id_map: IdMap, vectors: Array, sources: tuple[Any, Any, Any], settings: Evaluating
+) -> dict[str, Any]:
+    edges, graph, negatives = sources
+    positive, count = _pairs(edges, id_map, settings, "held-out edges"), len(vectors)
+    linked = links.pair_keys(positive[0], positive[1], count)
+    if graph is not None:
+        trained_on = links.pair_keys(*_pairs(graph, id_map, settings, "training edges"), count)
+        if seen := int(links.is_among(linked, trained_on).sum()):
+            warn(
+                f"{seen:,} of the {len(linked):,} held-out edges are in {option('graph')} too. "
+                "If training saw them, the scores are too high."
+            )
+        linked = np.union1d(linked, trained_on)
+    if negatives is not None:
+        negative = _pairs(negatives, id_map, settings, "negatives")
+    else:
+        if graph is None:
+            log.info(f"Without {option('graph')}, some random negatives may be training edges.")
+        type_ends = np.cumsum(list(id_map.spaces.values()) or [count])
+        negative = links.draw_unlinked(positive, linked, type_ends, settings.seed)
+    high, low = (
+        links.pair_scores(vectors, pairs, settings.similarity == "cosine", settings.threads)
+        for pairs in (positive, negative)
+    )
+    is_edge = np.arange(len(high) + len(low)) < len(high)
+    return {
+        "auc": metrics.auc(is_edge, np.concatenate([high, low])),
+        **{f"hits_at_{k}": metrics.hits_at_k(high, low, k) for k in settings.hits},
+        "edges": len(high),
+        "negatives": len(low),
+    }
+
+
+def _pairs(source: Any, id_map: IdMap, settings: Evaluating, things: str) -> Array:
+    """The distinct pairs in a graph or an edge file, as (2, n) rows of the vectors, sorted."""
+    graph = source if isinstance(source, Graph) else _read_edges(source, id_map, settings)
+    own, rows = graph._id_map, graph.outgoing()
+    ids, spaces = own.to_arrow(), list(id_map.spaces)
+    if len(spaces) > 1 and len(own.spaces) == len(spaces):
+        # Another file may name its two columns differently, and then their order decides.
+        names = list(own.spaces) if set(own.spaces) == set(spaces) else spaces
+        typed = zip(own.spaces, names, strict=True)
+        row_of = np.concatenate([id_map.find(ids[slice(*own.bounds(a))], b) for a, b in typed])
+    else:
+        row_of = rows_of(id_map, ids)
+    pairs = np.stack([rows.rows(), rows.indices])
+    pairs = links.distinct_pairs(pairs, graph.num_nodes)
+    found = row_of[pairs]
+    is_known = (found >= 0).all(axis=0)
+    where = parts.name_of(source) if parts.names_files(source) else "The data"
+    check_matched(is_known, ids.take(pairs[found < 0][:1]), id_map, where, things)
+    return links.distinct_pairs(found[:, is_known], len(id_map))
+
+
+def _read_edges(source: Any, id_map: IdMap, settings: Evaluating) -> Graph:
+    if store.is_store(source):
+        return read_graph(source, threads=settings.threads)
+    given = {name: getattr(settings, name) for name in settings_of(Reading)}
+    sides = {"bipartite": True} if len(id_map.spaces) == 2 else {"directed": True}
+    return read_graph(source, threads=settings.threads, edge_ids=False, **sides, **given)
+
+
+def _on_word_pairs(
+    id_map: IdMap, vectors: Array, source: Any, settings: Evaluating
+) -> dict[str, Any]:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    rated = reader.read(source, _WORD_PAIR, settings, settings.threads)
+    rated.table.say(counted(len(rated), "word pair"))
+    words = pa.concat_arrays([as_text(rated["word1"]), as_text(rated["word2"])])
+    # Lists of pairs capitalise names, and most corpora are put in lower case.
+    exact = rows_of(id_map, words)
+    pairs = np.where(exact < 0, rows_of(id_map, pc.utf8_lower(words)), exact).reshape(2, -1)
+    is_known = (pairs >= 0).all(axis=0)
+    unknown = words.take(np.flatnonzero(pairs < 0)[:1])
+    check_matched(is_known, unknown, id_map, rated.table.name, "word pairs", expected=True)
+    cosine = settings.similarity == "cosine"
+    ours = links.pair_scores(vectors, pairs[:, is_known], cosine, settings.threads)
+    return {
+        "spearman": metrics.spearman(ours, rated["similarity"][is_known]),
+        "word_pairs": len(ours),
+        "unknown_word_pairs": len(rated) - len(ours),
+    }

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+from scipy.stats import chisquare
+from sklearn.metrics import roc_auc_score
+
+import graphmill as gm
+from graphmill.evaluation import links
+from graphmill.io.ids import IdMap
+
+
+def arcs(graph):
+    rows = graph.outgoing()
+    columns = [rows.rows(), rows.indices, rows.weight, rows.time, rows.edge_type]
+    return sorted(zip(*(each.tolist() for each in columns if each is not None), strict=True))
+
+
+def pairs(graph):
+    return {frozenset(arc[:2]) for arc in arcs(graph)}
+
+
+@pytest.mark.parametrize("directed", [False, True])
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_split_shares_out_every_edge_and_leaks_no_pair(directed, timed):
+    random = np.random.default_rng(0)
+    ends = (random.random((2, 900)) ** 2 * 120).astype(int)
+    columns = {"time": np.arange(900), "edge_type": random.integers(0, 3, 900)} if timed else {}
+    graph = gm.Graph.from_edges(*ends, directed=directed, weight=np.ones(900) * timed, **columns)
+    train, test = gm.split_edges(graph, 0.3, seed=1)
+    assert sorted(arcs(train) + arcs(test)) == arcs(graph)
+    assert train.num_edges + test.num_edges == graph.num_edges
+    assert not pairs(train) & pairs(test)
+    linked = {pair for pair in pairs(graph) if len(pair) == 2}
+    assert pairs(test) <= linked
+    assert len(pairs(test)) == round(0.3 * len(linked))
+    assert set().union(*(pairs(train) & linked)) == set().union(*linked)
+    assert arcs(gm.split_edges(graph, 0.3, seed=1, threads=3)[1]) == arcs(test)
+    assert arcs(gm.split_edges(graph, 0.3, seed=2)[1]) != arcs(test)
+
+
+def test_a_graph_too_thin_to_split_says_so():
+    with pytest.raises(gm.InputError, match="No edge can be held out"):
+        gm.split_edges(gm.Graph.from_edges([0, 0, 0], [1, 2, 3], directed=False))
+    with pytest.warns(gm.GraphmillWarning, match="only 1 were held out"):
+        gm.split_edges(gm.Graph.from_edges([0, 1, 2], [1, 2, 0], directed=False), 0.9)
+
+
+def test_negatives_are_uniform_over_unlinked_pairs_of_the_same_types():
+    linked = links.pair_keys(np.array([0, 1]), np.array([3, 5]), 7)
+    drawn = links.draw_unlinked(np.tile([[0], [3]], 5000), linked, np.array([3, 7]), seed=0)
+    found, counts = np.unique(drawn, axis=1, return_counts=True)
+    expected = {(a, b) for a in range(3) for b in range(3, 7)} - {(0, 3), (1, 5)}
+    assert set(map(tuple, found.T.tolist())) == expected
+    assert chisquare(counts).pvalue > 1e-3
+
+
+def test_a_complete_graph_has_no_negatives():
+    emb = gm.Embedding([0, 1, 2], np.eye(3))
+    with pytest.raises(gm.InputError, match="no unlinked pairs"):
+        gm.evaluate(emb, edges=gm.Graph.from_edges([0, 1, 2], [1, 2, 0], directed=False))
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "dot"])
+def test_scores_on_given_negatives_equal_a_direct_computation(tmp_path, similarity):
+    vectors = np.random.default_rng(0).normal(size=(60, 5)).astype(np.float32)
+    emb = gm.Embedding([f"n{i}" for i in range(60)], vectors)
+    for name, step in (("edges", 1), ("negatives", 7)):
+        (tmp_path / name).write_text("".join(f"n{i} n{i + step}\n" for i in range(50)))
+    files = {name: tmp_path / name for name in ("edges", "negatives")}
+    scores = gm.evaluate(emb, **files, similarity=similarity, hits=[5])
+    if similarity == "cosine":
+        vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    high, low = ((vectors[:50] * vectors[step : 50 + step]).sum(axis=1) for step in (1, 7))
+    assert scores == pytest.approx(
+        {
+            "auc": roc_auc_score([1] * 50 + [0] * 50, [*high, *low]),
+            "hits_at_5": np.mean(high > np.sort(low)[-5]),
+            "edges": 50,
+            "negatives": 50,
+        }
+    )
+
+
+def test_training_edges_are_not_drawn_as_negatives_and_leaks_are_reported():
+    group = np.arange(40) // 10
+    graph = gm.Graph.from_edges(*np.nonzero(np.triu(group[:, None] == group, 1)), directed=False)
+    emb, (train, test) = gm.Embedding(range(40), np.eye(4)[group]), gm.split_edges(graph, 0.3)
+    assert gm.evaluate(emb, edges=test, graph=train)["auc"] == 1
+    assert gm.evaluate(emb, edges=test)["auc"] < 1
+    with pytest.warns(gm.GraphmillWarning, match="54 of the 54 held-out edges are in graph too"):
+        gm.evaluate(emb, edges=test, graph=graph)
+
+
+def test_an_edge_file_is_matched_column_by_column_to_two_node_types(tmp_path):
+    ids = IdMap.joined({"user": IdMap(3), "item": IdMap(3)})
+    emb = gm.Embedding(ids, np.eye(3, dtype=np.float32)[[0, 1, 2, 2, 0, 1]])
+    (tmp_path / "edges").write_text("0,1\n1,2\n2,0\n2,9\n")
+    with pytest.warns(gm.GraphmillWarning, match='1 of the 4 held-out edges .* "9"'):
+        scores = gm.evaluate(emb, edges=tmp_path / "edges")
+    assert (scores["auc"], scores["edges"]) == (1, 3)
