@@ -1,8 +1,9 @@
 """Copies chosen rows of a table, of any type, into consecutive rows.
 
-The reads are random, so each row is prefetched some rows ahead. A large result would only push
-everything else out of the cache, so it is written with streaming stores, which also spare reading
-each line before overwriting it.
+The reads are random, so each line copied prefetches a line of a later row. Taking turns like that
+keeps reads and writes both under way; prefetching a whole row at once was a quarter slower. A large
+result would only push everything else out of the cache, so it is written with streaming stores,
+which also spare reading each line before overwriting it.
 
 A cache of rows is indexed by one word per 32 rows: in the low half, a bit for each row that it
 holds; in the high half, how many it holds before these. That is small enough to stay in cache.
@@ -22,7 +23,7 @@ from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import _address, _call, prefetch, unsigned
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_BYTES_AHEAD = 4096
+_BYTES_AHEAD = 5120
 _WILL_NEED = 3
 
 
@@ -76,7 +77,18 @@ def _advise(typing: Any, address: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64), emit
 
 
-_finish_streaming, _count_ones, _ask_for_pages = map(intrinsic, (_fence, _ones, _advise))
+def _hint(typing: Any, array: Any, offset: Any) -> Any:
+    """A prefetch of a line that will be read once, and need not stay in the cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature, values, checked_span=0)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(0), _I32(1)])
+
+    return types.void(array, offset), emit
+
+
+_finish_streaming, _count_ones = intrinsic(_fence), intrinsic(_ones)
+_ask_for_pages, _prefetch_once = intrinsic(_advise), intrinsic(_hint)
 
 
 @inline
@@ -90,25 +102,41 @@ def _slot(index: Array, row: Any) -> Any:
 
 
 @inline
-def _stream_row(source: Array, start: Any, out: Array, place: Any, width: int) -> None:
-    shift, stop = start - place, place + width
-    while place & 15 and place < stop:
-        _stream_4(source, place + shift, out, place)
-        place += 4
-    while place + 16 <= stop:
-        _stream_16(source, place + shift, out, place)
-        place += 16
-    while place < stop:
-        _stream_4(source, place + shift, out, place)
-        place += 4
+def _stream_row(
+    source: Array, start: Any, out: Array, place: Any, width: int, later: Array, later_start: Any
+) -> None:
+    done = line = 0
+    while (place + done) & 15 and done < width:
+        _stream_4(source, start + done, out, place + done)
+        done += 4
+    while done + 64 <= width:
+        _prefetch_once(later, later_start + line)
+        line += 64
+        for _ in range(4):
+            _stream_16(source, start + done, out, place + done)
+            done += 16
+    while line < width + 63:
+        _prefetch_once(later, later_start + min(line, width - 1))
+        line += 64
+    while done + 16 <= width:
+        _stream_16(source, start + done, out, place + done)
+        done += 16
+    while done < width:
+        _stream_4(source, start + done, out, place + done)
+        done += 4
 
 
 @inline
-def _copy_row(source: Array, start: Any, out: Array, place: Any, width: int) -> None:
+def _copy_row(
+    source: Array, start: Any, out: Array, place: Any, width: int, later: Array, later_start: Any
+) -> None:
     """The last move overlaps the one before it, so no width needs a loop over bytes."""
+    prefetch(later, later_start)
+    prefetch(later, later_start + width - 1)
     if width >= 32:
         done = 0
         while done < width - 32:
+            prefetch(later, later_start + done + 32)
             _move_32(source, start + done, out, place + done)
             done += 32
         _move_32(source, start + width - 32, out, place + width - 32)
@@ -131,24 +159,18 @@ def gather(
 
     Streaming needs a width that divides by 4, and `out` aligned to 16 bytes.
     """
-    ahead, reach = max(2, min(32, _BYTES_AHEAD // width)), min(width, _BYTES_AHEAD // 2)
+    ahead = max(1, min(48, _BYTES_AHEAD // width))
     for i in range(len(wanted)):
         row = np.int64(wanted[unsigned(min(i + ahead, len(wanted) - 1))])
         slot = _slot(index, row)
-        source, start = (rows, row * width) if slot < 0 else (cache, slot * width)
-        line = 0
-        while line < reach:
-            prefetch(source, start + line)
-            line += 64
-        prefetch(source, start + reach - 1)
-
+        later, later_start = (rows, row * width) if slot < 0 else (cache, slot * width)
         row = np.int64(wanted[i])
         slot = _slot(index, row)
         source, start = (rows, row * width) if slot < 0 else (cache, slot * width)
         if streaming:
-            _stream_row(source, start, out, i * width, width)
+            _stream_row(source, start, out, i * width, width, later, later_start)
         else:
-            _copy_row(source, start, out, i * width, width)
+            _copy_row(source, start, out, i * width, width, later, later_start)
     _finish_streaming()
 
 
