@@ -269,7 +269,7 @@ class Graph(sharing.Shareable):
         with self._lock:
             self.incoming(edge_ids=isinstance(self._edge_id_source, tuple))
             if not isinstance(self._id_map, _SharedIds):
-                self._id_map = _SharedIds(self._id_map)
+                self._id_map = _SharedIds(self._id_map._values, self._id_map.spaces)
 
     def __getstate__(self) -> tuple[storage.Contents, int | None]:
         return self._contents(), self._threads
@@ -312,16 +312,10 @@ class Graph(sharing.Shareable):
 class _SharedIds(IdMap, sharing.Shareable):
     """An id map kept as plain arrays, which is what can be shared. Text is its Arrow buffers."""
 
-    def __init__(self, ids: IdMap) -> None:
-        self.spaces, self._plain = ids.spaces, ids._values
-        if ids.is_text:
-            text = ids.to_arrow()
-            offsets, letters = (buffer or b"" for buffer in text.buffers()[1:])
-            offsets = np.frombuffer(offsets, np.int64)[text.offset :][: len(text) + 1]
-            self._plain = (offsets, np.frombuffer(letters, np.uint8))
+    _plain: Any
 
     @property
-    def _values(self) -> Any:  # type: ignore[override]
+    def _values(self) -> Any:
         if not isinstance(self._plain, tuple):
             return self._plain
         import pyarrow as pa
@@ -329,8 +323,19 @@ class _SharedIds(IdMap, sharing.Shareable):
         count = max(len(self._plain[0]) - 1, 0)
         return pa.LargeStringArray.from_buffers(count, *map(pa.py_buffer, self._plain))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"spaces": self.spaces, "_plain": self._plain}
+    @_values.setter
+    def _values(self, values: Any) -> None:
+        self._plain = values
+        if hasattr(values, "buffers"):
+            offsets, letters = (buffer or b"" for buffer in values.buffers()[1:])
+            offsets = np.frombuffer(offsets, np.int64)[values.offset :][: len(values) + 1]
+            self._plain = (offsets, np.frombuffer(letters, np.uint8))
+
+    def __getstate__(self) -> tuple[Any, dict[str, int]]:
+        return self._plain, self.spaces
+
+    def __setstate__(self, state: tuple[Any, dict[str, int]]) -> None:
+        IdMap.__init__(self, *state)
 
 
 def _take_edge_ids(rows: Adjacency, same_rows: Adjacency) -> None:

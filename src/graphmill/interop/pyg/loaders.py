@@ -244,6 +244,6 @@ def _warn_if_against_direction(data: Any, topology: Topology, kind: Any, nodes: 
         if end_types(edge_type)[0] == kind and "edge_index" in store
     ):
         warn(
-            "The input nodes have outgoing edges only, and sampling follows the incoming direction, "
-            "so it finds no edges. Add the reverse edges, as PyG's ToUndirected does."
+            "The input nodes have outgoing edges only, and sampling follows the incoming "
+            "direction, so it finds no edges. Add the reverse edges, as PyG's ToUndirected does."
         )

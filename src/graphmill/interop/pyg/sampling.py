@@ -179,7 +179,9 @@ def _fanout(num_neighbors: Any, topology: Topology) -> Any:
         if not isinstance(given, NumNeighbors):
             given = NumNeighbors(dict(given) if hasattr(given, "keys") else list(given))
         if not (topology.typed and topology.edge_types):
-            return given.get_values()
+            if isinstance(given.values, dict):
+                raise ValueError("it has no edge types")
+            return given.values
         by_type = given.get_values(topology.edge_types)
     except (ValueError, TypeError) as error:
         raise InputError(

@@ -18,8 +18,8 @@ class Topology:
     def __init__(self, data: Any, time_attr: str | None, weight_attr: str | None) -> None:
         if not isinstance(data, Data | HeteroData):
             raise InputError(
-                f"data is a {type(data).__name__}, but must be a Data or a HeteroData. For features "
-                "on disk, set data.x to a graphmill.FeatureStore."
+                f"data is a {type(data).__name__}, but must be a Data or a HeteroData. "
+                "For features on disk, set data.x to a graphmill.FeatureStore."
             )
         self.typed = isinstance(data, HeteroData)
         nodes, edges = node_stores(data), edge_stores(data)
