@@ -20,7 +20,7 @@ def run(
     resume: Resume = False,
     init: Init = None,
 ) -> Result:
-    """Words are split at spaces and taken as written. Example: graphmill word2vec text.gz -o words"""
+    """Example: graphmill word2vec text.gz -o words"""
     started, trainer = perf_counter(), build(Word2Vec, settings)
     store.check_destination(output, KIND)
     return saved(trainer.fit(text, output / store.CHECKPOINTS, resume, init), output, started)

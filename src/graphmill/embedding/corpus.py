@@ -186,7 +186,7 @@ def _sentence_blocks(sentences: Iterable[Any]) -> Iterator[_Block]:
             sentence = [word.decode() for word in sentence.encode(errors="replace").split()]
         elif not isinstance(sentence, Iterable) or isinstance(sentence, bytes):
             raise InputError(
-                f"Sentence {number:,} is {quote(sentence)}, but must be a list of words, or a string."
+                f"Sentence {number} is {quote(sentence)}, but must be a list of words or a string."
             )
         before = len(words)
         words.extend(sentence.tolist() if hasattr(sentence, "tolist") else sentence)

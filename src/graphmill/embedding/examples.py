@@ -1,7 +1,7 @@
 """Training examples, and the interface of whatever makes them: walks, edges or text."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,8 @@ class Examples:
     targets: Array
     # How far past a centre lies the token that is about to be needed.
     lead: int
+    # How many of an example's outputs to expect to be the most frequent row.
+    repeats: float = 0.0
 
 
 class Source(ABC):
@@ -49,6 +51,7 @@ class AliasTable:
         shares = weights / weights.max()
         np.power(shares, power, out=shares, where=shares > 0)
         shares *= count * _BUCKET / shares.sum()
+        self.top_share = float(shares.max()) / (count * _BUCKET)
         masses = shares.astype(np.int64)
         masses[masses.argmax()] += count * _BUCKET - int(masses.sum())
         self._table = np.empty((count, 2), np.uint32)
@@ -82,7 +85,7 @@ class Negatives:
 
     def _completed(self, key: np.uint64, examples: Examples) -> Examples:
         self._table.fill(stream(key, "negatives"), examples.targets, 1, 1 + self._count)
-        return examples
+        return replace(examples, repeats=self._count * self._table.top_share)
 
 
 def slots_for(negatives: int) -> int:

@@ -19,6 +19,10 @@ from graphmill.training.job import Job, Tally
 from graphmill.training.loop import train
 
 _LAST_RATE = 1e-4
+# The inputs of a window all push on its outputs at once. Where those steps could add up to more
+# than this they overshoot, as on tiny graphs or at high rates, so the window is trained in pieces.
+_LARGEST_STEP = 0.7
+_LONGEST_PIECE = 20
 # With fewer rows each, threads spend their time taking rows from one another's caches.
 _ROWS_PER_THREAD = 64
 
@@ -88,7 +92,7 @@ class EmbeddingJob(Job):
 
     def _rate(self, chunks_done: int) -> float:
         left = 1 - chunks_done / (self._trainer.epochs * self._source.chunks)
-        return self._trainer.learning_rate * max(left, _LAST_RATE)
+        return max(self._trainer.learning_rate * max(left, _LAST_RATE), 1e-30)
 
     def _step(
         self, part: int, examples: Examples, rates: tuple[float, float]
@@ -103,7 +107,8 @@ def train_examples(
     averaged: bool,
 ) -> tuple[int, float, int]:
     """Gives the kernel its scratch. Returns the pairs trained, a sum of losses, and its pairs."""
-    width, slots, at_once = matrices[3], examples.targets.shape[1], cpu.skip_gram.AT_ONCE
+    width, slots = matrices[3], examples.targets.shape[1]
+    at_once = int(max(1, min(_LONGEST_PIECE, _LARGEST_STEP / rates[0] / (1 + examples.repeats))))
     return cpu.skip_gram.train(
         *matrices,
         examples.tokens,

@@ -26,6 +26,9 @@ class Part:
     dim: int
     # False where vectors are scored against one another, as in first-order LINE.
     has_context: bool = True
+    # The length that contexts start with. From zero, both matrices stay tiny for a good part of a
+    # short run; random contexts get it going and, unlike large inputs, leave no noise in the result.
+    context_length: float = 0.0
 
 
 class Matrices:
@@ -53,6 +56,15 @@ class Matrices:
                 cpu.random.fill_uniform(
                     key, columns, block.start, block.stop, part.dim, -reach, reach
                 )
+
+                if part.context_length:
+                    key, reach = (
+                        stream(seed, "contexts"),
+                        part.context_length * (3 / part.dim) ** 0.5,
+                    )
+                    cpu.random.fill_uniform(
+                        key, self.contexts, block.start, block.stop, part.dim, -reach, reach
+                    )
 
         parallel_map(draw, self._blocks, threads)
 

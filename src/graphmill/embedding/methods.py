@@ -37,7 +37,9 @@ class DeepWalk(WalkTrainer):
         check_graph(graph)
         older = older_model(init, self.dim)
         source = WalkSource(graph, self._walker(graph), self)
-        return EmbeddingJob(self, source, [Part(self.dim)]).fit(checkpoint, resume, older)
+        return EmbeddingJob(self, source, [Part(self.dim, context_length=1)]).fit(
+            checkpoint, resume, older
+        )
 
     def _walker(self, graph: Graph) -> Walker:
         return Walker(graph, self)
@@ -83,10 +85,11 @@ class LINE(EdgeTrainer):
         older = older_model(init, self.dim)
         samples = self.samples or _SAMPLES_PER_NODE * graph.num_nodes
         source = EdgeSource(graph, Walker(graph, self), self, samples)
-        parts = [Part(self.dim, has_context=self.order == 2)]
-        if self.order == "both":
-            parts = [Part(self.dim // 2, has_context=False), Part(self.dim - self.dim // 2)]
-        return EmbeddingJob(self, source, parts).fit(checkpoint, resume, older)
+        first = {1: self.dim, 2: 0, "both": self.dim // 2}[self.order]
+        parts = [Part(first, has_context=False), Part(self.dim - first, context_length=0.3)]
+        return EmbeddingJob(self, source, [part for part in parts if part.dim]).fit(
+            checkpoint, resume, older
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

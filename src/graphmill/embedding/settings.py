@@ -15,7 +15,7 @@ class EmbeddingTrainer(Trainer):
         0.75, "Negatives are drawn by frequency to this power.", at_least=-2, at_most=2
     )
     learning_rate: float = setting(
-        0.05, "The first step size; it falls evenly to nearly zero.", above=0
+        0.03, "The first step size; it falls evenly to nearly zero.", above=0
     )
 
 

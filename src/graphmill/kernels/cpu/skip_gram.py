@@ -31,8 +31,6 @@ from graphmill.kernels.cpu.primitives import (
 from graphmill.kernels.cpu.random import below, draw
 
 GROUP = 6
-# A wider window is trained in pieces, so that an output's step cannot grow with it.
-AT_ONCE = 20
 # The loss takes logarithms, so only the first examples and one in so many after are scored.
 _SCORE_EVERY = 97
 
@@ -212,7 +210,8 @@ def train(
 
     An example's inputs are the tokens of its span, without the centre. With `averaged` (CBOW) their
     mean is the one input, and each takes its whole step. The token `lead` places past a centre is
-    prefetched. Scratch: AT_ONCE int64 `rows`, and (slots + 2) x width + AT_ONCE x slots + 16 floats.
+    prefetched. Inputs are trained in pieces as long as the int64 scratch `rows`. The scratch
+    `floats` has (slots + 2) x width + len(rows) x slots + 16.
     """
     (examples, slots), (input_stride, output_stride) = targets.shape, strides
     mean, step = floats[:width], floats[width : 2 * width]
@@ -228,7 +227,7 @@ def train(
             _average(inputs, tokens, span, input_stride, mean, step)
             first, stop = centre, centre + 2
         while first < stop - 1:
-            count = min(stop - 1 - first, AT_ONCE)
+            count = min(stop - 1 - first, len(rows))
             for i in range(count):
                 place = first + i + (first + i >= centre)
                 rows[unsigned(i)] = 0 if averaged else tokens[unsigned(place)] * input_stride

@@ -1,11 +1,11 @@
-"""Random walks: uniform or by weight, and node2vec's second-order walks (Grover and Leskovec, 2016).
+"""Random walks: uniform or by weight, and node2vec's biased walks (Grover and Leskovec, 2016).
 
 A step is a chain of cache misses, so many walks advance together, one stage at a time, and each
 stage prefetches for the next. A draw depends only on (stream, walk number, step, trial) and is made
 in integers, which makes a walk the same in any batch and on any device.
 
 node2vec needs no tables: a neighbour is proposed as in a plain walk and accepted in proportion to
-its bias, with the way back as a separate outcome so that a small p costs nothing (Yang et al., 2019).
+its bias. The way back is an outcome of its own, so a small p costs nothing (Yang et al., 2019).
 """
 
 from typing import Any
