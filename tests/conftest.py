@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 
 from graphmill.cli.app import make_app
 
+pytest_plugins = ["tests.ranks"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

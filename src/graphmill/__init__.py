@@ -6,7 +6,8 @@ from typing import Any
 from graphmill.base.version import VERSION as __version__
 
 _EXPORTS = {
-    "base.errors": "DivergedError GraphmillWarning InputError",
+    "base.errors": "DivergedError GraphmillWarning GroupError InputError",
+    "cluster.group": "Group",
     "embedding.embedding": "Embedding",
     "embedding.methods": "DeepWalk LINE Node2Vec Word2Vec",
     "embedding.formats": "read_vectors",

@@ -18,6 +18,10 @@ class DivergedError(InputError):
     """Training produced values that are not finite, so nothing was saved from them."""
 
 
+class GroupError(RuntimeError):
+    """Another rank of the job has died, failed or is stuck."""
+
+
 class MissingExtraError(ImportError):
     """An optional dependency is absent. The message gives the install command."""
 

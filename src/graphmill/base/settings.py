@@ -129,6 +129,7 @@ class JobSettings(Settings):
     """What every sampler, trainer and table takes."""
 
     _devices: ClassVar[tuple[str, ...]] = ("cpu",)
+    _distributed: ClassVar[bool] = False
 
     seed: int = setting(0, "Seed of every random choice.", at_least=0, at_most=2**64 - 1)
     threads: int | None = setting(
@@ -152,8 +153,8 @@ class JobSettings(Settings):
             raise InputError(
                 f"{type(self).__name__} runs on the CPU alone. Use {option('device', 'cpu')}."
             )
-        if self.group is not None:
-            raise InputError("This version of graphmill runs in one process. Leave group=None.")
+        if self.group is not None and not self._distributed:
+            raise InputError(f"{type(self).__name__} runs in one process. Leave group=None.")
 
 
 def parse_size(size: float | str, name: str) -> int:

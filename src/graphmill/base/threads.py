@@ -47,7 +47,14 @@ def thread_count(threads: int | None) -> int:
     if threads is not None:
         return threads
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _CONTAINER_CORES or 1 << 16)
+    cores = min(cores or 1, _CONTAINER_CORES or 1 << 16)
+    # Ranks on one host share its cores, unless each has been pinned to its own.
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    if ranks.isdigit() and int(ranks) > 1:
+        cores = min(
+            cores, max(1, min(os.cpu_count() or 1, _CONTAINER_CORES or 1 << 16) // int(ranks))
+        )
+    return cores
 
 
 def spans(total: int, size: int) -> list[tuple[int, int]]:

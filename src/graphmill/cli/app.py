@@ -61,7 +61,7 @@ def make_app(words: list[str]) -> typer.Typer:
             from graphmill.cli.command import as_command
 
             run = importlib.import_module(f"graphmill.cli.{name}").run
-            app.command(name, help=f"{summary}\n\n{run.__doc__ or ''}")(as_command(run))
+            app.command(name, help=f"{summary}\n\n{run.__doc__ or ''}")(as_command(run, words))
         else:
             app.command(name, help=summary)(lambda: None)
     return app

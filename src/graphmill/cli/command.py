@@ -17,12 +17,14 @@ import typer
 
 from graphmill.base.errors import (
     GraphmillWarning,
+    GroupError,
     InputError,
     MissingExtraError,
     printable,
     spell_options_as_flags,
 )
 from graphmill.base.messages import log
+from graphmill.cli import ranks
 from graphmill.cli.options import From
 
 
@@ -41,9 +43,27 @@ _SHARED = {
     "as_json": typer.Option("--json", help="Print the result as JSON."),
     "quiet": typer.Option("--quiet", "-q", help="Print no notes and no progress."),
 }
+_SPREADING = [
+    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=declared)
+    for name, default, declared in (
+        (
+            "workers",
+            1,
+            Annotated[
+                int, typer.Option(min=1, max=1024, help="Processes to start on this machine.")
+            ],
+        ),
+        (
+            "timeout",
+            600.0,
+            Annotated[float, typer.Option(help="Seconds that one process waits for the others.")],
+        ),
+    )
+]
 
 
-def as_command(run: Callable[..., Result]) -> Callable[..., None]:
+def as_command(run: Callable[..., Result], words: list[str]) -> Callable[..., None]:
+    """`words` are the command line, which `--workers` gives to each rank."""
     parameters, groups = [], {}
     for parameter in inspect.signature(run).parameters.values():
         marker = typing.get_args(parameter.annotation)[-1:]
@@ -62,10 +82,26 @@ def as_command(run: Callable[..., Result]) -> Callable[..., None]:
         for name, declared in _SHARED.items()
     ]
 
-    def command(as_json: bool, quiet: bool, **arguments: Any) -> None:
-        with _talking_on_stderr(quiet), _errors_as_messages():
+    spread = next((name for name, group in groups.items() if group.distributed), None)
+    parameters += _SPREADING if spread else []
+
+    def command(
+        as_json: bool, quiet: bool, workers: int = 1, timeout: float = 0, **arguments: Any
+    ) -> None:
+        speaks = not ranks.started_as_rank() or os.environ["RANK"] == "0"
+        with _talking_on_stderr(quiet or not speaks, speaks), _errors_as_messages():
             given = {name: group.take(arguments) for name, group in groups.items()}
-            _print(run(**arguments, **given), as_json)
+            if spread and ranks.started_as_rank():
+                given[spread]["group"] = ranks.join(workers, timeout)
+            elif workers > 1:
+                return _exit_with(*ranks.launch(words, workers))
+            if speaks:
+                _print(run(**arguments, **given), as_json)
+            elif spread:
+                run(**arguments, **given)
+            if spread and ranks.started_as_rank():
+                ranks.leave(given[spread]["group"])
+        return None
 
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -123,14 +159,14 @@ class _Stderr(logging.Handler):
 
 
 @contextlib.contextmanager
-def _talking_on_stderr(quiet: bool) -> Iterator[None]:
+def _talking_on_stderr(quiet: bool, warns: bool) -> Iterator[None]:
     handler, level = _Stderr(), log.level
     log.addHandler(handler)
     log.setLevel(logging.ERROR if quiet else logging.INFO)
     spell_options_as_flags(True)
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("default", GraphmillWarning)
+            warnings.simplefilter("default" if warns else "ignore", GraphmillWarning)
             warnings.showwarning = lambda message, *where: print(
                 f"Warning: {message}", file=sys.stderr
             )
@@ -151,13 +187,19 @@ def _errors_as_messages() -> Iterator[None]:
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
     except (InputError, MissingExtraError) as error:
-        message, status = str(error), 2
+        _exit_with(2, str(error), error)
+    except GroupError as error:
+        _exit_with(1, str(error), error)
     except OSError as error:
         where = f"{printable(error.filename)}: " if error.filename else ""
-        message, status = f"{where}{error.strerror or error}.", 1
+        _exit_with(1, f"{where}{error.strerror or error}.", error)
     except MemoryError as error:
-        message, status = f"Out of memory. {error}", 1
-    else:
-        return
-    print(f"Error: {message}", file=sys.stderr)
+        _exit_with(1, f"Out of memory. {error}", error)
+
+
+def _exit_with(status: int, message: str | None, error: Exception | None = None) -> None:
+    if message and error and ranks.started_as_rank():
+        ranks.fail(status, message, error)
+    if message:
+        print(f"Error: {message}", file=sys.stderr)
     raise typer.Exit(status)

@@ -31,6 +31,7 @@ class From:
                 if each.declared.on_command_line and name not in without:
                     self.settings.setdefault(name, {})[cls.__name__] = each
         self._classes = len(classes)
+        self.distributed = any(getattr(cls, "_distributed", False) for cls in classes)
 
     def parameters(self) -> list[inspect.Parameter]:
         return [self._parameter(name, owners) for name, owners in self.settings.items()]

@@ -80,9 +80,8 @@ class _Checksummed:
 class Writer:
     """One save in the making. Writing a name again adds a part to it."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.save_id = secrets.token_hex(8)
+    def __init__(self, folder: Path, save_id: str, rank: int = 0) -> None:
+        self.folder, self.save_id, self._rank = folder, save_id, rank
         self.meta: dict[str, Any] = {}
         self.parts: dict[str, list[dict[str, Any]]] = {}
 
@@ -116,7 +115,7 @@ class Writer:
     @contextlib.contextmanager
     def _part(self, name: str, suffix: str, **described: Any) -> Iterator[_Checksummed]:
         parts = self.parts.setdefault(name, [])
-        file_name = f"{name}.{len(parts)}.gm-{self.save_id}.{suffix}"
+        file_name = f"{name}.{self._rank}-{len(parts)}.gm-{self.save_id}.{suffix}"
         with (self.folder / file_name).open("xb") as file:
             counted = _Checksummed(file)
             yield counted
@@ -140,7 +139,7 @@ def saving(folder: Folder, kind: str, parent: str | None = None) -> Iterator[Wri
             check_destination(path, kind)
             parents = [] if parent is None else _chain_ending_in(path, parent)
             try:
-                yield (writer := Writer(path))
+                yield (writer := Writer(path, secrets.token_hex(8)))
                 _commit(writer, kind, parents)
             finally:
                 _remove_unlisted(path)

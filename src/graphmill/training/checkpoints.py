@@ -1,5 +1,6 @@
 """A folder of numbered checkpoints. Each is a save of the job's state and the loop's cursor."""
 
+import copy
 import dataclasses
 import json
 import re
@@ -11,6 +12,8 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable
+from graphmill.cluster.group import Group
+from graphmill.cluster.saving import saving_together
 from graphmill.io import store
 from graphmill.training.job import History, Job, Tally, Trainer
 
@@ -50,9 +53,10 @@ class Cursor:
 
 
 class Checkpoints:
-    def __init__(self, folder: store.Folder, trainer: Trainer, job: Job) -> None:
-        self._folder, self._trainer, self._job = Path(folder), trainer, job
-        store.check_destination(self._path(self._last_number() + 1), KIND)
+    def __init__(self, folder: store.Folder, trainer: Trainer, job: Job, group: Group) -> None:
+        self._folder, self._trainer, self._job, self._group = Path(folder), trainer, job, group
+        with group._together():
+            store.check_destination(self._path(self._last_number() + 1), KIND)
 
     def _path(self, number: int) -> Path:
         return self._folder / f"checkpoint-{number:06}"
@@ -65,8 +69,10 @@ class Checkpoints:
         return max(self._numbers(), default=0)
 
     def latest(self) -> Path | None:
-        paths = map(self._path, reversed(self._numbers()))
-        return next(filter(store.is_store, paths), None)
+        """The last whole checkpoint, as rank 0 sees the folder."""
+        whole = (n for n in reversed(self._numbers()) if store.is_store(self._path(n)))
+        number = self._group._gather_json(next(whole, None))[0]
+        return None if number is None else self._path(number)
 
     def _identity(self) -> dict[str, Any]:
         return {
@@ -75,41 +81,47 @@ class Checkpoints:
             "fingerprint": self._job.fingerprint,
         }
 
-    def save(self, cursor: Cursor, best: dict[str, Array]) -> Path:
-        path = self._path(self._last_number() + 1)
-        with store.saving(path, KIND) as writer:
+    def save(self, cursor: Cursor, best: dict[str, Array]) -> None:
+        group = self._group
+        path = self._path(group._gather_json(self._last_number())[0] + 1)
+        with saving_together(group, path, KIND) as writer:
             self._job.save(writer)
-            for name, array in best.items():
-                writer.array(f"best.{name}", array)
+            if best:
+                self._job.write_arrays(writer, best, "best.")
             writer.meta.update(self._identity(), cursor=dataclasses.asdict(cursor))
-        paths = list(map(self._path, self._numbers()))
-        kept = list(filter(store.is_store, paths))[-self._trainer.keep_checkpoints :]
-        for old in paths:
-            if old not in kept:
-                store.remove(old)
-        return path
+            writer.meta.update(ranks=group.size, has_best=bool(best))
+        with group._together():
+            paths = list(map(self._path, self._numbers())) if group.rank == 0 else []
+            kept = list(filter(store.is_store, paths))[-self._trainer.keep_checkpoints :]
+            for old in paths:
+                if old not in kept:
+                    store.remove(old)
 
     def restore(self, path: Path) -> tuple[Cursor, dict[str, Array]]:
-        # Every byte is about to be read anyway.
-        stored = store.open_store(path, KIND, verify=True)
-        with stored.understood():
-            self._refuse_if_other(path, stored.meta)
-            cursor = Cursor(**stored.meta["cursor"])
-            limit = self._job.chunks_per_epoch
-            if min(cursor.epoch, cursor.chunk) < 0 or (limit is not None and cursor.chunk > limit):
-                raise stored.damaged("its cursor lies outside the data")
+        with self._group._together():
+            stored = store.open_store(path, KIND, verify=self._group.rank == 0)
+            with stored.understood():
+                self._refuse_if_other(path, stored.meta)
+                cursor, has_best = self._cursor_in(stored), bool(stored.meta["has_best"])
         if (cursor.epoch, cursor.chunk) > (self._trainer.epochs, 0):
             raise InputError(
                 f"{printable(path)} is already past {option('epochs', self._trainer.epochs)}. "
                 f"Ask for more epochs, or start again without {option('resume', True)}."
             )
         self._job.restore(stored)
-        best = {
-            name: np.array(stored.array(f"best.{name}", array.dtype, array.shape))
-            for name, array in self._job.arrays().items()
-            if f"best.{name}" in stored
-        }
+        if not has_best:
+            return cursor, {}
+        best = {name: copy.deepcopy(array) for name, array in self._job.arrays().items()}
+        self._job.read_arrays(stored, best, "best.")
         return cursor, best
+
+    def _cursor_in(self, stored: store.Stored) -> Cursor:
+        cursor, limit = Cursor(**stored.meta["cursor"]), self._job.chunks_per_epoch
+        if self._job.chunks_depend_on_ranks and stored.meta["ranks"] != self._group.size:
+            cursor = Cursor(epoch=cursor.epoch, history=cursor.history)
+        if min(cursor.epoch, cursor.chunk) < 0 or (limit is not None and cursor.chunk > limit):
+            raise stored.damaged("its cursor lies outside the data")
+        return cursor
 
     def _refuse_if_other(self, path: Path, saved: dict[str, Any]) -> None:
         ours = self._identity()

@@ -56,6 +56,8 @@ class Job(ABC):
 
     # None when only reading the data will tell.
     chunks_per_epoch: int | None
+    # If chunks mean something else on another number of ranks, such a resume begins its epoch anew.
+    chunks_depend_on_ranks: bool = False
     # Tells this data from other data. A checkpoint with another fingerprint is refused.
     fingerprint: str
     # A mean loss beyond this means that training has blown up, although the values are finite.
@@ -68,10 +70,15 @@ class Job(ABC):
 
     @abstractmethod
     def train(self, epoch: int, chunks: range) -> Iterable[Tally]:
-        """Trains the chunks, and gives one tally each, in order. Giving fewer ends the epoch."""
+        """Trains the chunks, and gives one tally each, in order. Giving fewer ends the epoch.
+
+        In a group, all ranks are asked for the same chunks and must give as many tallies, each of
+        their own share of the work: the loop adds them up.
+        """
 
     def score(self, epoch: int, loss: float) -> dict[str, float]:
-        """Called as an epoch ends, with its mean loss. Gives further entries for the history."""
+        """Called as an epoch ends, with its mean loss. Gives further entries for the history,
+        which must be the same on all ranks."""
         return {}
 
     def arrays(self) -> dict[str, Array]:
@@ -79,14 +86,22 @@ class Job(ABC):
         return {}
 
     def save(self, writer: Writer) -> None:
-        for name, array in self.arrays().items():
-            writer.array(name, array)
+        self.write_arrays(writer, self.arrays(), "")
 
     def restore(self, stored: Stored) -> None:
-        for name, array in self.arrays().items():
-            array[...] = stored.array(name, array.dtype, array.shape)
+        self.read_arrays(stored, self.arrays(), "")
 
     def is_finite(self, threads: int | None) -> bool:
         flat = [array.reshape(-1) for array in self.arrays().values()]
         blocks = [array[start:stop] for array in flat for start, stop in spans(len(array), 1 << 20)]
         return all(parallel_map(lambda block: np.isfinite(block).all(), blocks, threads))
+
+    def write_arrays(self, writer: Writer, arrays: dict[str, Array], prefix: str) -> None:
+        """Saves `arrays()`, or a copy of them. A job whose ranks hold shares overrides this pair."""
+        for name, array in arrays.items():
+            writer.array(prefix + name, array)
+
+    def read_arrays(self, stored: Stored, arrays: dict[str, Array], prefix: str) -> None:
+        """Fills `arrays` from a save made by any number of ranks."""
+        for name, array in arrays.items():
+            array[...] = stored.array(prefix + name, array.dtype, array.shape)

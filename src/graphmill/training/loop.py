@@ -1,6 +1,7 @@
 """The one training loop: progress, history, checkpoints, signals, divergence and early stopping."""
 
 import contextlib
+import copy
 import math
 import signal
 import threading
@@ -12,6 +13,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import DivergedError, InputError, option, printable
 from graphmill.base.messages import log, progress_bar
 from graphmill.base.threads import thread_count
+from graphmill.cluster.group import Group
 from graphmill.io.store import Folder
 from graphmill.training.checkpoints import Checkpoints, Cursor
 from graphmill.training.job import History, Job, Tally, Trainer
@@ -24,9 +26,16 @@ def train(trainer: Trainer, job: Job, checkpoint: Folder | None, resume: bool) -
     """Runs the job to its end. With a `checkpoint` folder, the last checkpoint is of that end."""
     if resume and checkpoint is None:
         raise InputError("resume=True needs the folder to resume from. Pass checkpoint= too.")
-    loop = _Loop(
-        trainer, job, None if checkpoint is None else Checkpoints(checkpoint, trainer, job)
+    group = Group._of(trainer.group)
+    shared = {"checkpoint": checkpoint is not None, "resume": resume, "the data": job.fingerprint}
+    group._agree(
+        {"the trainer": type(trainer).__name__}
+        | trainer._stored()
+        | shared
+        | {"checkpoint_epochs": trainer.checkpoint_epochs}
     )
+    checkpoints = None if checkpoint is None else Checkpoints(checkpoint, trainer, job, group)
+    loop = _Loop(trainer, job, checkpoints, group)
     loop.begin(resume)
     title = type(trainer).__name__
     total = None if job.chunks_per_epoch is None else trainer.epochs * job.chunks_per_epoch
@@ -66,11 +75,13 @@ def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
 
 
 class _Loop:
-    def __init__(self, trainer: Trainer, job: Job, checkpoints: Checkpoints | None) -> None:
-        self.trainer, self.job, self.checkpoints = trainer, job, checkpoints
+    def __init__(
+        self, trainer: Trainer, job: Job, checkpoints: Checkpoints | None, group: Group
+    ) -> None:
+        self.trainer, self.job, self.checkpoints, self.group = trainer, job, checkpoints, group
         self.cursor = Cursor()
         self.best: dict[str, Array] = {}
-        self.round_size = thread_count(trainer.threads)
+        self.round_size = int(group._reduce(thread_count(trainer.threads), "max"))
         self.saved_at = perf_counter()
         self.saved_position: tuple[int, int] | None = None
 
@@ -96,19 +107,20 @@ class _Loop:
             show(done, f"epoch {cursor.epoch + 1}, loss {cursor.loss / max(cursor.scored, 1):.4f}")
             if epoch_ended:
                 self._end_epoch()
+            # Clocks and signals differ between ranks, and their decisions must not.
+            overdue = perf_counter() - self.saved_at > trainer.checkpoint_seconds
+            wishes = [max(caught, default=0), overdue, self.round_size]
+            stop, overdue, self.round_size = self.group._reduce(wishes, "max").tolist()
             every = trainer.checkpoint_epochs
-            if (
-                caught
-                or (epoch_ended and every and self.cursor.epoch % every == 0)
-                or perf_counter() - self.saved_at > trainer.checkpoint_seconds
-            ):
+            if stop or overdue or (epoch_ended and every and self.cursor.epoch % every == 0):
                 self._checkpoint()
-            if caught:
+            if stop:
+                caught[:] = [stop]
                 log.warning(f"Stopped at a checkpoint. Go on with {option('resume', True)}.")
                 return
         self._checkpoint()
-        if not self.checkpoints and not self.job.is_finite(trainer.threads):
-            self._diverged()
+        if not self.checkpoints:
+            self._check_finite()
         for name, array in self.best.items():
             self.job.arrays()[name][...] = array
 
@@ -128,6 +140,8 @@ class _Loop:
 
     def _add(self, tallies: list[Tally], seconds: float) -> None:
         cursor = self.cursor
+        sums = self.group._reduce([[float(t.samples), t.loss, t.scored] for t in tallies]).tolist()
+        tallies = [Tally(*each, tally.phases) for each, tally in zip(sums, tallies, strict=True)]
         loss, scored = sum(tally.loss for tally in tallies), sum(tally.scored for tally in tallies)
         if not math.isfinite(loss) or loss / max(scored, 1) > self.job.loss_limit:
             self._diverged()
@@ -150,10 +164,14 @@ class _Loop:
         seconds = sum(cursor.phases.values())
         entry: dict[str, Any] = {"epoch": cursor.epoch + 1, "loss": loss, **scores}
         entry |= {"samples": cursor.samples, "seconds": seconds, "phases": cursor.phases}
+        if self.group.size > 1:
+            entry["phases_by_rank"] = self.group._gather_json(cursor.phases)
+            entry["phases"] = entry["phases_by_rank"][0]
+            entry["seconds"] = seconds = sum(entry["phases"].values())
         entry["trace"] = [loss / scored for loss, scored in cursor.bins if scored]
         self.cursor = Cursor(epoch=cursor.epoch + 1, history=[*cursor.history, entry])
         if self.job.watched and self._epochs_since_best() == 0:
-            self.best = {name: array.copy() for name, array in self.job.arrays().items()}
+            self.best = copy.deepcopy(self.job.arrays())
         shown = "".join(f", {name} {value:.4f}" for name, value in scores.items())
         log.info(
             f"Epoch {entry['epoch']}/{self.trainer.epochs}: loss {loss:.4f}{shown}, {seconds:.2f} s"
@@ -170,11 +188,14 @@ class _Loop:
     def _checkpoint(self) -> None:
         position = (self.cursor.epoch, self.cursor.chunk)
         if self.checkpoints and position != self.saved_position:
-            if not self.job.is_finite(self.trainer.threads):
-                self._diverged()
+            self._check_finite()
             self.checkpoints.save(self.cursor, self.best)
             self.saved_position = position
         self.saved_at = perf_counter()
+
+    def _check_finite(self) -> None:
+        if not self.group._reduce(self.job.is_finite(self.trainer.threads), "min"):
+            self._diverged()
 
     def _diverged(self) -> NoReturn:
         latest = self.checkpoints.latest() if self.checkpoints and self.saved_position else None

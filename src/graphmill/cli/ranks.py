@@ -1,0 +1,45 @@
+"""A command as one of many processes: starting them, joining them, and leaving."""
+
+import importlib.util
+import os
+import sys
+from typing import NoReturn
+
+from graphmill.base.errors import InputError, require
+from graphmill.cluster import failures
+from graphmill.cluster import launch as launcher
+from graphmill.cluster.group import Group, started_as_rank
+
+__all__ = ["fail", "join", "launch", "leave", "started_as_rank"]
+
+
+def launch(words: list[str], workers: int) -> tuple[int, str | None]:
+    if importlib.util.find_spec("torch") is None:
+        require("torch", "torch")
+    if os.name != "posix":
+        raise InputError("--workers needs Linux or macOS. Start the ranks with torchrun instead.")
+    return launcher.run_workers([sys.executable, "-m", "graphmill", *words], workers)
+
+
+def join(workers: int, timeout: float) -> Group:
+    launcher.end_with_launcher()
+    if workers not in (1, int(os.environ["WORLD_SIZE"])):
+        raise InputError("torchrun has started the ranks already. Leave out --workers.")
+    return Group(timeout=timeout)
+
+
+def leave(group: Group) -> None:
+    group._reduce(0)  # nobody hangs up on a rank that is still receiving
+    group._dist.destroy_process_group()
+
+
+def fail(status: int, message: str, error: Exception) -> NoReturn:
+    rank = int(os.environ["RANK"])
+    if "torch.distributed" in sys.modules:
+        failures.announce(rank, error)
+    if not launcher.report_to_launcher(message):
+        print(f"Error on rank {rank}: {message}", file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # An ordinary exit would wait for exchanges that can no longer finish.
+    os._exit(status)

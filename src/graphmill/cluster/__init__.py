@@ -1,0 +1,1 @@
+"""Many processes and hosts, through torch.distributed: groups, launching, joint saves."""

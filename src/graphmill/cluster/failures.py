@@ -1,0 +1,113 @@
+"""Turns a broken exchange into an error that names its cause.
+
+A backend says only that a connection closed or a wait timed out. So the ranks that are still alive
+sign a list in torch's key-value store, where a failing rank also leaves its reason.
+"""
+
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from graphmill.base.errors import DivergedError, GroupError, InputError, option, printable
+
+_SIGNING_SECONDS = 2.0
+
+
+def described(error: BaseException) -> dict[str, str]:
+    return {
+        "type": type(error).__name__,
+        "message": str(error)[:2000],
+        "input": str(isinstance(error, InputError)),
+    }
+
+
+def raised_by(rank: int, report: dict[str, str]) -> Exception:
+    """Another rank's error, to raise on this one."""
+    message = printable(report["message"])
+    if report["input"] != "True":
+        return GroupError(f"Rank {rank} failed with {report['type']}: {message}")
+    return (DivergedError if report["type"] == "DivergedError" else InputError)(message)
+
+
+def _store() -> Any:
+    from torch.distributed import PrefixStore, distributed_c10d
+
+    return PrefixStore("graphmill", distributed_c10d._get_default_store())
+
+
+def announce(rank: int, error: BaseException) -> None:
+    """Leaves this rank's reason for the others, who will find its connections closed."""
+    with contextlib.suppress(Exception):
+        _store().compare_set("cause", "", json.dumps([rank, described(error)]))
+
+
+@contextlib.contextmanager
+def explained(group: Any) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise _explanation(group, error) from error
+
+
+def _explanation(group: Any, error: RuntimeError) -> Exception:
+    absent = []
+    with contextlib.suppress(Exception):  # the store itself may have gone with its rank
+        store = _store()
+        store.set(f"alive/{group.rank}", "")
+        deadline = time.monotonic() + _SIGNING_SECONDS
+        while not store.check(["cause"]) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if store.check(["cause"]):
+            return raised_by(*json.loads(store.get("cause")))
+        absent = [rank for rank in range(group.size) if not store.check([f"alive/{rank}"])]
+    who = "Another rank" if not absent else "Rank " + " or ".join(map(str, absent[:8]))
+    if "time" in str(error).lower():
+        return GroupError(
+            f"{who} is stuck: rank {group.rank} waited {group.timeout:g} s for it. "
+            f"If it is only slow, raise {option('timeout')}."
+        )
+    return GroupError(f"{who} has died or cannot be reached, so rank {group.rank} stops too.")
+
+
+@contextlib.contextmanager
+def while_meeting(rank: int, size: int, timeout: float) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise GroupError(
+            f"Rank {rank} could not meet all {size} ranks within {timeout:g} s. Check that each has "
+            "started, and set GLOO_SOCKET_IFNAME to the network interface that joins the hosts. "
+            f"torch says: {printable(str(error).splitlines()[0][:200])}"
+        ) from error
+
+
+def fresh_round(store: Any, rank: int, size: int) -> Any:
+    """A corner of the store that no earlier start of these ranks has used.
+
+    Each rank posts a new token, and rank 0 answers under that token, so a stale answer is never
+    read. Rank 0 may see a stale token, and so answers whatever it sees until each rank confirms.
+    """
+    from torch.distributed import PrefixStore
+
+    token = secrets.token_hex(8)
+    if rank:
+        store.set(f"graphmill/token/{rank}", token)
+        token = store.get(f"graphmill/answer/{token}").decode()
+        store.set(f"graphmill/confirmed/{token}/{rank}", "")
+        return PrefixStore(token, store)
+    deadline, waiting = time.monotonic() + store.timeout.total_seconds(), set(range(1, size))
+    while waiting:
+        for other in list(waiting):
+            if store.check([f"graphmill/confirmed/{token}/{other}"]):
+                waiting.remove(other)
+            elif store.check([f"graphmill/token/{other}"]):
+                store.set(
+                    f"graphmill/answer/{store.get(f'graphmill/token/{other}').decode()}", token
+                )
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"rank {min(waiting, default=0)} did not arrive")
+        time.sleep(0.02)
+    return PrefixStore(token, store)

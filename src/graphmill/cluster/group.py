@@ -1,0 +1,253 @@
+"""`Group`: the processes that share a job, and the collective calls that jobs make.
+
+Every call takes NumPy arrays or torch tensors and gives back the same kind. Only numbers and JSON
+cross the network, never a pickle. All ranks must make the same calls in the same order, from the
+thread that also runs DDP's.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, Literal
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option, quote, require
+from graphmill.cluster import failures
+
+DEFAULT_TIMEOUT = 600.0
+RENDEZVOUS = "GRAPHMILL_RENDEZVOUS"
+
+
+class Group:
+    """Wraps a torch process group: the one given, else the default one, which is started here if
+    `torchrun` began this process. With none of these it is a group of one, and needs no torch.
+
+    A rank that waits `timeout` seconds for the others raises `GroupError`.
+    """
+
+    def __init__(self, process_group: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+        if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+            raise InputError(f"{option('timeout')} is {quote(timeout)}, but must be some seconds.")
+        self.rank, self.size, self.timeout = 0, 1, timeout
+        # The bytes that this rank has handed to other ranks.
+        self.bytes_sent = 0
+        if process_group is None and (_is_initialized() or started_as_rank()):
+            process_group = _default_process_group(timeout)
+        if process_group is not None:
+            self._torch = require("torch", "torch")
+            self._dist = self._torch.distributed
+            if not isinstance(process_group, self._dist.ProcessGroup):
+                raise InputError(f"group is {quote(process_group)}, but must be a process group.")
+            self.rank, self.size = process_group.rank(), process_group.size()
+            backends = str(self._dist.get_backend_config(process_group)).split(",")
+            self._carried = {
+                backend.partition(":")[0] for backend in backends if backend != "cuda:gloo"
+            }
+        self._process_group = process_group
+
+    @classmethod
+    def _of(cls, group: Any) -> "Group":
+        """A job's `group` setting as a Group. None is this process alone."""
+        if group is None:
+            alone = cls.__new__(cls)
+            vars(alone).update(rank=0, size=1, timeout=DEFAULT_TIMEOUT, bytes_sent=0)
+            return alone
+        return group if isinstance(group, Group) else cls(group)
+
+    def __repr__(self) -> str:
+        return f"<Group: rank {self.rank} of {self.size}>"
+
+    # Moving between the caller's arrays and tensors that the backend can carry.
+
+    def _wire(self, values: Any) -> Any:
+        torch = self._torch
+        if isinstance(values, np.ndarray):
+            values = torch.from_numpy(values if values.flags.writeable else values.copy())
+        if values.device.type not in self._carried:
+            return values.to("cpu" if "cpu" in self._carried else "cuda")
+        return values
+
+    def _wire_bytes(self, values: Any) -> Any:
+        if isinstance(values, np.ndarray):
+            return self._wire(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+        return self._wire(values.contiguous().reshape(-1).view(self._torch.uint8))
+
+    def _copy_back(self, wire: Any, out: Any) -> None:
+        target = self._torch.from_numpy(out) if isinstance(out, np.ndarray) else out
+        if wire.numel() and wire.data_ptr() != target.data_ptr():
+            target.reshape(-1).view(wire.dtype).copy_(wire.reshape(-1))
+
+    def _started(self, start: Callable[[], Any], wire: Any, out: Any) -> Callable[[], Any]:
+        with failures.explained(self):
+            works = start()
+
+        def wait() -> Any:
+            with failures.explained(self):
+                for work in works if isinstance(works, list) else [works]:
+                    # NCCL orders the stream instead of blocking, and has its own watchdog.
+                    work.wait() if wire.is_cuda else work.wait(timedelta(seconds=self.timeout))
+            self._copy_back(wire, out)
+            return out
+
+        return wait
+
+    # Collective calls. Each `_start_...` returns a function that waits and gives the result.
+
+    def _start_reduce(
+        self, values: Any, how: Literal["sum", "min", "max"] = "sum"
+    ) -> Callable[[], Any]:
+        """Reduces a contiguous, writable array in place. Every rank gets the same bits."""
+        if self.size == 1:
+            return lambda: values
+        wire, operation = self._wire(values), getattr(self._dist.ReduceOp, how.upper())
+        self.bytes_sent += 2 * values.nbytes * (self.size - 1) // self.size
+        options = {"group": self._process_group, "async_op": True}
+        return self._started(
+            lambda: self._dist.all_reduce(wire, operation, **options), wire, values
+        )
+
+    def _reduce(self, values: Any, how: Literal["sum", "min", "max"] = "sum") -> Array:
+        """The reduction of a few numbers, as a new array."""
+        given = np.array(values, ndmin=1)
+        given = given.astype(np.float64 if given.dtype.kind == "f" else np.int64)
+        return self._start_reduce(given, how)().reshape(np.shape(values))
+
+    def _counts_to_receive(self, counts: Sequence[int] | Array) -> Array:
+        ones = [1] * self.size
+        return self._all_to_all(np.array(counts, np.int64), ones, ones)
+
+    def _start_all_to_all(
+        self,
+        rows: Any,
+        counts: Sequence[int] | Array,
+        received: Sequence[int] | Array,
+        out: Any = None,
+    ) -> Callable[[], Any]:
+        """Sends the first counts[0] rows to rank 0, and so on; gives the rows received, by rank."""
+        if self.size == 1 and out is None:
+            return lambda: rows
+        shape = (int(sum(received)), *rows.shape[1:])
+        if out is None:
+            out = (
+                np.empty(shape, rows.dtype)
+                if isinstance(rows, np.ndarray)
+                else rows.new_empty(shape)
+            )
+        if self.size == 1:
+            out[...] = rows
+            return lambda: out
+        width = int(np.prod(shape[1:])) * rows.dtype.itemsize
+        sending, arriving = ([int(count) * width for count in each] for each in (counts, received))
+        sent, wire = self._wire_bytes(rows), self._wire_bytes(out)
+        self.bytes_sent += sum(sending) - sending[self.rank]
+        options = {"group": self._process_group, "async_op": True}
+        return self._started(
+            lambda: self._dist.all_to_all_single(wire, sent, arriving, sending, **options),
+            wire,
+            out,
+        )
+
+    def _all_to_all(
+        self,
+        rows: Any,
+        counts: Sequence[int] | Array,
+        received: Sequence[int] | Array,
+        out: Any = None,
+    ) -> Any:
+        return self._start_all_to_all(rows, counts, received, out)()
+
+    def _start_pass(self, rows: Any, to: int, out: Any, source: int) -> Callable[[], Any]:
+        """Sends `rows` to one rank while filling `out` from one. All ranks take part."""
+        counts, received = np.zeros((2, self.size), np.int64)
+        counts[to], received[source] = len(rows), len(out)
+        return self._start_all_to_all(rows, counts, received, out)
+
+    def _gather(self, rows: Any) -> tuple[Any, Array]:
+        """Every rank's rows joined in rank order, on every rank, and how many each gave."""
+        if self.size == 1:
+            return rows, np.array([len(rows)])
+        counts = self._counts_to_receive([len(rows)] * self.size)
+        shape, ends = (int(counts.sum()), *rows.shape[1:]), np.cumsum(counts)
+        out = np.empty(shape, rows.dtype) if isinstance(rows, np.ndarray) else rows.new_empty(shape)
+        out[ends[self.rank] - len(rows) : ends[self.rank]] = rows
+        waits = []
+        for step in range(1, self.size):
+            source = (self.rank - step) % self.size
+            part = out[ends[source] - counts[source] : ends[source]]
+            waits.append(self._start_pass(rows, (self.rank + step) % self.size, part, source))
+        for wait in waits:
+            wait()
+        return out, counts
+
+    def _gather_json(self, value: Any) -> list[Any]:
+        """Every rank's value, by rank, on every rank."""
+        text = json.dumps(value, default=lambda each: each.tolist()).encode()
+        joined, counts = self._gather(np.frombuffer(text, np.uint8))
+        return [json.loads(part.tobytes()) for part in np.split(joined, np.cumsum(counts)[:-1])]
+
+    def _agree(self, values: dict[str, Any], remedy: str = "Give every rank the same.") -> None:
+        """Raises on all ranks unless all have the same values, which are named as settings."""
+        first, *others = self._gather_json(values)
+        for rank, other in enumerate(others, 1):
+            for name in [*first, *other]:
+                if first.get(name) != other.get(name):
+                    raise InputError(
+                        f"The ranks disagree: {name} is {quote(first.get(name))} on rank 0, "
+                        f"but {quote(other.get(name))} on rank {rank}. {remedy}"
+                    )
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """Wraps local work, with no collective call in it: if one rank fails, all raise."""
+        try:
+            yield
+        except Exception as error:
+            if self.size > 1:
+                self._reduce(1)
+                self._gather_json(failures.described(error))
+            raise
+        if self.size > 1 and self._reduce(0):
+            reports = enumerate(self._gather_json(None))
+            raise failures.raised_by(*next(each for each in reports if each[1]))
+
+
+def started_as_rank() -> bool:
+    """Whether `torchrun`, or `--workers`, began this process as one of several."""
+    meets = RENDEZVOUS in os.environ or "MASTER_ADDR" in os.environ
+    return meets and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _is_initialized() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return bool(dist and dist.is_available() and dist.is_initialized())
+
+
+def _default_process_group(timeout: float) -> Any:
+    torch = require("torch", "torch")
+    dist, wait = torch.distributed, timedelta(seconds=timeout)
+    if dist.is_initialized():
+        return dist.group.WORLD
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    with failures.while_meeting(rank, size, timeout):
+        if RENDEZVOUS in os.environ:
+            store = dist.FileStore(os.path.join(os.environ[RENDEZVOUS], "store"), size)  # noqa: PTH118
+            store.set_timeout(wait)
+        else:
+            store = next(dist.rendezvous("env://", rank, size, timeout=wait))[0]
+            # torchrun's store outlives a restart, with the dead ranks' addresses still in it.
+            store = failures.fresh_round(store, rank, size)
+        local = int(os.environ.get("LOCAL_RANK", 0))
+        cards = torch.cuda.device_count() if dist.is_nccl_available() else 0
+        # NCCL connects on first use, so a job that stays on the CPU pays nothing for it.
+        backend = (
+            "cpu:gloo,cuda:nccl" if cards >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
+        )
+        if cards:
+            torch.cuda.set_device(local % cards)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=wait)
+    return dist.group.WORLD

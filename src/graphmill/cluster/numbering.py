@@ -1,0 +1,156 @@
+"""One numbering of the ids that all ranks hold, the same as one process would give them.
+
+It is a sample sort: the ranks agree on splitters, and each ends up with one sorted range of the
+distinct ids. No rank ever holds them all.
+"""
+
+import bisect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, index_type
+from graphmill.cluster.group import Group
+from graphmill.cluster.routes import gather_text, send_text
+from graphmill.io.ids import IdMap
+from graphmill.io.store import Writer
+
+_SAMPLES_PER_RANK = 256
+
+
+@dataclass(frozen=True, eq=False)
+class SpreadIds:
+    """Rank r holds the ids of the indices starts[r]..starts[r + 1]-1. Methods are collective."""
+
+    group: Group
+    # An int64 or uint64 array, or Arrow text: this rank's ids.
+    own: Any
+    starts: Array
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def is_text(self) -> bool:
+        return not isinstance(self.own, np.ndarray)
+
+    def gathered(self) -> IdMap:
+        """All the ids, on every rank."""
+        return IdMap(_gathered(self.group, self.own))
+
+    def find(self, ids: Any) -> Array:
+        """The index of each id, or -1 where it is unknown. Ids match by written form."""
+        group, (asked, (places,)) = self.group, IdMap.of(ids)
+        own, distinct = IdMap(self.own), asked.to_arrow()
+        found = np.full(len(asked), -1)
+        for step in range(group.size):  # the question visits each rank in turn
+            to, source = (group.rank + step) % group.size, (group.rank - step) % group.size
+            counts = np.where(np.arange(group.size) == to, len(asked), 0)
+            received = group._counts_to_receive(counts)
+            index = own.find(send_text(group, _as_text(distinct), counts, received))
+            index = np.where(index < 0, -1, index + self.starts[group.rank])
+            answer = group._start_pass(index, source, np.empty(len(asked), np.int64), to)()
+            found = np.maximum(found, answer)
+        return found[places]
+
+    def write(self, writer: Writer, name: str) -> None:
+        """Saves this rank's part of what `IdMap.read` opens."""
+        IdMap(self.own).write(writer, name)
+        writer.meta[name]["count"] = len(self)
+
+
+def number_ids(group: Group, *spaces: list[Any]) -> list[tuple[SpreadIds, list[Array]]]:
+    """For each id space, given as this rank's columns of ids: its ids, and the columns as indices.
+
+    The id type is decided once, over all spaces and ranks.
+    """
+    with group._together():
+        local = [IdMap.of(*columns) for columns in spaces]
+    arrays = [id_map.to_arrow() for id_map, _ in local]
+    seen = {
+        kind for kinds in group._gather_json([_kind(each) for each in arrays]) for kind in kinds
+    }
+    is_text = "text" in seen or {"negative", "huge"} <= seen
+    numbered = []
+    for distinct, (_, columns) in zip(arrays, local, strict=True):
+        if is_text:
+            import pyarrow.compute as pc
+
+            order = pc.sort_indices(text := _as_text(distinct)).to_numpy()
+            ids, by_order = _spread(group, text.take(order))
+            index = np.empty_like(by_order)
+            index[order] = by_order
+        else:
+            ids, index = _spread(
+                group, np.asarray(distinct).astype("u8" if "huge" in seen else "i8")
+            )
+        index = index.astype(index_type(len(ids)))
+        numbered.append((ids, [_renumbered(column, index) for column in columns]))
+    return numbered
+
+
+def _renumbered(column: Array, index: Array) -> Array:
+    """In place where the type allows: a rank's columns are most of its memory."""
+    if column.dtype != index.dtype or not column.flags.writeable:
+        return index[column]
+    for start in range(0, len(column), 1 << 20):
+        part = column[start : start + (1 << 20)]
+        part[:] = index[part]
+    return column
+
+
+def _kind(distinct: Any) -> str:
+    if not len(distinct):
+        return "none"
+    if "string" in str(distinct.type):
+        return "text"
+    return (
+        "negative"
+        if distinct[0].as_py() < 0
+        else "huge"
+        if distinct[-1].as_py() >= 2**63
+        else "small"
+    )
+
+
+def _as_text(ids: Any) -> Any:
+    import pyarrow as pa
+
+    return ids.cast(pa.large_string())
+
+
+def _gathered(group: Group, ids: Any) -> Any:
+    return group._gather(ids)[0] if isinstance(ids, np.ndarray) else gather_text(group, ids)
+
+
+def _spread(group: Group, ids: Any) -> tuple[SpreadIds, Array]:
+    """From this rank's sorted distinct ids: the spread map, and the index of each of those ids."""
+    picks = np.linspace(0, len(ids), min(len(ids), _SAMPLES_PER_RANK), endpoint=False).astype(int)
+    samples = sorted(_gathered(group, ids.take(picks)).tolist())
+    splitters = [samples[len(samples) * r // group.size] for r in range(1, group.size) if samples]
+    key = (lambda each: int(each)) if isinstance(ids, np.ndarray) else (lambda each: each.as_py())
+    cuts = [bisect.bisect_left(ids, each, key=key) for each in splitters] or [0] * (group.size - 1)
+    counts = np.diff([0, *cuts, len(ids)])
+    received = group._counts_to_receive(counts)
+    if isinstance(ids, np.ndarray):
+        own, place = np.unique(group._all_to_all(ids, counts, received), return_inverse=True)
+    else:
+        import pyarrow.compute as pc
+
+        arrived = send_text(group, ids, counts, received)
+        own = pc.unique(arrived).sort()
+        place = pc.index_in(arrived, value_set=own).to_numpy().astype(np.int64)
+    starts = np.concatenate([[0], np.cumsum(group._counts_to_receive([len(own)] * group.size))])
+    index = group._all_to_all(place + starts[group.rank], received, counts)
+    return SpreadIds(group, own, starts), index
+
+
+def row_numbers(group: Group, runs: list[tuple[int, int]]) -> Array:
+    """The number, in the whole input, of the first row of each of this rank's (order, rows) runs."""
+    ours = np.array(runs, np.int64).reshape(-1, 2)
+    everyone, counts = group._gather(ours)
+    order = np.argsort(everyone[:, 0], kind="stable")
+    first = np.empty(len(everyone), np.int64)
+    first[order] = np.cumsum(everyone[order, 1]) - everyone[order, 1]
+    return first[counts[: group.rank].sum() :][: len(ours)]
