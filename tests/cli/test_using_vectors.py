@@ -119,3 +119,15 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     np.testing.assert_array_equal(names["same"].vectors, names["emb"].vectors)
     assert gm.evaluate(names["emb"], labels=names["labels"])["micro_f1"] > 0.95
+
+
+def test_a_recommender_serves_every_command_that_suits_it(cli, tmp_path):
+    users, items = np.nonzero(np.ones((8, 5)))
+    ratings = gm.read_ratings({"user": users, "item": items, "rating": (users + items) % 3 + 1.0})
+    model = gm.MatrixFactorization(rank=4, epochs=2).fit(ratings)
+    model.save(folder := tmp_path / "model")
+    assert len(cli("similar", folder, 3, "--json").json["similar"]) == 4
+    cli("export", folder, "-o", tmp_path / "users.npy", "--node-type", "user")
+    np.testing.assert_array_equal(np.load(tmp_path / "users.npy"), model.user_factors)
+    assert "train RMSE" in cli("report", folder, "-o", "-").out
+    assert "train it with --test" in cli("evaluate", folder, "--edges", "e", status=2).err

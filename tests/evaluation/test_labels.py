@@ -69,13 +69,13 @@ def test_ids_that_look_shifted_by_one_are_pointed_out():
 def test_ids_without_a_vector_are_counted():
     with pytest.warns(gm.GraphmillWarning, match='1 of the 3 labelled nodes .* "01"'):
         assert read({"1": "a", "2": "b", "01": "c"}) == {1: {"a"}, 2: {"b"}}
-    with pytest.raises(gm.InputError, match='none of the labelled nodes .* like "1", "2"'):
+    with pytest.raises(gm.InputError, match=r'none of the labelled nodes .* like "1", "2"'):
         read({"x": "a"})
 
 
 def test_a_table_of_numbers_needs_its_columns_named(tmp_path):
     (tmp_path / "labels").write_text("1 7 5\n2 8 6\n")
-    with pytest.raises(gm.InputError, match="3 columns.*columns="):
+    with pytest.raises(gm.InputError, match=r"3 columns.*columns="):
         read(tmp_path / "labels")
     assert read(tmp_path / "labels", columns="1,3") == {1: {"5"}, 2: {"6"}}
     assert read(tmp_path / "labels", label_lists=True) == {1: {"5", "7"}, 2: {"6", "8"}}

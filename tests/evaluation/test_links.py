@@ -97,3 +97,25 @@ def test_an_edge_file_is_matched_column_by_column_to_two_node_types(tmp_path):
     with pytest.warns(gm.GraphmillWarning, match='1 of the 4 held-out edges .* "9"'):
         scores = gm.evaluate(emb, edges=tmp_path / "edges")
     assert (scores["auc"], scores["edges"]) == (1, 3)
+
+
+@pytest.mark.parametrize("header", ["", "source,target,label\n"])
+def test_pairs_marked_zero_are_the_negatives_not_edges(tmp_path, header):
+    emb = gm.Embedding(list("abcd"), np.eye(2)[[0, 0, 1, 1]])
+    (tmp_path / "pairs").write_text(header + "a,b,1\nc,d,1\na,c,0\nb,d,0\nd,a,0\n")
+    scores = gm.evaluate(emb, edges=tmp_path / "pairs")
+    assert (scores["auc"], scores["edges"], scores["negatives"]) == (1, 2, 3)
+
+
+def test_a_bipartite_split_is_matched_by_node_type():
+    users, items = np.nonzero(np.arange(12)[:, None] % 2 == np.arange(12) % 2)
+    sizes = {"user": 12, "item": 12}
+    graph = gm.Graph.from_edges(users, items + 12, directed=False, num_nodes=sizes)
+    emb = gm.Embedding(graph._id_map, np.eye(2, dtype=np.float32)[np.arange(24) % 2])
+    train, test = gm.split_edges(graph, 0.5)
+    assert gm.evaluate(emb, edges=test, graph=train)["auc"] == 1
+
+
+def test_a_file_of_self_loops_has_nothing_to_predict():
+    with pytest.raises(gm.InputError, match="no held-out edges between two nodes"):
+        gm.evaluate(gm.Embedding([0, 1], np.eye(2)), edges={"source": [1], "target": [1]})

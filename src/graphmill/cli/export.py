@@ -25,8 +25,13 @@ def run(
     if model.is_file() and output.exists() and output.samefile(model):
         raise InputError(f"{printable(output)} is the input too. Name another file to write.")
     opened = open_model(model, "export", "no form in another tool's format")
-    for name in settings.keys() - inspect.signature(opened.export).parameters.keys():
-        raise InputError(f"{option(name)} does not apply to this model. Leave it out.")
+    for name, value in settings.items():
+        try:
+            inspect.signature(opened.export).bind_partial(**{name: value})
+        except TypeError:
+            raise InputError(
+                f"{option(name)} does not apply to this model. Leave it out."
+            ) from None
     files = opened.export(output, format=format, **settings) or [output]
     lines = [f"Wrote {printable(file)}" for file in files if str(file) != "-"]
     return Result({"files": files}, lines)

@@ -86,7 +86,7 @@ class Embedding:
             yield from self._id_map.take(np.arange(start, stop))
 
     def __contains__(self, id: object) -> bool:
-        spaces = list(self._id_map.spaces) or [None]
+        spaces: list[str | None] = [*self._id_map.spaces] or [None]
         is_id = is_one_id(id) and id == id
         return is_id and any(self._id_map.find([id], space)[0] >= 0 for space in spaces)
 
@@ -131,7 +131,8 @@ class Embedding:
         """
         rows = np.atleast_1d(self.index_of(ids, node_type))
         answers: list[Any] = [None] * len(rows)
-        for space, members in (self.node_types or {None: range(len(self))}).items():
+        spaces: list[tuple[str | None, range]] = [*self.node_types.items()]
+        for space, members in spaces or [(None, range(len(self)))]:
             asked = np.flatnonzero((rows >= members.start) & (rows < members.stop))
             if not len(asked):
                 continue

@@ -48,7 +48,7 @@ def read_vectors(
     Rows are sorted by id, as in every `Embedding`; `export` writes them in the file's order again.
     """
     settings = _Opening(limit=limit, encoding=encoding, threads=threads)
-    with contextlib.closing(parts.open_all(path, _only_file)) as files:
+    with contextlib.closing(parts.open_all(path, _only_file)) as files:  # type: ignore[type-var]
         opened = next(files)
         stream, name, head = opened.stream, opened.name, opened.stream.peek(_SAMPLE_BYTES)
         if opened.kind != "text":

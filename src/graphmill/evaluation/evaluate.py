@@ -1,5 +1,6 @@
 """Scores vectors on labels, on held-out edges, and on word pairs that people have rated."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,17 +9,16 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import log, warn
-from graphmill.base.settings import MAX_THREADS, setting, settings_of
+from graphmill.base.settings import MAX_THREADS, setting
 from graphmill.evaluation import links, metrics
 from graphmill.evaluation.classification import classify_nodes
 from graphmill.evaluation.labels import LabelReading, read_labels
 from graphmill.evaluation.matching import check_matched, rows_of
 from graphmill.evaluation.nearest import checked_count
-from graphmill.graph.graph import Graph
-from graphmill.graph.read import read_graph
-from graphmill.io import parts, reader, store
+from graphmill.evaluation.pairs import read_pairs
+from graphmill.io import reader
 from graphmill.io.ids import IdMap
-from graphmill.io.reading import Reading, Role, counted
+from graphmill.io.reading import Role, counted
 from graphmill.io.vector_lines import as_text
 
 _WORD_PAIR = (
@@ -68,6 +68,11 @@ def evaluate(
     settings = Evaluating(**options)
     if not hasattr(model, "_map_points"):
         raise InputError(f"A {type(model).__name__} has no vectors to score. Pass an Embedding.")
+    if edges is not None and not hasattr(model, "node_types"):
+        raise InputError(
+            f"{option('edges')} scores node vectors. To score a recommender, train it with "
+            f"{option('test')}."
+        )
     if edges is None and (graph is not None or negatives is not None):
         given = option("graph" if negatives is None else "negatives")
         raise InputError(f"{given} goes with held-out edges. Pass {option('edges')} too.")
@@ -103,10 +108,12 @@ def _on_edges(
     id_map: IdMap, vectors: Array, sources: tuple[Any, Any, Any], settings: Evaluating
 ) -> dict[str, Any]:
     edges, graph, negatives = sources
-    positive, count = _pairs(edges, id_map, settings, "held-out edges"), len(vectors)
+    count, read = len(vectors), functools.partial(read_pairs, id_map, settings, settings.threads)
+    positive, negative = read(edges, "held-out edges", marked=True)
     linked = links.pair_keys(positive[0], positive[1], count)
     if graph is not None:
-        trained_on = links.pair_keys(*_pairs(graph, id_map, settings, "training edges"), count)
+        known = read(graph, "training edges")[0]
+        trained_on = links.pair_keys(known[0], known[1], count)
         if seen := int(links.is_among(linked, trained_on).sum()):
             warn(
                 f"{seen:,} of the {len(linked):,} held-out edges are in {option('graph')} too. "
@@ -114,8 +121,8 @@ def _on_edges(
             )
         linked = np.union1d(linked, trained_on)
     if negatives is not None:
-        negative = _pairs(negatives, id_map, settings, "negatives")
-    else:
+        negative = read(negatives, "negatives")[0]
+    elif not negative.size:
         if graph is None:
             log.info(f"Without {option('graph')}, some random negatives may be training edges.")
         type_ends = np.cumsum(list(id_map.spaces.values()) or [count])
@@ -133,35 +140,6 @@ def _on_edges(
     }
 
 
-def _pairs(source: Any, id_map: IdMap, settings: Evaluating, things: str) -> Array:
-    """The distinct pairs in a graph or an edge file, as (2, n) rows of the vectors, sorted."""
-    graph = source if isinstance(source, Graph) else _read_edges(source, id_map, settings)
-    own, rows = graph._id_map, graph.outgoing()
-    ids, spaces = own.to_arrow(), list(id_map.spaces)
-    if len(spaces) > 1 and len(own.spaces) == len(spaces):
-        # Another file may name its two columns differently, and then their order decides.
-        names = list(own.spaces) if set(own.spaces) == set(spaces) else spaces
-        typed = zip(own.spaces, names, strict=True)
-        row_of = np.concatenate([id_map.find(ids[slice(*own.bounds(a))], b) for a, b in typed])
-    else:
-        row_of = rows_of(id_map, ids)
-    pairs = np.stack([rows.rows(), rows.indices])
-    pairs = links.distinct_pairs(pairs, graph.num_nodes)
-    found = row_of[pairs]
-    is_known = (found >= 0).all(axis=0)
-    where = parts.name_of(source) if parts.names_files(source) else "The data"
-    check_matched(is_known, ids.take(pairs[found < 0][:1]), id_map, where, things)
-    return links.distinct_pairs(found[:, is_known], len(id_map))
-
-
-def _read_edges(source: Any, id_map: IdMap, settings: Evaluating) -> Graph:
-    if store.is_store(source):
-        return read_graph(source, threads=settings.threads)
-    given = {name: getattr(settings, name) for name in settings_of(Reading)}
-    sides = {"bipartite": True} if len(id_map.spaces) == 2 else {"directed": True}
-    return read_graph(source, threads=settings.threads, edge_ids=False, **sides, **given)
-
-
 def _on_word_pairs(
     id_map: IdMap, vectors: Array, source: Any, settings: Evaluating
 ) -> dict[str, Any]:
@@ -174,7 +152,7 @@ def _on_word_pairs(
     # Lists of pairs capitalise names, and most corpora are put in lower case.
     exact = rows_of(id_map, words)
     pairs = np.where(exact < 0, rows_of(id_map, pc.utf8_lower(words)), exact).reshape(2, -1)
-    is_known = (pairs >= 0).all(axis=0)
+    is_known = (pairs[0] >= 0) & (pairs[1] >= 0)
     unknown = words.take(np.flatnonzero(pairs < 0)[:1])
     check_matched(is_known, unknown, id_map, rated.table.name, "word pairs", expected=True)
     cosine = settings.similarity == "cosine"

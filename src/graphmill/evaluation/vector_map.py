@@ -15,7 +15,7 @@ from graphmill.io.ids import IdMap
 
 _FEWEST_FOR_TSNE = 30
 _TSNE_COMPONENTS = 50
-_NAMES_TRIED = 70
+_NAMES_TRIED = 200
 _EXAMPLES, _NEIGHBOURS = 8, 5
 
 

@@ -1,0 +1,87 @@
+"""Turns a graph or an edge file into pairs of a model's rows."""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError
+from graphmill.base.messages import log
+from graphmill.base.settings import settings_of
+from graphmill.evaluation.links import distinct_pairs
+from graphmill.evaluation.matching import check_matched, rows_of
+from graphmill.graph.graph import Graph
+from graphmill.graph.read import read_graph
+from graphmill.graph.stream import GraphReading, open_edges
+from graphmill.io import headers, parts, reader, store
+from graphmill.io.ids import IdMap
+from graphmill.io.reading import Field, Reading, counted
+from graphmill.io.vector_lines import as_text
+
+_MARK_NAMES = ("label", "y", "isedge", "linked", "exists", "class")
+
+# Rows of shape (2, n), -1 for an id without a vector; Arrow text that starts with such an id; and
+# a number for each pair, if the source has one.
+_Found = tuple[Array, Any, Array | None]
+
+
+def read_pairs(
+    id_map: IdMap,
+    reading: Reading,
+    threads: int | None,
+    source: Any,
+    things: str,
+    marked: bool = False,
+) -> tuple[Array, Array]:
+    """The distinct pairs, as sorted (2, n) rows; and apart, if `marked`, those a file marks as 0."""
+    where = parts.name_of(source) if parts.names_files(source) else "The data"
+    if isinstance(source, Graph) or store.is_store(source):
+        found, unknown, marks = _of_graph(read_graph(source, threads=threads), id_map)
+    else:
+        found, unknown, marks = _of_file(source, id_map, reading, threads, things)
+    is_known = (found[0] >= 0) & (found[1] >= 0)
+    check_matched(is_known, unknown, id_map, where, things)
+    is_edge = np.ones(len(is_known), bool)
+    if marked and marks is not None and np.isin(marks, (-1, 0, 1)).all() and marks.min() < 1:
+        is_edge = marks > 0
+        log.info(f"{where}: the {(~is_edge).sum():,} pairs that are not marked 1 are negatives.")
+    edges = distinct_pairs(found[:, is_known & is_edge], len(id_map))
+    if not edges.size:
+        raise InputError(f"{where} holds no {things} between two nodes. Name another file.")
+    return edges, distinct_pairs(found[:, is_known & ~is_edge], len(id_map))
+
+
+def _of_graph(graph: Graph, id_map: IdMap) -> _Found:
+    own, rows = graph._id_map, graph.outgoing()
+    ids, spaces = own.to_arrow(), list(id_map.spaces)
+    if len(spaces) > 1 and len(own.spaces) == len(spaces):
+        # Another file may have named its columns differently, and then their order decides.
+        names = list(own.spaces) if set(own.spaces) == set(spaces) else spaces
+        typed = zip(own.spaces, names, strict=True)
+        row_of = np.concatenate([id_map.find(ids[slice(*own.bounds(a))], b) for a, b in typed])
+    else:
+        row_of = rows_of(id_map, ids)
+    pairs = np.stack([rows.rows(), rows.indices])
+    pairs = pairs if graph.directed else pairs[:, pairs[0] <= pairs[1]]
+    found = row_of[pairs]
+    return found, ids.take(pairs[found < 0][:1]), None
+
+
+def _of_file(
+    source: Any, id_map: IdMap, reading: Reading, threads: int | None, things: str
+) -> _Found:
+    given = {name: getattr(reading, name) for name in settings_of(Reading)}
+    with open_edges(source, GraphReading(**given), threads) as stream:
+        table, fields = stream.table, stream.fields
+        used = {field.position for field in fields.values()}
+        for at, name in enumerate(table.names or ()):
+            if headers.key(name) in _MARK_NAMES and at not in used and table.kinds[at] != "text":
+                fields["weight"] = Field(at, "float32")
+        rows = reader.gather(table, fields, stream.batches())
+    table.say(f"{counted(len(rows), 'row')} of {things}")
+    ends = rows["source"], rows["target"]
+    types: list[str | None] = [*id_map.spaces] if len(id_map.spaces) == 2 else [None, None]
+    found = np.stack([rows_of(id_map, *each) for each in zip(ends, types, strict=True)])
+    side = int(found[0].min(initial=0) >= 0)
+    unknown = as_text(ends[side].take(np.flatnonzero(found[side] < 0)[:1]))
+    return found, unknown, rows.get("weight")
