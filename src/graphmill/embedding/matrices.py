@@ -26,8 +26,8 @@ class Part:
     dim: int
     # False where vectors are scored against one another, as in first-order LINE.
     has_context: bool = True
-    # The length that contexts start with. From zero, both matrices stay tiny for a good part of a
-    # short run; random contexts get it going and, unlike large inputs, leave no noise in the result.
+    # The length that contexts start with. From zero, both matrices stay tiny for much of a
+    # short run. Random contexts get it going and, unlike large inputs, leave the result no noise.
     context_length: float = 0.0
 
 

@@ -114,5 +114,6 @@ class Word2Vec(TextTrainer):
         """
         older = older_model(init, self.dim)
         with Corpus(text, self, older, checkpoint) as source:
-            job = EmbeddingJob(self, source, [Part(self.dim)], averaged=self.cbow)
+            parts = [Part(self.dim, context_length=0.3)]
+            job = EmbeddingJob(self, source, parts, averaged=self.cbow)
             return job.fit(checkpoint, resume, older)

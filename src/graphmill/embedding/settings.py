@@ -7,6 +7,10 @@ from graphmill.graph.walks import Walks, Weighted
 from graphmill.training.job import Trainer
 
 
+def _learning_rate(default: float) -> float:
+    return setting(default, "The first step size; it falls evenly to nearly zero.", above=0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingTrainer(Trainer):
     dim: int = setting(128, "Length of each vector.", at_least=1, at_most=MAX_DIM)
@@ -14,9 +18,7 @@ class EmbeddingTrainer(Trainer):
     negative_power: float = setting(
         0.75, "Negatives are drawn by frequency to this power.", at_least=-2, at_most=2
     )
-    learning_rate: float = setting(
-        0.03, "The first step size; it falls evenly to nearly zero.", above=0
-    )
+    learning_rate: float = _learning_rate(0.03)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +29,12 @@ class WalkTrainer(Walks, EmbeddingTrainer):
 
 @dataclass(frozen=True, kw_only=True)
 class EdgeTrainer(Weighted, EmbeddingTrainer):
-    learning_rate: float = setting(
-        0.025, "The first step size; it falls evenly to nearly zero.", above=0
-    )
+    learning_rate: float = _learning_rate(0.025)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextTrainer(EmbeddingTrainer):
+    learning_rate: float = _learning_rate(0.05)
     window: int = setting(
         5, "How far each way a word's context reaches, at most.", at_least=1, at_most=10_000
     )

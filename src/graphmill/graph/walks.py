@@ -147,16 +147,18 @@ def _running_sums(rows: Adjacency, threads: int | None) -> Array:
 
 
 def _ascending(rows: Adjacency, threads: int | None) -> Adjacency:
-    """The rows sorted by neighbour, with repeats merged into weights; a copy only if needed."""
+    """The rows sorted by neighbour, with repeats merged into weights and without arcs of weight
+    zero. They are copied only if they are not so already."""
     ascend = parallel_map(
         lambda span: cpu.walks.rows_ascend(rows.indptr, rows.indices, *span),
         row_spans(rows.indptr),
         threads,
     )
-    if all(ascend):
+    if all(ascend) and (rows.weight is None or rows.weight.all()):
         return rows
     weight = np.ones(len(rows.indices), np.float32) if rows.weight is None else rows.weight
-    edges = EdgeList(rows.rows(), rows.indices, weight)
+    kept = weight > 0
+    edges = EdgeList(rows.rows()[kept], rows.indices[kept], weight[kept])
     nodes = len(rows.indptr) - 1
     merged = build_rows(
         edges, nodes, mirror=False, merge=True, edge_ids=False, threads=threads

@@ -1,0 +1,245 @@
+"""One contract for every embedding method, on data with a planted answer; then what is special."""
+
+import dataclasses
+import gzip
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from graphmill.embedding.job import EmbeddingJob
+from graphmill.evaluation.classification import classify_nodes
+
+GROUPS, SIZE = 8, 40
+NODES = GROUPS * SIZE
+WALKS = {"walks_per_node": 5, "walk_length": 20, "window": 5}
+METHODS = {
+    "deepwalk": gm.DeepWalk(dim=20, **WALKS),
+    "node2vec": gm.Node2Vec(dim=20, p=0.5, q=2, **WALKS),
+    "line1": gm.LINE(dim=20, order=1, samples=150_000),
+    "line2": gm.LINE(dim=20, order=2, samples=150_000),
+    "line-both": gm.LINE(dim=21, order="both", samples=150_000),
+    "skip-gram": gm.Word2Vec(dim=20, epochs=1, subsample=0),
+    "cbow": gm.Word2Vec(dim=20, epochs=1, subsample=0, cbow=True),
+}
+
+
+def planted(trainer, groups=range(GROUPS), seed=0):
+    """Edges or sentences that mostly stay within groups of SIZE consecutive ids."""
+    random, is_text = np.random.default_rng(seed), isinstance(trainer, gm.Word2Vec)
+    shape = (1000 * len(groups), 8) if is_text else (300 * len(groups), 2)
+    strays = random.random(shape) < 0.03
+    group = np.where(strays, random.choice(groups, shape), random.choice(groups, (shape[0], 1)))
+    rows = group * SIZE + random.integers(SIZE, size=shape)
+    return rows if is_text else gm.read_graph(tuple(rows.T))
+
+
+def purity(model):
+    """The share of ids whose nearest neighbour is of their group."""
+    unit = model.vectors / np.linalg.norm(model.vectors, axis=1, keepdims=True)
+    nearest = (unit @ unit.T - 2 * np.eye(len(unit))).argmax(axis=1)
+    return np.mean(model.ids[nearest] // SIZE == model.ids // SIZE)
+
+
+@pytest.fixture(params=METHODS.values(), ids=METHODS)
+def trainer(request):
+    return request.param
+
+
+@pytest.mark.kernels
+def test_planted_groups_are_found(trainer, tmp_path):
+    model = dataclasses.replace(trainer, epochs=2, threads=2).fit(planted(trainer))
+    assert model.ids.tolist() == list(range(NODES))
+    assert model.vectors.shape == (NODES, trainer.dim)
+    assert model.vectors.flags.c_contiguous
+    assert purity(model) > 0.97
+    first, second = model.history
+    assert 0 < second["loss"] < first["loss"] < 4.2
+    assert set(first["phases"]) == {"sample", "train"}
+    model.save(tmp_path)
+    loaded = gm.load(tmp_path)
+    assert np.array_equal(loaded.vectors, model.vectors)
+    assert loaded.settings["method"] == type(trainer).__name__.lower()
+
+
+def test_deterministic_vectors_depend_on_the_seed_alone(trainer):
+    data = planted(trainer)
+
+    def vectors(**changed):
+        return dataclasses.replace(trainer, deterministic=True, **changed).fit(data).vectors
+
+    alone = vectors(threads=1)
+    assert np.array_equal(alone, vectors(threads=2))
+    assert np.array_equal(alone, vectors(threads=7))
+    assert not np.array_equal(alone, vectors(seed=1))
+
+
+def signal_in_epoch(monkeypatch, wanted, action):
+    train = EmbeddingJob.train
+
+    def interrupted(job, epoch, chunks):
+        tallies = train(job, epoch, chunks)
+        if epoch == wanted:
+            action(job)
+        return tallies
+
+    monkeypatch.setattr(EmbeddingJob, "train", interrupted)
+
+
+def test_ctrl_c_and_resume_equal_an_unbroken_run(trainer, tmp_path, monkeypatch):
+    trainer = dataclasses.replace(trainer, epochs=3, deterministic=True)
+    data = planted(trainer)
+    whole = trainer.fit(data)
+    with monkeypatch.context() as patch:
+        signal_in_epoch(patch, 1, lambda job: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            trainer.fit(data, checkpoint=tmp_path)
+    with pytest.raises(gm.InputError, match="on other data"):
+        trainer.fit(planted(trainer, seed=1), checkpoint=tmp_path, resume=True)
+    signal_in_epoch(monkeypatch, 0, lambda job: pytest.fail("the first epoch ran again"))
+    resumed = dataclasses.replace(trainer, threads=7).fit(data, checkpoint=tmp_path, resume=True)
+    assert np.array_equal(resumed.vectors, whole.vectors)
+    assert [each["loss"] for each in resumed.history] == [each["loss"] for each in whole.history]
+
+
+def test_a_killed_command_resumes_in_mid_epoch(cli, tmp_path):
+    graph = planted(METHODS["deepwalk"])
+    graph.save(tmp_path / "graph")
+    words = ["embed", tmp_path / "graph", "-o", tmp_path / "out", "--deterministic"]
+    words += ["--walks-per-node", "50", "--dim", "64"]
+    whole = gm.DeepWalk(walks_per_node=50, dim=64, deterministic=True).fit(graph)
+    command = [sys.executable, "-m", "graphmill", *words, "--checkpoint-seconds", "0.001"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not list(tmp_path.glob("out/*/*/graphmill.json")):
+            time.sleep(0.002)
+        process.kill()
+    assert not (tmp_path / "out" / "graphmill.json").exists()
+    assert "Resuming" in cli(*words, "--resume", "--threads", 7).err
+    assert np.array_equal(gm.load(tmp_path / "out").vectors, whole.vectors)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("rate", [30, 1e300])
+def test_a_step_far_too_high_stops_and_saves_nothing(trainer, rate, tmp_path):
+    with pytest.raises(gm.DivergedError, match="Lower learning_rate"):
+        dataclasses.replace(trainer, learning_rate=rate).fit(planted(trainer), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
+    trainer = dataclasses.replace(METHODS["deepwalk"], deterministic=True)
+    graph = planted(trainer)
+    good = trainer.fit(graph, tmp_path)
+    with pytest.raises(gm.DivergedError, match="last good checkpoint"):
+        dataclasses.replace(trainer, epochs=2, learning_rate=100).fit(graph, tmp_path, resume=True)
+    assert np.array_equal(trainer.fit(graph, tmp_path, resume=True).vectors, good.vectors)
+
+
+def test_a_warm_start_matches_old_rows_by_id(trainer, tmp_path):
+    older = trainer.fit(planted(trainer, groups=range(1, GROUPS, 2)))
+    older.save(tmp_path)
+    data, frozen = planted(trainer), dataclasses.replace(trainer, learning_rate=1e-20)
+    warm, cold = frozen.fit(data, init=tmp_path), frozen.fit(data)
+    new = np.setdiff1d(warm.ids, older.ids)
+    assert len(new) == NODES // 2
+    np.testing.assert_allclose(warm[older.ids], older.vectors, atol=1e-6)
+    np.testing.assert_allclose(warm[new], cold[new], atol=1e-6)
+    if older._context is not None:
+        np.testing.assert_allclose(
+            warm._context[warm.index_of(older.ids)], older._context, atol=1e-5
+        )
+    assert purity(trainer.fit(data, init=older)) > 0.97
+
+
+def test_a_warm_start_keeps_node_types_apart_and_takes_outside_vectors(tmp_path):
+    trainer = gm.DeepWalk(dim=2, learning_rate=1e-20)
+    older = gm.DeepWalk(dim=2).fit(gm.read_graph(([1, 2], [1, 3]), bipartite=True))
+    graph = gm.read_graph(([0, 1, 2], [1, 1, 3]), bipartite=True)
+    assert np.array_equal(trainer.fit(graph, init=older).vectors[1:], older.vectors)
+    plain = gm.read_graph((["1", "a"], ["a", "b"]))
+    with pytest.raises(gm.InputError, match="other node types"):
+        trainer.fit(plain, init=older)
+    (tmp_path / "old.txt").write_text("2 2\n1 0.5 0.25\n9 1 1\n")
+    assert trainer.fit(plain, init=tmp_path / "old.txt")["1"].tolist() == [0.5, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("init", "message"),
+    [
+        (lambda: gm.Embedding([0], np.ones((1, 3))), "length 3, not 2. Pass dim=3"),
+        (lambda: gm.Embedding(["x"], np.ones((1, 2))), "none of these ids"),
+        (lambda: np.ones((2, 2)), "must be an Embedding"),
+        (lambda: "no-such-model", "does not exist"),
+    ],
+)
+def test_an_unfit_warm_start_is_refused(init, message):
+    with pytest.raises(gm.InputError, match=message):
+        gm.DeepWalk(dim=2).fit(gm.Graph.from_edges([0], [1], directed=False), init=init())
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("settings", [{}, {"negative": 20}, {"window": 80}, {"learning_rate": 0.2}])
+@pytest.mark.parametrize("edges", [([0], [0]), ([0], [1]), ([0] * 30, range(1, 31))])
+def test_tiny_graphs_where_one_node_fills_the_window_stay_stable(edges, settings):
+    model = gm.DeepWalk(**settings).fit(gm.Graph.from_edges(*edges, directed=False))
+    assert np.linalg.norm(model.vectors, axis=1).max() < 10
+
+
+@pytest.mark.parametrize(
+    ("method", "share"), [(gm.DeepWalk, 0.9), (gm.Node2Vec, 0.9), (gm.LINE, 0.75)]
+)
+def test_the_defaults_split_the_karate_club(method, share):
+    networkx = pytest.importorskip("networkx")
+    club = networkx.karate_club_graph()
+    vectors = method().fit(gm.read_graph(club)).vectors
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    follows = [club.nodes[node]["club"] == "Mr. Hi" for node in range(34)]
+    assert np.mean((unit @ unit[0] > unit @ unit[33]) == follows) > share
+
+
+@pytest.mark.parametrize("method", [gm.DeepWalk, gm.LINE])
+def test_groups_that_only_the_weights_show(method):
+    source, target = np.triu_indices(2 * SIZE, 1)
+    weight = np.where(source // SIZE == target // SIZE, 30, 1)
+    graph = gm.Graph.from_edges(source, target, weight=weight, directed=False)
+    assert purity(method(dim=16).fit(graph)) == 1
+    assert purity(method(dim=16, weighted=False).fit(graph)) < 0.75
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("method", [gm.DeepWalk, gm.LINE])
+def test_sinks_are_reported_and_isolated_nodes_keep_a_small_vector(method):
+    graph = gm.Graph.from_edges([0, 0, 1], [1, 2, 3], directed=True, num_nodes=6)
+    with pytest.warns(gm.GraphmillWarning, match=r"2 of 6 nodes .* sinks.*directed=False"):
+        lengths = np.linalg.norm(method().fit(graph).vectors, axis=1)
+    assert 0 < lengths[4:].min() <= lengths[4:].max() < 0.03 < lengths[0]
+
+
+@pytest.mark.parametrize("method", [gm.DeepWalk, gm.LINE])
+def test_nothing_to_learn_from_is_refused(method):
+    for edges, weight, nodes in (([], None, 0), ([], None, 3), ([0], [0.0], 2)):
+        graph = gm.Graph.from_edges(edges, edges, weight=weight, directed=True, num_nodes=nodes)
+        with pytest.raises(gm.InputError, match="nothing to learn"):
+            method().fit(graph)
+    with pytest.raises(gm.InputError, match="read_graph"):
+        method().fit("edges.csv")
+
+
+def test_joined_line_has_two_halves_of_unit_length():
+    vectors = METHODS["line-both"].fit(planted(None)).vectors
+    for half in (vectors[:, :10], vectors[:, 10:]):
+        np.testing.assert_allclose(np.linalg.norm(half, axis=1), 1, atol=1e-5)
+    with pytest.raises(gm.InputError, match="at least 2"):
+        gm.LINE(order="both", dim=1)
+
+
+def test_deepwalk_classifies_cora(data):
+    graph = gm.read_graph(data / "cora" / "cora.cites")
+    with gzip.open(data / "cora" / "cora.content.gz", "rt") as lines:
+        topic = {int(line.split("\t", 1)[0]): line.rsplit("\t", 1)[1] for line in lines}
+    labels = np.unique([topic[node] for node in graph.ids], return_inverse=True)[1]
+    assert classify_nodes(gm.DeepWalk().fit(graph).vectors, labels)["micro_f1"] > 0.805
