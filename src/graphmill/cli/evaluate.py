@@ -17,7 +17,7 @@ def run(
     labels: Annotated[File, typer.Option(help="Nodes' labels, to score classification.")] = None,
     edges: Annotated[File, typer.Option(help="Held-out edges, to score link prediction.")] = None,
     graph: Annotated[
-        File, typer.Option(help="The training graph, whose edges are no fair negatives.")
+        File, typer.Option(help="The training graph, to keep its edges out of the negatives.")
     ] = None,
     negatives: Annotated[File, typer.Option(help="Unlinked pairs, instead of random ones.")] = None,
     word_pairs: Annotated[File, typer.Option(help="Two words and a similarity a line.")] = None,

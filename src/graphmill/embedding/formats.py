@@ -19,7 +19,7 @@ from graphmill.base.messages import log, warn
 from graphmill.base.settings import MAX_DIM, MAX_THREADS, setting
 from graphmill.base.threads import ordered_map
 from graphmill.embedding.embedding import Embedding
-from graphmill.io import parts, sources
+from graphmill.io import arrow, parts, sources
 from graphmill.io.ids import IdMap
 from graphmill.io.reading import MAX_ID_BYTES, Reading, counted
 
@@ -198,13 +198,15 @@ def _parse(block: sources.Block, dim: int) -> _Rows:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    lines = pc.split_pattern(pa.array([block.data], pa.large_string()), "\n").flatten()
-    lines = pc.ascii_trim_whitespace(lines)
-    words = pc.ascii_split_whitespace(lines.filter(pc.not_equal(lines, "")))
-    if (np.diff(words.offsets.to_numpy()) == dim + 1).all():
+    text = arrow.from_packed(np.array([0, len(block.data)], np.int64), block.data)
+    lines = pc.ascii_trim_whitespace(pc.split_pattern(text, "\n").flatten())
+    split = pc.ascii_split_whitespace(lines.filter(pc.binary_length(lines).cast(pa.bool_())))
+    if (np.diff(arrow.to_numbers(split.offsets)) == dim + 1).all():
+        words = split.flatten()
+        is_id = arrow.from_numbers(np.tile(np.arange(dim + 1) == 0, len(split)))
         with contextlib.suppress(pa.ArrowInvalid):
-            numbers = pc.list_slice(words, 1).flatten().cast(pa.float32()).to_numpy()
-            return _check_finite((pc.list_element(words, 0), numbers.reshape(-1, dim)), block.name)
+            numbers = arrow.to_numbers(words.filter(pc.invert(is_id)).cast(pa.float32()))
+            return _check_finite((words.filter(is_id), numbers.reshape(-1, dim)), block.name)
     return _parse_by_line(block, dim)
 
 
@@ -242,8 +244,6 @@ def _open_binary(stream: parts.Stream, settings: _Opening) -> tuple[int | None, 
 
 def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iterator[_Rows]:
     """A record is an id, a space and raw floats. Only some writers add a newline."""
-    import pyarrow as pa
-
     data, size, done = b"", 4 * dim, 0
     while more := stream.read(sources.BLOCK_BYTES):
         data, at, ids, starts = data + more, 0, [], []
@@ -259,7 +259,7 @@ def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iter
             )
         if ids:
             windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, np.uint8), size)
-            words = pa.array(_decoded(ids, encoding, stream.name), pa.large_string())
+            words = arrow.from_strings(_decoded(ids, encoding, stream.name))
             yield _check_finite((words, windows[starts].view("<f4")), stream.name)
         data, done = data[at:], done + len(ids)
     if data.strip():

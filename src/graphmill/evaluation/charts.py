@@ -113,7 +113,7 @@ def curves(series: dict[str, list[tuple[float, float]]], epochs: int) -> str:
             for epoch, value in (points if len(points) <= _MOST_MARKERS else points[-1:])
         )
         marks.append(f'<g class="c{colour % COLOURS}"><polyline points="{line}"/>{dots}</g>')
-    names = [(name, f"{points[-1][1]:.4g}") for name, points in series.items()]
+    names = [(name, f"ends at {points[-1][1]:.4g}") for name, points in series.items()]
     picture = _svg(_WIDTH, _HEIGHT, " and ".join(series) + " by epoch", marks)
     return picture if list(series) == ["loss"] else picture + legend(names)
 

@@ -33,7 +33,7 @@ def read_pairs(
     things: str,
     marked: bool = False,
 ) -> tuple[Array, Array]:
-    """The distinct pairs, as sorted (2, n) rows; and apart, if `marked`, those a file marks as 0."""
+    """The distinct pairs, as sorted (2, n) rows; and, if `marked`, those marked 0 apart."""
     where = parts.name_of(source) if parts.names_files(source) else "The data"
     if isinstance(source, Graph) or store.is_store(source):
         found, unknown, marks = _of_graph(read_graph(source, threads=threads), id_map)

@@ -95,7 +95,7 @@ def _total(history: History, name: str) -> float:
 def _tiles(scores: dict[str, float], history: History) -> str:
     figures = {_spoken(name): charts.shown(value) for name, value in scores.items()}
     if history:
-        figures.setdefault("loss", charts.shown(history[-1].get("loss")))
+        figures["last epoch's loss"] = charts.shown(history[-1].get("loss"))
         figures["training time"] = charts.duration(_total(history, "seconds"))
     tiles = "".join(
         f'<div class="tile">{charts.text(name)}<b>{charts.text(value)}</b></div>'
