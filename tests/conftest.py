@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from graphmill.cli.app import make_app
 
-pytest_plugins = ["tests.ranks"]
+pytest_plugins = ["tests.ranks", "tests.shim.plugin"]
 
 settings.register_profile(
     "seeded",

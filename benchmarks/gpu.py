@@ -1,0 +1,97 @@
+"""`python -m benchmarks.gpu`: every GPU test, then every GPU benchmark, on a real card.
+
+It needs no network and no data set. Without a card, all of it is shown as skipped.
+
+Each file `gpu_<job>.py` has a generator `benchmarks(card, small)`, which verifies its outputs and
+yields a `Figure` per measurement. The tests run each with `small=True`, so that it stays working.
+"""
+
+import argparse
+import importlib
+import statistics
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import ROOT, hardware
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    unit: str
+    work: float
+    seconds: float
+    # The rate to tune toward on an H100, in units a second.
+    aim: float | None = None
+
+    def __str__(self) -> str:
+        rate = self.work / self.seconds
+        aim = f"  {rate / self.aim:.2f} of the aim, {self.aim / 1e6:,.0f}M" if self.aim else ""
+        return f"  {self.title:<52}{rate / 1e6:>12,.1f}M {self.unit}/s  {self.seconds:.3f} s{aim}"
+
+
+def timed(card: Any, work: Callable[[], object], rounds: int = 3) -> float:
+    """Median seconds of `work` until the card is idle, after one run that compiles and warms."""
+    seconds = []
+    for _ in range(rounds + 1):
+        card.synchronize()
+        start = time.perf_counter()
+        work()
+        card.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])
+
+
+def jobs() -> list[str]:
+    return sorted(path.stem.removeprefix("gpu_") for path in Path(__file__).parent.glob("gpu_*.py"))
+
+
+def run_job(job: str, card: Any) -> bool:
+    try:
+        for figure in importlib.import_module(f"benchmarks.gpu_{job}").benchmarks(card, False):
+            print(figure, flush=True)
+    except (Exception, SystemExit):  # time on a card is scarce, so the other jobs still run
+        traceback.print_exc()
+        return False
+    finally:
+        card.torch.cuda.empty_cache()
+    return True
+
+
+def main(arguments: list[str] | None = None) -> int:
+    from graphmill.base.errors import InputError, MissingExtraError
+    from graphmill.kernels.cuda.card import open_card
+
+    known = ["tests", *jobs()]
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(known)}; by default all")
+    names = parser.parse_args(arguments).names or known
+    if unknown := set(names) - set(known):
+        parser.error(f"nothing is called {', '.join(unknown)}")
+    start, failed, card = time.perf_counter(), [], None
+    try:
+        card = open_card("cuda:0")
+        print(f"{card.description.name}, torch {card.torch.__version__}; {hardware()}", flush=True)
+    except (InputError, MissingExtraError) as error:
+        print(error, flush=True)
+    for name in names:
+        print(f"\n{name}:" if card or name == "tests" else f"{name}: skipped", flush=True)
+        if name == "tests":
+            command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--timeout=120"]
+            passed = subprocess.run(command, cwd=ROOT, check=False).returncode == 0
+        else:
+            passed = card is None or run_job(name, card)
+        failed += [] if passed else [name]
+    outcome = f"Failed: {', '.join(failed)}" if failed else "Passed" if card else "Skipped: no GPU"
+    print(f"\n{outcome} ({time.perf_counter() - start:.0f} s)")
+    return len(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

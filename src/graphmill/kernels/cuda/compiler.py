@@ -1,0 +1,84 @@
+"""Compiles CUDA source with NVRTC, which needs no GPU, and keeps the machine code on disk."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import io
+import secrets
+from typing import Any
+
+from graphmill.base.errors import MissingExtraError, require
+from graphmill.base.messages import log
+from graphmill.kernels import cpu
+from graphmill.kernels.cuda.source import Source
+
+INSTALL = 'In graphmill\'s folder, run: pip install ".[cuda]"'
+
+
+@functools.cache
+def nvrtc() -> tuple[tuple[int, int], list[int]]:
+    """NVRTC's version, and the architectures that it knows, such as 90."""
+    core()
+    try:
+        bindings = importlib.import_module("cuda.bindings.nvrtc")
+        _, major, minor = bindings.nvrtcVersion()
+        return (major, minor), sorted(bindings.nvrtcGetSupportedArchs()[1])
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise MissingExtraError(f"NVRTC cannot be loaded: {reason}. {INSTALL}") from error
+
+
+def core() -> Any:
+    try:
+        return require("cuda.core", "cuda")
+    except MissingExtraError:
+        raise
+    except ImportError as error:  # it checks its bindings' version on import
+        raise MissingExtraError(f"cuda.core cannot be loaded: {error} {INSTALL}") from error
+
+
+def target_for(architecture: int) -> str | None:
+    """Machine code for a card that NVRTC knows, PTX for a newer one, and None for an older one."""
+    known = [each for each in nvrtc()[1] if 70 <= each <= architecture]
+    if not known:
+        return None
+    return f"sm_{architecture}" if architecture in known else f"compute_{known[-1]}"
+
+
+def compile_source(source: Source, target: str) -> tuple[bytes, str]:
+    """The code for a target such as "sm_90", and the compiler's warnings."""
+    nvrtc()
+    options = core().ProgramOptions(name=source.name, arch=target, std="c++17", lineinfo=True)
+    warnings = io.StringIO()
+    program = core().Program(source.text, "c++", options)
+    compiled = program.compile("cubin" if target.startswith("sm_") else "ptx", logs=warnings)
+    return bytes(compiled.code), warnings.getvalue().strip("\0 \n")
+
+
+def cached_code(source: Source, target: str) -> bytes:
+    digest = hashlib.sha256(f"{nvrtc()[0]} {target} {source.text}".encode()).hexdigest()
+    path = cpu.compiler.cache_folder() / "cuda" / digest[:32]
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return stored[32:]
+    _say_once("Compiling kernels for this GPU. This takes some seconds, the first time only.")
+    code, _ = compile_source(source, target)
+    draft = path.with_suffix("." + secrets.token_hex(4))
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.write_bytes(hashlib.sha256(code).digest() + code)
+        draft.replace(path)
+    except OSError:
+        _say_once(
+            f"Cannot keep kernels in {path.parent}. Set GRAPHMILL_CACHE_DIR to another folder."
+        )
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    return code
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.warning(message)

@@ -1,0 +1,195 @@
+import gc
+import multiprocessing
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from graphmill import InputError
+from graphmill.base.streams import stream
+from graphmill.kernels import cpu
+from graphmill.kernels.cuda.card import open_card
+from tests.shim import plugin
+
+PROBES = Path(__file__).with_name("probes.cu")
+
+
+def probes(card, value=np.float32):
+    return card.kernels(PROBES, VALUE=value, FACTOR=3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("threads", [1, 1000, 5000])
+def test_a_kernel_is_compiled_per_constant_and_runs_on_any_grid(card, dtype, threads):
+    values, out = np.arange(1000, dtype=dtype), card.empty(1000, dtype)
+    probes(card, dtype).scale(card.upload(values), 1000, out, threads=threads)
+    np.testing.assert_array_equal(card.download(out), 3 * values)
+
+
+def test_numbers_arrive_at_their_declared_width(card):
+    out = card.zeros(6, torch.float64)
+    probes(card).scalars(True, -7, -(2**31), np.uint64(2**64 - 1), 0.5, 0.1, out, threads=1)
+    assert out.tolist() == [1, -7, -(2**31), 2**24 - 1, 0.5, 0.1]
+
+
+def test_draws_equal_the_cpus_bit_for_bit(card):
+    counts = np.random.default_rng(0).integers(1, 2**63, 500) >> np.arange(500) % 63
+    picks, shares = card.empty(500, np.int64), card.empty(500, np.float32)
+    probes(card).draws(stream(5, "x"), card.upload(counts), 500, picks, shares, threads=500)
+    expected, row = np.empty(500, np.int64), np.empty((1, 500), np.float32)
+    cpu.random.fill_below(stream(5, "x"), counts, expected)
+    cpu.random.fill_uniform(stream(5, "x"), row, 0, 1, 500, 0.0, 1.0)
+    np.testing.assert_array_equal(card.download(picks), expected)
+    np.testing.assert_array_equal(card.download(shares), row[0])
+
+
+@pytest.mark.parametrize("block", [32, 96, 1024])
+def test_warp_and_block_helpers_agree_with_numpy(card, block):
+    values = np.random.default_rng(1).integers(-(2**40), 2**40, 3 * block)
+    out = card.empty((8, len(values)), np.int64)
+    probes(card).together(card.upload(values), out, threads=len(values), block=block)
+    warps, blocks = values.reshape(-1, 32), values.reshape(-1, block)
+    expected = [
+        warps.sum(1).repeat(32),
+        values.reshape(-1, 4).sum(1).repeat(4),
+        warps.max(1).repeat(32),
+        warps.cumsum(1),
+        (warps & 1).cumsum(1) - (warps & 1),
+        warps[:, ::-1],
+        blocks.cumsum(1) - blocks,
+        block * blocks.sum(1).repeat(block),
+    ]
+    np.testing.assert_array_equal(card.download(out), [row.ravel() for row in expected])
+
+
+def test_halves_round_as_numpys_do(card):
+    values = np.float32([0, -0.0, 1 + 2**-11, 1 + 3 * 2**-11, 65504, 6e-8, 1e-9, -np.inf, 0.1])
+    narrowed, again = card.empty(9, np.float16), card.empty(9, np.float32)
+    probes(card).halves(card.upload(values), 9, narrowed, again, threads=9)
+    assert card.download(narrowed).tobytes() == values.astype(np.float16).tobytes()
+    np.testing.assert_array_equal(card.download(again), values.astype(np.float16))
+
+
+def test_atomics_count_every_thread_though_they_collide(card):
+    counts = card.zeros(3, np.int64)
+    probes(card).count_up(counts[:1], counts[1:2], counts[2:], threads=128, block=64)
+    assert counts.tolist()[:2] == [-128, 128]
+    assert counts.tolist()[2] >= 127
+
+
+def test_every_wrong_argument_is_refused_before_the_launch(card):
+    kernels, good = probes(card), card.zeros(8, np.float32)
+    pinned = card.pin(np.zeros(8, np.float32), "a test", "")
+    for arguments, fault in [
+        ((good, 8), r"takes \(values, count, out\)"),
+        ((good.double(), 8, good), "`values` must hold f32, not float64"),
+        ((good[::2], 4, good), "`values` is not contiguous"),
+        ((torch.zeros(8), 8, good), "`values` is not on this card"),
+        ((np.zeros(8, np.float32), 8, good), "`values` must be a tensor"),
+        ((good, 8, pinned), "`out` is written"),
+        ((good, 8.0, good), "`count` must be i64, not float"),
+        ((good, good.sum().long(), good), "`count` must be i64"),
+        ((good, np.uint64(2**63), good), "which i64 cannot hold"),
+    ]:
+        with pytest.raises(TypeError, match=fault):
+            kernels.scale(*arguments, threads=8)
+    with pytest.raises(TypeError, match="multiple of 16 bytes"):
+        kernels.vectors(good[1:], good, threads=1)
+    with pytest.raises(ValueError, match="blocks of 48"):
+        kernels.scale(good, 8, good, threads=8, block=48)
+    with pytest.raises(TypeError, match="is compiled per"):
+        card.kernels(PROBES, VALUE=np.float32)
+    with pytest.raises(AttributeError, match="no kernel called absent"):
+        kernels.absent(threads=1)
+
+
+@pytest.mark.parametrize("kind", ["empty", "small", "large", "view", "strided", "file", "tensor"])
+def test_kernels_read_pinned_host_memory(card, kind, tmp_path):
+    large = np.arange(300_000, dtype=np.float32)
+    np.save(tmp_path / "values.npy", large)
+    values = {
+        "empty": large[:0],
+        "small": large[:10].copy(),
+        "large": large,
+        "view": large[1001:],
+        "strided": large[::-1],
+        "file": np.load(tmp_path / "values.npy", mmap_mode="r"),
+        "tensor": torch.from_numpy(large)[7:].numpy(),
+    }[kind]
+    first, second = (card.pin(values, "a test", "") for _ in range(2))
+    del first
+    out = card.empty(len(values), np.float32)
+    probes(card).scale(second, len(values), out, threads=512)
+    np.testing.assert_array_equal(card.download(out), 3 * values)
+    np.testing.assert_array_equal(card.download(card.upload(values)), values)
+
+
+def test_a_large_array_is_pinned_in_place_once_and_released_with_its_last_user(shim):
+    gc.collect()
+    before, values = set(shim.pinned), np.zeros(1 << 18)
+    users = [open_card(f"cuda:{n}").pin(values[n:], "a test", "") for n in range(2)]
+    assert set(shim.pinned) - before == {values.ctypes.data}
+    users.pop()
+    assert values.ctypes.data in shim.pinned
+    users.pop()
+    assert values.ctypes.data not in shim.pinned
+
+
+def test_a_failure_to_pin_names_pinning_and_the_remedy(shim):
+    shim.pinning_fails = True
+    with pytest.raises(InputError, match=r"Pinning 8 MB of host memory for the rows .* Do this\."):
+        open_card().pin(np.zeros(10**6), "the rows", "Do this.")
+
+
+def test_too_little_memory_is_a_clear_error(card):
+    with (
+        pytest.raises(InputError, match=r"cuda:0 has too little memory for the rows.* Do this\."),
+        card.memory_for("the rows", "Do this."),
+    ):
+        card.empty(2 * card.description.memory, np.uint8)
+    assert card.zeros(3, np.uint32).tolist() == [0, 0, 0]
+
+
+def test_an_absent_card_is_named(card):
+    with pytest.raises(InputError, match="cuda:99, but the last GPU is"):
+        open_card("cuda:99")
+
+
+def test_without_a_gpu_the_error_gives_the_remedy():
+    if torch.cuda.is_available():
+        pytest.skip("there is a GPU")
+    with pytest.raises(InputError, match=r"No GPU.*device='cpu'"):
+        open_card()
+
+
+def _scale_in_child(pickled, results):
+    plugin.inherit()
+    card = pickle.loads(pickled)
+    out = card.empty(4, np.float32)
+    probes(card).scale(card.arange(4, np.float32), 4, out, threads=4)
+    results.put(out.tolist())
+
+
+def test_a_spawned_process_opens_the_same_card(card):
+    context = multiprocessing.get_context("spawn")
+    results = context.Queue()
+    child = context.Process(target=_scale_in_child, args=(pickle.dumps(card), results))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert results.get() == [0, 3, 6, 9]
+
+
+@pytest.mark.gpu
+def test_kernels_are_ordered_on_torchs_current_stream():
+    card, side = open_card(), torch.cuda.Stream()
+    kernels, values = probes(card), card.zeros(1 << 20, np.float32)
+    card.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(100_000_000)
+        values.fill_(2)
+        out = card.empty(1 << 20, np.float32)
+        kernels.scale(values, 1 << 20, out, threads=1 << 20)
+        assert bool((out == 6).all())

@@ -1,0 +1,51 @@
+"""The shim is only worth something if it fails where a card would."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from graphmill.kernels.cuda.card import open_card
+
+
+def wrong(how, out):
+    kernels = open_card().kernels(Path(__file__).with_name("probes.cu"), VALUE="f32", FACTOR=3)
+    kernels.wrong(how, out, threads=32, block=32)
+
+
+@pytest.mark.parametrize(
+    ("how", "fault"),
+    [
+        (0, r"probes.cu:\d+: not all threads of the block reach this barrier"),
+        (1, r"warp.cuh:\d+: not all 32 lanes reach this call"),
+        (2, "must name all 32 lanes"),
+        (3, "threads wait at different lines"),
+    ],
+)
+def test_divergence_is_reported(shim, how, fault):
+    with pytest.raises(RuntimeError, match=fault):
+        wrong(how, open_card().zeros(32, np.int32))
+
+
+def test_lanes_do_not_run_in_lockstep(shim):
+    out = open_card().zeros(32, np.int32)
+    wrong(4, out)
+    assert out.tolist() != [1000 + (lane ^ 1) for lane in range(32)]
+
+
+def test_tensors_are_as_strict_as_a_cards(shim):
+    here, there = (open_card(f"cuda:{n}").arange(4) for n in range(2))
+    for other in (there, torch.arange(4)):
+        with pytest.raises(RuntimeError, match="same device"):
+            torch.cat([here, other])
+        with pytest.raises(RuntimeError, match="same device"):
+            other[here]
+    with pytest.raises(TypeError, match="can't convert"):
+        np.asarray(here)
+    assert here.is_cuda
+    assert not here.cpu().is_cuda
+    assert open_card("cuda:0").holds(torch.sort(2 * here[torch.tensor([1, 0])]).values)
+    assert open_card("cuda:1").holds(open_card("cuda:1").upload(here))
+    assert not open_card("cuda:0").holds(torch.zeros(4, dtype=torch.int64).copy_(here))
+    assert open_card().empty(1, np.int64).item() > 2**60

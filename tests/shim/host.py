@@ -1,0 +1,163 @@
+"""Stands in for `kernels/cuda/driver.py`: two cards, whose kernels g++ compiles for the host."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import math
+import mmap
+import os
+import platform
+import subprocess
+import tempfile
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+import torch
+
+from graphmill.kernels.cuda import card, driver, pinning
+from tests.shim.tensors import OnCard0, OnCard1
+
+HERE = Path(__file__).parent
+# Not a multiple of the page size, so that the stacks' tops fall in different cache sets.
+STACK = 64 * 1024 + 320
+
+_FLAGS = "-std=c++17 -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -ffp-contract=off"
+_FLAGS += " -fno-exceptions -fno-math-errno -fvisibility=hidden -Wl,-Bsymbolic -Werror=return-type"
+_CHECKED = "-O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all"
+_running = threading.Lock()
+
+
+@dataclass
+class Faults:
+    """What a test can make go wrong, and what it can count."""
+
+    # Any one allocation above this many bytes fails.
+    memory: int = 8 << 30
+    # This many more allocations succeed, and then all fail.
+    allocations_left: float = math.inf
+    pinning_fails: bool = False
+    launches: int = 0
+    pinned: dict[int, int] = field(default_factory=dict)
+
+
+class HostDriver:
+    faults = Faults()
+
+    count = staticmethod(lambda: 2)
+    current = staticmethod(lambda: 0)
+
+    def __init__(self, index):
+        self._type = (OnCard0, OnCard1)[index]
+        self.description = driver.Description("host shim", 0, Faults.memory, resident_threads=512)
+
+    def empty(self, shape, dtype):
+        size = math.prod(shape) * dtype.itemsize
+        self.faults.allocations_left -= 1
+        if size > self.faults.memory or self.faults.allocations_left < 0:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        tensor = torch.empty(shape, dtype=dtype)
+        ctypes.memset(tensor.data_ptr(), 0x7B, size)  # a huge index, or a huge float
+        return tensor.as_subclass(self._type)
+
+    def holds(self, tensor):
+        return type(tensor) is self._type
+
+    def free_memory(self):
+        return self.faults.memory
+
+    def synchronize(self):
+        pass
+
+    def load(self, source):
+        library = _library(source.text + "".join(map(_entry, source.kernels.items())))
+        return {name: getattr(library, f"launch_{name}") for name in source.kernels}
+
+    def launch(self, kernel, blocks, block, arguments, tensors):
+        words = b"".join(argument.tobytes().ljust(8, b"\0") for argument in arguments)
+        fault = ctypes.create_string_buffer(512)
+        with _running:
+            self.faults.launches += 1
+            kernel(words, blocks, block, _stacks(), ctypes.c_ulong(STACK), fault)
+        if fault.value:
+            raise RuntimeError(fault.value.decode())
+
+    def pin(self, address, size, read_only):
+        pinned = self.faults.pinned
+        if self.faults.pinning_fails:
+            raise driver.PinningError("CUDA_ERROR_OUT_OF_MEMORY")
+        if any(at < address + size and address < at + n for at, n in list(pinned.items())):
+            raise driver.PinningError("CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED")
+        pinned[address] = size
+        return address
+
+    def unpin(self, address):
+        del self.faults.pinned[address]
+
+
+@functools.cache
+def _stacks():
+    memory = mmap.mmap(-1, 1024 * STACK, flags=mmap.MAP_PRIVATE)
+    return (ctypes.c_char * len(memory)).from_buffer(memory)
+
+
+def _entry(kernel):
+    name, parameters = kernel
+    types = [f"{'const ' * p.is_const}{p.type}{'*' * p.is_pointer}" for p in parameters]
+    types = [kind if kind.endswith("*") else kind.removeprefix("const ") for kind in types]
+    values = ", ".join(f"shim::value_of<{kind}>(a[{i}])" for i, kind in enumerate(types))
+    return f"""
+        static void (*const as_parsed_{name})({", ".join(types)}) = {name};
+        extern "C" __attribute__((visibility("default"))) void launch_{name}(
+            const shim::Bits* given, unsigned blocks, unsigned block,
+            char* stacks, unsigned long size, char* fault) {{
+            auto body = [](const shim::Bits* a) {{ {name}({values}); }};
+            shim::run_grid(body, given, blocks, block, stacks, size, fault);
+        }}
+    """
+
+
+def is_sanitized():
+    return hasattr(ctypes.CDLL(None), "__asan_init")
+
+
+@functools.cache
+def _library(kernels):
+    text = "".join((HERE / name).read_text() for name in ("runtime.h", "builtins.h")) + kernels
+    flags = f"{_FLAGS} {_CHECKED if is_sanitized() else '-O2'}".split()
+    digest = hashlib.sha256(f"{platform.machine()} {flags} {text}".encode()).hexdigest()
+    cache = os.environ.get("GRAPHMILL_CACHE_DIR") or platformdirs.user_cache_dir("graphmill")
+    path = Path(cache, "shim", f"{digest[:32]}.so")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            compiler = subprocess.run(
+                ["g++", *flags, "-x", "c++", "-", "-o", draft],
+                input=text,
+                text=True,
+                capture_output=True,
+                env=os.environ | {"LD_PRELOAD": ""},
+            )
+            if compiler.returncode:
+                raise RuntimeError(compiler.stderr)
+            draft.replace(path)
+    return ctypes.CDLL(str(path))
+
+
+_shim_cards = {}
+
+
+@contextlib.contextmanager
+def installed():
+    """Within this block `device="cuda"` means the shim. It yields the `Faults`, at their defaults."""
+    before = driver.Driver, card._cards, card._opened_by, pinning._regions
+    driver.Driver, card._cards, card._opened_by = HostDriver, _shim_cards, os.getpid()
+    pinning._regions = type(pinning._regions)()
+    HostDriver.faults = Faults(pinned=HostDriver.faults.pinned)
+    try:
+        yield HostDriver.faults
+    finally:
+        driver.Driver, card._cards, card._opened_by, pinning._regions = before

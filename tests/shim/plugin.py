@@ -1,0 +1,95 @@
+"""The fixtures through which `device="cuda"` works in tests.
+
+A test that takes `card` runs twice: on the shim, and on a real card (marked `gpu`) if there is one.
+"""
+
+import contextlib
+import functools
+import os
+import shutil
+
+import pytest
+
+from graphmill.base.errors import InputError, MissingExtraError
+from graphmill.kernels.cuda.card import open_card
+
+_VARIABLE = "GRAPHMILL_TESTS_USE_SHIM"
+_for_life = contextlib.ExitStack()
+
+
+def inherit():
+    """In a spawned process: installs the shim if the test that spawned it runs on the shim."""
+    if os.environ.get(_VARIABLE):
+        from tests.shim import host
+
+        _for_life.enter_context(host.installed())
+
+
+def installed_if(on_shim):
+    """The same for one block, in a process that outlives a test, such as a rank."""
+    if not on_shim:
+        return contextlib.nullcontext()
+    from tests.shim import host
+
+    return host.installed()
+
+
+@functools.cache
+def _why_no_gpu():
+    try:
+        open_card("cuda:0")
+    except (InputError, MissingExtraError) as error:
+        return str(error).partition(". ")[0]
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        chosen = getattr(getattr(item, "callspec", None), "params", {}).get("card")
+        if chosen == "shim" or "shim" in getattr(item, "fixturenames", ()):
+            item.add_marker("shim")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "shim: runs CUDA source on the host")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def shim(monkeypatch):
+    """The shim alone, as its `Faults`: for tests that make memory or pinning fail."""
+    if not shutil.which("g++"):
+        pytest.skip("the shim needs g++")
+    pytest.importorskip("torch")
+    from tests.shim import host
+
+    monkeypatch.setenv(_VARIABLE, "1")
+    with host.installed() as faults:
+        yield faults
+
+
+@pytest.fixture(params=["shim", pytest.param("gpu", marks=pytest.mark.gpu)])
+def card(request):
+    """The `Card` of "cuda"."""
+    if request.param == "shim":
+        request.getfixturevalue("shim")
+    yield (opened := open_card("cuda"))
+    opened.synchronize()  # a kernel's fault belongs to the test that launched it
+
+
+@pytest.fixture
+def on_shim(card):
+    return _VARIABLE in os.environ
+
+
+@pytest.fixture
+def two_cards(card):
+    """["cuda:0", "cuda:1"]; on a machine with one real card, that card twice."""
+    from graphmill.kernels.cuda import driver
+
+    return ["cuda:0", f"cuda:{min(1, driver.Driver.count() - 1)}"]
