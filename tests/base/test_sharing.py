@@ -118,6 +118,25 @@ def test_a_map_is_sent_as_its_holder_sees_it(tmp_path):
     np.testing.assert_array_equal(sharing.shared(old), values)
 
 
+def test_tensors_outlive_torch_moving_them():
+    """Torch frees a tensor's old memory when it shares it. Here that memory is overwritten."""
+    torch = pytest.importorskip("torch")
+    memory = np.array([[0, 1, 2, 3], [1, 2, 0, 0], [9, 8, 7, 6]])
+    tensor = torch.from_numpy(memory)
+    rows = gm.Graph.from_csr(tensor[0], tensor[1, :3], directed=True)
+    edges = gm.Graph.from_edges(tensor[1], tensor[0], time=tensor[2], directed=True)
+    store, moved_first = gm.FeatureStore(tensor), gm.FeatureStore(tensor).share_memory()
+    tensor.share_memory_()
+    memory[:] = 0
+    assert rows.outgoing().indices.tolist() == [1, 2, 0]
+    assert edges.outgoing(edge_ids=True).edge_id.tolist() == [3, 2, 0, 1]
+    for each in (store, moved_first, copy.deepcopy(store)):
+        assert each[[2]].tolist() == [[9, 8, 7, 6]]
+    received = sent(store)[0]
+    tensor[2] = 5
+    assert received[[2]].tolist() == [[5] * 4]
+
+
 def test_without_memory_files_a_nameless_temporary_file_serves(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     rows = np.arange(300_000).reshape(-1, 3)

@@ -98,6 +98,12 @@ def is_mapped_file(array: Array) -> bool:
     return owner.on_disk if isinstance(owner, _Segment) else isinstance(owner, mmap.mmap)
 
 
+def may_move(values: Any) -> bool:
+    """Whether this is a tensor of which no view may be kept. Torch moves a tensor to shared memory
+    when it is sent to a process, and frees the old memory even if an array still points there."""
+    return hasattr(values, "is_shared") and not values.is_shared()
+
+
 def _reduce(holder: Any) -> tuple[Any, ...]:
     if isinstance(holder, Shareable):
         holder._prepare_to_share()
@@ -168,7 +174,7 @@ def _map(descriptor: int, on_disk: bool, writable: bool = False) -> _Segment:
     segment.descriptor, segment.on_disk = descriptor, on_disk
     segment.address = np.frombuffer(segment, np.uint8).ctypes.data + segment.start
     # Not at exit: a queue's thread may still be sending it then.
-    weakref.finalize(segment, os.close, descriptor).atexit = False  # type: ignore[misc]
+    weakref.finalize(segment, os.close, descriptor).atexit = False
     return segment
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from graphmill.base import sharing
 from graphmill.base.arrays import (
     Array,
+    as_array,
     as_indices,
     as_integers,
     check_fits,
@@ -17,10 +18,9 @@ from graphmill.base.arrays import (
     index_type,
 )
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import warn
 from graphmill.graph import columns, storage
 from graphmill.graph.adjacency import Adjacency, EdgeList, structure_fault, survey
-from graphmill.graph.build import build_rows, transpose
+from graphmill.graph.build import build_rows, transpose, warn_of_disagreements
 from graphmill.io import store
 from graphmill.io.ids import IdMap
 
@@ -62,6 +62,7 @@ class Graph(sharing.Shareable):
         By default the graph keeps the input arrays until edge ids are first asked for;
         `edge_ids=True` builds them now, and `edge_ids=False` does without.
         """
+        given = {"source": source, "target": target, "time": time, "edge_type": edge_type}
         source, target = as_integers(source, "source"), as_integers(target, "target")
         if len(source) != len(target):
             raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
@@ -76,7 +77,13 @@ class Graph(sharing.Shareable):
             None if time is None else columns.as_times(time, len(source)),
             types[0],
         )
-        return cls._build(edges, id_map, types[1], directed, keep_repeats, edge_ids, threads)
+        graph = cls._build(edges, id_map, types[1], directed, keep_repeats, edge_ids, threads)
+        if isinstance(graph._edge_id_source, tuple):
+            tensors = {
+                name: each.detach() for name, each in given.items() if sharing.may_move(each)
+            }
+            graph._edge_id_source = dataclasses.replace(edges, **tensors), graph._edge_id_source[1]
+        return graph
 
     @classmethod
     def _build(
@@ -99,11 +106,7 @@ class Graph(sharing.Shareable):
             edge_ids=bool(edge_ids),
             threads=threads,
         )
-        if built.disagreements:
-            warn(
-                f"{built.disagreements:,} pairs have different weights in their two directions, "
-                f"and took the larger. To keep both, pass {option('directed', True)}."
-            )
+        warn_of_disagreements(built.disagreements)
         arcs = len(built.rows.indices)
         count = arcs if directed else (arcs + survey(built.rows, threads)[0]) // 2
         graph = cls(
@@ -125,9 +128,14 @@ class Graph(sharing.Shareable):
     ) -> Self:
         """A graph over the caller's compressed rows of outgoing neighbours. Do not change them.
 
-        Nothing is copied but a 32-bit `indptr`, and rows that are not sorted. An undirected graph
-        lists each edge from both ends. An edge's id is its first position in `indices`.
+        Nothing is copied but a 32-bit `indptr`, rows that are not sorted, and tensors outside
+        shared memory, which torch may yet move. An undirected graph lists each edge from both
+        ends. An edge's id is its first position in `indices`.
         """
+        indptr, indices, weight = (
+            as_array(each, "rows").copy() if sharing.may_move(each) else each
+            for each in (indptr, indices, weight)
+        )
         directed = _checked_direction(directed)
         indptr = as_integers(indptr, "indptr").astype(np.int64, copy=False)
         indices = as_integers(indices, "indices")
@@ -225,10 +233,17 @@ class Graph(sharing.Shareable):
             rows = dataclasses.replace(rows, edge_id=np.arange(arcs, dtype=index_type(arcs)))
             return rows if self.directed else _with_shared_edge_ids(rows, self._threads)
         edges, merge = self._edge_id_source
-        for name in ("source", "target"):  # the caller may have written to them since
-            as_indices(getattr(edges, name), self.num_nodes, name)
+        count = len(edges.source)
+        # Checked again, as the caller may have written to them since.
+        edges = EdgeList(
+            as_indices(edges.source, self.num_nodes, "source"),
+            as_indices(edges.target, self.num_nodes, "target"),
+            None,
+            None if edges.time is None else columns.as_times(edges.time, count),
+            None if edges.edge_type is None else columns.as_edge_types(edges.edge_type, count)[0],
+        )
         again = build_rows(
-            dataclasses.replace(edges, weight=None),
+            edges,
             self.num_nodes,
             mirror=not self.directed,
             merge=merge,

@@ -64,7 +64,10 @@ class FeatureStore(sharing.Shareable):
         array, self._element = _as_rows(rows, bfloat16)
         self._shape = array.shape
         self._width = math.prod(array.shape[1:]) * array.itemsize
-        self._rows = read_only(array.reshape(-1).view(np.uint8))
+        # A tensor is viewed anew for each gather, since torch may move it: see `sharing.may_move`.
+        is_view = hasattr(rows, "is_shared") and array.ctypes.data == rows.data_ptr()
+        self._tensor = rows.detach() if is_view else None
+        self._rows = _NO_BYTES if is_view else _as_bytes(array)
         self._cache, self._index, self._buffers = _NO_BYTES, _NO_INDEX, BufferPool()
         self._from_disk = _outgrows_memory(self._rows)
         count = min(budget // max(self._width, 1), len(self), feature_cache.MAX_CACHED_ROWS)
@@ -124,11 +127,24 @@ class FeatureStore(sharing.Shareable):
 
     def share_memory(self) -> Self:
         """Moves the rows to shared memory now, not when they first go to a spawned process."""
+        self._prepare_to_share()
         sharing.move(self)
         return self
 
+    def _prepare_to_share(self) -> None:
+        """Torch can itself send a tensor that is in its own shared memory."""
+        tensor = self._tensor
+        if tensor is not None and (sharing.may_move(tensor) or tensor.untyped_storage().filename):
+            view = self._bytes()
+            moved = sharing.shared(view)
+            self._rows, self._tensor = read_only(view.copy()) if moved is view else moved, None
+
+    def _bytes(self) -> Array:
+        tensor = self._tensor
+        return self._rows if tensor is None else _as_bytes(_tensor_as_array(tensor))
+
     def _fill(self, out: Array, wanted: Array, threads: int | None) -> None:
-        rows, cache, index, width = self._rows, self._cache, self._index, self._width
+        rows, cache, index, width = self._bytes(), self._cache, self._index, self._width
         wanted = read_only(wanted)
         streaming = len(out) >= _STREAM_FROM and width % 4 == 0 and out.ctypes.data % 16 == 0
 
@@ -154,6 +170,10 @@ class FeatureStore(sharing.Shareable):
         where = "mapped" if sharing.is_mapped_file(self._rows) else "in memory"
         cached = f", {in_bytes(len(self._cache))} cached" if len(self._cache) else ""
         return f"<FeatureStore: {' x '.join(f'{n:,}' for n in self.shape)} {name}, {where}{cached}>"
+
+
+def _as_bytes(array: Array) -> Array:
+    return read_only(array.reshape(-1).view(np.uint8))
 
 
 def _outgrows_memory(rows: Array) -> bool:

@@ -138,7 +138,7 @@ def plain(value: Any) -> Any:
 
 def checked_times(values: Any, count: int, name: str, things: str) -> Array:
     try:
-        return as_times(values, count, things)
+        return as_times(values, count, things).copy()
     except InputError as error:
         raise InputError(f"In {name}: {error}") from None
 

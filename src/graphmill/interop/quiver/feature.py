@@ -49,7 +49,7 @@ class Feature:
                     f"{self.csr_topo.node_count:,} nodes. Give a row for each node."
                 )
             degrees = np.pad(self.csr_topo._graph.outgoing().degrees(), (0, isolated))
-        if sharing.is_mapped_file(store._rows):
+        if sharing.is_mapped_file(store._bytes()):
             store = FeatureStore(cpu_tensor, cache_size=self.device_cache_size, cache_by=degrees)
         self._store = store
 

@@ -14,7 +14,7 @@ from graphmill.graph.graph import Graph
 
 class CSRTopo(sharing.Shareable):
     """From `edge_index`, whose first row gives the rows and whose repeats merge, or from `indptr`
-    and `indices`, which are not copied.
+    and `indices`, as in `Graph.from_csr`.
 
     `num_nodes` counts nodes beyond the highest that has an edge. With `eid`, an id for each edge
     given, samplers fill `Adj.e_id`.
@@ -31,10 +31,11 @@ class CSRTopo(sharing.Shareable):
     ) -> None:
         if (indptr is None) != (indices is None) or (edge_index is None) == (indptr is None):
             raise InputError("A CSRTopo needs either edge_index, or both indptr and indices.")
-        self._eid = None if eid is None else as_integers(eid, "eid")
+        self._eid = None if eid is None else as_integers(eid, "eid").astype(np.int64)
         if edge_index is None:
-            indices = as_integers(indices, "indices")
-            indptr = _with_trailing_sinks(as_integers(indptr, "indptr"), indices, num_nodes)
+            indptr = _with_trailing_sinks(
+                as_integers(indptr, "indptr").copy(), as_integers(indices, "indices"), num_nodes
+            )
             graph, given = Graph.from_csr(indptr, indices, directed=True), len(indices)
         else:
             pairs = as_array(getattr(edge_index, "as_tensor", lambda: edge_index)(), "edge_index")
