@@ -1,0 +1,72 @@
+from time import perf_counter
+from typing import Annotated
+
+import typer
+
+from graphmill.base.errors import printable
+from graphmill.cli.command import Result
+from graphmill.cli.options import From, Given, Init, Output, Resume, build
+from graphmill.factorization.model import KIND, Recommender
+from graphmill.factorization.ratings import read_ratings
+from graphmill.factorization.trainer import MatrixFactorization
+from graphmill.io import store
+from graphmill.io.reading import Reading
+
+
+def run(
+    ratings: Annotated[
+        str,
+        typer.Argument(help="A file, folder or glob of user, item and, unless clicks, rating."),
+    ],
+    output: Output,
+    settings: Annotated[Given, From(MatrixFactorization)],
+    reading: Annotated[Given, From(Reading)],
+    test: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Ratings to score, and never to learn from.")
+    ] = None,
+    resume: Resume = False,
+    init: Init = None,
+) -> Result:
+    """Example: graphmill factorize ratings.csv --test held-out.csv -o model"""
+    started, trainer = perf_counter(), build(MatrixFactorization, settings)
+    store.check_destination(output, KIND)
+    start = None if init is None else Recommender._load(store.open_store(init, KIND))
+    # The test file is the smaller, so a fault in it shows before the long read.
+    held_out = None if test is None else read_ratings(test, threads=trainer.threads, **reading)
+    train = read_ratings(ratings, threads=trainer.threads, **reading)
+    model = trainer.fit(train, held_out, output / store.CHECKPOINTS, resume, start)
+    model.save(output)
+    seconds = perf_counter() - started
+    fields = {
+        "users": train.num_users,
+        "items": train.num_items,
+        "ratings": len(train),
+        "repeats": train.repeats,
+        "epochs": len(model.history),
+        "loss": model.history[-1]["loss"],
+        "train_rmse": None,
+        "test_rmse": None,
+        **model.scores,
+        "training_seconds": sum(epoch["seconds"] for epoch in model.history),
+        "seconds": seconds,
+        "output": output,
+    }
+    saved = f"Saved a recommender of rank {trainer.rank} to {printable(output)}"
+    return Result(
+        fields, [f"{saved}: {len(model.history)} epochs, {seconds:.1f} s.", *_said(model)]
+    )
+
+
+def _said(model: Recommender) -> list[str]:
+    scores, k, lines = model.scores, model.settings["k"], []
+    for name in ("train", "validation", "test"):
+        if f"{name}_rmse" in scores:
+            lines.append(f"{name.title()} RMSE {scores[f'{name}_rmse']:.4f}")
+        elif f"{name}_ndcg" in scores:
+            recall, ndcg = scores[f"{name}_recall"], scores[f"{name}_ndcg"]
+            lines.append(f"{name.title()} recall at {k} {recall:.4f}, NDCG at {k} {ndcg:.4f}")
+    if cold := scores.get("test_cold_pairs"):
+        lines[-1] += f"; {cold:,} of {scores['test_pairs']:,} pairs have an unseen user or item"
+        if "test_rmse_warm" in scores and cold < scores["test_pairs"]:
+            lines[-1] += f" ({scores['test_rmse_warm']:.4f} without them)"
+    return lines

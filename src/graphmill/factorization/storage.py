@@ -1,0 +1,49 @@
+"""A recommender's layout in the store, and the checks between a saved one and a kernel."""
+
+import numpy as np
+
+from graphmill.base.threads import spans
+from graphmill.factorization.factors import Factors
+from graphmill.factorization.ratings import Ratings
+from graphmill.io.ids import IdMap
+from graphmill.io.store import Stored, Writer
+
+KIND = "recommender"
+
+
+def write(writer: Writer, factors: Factors, seen: Ratings) -> None:
+    writer.meta.update(mean=factors.mean, offset=factors.offset)
+    seen._users.write(writer, "user_ids")
+    seen._items.write(writer, "item_ids")
+    writer.array("user_factors", factors.users[:, : factors.rank])
+    writer.array("item_factors", factors.items[:, : factors.rank])
+    writer.array("user_biases", factors.user_biases)
+    writer.array("item_biases", factors.item_biases)
+    writer.array("seen.indptr", seen._indptr)
+    writer.array("seen.items", seen._columns)
+
+
+def read(stored: Stored) -> tuple[Factors, Ratings]:
+    users, items = IdMap.read(stored, "user_ids"), IdMap.read(stored, "item_ids")
+    user_factors = stored.array("user_factors", np.float32, (len(users), None))
+    rank = user_factors.shape[1]
+    if not (len(users) and len(items) and rank):
+        raise stored.damaged("it has no factors")
+    with stored.understood():
+        factors = Factors(
+            user_factors,
+            stored.array("item_factors", np.float32, (len(items), rank)),
+            stored.array("user_biases", np.float32, (len(users),)),
+            stored.array("item_biases", np.float32, (len(items),)),
+            rank,
+            float(stored.meta["mean"]),
+            float(stored.meta["offset"]),
+        )
+    indptr = stored.array("seen.indptr", np.int64, (len(users) + 1,))
+    columns = stored.array("seen.items", (np.int32, np.int64), (None,))
+    if indptr[0] != 0 or indptr[-1] != len(columns) or np.any(indptr[1:] < indptr[:-1]):
+        raise stored.damaged("seen.indptr does not rise from 0 to the length of seen.items")
+    for start, stop in spans(len(columns), 1 << 18):
+        if columns[start:stop].min() < 0 or columns[start:stop].max() >= len(items):
+            raise stored.damaged(f"seen.items points beyond its {len(items):,} items")
+    return factors, Ratings(users, items, indptr, columns, None)

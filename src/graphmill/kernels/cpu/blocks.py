@@ -1,0 +1,120 @@
+"""Deals ratings into a grid of blocks, and lends blocks to threads so that none conflict.
+
+A thread owns a band of rows until it has trained that band's blocks, so rows are never shared.
+Each band of columns has a gate, which one thread holds at a time (after Zhuang et al., 2013).
+A thread takes any block whose gate is open. In `ordered` mode it takes its blocks in sequence, and
+a gate opens only for the next ticket, so any number of threads compute just what one would.
+
+A rating's place is its row within the row band, then its column within the column band, in 16 bits
+each.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.kernels.cpu.compiler import inline, kernel
+from graphmill.kernels.cpu.primitives import compare_and_swap, unsigned
+from graphmill.kernels.cpu.random import draw, uniform
+
+_HELD = -1
+# About 0.1 ms of trying. After that the holder has probably lost its core, so we give up ours.
+_TRIES = 1 << 14
+
+
+@kernel
+def count_columns(columns: Array, counts: Array) -> None:
+    for i in range(len(columns)):
+        counts[unsigned(columns[i])] += 1
+
+
+@kernel
+def deal(
+    indptr: Array,
+    items: Array,
+    values: Array,
+    address: Array,
+    starts: Array,
+    places: Array,
+    dealt: Array,
+) -> None:
+    """Deals one band of compressed rows into blocks, each sorted by row, and fills in `starts`.
+
+    An item's `address` is its column band, then 16 bits of column. `values` may be empty.
+    """
+    starts[:] = 0
+    for i in range(indptr[0], indptr[-1]):
+        starts[unsigned((address[unsigned(items[i])] >> 16) + 1)] += 1
+    total = 0
+    for band in range(1, len(starts)):
+        starts[band], total = total, total + starts[band]
+    for row in range(len(indptr) - 1):
+        for i in range(indptr[row], indptr[row + 1]):
+            where = address[unsigned(items[unsigned(i)])]
+            cursor = unsigned((where >> 16) + 1)
+            at = unsigned(starts[cursor])
+            starts[cursor] += 1
+            places[at] = row << 16 | where & 0xFFFF
+            if len(values):
+                dealt[at] = values[unsigned(i)]
+
+
+@kernel
+def interleave(starts: Array, ways: int, source: Array, out: Array) -> None:
+    """Cuts each block into `ways` runs and takes from them in turn, so neighbours differ in row."""
+    for band in range(len(starts) - 1):
+        start, stop = starts[band], starts[band + 1]
+        run = (stop - start) // ways
+        for way in range(ways):
+            for i in range(run):
+                out[unsigned(start + i * ways + way)] = source[unsigned(start + way * run + i)]
+        for i in range(start + run * ways, stop):
+            out[i] = source[i]
+
+
+@inline
+def row_of(place: Any) -> Any:
+    return np.int64(place >> np.uint32(16))
+
+
+@inline
+def column_of(place: Any) -> Any:
+    return np.int64(place & np.uint32(0xFFFF))
+
+
+@inline
+def take_block(gates: Array, pending: Array, left: int, ticket: int, ordered: bool) -> int:
+    """Closes the gate of one of the last `left` pending column bands, and returns that band.
+
+    It is moved in front of the others. Returns -1 if no gate opens soon. Each gate has a row of
+    `gates`, a cache line, to itself.
+    """
+    first, opened = len(pending) - left, ticket if ordered else 0
+    for attempt in range(_TRIES):
+        at = first if ordered else first + attempt % left
+        band = pending[at]
+        if compare_and_swap(gates, band * gates.shape[1], opened, _HELD) == opened:
+            pending[at], pending[first] = pending[first], band
+            return band
+    return -1
+
+
+@inline
+def release_block(gates: Array, band: int, ticket: int, ordered: bool) -> None:
+    compare_and_swap(gates, band * gates.shape[1], _HELD, ticket + 1 if ordered else 0)
+
+
+@kernel
+def hold_out(
+    stream: Any, share: float, indptr: Array, columns: Array, column_counts: Array, held: Array
+) -> None:
+    """Marks `share` of the ratings at random, but never the last that a row or column has left."""
+    for row in range(len(indptr) - 1):
+        left = indptr[row + 1] - indptr[row]
+        for i in range(indptr[row], indptr[row + 1]):
+            column = unsigned(columns[i])
+            held[i] = uniform(draw(stream, i)) < share and left > 1 and column_counts[column] > 1
+            if held[i]:
+                left -= 1
+                column_counts[column] -= 1

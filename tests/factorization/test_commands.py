@@ -1,0 +1,116 @@
+"""factorize, recommend and predict, as typed."""
+
+import csv
+import io
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, planted, cli):
+    """train.csv, test.csv with one cold row, and the model trained on them."""
+    folder = tmp_path_factory.mktemp("ratings")
+    for name, columns, extra in zip(("train", "test"), planted, ("", "u1,new,3\n"), strict=True):
+        rows = "".join(f"u{u},i{i},{r:.3f}\n" for u, i, r in zip(*columns, strict=True))
+        (folder / f"{name}.csv").write_text(f"userId,movieId,rating\n{rows}{extra}")
+    cli("factorize", folder / "train.csv", "--rank", 8, "-o", folder / "model")
+    return folder
+
+
+def test_factorize_scores_resumes_and_warm_starts(cli, folder, tmp_path):
+    words = ["factorize", folder / "train.csv", "--test", folder / "test.csv", "--rank", 8]
+    assert "1 of 4,001 pairs have an unseen" in cli(*words, "--epochs", 2, "-o", tmp_path / "a").out
+    ran = cli(*words, "--resume", "-o", tmp_path / "a", "--json")
+    assert "Resuming" in ran.err
+    assert (ran.json["epochs"], ran.json["test_cold_pairs"]) == (20, 1)
+    assert ran.json["train_rmse"] < ran.json["test_rmse"] < 0.2
+    assert gm.load(tmp_path / "a").scores["test_rmse"] == ran.json["test_rmse"]
+    warm = cli(*words, "--epochs", 1, "--init", tmp_path / "a", "-o", tmp_path / "b", "--json")
+    assert warm.json["test_rmse"] < 0.2
+
+
+def test_factorize_learns_from_clicks(cli, clicks, tmp_path):
+    for name, columns in zip(("train", "test"), clicks, strict=True):
+        np.savetxt(tmp_path / name, np.column_stack(columns), "%d")
+    ran = cli(
+        "factorize",
+        tmp_path / "train",
+        "--test",
+        tmp_path / "test",
+        "--rank",
+        12,
+        "-o",
+        tmp_path / "m",
+    )
+    assert f"recall at 10 {gm.load(tmp_path / 'm').scores['test_recall']:.4f}" in ran.out
+
+
+def test_a_divergence_saves_no_model(cli, folder, tmp_path):
+    words = ["--rank", 8, "--optimizer", "sgd", "--learning-rate", 50, "-o", tmp_path / "m"]
+    assert "--learning-rate" in cli("factorize", folder / "train.csv", *words, status=2).err
+    assert not (tmp_path / "m").exists()
+
+
+def test_recommend_for_one_several_all_and_new_users(cli, folder, tmp_path):
+    model = gm.load(folder / "model")
+    expected = model.recommend("u3", 2)
+    lines = cli("recommend", folder / "model", "u3", "-k", 2).out.splitlines()
+    assert [line.split() for line in lines] == [[item, f"{score:.4f}"] for item, score in expected]
+    ran = cli("recommend", folder / "model", "u3", "nobody", "-k", 1, "--json")
+    assert "not seen the user" in ran.err
+    assert [(row["user"], row["item"]) for row in ran.json["recommendations"]] == [
+        ("u3", expected[0][0]),
+        ("nobody", model.item_ids[model.item_biases.argmax()]),
+    ]
+    cli("recommend", folder / "model", "--all", "-k", 2, "-o", tmp_path / "all.csv")
+    rows = list(csv.DictReader(io.StringIO((tmp_path / "all.csv").read_text())))
+    assert len(rows) == 1200
+    assert [row["item"] for row in rows if row["user"] == "u3"] == [item for item, _ in expected]
+    new = "user,item,rating\nann,i1,5\nann,i2,1\n"
+    out = cli("recommend", folder / "model", "--fold-in", "-", "-k", 1, stdin=new).out
+    assert out.split()[:2] == [
+        "ann",
+        model.fold_in({"ann": {"i1": 5, "i2": 1}}).recommend("ann")[0][0],
+    ]
+    assert "Name the users" in cli("recommend", folder / "model", status=2).err
+
+
+def test_predict_keeps_every_row_in_order_and_scores_them(cli, folder, tmp_path):
+    model = gm.load(folder / "model")
+    ran = cli(
+        "predict", folder / "model", folder / "test.csv", "-o", tmp_path / "out.csv", "--json"
+    )
+    for name, value in model.evaluate(folder / "test.csv").items():
+        assert ran.json[name] == pytest.approx(value, rel=1e-4)
+    assert len((tmp_path / "out.csv").read_text().splitlines()) == 4002
+    pairs = "user,item\nu2,i1\n=1+1,i1\nu2,i1\n"
+    rows = list(csv.DictReader(io.StringIO(cli("predict", folder / "model", "-", stdin=pairs).out)))
+    assert [(row["user"], row["cold"]) for row in rows] == [
+        ("u2", "false"),
+        ("'=1+1", "true"),
+        ("u2", "false"),
+    ]
+    expected = pytest.approx(model.predict(["u2", "=1+1", "u2"], "i1").tolist())
+    assert [float(row["prediction"]) for row in rows] == expected
+    assert (
+        cli("predict", folder / "model", "-", "--json", stdin=pairs).json["predictions"] == expected
+    )
+
+
+def test_other_kinds_of_folder_are_refused(cli, folder, tmp_path):
+    gm.Graph.from_edges([0], [1], directed=True).save(tmp_path)
+    assert "does not predict" in cli("predict", tmp_path, folder / "test.csv", status=2).err
+    assert "Name a saved recommender" in cli("recommend", tmp_path, "u1", status=2).err
+
+
+def test_the_shared_commands_serve_a_recommender(cli, folder, tmp_path):
+    model = gm.load(folder / "model")
+    assert cli("info", folder / "model", "--json").json["settings"]["rank"] == 8
+    assert model.most_similar("i3", 1)[0][0] in cli("similar", folder / "model", "i3").out.split()
+    cli("export", folder / "model", "-o", tmp_path / "harp")
+    assert sorted(path.name for path in (tmp_path / "harp").iterdir()) == ["H-0", "W-0"]
+    cli("report", folder / "model", "-o", tmp_path / "page.html")
+    assert "rmse" in (tmp_path / "page.html").read_text().lower()

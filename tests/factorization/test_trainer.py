@@ -1,0 +1,327 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from graphmill.base.streams import stream
+from graphmill.factorization.jobs import FactorJob
+from graphmill.factorization.schedule import shuffled
+from graphmill.kernels import cpu
+from graphmill.training import loop
+
+HARP = {"biases": False, "optimizer": "sgd"}
+
+
+def trainer(**settings):
+    return gm.MatrixFactorization(**{"rank": 8} | settings)
+
+
+def numbers(model):
+    parts = model.user_factors, model.item_factors, model.user_biases, model.item_biases
+    return np.concatenate([part.ravel() for part in parts])
+
+
+def job_for(settings, source):
+    ratings = gm.read_ratings(source)
+    return settings._with_loss(ratings, None)._job(ratings, ratings, None, None)
+
+
+def blocks_in_order(job):
+    """The first epoch's blocks: their bands, rows, columns and values."""
+    for band in shuffled(stream(0, "rows", 0), job.grid.bands):
+        starts, cuts, places, values = job.grid.blocks(band)
+        for at in shuffled(stream(0, "columns", 0), len(cuts) - 1):
+            part = slice(starts[at], starts[at + 1])
+            rows, columns = places[part] >> 16, places[part] & 0xFFFF
+            yield (band, at), job.grid.row_cuts[band] + rows, cuts[at] + columns, values[part]
+
+
+@pytest.mark.kernels
+def test_one_epoch_is_harps_rule_from_harps_start(planted):
+    source = tuple(column[:13_000] for column in planted[0])
+    settings = trainer(
+        epochs=1, learning_rate=0.02, regularization=0.05, deterministic=True, **HARP
+    )
+    job = job_for(settings, source)
+    w, h = (side[0][:, :8].astype(np.float64) for side in (job.users, job.items))
+    for start in (w, h):
+        assert 0 <= start.min() < 0.01 < 0.99 / np.sqrt(8) < start.max() < 1 / np.sqrt(8)
+    rating, squares = gm.read_ratings(source).to_scipy().toarray()[:, job.columns.item_at], []
+    for _, rows, columns, _ in blocks_in_order(job):
+        for u, i in zip(rows, columns, strict=True):
+            squares.append((e := w[u] @ h[i] - rating[u, i]) ** 2)
+            w[u], h[i] = (
+                w[u] - 0.02 * (e * h[i] + 0.05 * w[u]),
+                h[i] - 0.02 * (e * w[u] + 0.05 * h[i]),
+            )
+    model = settings.fit(source)
+    np.testing.assert_allclose(model.user_factors, w, atol=1e-5)
+    np.testing.assert_allclose(model.item_factors, h[job.columns.column_of], atol=1e-5)
+    assert model.history[0]["train_rmse"] == pytest.approx(np.sqrt(np.mean(squares)), rel=1e-5)
+    assert model.predict(3, 4) == pytest.approx(model.user_factors[3] @ model.item_factors[4])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("shape", [(300, 100), (2, 3)])
+def test_one_epoch_of_adagrad_with_biases_equals_numpy(shape):
+    random = np.random.default_rng(0)
+    user, item = np.divmod(random.permutation(shape[0] * shape[1])[:9000], shape[1])
+    rating = 50 + 10 * random.standard_t(3, len(user))  # with outliers, whose steps are capped
+    settings = trainer(
+        rank=20, epochs=1, learning_rate=0.1, regularization=0.05, deterministic=True
+    )
+    job = job_for(settings, (user, item, rating))
+    w, h = (side[0][:, :20].astype(np.float64) for side in (job.users, job.items))
+    b, c, w_sums, h_sums = (np.full(len(x), start) for start in (0.0, 5.0) for x in (w, h))
+    given, rate = np.zeros(shape), 0.1 * np.sqrt(5)
+    given[user, job.columns.column_of[item]] = (rating - rating.mean()) / rating.std()
+    for _, rows, columns, _ in blocks_in_order(job):
+        for u, i in zip(rows, columns, strict=True):
+            e, old = w[u] @ h[i] + b[u] + c[i] - given[u, i], (w[u].copy(), h[i].copy())
+            for x, bias, sums, at, other in ((w, b, w_sums, u, old[1]), (h, c, h_sums, i, old[0])):
+                keep, move = (
+                    1 - 0.05 * rate / np.sqrt(sums[at]),
+                    rate * e / np.sqrt(max(sums[at], e**2)),
+                )
+                x[at], bias[at] = keep * x[at] - move * other, keep * bias[at] - move
+                sums[at] += e**2
+    at = job.columns.column_of[item]
+    expected = rating.mean() + rating.std() * ((w[user] * h[at]).sum(1) + b[user] + c[at])
+    np.testing.assert_allclose(
+        settings.fit((user, item, rating)).predict(user, item), expected, atol=2e-3
+    )
+
+
+@pytest.mark.kernels
+def test_one_epoch_of_bpr_equals_numpy(clicks):
+    settings = trainer(
+        epochs=1, optimizer="sgd", learning_rate=0.1, regularization=0.01, deterministic=True
+    )
+    job = job_for(settings, clicks[0])
+    w, h = (side[0][:, :8].astype(np.float64) for side in (job.users, job.items))
+    bias, cuts, keep = np.zeros(len(h)), job.columns.cuts.tolist(), 1 - 0.1 * 0.01
+    clicked = gm.read_ratings(clicks[0]).to_scipy().toarray()[:, job.columns.item_at]
+    for (band, at), rows, columns, _ in blocks_in_order(job):
+        for n, (u, i) in enumerate(zip(rows, columns, strict=True)):
+            draws = (int(stream(0, "rivals", 0, band, at, 8 * n + attempt)) for attempt in range(8))
+            rivals = (cuts[at] + (bits * (cuts[at + 1] - cuts[at]) >> 64) for bits in draws)
+            j = next(rival for rival in rivals if not clicked[u, rival])
+            step = 0.1 / (1 + np.exp(w[u] @ (h[i] - h[j]) + bias[i] - bias[j]))
+            w[u], h[i], h[j] = (
+                keep * w[u] + step * (h[i] - h[j]),
+                keep * h[i] + step * w[u],
+                keep * h[j] - step * w[u],
+            )
+            bias[i], bias[j] = keep * bias[i] + step, keep * bias[j] - step
+    model = settings.fit(clicks[0])
+    np.testing.assert_allclose(model.user_factors, w, atol=1e-5)
+    np.testing.assert_allclose(model.item_factors, h[job.columns.column_of], atol=1e-5)
+    np.testing.assert_allclose(model.item_biases, bias[job.columns.column_of], atol=1e-5)
+    assert not model.user_biases.any()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_an_epoch_visits_each_rating_once_and_loses_no_update(threads):
+    """With steps too small to matter, Adagrad's sums count the visits. A race would lose some."""
+    random = np.random.default_rng(0)
+    user, item = np.divmod(random.choice(20_000 * 30, 300_000, replace=False), 30)
+    signs = np.resize([-1.0, 1.0], len(user))
+    job = job_for(trainer(threads=threads, learning_rate=1e-30), (user, item, signs))
+    job.users[0][:] = job.items[0][:] = 0
+    tallies = job.train(0, range(job.chunks_per_epoch))
+    assert sum(tally.samples for tally in tallies) == len(user)
+    for (_, state), counts in zip((job.users, job.items), job.counts, strict=True):
+        np.testing.assert_array_equal(state[:, cpu.factorize.SUM] - 5, counts)
+
+
+@pytest.mark.parametrize("kind", ["adagrad", "harp", "bpr"])
+def test_deterministic_gives_identical_factors_at_any_thread_count(planted, clicks, kind):
+    settings = trainer(
+        epochs=4, deterministic=True, validation=0.1, **HARP if kind == "harp" else {}
+    )
+    source = clicks[0] if kind == "bpr" else planted[0]
+    models = [dataclasses.replace(settings, threads=n).fit(source) for n in (1, 2, 7)]
+    for other in models[1:]:
+        np.testing.assert_array_equal(numbers(other), numbers(models[0]))
+        assert other.scores == models[0].scores
+    reseeded = dataclasses.replace(settings, seed=1).fit(source)
+    assert not np.array_equal(numbers(reseeded), numbers(models[0]))
+
+
+def test_the_timer_trains_its_share_and_is_refused_when_deterministic(planted):
+    model = trainer(epochs=60, train_ratio=0.5, threads=1).fit(*planted)
+    assert np.mean([epoch["samples"] for epoch in model.history]) == pytest.approx(20_000, rel=0.15)
+    assert model.scores["test_rmse"] < 0.2
+    with pytest.raises(gm.InputError, match="timer"):
+        trainer(train_ratio=0.5, deterministic=True)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"rank": 20}, {"optimizer": "sgd"}, {"biases": False}, HARP]
+)
+def test_a_planted_model_is_found(planted, settings):
+    model = trainer(**settings).fit(*planted)
+    assert model.scores["test_rmse"] < (0.16 if model.settings["biases"] else 0.3)
+    assert model.history[-1]["test_rmse"] == pytest.approx(model.scores["test_rmse"])
+    for name, (user, item, rating) in zip(("train", "test"), planted, strict=True):
+        rmse = np.sqrt(np.mean((model.predict(user, item) - rating) ** 2))
+        assert model.scores[f"{name}_rmse"] == pytest.approx(rmse, rel=1e-4)
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(0, 1e-6), (-3, -20), (1e4, 1), (0, 1e25)])
+def test_the_defaults_do_not_depend_on_the_rating_scale(planted, model, shift, scale):
+    moved = [(user, item, (rating + shift) * scale) for user, item, rating in planted]
+    rmse = trainer(deterministic=True).fit(*moved).scores["test_rmse"]
+    assert rmse / abs(scale) == pytest.approx(model.scores["test_rmse"], rel=0.05)
+
+
+def test_heavy_tailed_counts_do_not_blow_up(planted):
+    user, item, rating = planted[0]
+    counts = np.exp(2 * rating)
+    assert trainer().fit((user, item, counts)).scores["train_rmse"] < counts.std()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("source", [([1], [1], [4.0]), ([1, 1, 2], [1, 2, 1], [0.0, 0.0, 0.0])])
+def test_the_smallest_data(source):
+    assert trainer(rank=1).fit(source).predict(1, 1) == pytest.approx(source[2][0], abs=1e-3)
+    assert len(trainer(rank=1).fit(source[:2]).recommend(1, include_seen=True)) == len(
+        set(source[1])
+    )
+
+
+def test_bpr_finds_each_users_group(click_model, clicks):
+    lists = click_model.recommend(np.arange(800))
+    assert (
+        np.mean([[item % 10 == user % 10 for item, _ in lists[user]] for user in range(800)]) > 0.97
+    )
+    wanted = clicks[1][1].reshape(800, 4)
+    hits = np.array(
+        [np.isin([item for item, _ in lists[user]], wanted[user]) for user in range(800)]
+    )
+    gains = 1 / np.log2(np.arange(2, 12))
+    assert click_model.scores["test_recall"] == pytest.approx(hits.sum() / 3200)
+    assert click_model.scores["test_ndcg"] == pytest.approx((hits @ gains).mean() / gains[:4].sum())
+    assert click_model.history[-1]["loss"] < click_model.history[0]["loss"] / 2
+
+
+def test_bpr_takes_only_positive_values_as_clicks(clicks):
+    user, item = clicks[0]
+    disliked = user[::16], (item[::16] + 5) % 500
+    source = (
+        np.append(user, disliked[0]),
+        np.append(item, disliked[1]),
+        np.repeat([1, -1], [12_800, 800]),
+    )
+    settings = trainer(loss="bpr", epochs=2, deterministic=True)
+    np.testing.assert_array_equal(numbers(settings.fit(source)), numbers(settings.fit(clicks[0])))
+    with pytest.raises(gm.InputError, match="there are none"):
+        settings.fit(([1], [1], [0.0]))
+
+
+@pytest.mark.parametrize("score", ["rmse", "ndcg"])
+def test_early_stopping_keeps_the_best_epoch_and_never_reads_the_test(planted, clicks, score):
+    user, item, rating = planted[0]
+    noisy = user, item, rating + np.random.default_rng(0).normal(0, 1.5, len(user))
+    train, test = (noisy, planted[1]) if score == "rmse" else clicks
+    settings = trainer(epochs=300, validation=0.1, patience=2, regularization=0, deterministic=True)
+    model = settings.fit(train, test)
+    curve = [epoch[f"validation_{score}"] for epoch in model.history]
+    best = (min if score == "rmse" else max)(curve)
+    assert curve.index(best) == len(curve) - 3
+    assert model.scores[f"validation_{score}"] == best
+    np.testing.assert_array_equal(numbers(model), numbers(settings.fit(train)))
+
+
+@pytest.mark.parametrize("kind", ["ratings", "clicks"])
+def test_stopping_and_resuming_equals_one_run(planted, clicks, tmp_path, kind):
+    source = planted[0] if kind == "ratings" else clicks[0]
+    trainer(epochs=2, deterministic=True, threads=2).fit(source, checkpoint=tmp_path)
+    settings = trainer(epochs=5, deterministic=True, threads=3)
+    resumed = settings.fit(source, checkpoint=tmp_path, resume=True)
+    np.testing.assert_array_equal(numbers(resumed), numbers(settings.fit(source)))
+    assert [epoch["epoch"] for epoch in resumed.history] == [1, 2, 3, 4, 5]
+    for other in ([column[1:] for column in source], [source[0] + 1, *source[1:]]):
+        with pytest.raises(gm.InputError, match="other data"):
+            settings.fit(tuple(other), checkpoint=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_crash_in_mid_epoch_resumes_on_other_threads(
+    planted, tmp_path, monkeypatch, deterministic
+):
+    settings = trainer(epochs=2, deterministic=deterministic, threads=1)
+    train = FactorJob.train
+
+    def crashing(job, epoch, chunks):
+        if (epoch, chunks.start) == (1, 4):
+            raise ZeroDivisionError
+        return train(job, epoch, chunks)
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(loop, "_ROUND_SECONDS", 0)
+        patch.setattr(FactorJob, "train", crashing)
+        dataclasses.replace(settings, checkpoint_seconds=1e-9).fit(planted[0], checkpoint=tmp_path)
+    resumed = dataclasses.replace(settings, threads=7).fit(planted[0], None, tmp_path, resume=True)
+    straight = settings.fit(planted[0])
+    assert [epoch["samples"] for epoch in resumed.history] == [40_000, 40_000]
+    assert resumed.scores["train_rmse"] == pytest.approx(straight.scores["train_rmse"], rel=0.1)
+    assert not deterministic or np.array_equal(numbers(resumed), numbers(straight))
+
+
+@pytest.mark.parametrize("settings", [{}, HARP, {"loss": "bpr", "optimizer": "sgd"}])
+def test_a_step_far_too_high_stops_and_names_the_setting(planted, settings):
+    with pytest.raises(gm.DivergedError, match="learning_rate"):
+        trainer(learning_rate=100, **settings).fit(planted[0])
+
+
+@pytest.mark.parametrize("newcomer", [-5, "new"])
+def test_a_warm_start_matches_ids_and_keeps_old_rows(model, planted, tmp_path, newcomer):
+    model.save(tmp_path)
+    unseen = model.recommend(7)[0][0]
+    source = [newcomer, newcomer, 7], [0, 900, unseen], [5.0, 1.0, 3.0]
+    warm = trainer(epochs=3).fit(source, init=tmp_path)
+    assert (len(warm.user_ids), len(warm.item_ids)) == (601, 201)
+    user, item, _ = planted[1]
+    untouched = (user != 7) & (item != 0) & (item != unseen)
+    before, after = (each.predict(user[untouched], item[untouched]) for each in (model, warm))
+    np.testing.assert_allclose(after, before, atol=1e-5)
+    assert warm.predict(newcomer, 0) > warm.predict(newcomer, 900)
+    left = {int(item) for item, _ in warm.recommend(7, 999)}
+    assert left == {item for item, _ in model.recommend(7, 999)} - {unseen} | {900}
+
+
+def test_a_warm_start_goes_on_where_the_model_was(model, planted):
+    assert trainer(epochs=1).fit(*planted, init=model).scores["test_rmse"] < 0.15
+    with pytest.raises(gm.InputError, match="rank=8"):
+        trainer(rank=9).fit(planted[0], init=model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "source", "test", "message"),
+    [
+        (
+            {"loss": "squared"},
+            ([1], [2]),
+            None,
+            "training data has users and items, but no ratings",
+        ),
+        ({}, ([1], [2], [3]), ([1], [2]), "test data has users and items, but no ratings"),
+        ({"validation": 0.5}, ([1], [2], [3]), None, "holds out none"),
+        ({"rank": 0}, None, None, "rank"),
+        ({"optimizer": "adam"}, None, None, "adagrad, sgd"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused(settings, source, test, message):
+    with pytest.raises(gm.InputError, match=message):
+        trainer(**settings).fit(source, test)
+
+
+def test_the_defaults_on_movielens(data):
+    train, test = (gm.read_ratings(data / "ml-100k" / name) for name in ("u1.base.gz", "u1.test"))
+    scores = gm.MatrixFactorization().fit(train, test).scores
+    assert scores["test_rmse"] < 0.925
+    assert (scores["test_pairs"], scores["test_cold_pairs"]) == (20_000, 32)
+    assert gm.MatrixFactorization(loss="bpr").fit(train, test).scores["test_ndcg"] > 0.42
