@@ -33,8 +33,8 @@ def read_graph(
     """Reads a graph from a file, folder, glob, "-" for standard input, DataFrame, Arrow table,
     array, SciPy matrix or NetworkX graph, or opens a saved one. docs/files.md has the rules.
 
-    `settings` are `skip_bad_rows`, `keep_repeats`, `adjacency`, `separator`, `header`, `decimal`
-    and `encoding`. `edge_ids` is as in `Graph.from_edges`.
+    `settings` are `skip_bad_rows`, `keep_repeats`, `adjacency`, `separator`, `header`, `decimal`,
+    `dates` and `encoding`. `edge_ids` is as in `Graph.from_edges`.
     """
     for name in settings.keys() - settings_of(GraphReading).keys():
         raise TypeError(f"read_graph() got an unexpected keyword argument {name!r}")
@@ -53,6 +53,8 @@ def read_graph(
     with open_edges(source, reading, threads) as stream:
         rows = reader.gather(stream.table, stream.fields, stream.batches())
     id_map, ends = _numbered(stream, rows.pop("source"), rows.pop("target"), threads)
+    if id_map.is_text and not stream.bipartite:
+        _warn_of_split_nodes(stream, id_map)
     types, numbers = _edge_types(stream, rows.pop("type", None), threads)
     edges = EdgeList(ends[0], ends[1], rows.get("weight"), rows.get("time"), numbers)
     arcs = len(rows) * (1 if stream.directed else 2)
@@ -106,6 +108,21 @@ def _numbered(
     return IdMap.joined({"source": maps[0], "target": maps[1]}), ends
 
 
+def _warn_of_split_nodes(stream: EdgeStream, id_map: IdMap) -> None:
+    """pandas writes 7.0 in a column that had a gap, and 7 in the other."""
+    import pyarrow.compute as pc
+
+    ids = id_map.to_arrow()
+    pointed = ids.filter(pc.ends_with(ids, ".0"))[:10_000].to_pylist()
+    pointed = [each for each in pointed if each[:-2].isdigit()]
+    if pointed and (found := id_map.find([each[:-2] for each in pointed])).max() >= 0:
+        both = pointed[int(found.argmax())]
+        log.warning(
+            f"{stream.table.name} has the ids {quote(both[:-2])} and {quote(both)}, which are two "
+            "nodes, since ids are kept as written. If they are one, save both columns as integers."
+        )
+
+
 def _with(ids: Any, more: list[Any]) -> Any:
     if not more:
         return ids
@@ -123,7 +140,7 @@ def _edge_types(
     names, (numbers,) = IdMap.of(column, threads=threads, in_place=True)
     if len(names) > MAX_EDGE_TYPES:
         raise InputError(
-            f"{stream.table.name} has {len(names):,} edge types, such as {quote(*names.take([0]))}, "
+            f"{stream.table.name} has {len(names):,} edge types, like {quote(*names.take([0]))}, "
             f"and the limit is {MAX_EDGE_TYPES:,}. Leave that column out with {option('columns')}."
         )
     return tuple(names.array.tolist()), numbers

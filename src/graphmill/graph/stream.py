@@ -14,14 +14,15 @@ from graphmill.base.settings import setting
 from graphmill.io import arrow, headers, reader, roles
 from graphmill.io.reading import Batch, Field, Reading, Role, counted
 
+# The later names of the ends count only in pairs: a product beside a related one is no target.
+_SOURCE = "src from node1 sender citing follower", "start head subject u origin user"
+_TARGET = (
+    "dst dest destination to node2 tgt trg receiver recipient cited followee",
+    "end tail object v item movie product",
+)
 ROLES = (
-    Role("source", "id", "src from start head subject node1 u origin sender citing follower user"),
-    Role(
-        "target",
-        "id",
-        "dst dest destination to end tail object node2 v tgt trg receiver recipient cited "
-        "followee item",
-    ),
+    Role("source", "id", " ".join(_SOURCE)),
+    Role("target", "id", " ".join(_TARGET)),
     Role(
         "weight",
         "float32",
@@ -78,7 +79,8 @@ class EdgeStream:
             self.id_ranges = [range(facts.first_index, facts.first_index + size) for size in sizes]
         elif isinstance(facts.nodes, int) and not self.bipartite:
             self.id_ranges = [range(facts.nodes)]
-        self._asymmetry = 0
+        # Zero for a symmetric matrix. Over several parts it is their sum, modulo 2^64.
+        self.asymmetry = 0
 
     def _choose(self) -> dict[str, Field]:
         table, found = self.table, {}
@@ -86,7 +88,15 @@ class EdgeStream:
         if guessing and not table.facts.fixed_columns:
             _refuse_matrix_as_text(table)
             found = {} if table.names else _triples(table)
-        fields = table.choose(ROLES, found)
+        wanted, kinds = ROLES, table.kinds
+        names = [name for at, name in enumerate(table.names or ()) if kinds[at] != "date"]
+        if guessing and headers.role_names(names, ROLES[:2]) < 2:
+            wanted = (
+                Role("source", "id", _SOURCE[0]),
+                Role("target", "id", _TARGET[0]),
+                *ROLES[2:],
+            )
+        fields = table.choose(wanted, found)
         if "type" in fields and fields["type"].position == self._direction_at:
             del fields["type"]
         if table.facts.shape:
@@ -109,7 +119,7 @@ class EdgeStream:
         if facts.directed is not None:
             return facts.directed, "as it says"
         if facts.shape and not self.bipartite:
-            return (True, "not symmetric") if self._asymmetry else (False, "symmetric")
+            return (True, "not symmetric") if self.asymmetry else (False, "symmetric")
         if "time" in self.fields or "type" in self.fields:
             return True, f"as edges have {'types' if 'type' in self.fields else 'times'}"
         return False, "by default"
@@ -137,7 +147,7 @@ class EdgeStream:
             if self.id_ranges and not facts.shape:
                 self._check_declared(batch)
             if facts.shape and undecided and facts.directed is None and not self.bipartite:
-                self._asymmetry = (self._asymmetry + _asymmetry(batch)) % 2**64
+                self.asymmetry = (self.asymmetry + _asymmetry(batch)) % 2**64
             yield batch
 
     def _check_direction(self, batch: Batch) -> None:
@@ -177,18 +187,44 @@ class EdgeStream:
         edges = counted(graph.num_edges, "directed edge" if directed else "undirected edge")
         summary, merged = f"{nodes}, {edges} ({why})", self.table.tally.rows - graph.num_edges
         if merged > 0 and not (facts.shape and why == "symmetric"):
-            repeats = "repeats" if directed else "repeats or reverses"
-            summary += f" from {counted(self.table.tally.rows, 'row')}; {merged:,} {repeats} merged"
-        self.table.say(summary)
+            repeats = "repeated" if directed else "repeated or reversed"
+            summary += (
+                f" from {counted(self.table.tally.rows, 'row')}; {merged:,} {repeats} and merged"
+            )
+        self.table.say(summary, self._two_kinds_of_node())
+
+    def _two_kinds_of_node(self) -> list[str]:
+        table, ends = self.table, [self.fields[end].position for end in ("source", "target")]
+        if self.bipartite or not table.names or {table.kinds[at] for at in ends} != {"integer"}:
+            return []
+        if not re.match(
+            "item|movie|product|book|song|track|artist", headers.key(table.names[ends[1]])
+        ):
+            return []
+        if headers.key(table.names[ends[0]])[:4] == headers.key(table.names[ends[1]])[:4]:
+            return []
+        return [
+            f"the columns share one set of ids (to part them, pass {option('bipartite', True)})"
+        ]
 
 
 @contextlib.contextmanager
 def open_edges(
-    source: Any, reading: GraphReading, threads: int | None = None
+    source: Any,
+    reading: GraphReading,
+    threads: int | None = None,
+    part: tuple[int, int] | None = None,
 ) -> Iterator[EdgeStream]:
     names = _USUAL_NAMES.split()
     with reader.open_table(
-        source, reading, ROLES, threads, reading.adjacency, lists_option="adjacency", prefer=names
+        source,
+        reading,
+        ROLES,
+        threads,
+        reading.adjacency,
+        lists_option="adjacency",
+        prefer=names,
+        part=part,
     ) as table:
         yield EdgeStream(table, reading)
 

@@ -66,9 +66,7 @@ def matrix_market(
         )
     symmetric = symmetry == "symmetric"
     if symmetric and rows != columns:
-        raise InputError(
-            f"{where}: a symmetric matrix cannot be {rows} x {columns}. Fix that line."
-        )
+        raise InputError(f"{where}: {rows} x {columns} cannot be symmetric. Fix that line.")
     facts = Facts("Matrix Market", shape=(rows, columns), first_index=1, fixed_columns=True)
     facts.symmetric, facts.bipartite = symmetric, rows != columns
     facts.directed = False if symmetric else None
@@ -76,7 +74,7 @@ def matrix_market(
 
 
 def read_comments(comments: list[str], facts: Facts) -> list[str] | None:
-    """Notes what SNAP's or KONECT's first lines say. Returns the columns, if the format fixes them."""
+    """Notes what SNAP's or KONECT's first lines say. Returns KONECT's columns."""
     for line in comments[:50]:
         if snap := re.match(r"(?i)\s*#\s*(un)?directed (\w+ )?(multi)?(graph|network)\b", line):
             facts.format, facts.directed = "SNAP", not snap[1]

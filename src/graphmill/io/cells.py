@@ -4,6 +4,7 @@ Kernels convert what is plain. Each distinct odd value then goes through one Pyt
 same wherever in the file it is met.
 """
 
+import itertools
 import math
 import re
 import unicodedata
@@ -84,11 +85,19 @@ class Cells:
         bits = cpu.text.integers(*self._arguments(), out)
         return None if bits < 0 else out.astype(np.int32) if bits < 2**31 else out
 
-    def text(self, lengths: Array | None = None) -> Any:
-        size = int((self.lengths() if lengths is None else lengths).sum())
-        offsets, out = np.empty(len(self.first) + 1, np.int64), np.empty(size, np.uint8)
+    def _packed(self, lengths: Array) -> tuple[Array, Array]:
+        offsets, out = np.empty(len(lengths) + 1, np.int64), np.empty(int(lengths.sum()), np.uint8)
         cpu.text.pack(*self._arguments(), self.quoted, offsets, out)
-        return arrow.from_packed(offsets, out)
+        return offsets, out
+
+    def text(self, lengths: Array | None = None) -> Any:
+        return arrow.from_packed(*self._packed(self.lengths() if lengths is None else lengths))
+
+    def strings(self) -> list[str]:
+        """Without Arrow, which a file of numbers then never has to load."""
+        offsets, out = self._packed(self.lengths())
+        data = out.tobytes()
+        return [data[start:stop].decode() for start, stop in itertools.pairwise(offsets.tolist())]
 
 
 def convert(cells: Cells, field: Field, label: str, style: Style) -> tuple[Any, Fault | None]:
@@ -247,6 +256,7 @@ def _dates(cells: Cells, label: str, style: Style) -> tuple[Array, Fault | None]
     if not faults:
         return values, None
     written = cells.string(int(values.argmin()))
-    remedy = f"Write dates as 2024-01-31, leave the column out with {option('columns')}"
+    either = f"Pass {option('dates', 'day-first')} or {option('dates', 'month-first')}"
+    remedy = either if "month" in faults[written] else ""
     described = f"the {label} {quote(written)} {faults[written]}"
     return values, Fault(values == bad, described, remedy)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from graphmill.io.cells import Cells, Fault
 from graphmill.io.layout import SAMPLE_ROWS
 from graphmill.io.parts import Opened
 from graphmill.io.reading import Batch, Facts, Tally
+from graphmill.io.shares import Share
 from graphmill.io.sheet import Task, Wanted, without_faults
 
 _CELLS_PER_BATCH = 1 << 19
@@ -30,6 +32,8 @@ class ColumnSheet:
         self, name: str, names: list[str] | None, width: int, slices: Slices, facts: Facts
     ) -> None:
         self.name, self.names, self.width, self.facts = name, names, width, facts
+        # Each stretch that can be read alone, after how many rows it starts.
+        self.groups: list[tuple[int, Slices]] = [(0, slices)]
         self._slices = slices
         rows = min(SAMPLE_ROWS, max(8, _SAMPLE_CELLS // max(1, width)))
         with library_faults(name, facts.format):
@@ -37,12 +41,21 @@ class ColumnSheet:
             columns = [_shown(column) for column in first.values()]
         self.sample = [list(row) for row in zip(*columns, strict=True)]
 
-    def tasks(self, wanted: dict[str, Wanted]) -> Iterator[Task]:
-        positions, start = sorted({each.field.position for each in wanted.values()}), 0
-        with library_faults(self.name, self.facts.format):
-            for columns in self._slices(positions, max(64, _CELLS_PER_BATCH // len(positions))):
-                yield functools.partial(self._task, columns, start, wanted)
-                start += len(columns[positions[0]])
+    def tasks(self, wanted: dict[str, Wanted], share: Share) -> Iterator[tuple[int, Task]]:
+        positions = sorted({each.field.position for each in wanted.values()})
+        rows = max(64, _CELLS_PER_BATCH // len(positions))
+        by_group = share.cuts_files and len(self.groups) >= share.size
+        for group, (start, slices) in enumerate(self.groups if by_group else [(0, self._slices)]):
+            if by_group and not share.has(group):
+                continue
+            with library_faults(self.name, self.facts.format):
+                for piece, columns in enumerate(slices(positions, rows)):
+                    if by_group or share.has(piece):
+                        yield (
+                            (group << 20) + piece,
+                            functools.partial(self._task, columns, start, wanted),
+                        )
+                    start += len(columns[positions[0]])
 
     def _task(
         self, given: dict[int, Any], start: int, wanted: dict[str, Wanted]
@@ -182,11 +195,18 @@ def of_parquet(opened: Opened) -> ColumnSheet:
         file = pq.ParquetFile(opened.seekable(), buffer_size=1 << 20, pre_buffer=False)
         names = file.schema_arrow.names
 
-    def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
-        for batch in file.iter_batches(rows, columns=[names[at] for at in positions]):
+        sizes = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
+
+    def slices(positions: list[int], rows: int, groups: Any = None) -> Iterator[dict[int, Any]]:
+        for batch in file.iter_batches(rows, groups, [names[at] for at in positions]):
             yield {at: batch.column(names[at]) for at in positions}
 
-    return ColumnSheet(opened.name, _named(names), len(names), slices, Facts("Parquet"))
+    sheet = ColumnSheet(opened.name, _named(names), len(names), slices, Facts("Parquet"))
+    starts = itertools.accumulate(sizes[:-1], initial=0)
+    sheet.groups = [
+        (start, functools.partial(slices, groups=[at])) for at, start in enumerate(starts)
+    ]
+    return sheet
 
 
 def of_arrow_file(opened: Opened) -> ColumnSheet:
@@ -209,7 +229,7 @@ def of_arrow_file(opened: Opened) -> ColumnSheet:
                 yield {at: batch.column(at)[start:stop] for at in positions}
 
     with library_faults(opened.name, "Arrow"):
-        names = next((batch.schema.names for batch in batches()), [])
+        names: list[str] = next((batch.schema.names for batch in batches()), [])
     return ColumnSheet(opened.name, _named(names), len(names), slices, Facts("Arrow"))
 
 
@@ -233,7 +253,7 @@ def of_columns(
     columns = [sliceable(column) for column in columns]
     if len(lengths := sorted({len(column) for column in columns})) > 1:
         raise InputError(
-            f"{name} has columns of {lengths[0]:,} and of {lengths[-1]:,} rows. Give them one length."
+            f"{name} has columns of {lengths[0]:,} and of {lengths[-1]:,} rows. Make them equal."
         )
 
     def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
@@ -277,7 +297,9 @@ def of_object(source: Any) -> ColumnSheet | None:
         if any(name is not None and name not in source.columns for name in source.index.names):
             source = source.reset_index(allow_duplicates=True)
         columns = [source.iloc[:, at] for at in range(source.shape[1])]
-        return of_columns("the DataFrame", list(source.columns), columns, Facts("columns"))
+        sheet = of_columns("the DataFrame", list(source.columns), columns, Facts("columns"))
+        sheet.facts.first_column = 1 if sheet.names else 0
+        return sheet
     if isinstance(source, Mapping):
         return of_columns("the mapping", list(source), list(source.values()), Facts("columns"))
     if isinstance(source, pa.RecordBatch) or hasattr(source, "__arrow_c_stream__"):

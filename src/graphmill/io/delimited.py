@@ -8,6 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from graphmill.io.cells import Cells, Fault, convert
 from graphmill.io.headers import is_integer
 from graphmill.io.reading import MAX_LINE_BYTES, Batch, Tally, counted
 from graphmill.io.rows import Rows, Scratch, cell_numbers
+from graphmill.io.shares import Share, blocks_by_seeking
 from graphmill.io.sheet import Task, Wanted, without_faults
 
 
@@ -45,9 +47,11 @@ class TextSheet:
         hints: layout.Hints,
         scratch: ScratchPool[Scratch],
         unit: str = "line",
+        path: Path | None = None,
     ) -> None:
+        """`path` is given where the blocks are that file's own bytes."""
         self.name, self._blocks, self._scratch, self._unit = name, blocks, scratch, unit
-        self._hints = hints
+        self._hints, self._path, self._head_bytes = hints, path, 0
         head, self._western = self._head()
         self.layout = found = layout.detect(name, head, hints)
         self.names, self.width = found.names, found.width
@@ -64,6 +68,8 @@ class TextSheet:
         for raw in self._blocks:
             data, odd = sources.cleaned(raw)
             head, western = head + data, western or odd
+            self._head_bytes += len(raw)
+            self._path = self._path if raw.endswith(b"\n") else None
             start = layout.PREAMBLE.match(head).end()  # type: ignore[union-attr]
             if head.count(b"\n", start, start + (1 << 20)) >= layout.SAMPLE_ROWS:
                 break
@@ -73,40 +79,77 @@ class TextSheet:
                 raise layout.no_rows(f"The start of {self.name}", header=False)
         return head or b"\n", western
 
-    def line_blocks(self) -> Iterator[sources.Block]:
+    def line_blocks(self, share: Share) -> Iterator[sources.Block]:
         blocks = itertools.chain([self._first] if self._first else [], self._blocks)
-        return sources.numbered(self.name, blocks, self._line)
+        return sources.numbered(self.name, blocks, self._line, share)
 
-    def tasks(self, wanted: dict[str, Wanted]) -> Iterator[Task]:
-        blocks = itertools.chain([self._first] if self._first else [], self._blocks)
-        group = b""
-        for raw in blocks:
+    def tasks(self, wanted: dict[str, Wanted], share: Share) -> Iterator[tuple[int, Task]]:
+        if share.cuts_files and self._can_be_cut():
+            for piece, raw, line in self._blocks_of(share):
+                yield piece, functools.partial(self._task_apart, raw, line, wanted)
+            return
+        group, piece = b"", 0
+        for piece, raw in enumerate(
+            itertools.chain([self._first] if self._first else [], self._blocks)
+        ):
             if self.layout.arrangement == "groups":  # a block needs the last `item:` line before it
                 raw = (group or b"\n") + sources.cleaned(raw)[0]
                 if (end := raw.rfind(b":\n")) >= 0:
                     group = raw[raw.rfind(b"\n", 0, end) + 1 : end + 2]
-            yield functools.partial(self._task, raw, wanted)
-        yield lambda: functools.partial(self._end, wanted)
+            yield piece, functools.partial(self._task, raw, wanted, share.has(piece))
+        yield piece + 1, lambda: functools.partial(self._end, wanted, share.has(piece + 1))
 
-    def _task(self, raw: bytes, wanted: dict[str, Wanted]) -> Callable[[Tally], Batch | None]:
+    def _can_be_cut(self) -> bool:
+        """Else every process parses all the blocks, and keeps its own."""
+        breaks = any("\n" in cell for row in self.sample for cell in row)
+        return not (breaks or self.layout.arrangement == "groups" or self.layout.declared_rows)
+
+    def _blocks_of(self, share: Share) -> Iterator[tuple[int, bytes, Callable[[], int]]]:
+        if self._path is None:
+            for block in self.line_blocks(share):
+                yield block.order - share.order(0), block.data, functools.partial(int, block.line)
+            return
+        if self._first and share.has(0):
+            yield 0, self._first, functools.partial(int, self._line)
+        yield from blocks_by_seeking(self._path, self._head_bytes, sources.BLOCK_BYTES, share)
+
+    def _prepared(self, raw: bytes) -> bytes:
         data, western = sources.cleaned(raw)
         self._western |= western
-        if self.layout.rewrite:
-            data = self.layout.rewrite(data)
+        return self.layout.rewrite(data) if self.layout.rewrite else data
+
+    def _task(
+        self, raw: bytes, wanted: dict[str, Wanted], keep: bool
+    ) -> Callable[[Tally], Batch | None]:
+        data = self._prepared(raw)
         piece = self._parse(data, wanted, final=self.layout.arrangement == "groups")
 
         def finish(tally: Tally) -> Batch | None:
             if not self._unfinished:
-                return self._accept(piece, tally)
+                return self._next(piece, keep, tally)
             joined = self._unfinished + data
-            return self._accept(self._parse(joined, wanted, len(joined) > MAX_LINE_BYTES), tally)
+            return self._next(
+                self._parse(joined, wanted, len(joined) > MAX_LINE_BYTES), keep, tally
+            )
 
         return finish
 
-    def _end(self, wanted: dict[str, Wanted], tally: Tally) -> Batch | None:
+    def _task_apart(
+        self, raw: bytes, line: Callable[[], int], wanted: dict[str, Wanted]
+    ) -> Callable[[Tally], Batch]:
+        """A block whose neighbours belong to other processes."""
+        piece = self._parse(self._prepared(raw), wanted, final=False)
+        if piece.unfinished:
+            raise InputError(
+                f"{self.name}, line {line() + piece.lines}: a quote stays open past the line's "
+                "end, so processes cannot share the file. Fix that row, or save it as Parquet."
+            )
+        return functools.partial(self._batch, piece, line)
+
+    def _end(self, wanted: dict[str, Wanted], keep: bool, tally: Tally) -> Batch | None:
         batch = None
         if self._unfinished:
-            batch = self._accept(self._parse(self._unfinished, wanted, final=True), tally)
+            batch = self._next(self._parse(self._unfinished, wanted, final=True), keep, tally)
         declared = self.layout.declared_rows
         if declared is not None and declared != self._rows_met:
             cause = "is cut short" if self._rows_met < declared else "has a wrong size line"
@@ -114,20 +157,24 @@ class TextSheet:
                 f"{self.name} {cause}: it declares {declared:,} entries, but holds "
                 f"{self._rows_met:,}. Fetch it again, or fix its size line."
             )
-        if self._western:
-            tally.remarks.append(sources.western_remark())
         return batch
 
-    def _accept(self, piece: _Piece, tally: Tally) -> Batch:
+    def _next(self, piece: _Piece, keep: bool, tally: Tally) -> Batch | None:
         start = self._line - (self.layout.arrangement == "groups")
         self._line, self._unfinished = start + piece.lines, piece.unfinished
         self._rows_met += len(piece.line_of_row) + piece.bad_rows
-        tally.comments += piece.comments
+        return self._batch(piece, lambda: start, tally) if keep else None
+
+    def _batch(self, piece: _Piece, start: Callable[[], int], tally: Tally) -> Batch:
         prefix, lines = f"{self.name}, {self._unit}", piece.line_of_row
+        tally.comments += piece.comments
+        if self._western and sources.western_remark() not in tally.remarks:
+            tally.remarks.append(sources.western_remark())
         if piece.fault:
             line, fault, remedy = piece.fault
-            tally.bad_rows(piece.bad_rows, f"{prefix} {start + line}", fault, remedy)
-        return Batch(piece.columns, len(lines), lambda row: f"{prefix} {start + int(lines[row])}")
+            where = "" if tally.skipped else f"{prefix} {start() + line}"
+            tally.bad_rows(piece.bad_rows, where, fault, remedy)
+        return Batch(piece.columns, len(lines), lambda row: f"{prefix} {start() + int(lines[row])}")
 
     def _parse(self, data: bytes, wanted: dict[str, Wanted], final: bool) -> _Piece:
         with self._scratch.borrow() as scratch:
@@ -206,7 +253,7 @@ class TextSheet:
         width, remedy = self.layout.dialect.width, ""
         if count > width and self.layout.dialect.separator != "\t":
             remedy = "Put quotes around a value that holds the separator"
-        if self._hints.lists_option and not self.names and count > width:
+        if self._hints.lists_option and not self.names and (count > width or len(self.sample) < 10):
             remedy = (
                 f"Fix that row, pass {option(self._hints.lists_option, True)} if rows are lists"
             )

@@ -12,6 +12,7 @@ from graphmill.io.reading import MAX_DECLARED_SIZE, Facts
 from graphmill.io.store import MANIFEST
 
 _HELD_OUT = {"test", "valid", "validation", "val", "dev", "holdout", "te", "probe", "qualifying"}
+_BESIDE = re.compile(r"node|label|feat|meta|vert|group|test|valid|holdout|\.te\.")
 _TRAINING = {"train", "training", "base", "tr"}
 
 
@@ -39,14 +40,10 @@ class Picker:
             )
         paths = self._of_ogb(name, parts) or self._of_one_table(list(parts))
         if len(paths) < len(parts) and self._nodes is None:
-            self._remarks.append(
-                f"left out: {listed([p for p in parts if p not in set(paths)], 3)}"
-            )
+            self._remarks.append(f"left out: {listed(sorted(parts.keys() - paths), 3)}")
         if len({_family(path) for path in paths}) > 1:
             kinds = {PurePosixPath(_family(path)).suffix for path in paths}
-            sides = any(
-                re.search("node|label|feat|meta|vert|group", _stem(p).lower()) for p in paths
-            )
+            sides = any(_BESIDE.search(PurePosixPath(path).name.lower()) for path in paths)
             if sides or len(kinds) > 1:
                 raise InputError(
                     f"{name} holds {listed(paths)}, which do not look like parts of one table. "
@@ -60,9 +57,9 @@ class Picker:
             facts.format, facts.nodes = "OGB", self._nodes
 
     def _of_one_table(self, paths: list[str]) -> list[str]:
-        if konect := [path for path in paths if PurePosixPath(path).name.startswith("out.")]:
-            if any(PurePosixPath(path).name.startswith("meta.") for path in paths):
-                return konect
+        kinds = [PurePosixPath(path).name.partition(".")[0] for path in paths]
+        if {"out", "meta"} <= {*kinds} <= {"out", "meta", "ent", "rel"}:  # KONECT
+            return [path for path, kind in zip(paths, kinds, strict=True) if kind == "out"]
         for usual in map(headers.key, self.prefer):
             if named := [path for path in paths if headers.key(_stem(path)) == usual]:
                 families = {_family(path) for path in named}
@@ -71,7 +68,7 @@ class Picker:
         words = {path: set(re.findall("[a-z]+", path.lower())) for path in paths}
         training = [path for path in paths if words[path] & _TRAINING]
         held_out = any(words[path] & _HELD_OUT for path in paths if path not in training)
-        return training if training and held_out else paths
+        return training if held_out and len({*map(_family, training)}) == 1 else paths
 
     def _of_ogb(self, name: str, parts: dict[str, Part]) -> list[str]:
         counts = [path for path in parts if _stem(path) == "num-node-list"]

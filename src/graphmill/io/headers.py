@@ -16,6 +16,7 @@ _COMMON = re.compile(
     "person|friend|parent|child|follower|followee|following|sender|receiver|recipient|origin|"
     "destination|author|paper|citing|cited|gene|protein|col|column|customer|product|movie|left|"
     "right|first|second|subject|object|predicate|page|link|entity|actor|employee|manager|caller|"
+    "knows|likes|follows|cites|neighbor|neighbour|partner|contact|member|other|"
     "callee|quelle|ziel|von|nach|origen|destino|cible|winner|loser|buyer|seller|package|dependency)"
     "(id|name|node|[12abuvxy]|id[12]|[12]id)?"
 )
@@ -50,10 +51,22 @@ def rank(name: str, role: Role) -> tuple[int, int] | None:
 
 
 def known_names(row: Sequence[str], roles: Sequence[Role]) -> int:
-    return sum(
-        bool(_COMMON.fullmatch(key(cell))) or any(rank(cell, role) for role in roles)
-        for cell in row[:64]
-    )
+    return sum(is_usual(cell) or any(rank(cell, role) for role in roles) for cell in row[:64])
+
+
+def is_usual(name: str) -> bool:
+    return bool(_COMMON.fullmatch(key(name)))
+
+
+def role_names(row: Sequence[str], roles: Sequence[Role]) -> int:
+    """How many of the roles the row names."""
+    return sum(any(rank(cell, role) for cell in row[:64]) for role in roles)
+
+
+def recurrence(rows: Sequence[Sequence[str]]) -> float:
+    """The share of the first two columns' cells that come more than once."""
+    counts = Counter(cell for row in rows for cell in row[:2])
+    return sum(count for count in counts.values() if count > 1) / max(1, counts.total())
 
 
 def kind_of(values: Sequence[str]) -> str:
@@ -103,13 +116,16 @@ def is_header(row: list[str], below: list[list[str]], roles: Sequence[Role]) -> 
     known, values = known_names(named, roles), sum(map(is_value, named))
     if row[1:] and not row[0] and named == [str(at) for at in range(len(row) - 1)]:
         return True  # pandas, given no names
+    if not row[0] and len(below) > 1 and [each[0] for each in below] == row[1 : len(below) + 1]:
+        return True  # a matrix, whose rows are named like its columns
     if not named or (values and not known) or all(cell.lower() in MISSING for cell in named):
         return False
+    below = [each for each in below if each != row]
     if not below:
         return known >= min(2, len(named)) and not values
     columns = [column[:200] for column in zip(*below, strict=False)][:64]
     # A name does not come again as a value, nor has it the form of those below: user1, user2.
-    again = {cell for each in below if each[: len(row)] != row for cell in each[:64]}
+    again = {cell for each in below for cell in each[:64]}
     forms = {re.sub(r"\d+", "0", cell) for cell in again if not is_value(cell)}
     alike = sum(re.sub(r"\d+", "0", cell) in forms for cell in named[:64])
     pairs = [(cell, column) for cell, column in zip(row, columns, strict=False) if cell]
@@ -122,9 +138,13 @@ def is_header(row: list[str], below: list[list[str]], roles: Sequence[Role]) -> 
             or (numbered and values >= 3 and key(named[0]) in ("id", "node", "nodeid", "name"))
         )
     if any(cell.lower() not in MISSING for cell in above_values):
-        return known >= 2 or alike < 2
+        return known >= 2 or alike <= known
+    if any(len(cell) == 1 for cell in named) and any(len(cell) == 1 for cell in forms):
+        return False  # u and v, among other letters
     if alike:
         return alike < known and known >= 2
-    stems = {re.sub(r"[ _.-]?[12ab]$", "", cell.casefold()) for cell in named[:2]}
-    twins = len(named) > 1 and len(stems) == 1 and len(*stems) > 2 and named[0] != named[1]
-    return twins or known >= min(2, len(named)) or (not row[0] and all(columns[0]))
+    twins = re.fullmatch(r"(.{3,})[1a]\n\1[2b]", "\n".join(named[:2]).casefold())
+    indexed = not row[0] and len(named) > 1 and all(map(is_integer, columns[0]))
+    if twins or indexed or known >= min(2, len(named)):
+        return True
+    return known > 0 and len(below) >= 10 and recurrence(below) >= 0.8

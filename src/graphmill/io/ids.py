@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array, index_type, read_only
+from graphmill.base.arrays import Array, as_array, read_only
 from graphmill.base.errors import InputError, UnknownIdError, quote
 from graphmill.base.threads import spans
 from graphmill.io import arrow, numbering

@@ -6,16 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from graphmill.base.errors import InputError, option
+from graphmill.base.errors import InputError, option, quote
 from graphmill.io import banners, headers
+from graphmill.io.cells import is_number
 from graphmill.io.reading import MAX_COLUMNS, SEPARATORS, Facts, Reading, Role
 from graphmill.io.rows import Dialect, Rows
 
 SAMPLE_ROWS = 1000
 _SAMPLE_BYTES = 1 << 18
 _TITLE_ROWS = 30
-# Blank lines, and comments that cannot be a row whose id starts with a hash.
-PREAMBLE = re.compile(rb"(?:[ \t]*+(?:%[^\n]*+|#(?:[ \t#!=*-][^\n]*+)?)?\n)*+")
+# Blank lines, and comments that cannot be a row whose id starts with # or %.
+PREAMBLE = re.compile(
+    rb"(?:\s*+%+ ?(?i:MatrixMarket)[^\n]*+\n(?:[ \t]*+(?:%[^\n]*+)?\n)*+)?"
+    rb"(?:[ \t]*+(?:[#%](?:(?:[ \t#%!=*-]|a?sym |bip )[^\n]*+)?)?\n)*+"
+)
 _DESCRIBED = {mark: f"{name}-separated" for name, mark in SEPARATORS.items()}
 
 
@@ -48,7 +52,7 @@ class Hints:
 def detect(name: str, head: bytes, hints: Hints) -> Layout:
     """`head` is the file's first block. A layout of width 0 has no rows."""
     start = PREAMBLE.match(head).end()  # type: ignore[union-attr]
-    comments = head[:start].decode().splitlines()
+    comments = head[:start].decode().split("\n")[:-1]
     separator = hints.reading.separator
     if declared := re.match(rb'"?sep=([,;|\t])"?\n', head[start : start + 8]):  # as Excel takes it
         separator, start = separator or declared[1].decode(), start + declared.end()
@@ -128,18 +132,24 @@ def _separator(body: bytes, hints: Hints) -> str:
         counts = Counter(count for count in rows.count[start:].tolist() if count > 1)
         if counts and 3 * counts.total() >= len(rows.count) - start:
             width, even = counts.most_common(1)[0]
-            if hints.like and hints.like.dialect.separator == mark:
-                if hints.like.dialect.width in (0, width):
-                    return mark
+            like = hints.like and hints.like.dialect
+            if like and like.separator == mark and like.width in (0, width):
+                return mark
             evenness[mark] = (even + counts.total()) / (len(rows.count) - start)
-            tail = rows.strings(max(start, len(rows.count) - 20))
+            tail = rows.strings(max(start, len(rows.count) - max(2, min(200, 2000 // width))))
             tails[mark] = [row[:40] for row in tail if len(row) == width] or tail
     if not evenness:
         return " " if hints.lists else "\t"
     likely = [mark for mark in evenness if evenness[mark] >= 0.6 * max(evenness.values())]
+    # An id that comes in both of the first columns is whole, whatever it holds: std::map std::less.
+    for mark in likely.copy():
+        pairs = [row for row in tails[mark] if len(row) > 1 and mark in likely]
+        shared = {row[0] for row in pairs} & {row[1] for row in pairs}
+        within = {other for other in likely for cell in shared if other in cell[1:-1]}
+        likely = [other for other in likely if other == mark or other not in within]
 
     def merit(mark: str) -> tuple[float, ...]:
-        last = tails[mark][len(tails[mark]) > 1 :]
+        last = tails[mark][len(tails[mark]) > 1 :][-20:]
         # Spaces within a number would make "1 234" one cell.
         cells = [cell for row in last for cell in row if cell]
         values = sum(headers.is_value(cell) and " " not in cell for cell in cells)
@@ -162,7 +172,7 @@ def _has_decimal_commas(by_blanks: list[list[str]], by_commas: list[list[str]]) 
     return all(
         len(row) >= 3
         and not any(re.search(r"[,;|]", cell) for cell in row[:2])
-        and all(headers.is_number(cell) for cell in row[2:] if "," in cell)
+        and all(is_number(cell) for cell in row[2:] if "," in cell)
         for row in by_blanks
     ) and not any("\t" in cell for row in by_commas for cell in row)
 
@@ -183,22 +193,28 @@ def _delimited(name: str, body: bytes, separator: str, hints: Hints) -> Layout:
         width = (hints.like.width if hints.like else 2) if len(split.count) else 0
         return Layout(Dialect(separator, width), facts, width=width)
     data = [row for row in rows if not row[0].startswith(("#", "%"))] or rows
-    numeric = all(headers.is_integer(row[0].rstrip(":")) for row in data[len(data) // 2 :])
+    numeric = all(re.match(r"-?[0-9]+(:?$| +[0-9])", row[0]) for row in data[len(data) // 2 :])
     later = Counter(map(len, data[len(data) // 2 if len(data) >= 6 else 0 :]))
     width = max(later, key=lambda count: (count > 1, later[count]))
     at = _header_row(rows, width, hints)
     top = at + 1 if at is not None else _title_rows(rows, width, numeric)
+    if at is None and hints.reading.header is None and not numeric and _stands_out(rows):
+        facts.remarks.append(
+            f"the first row, {quote(' '.join(rows[0]))}, is read as data "
+            f"(if it names the columns, pass {option('header', True)})"
+        )
     if titles := top - (at is not None):
         facts.remarks.append(f"{titles} title row{'s' * (titles > 1)} skipped")
     names = None if at is None else [cell.lstrip("#% ") for cell in rows[at]]
     offsets = [0, *(match.end() for match in re.finditer(b"\n", body))]
-    start = offsets[lines[top]] if top < len(rows) else len(body) if at is not None else 0
+    after = split.line[split.line > lines[top - 1]] if top else [0]
+    start = offsets[after[0]] if len(after) else len(body)
     below = [row for row in rows[top:] if not (numeric and row[0].startswith(("#", "%")))]
     below = [row for row in below if at is None or row != rows[at]]
     if lists := _as_lists(name, below, separator, numeric, at is not None, hints):
         return replace(lists, start=start, facts=replace(facts, format="lists"))
-    if hints.like and names is None and hints.like.dialect.separator == separator:
-        width = hints.like.dialect.width if len(below) < 6 and hints.like.dialect.width else width
+    if hints.like and hints.like.dialect.width in map(len, below[:5]) and len(below) < 6:
+        width = hints.like.dialect.width
     if names is not None:
         names, width = _fitted(names, below, width)
     padded = width > 1 and all(_extent(row) < width for row in below if len(row) == width)
@@ -208,51 +224,60 @@ def _delimited(name: str, body: bytes, separator: str, hints: Hints) -> Layout:
         [*row, ""][:width] for row in below if len(row) + padded >= width and _extent(row) <= width
     ]
     header = b"" if at is None else body[offsets[lines[at]] : offsets[lines[at] + 1]]
+    header = b"" if header.count(b'"') % 2 else header  # it goes on past this line
     return Layout(
         Dialect(separator, width, padded, numeric, header), facts, start, names, width, sample
     )
 
 
+def _stands_out(rows: list[list[str]]) -> bool:
+    """Whether the first row's ids are the only ones, or nearly, that never come again."""
+    again = {cell for row in rows[1:] for cell in row[:2]}
+    alone = not again & {*rows[0][:2]} and not any(map(headers.is_value, rows[0]))
+    return alone and len(rows) > 10 and headers.recurrence(rows[1:]) >= 0.8
+
+
 def _header_row(rows: list[list[str]], width: int, hints: Hints) -> int | None:
-    said, like = hints.reading.header, hints.like
+    said, like, roles = hints.reading.header, hints.like, hints.roles
     if said is False:
         return None
-    first = sorted(map(headers.key, like.names or ())) if like else []
-    found = None
+
+    def keys(names: list[str]) -> list[str]:
+        return sorted(filter(None, map(headers.key, names)))
+
+    found: dict[str, int] = {}
+    ordinary = 0  # rows so far that could be data
     for at, row in enumerate(rows[:_TITLE_ROWS]):
-        if (
-            like
-            and like.names
-            and sorted(filter(None, map(headers.key, row))) == [*filter(None, first)]
-        ):
+        if like and like.names and not ordinary and keys(row) == keys(like.names):
             return at
         filled = sum(map(bool, row))
+        fits = abs(len(row) - width) <= 1 or _extent(row) == width
         below = [each for each in rows[at + 1 : at + 200] if len(each) == width]
         fullest = max((sum(map(bool, each)) for each in below), default=filled)
-        known = headers.known_names(row, hints.roles)
-        # Titles, and rows such as "Exported by, Ann", are narrower than the table.
-        fits = filled >= min(2, width) and (filled >= fullest - 1 or known >= 2)
-        if not fits or (abs(len(row) - width) > 1 and known < 2 and _extent(row) != width):
-            continue
-        if known >= 2 and headers.is_header(row, below, hints.roles):
-            return at
-        if found is None and len(row) >= width - 1:
-            unnamed = like is not None and like.names is None
-            if (said and not like) or (not unnamed and headers.is_header(row, below, hints.roles)):
-                found = at
-        if sum(map(headers.is_value, row)) >= 2 or (at >= 5 and len(row) == width):
+        # Titles are narrower than the table, but "Exported by,Ann" may be as wide.
+        if filled >= min(2, width) and (fits or not ordinary):
+            named = headers.role_names(row, roles) >= 2
+            usual = not ordinary and headers.known_names(row, roles) >= 2
+            other = (
+                not ordinary and fits and filled >= fullest - 1 and not (like and not like.names)
+            )
+            forced = other and said and not like
+            if forced or ((named or usual or other) and headers.is_header(row, below, roles)):
+                if fits and named:
+                    return at
+                found.setdefault("unfit" if not fits else "usual" if usual else "other", at)
+        ordinary += len(row) == width and filled >= min(fullest, max(2, width - 1))
+        if ordinary > 5 or (len(row) == width and sum(map(headers.is_value, row[:64])) >= 2):
             break
-    if found is None:
-        return 0 if said and not like else None
-    # Unknown names are a header only if no ordinary row comes before them.
-    ordinary = any(sum(map(bool, row)) >= max(2, width) for row in rows[:found])
-    return None if ordinary else found
+    default = 0 if said and not like else None
+    return found.get("usual", found.get("other", found.get("unfit", default)))
 
 
 def _title_rows(rows: list[list[str]], width: int, numeric: bool) -> int:
     """Without a header, only words above rows of numbers are surely a title."""
     for at, row in enumerate(rows[:_TITLE_ROWS]):
-        if not numeric or headers.is_value(row[0].rstrip(":")) or _extent(row) == width == len(row):
+        values = any(headers.is_integer(cell.rstrip(":")) for cell in row[:width])
+        if not numeric or values or _extent(row) == width == len(row):
             return at
     return 0
 
@@ -277,23 +302,35 @@ def _as_lists(
     if lists is False or not rows:
         return None
     rewrite = None
+    table_is_ragged = len({*map(len, rows)}) > 1 or all(row[0].endswith(":") for row in rows)
     nested = sum(len(row) == 2 and bool(re.fullmatch(r"\d+([, ]+\d+)+", row[1])) for row in rows)
     if numeric and separator != "," and 5 * nested >= len(rows):  # as in "1<tab>2,3,4"
         blanks = bytes.maketrans(b"," + separator[0].encode(), b"  ")
         rows = [re.findall(r"[^, ]+", " ".join(row)) for row in rows]
         lists, separator, rewrite = True, " ", lambda data: data.translate(blanks)
     rows = [[cell for cell in row if cell] for row in rows]
-    if not lists and not re.search(r"(?i)\.adj(list)?\b", name):
-        widths, keys = Counter(map(len, rows)), [row[0] for row in rows if row]
-        ids = not any(re.fullmatch(r"-?\d*[.,]\d+", cell) for row in rows for cell in row[:20])
-        ragged = len(widths) >= 3 and max(widths.values()) <= 0.8 * len(rows) and not named
-        marked = all(key.endswith(":") for key in keys)
-        # A table with empty cells is ragged too, but its rows keep their separators.
-        if not (marked or (ragged and ids and len(set(keys)) == len(keys))):
-            return None
+    rows = [row for row in rows if row]
+    if named and all(len(row) <= 2 for row in rows):
+        return None
+    by_name = re.search(r"(?i)\.adj(list)?(\.\w+)?$", name)
+    if not (lists or by_name or (table_is_ragged and not named and _are_lists(rows))):
+        return None
     sample = [[row[0].rstrip(":"), cell] for row in rows for cell in row[1:20]][:SAMPLE_ROWS]
     dialect = Dialect(separator, numeric=numeric)
     return Layout(dialect, Facts(""), 0, None, 2, sample, "lists", rewrite)
+
+
+def _are_lists(rows: list[list[str]]) -> bool:
+    """Whether rows of many lengths list neighbours, and are not a table with a few bad rows."""
+    if all(row[0].endswith(":") for row in rows):
+        return True
+    lists, widths = {row[0]: set(row[1:]) for row in rows}, Counter(map(len, rows))
+    fractions = any(re.fullmatch(r"-?\d*[.,]\d+", cell) for row in rows for cell in row[:20])
+    if len(lists) < len(rows) or fractions or max(widths) < 3:
+        return False
+    mutual = [key in lists[each] for key in lists for each in lists[key] - {key} if each in lists]
+    varied = len(widths) >= 3 and len(rows) >= 10 and max(widths.values()) <= 0.7 * len(rows)
+    return varied or (len(mutual) >= 4 and all(mutual))
 
 
 def _names_in_comment(comment: str, layout: Layout, hints: Hints) -> list[str] | None:

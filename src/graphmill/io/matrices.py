@@ -81,9 +81,8 @@ def of_object(source: Any, roles: Sequence[Role]) -> ColumnSheet | None:
         return of_sparse("the matrix", source)
     if hasattr(source, "is_directed") and hasattr(source, "adj"):
         return _of_networkx(source)
-    if isinstance(source, tuple) and all(hasattr(each, "__len__") for each in source):
-        if not any(isinstance(each, tuple | str) for each in source):
-            return of_columns("the columns", None, source, Facts("columns"))
+    if isinstance(source, tuple) and all(map(_is_column, source)):
+        return of_columns("the columns", None, source, Facts("columns"))
     if hasattr(source, "shape"):
         return of_array("the array", as_array(source, "the array"), roles)
     if isinstance(source, bytes) or not hasattr(source, "__iter__"):
@@ -96,6 +95,10 @@ def of_object(source: Any, roles: Sequence[Role]) -> ColumnSheet | None:
                 "Give every row as a tuple of one length."
             )
     return of_columns("the list", None, list(zip(*rows, strict=True)), Facts("rows"))
+
+
+def _is_column(values: Any) -> bool:
+    return hasattr(values, "__len__") and not isinstance(values, tuple | str)
 
 
 def _of_networkx(graph: Any) -> ColumnSheet:
@@ -161,9 +164,7 @@ def of_npz(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> Colu
     for prefix in [f"{opened.inner}_"] if opened.inner else ["", "adj_", "adj_matrix."]:
         if {f"{prefix}data", f"{prefix}shape"} <= members.keys():
             with library_faults(opened.name, "a sparse matrix"):
-                return of_sparse(
-                    opened.name, _sparse(lambda key: load(prefix + key), prefix, members)
-                )  # noqa: B023
+                return of_sparse(opened.name, _sparse(load, prefix, members))
     required = [role for role in roles if role.required]
     by_name = all(any(headers.rank(key, role) for key in members) for role in required)
     if not opened.inner and len(required) > 1 and by_name:
@@ -178,15 +179,18 @@ def of_npz(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> Colu
 def _sparse(load: Callable[[str], Array], prefix: str, members: dict[str, Any]) -> Any:
     from scipy import sparse
 
-    format = written(load("format").item()) if f"{prefix}format" in members else "csr"
-    shape = tuple(load("shape").tolist())
+    def part(key: str) -> Array:
+        return load(prefix + key)
+
+    format = written(part("format").item()) if f"{prefix}format" in members else "csr"
+    shape = tuple(part("shape").tolist())
     if format == "coo":
-        where = load("coords") if f"{prefix}coords" in members else (load("row"), load("col"))
-        return sparse.coo_array((load("data"), tuple(where)), shape=shape)
+        where = part("coords") if f"{prefix}coords" in members else (part("row"), part("col"))
+        return sparse.coo_array((part("data"), tuple(where)), shape=shape)
     if format not in ("csr", "csc"):
         raise ValueError(f"it is in the {format} layout, and not CSR, CSC or COO")
     build = sparse.csr_array if format == "csr" else sparse.csc_array
-    return build((load("data"), load("indices"), load("indptr")), shape=shape)
+    return build((part("data"), part("indices"), part("indptr")), shape=shape)
 
 
 def of_mat(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> ColumnSheet:

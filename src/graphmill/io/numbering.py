@@ -4,7 +4,6 @@ Integers within a modest range are marked off in a table. Others are made distin
 time, and then looked up. Text is hashed by Arrow, and only the distinct values are sorted.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,7 +38,7 @@ def of_integers(
         for piece in ordered_map(sorted_distinct, pieces, threads):
             distinct.add(piece)
         known = distinct.finish().astype(np.uint64 if high >= 2**63 else np.int64, copy=False)
-        index_of = Locator(known).find if rows > _FEW else functools.partial(np.searchsorted, known)
+        index_of = Locator(known).find if rows > _FEW else _searcher(known)
     dtype = index_type(known if isinstance(known, int) else len(known))
     reused = [in_place and each.dtype == dtype and each.flags.carray for each in columns]
     outs = [
@@ -55,6 +54,10 @@ def of_integers(
     tasks = [(at, slice(*span)) for at in busy for span in spans(len(columns[at]), _PIECE)]
     parallel_map(convert, tasks, threads)
     return known, outs
+
+
+def _searcher(known: Array) -> Callable[[Array], Array]:
+    return lambda ids: np.searchsorted(known, ids)
 
 
 def _by_table(

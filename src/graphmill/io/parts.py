@@ -5,6 +5,7 @@ A folder and an archive are treated alike. `archive.zip/name` names one member, 
 """
 
 import contextlib
+import functools
 import glob
 import io
 import lzma
@@ -16,7 +17,7 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -42,7 +43,7 @@ _CONTAINERS = {
     "mat": rb"(?s)MATLAB \d\.\d MAT-file",
 }
 _NOT_DATA = re.compile(
-    r"(?i)[._].*|.*\.crc|(readme|licen[cs]e|copyright|release_v\d+|thumbs|desktop)(\..*)?|~\$.*"
+    r"(?i)[._].*|.*\.crc|(readme|licen[cs]e|copyright|release_v\d+)(\..*)?|~\$.*|thumbs.db|desktop.ini"
 )
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 
@@ -127,6 +128,8 @@ class Opened:
     stream: Stream
     inner: str | None
     stack: contextlib.ExitStack
+    # How many files the source names.
+    files: int = 1
 
     def seekable(self) -> IO[bytes]:
         """The file itself if it can be, else a temporary copy."""
@@ -163,16 +166,17 @@ def name_of(source: Any) -> str:
     return printable(getattr(source, "name", "the stream"))
 
 
-def open_all(source: Any, choose: Chooser = every_part) -> Iterator[Opened]:
+def open_all(source: Any, choose: Chooser = every_part) -> Generator[Opened, None, None]:
     """Opens each file in turn, and closes it when the next is asked for.
 
     `choose` picks among a folder's or an archive's files, by their paths within it.
     """
-    for part in _parts_of(source, choose):
-        yield from open_part(part, choose)
+    for part in (found := _parts_of(source, choose)):
+        with contextlib.closing(open_part(part, choose)) as files:
+            yield from (replace(opened, files=len(found)) for opened in files)
 
 
-def open_part(part: Part, choose: Chooser = every_part) -> Iterator[Opened]:
+def open_part(part: Part, choose: Chooser) -> Generator[Opened, None, None]:
     with contextlib.ExitStack() as stack:
         stream, depth = unpacked(part, stack)
         opened = Opened(part.name, _kind(stream, _CONTAINERS) or "text", stream, part.inner, stack)
@@ -184,7 +188,7 @@ def open_part(part: Part, choose: Chooser = every_part) -> Iterator[Opened]:
             yield opened
             return
         file = opened.seekable()
-        packed = stream.packed or (lambda size=file.seek(0, os.SEEK_END): size)  # type: ignore[misc]
+        packed = stream.packed or functools.partial(int, file.seek(0, os.SEEK_END))
         members = _members(opened, file, packed, depth + 1)
         if opened.kind == "zip" and members and all(name.endswith(".npy") for name in members):
             yield replace(opened, kind="npz", stream=Stream(_rewound(file), part.name))
@@ -287,7 +291,9 @@ def _within(archive: Part, members: dict[str, Part]) -> dict[str, Part]:
 
 def listed(names: Any, limit: int = 6) -> str:
     names = list(names)
-    return ", ".join(map(quote, names[:limit])) + (", ..." if len(names) > limit else "")
+    return ", ".join(map(quote, names[:limit])) + (
+        f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    )
 
 
 def _is_data(path: str) -> bool:

@@ -8,44 +8,51 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, check_fits
-from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.errors import InputError, printable, quote
 from graphmill.base.messages import log
 from graphmill.base.threads import ScratchPool, ordered_map
 from graphmill.io import arrow, columnar, dates, headers, layout, matrices, parts, roles, sources
 from graphmill.io.cells import Style, decimal_mark
 from graphmill.io.delimited import TextSheet
 from graphmill.io.folders import Picker
+from graphmill.io.gathering import Rows, gather
 from graphmill.io.reading import Batch, Field, Reading, Role, Tally, counted
 from graphmill.io.rows import Scratch
+from graphmill.io.shares import Share, plain_path
 from graphmill.io.sheet import Sheet, Task, Wanted
+
+__all__ = ["Rows", "Table", "gather", "open_table", "read"]
 
 
 class Table:
     """An opened source. Its first rows are known, and the rest can be read once."""
 
     def __init__(
-        self, name: str, sheets: Iterator[Sheet], reading: Reading, threads: int | None
+        self,
+        name: str,
+        sheets: Iterator[tuple[Sheet, Share]],
+        reading: Reading,
+        threads: int | None,
     ) -> None:
         self._reading, self._threads = reading, threads
         self.tally = Tally(reading.skip_bad_rows)
-        first = empty = next(sheets, None)
-        while first is not None and not _has_rows(first):
-            first = next(sheets, None)
-        if first is None and not (empty and (empty.facts.shape or empty.facts.nodes)):
-            raise layout.no_rows(name, header=isinstance(empty, TextSheet) and bool(empty.names))
-        self._first: Sheet = first or empty  # type: ignore[assignment]
+        self._first, self._share = next(sheets)
+        if not (_has_rows(self._first) or self._first.facts.shape or self._first.facts.nodes):
+            header = isinstance(self._first, TextSheet) and bool(self._first.names)
+            if (found := next((each for each in sheets if _has_rows(each[0])), None)) is None:
+                raise layout.no_rows(name, header)
+            self._first, self._share = found
         self._later, self._parts, self._source = sheets, 1, name
         self.name, self.names, self.width = self._first.name, self._first.names, self._first.width
         self.sample, self.facts = self._first.sample, self._first.facts
         self._fields: dict[str, Field] = {}
-        self._odd_id = ""
+        self._odd_id, self._stray_id = "", False
 
     @functools.cached_property
     def kinds(self) -> list[str]:
@@ -80,15 +87,21 @@ class Table:
         """
         if not fields or not all(0 <= field.position < self.width for field in fields.values()):
             raise ValueError(f"The fields must be some of the {self.width} columns.")
+        if self._fields:
+            raise RuntimeError("A table can be read once. Open it again.")
         self._fields = fields
         with contextlib.closing(ordered_map(_run, self._tasks(fields), self._threads)) as finishers:
-            for finish in finishers:
+            for order, finish in finishers:
                 if batch := finish(self.tally):
+                    batch.order = 2 * order
                     self.tally.rows += len(batch)
                     self._watch_ids(batch)
                     yield batch
                     if mirror and self.facts.symmetric and (other := _mirrored(batch, fields)):
+                        other.order = 2 * order + 1
                         yield other
+        if self._share.size > 1:  # the rows may all be in other shares
+            return
         if not self.tally.rows and self.tally.skipped:
             raise InputError(f"No row of {self._source} can be read. {self.tally.first_skipped}.")
         if not (self.tally.rows or self.facts.shape or self.facts.nodes or self.facts.lone_keys):
@@ -107,50 +120,58 @@ class Table:
                 if not plain[row := int(plain.argmin())]:
                     odd = quote(batch[name][row].as_py())
                     self._odd_id = f"ids are kept as text, because of {odd} ({batch.where(row)})"
+                    self._stray_id = not batch[name][row].as_py().isdigit()
 
-    def read(self, fields: dict[str, Field]) -> "Rows":
+    def read(self, fields: dict[str, Field]) -> Rows:
         return gather(self, fields, self.batches(fields))
 
     def line_blocks(self) -> Iterator[sources.Block]:
         """The rows as lines, for a format that is not a table."""
-        for sheet in itertools.chain([self._first], self._later):
+        for sheet, share in itertools.chain([(self._first, self._share)], self._later):
             if not isinstance(sheet, TextSheet):
                 raise InputError(f"{sheet.name} is not text, like {self.name}. Read them apart.")
             self._parts += sheet is not self._first
-            yield from sheet.line_blocks()
+            yield from sheet.line_blocks(share)
 
-    def _tasks(self, fields: dict[str, Field]) -> Iterator[Task]:
-        wanted = {
+    def _tasks(self, fields: dict[str, Field]) -> Iterator[tuple[int, Task]]:
+        first = {
             name: Wanted(each, self._label(name, each), self._style(each))
             for name, each in fields.items()
         }
-        yield from self._first.tasks(wanted)
-        for sheet in self._later:
-            self._parts += 1
-            if _has_rows(sheet):
-                places = self._places_in(sheet)
-                sheet.facts.lone_keys = self.facts.lone_keys
-                yield from sheet.tasks(
-                    {
-                        name: replace(
-                            each, field=replace(each.field, position=places[each.field.position])
-                        )
-                        for name, each in wanted.items()
-                    }
+        for sheet, share in itertools.chain([(self._first, self._share)], self._later):
+            wanted = dict(first)
+            if sheet is not self._first:
+                self._parts += 1
+                if not _has_rows(sheet):
+                    continue
+                places, sheet.facts.lone_keys = self._places_in(sheet), self.facts.lone_keys
+                for name, each in first.items():
+                    moved = replace(each.field, position=places[each.field.position])
+                    wanted[name] = replace(each, field=moved)
+            if not share.is_empty:
+                yield from (
+                    (share.order(piece), task) for piece, task in sheet.tasks(wanted, share)
                 )
 
     def _label(self, name: str, field: Field) -> str:
         """A role's name; or, for a caller that only numbers its fields, the column's."""
         if re.fullmatch("[a-z ]+", name):
             return name
-        return f"column {quote(self.names[field.position]) if self.names else field.position + 1}:"
+        return f"value in column {self._called(field.position)}"
+
+    def _called(self, at: int) -> str:
+        named = self.names and self.names[at]
+        return quote(named, 30) if named else str(at + self.facts.first_column)
 
     def _style(self, field: Field) -> Style:
         if field.kind in ("id", "text"):
             return Style()
         values = [row[field.position] for row in self.sample]
         if field.kind == "time" and self.kinds[field.position] == "date":
-            return Style(dated=True, day_first=dates.day_first(values))
+            said = self._reading.dates
+            return Style(
+                dated=True, day_first=said == "day-first" if said else dates.day_first(values)
+            )
         return Style(self._reading.decimal or decimal_mark(values))
 
     def _places_in(self, sheet: Sheet) -> list[int]:
@@ -177,8 +198,9 @@ class Table:
         """Says in one line what was understood. `summary` is the caller's counts."""
         tally, used = self.tally, {field.position: name for name, field in self._fields.items()}
 
-        def called(at: int) -> str:
-            return quote(self.names[at], 30) if self.names and self.names[at] else str(at + 1)
+        def role(at: int) -> str:
+            same = self.names and self.names[at] == used[at]
+            return used[at] if same else f"{used[at]}={self._called(at)}"
 
         facts = [self.facts.format + (f", {self._parts:,} parts" if self._parts > 1 else "")]
         if isinstance(self._first, TextSheet) and self._first.layout.arrangement == "table":
@@ -186,14 +208,12 @@ class Table:
         if len(used) > 8:
             facts.append(counted(len(used), "column"))
         elif used:
-            facts.append(
-                "columns " + ", ".join(f"{name}={called(at)}" for at, name in used.items())
-            )
+            facts.append("columns " + ", ".join(map(role, used)))
         unused = [at for at in range(self.width) if at not in used and self.kinds[at] != "empty"]
         if used and unused and not self.facts.pattern:
             more = f" and {len(unused) - 4:,} more" if len(unused) > 4 else ""
-            facts.append(f"not used: {', '.join(map(called, unused[:4]))}{more}")
-        notes = [*self.facts.remarks, *dict.fromkeys(tally.remarks), *remarks]
+            facts.append(f"not used: {', '.join(map(self._called, unused[:4]))}{more}")
+        notes = [*self.facts.remarks, *tally.remarks, *remarks]
         notes += [self._odd_id] if self._odd_id else []
         if tally.comments:
             notes.append(f"{counted(tally.comments, 'comment')} among the rows")
@@ -203,12 +223,12 @@ class Table:
             )
         name = self._source if self._parts > 1 else self.name
         line = f"Read {name} ({'; '.join(facts)}): {'; '.join([summary, *notes])}."
-        # Rows left out matter even to a caller who has not asked for notes.
-        (log.warning if tally.skipped else log.info)(printable(line))
+        # Rows left out, or a stray word among numbers, matter even to a caller who has not asked for notes.
+        (log.warning if tally.skipped or self._stray_id else log.info)(printable(line))
 
 
-def _run(task: Task) -> Any:
-    return task()
+def _run(task: tuple[int, Task]) -> tuple[int, Any]:
+    return task[0], task[1]()
 
 
 def _has_rows(sheet: Sheet) -> bool:
@@ -225,61 +245,6 @@ def _mirrored(batch: Batch, fields: dict[str, Field]) -> Batch | None:
     return Batch(columns, len(rows), lambda row: batch.where(rows[row]))
 
 
-class Rows(dict[str, Any]):
-    """Whole columns by role, which the caller now owns. `len` is the number of rows."""
-
-    def __init__(self, table: Table, columns: dict[str, Any], rows: int) -> None:
-        super().__init__(columns)
-        self.table, self._rows = table, rows
-
-    def __len__(self) -> int:
-        return self._rows
-
-
-class _Column:
-    """Grows in place, so that a column is never in memory twice."""
-
-    def __init__(self, kind: str) -> None:
-        start = {"id": np.int32, "text": np.int32, "time": np.int64}.get(kind, kind)
-        self._numbers: Array = np.empty(0, start)
-        self._text: list[Any] | None = [] if kind == "text" else None
-        self._rows = self.bytes = 0
-
-    def add(self, values: Any) -> None:
-        self.bytes += values.nbytes
-        if self._text is None and not isinstance(values, np.ndarray):
-            self._text = [arrow.as_text(self.finish())]
-            self._numbers = self._numbers[:0].copy()
-        if self._text is not None:
-            self._text.append(arrow.as_text(values))
-            return
-        self._numbers = self._numbers.astype(np.result_type(self._numbers, values), copy=False)
-        end = self._rows + len(values)
-        if end > len(self._numbers):
-            self._numbers.resize(end + end // 16, refcheck=False)
-        self._numbers[self._rows : end], self._rows = values, end
-
-    def finish(self) -> Any:
-        if self._text is None:
-            self._numbers.resize(self._rows, refcheck=False)
-            return self._numbers
-        import pyarrow as pa
-
-        return pa.chunked_array(self._text, pa.large_string())
-
-
-def gather(table: Table, fields: dict[str, Field], batches: Iterator[Batch]) -> Rows:
-    columns, rows, checked = {name: _Column(field.kind) for name, field in fields.items()}, 0, 0
-    for batch in batches:
-        rows += len(batch)
-        for name, column in columns.items():
-            column.add(batch[name])
-        if (size := sum(column.bytes for column in columns.values())) > checked + (1 << 28):
-            remedy = f"For a graph, run graphmill convert with {option('memory')}."
-            check_fits(checked := size, f"The first {rows:,} rows of {table.name}", remedy)
-    return Rows(table, {name: column.finish() for name, column in columns.items()}, rows)
-
-
 @contextlib.contextmanager
 def open_table(
     source: Any,
@@ -290,9 +255,12 @@ def open_table(
     *,
     lists_option: str | None = None,
     prefer: Sequence[str] | None = None,
+    part: tuple[int, int] | None = None,
 ) -> Iterator[Table]:
     """`roles` help to tell a header. With `lists`, rows of `key value value ...` are read as two
-    columns; None detects them. `prefer` are the usual names of the file, array or sheet to read."""
+    columns; None detects them. `prefer` are the usual names of the file, array or sheet to read.
+    With `part`, a process's (rank, size), batches hold only its share, which may be empty."""
+    share = Share.of(part, source)
     reading = reading or Reading()
     hints = layout.Hints(reading, roles, lists, lists_option)
     if not parts.names_files(source):
@@ -302,25 +270,30 @@ def open_table(
                 f"A {printable(type(source).__name__)} cannot be read. Give a path, a DataFrame, "
                 "an Arrow table, arrays, a SciPy matrix or a NetworkX graph."
             )
-        yield Table(sheet.name, iter([sheet]), reading, threads)
+        yield Table(sheet.name, iter([(sheet, share)]), reading, threads)
         return
     picker = Picker(
         [f"{role.name}{s}" for role in roles for s in ("s", "")] if prefer is None else prefer
     )
-    with contextlib.closing(_sheets(source, hints, picker)) as sheets:
+    with contextlib.closing(_sheets(source, hints, picker, share)) as sheets:
         table = Table(parts.name_of(source), sheets, reading, threads)
         picker.add_to(table.facts)
         yield table
 
 
-def _sheets(source: Any, hints: layout.Hints, picker: Picker) -> Any:
-    scratch = ScratchPool(Scratch)
-    with contextlib.closing(parts.open_all(source, picker.choose)) as files:  # type: ignore[type-var]
-        for opened in files:
+def _sheets(
+    source: Any, hints: layout.Hints, picker: Picker, dealt: Share
+) -> Generator[tuple[Sheet, Share], None, None]:
+    """Every process opens the first file with rows, so that all understand the same."""
+    scratch, understood = ScratchPool(Scratch), False
+    with contextlib.closing(parts.open_all(source, picker.choose)) as files:
+        for file, opened in enumerate(files):
+            if (share := dealt.of_file(file, opened.files)).is_empty and understood:
+                continue
             sheet = _sheet(opened, hints, picker.prefer, scratch)
-            if hints.like is None and isinstance(sheet, TextSheet) and sheet.has_rows:
+            if not understood and (understood := _has_rows(sheet)) and isinstance(sheet, TextSheet):
                 hints = replace(hints, like=sheet.layout)
-            yield sheet
+            yield sheet, share
 
 
 def _sheet(
@@ -328,7 +301,9 @@ def _sheet(
 ) -> Sheet:
     if opened.kind == "text":
         blocks = sources.raw_blocks(opened.stream, hints.reading.encoding)
-        return TextSheet(opened.name, blocks, hints, scratch)
+        recoded = hints.reading.encoding or sources.wide_encoding(opened.stream.peek(4096))
+        path = None if recoded else plain_path(opened.stream)
+        return TextSheet(opened.name, blocks, hints, scratch, path=path)
     if opened.kind == "xlsx":
         from graphmill.io.workbooks import sheet_blocks
 
@@ -352,6 +327,7 @@ def read(
     reading: Reading | None = None,
     threads: int | None = None,
     lists: bool | None = False,
+    part: tuple[int, int] | None = None,
 ) -> Rows:
-    with open_table(source, reading, roles, threads, lists) as table:
+    with open_table(source, reading, roles, threads, lists, part=part) as table:
         return table.read(table.choose(roles))

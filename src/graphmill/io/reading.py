@@ -43,6 +43,9 @@ class Reading(Settings):
     decimal: Literal["point", "comma"] | None = setting(
         None, "The decimal mark, which settles what 1,234 means.", stored=False
     )
+    dates: Literal["day-first", "month-first"] | None = setting(
+        None, "What 01/02/2024 means, if no other date shows it.", stored=False
+    )
     encoding: str | None = setting(
         None, "The text's encoding, if not UTF-8, UTF-16 or Latin-1.", stored=False
     )
@@ -109,6 +112,8 @@ class Facts:
     lone_keys: list[Any] = field(default_factory=list)
     # A matrix whose values are all 1.
     pattern: bool = False
+    # The number of the first column: 0 where pandas has numbered them.
+    first_column: int = 1
     # Whether the names are the format's own, not a header's.
     fixed_columns: bool = False
     remarks: list[str] = field(default_factory=list)
@@ -120,6 +125,8 @@ class Batch(dict[str, Any]):
     def __init__(self, columns: dict[str, Any], rows: int, where: Callable[[int], str]) -> None:
         super().__init__(columns)
         self._rows, self.where = rows, where
+        # Sorts the batches of all the parts into the order of the source.
+        self.order = 0
 
     def __len__(self) -> int:
         return self._rows

@@ -47,11 +47,12 @@ def position(table: Columns, column: Any) -> int:
             return found[0]
         if found:
             raise InputError(f"{table.name} has two columns named {quote(text)}. Give a number.")
-    if headers.is_integer(text) and len(text) < 10 and 1 <= int(text) <= table.width:
-        return int(text) - 1
+    first = table.facts.first_column
+    if headers.is_integer(text) and len(text) < 10 and 0 <= int(text) - first < table.width:
+        return int(text) - first
     raise InputError(
         f"{table.name} has no column {quote(text)}: it has {shown(table)}. "
-        f"Give {'a name, or ' if names else ''}a number from 1 to {table.width}."
+        f"Give {'a name, or ' if names else ''}a number from {first} to {table.width - 1 + first}."
     )
 
 
@@ -104,7 +105,7 @@ def _by_role(table: Columns, roles: Sequence[Role], columns: Mapping[Any, Any]) 
             str(column).strip() not in _SKIP or column in (table.names or ())
         ):
             found[role.name] = position(table, column)
-    return detect(table, [role for role in roles if role.required], found)
+    return found | detect(table, [role for role in roles if role.required], found)
 
 
 def _in_file_order(table: Columns, roles: Sequence[Role], columns: Sequence[Any]) -> dict[str, int]:
@@ -113,7 +114,10 @@ def _in_file_order(table: Columns, roles: Sequence[Role], columns: Sequence[Any]
     if len(found) < sum(role is not None for _, role in named):
         raise InputError(f"{option('columns')} gives a role twice. {_how(roles)}")
     for name, at in found.items():
-        position(table, at + 1)
+        if at >= table.width:
+            raise InputError(
+                f"{table.name} has {shown(table)}, so none is the {name}. {_how(roles)}"
+            )
         stated = _role_named(table.names[at], roles) if table.names else None
         if stated and stated.name != name and not table.facts.fixed_columns:
             raise InputError(
@@ -253,11 +257,18 @@ def _is_unclear(table: Columns, needed: list[Role], free: list[int]) -> bool:
     if any(kinds[at] == "date" or _holds_fractions(table, at) for at in ids):
         return True
     if table.names:
-        unnamed_text = ids and any(kinds[at] == "text" for at in rest)
-        return bool(unnamed_text) or (
-            len(ids) > 1
-            and any(_is_other(table, at) and not headers.words(table.names[at])[:-1] for at in ids)
-        )
+        names = table.names
+        if len(ids) > 1 and any(headers.key(names[at]) in ("id", "year", "time") for at in ids):
+            return True
+        values = [{row[at] for row in table.sample} for at in ids]
+        usual = [
+            headers.is_usual(name) or headers.words(name)[-1:] == ["id"]
+            for name in names[: free[-1] + 1]
+        ]
+        rivals = [at for at in rest if kinds[at] == "text"]
+        if not (ids and rivals) or (len(ids) > 1 and values[0] & values[1]):
+            return False
+        return not all(usual[at] for at in ids) or any(usual[at] for at in rivals)
     # A first column of 0, 1, 2, ... may be an index, if there are ids enough without it.
     if len(ids) < 2 or len(table.sample) < 20 or not _counts_up(table, taken[0]):
         return False

@@ -9,6 +9,9 @@ from graphmill.base.arrays import Array
 from graphmill.io.cells import Cells
 from graphmill.kernels import cpu
 
+# A smaller file is spared compiling the faster kernel, which needs 64 bytes in any case.
+_PLAIN_FROM = 1 << 18
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -42,9 +45,14 @@ class Rows:
     ) -> None:
         if not data.endswith(b"\n") or len(data) >= 2**31:
             raise ValueError("A block must end in a newline, and be under 2 GB.")
+        if dialect.header.find(b"\n") != len(dialect.header) - 1:
+            raise ValueError("A header must be one line.")
         scratch = scratch or Scratch()
         scratch.reserve(len(data))
         self.data, self.spans = np.frombuffer(data, np.uint8), scratch.spans
+        header = np.frombuffer(dialect.header, np.uint8)
+        if len(data) >= _PLAIN_FROM and self._split_plain(dialect, header):
+            return
         rows, self.lines, self.done, self.comments = cpu.text.split(
             self.data,
             ord(dialect.separator[0]),
@@ -52,18 +60,30 @@ class Rows:
             dialect.padded,
             dialect.numeric,
             final,
-            np.frombuffer(dialect.header, np.uint8),
+            header,
             scratch.spans,
             scratch.rows,
         )
         self.first, self.count, self.line = scratch.rows[:rows].T
+
+    def _split_plain(self, dialect: Dialect, header: Array) -> bool:
+        separator, width = dialect.separator, dialect.width
+        if not width or len(separator) > 1:
+            return False
+        rows = cpu.text.split_plain(self.data, ord(separator), width, header, self.spans)
+        if rows < 0:
+            return False
+        self.lines, self.done, self.comments = rows, len(self.data), 0
+        self.first = np.arange(0, rows * width, width, dtype=np.int32)
+        self.count, self.line = np.full(rows, width, np.int32), np.arange(rows, dtype=np.int32)
+        return True
 
     def cells(self, first: Array, column: int = 0) -> Cells:
         return Cells(self.data, self.spans, np.ascontiguousarray(first, np.int32), column)
 
     def strings(self, start: int = 0, stop: int | None = None) -> list[list[str]]:
         first, count = self.first[start:stop], self.count[start:stop]
-        flat = iter(self.cells(cell_numbers(first, count)).text().to_pylist())
+        flat = iter(self.cells(cell_numbers(first, count)).strings())
         return [list(itertools.islice(flat, each)) for each in count.tolist()]
 
 

@@ -1,4 +1,4 @@
-"""What every format offers the reader: a look at its first rows, then tasks that convert the rest."""
+"""What every format offers the reader: its first rows, then tasks that convert them all."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 from graphmill.io import arrow
 from graphmill.io.cells import Fault, Style
 from graphmill.io.reading import Batch, Facts, Field, Tally
+from graphmill.io.shares import Share
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,9 @@ class Sheet(Protocol):
     sample: list[list[str]]
     facts: Facts
 
-    def tasks(self, wanted: dict[str, Wanted]) -> Iterator[Task]: ...
+    def tasks(self, wanted: dict[str, Wanted], share: Share) -> Iterator[tuple[int, Task]]:
+        """The share's tasks, each with the number of its piece of the file."""
+        ...
 
 
 def without_faults(

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.base.errors import InputError, option
-from graphmill.base.messages import in_bytes, log
+from graphmill.base.messages import log
 from graphmill.io import parts
 from graphmill.io.reading import MAX_LINE_BYTES
+from graphmill.io.shares import Share, line_too_long
 
 BLOCK_BYTES = 1 << 21
 
@@ -33,26 +34,39 @@ class Block:
     data: bytes
     name: str
     line: int
+    # Sorts the blocks of all the parts into the order of the source.
+    order: int = 0
 
 
 def line_blocks(
-    source: Any, encoding: str | None = None, long_lines: bool = False
+    source: Any,
+    encoding: str | None = None,
+    long_lines: bool = False,
+    part: tuple[int, int] | None = None,
 ) -> Iterator[Block]:
-    """With `long_lines`, a line longer than a block is cut at a space instead of kept whole."""
-    for opened in parts.open_all(source):
+    """With `long_lines`, a line longer than a block is cut at a space instead of kept whole.
+    With `part`, a process's (rank, size), only its share is given."""
+    dealt = Share.of(part, source)
+    for file, opened in enumerate(parts.open_all(source)):
         if opened.kind != "text":
             raise InputError(f"{opened.name} is {opened.kind}, not text. Name a text file.")
-        yield from numbered(opened.name, raw_blocks(opened.stream, encoding, long_lines))
+        if not (share := dealt.of_file(file, opened.files)).is_empty:
+            yield from numbered(
+                opened.name, raw_blocks(opened.stream, encoding, long_lines), share=share
+            )
 
 
-def numbered(name: str, blocks: Iterator[bytes], line: int = 1) -> Iterator[Block]:
-    told = False
-    for raw in blocks:
+def numbered(
+    name: str, blocks: Iterator[bytes], line: int = 1, share: Share | None = None
+) -> Iterator[Block]:
+    told, share = False, share or Share()
+    for piece, raw in enumerate(blocks):
         data, western = cleaned(raw)
         if western and not told:
             log.info(f"{name}: {western_remark()}.")
-        yield Block(data, name, line)
-        line, told = line + data.count(b"\n"), told or western
+        if share.has(piece):
+            yield Block(data, name, line, share.order(piece))
+        line, told = line + data.count(b"\n") - raw.endswith(b" "), told or western
 
 
 @contextlib.contextmanager
@@ -81,10 +95,7 @@ def raw_blocks(
         carried.append(data[end:])
         waiting += len(data) - end
         if waiting > MAX_LINE_BYTES:
-            raise InputError(
-                f"{stream.name} has a line of over {in_bytes(MAX_LINE_BYTES)}, which is the limit. "
-                "Check that it is text with one row to a line."
-            )
+            raise line_too_long(stream.name)
     if waiting:
         yield b"".join(carried)
 
@@ -92,7 +103,7 @@ def raw_blocks(
 def _byte_wide(stream: parts.Stream, encoding: str | None) -> Iterator[bytes]:
     """The stream in pieces, recoded to UTF-8 if it is in a wide or a named encoding."""
     head = stream.peek(4096)
-    encoding = encoding or _wide_encoding(head)
+    encoding = encoding or wide_encoding(head)
     if encoding is None:
         if b"\0" in head[:1024]:
             raise InputError(
@@ -113,7 +124,7 @@ def _byte_wide(stream: parts.Stream, encoding: str | None) -> Iterator[bytes]:
         ) from None
 
 
-def _wide_encoding(head: bytes) -> str | None:
+def wide_encoding(head: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding

@@ -2,7 +2,7 @@
 
 A cell is a (start, stop) span of the block. The block ends in a newline, which stops every scan.
 These loops take only what is plain; whatever is odd they flag, and Python decides. Decimals use
-Clinger's exact case (1990): up to 15 digits, times or over a power of ten that a double holds.
+Clinger's exact case (1990): digits below 2^53, times or over a power of ten that a double holds.
 """
 
 from typing import Any
@@ -10,6 +10,14 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array
+from graphmill.kernels.cpu.bytewise import (
+    bytes_at_most,
+    bytes_equal,
+    digits_at,
+    lowest_bit,
+    non_digits,
+    value_of,
+)
 from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import unsigned
 
@@ -33,6 +41,20 @@ def _line_end(data: Array, at: Any) -> Any:
     while data[unsigned(at)] != _NEWLINE:
         at += 1
     return at
+
+
+@inline
+def _is_digit(byte: Any) -> Any:
+    return (byte >= _ZERO) & (byte <= _ZERO + 9)
+
+
+@inline
+def _repeats(data: Array, at: Any, header: Array) -> Any:
+    """Whether the line at `at` is the header, which has a newline at its end and nowhere else."""
+    same = 0
+    while same < len(header) and data[unsigned(at + same)] == header[unsigned(same)]:
+        same += 1
+    return same > 0 and same == len(header)
 
 
 @inline
@@ -78,22 +100,19 @@ def split(
     while at < len(data):
         begin, first, newlines, filled, unclosed = at, cell, 0, False, False
         byte = data[unsigned(at)]
-        if len(header) and byte == header[0] and at + len(header) <= len(data):
-            same = 1
-            while same < len(header) and data[unsigned(at + same)] == header[unsigned(same)]:
-                same += 1
-            if same == len(header):
-                at, line = at + same, line + 1
-                continue
+        if _repeats(data, at, header):
+            at, line = at + len(header), line + 1
+            continue
         marked = False
         if byte <= _PERCENT:
             lead = at
             while data[unsigned(lead)] == _SPACE:
                 lead += 1
             marked = _is_mark(data[unsigned(lead)])
-            if marked:  # "#python" may be an id, unless the ids are numbers
+            if marked:  # "#python" and "#N/A" may be ids, which the rest of the line will show
                 after = data[unsigned(lead + 1)]
-                if numeric or _is_blank(after) or _is_mark(after) or after == _NEWLINE:
+                surely = numeric & ((between == _SPACE) | _is_digit(after))
+                if surely or _is_blank(after) or _is_mark(after) or after == _NEWLINE:
                     at, line, comments = _line_end(data, lead) + 1, line + 1, comments + 1
                     continue
         while True:
@@ -154,12 +173,14 @@ def split(
                 spans[cell, 0], spans[cell, 1] = at, at
                 cell += 1
             # Among numbers, spaces typed for a tab can mean nothing else.
-            typed = numeric and between == _TAB and _ZERO <= data[unsigned(begin)] <= _ZERO + 9
+            typed = numeric and between == _TAB and _is_digit(data[unsigned(begin)])
             if typed and cell - first < width and not unclosed:
                 at, cell, between = begin, first, _SPACE
                 continue
-            if marked and cell - first != width:
-                filled, comments = False, comments + 1
+        if marked and width > 0:
+            second = data[unsigned(spans[min(first + 1, cell - 1), 0])]
+            if cell - first != width or (numeric and not _is_digit(second)):
+                filled, unclosed, comments = False, False, comments + 1
         if filled or unclosed:
             row = unsigned(count)
             rows[row, 0], rows[row, 1], rows[row, 2] = first, 0 if unclosed else cell - first, line
@@ -168,6 +189,42 @@ def split(
             cell = first
         at, line, between = at + 1, line + 1 + newlines, separator
     return count, line, at, comments
+
+
+@kernel
+def split_plain(data: Array, separator: int, width: int, header: Array, spans: Array) -> int:
+    """`split` for a block whose every line has `width` cells and which has no quote, comment,
+    header or stray blank. Returns the rows, or -1 if the block is not so plain."""
+    cell = start = lines = 0
+    for at in range(0, len(data), 64):
+        # The last stretch overlaps the one before, whose bits are shifted out.
+        base = min(at, len(data) - 64)
+        seen = unsigned(at - base)
+        breaks = bytes_equal(data, base, _NEWLINE) >> seen
+        ends = breaks | bytes_equal(data, base, separator) >> seen
+        if (bytes_at_most(data, base, _PERCENT) >> seen) & ~ends:
+            return -1
+        while breaks:
+            breaks, lines = breaks & (breaks - np.uint64(1)), lines + 1
+        while ends:
+            stop = at + lowest_bit(ends)
+            spans[unsigned(cell), 0], spans[unsigned(cell), 1] = start, stop
+            ends, cell, start = ends & (ends - np.uint64(1)), cell + 1, stop + 1
+    if cell != lines * width:
+        return -1
+    for first in range(0, cell, width):
+        start, stop = spans[unsigned(first), 0], spans[unsigned(first + width - 1), 1]
+        if (
+            data[unsigned(stop)] != _NEWLINE
+            or stop - start < width
+            or _repeats(data, start, header)
+        ):
+            return -1
+    if separator == _SPACE:  # where two in a row are one separator, not an empty cell
+        for each in range(cell):
+            if spans[unsigned(each), 0] == spans[unsigned(each), 1]:
+                return -1
+    return lines
 
 
 @kernel
@@ -188,11 +245,17 @@ def integers(data: Array, spans: Array, first: Array, column: int, out: Array) -
             return -1
         if data[unsigned(start)] == _ZERO and (negative or stop - start > 1):
             return -1
-        value, largest = np.uint64(0), np.uint64(0)
+        value = odd = np.uint64(0)
+        if stop + 8 <= len(data):
+            count = ((stop - start - 1) & 7) + 1
+            while start < stop:
+                digits = digits_at(data, start, count)
+                value, odd = value * np.uint64(10**8) + value_of(digits), odd | non_digits(digits)
+                start, count = start + count, np.int64(8)
         while start < stop:
             digit = np.uint64(data[unsigned(start)]) - np.uint64(_ZERO)
-            value, largest, start = value * np.uint64(10) + digit, max(largest, digit), start + 1
-        if largest > 9 or np.int64(value) < 0:
+            value, odd, start = value * np.uint64(10) + digit, odd | np.uint64(digit > 9), start + 1
+        if odd or np.int64(value) < 0:
             return -1
         bits |= value
         out[i] = -np.int64(value) if negative else np.int64(value)
@@ -216,7 +279,21 @@ def decimals(
             continue
         negative = data[unsigned(at)] == _MINUS
         at += negative
-        value = digits = power = 0
+        if 0 < stop - at <= 8 and at + 8 <= len(data):
+            word = digits_at(data, at, stop - at)
+            odd = non_digits(word)
+            # The digits before the one odd byte, if there is one, move up into its place.
+            place = lowest_bit(odd) >> 3
+            before = ((odd >> np.uint64(7)) - np.uint64(1)) * np.uint64(odd != 0)
+            mark = (odd >> np.uint64(7)) * np.uint64(255)
+            is_point = word & mark == (odd >> np.uint64(7)) * np.uint64(point ^ _ZERO)
+            if is_point & (odd & (odd - np.uint64(1)) == 0) & (stop - at > (odd != 0)):
+                word = (word & ~(before | mark)) | (word & before) << np.uint64(8)
+                size = np.int64(value_of(word)) / _POWERS[unsigned(max(0, 7 - place))]
+                out[i] = -size if negative else size
+                continue
+        value: Any = 0
+        digits = power = 0
         fraction = False
         while at < stop:
             digit = np.int64(data[unsigned(at)]) - _ZERO
@@ -229,7 +306,7 @@ def decimals(
             at += 1
         if stop - at == 4 and data[unsigned(at)] | 32 == _E:
             sign = data[unsigned(at + 1)]
-            tens, ones = np.int64(data[at + 2]) - _ZERO, np.int64(data[at + 3]) - _ZERO
+            tens, ones = data[at + 2] - _ZERO, data[at + 3] - _ZERO
             if ((sign == _PLUS) | (sign == _MINUS)) and 0 <= tens <= 9 and 0 <= ones <= 9:
                 power, at = power + (1 if sign == _PLUS else -1) * (10 * tens + ones), stop
         if at < stop or not 0 < digits <= 18 or value >= 2**53 or abs(power) > 22:
