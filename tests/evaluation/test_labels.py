@@ -29,7 +29,7 @@ def read(source, id_map=FROM_ONE, **options):
         ("1\t0\t1\ta\n2\t1\t1\tb\n3\t0\t0\ta\n4\t1\t0\tc\n", SINGLE),
         ("id,label\n1,a\n2,\n3,b\n", {1: {"a"}, 3: {"b"}}),
         ("1 0\n1 2\n2 1\n4 0\n4 1\n4 2\n4 2\n", SEVERAL),
-        ("1 0 2\n2 1\n4 0 1 2\n", SEVERAL),
+        ("1: 0 2\n2: 1\n4: 0 1 2\n", SEVERAL),
         ("movieId,title,genres\n1,A,0|2\n2,B,1\n4,C,0|1|2\n", SEVERAL),
         ("id,x,y\n1,1,1\n2,0,1\n3,0,0\n", {1: {"x", "y"}, 2: {"y"}}),
         ("5\n6\n5\n7\n", {1: {"5"}, 2: {"6"}, 3: {"5"}, 4: {"7"}}),
@@ -38,6 +38,13 @@ def read(source, id_map=FROM_ONE, **options):
 def test_label_files_as_people_have_them(tmp_path, text, expected):
     (tmp_path / "labels").write_text(text)
     assert read(tmp_path / "labels") == expected
+
+
+def test_lines_of_many_lengths_are_lists_of_labels(tmp_path):
+    expected = {id: set("abc"[: 1 + id % 3]) for id in range(30)}
+    lines = [" ".join([str(id), *sorted(names)]) for id, names in expected.items()]
+    (tmp_path / "labels").write_text("\n".join(lines))
+    assert read(tmp_path / "labels", IdMap(30)) == expected
 
 
 def test_labels_in_memory():

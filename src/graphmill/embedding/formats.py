@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ def read_vectors(
     Rows are sorted by id, as in every `Embedding`; `export` writes them in the file's order again.
     """
     settings = _Opening(limit=limit, encoding=encoding, threads=threads)
-    with contextlib.closing(parts.open_all(path, _only_file)) as files:  # type: ignore[type-var]
+    with contextlib.closing(parts.open_all(path, _only_file)) as files:
         opened = next(files)
         stream, name, head = opened.stream, opened.name, opened.stream.peek(_SAMPLE_BYTES)
         if opened.kind != "text":
@@ -158,7 +158,7 @@ def _check_finite(rows: _Rows, where: str) -> _Rows:
 
 
 def _open_text(stream: parts.Stream, settings: _Opening) -> tuple[int | None, Iterator[_Rows]]:
-    blocks = sources.numbered(stream.name, sources.raw_blocks(stream, settings.encoding))
+    blocks = sources.line_blocks(stream, settings.encoding)
     first = next((block for block in blocks if not block.data.isspace()), None)
     if first is None:
         return None, iter(())
@@ -176,7 +176,7 @@ def _open_text(stream: parts.Stream, settings: _Opening) -> tuple[int | None, It
                 f"and numbers with blanks between. Name a saved model, or a file in {_FORMS}."
             )
         _check_dim(dim, stream.name)
-    rest = itertools.chain([sources.Block(data, stream.name, line)], blocks)
+    rest = itertools.chain([replace(first, data=data, line=line)], blocks)
     return count, ordered_map(lambda block: _parse(block, dim), rest, settings.threads)
 
 
