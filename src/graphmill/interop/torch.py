@@ -27,9 +27,6 @@ __all__ = ["Embedding", "EmbeddingBag"]
 class _Step:
     """What one backward pass has for one table. Torch's engine owns it until the pass ends."""
 
-    _lock = threading.Lock()
-    _open: "weakref.WeakValueDictionary[tuple[int, int], _Step]" = weakref.WeakValueDictionary()
-
     def __init__(self, table: EmbeddingTable) -> None:
         self._table = table
         self._pushes: list[Push] = []
@@ -38,9 +35,9 @@ class _Step:
     @classmethod
     def add(cls, table: EmbeddingTable, push: Push, hold: Hold | None) -> None:
         name = (id(table), torch._C._current_graph_task_id())
-        with cls._lock:
-            if (step := cls._open.get(name)) is None:
-                step = cls._open[name] = cls(table)
+        with _steps_lock:
+            if (step := _open_steps.get(name)) is None:
+                step = _open_steps[name] = cls(table)
                 torch.autograd.Variable._execution_engine.queue_callback(step._take)
             step._pushes.append(push)
             step._holds.append(hold)
@@ -48,6 +45,10 @@ class _Step:
     def _take(self) -> None:
         pushes, holds, self._pushes, self._holds = self._pushes, self._holds, [], []
         self._table._push(Push.joined(pushes), releasing=holds)
+
+
+_steps_lock = threading.Lock()
+_open_steps: weakref.WeakValueDictionary[tuple[int, int], _Step] = weakref.WeakValueDictionary()
 
 
 class _Lookup(torch.autograd.Function):

@@ -16,7 +16,17 @@ Result = TypeVar("Result")
 
 # Fewer keys than this are not worth waking a thread for; more than this outgrow its cache.
 _LEAST_TASK, _MOST_TASK = 1 << 13, 1 << 16
+_FEW_OWNERS = 4
 NO_SCALES = read_only(np.empty(0, np.float32))
+
+
+class UnfitGradientError(InputError):
+    """A gradient that is not finite, which to a trainer means that it has diverged."""
+
+
+def fixed_width(dim: int) -> int:
+    """The usual widths get kernels of their own; the rest share those for 0."""
+    return dim if dim in (16, 32, 64, 128) else 0
 
 
 def task_count(keys: int, threads: int | None) -> int:
@@ -25,13 +35,16 @@ def task_count(keys: int, threads: int | None) -> int:
     return max(min(thread_count(threads), keys // _LEAST_TASK), keys // _MOST_TASK)
 
 
-def in_parallel(function: Callable[[slice], object], count: int, threads: int | None) -> None:
+def in_parallel(
+    function: Callable[[slice], Result], count: int, threads: int | None
+) -> list[Result]:
     """Calls `function` on slices that cover 0..count."""
     tasks = task_count(count, threads)
     if tasks == 1:
-        function(slice(0, count))
-    else:
-        parallel_map(function, [slice(*span) for span in spans(count, -(-count // tasks))], threads)
+        return [function(slice(0, count))]
+    return parallel_map(
+        function, [slice(*span) for span in spans(count, -(-count // tasks))], threads
+    )
 
 
 def as_keys(keys: Any) -> Array:
@@ -189,7 +202,7 @@ class Share:
         gradients, sources = push.gradients, push.sources
         scales = NO_SCALES if push.scales is None else push.scales
         sums = aligned_empty(len(self.keys), padded_width(gradients.shape[1]))
-        bad = cpu.key_merge.sum_gradients(
+        bad = cpu.key_merge.summer(fixed_width(gradients.shape[1]))(
             read_only(gradients),
             self.positions if sources is None else sources[self.positions],
             read_only(scales[self.positions]) if len(scales) else NO_SCALES,
@@ -197,7 +210,7 @@ class Share:
             sums,
         )
         if bad >= 0:
-            raise InputError(
+            raise UnfitGradientError(
                 f"The gradient of key {self.keys[bad]} holds NaN, infinity or a value too large "
                 "to square. No row was changed."
             )
@@ -224,7 +237,17 @@ def merge(keys: Array, work: Callable[[Share], Result], threads: int | None) -> 
     owners = min(task_count(len(keys), threads), 1024)
     if owners == 1:
         return [work(share_of(keys, np.arange(len(keys))))]
-    keys, pieces = read_only(keys), spans(len(keys), max(_MOST_TASK, -(-len(keys) // owners)))
+    keys = read_only(keys)
+
+    def claim(owner: int) -> Result:
+        positions = np.empty(len(keys), np.int64)
+        return work(
+            share_of(keys, positions[: cpu.key_merge.claim(keys, owner, owners, positions)])
+        )
+
+    if owners <= _FEW_OWNERS:
+        return parallel_map(claim, range(owners), threads)
+    pieces = spans(len(keys), -(-len(keys) // owners))
     order, bounds = np.empty(len(keys), np.int64), np.zeros((len(pieces), owners + 1), np.int64)
     route = cpu.key_merge.route
     parallel_map(lambda i: route(keys, *pieces[i], order, bounds[i]), range(len(pieces)), threads)

@@ -1,4 +1,4 @@
-"""Arrays that grow without being copied, in memory or in a file, and the numbering of their rows."""
+"""Arrays that grow without being copied, in memory or in a file, and their rows' numbers."""
 
 import contextlib
 import math

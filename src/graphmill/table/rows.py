@@ -8,7 +8,7 @@ from graphmill.base.arrays import Array, read_only
 from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
-from graphmill.table.keys import Bags, aligned_empty, in_parallel, task_count
+from graphmill.table.keys import Bags, aligned_empty, fixed_width, in_parallel, task_count
 from graphmill.table.memory import Growing, Numbering
 from graphmill.table.optimizers import ClickRule, Optimizer
 from graphmill.table.settings import TableSettings
@@ -34,6 +34,7 @@ class Rows:
         self.state_type = np.dtype(optimizer._state(settings.dim))
         self._stream = stream(settings.seed, "rows")
         self._values, self._state = self._make_arrays()
+        self._fixed = fixed_width(self._values.array.shape[1])
 
     def _make_arrays(self) -> tuple[Growing, Growing]:
         settings = self._settings
@@ -72,12 +73,12 @@ class Rows:
     def read(self, rows: Array) -> Array:
         out = aligned_empty(len(rows), self._settings.dim)
         in_parallel(
-            lambda span: self._read(rows[span], out[span]), len(rows), self._settings.threads
+            lambda span: self.read_into(rows[span], out[span]), len(rows), self._settings.threads
         )
         return out
 
-    def _read(self, rows: Array, out: Array) -> None:
-        cpu.table_rows.gather(_bits(self._values.array), rows, out)
+    def read_into(self, rows: Array, out: Array) -> None:
+        cpu.table_rows.gatherer(self._fixed)(_bits(self._values.array), rows, out)
 
     def pool(self, rows: Array, bags: Bags) -> Array:
         out, threads = aligned_empty(len(bags), self._settings.dim), self._settings.threads
@@ -89,7 +90,9 @@ class Rows:
 
     def _pool(self, rows: Array, bags: Bags, start: int, stop: int, out: Array) -> None:
         offsets = bags.offsets[start : stop + 1]
-        cpu.table_rows.pool(_bits(self._values.array), rows, bags.scales, offsets, out[start:stop])
+        cpu.table_rows.pooler(self._fixed)(
+            _bits(self._values.array), rows, bags.scales, offsets, out[start:stop]
+        )
 
     def write(self, rows: Array, values: Array) -> None:
         self._values.array[rows] = values
@@ -103,7 +106,7 @@ class Rows:
     def step(self, updates: list[Update], rows: list[Array], push: int) -> None:
         """Steps each update's rows; row 0 is skipped."""
         rule = np.array(self.optimizer._rule(), np.float32)
-        kernel = cpu.table_steps.stepper(type(self.optimizer).__name__)
+        kernel = cpu.table_steps.stepper(type(self.optimizer).__name__, self._fixed)
         rounding = self._rounding(push)
 
         def step_share(i: int) -> None:
@@ -162,16 +165,16 @@ class ClickRows(Rows):
         self._state.array["vector"][rows] = vectors = self._vectors.take(len(rows))
         return vectors
 
-    def _read(self, rows: Array, out: Array) -> None:
-        super()._read(self._state.array["vector"][rows], out)
+    def read_into(self, rows: Array, out: Array) -> None:
+        super().read_into(self._state.array["vector"][rows], out)
         out[:, 0] = self._state.array["weight"][rows]
 
     def _pool(self, rows: Array, bags: Bags, start: int, stop: int, out: Array) -> None:
         first, last = bags.offsets[start], bags.offsets[stop]
         values = aligned_empty(last - first, self._settings.dim)
-        self._read(rows[first:last], values)
+        self.read_into(rows[first:last], values)
         places, offsets = np.arange(len(values), dtype=np.uint32), bags.offsets[start : stop + 1]
-        cpu.table_rows.pool(
+        cpu.table_rows.pooler(0)(
             values, places, bags.scales[first:last], offsets - first, out[start:stop]
         )
 

@@ -196,9 +196,11 @@ def _add_rows(contents: Contents, arrays: Mapping[str, Array]) -> None:
             keys[block]
         ):
             raise _Unfit("The table's keys repeat.")
-        contents.write(
-            keys[block], {name: checked(contents, name, given[name][block]) for name in given}
-        )
+        try:
+            piece = {name: checked(contents, name, given[name][block]) for name in given}
+        except InputError as error:
+            raise _Unfit(str(error).removesuffix(" No row was changed.")) from None
+        contents.write(keys[block], piece)
 
 
 def _add_waiting(contents: Contents, arrays: Mapping[str, Array]) -> None:

@@ -16,11 +16,13 @@ from graphmill.table.keys import (
     Bags,
     Push,
     Share,
+    aligned_empty,
     as_bags,
     as_floats,
     as_keys,
     check_finite,
     distinct,
+    in_parallel,
     merge,
 )
 from graphmill.table.locks import ReadWriteLock
@@ -109,8 +111,15 @@ class EmbeddingTable:
         Missing rows are created. With `create=False` they read as zeros, and nothing changes.
         """
         keys = as_keys(keys)
-        rows = self._look_up(keys.reshape(-1), create, lambda rows: self._contents.rows.read(rows))
-        return rows.reshape(*keys.shape, self.dim)
+        flat, out = keys.reshape(-1), aligned_empty(keys.size, self.dim)
+
+        def read(rows: Array, span: slice) -> None:
+            self._contents.rows.read_into(rows, out[span])
+
+        with self._looking_up(flat, create, read) as rows:
+            if rows is not None:
+                in_parallel(lambda span: read(rows[span], span), len(rows), self._settings.threads)
+        return out.reshape(*keys.shape, self.dim)
 
     def pull_pooled(
         self,
@@ -129,19 +138,34 @@ class EmbeddingTable:
         return self._pull_bags(as_bags(keys, offsets, mode, weights), create)
 
     def _pull_bags(self, bags: Bags, create: bool) -> Array:
-        return self._look_up(bags.keys, create, lambda rows: self._contents.rows.pool(rows, bags))
+        with self._looking_up(bags.keys, create) as rows:
+            assert rows is not None
+            return self._contents.rows.pool(rows, bags)
 
-    def _look_up(self, keys: Array, create: bool, read: Callable[[Array], Array]) -> Array:
-        seen = None
+    @contextlib.contextmanager
+    def _looking_up(
+        self, keys: Array, create: bool, read: Callable[[Array, slice], None] | None = None
+    ) -> Iterator[Array | None]:
+        """Holds the lock and yields the keys' row numbers; or None, if no row had to be created
+        and so each thread could `read` its span as soon as it had found it."""
+        rows, seen = np.empty(len(keys), np.uint32), None
+
+        def find(span: slice) -> bool:
+            rows[span] = found = contents.index.find(keys[span], threaded=False)
+            complete = not create or np.count_nonzero(found) == len(found)
+            if complete and read:
+                read(found, span)
+            return bool(complete)
+
         if not (create and self._contents.usage):
             with self._reading() as contents:
-                rows, seen = contents.index.find(keys), (contents, contents.index.version)
-                if not create or np.count_nonzero(rows) == len(rows):
-                    return read(rows)
+                seen = contents, contents.index.version
+                if all(in_parallel(find, len(keys), self._settings.threads)):
+                    yield None if read else rows
+                    return
         with self._changing() as contents:
-            if seen != (contents, contents.index.version):
-                rows = contents.index.find(keys)
-            return read(contents.use(keys, rows))
+            stale = seen != (contents, contents.index.version)
+            yield contents.use(keys, contents.index.find(keys) if stale else rows)
 
     def contains(self, keys: Any) -> Array:
         """Whether each key has a row."""
@@ -342,6 +366,9 @@ class EmbeddingTable:
     def _describe(self) -> dict[str, Any]:
         described = storage.describe(self._contents)
         return {key: described[key] for key in ("settings", "optimizer")} | self.statistics()
+
+    def _empty_copy(self) -> "EmbeddingTable":
+        return EmbeddingTable(optimizer=self.optimizer, **vars(self._settings))
 
     def _to_arrays(self) -> dict[str, Array]:
         with self._reading() as contents:

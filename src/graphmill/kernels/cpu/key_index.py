@@ -1,6 +1,6 @@
 """A hash index from any 64-bit key to a positive 32-bit number, by linear probing over buckets.
 
-A bucket is one cache line: five keys, then their five numbers. Number 0 marks an empty slot, so
+A bucket is one cache line: five keys, their five numbers and a zero. Number 0 marks an empty slot, so
 no key is reserved and zeroed memory is an empty index. Slots fill from the left, and a key lies
 beyond its home bucket only if every bucket on the way is full.
 
@@ -13,11 +13,12 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
+from graphmill.kernels.cpu.lanes import first_equal
 from graphmill.kernels.cpu.primitives import compare_and_swap, prefetch, select, unsigned
 from graphmill.kernels.cpu.random import below, draw, mix
 
 SLOTS = 5
-_AHEAD = 32
+_AHEAD = 48
 
 
 @inline
@@ -51,9 +52,7 @@ def _used(words: Array, bucket: Any) -> Any:
 @inline
 def _probe(lines: Array, words: Array, bucket: Any, key: Any) -> tuple[Any, Any]:
     """The key's number in this bucket or 0, and whether the search must go on."""
-    number = 0
-    for slot in range(SLOTS):
-        number |= words[_number_at(bucket, slot)] & -np.int64(lines[_key_at(bucket, slot)] == key)
+    number = words[_number_at(bucket, first_equal(lines, 8 * bucket, SLOTS, key))]
     return number, (number == 0) & (words[_number_at(bucket, SLOTS - 1)] != 0)
 
 
@@ -63,8 +62,10 @@ def find(lines: Array, words: Array, keys: Array, numbers: Array, later: Array) 
     keeps the first free of mispredicted branches."""
     waiting, last = 0, len(keys) - 1
     for i in range(len(keys)):
-        prefetch(lines, 8 * _home(lines, keys[unsigned(min(i + _AHEAD, last))]))
-        numbers[i], go_on = _probe(lines, words, _home(lines, keys[i]), keys[i])
+        numbers[i] = _home(lines, keys[i])
+    for i in range(len(keys)):
+        prefetch(lines, 8 * np.int64(numbers[unsigned(min(i + _AHEAD, last))]))
+        numbers[i], go_on = _probe(lines, words, np.int64(numbers[i]), keys[i])
         later[unsigned(waiting)] = i
         waiting += go_on
     for j in range(waiting):

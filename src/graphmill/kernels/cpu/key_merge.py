@@ -4,10 +4,13 @@ Each key is routed to one owner, so owners share nothing. An owner meets its key
 the batch, which makes every sum the same, bit for bit, for any number of owners.
 """
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.kernels.cpu.compiler import kernel
+from graphmill.kernels.cpu.compiler import Kernel, inline, kernel
 from graphmill.kernels.cpu.lanes import load_some
 from graphmill.kernels.cpu.primitives import (
     LANES,
@@ -24,17 +27,32 @@ from graphmill.kernels.cpu.random import below, mix
 _AHEAD = 16
 
 
+@inline
+def _owner(key: Any, owners: int) -> Any:
+    return below(key * np.uint64(0x9E3779B97F4A7C15), owners)
+
+
+@kernel
+def claim(keys: Array, owner: int, owners: int, positions: Array) -> int:
+    """Lists an owner's positions. For a few owners, a scan each is faster than routing."""
+    count = 0
+    for i in range(len(keys)):
+        positions[unsigned(count)] = i
+        count += _owner(keys[i], owners) == owner
+    return count
+
+
 @kernel
 def route(keys: Array, start: int, stop: int, order: Array, bounds: Array) -> None:
     """Sorts positions start..stop-1 by owner: order[bounds[o]:bounds[o + 1]] are owner o's."""
     owners = len(bounds) - 1
     for i in range(start, stop):
-        bounds[unsigned(below(mix(keys[unsigned(i)]), owners) + 1)] += 1
+        bounds[unsigned(_owner(keys[unsigned(i)], owners) + 1)] += 1
     bounds[0] = begin = start
     for owner in range(owners):
         bounds[owner + 1], begin = begin, begin + bounds[owner + 1]
     for i in range(start, stop):
-        cursor = unsigned(below(mix(keys[unsigned(i)]), owners) + 1)
+        cursor = unsigned(_owner(keys[unsigned(i)], owners) + 1)
         order[unsigned(bounds[cursor])] = i
         bounds[cursor] += 1
 
@@ -71,33 +89,39 @@ def number(keys: Array, positions: Array, slots: Array, distinct: Array, inverse
     return count
 
 
-@kernel
-def sum_gradients(
-    gradients: Array, sources: Array, scales: Array, inverse: Array, sums: Array
-) -> int:
-    """Adds scales[i] * gradients[sources[i]] to sums[inverse[i]]; empty `scales` are ones.
+@functools.cache
+def summer(fixed: int) -> Kernel:
+    @kernel
+    def sum_gradients(
+        gradients: Array, sources: Array, scales: Array, inverse: Array, sums: Array
+    ) -> int:
+        """Adds scales[i] * gradients[sources[i]] to sums[inverse[i]]; empty `scales` are ones.
 
-    `sums` is padded to whole vectors. Returns its first row whose square is not finite, or -1.
-    """
-    dim, width, last = gradients.shape[1], sums.shape[1], len(sources) - 1
-    for offset in range(0, sums.size, LANES):
-        store(sums, offset, splat(0))
-    for i in range(len(sources)):
-        ahead = unsigned(min(i + _AHEAD, last))
-        coming, target = sources[ahead] * dim, np.int64(inverse[ahead]) * width
-        source, place = sources[i] * dim, np.int64(inverse[i]) * width
-        scale = scales[i] if len(scales) else np.float32(1)
-        prefetch(gradients, coming + dim - 1)
-        for column in range(0, dim, LANES):
-            prefetch(gradients, coming + column)
-            prefetch(sums, target + column)
-            piece = load_some(gradients, source + column, dim - column)
-            store(sums, place + column, load(sums, place + column) + scale * piece)
-    for row in range(len(sums)):
-        squares = splat(0)
-        for column in range(0, width, LANES):
-            piece = load(sums, row * width + column)
-            squares += piece * piece
-        if not total(squares) < np.inf:
-            return row
-    return -1
+        `sums` is padded to whole vectors. Returns its first row whose square is not finite, or -1.
+        """
+        if fixed and gradients.shape[1] != fixed:
+            return -1
+        dim, width, last = gradients.shape[1], fixed or sums.shape[1], len(sources) - 1
+        for offset in range(0, sums.size, LANES):
+            store(sums, offset, splat(0))
+        for i in range(len(sources)):
+            ahead = unsigned(min(i + _AHEAD, last))
+            coming, target = sources[ahead] * dim, np.int64(inverse[ahead]) * width
+            source, place = sources[i] * dim, np.int64(inverse[i]) * width
+            scale = scales[i] if len(scales) else np.float32(1)
+            prefetch(gradients, coming + dim - 1)
+            for column in range(0, dim, LANES):
+                prefetch(gradients, coming + column)
+                prefetch(sums, target + column)
+                piece = load_some(gradients, source + column, dim - column)
+                store(sums, place + column, load(sums, place + column) + scale * piece)
+        for row in range(len(sums)):
+            squares = splat(0)
+            for column in range(0, width, LANES):
+                piece = load(sums, row * width + column)
+                squares += piece * piece
+            if not total(squares) < np.inf:
+                return row
+        return -1
+
+    return sum_gradients

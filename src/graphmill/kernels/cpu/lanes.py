@@ -1,4 +1,4 @@
-"""Vector loads and stores of a row's last, shorter piece, and stochastic rounding to float16.
+"""Vector instructions for tables: a row's last, shorter piece; rounding; searching a bucket.
 
 A table's rows are not padded: at dim 1 or 8, padding would cost more memory than the keys do.
 """
@@ -84,6 +84,25 @@ def store_some(typing: Any, array: Any, offset: Any, count: Any, value: Any) -> 
 
     fits = _is_contiguous(array, types.float32, types.uint16) and array.mutable
     return (types.void(array, types.int64, types.int64, _vector), emit) if fits else None
+
+
+@_primitive
+def first_equal(typing: Any, array: Any, offset: Any, count: Any, key: Any) -> Any:
+    """Where `key` first is among `count` of the eight uint64 at `offset`, or else `count`.
+
+    Written as comparisons, LLVM would turn this into branches that cannot be predicted.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        line, address = ir.VectorType(_I64, 8), _address(context, builder, signature, values, 8)
+        first = builder.insert_element(line(None), values[3], _I32(0))
+        held = builder.load(builder.bitcast(address, line.as_pointer()), align=8)
+        equal = builder.icmp_unsigned("==", held, _shuffled(builder, first, first, [0] * 8))
+        bits = builder.zext(builder.bitcast(equal, ir.IntType(8)), _I64)
+        return builder.cttz(builder.or_(bits, builder.shl(_I64(1), values[2])), cgutils.true_bit)
+
+    fits = _is_contiguous(array, types.uint64)
+    return (types.int64(array, types.int64, types.int64, types.uint64), emit) if fits else None
 
 
 @_primitive

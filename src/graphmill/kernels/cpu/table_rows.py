@@ -2,19 +2,23 @@
 
 `values` is float32, or uint16 holding float16. Its row 0 stays zero and stands for an absent key,
 so no loop here branches on whether a key was found.
+
+A kernel is compiled for a `fixed` width, or for any with 0. Its first test never fails: it tells
+the compiler the width, so that loops unroll.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.kernels.cpu.compiler import inline, kernel
+from graphmill.kernels.cpu.compiler import Kernel, inline, kernel
 from graphmill.kernels.cpu.lanes import load_some, store_some
 from graphmill.kernels.cpu.primitives import LANES, load, prefetch, splat, unsigned
 from graphmill.kernels.cpu.random import draw, uniform
 
-AHEAD = 16
+AHEAD = 24
 
 
 @inline
@@ -23,7 +27,8 @@ def prefetch_row(array: Array, row: Any) -> None:
     start = np.int64(row) * width
     for column in range(0, min(width, 16 * LANES), LANES):
         prefetch(array, start + column)
-    prefetch(array, start + width - 1)
+    if width % LANES and width > 1:
+        prefetch(array, start + width - 1)
 
 
 @kernel
@@ -40,32 +45,44 @@ def draw_rows(
             store_some(values, np.int64(rows[i]) * dim + column, dim - column, load(piece, 0))
 
 
-@kernel
-def gather(values: Array, rows: Array, out: Array) -> None:
-    """Copies rows to the last columns of `out`."""
-    dim, width, last = values.shape[1], out.shape[1], len(rows) - 1
-    for i in range(len(rows)):
-        prefetch_row(values, rows[unsigned(min(i + AHEAD, last))])
-        source, target = np.int64(rows[i]) * dim, (i + 1) * width - dim
-        for column in range(0, dim, LANES):
-            piece = load_some(values, source + column, dim - column)
-            store_some(out, target + column, dim - column, piece)
+@functools.cache
+def gatherer(fixed: int) -> Kernel:
+    @kernel
+    def gather(values: Array, rows: Array, out: Array) -> None:
+        """Copies rows to the last columns of `out`."""
+        if fixed and values.shape[1] != fixed:
+            return
+        dim, width, last = values.shape[1], out.shape[1], len(rows) - 1
+        for i in range(len(rows)):
+            prefetch_row(values, rows[unsigned(min(i + AHEAD, last))])
+            source, target = np.int64(rows[i]) * dim, (i + 1) * width - dim
+            for column in range(0, dim, LANES):
+                piece = load_some(values, source + column, dim - column)
+                store_some(out, target + column, dim - column, piece)
+
+    return gather
 
 
-@kernel
-def pool(values: Array, rows: Array, scales: Array, offsets: Array, out: Array) -> None:
-    """Sums each bag's rows times their scales; empty `scales` are ones."""
-    dim, last = values.shape[1], len(rows) - 1
-    for bag in range(len(out)):
-        for column in range(0, dim, LANES):
-            summed = splat(0)
-            for i in range(offsets[bag], offsets[bag + 1]):
-                if column == 0:
-                    prefetch_row(values, rows[unsigned(min(i + AHEAD, last))])
-                scale = scales[unsigned(i)] if len(scales) else np.float32(1)
-                source = np.int64(rows[unsigned(i)]) * dim + column
-                summed += scale * load_some(values, source, dim - column)
-            store_some(out, bag * dim + column, dim - column, summed)
+@functools.cache
+def pooler(fixed: int) -> Kernel:
+    @kernel
+    def pool(values: Array, rows: Array, scales: Array, offsets: Array, out: Array) -> None:
+        """Sums each bag's rows times their scales; empty `scales` are ones."""
+        if fixed and values.shape[1] != fixed:
+            return
+        dim, last = values.shape[1], len(rows) - 1
+        for bag in range(len(out)):
+            for column in range(0, dim, LANES):
+                summed = splat(0)
+                for i in range(offsets[bag], offsets[bag + 1]):
+                    if column == 0:
+                        prefetch_row(values, rows[unsigned(min(i + AHEAD, last))])
+                    scale = scales[unsigned(i)] if len(scales) else np.float32(1)
+                    source = np.int64(rows[unsigned(i)]) * dim + column
+                    summed += scale * load_some(values, source, dim - column)
+                store_some(out, bag * dim + column, dim - column, summed)
+
+    return pool
 
 
 @kernel

@@ -122,13 +122,15 @@ def _ftrl(
 
 
 @functools.cache
-def stepper(name: str) -> Kernel:
+def stepper(name: str, fixed: int) -> Kernel:
     step_row = {"SGD": _sgd, "Adagrad": _adagrad, "Adam": _adam, "FTRL": _ftrl}[name]
 
     @kernel
     def step(
         values: Array, state: Array, keys: Array, rows: Array, sums: Array, rule: Array, stream: Any
     ) -> None:
+        if fixed and values.shape[1] != fixed:
+            return
         for i in range(len(rows)):
             coming = rows[unsigned(min(i + AHEAD, len(rows) - 1))]
             prefetch_row(values, coming)
