@@ -191,6 +191,7 @@ def main(seconds: float, seed: int = 0) -> int:
                 crashes.add(place)
                 print(path.rename(folder / f"crash-{files}"), settings, sources.BLOCK_BYTES)
                 traceback.print_exc(-4, sys.stdout)
+                sys.stdout.flush()
         files += 1
     faulthandler.cancel_dump_traceback_later()
     path.unlink(missing_ok=True)

@@ -229,6 +229,7 @@ def test_unsafe_arrays_are_refused(tmp_path):
         (",a,b,c\na,0,1,1\nb,1,0,0\nc,1,0,0\n", "adjacency matrix"),
         ("a b c\n", "second or the third is the target"),
         ("1 2\n2 3\n3\n4 5 6\n", "line 3"),
+        ("4 12\n" + "1 2\n3 4\n" * 6, "numbers of nodes and edges.*header=True"),
     ],
 )
 def test_what_is_wrong_or_unclear_is_refused(text, message):

@@ -60,6 +60,16 @@ def test_ids_are_integers_only_if_all_read_back(written, ids):
     assert list(map(str, found.take(indices))) == written
 
 
+def test_text_is_numbered_alike_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr("graphmill.io.numbering._STRETCH_ROWS", 10)
+    words = np.array([f"n{each}" for each in np.random.default_rng(0).integers(40, size=100)])
+    known, expected = np.unique(words, return_inverse=True)
+    for threads in (1, 2, 7):
+        ids, indices = IdMap.of(words[:50], words[50:], threads=threads)
+        assert ids.array.tolist() == known.tolist()
+        assert np.array_equal(np.concatenate(indices), expected)
+
+
 def test_id_spaces_share_one_type():
     (users, user), (items, item) = IdMap.of_each(np.array([10, 9, 10]), ["b", "a", "a"])
     assert (users.array.tolist(), user.tolist()) == (["10", "9"], [0, 1, 0])

@@ -290,6 +290,7 @@ def test_columns_can_be_given_in_each_way(columns):
         ("user,user,item\n1,2,3\n", {}, 'two columns named "user"'),
         ("n,who,whom\n1,a,b\n2,c,d\n", {}, "not clear which is the user"),
         ("1\n2\n", {}, "has 1 column"),
+        ("a,b," + "9" * 200_000 + "x\nc,d,1\nc,a,2\n", {"header": False}, "is not a number"),
         ("\n# nothing\n", {}, "is empty"),
         ("user,item\n", {}, "a header but no rows"),
         ("a;b;1.5\nc;d;2,5\n", {}, "line 2.*decimal point"),

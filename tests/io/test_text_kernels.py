@@ -83,7 +83,7 @@ def test_any_text_gives_cells_within_the_block(text, separator, width, flag):
     data = text.encode() + b"\n"
     split = Rows(data, Dialect(separator, width, flag, flag, b"a,a\n"), final=flag)
     spans = split.spans[rows.cell_numbers(split.first, split.count)]
-    assert np.all((0 <= spans[:, 0]) & (spans[:, 0] <= spans[:, 1]) & (spans[:, 1] < len(data)))
+    assert np.all((spans[:, 0] >= 0) & (spans[:, 0] <= spans[:, 1]) & (spans[:, 1] < len(data)))
     assert split.lines == data[: split.done].count(b"\n")
     assert len(split.strings()) == len(split.count)
 

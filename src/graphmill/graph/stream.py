@@ -149,6 +149,22 @@ class EdgeStream:
             if facts.shape and undecided and facts.directed is None and not self.bipartite:
                 self.asymmetry = (self.asymmetry + _asymmetry(batch)) % 2**64
             yield batch
+        self._refuse_counts_as_edge()
+
+    def _refuse_counts_as_edge(self) -> None:
+        """Some files start with their numbers of nodes and edges, which read like an edge."""
+        table, cells = self.table, [cell for row in self.table.sample for cell in row]
+        guessed = table.names is None and self._reading.header is None
+        if not (guessed and table.facts.format.endswith("separated") and table.width == 2):
+            return
+        if len(cells) > 20 and all(headers.is_integer(cell) and len(cell) < 19 for cell in cells):
+            nodes, edges, *ids = map(int, cells)
+            if edges == table.tally.rows - 1 and edges > nodes >= max(ids):
+                raise InputError(
+                    f"{table.name} starts with {nodes} and {edges}, which look like its numbers of "
+                    f"nodes and edges. If they are, pass {option('header', True)}; if they are an "
+                    f"edge, {option('header', False)}."
+                )
 
     def _check_direction(self, batch: Batch) -> None:
         column = batch.pop(_DIRECTION)

@@ -97,7 +97,7 @@ def networkx_keys(body: bytes) -> list[str]:
 
 
 def networkx_rewriter(name: str, keys: list[str], guard: bool) -> Callable[[bytes], bytes]:
-    """Turns `a b {'weight': 2}` into tab-separated cells. As in NetworkX, a weight defaults to 1."""
+    """Turns `a b {'weight': 2}` into cells between tabs. As in NetworkX, no weight means 1."""
     wanted = [(key.encode(), b"1" * (key == "weight")) for key in keys]
 
     def cells(line: bytes) -> bytes:

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array, index_type, read_only
-from graphmill.base.threads import ordered_map, parallel_map, spans
+from graphmill.base.threads import ordered_map, parallel_map, spans, thread_count
 from graphmill.io import arrow
 from graphmill.kernels import cpu
 
 _PIECE = 1 << 18
+_STRETCH_ROWS = 1 << 23
+# More would leave the last, single-threaded step with most of the work.
+_MAX_STRETCHES = 8
 # Below this many look-ups, NumPy is done before a kernel could be loaded.
 _FEW = 1 << 17
 
@@ -135,13 +138,26 @@ def of_text(columns: Sequence[Any], threads: int | None) -> tuple[Any, list[Arra
     chunks = [chunk for each in columns for chunk in getattr(each, "chunks", [each]) if len(chunk)]
     if not chunks:
         return 0, [np.empty(0, np.int32) for _ in columns]
-    encoded = pa.chunked_array(chunks).dictionary_encode().chunks
-    known, rank = ranked(encoded[-1].dictionary)
-    indices = np.empty(sum(map(len, encoded)), rank.dtype)
-    outs = np.split(indices, np.cumsum([len(chunk) for chunk in encoded])[:-1])
+    # Each thread hashes a stretch of the rows, and then their distinct values are hashed together.
+    rows = sum(map(len, chunks))
+    count = min(thread_count(threads), _MAX_STRETCHES, 1 + rows // _STRETCH_ROWS)
+    every = pa.chunked_array(chunks)
+    stretches = [every[start:stop] for start, stop in spans(rows, -(-rows // count))]
+    found = parallel_map(lambda stretch: stretch.dictionary_encode().chunks, stretches, threads)
+    distinct = [each[-1].dictionary for each in found]
+    if len(distinct) == 1:
+        known, *ranks = ranked(distinct[0])
+    else:
+        joined = pa.chunked_array(distinct).dictionary_encode().chunks
+        known, rank = ranked(joined[-1].dictionary)
+        ranks = [rank[arrow.to_numbers(each.indices)] for each in joined]
+    encoded = [(rank, chunk) for rank, each in zip(ranks, found, strict=True) for chunk in each]
+    indices = np.empty(rows, ranks[0].dtype)
+    outs = np.split(indices, np.cumsum([len(chunk) for _, chunk in encoded])[:-1])
 
     def convert(at: int) -> None:
-        rank.take(arrow.to_numbers(encoded[at].indices), out=outs[at], mode="clip")
+        rank, chunk = encoded[at]
+        rank.take(arrow.to_numbers(chunk.indices), out=outs[at], mode="clip")
 
     parallel_map(convert, range(len(encoded)), threads)
     return known, np.split(indices, np.cumsum([len(each) for each in columns])[:-1])

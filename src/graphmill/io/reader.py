@@ -223,7 +223,7 @@ class Table:
             )
         name = self._source if self._parts > 1 else self.name
         line = f"Read {name} ({'; '.join(facts)}): {'; '.join([summary, *notes])}."
-        # Rows left out, or a stray word among numbers, matter even to a caller who has not asked for notes.
+        # Rows left out, or a word among numbers, matter even to those who ask for no notes.
         (log.warning if tally.skipped or self._stray_id else log.info)(printable(line))
 
 

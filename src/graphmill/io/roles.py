@@ -143,6 +143,8 @@ def _in_role_order(table: Columns, roles: Sequence[Role], columns: Sequence[Any]
                 fits = (each for each in free if kind in _FITTING.get(each.kind, ("text",)))
                 role = _role_named(name, free) or next(fits, role)
             found[role.name] = at
+        elif role.required:
+            continue
         free.remove(role)
     return found
 
@@ -277,5 +279,5 @@ def _is_unclear(table: Columns, needed: list[Role], free: list[int]) -> bool:
 
 
 def _holds_fractions(table: Columns, at: int) -> bool:
-    fraction = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
+    fraction = re.compile(r"-?\d*+[.,]0*+[1-9]\d*+")
     return table.kinds[at] == "number" and any(fraction.fullmatch(row[at]) for row in table.sample)
