@@ -3,6 +3,8 @@
 python -m benchmarks.loading [pyg_settings] [epoch] [gather] [disk] [processes]
 """
 
+import ctypes
+import gc
 import mmap
 import multiprocessing
 import os
@@ -33,7 +35,7 @@ def make_features(dtype="float32", width=WIDTH):
 
 
 def training_nodes():
-    return np.random.default_rng(0).permutation(NODES)[:SEEDS]
+    return np.random.default_rng(0).permutation(NODES)[:SEEDS].copy()
 
 
 def products_data():
@@ -227,7 +229,12 @@ def sample_in_child(connection):
     received = private_bytes()
     for seeds in np.array_split(training_nodes()[: 20 * BATCH], 20):
         sampler.sample(seeds)
-    connection.send((received - interpreter, private_bytes() - interpreter))
+    sampled, graph = private_bytes(), sampler.graph
+    del sampler  # and with it, its scratch and the batches that it recycles
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    verify(graph.num_nodes == NODES, "the graph arrived")
+    connection.send(np.array([received, sampled, private_bytes()]) - interpreter)
 
 
 def processes(rounds):
@@ -243,12 +250,10 @@ def processes(rounds):
     for ours, theirs in pipes:
         spawn.Process(target=sample_in_child, args=(theirs,)).start()
         ours.send(sampler)
-    received, sampled = np.sum([ours.recv() for ours, _ in pipes], axis=0)
-    print(
-        f"\nTwo spawned samplers on a graph of {size / 1e6:,.0f} MB: private memory added by both\n"
-        f"  on receiving it {received / 1e6:.2f} MB ({received / size:.2%})\n"
-        f"  after 20 batches each, with scratch {sampled / 1e6:.1f} MB ({sampled / size:.2%})"
-    )
+    print(f"\nPrivate memory of two spawned samplers together, on a graph of {size / 1e6:,.0f} MB")
+    moments = ("on receiving it", "after 20 batches each", "the same, less scratch and batches")
+    for moment, added in zip(moments, sum(ours.recv() for ours, _ in pipes), strict=True):
+        print(f"  {moment:<36}{added / 1e6:8.2f} MB  {added / size:.2%}")
 
 
 if __name__ == "__main__":
