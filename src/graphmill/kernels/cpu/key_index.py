@@ -1,7 +1,7 @@
 """A hash index from any 64-bit key to a positive 32-bit number, by linear probing over buckets.
 
-A bucket is one cache line: five keys, their five numbers and a zero. Number 0 marks an empty slot, so
-no key is reserved and zeroed memory is an empty index. Slots fill from the left, and a key lies
+A bucket is one cache line: five keys, their five numbers and a zero. Number 0 marks an empty slot,
+so no key is reserved and zeroed memory is an empty index. Slots fill from the left, and a key lies
 beyond its home bucket only if every bucket on the way is full.
 
 `lines` (uint64) and `words` (uint32) are two flat views of the same memory.

@@ -1,0 +1,211 @@
+"""Trains a click model in minibatches: pull the rows, work out their gradients, push.
+
+Other threads read, hash, shuffle and merge the coming minibatches. The steps themselves are taken
+in order, so the result is the same at any thread count.
+"""
+
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option
+from graphmill.base.streams import stream
+from graphmill.base.threads import ordered_map, spans
+from graphmill.io.store import Stored, Writer
+from graphmill.kernels import cpu
+from graphmill.table import storage
+from graphmill.table.click_log import Samples
+from graphmill.table.click_model import predicted, scores_of
+from graphmill.table.keys import UnfitGradientError
+from graphmill.table.machine import Machine, Minibatch
+from graphmill.table.table import EmbeddingTable
+from graphmill.training.job import Job, Tally
+
+_CHUNK_ROWS = 8192
+# Every sample moves the bias, so it takes smaller steps than a row.
+_BIAS_SHARE = 0.1
+# The training AUC comes from a histogram of logits, so that its memory is bounded.
+_BINS, _WIDEST_LOGIT = 1 << 13, 16
+
+
+def permutation(count: int, seed: int, *path: int | str) -> Array:
+    order = np.empty(count, np.int64)
+    cpu.random.fill_permutation(stream(seed, *path), order)
+    return order
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What a trainer's settings say about each step."""
+
+    seed: int
+    threads: int | None
+    batch_size: int
+    learning_rate: float
+    regularization: float
+
+
+@dataclass(frozen=True)
+class Data:
+    """`head` is in memory. `rest`, for a longer log, reads what follows it, once for each call."""
+
+    head: Samples
+    rest: Callable[[], Generator[Samples, None, None]] | None
+    validation: Samples | None
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    batches: list[Minibatch]
+    digest: int
+
+
+class ClickJob(Job):
+    # Far worse than guessing.
+    loss_limit = 20.0
+    patience = 3
+
+    def __init__(
+        self, steps: Steps, data: Data, machine: Machine, table: EmbeddingTable, bias: float
+    ) -> None:
+        self.table, self._steps, self._data, self._machine = table, steps, data, machine
+        self.fingerprint = data.fingerprint
+        self._head_spans = spans(
+            len(data.head), max(_CHUNK_ROWS // steps.batch_size, 1) * steps.batch_size
+        )
+        self.chunks_per_epoch = None if data.rest else len(self._head_spans)
+        self.watched = None if data.validation is None else "validation_logloss"
+        # The bias and its sum of squared gradients.
+        self.bias = np.array([bias, 0.0])
+        self._histogram = np.zeros((2, _BINS), np.int64)
+        self._best: dict[str, Array] = {}
+        self._best_loss = math.inf
+        # A digest of the epoch so far, which lets a resumed run tell that a long log is the same.
+        self._digest = 0
+        self._chunks: Generator[_Chunk, None, None] | None = None
+        self._position: tuple[int, int] | None = None
+
+    def close(self) -> None:
+        if self._chunks is not None:
+            self._chunks.close()
+
+    def _epoch(self, epoch: int, first: int) -> Generator[_Chunk, None, None]:
+        steps, head = self._steps, self._data.head
+        order = permutation(len(head), steps.seed, "head", epoch)
+
+        def samples_of(number: int, piece: Samples | None) -> Samples:
+            if piece is None:
+                return head.take(order[slice(*self._head_spans[number])])
+            return piece.take(permutation(len(piece), steps.seed, "chunk", epoch, number))
+
+        def prepare(numbered: tuple[int, Samples | None]) -> _Chunk:
+            samples = samples_of(*numbered)
+            digest = zlib.crc32(samples.keys.sum().tobytes() + samples.labels.tobytes())
+            skipped = numbered[0] < first
+            return _Chunk([] if skipped else Minibatch.all_of(samples, steps.batch_size), digest)
+
+        rest = self._data.rest() if self._data.rest else (piece for piece in ())
+        try:
+            pieces = itertools.chain([None] * len(self._head_spans), rest)
+            chunks = ordered_map(prepare, enumerate(pieces), steps.threads)
+            if sum(chunk.digest for chunk in itertools.islice(chunks, first)) != self._digest:
+                raise InputError(
+                    "The checkpoint was trained on other data. Resume with the same log, or start "
+                    f"a new run from a saved model with {option('init')}."
+                )
+            yield from chunks
+        finally:
+            rest.close()
+
+    def train(self, epoch: int, chunks: range) -> Iterator[Tally]:
+        if self._chunks is None or self._position != (epoch, chunks.start):
+            self.close()
+            self._chunks = self._epoch(epoch, chunks.start)
+        started = perf_counter()
+        for number, chunk in zip(chunks, self._chunks, strict=False):
+            read = perf_counter()
+            loss = self._train_chunk(chunk.batches)
+            self._digest, self._position = self._digest + chunk.digest, (epoch, number + 1)
+            count = sum(len(batch.samples) for batch in chunk.batches)
+            phases = {"read": read - started, "train": (started := perf_counter()) - read}
+            yield Tally(count, loss, count, phases)
+
+    def _train_chunk(self, batches: list[Minibatch]) -> float:
+        steps, table, summed, logits = self._steps, self.table, 0.0, []
+        for batch in batches:
+            if table._settings.min_count > 1:  # every occurrence counts, not every minibatch
+                table.pull(batch.samples.keys)
+            rows = table.pull(batch.keys, create=table._settings.min_count == 1)
+            gradients, found, loss, slope = self._machine.gradients(
+                rows, batch, float(self.bias[0]), steps.regularization
+            )
+            if not math.isfinite(loss):
+                return math.nan
+            try:
+                table.push(batch.keys, gradients)
+            except UnfitGradientError:
+                return math.nan
+            self.bias[1] += slope**2
+            self.bias[0] -= (
+                _BIAS_SHARE * steps.learning_rate * slope / (math.sqrt(self.bias[1]) + 1)
+            )
+            summed += loss
+            logits.append(found)
+        labels = np.concatenate([batch.samples.labels for batch in batches]).astype(np.int64)
+        places = (np.concatenate(logits) / _WIDEST_LOGIT).clip(-1, 1) * (_BINS / 2 - 1) + _BINS / 2
+        counts = np.bincount(labels * _BINS + places.astype(np.int64), minlength=2 * _BINS)
+        self._histogram += counts.reshape(2, _BINS)
+        return summed
+
+    def score(self, epoch: int, loss: float) -> dict[str, float]:
+        misses, clicks = self._histogram.astype(np.float64)
+        pairs, ordered = misses.sum() * clicks.sum(), clicks @ (misses.cumsum() - misses / 2)
+        scores = {"train_auc": float(ordered / pairs) if pairs else math.nan}
+        self._histogram[:], self._digest = 0, 0
+        if (held_out := self._data.validation) is not None:
+            chances = predicted(self.table, self._machine, float(self.bias[0]), held_out)
+            for name, value in scores_of(held_out.labels, chances).items():
+                scores[f"validation_{name}"] = value
+            if scores["validation_logloss"] < self._best_loss:
+                self._best_loss, self._best = scores["validation_logloss"], self.table._to_arrays()
+        return scores
+
+    def return_to_best(self) -> None:
+        """The loop does this for `arrays()`, but a table's size changes."""
+        if self._best:
+            self.table._from_arrays(self._best)
+
+    def arrays(self) -> dict[str, Array]:
+        return {"bias": self.bias}
+
+    def save(self, writer: Writer) -> None:
+        super().save(writer)
+        self.table._write(writer)
+        writer.array("histogram", self._histogram)
+        for name, array in self._best.items():
+            writer.array(f"best_table.{name}", array)
+        writer.meta["click"] = {
+            "digest": self._digest,
+            "best": list(self._best),
+            "best_loss": self._best_loss if self._best else None,
+        }
+
+    def restore(self, stored: Stored) -> None:
+        super().restore(stored)
+        self.table = self.table._empty_copy()
+        storage.read(self.table._contents, stored)
+        self._histogram[:] = stored.array("histogram", np.int64, self._histogram.shape)
+        with stored.understood():
+            meta = stored.meta["click"]
+            self._digest = int(meta["digest"])
+            self._best = {
+                name: np.array(stored.array(f"best_table.{name}")) for name in meta["best"]
+            }
+            self._best_loss = float(meta["best_loss"]) if self._best else math.inf

@@ -1,0 +1,198 @@
+"""Streams a click log as samples: a label, and the keys and values of its features."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from graphmill.base.arrays import Array, read_only
+from graphmill.base.errors import InputError, option, quote
+from graphmill.base.streams import stream
+from graphmill.base.threads import ordered_map
+from graphmill.io import arrow, libsvm
+from graphmill.io.reader import Table, open_table
+from graphmill.io.reading import Batch, Field, Reading, Role, counted
+from graphmill.kernels import cpu
+from graphmill.table.click_columns import LABEL, ClickReading, Columns
+
+# An amount keeps its sign, its exponent and one bit more: two buckets for each doubling.
+_DROPPED_BITS = 22
+_WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
+_WORDS |= {"1": 1, "0": 0, "-1": 0}
+_NO_VALUES = np.empty(0, np.float32)
+
+# Training and scoring need labels; predicting uses those that there are.
+Labels = Literal["needed", "optional"]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Sample i has keys[offsets[i]:offsets[i + 1]]. Empty `values` are ones; NaN is no label."""
+
+    labels: Array
+    offsets: Array
+    keys: Array
+    values: Array
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, chosen: Array) -> "Samples":
+        offsets = np.concatenate([[0], np.cumsum(self.offsets[chosen + 1] - self.offsets[chosen])])
+        keys = np.empty(offsets[-1], np.uint64)
+        values = np.empty(len(keys) if len(self.values) else 0, np.float32)
+        cpu.clicks.take_samples(self.offsets, self.keys, self.values, chosen, keys, values)
+        return Samples(self.labels[chosen], offsets, keys, values)
+
+    def cut(self, start: int, stop: int) -> "Samples":
+        offsets = self.offsets[start : stop + 1]
+        span = slice(offsets[0], offsets[-1])
+        return Samples(
+            self.labels[start:stop], offsets - offsets[0], self.keys[span], self.values[span]
+        )
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Samples"]) -> "Samples":
+        sizes = np.concatenate([[0], *(np.diff(piece.offsets) for piece in pieces)])
+        labels, keys, values = (
+            np.concatenate([getattr(piece, name) for piece in pieces])
+            for name in ("labels", "keys", "values")
+        )
+        return cls(labels, np.cumsum(sizes), keys, values)
+
+
+class ClickLog:
+    """One pass over a log. Without `columns`, the log's own layout decides them."""
+
+    def __init__(
+        self,
+        table: Table,
+        reading: Reading,
+        columns: Columns | None,
+        labels: Labels,
+        threads: int | None,
+    ) -> None:
+        if columns is None:
+            assert isinstance(reading, ClickReading)
+            columns = Columns.of(table, reading)
+        self.name, self.columns, self.rows = table.name, columns, 0
+        self._table, self._labels, self._threads = table, labels, threads
+        self._places = columns.places_in(table)
+        if columns.names and labels == "needed" and columns.label not in self._places:
+            raise InputError(
+                f"{table.name} has no column {quote(columns.label)}, the label. "
+                "Name a file that has it."
+            )
+        self.samples: Generator[Samples, None, None] = self._counted()
+
+    def _counted(self) -> Generator[Samples, None, None]:
+        for samples in self._from_columns() if self.columns.names else self._from_lines():
+            self.rows += len(samples)
+            if len(samples):
+                yield samples
+        if not self.rows:
+            raise InputError(
+                f"No row of {self.name} can be read. {self._table.tally.first_skipped}."
+            )
+
+    def say(self) -> None:
+        columns, summary = self.columns, counted(self.rows, "row")
+        if columns.names:
+            summary += f", {len(columns.numeric)} numeric and {len(columns.categorical)} "
+            summary += f"categorical features, label {quote(columns.label)}"
+        self._table.say(summary)
+
+    def _from_lines(self) -> Iterator[Samples]:
+        for rows in ordered_map(libsvm.parse, self._table.line_blocks(), self._threads):
+            rows.report_faults(self._table.tally)
+            labels, kept = self._checked(rows.labels, rows.where, rows.labels.__getitem__)
+            samples = Samples(labels, rows.offsets, rows.keys, rows.values)
+            yield samples if kept is None else samples.take(kept)
+
+    def _from_columns(self) -> Iterator[Samples]:
+        columns, places = self.columns, self._places
+        fields = {
+            f"{i}": Field(places[name], "float32", True) for i, name in enumerate(columns.numeric)
+        }
+        for name in columns.categorical:
+            fields[f"{len(fields)}"] = Field(places[name], "text", missing=True)
+        if (at := places.get(columns.label)) is not None:
+            worded = self._table.kinds[at] == "text"
+            fields["label"] = Field(at, "text" if worded else "float32", missing=True)
+        labelled = map(self._with_labels, self._table.batches(fields))
+        yield from ordered_map(self._hashed, labelled, self._threads)
+
+    def _with_labels(self, batch: Batch) -> tuple[Batch, Array, Array | None]:
+        written = batch.get("label", np.full(len(batch), np.nan))
+        if not isinstance(written, np.ndarray):
+            coded = written.dictionary_encode()
+            words = [word.lower() for word in coded.dictionary.to_pylist()]
+            meanings = np.array([_WORDS.get(word, np.inf if word else np.nan) for word in words])
+            labels = meanings[arrow.to_numbers(coded.indices)]
+            return batch, *self._checked(labels, batch.where, lambda row: written[row].as_py())
+        return batch, *self._checked(written, batch.where, written.__getitem__)
+
+    def _checked(
+        self, labels: Array, where: Callable[[int], str], written: Callable[[int], Any]
+    ) -> tuple[Array, Array | None]:
+        """Labels as 0, 1 or NaN, and the rows to keep if not all."""
+        absent = np.isnan(labels)
+        good = (labels == 0) | (abs(labels) == 1) | (absent & (self._labels == "optional"))
+        if not good.all():
+            row = int(good.argmin())
+            shown = f"{written(row):g}" if np.isfinite(labels[row]) else written(row)
+            fault = "is missing" if absent[row] else f"{quote(shown)} is not 1, 0 or -1"
+            first = self.columns.names and not (self.rows or self.columns.named)
+            remedy = f"Fix that row, name the {option('label')} column" if first else ""
+            count = int(np.count_nonzero(~good))
+            self._table.tally.bad_rows(count, where(row), f"the label {fault}", remedy)
+        return np.maximum(labels, 0).astype(np.float32), None if good.all() else np.flatnonzero(
+            good
+        )
+
+    def _hashed(self, labelled: tuple[Batch, Array, Array | None]) -> Samples:
+        (batch, labels, kept), columns = labelled, self.columns
+        salts = _salts(columns.numeric + columns.categorical)
+        by_column = np.empty((len(salts), len(batch)), np.uint64)
+        for i, (salt, keys) in enumerate(zip(salts, by_column, strict=True)):
+            if i < len(columns.numeric):
+                bits = read_only(np.ascontiguousarray(batch[f"{i}"]).view(np.uint32))
+                cpu.clicks.hash_buckets(salt, bits, _DROPPED_BITS, keys)
+            else:
+                offsets, text = map(read_only, arrow.to_packed(batch[f"{i}"]))
+                cpu.clicks.hash_text(salt, text, offsets, keys)
+        offsets = np.arange(len(batch) + 1) * len(salts)
+        samples = Samples(labels, offsets, by_column.T.flatten(), _NO_VALUES)
+        return samples if kept is None else samples.take(kept)
+
+
+@functools.lru_cache(maxsize=16)
+def _salts(names: tuple[str, ...]) -> list[np.uint64]:
+    return [stream(0, *name.encode(errors="backslashreplace")) for name in names]
+
+
+@contextlib.contextmanager
+def open_log(
+    source: Any, reading: Reading, columns: Columns | None, labels: Labels, threads: int | None
+) -> Iterator[ClickLog]:
+    known = [Role(name, "text", required=False) for name in (columns.names if columns else ())[:64]]
+    hints = [LABEL, *known] if columns and columns.named else [LABEL]
+    with open_table(source, reading, hints, threads, prefer=()) as table:
+        log = ClickLog(table, reading, columns, labels, threads)
+        with contextlib.closing(log.samples):
+            yield log
+
+
+def read_ahead(samples: Iterator[Samples], size: int) -> tuple[Samples, Iterator[Samples] | None]:
+    """The first samples, about `size` features of them; and the rest, if there are more."""
+    head = []
+    for piece in samples:
+        if size <= 0:
+            return Samples.joined(head), itertools.chain([piece], samples)
+        head.append(piece)
+        size -= len(piece.keys) + len(piece)
+    return Samples.joined(head), None

@@ -1,0 +1,148 @@
+"""A trained click model: a table of features, a bias, and the layout of the log it learned from."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError
+from graphmill.base.threads import ordered_map, spans
+from graphmill.evaluation.metrics import auc, log_loss
+from graphmill.io import arrow, store
+from graphmill.io.reading import Reading
+from graphmill.table.click_columns import Columns
+from graphmill.table.click_log import ClickLog, Labels, Samples, open_log
+from graphmill.table.machine import Machine, Minibatch, probabilities
+from graphmill.table.table import EmbeddingTable
+from graphmill.training.job import History
+
+KIND = "click model"
+_FEATURES_AT_ONCE = 1 << 14
+
+
+def predicted(table: EmbeddingTable, machine: Machine, bias: float, samples: Samples) -> Array:
+    """Each sample's chance of a click. A feature that has no row adds nothing."""
+    size = max(1, _FEATURES_AT_ONCE * len(samples) // max(len(samples.keys), 1))
+    logits = []
+    for span in spans(len(samples), size):
+        batch = Minibatch.of(samples.cut(*span))
+        logits.append(machine.logits(table.pull(batch.keys, create=False), batch, bias))
+    found = np.concatenate(logits)
+    if np.isnan(found).any():
+        raise InputError("Some feature values are too large to multiply. Scale them to about 1.")
+    return probabilities(found)
+
+
+def scores_of(labels: Array, chances: Array) -> dict[str, float]:
+    """AUC and log loss over the rows that have labels. AUC is NaN unless both labels occur."""
+    known = ~np.isnan(labels)
+    labels, chances = labels[known], chances[known]
+    return (
+        {"auc": auc(labels, chances), "logloss": log_loss(labels, chances)} if len(labels) else {}
+    )
+
+
+class ClickModel:
+    """What `ClickTrainer.fit` returns. Column 0 of `table` holds weights, the rest vectors."""
+
+    def __init__(
+        self,
+        table: EmbeddingTable,
+        bias: float,
+        machine: Machine,
+        columns: Columns,
+        rows: int,
+        history: History,
+        settings: dict[str, Any],
+        scores: dict[str, float],
+    ) -> None:
+        self.table, self.bias = table, bias
+        self.history, self.settings, self.scores = history, settings, scores
+        self._machine, self._columns, self._rows = machine, columns, rows
+
+    def __repr__(self) -> str:
+        rank = self._machine.rank
+        kind = f"factorisation machine of rank {rank}" if rank else "logistic regression"
+        return f"<ClickModel: {kind}, {len(self.table):,} features>"
+
+    def predict(self, log: Any, **reading: Any) -> Array:
+        """The chance of a click for each row of a file, DataFrame or dict of columns."""
+        return self._read(log, Reading(**reading), "optional")[1]
+
+    def evaluate(self, log: Any, **reading: Any) -> dict[str, float]:
+        """`auc` and `logloss` on labelled rows."""
+        return scores_of(*self._read(log, Reading(**reading), "needed"))
+
+    def _read(self, source: Any, reading: Reading, labels: Labels) -> tuple[Array, Array]:
+        with open_log(source, reading, self._columns, labels, self.table._settings.threads) as log:
+            return self._labels_and_chances(log)
+
+    def _labels_and_chances(self, log: ClickLog) -> tuple[Array, Array]:
+        def predict(samples: Samples) -> tuple[Array, Array]:
+            return samples.labels, predicted(self.table, self._machine, self.bias, samples)
+
+        pieces = ordered_map(predict, log.samples, self.table._settings.threads)
+        labels, chances = map(np.concatenate, zip(*pieces, strict=True))
+        log.say()
+        return labels, chances
+
+    def _predict_file(self, source: Any, reading: Reading) -> tuple[Any, dict[str, float]]:
+        import pyarrow as pa
+
+        labels, chances = self._read(source, reading, "optional")
+        columns = {} if np.isnan(labels).any() else {"label": labels.astype(np.int8)}
+        columns["prediction"] = chances
+        table = pa.table({name: arrow.from_numbers(values) for name, values in columns.items()})
+        return table, scores_of(labels, chances)
+
+    def save(self, folder: store.Folder) -> None:
+        with store.saving(folder, KIND) as writer:
+            self.table._write(writer)
+            writer.meta.update(
+                bias=self.bias,
+                machine=dataclasses.asdict(self._machine),
+                columns=dataclasses.asdict(self._columns),
+                rows=self._rows,
+                history=self.history,
+                settings=self.settings,
+                scores=self.scores,
+            )
+
+    @classmethod
+    def _load(cls, stored: store.Stored, **table_settings: Any) -> Self:
+        table, meta = EmbeddingTable._load(stored, **table_settings), stored.meta
+        with stored.understood():
+            terms, layout = meta["machine"], meta["columns"]
+            machine = Machine(table.dim - 1, float(terms["linear"]), float(terms["pairs"]))
+            names, numeric, categorical = (
+                tuple(map(str, layout[part])) for part in ("names", "numeric", "categorical")
+            )
+            columns = Columns(names, str(layout["label"]), numeric, categorical, layout["named"])
+            features, bias = {*numeric, *categorical}, float(meta["bias"])
+            if not (
+                features <= set(names) and bool(features) == bool(names) and math.isfinite(bias)
+            ):
+                raise ValueError
+            history, settings, scores = list(meta["history"]), meta["settings"], meta["scores"]
+            return cls(
+                table,
+                bias,
+                machine,
+                columns,
+                int(meta["rows"]),
+                history,
+                dict(settings),
+                dict(scores),
+            )
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "features": len(self.table),
+            "rows": self._rows,
+            "numeric_columns": list(self._columns.numeric),
+            "categorical_columns": list(self._columns.categorical),
+            "settings": self.settings,
+            "scores": self.scores,
+        }

@@ -1,0 +1,282 @@
+import dataclasses
+import io
+import itertools
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pyarrow import csv
+
+import graphmill as gm
+from graphmill.evaluation.metrics import auc
+from graphmill.table.click_job import ClickJob
+from graphmill.table.click_log import Samples
+from graphmill.table.machine import Machine, Minibatch
+
+
+def planted(rows, seed=0):
+    """Clicks depend on price, and on whether user and item match, which no linear model sees."""
+    random = np.random.default_rng(seed)
+    user, item, price = (
+        random.integers(0, 30, rows),
+        random.integers(0, 20, rows),
+        random.random(rows),
+    )
+    logit = np.where(user % 2 == item % 2, 2.5, -2.5) + np.where(price < 0.25, 1, -0.3)
+    click = (random.random(rows) < 1 / (1 + np.exp(-logit))).astype(int)
+    items = [f"item, {each}" if each else "" for each in item]
+    return {"user": user, "clicked": click, "item": items, "price": price.round(3)}, logit
+
+
+def write(path, columns):
+    (pq.write_table if path.suffix == ".parquet" else csv.write_csv)(pa.table(columns), path)
+    return path
+
+
+def assert_same(left, right):
+    np.testing.assert_equal(left.table._to_arrays(), right.table._to_arrays())
+    assert (left.bias, left.scores) == (right.bias, right.scores)
+
+
+TRAIN, (TEST, TRUTH) = planted(4000)[0], planted(2000, seed=1)
+QUICK = gm.ClickTrainer(epochs=2)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return gm.ClickTrainer().fit(TRAIN, TEST)
+
+
+@pytest.fixture
+def long_logs(monkeypatch):
+    """Makes a few thousand rows a log that is streamed, in many batches."""
+    monkeypatch.setattr("graphmill.table.click._IN_MEMORY", 3000)
+    monkeypatch.setattr("graphmill.io.columnar._CELLS_PER_BATCH", 1600)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("rank", [0, 3, 20, 31])
+def test_logits_and_gradients_equal_a_sum_over_pairs(rank):
+    random, machine, l2 = np.random.default_rng(rank), Machine(rank, 0.7, 0.4), 0.1
+    offsets, labels = np.array([0, 3, 3, 4, 9]), np.array([1, 0, 0, 1], np.float32)
+    keys, values = np.array([5, 6, 7, 5, 8, 5, 9, 9, 6], np.uint64), random.random(9, np.float32)
+    batch = Minibatch.of(Samples(labels, offsets, keys, values))
+    rows = random.standard_normal((5, rank + 1), np.float32) / 2
+
+    def logits(rows):
+        for start, stop in itertools.pairwise(offsets):
+            terms = [values[i] * rows[int(keys[i]) - 5] for i in range(start, stop)]
+            pairs = sum(a[1:] @ b[1:] for a, b in itertools.combinations(terms, 2))
+            yield 0.2 + 0.7 * sum(term[0] for term in terms) + 0.4 * pairs
+
+    def loss(rows, l2):
+        z = np.array(list(logits(rows)))
+        return (np.logaddexp(0, z) - labels * z).sum() + l2 / 2 * (rows[keys - 5, 1:] ** 2).sum()
+
+    gradients, found, summed, _ = machine.gradients(rows, batch, 0.2, l2)
+    np.testing.assert_allclose(found, list(logits(rows)), atol=1e-5)
+    assert summed == pytest.approx(loss(rows, 0), rel=1e-5)
+    for place in np.ndindex(rows.shape):
+        nudge = np.zeros(rows.shape)
+        nudge[place] = 1e-5
+        slope = (loss(rows + nudge, l2) - loss(rows - nudge, l2)) / 2e-5
+        assert gradients[place] == pytest.approx(slope, abs=1e-4)
+
+
+def test_the_machine_finds_what_regression_cannot(model):
+    assert model.scores["test_auc"] > auc(TEST["clicked"], TRUTH) - 0.02
+    assert 0.52 < gm.ClickTrainer(method="lr").fit(TRAIN, TEST).scores["test_auc"] < 0.6
+    chances = model.predict(TEST)
+    assert chances.mean() == pytest.approx(TEST["clicked"].mean(), abs=0.03)
+    assert model.evaluate(TEST)["auc"] == model.scores["test_auc"] == auc(TEST["clicked"], chances)
+    assert model._describe()["numeric_columns"] == ["price"]
+
+
+def test_early_stopping_returns_the_best_epoch_and_never_reads_the_test():
+    noise = TRAIN | {"user": np.arange(4000) % 1500}
+    stopped = gm.ClickTrainer().fit(noise, TEST)
+    losses = [epoch["validation_logloss"] for epoch in stopped.history]
+    best = int(np.argmin(losses)) + 1
+    assert len(losses) == best + 3 < 30
+    again = gm.ClickTrainer(epochs=best, validation=0.1).fit(noise)
+    assert (again.predict(TEST) == stopped.predict(TEST)).all()
+
+
+def test_every_format_and_thread_count_gives_one_model(tmp_path):
+    expected = QUICK.fit(TRAIN)
+    assert_same(
+        dataclasses.replace(QUICK, threads=5).fit(write(tmp_path / "a.csv", TRAIN)), expected
+    )
+    assert_same(
+        dataclasses.replace(QUICK, threads=1).fit(write(tmp_path / "a.parquet", TRAIN)), expected
+    )
+    worded = TRAIN | {"clicked": np.where(TRAIN["clicked"], "True", "false")}
+    assert_same(QUICK.fit(worded), expected)
+    assert_same(
+        QUICK.fit(TRAIN | {"clicked": TRAIN["clicked"] * 2 - 1, "id": range(4000)}, ignore="id"),
+        expected,
+    )
+    assert dataclasses.replace(QUICK, seed=1).fit(TRAIN).bias != expected.bias
+
+
+def test_prediction_matches_columns_by_name_and_tolerates_the_unknown(model, tmp_path):
+    chances, size = model.predict(TEST), len(model.table)
+    shuffled = {"extra": TRUTH, "PRICE": TEST["price"], "item": TEST["item"], "user": TEST["user"]}
+    assert (model.predict(write(tmp_path / "a.csv", shuffled)) == chances).all()
+    row = f'user,item,price\n{TEST["user"][0]}.0,"{TEST["item"][0]}",{TEST["price"][0]}\n'
+    assert model.predict(io.BytesIO(row.encode()))[0] == chances[0]
+    unknown = model.predict({"user": [99], "item": ["new"], "price": [None]})
+    assert unknown[0] == pytest.approx(1 / (1 + np.exp(-model.bias)))
+    assert len(model.table) == size
+    with pytest.raises(gm.InputError, match='no column "user"'):
+        model.predict({"item": ["a"], "price": [1.0], "other": [1]})
+    with pytest.raises(gm.InputError, match="the label"):
+        model.evaluate(shuffled)
+
+
+def test_libsvm_values_count_at_any_scale(tmp_path):
+    random, scores = np.random.default_rng(0), []
+    x = random.standard_normal((1500, 6))
+    y = np.where(x[:, 0] - x[:, 1] + 2 * x[:, 2] * x[:, 3] > 0, 1, -1)
+    for scale in (1, 1000):
+        lines = [
+            f"{label} " + " ".join(f"{i}:{v * scale:.5g}" for i, v in enumerate(row))
+            for label, row in zip(y, x, strict=True)
+        ]
+        (path := tmp_path / "a.svm").write_text("\n".join(lines))
+        scores.append(gm.ClickTrainer().fit(path).scores["validation_auc"])
+    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+    assert scores[0] > 0.97
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_resuming_equals_an_unbroken_run(streamed, tmp_path, monkeypatch, request):
+    if streamed:
+        request.getfixturevalue("long_logs")
+    monkeypatch.setattr("graphmill.table.click_job._CHUNK_ROWS", 512)
+    monkeypatch.setattr("graphmill.training.loop._ROUND_SECONDS", 0)
+    monkeypatch.setattr("os.fsync", lambda file: None)
+    trainer = gm.ClickTrainer(epochs=3, validation=0.1, min_count=2, checkpoint_seconds=1e-9)
+    expected, calls, train_chunk = trainer.fit(TRAIN), itertools.count(), ClickJob._train_chunk
+    assert expected._describe()["rows"] == 4000
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ClickJob,
+            "_train_chunk",
+            lambda *given: train_chunk(*given) if next(calls) < 14 else 1 / 0,
+        )
+        with pytest.raises(ZeroDivisionError):
+            trainer.fit(TRAIN, checkpoint=tmp_path)
+    other = TRAIN | {"user": np.where(np.arange(4000) == 1300, 77, TRAIN["user"])}
+    with pytest.raises(gm.InputError, match="other data"):
+        trainer.fit(other, checkpoint=tmp_path, resume=True)
+    assert_same(trainer.fit(TRAIN, checkpoint=tmp_path, resume=True), expected)
+    assert_same(trainer.fit(TRAIN, checkpoint=tmp_path, resume=True), expected)
+
+
+def test_a_long_log_gets_one_pass_and_a_pipe_no_more(long_logs, tmp_path):
+    streamed = gm.ClickTrainer().fit(TRAIN)
+    assert [epoch["samples"] for epoch in streamed.history] == [4000]
+    with (
+        write(tmp_path / "a.parquet", TRAIN).open("rb") as file,
+        pytest.raises(gm.InputError, match="only once"),
+    ):
+        QUICK.fit(file)
+
+
+def test_a_warm_start_keeps_old_rows_and_adds_new(model):
+    later = {"user": [0, 500], "clicked": [1, 0], "item": ["", ""], "price": [0.5, 0.5]}
+    before = model.table._to_arrays()
+    warmed = gm.ClickTrainer(epochs=1).fit(later, init=model)
+    assert len(warmed.table) == len(model.table) + 1
+    assert (warmed.table.pull(before["keys"]) != before["rows"]).any(axis=1).sum() == 3
+    np.testing.assert_equal(model.table._to_arrays(), before)
+    with pytest.raises(gm.InputError, match="rank=31"):
+        gm.ClickTrainer(rank=4).fit(later, init=model)
+
+
+def test_rare_features_and_a_budget_keep_the_table_small(model):
+    noisy = TRAIN | {"id": np.arange(4000)}
+    assert len(gm.ClickTrainer(epochs=1, min_count=2).fit(noisy).table) <= len(model.table)
+    assert len(gm.ClickTrainer(epochs=1, max_memory="100K").fit(noisy).table) == 102_400 // 164
+
+
+def test_the_commands(cli, tmp_path):
+    train, test, folder = (
+        write(tmp_path / "a.csv", TRAIN),
+        write(tmp_path / "b.csv", TEST),
+        tmp_path / "m",
+    )
+    result = cli(
+        "ctr", train, "--test", test, "--label", "clicked", "--epochs", 2, "-o", folder, "--json"
+    ).json
+    expected = QUICK.fit(TRAIN, TEST)
+    assert_same(gm.load(folder, verify=True), expected)
+    assert (result["rows"], result["test_logloss"]) == (4000, expected.scores["test_logloss"])
+    predicted = cli("predict", folder, test, "--json").json
+    assert (predicted["predictions"], predicted["auc"]) == (
+        expected.predict(TEST).tolist(),
+        result["test_auc"],
+    )
+    cli("report", folder, "-o", page := tmp_path / "page.html")
+    assert "factorisation machine of rank 31" in page.read_text()
+    assert cli("info", folder, "--json").json["features"] == len(expected.table)
+    longer = cli("ctr", "-", "--epochs", 3, "--resume", "-o", folder, stdin=train.read_bytes())
+    assert ("Resuming" in longer.err) and ("3 epochs" in longer.out)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("label,a\n1,x\n2,y\n", [], 'line 3: the label "2" is not 1, 0 or -1'),
+        ("label,a\n1,x\n,y\n0,z\n", [], "line 3: the label is missing"),
+        ("label,a\nyes,x\nno,x\nmaybe,y\n", [], 'line 4: the label "maybe"'),
+        ("1 1:1\n0 2:1\n0 2:x\n", [], 'line 3: "2:x"'),
+        ("1 1:1\n5 2:1\n", [], 'line 2: the label "5"'),
+        ("1 1:1\n0 2:1\n", ["--ignore", "2"], "no columns"),
+        ("size,bought\n7,1\n8,0\n", [], "--label"),
+        ("label,a\n1,x\n0,y\n", ["--ignore", "b"], 'no column "b"'),
+        ("label,a\n1,x\n0,y\n", ["--ignore", "a"], "no feature"),
+        ("label,a\n1,x\n0,y\n", ["--numeric", "a"], "line 2"),
+        ("label,a\n1,x\n0,y\n", ["--method", "lr", "--rank", "3"], "--rank"),
+        ("label,a\n1,x\n0,y\n", ["--max-memory", "much"], "--max-memory"),
+        (
+            "label,a,b\n" + "1,x,y\n0,y,y\n1,x,x\n0,x,y\n" * 99,
+            ["--learning-rate", "1e4"],
+            "Lower --learning-rate",
+        ),
+        ("", [], "empty"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_bad_input_gets_one_message_and_no_model(cli, tmp_path, text, options, message):
+    (log := tmp_path / "log").write_text(text)
+    assert message in cli("ctr", log, "-o", tmp_path / "m", *options, status=2).err
+    assert not (tmp_path / "m" / "graphmill.json").exists()
+
+
+@pytest.mark.parametrize("text", ["label,a\n1,x\n7,y\n0,z\n0\n", "1 1:1\n7 2:1\n0 3:1\n0 4:?\n"])
+def test_bad_rows_may_be_skipped(cli, tmp_path, text):
+    (log := tmp_path / "log").write_text(text)
+    ran = cli("ctr", log, "-o", tmp_path / "m", "--skip-bad-rows", "--epochs", 1, "--json")
+    assert (ran.json["rows"], ran.json["features"]) == (2, 2)
+    assert "2 bad rows skipped" in ran.err
+
+
+def test_frappe(data):
+    files = (data / "frappe" / f"frappe.{part}.libfm.gz" for part in ("validation", "test"))
+    assert gm.ClickTrainer().fit(*files).scores["test_auc"] >= 0.95
+
+
+def test_criteo_and_its_other_layouts(data):
+    import gzip
+
+    folder = data / "criteo"
+    model = gm.ClickTrainer().fit(folder / "sample.train.gz", folder / "sample.holdout.gz")
+    assert model.scores["test_auc"] >= 0.735
+    assert len(model._describe()["numeric_columns"]) == 13
+    lines = gzip.decompress((folder / "criteo_sample.csv.gz").read_bytes()).splitlines()[1:]
+    unlabelled = b"\n".join(b"\t".join(line.split(b",")[2:]) for line in lines)
+    chances = model.predict(folder / "criteo_sample.csv.gz")
+    assert (model.predict(io.BytesIO(unlabelled)) == chances).all()
