@@ -112,6 +112,18 @@ def test_unix_times_are_not_weights_unless_asked():
     assert not read("1 2 0.5\n", columns="1,2").weighted
 
 
+@pytest.mark.parametrize("separator", ", \t")
+def test_a_date_keeps_its_time_of_day(separator):
+    text = "1,2,1970-01-01 00:00:07\n1,3,1970-01-01 00:01:00\n".replace(",", separator)
+    assert read(text).outgoing().time.tolist() == [7 * 10**9, 60 * 10**9]
+
+
+def test_a_first_column_that_counts_up_may_be_an_index():
+    with pytest.raises(gm.InputError, match="not clear which is the source"):
+        read("".join(f"{row},{row * 7 % 30},{row * 11 % 30}\n" for row in range(40)))
+    assert read("".join(f"{row},{row + 1},{row * 11 % 30}\n" for row in range(40))).weighted
+
+
 def test_a_weak_name_does_not_turn_edges_round():
     assert list(arcs(read("product_id,related_id\n1,2\n", directed=True))) == [(1, 2)]
     assert list(arcs(read("to,from\n1,2\n", directed=True))) == [(2, 1)]
@@ -227,6 +239,7 @@ def test_unsafe_arrays_are_refused(tmp_path):
         ("Source,Target,Type\n1,2,Directed\n2,3,Undirected\n", "line 3.*directed=True"),
         ("0 1 1 0\n1 0 0 1\n1 0 0 0\n0 1 0 0\n", "not clear what the numbers mean"),
         (",a,b,c\na,0,1,1\nb,1,0,0\nc,1,0,0\n", "adjacency matrix"),
+        ("(1, 2)\n(2, 3)\n", "printed tuples"),
         ("a b c\n", "second or the third is the target"),
         ("1 2\n2 3\n3\n4 5 6\n", "line 3"),
         ("4 12\n" + "1 2\n3 4\n" * 6, "numbers of nodes and edges.*header=True"),

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from graphmill.base.errors import InputError, option, quote
 from graphmill.io.reading import MAX_DECLARED_SIZE, Facts
 
-LIBSVM = re.compile(rb"[ \t]*+[-+\d.,eE]++([ \t]++(\w++:){1,2}[-+\d.eE]++)++[ \t]*+(#.*)?$")
+LIBSVM = re.compile(
+    rb"[ \t]*+[-+]?[\d.]++([eE][-+]?\d++)?([ \t]++(\w++:){1,2}[-+\d.eE]++)++[ \t]*+(#.*)?$"
+)
 NETWORKX = re.compile(rb"[ \t]*+([^\s,;]++)[\s,;]++([^\s,;]++)[\s,;]++(\{.*\})[ \t]*+$")
 _ATTRIBUTE = re.compile(
     rb"""['"]([^'"\t]{1,100})['"]: (?:np\.\w+\()?(?:'([^'\t]*+)'|"([^"\t]*+)"|([^,)}\t]*+))"""
@@ -19,6 +21,7 @@ _OTHERS = {
     "Pajek": rb"(?i)\*(vertices|network) ",
     "DIMACS": rb"(c\b[^\n]*+\n)*+p (edge|sp|col) \d+ \d+",
     "Markdown": rb"```|\|[^\n]*+\n\|[ :|-]++\n",
+    "printed tuples or lists": rb"(\([^\n()]*+\)|\[[^\n\[\]]*+\]),?\n",
     "a Git LFS pointer": rb"version https://git-lfs",
 }
 

@@ -65,7 +65,12 @@ def detect(name: str, head: bytes, hints: Hints) -> Layout:
     banners.refuse_other_formats(name, body)
     if separator is None and (special := _special(name, body, hints)):
         return replace(special, start=start)
-    layout = _delimited(name, body, separator or _separator(body, hints), hints)
+    separator = separator or _separator(body, hints)
+    layout = _delimited(name, body, separator, hints)
+    if separator == " " and (joined := _join_clocks(body)) != body:
+        # A date and its time of day are one cell, unless a header names them apart.
+        other = _delimited(name, joined, separator, hints)
+        layout = replace(other, rewrite=_join_clocks) if other.sample else layout
     layout.start += start
     if layout.width > MAX_COLUMNS:
         raise InputError(
@@ -82,6 +87,10 @@ def detect(name: str, head: bytes, hints: Hints) -> Layout:
         elif comments and hints.reading.header is not False:
             layout.names = _names_in_comment(comments[-1], layout, hints)
     return layout
+
+
+def _join_clocks(data: bytes) -> bytes:
+    return re.sub(rb"(?<=\d\d[-/.]\d\d) (?=\d\d:\d\d)|(?<=[-/.]\d{4}) (?=\d\d:\d\d)", b"T", data)
 
 
 def _first_lines(head: bytes, start: int, count: int) -> bytes:

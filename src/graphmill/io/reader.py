@@ -109,9 +109,12 @@ class Table:
 
     def _watch_ids(self, batch: Batch) -> None:
         """One odd id among integers makes them all text, and may be a footer or a slip."""
-        for name, field in self._fields.items():
-            numeric = field.kind == "id" and self.kinds[field.position] not in ("text", "date")
-            if numeric and not self._odd_id and not isinstance(batch[name], np.ndarray):
+        ids = {name: each for name, each in self._fields.items() if each.kind == "id"}
+        kinds = [self.kinds[each.position] for each in ids.values()][:2]
+        if not {*kinds} <= {"integer", "number", "time"}:
+            return
+        for name in list(ids)[:2]:
+            if not self._odd_id and not isinstance(batch[name], np.ndarray):
                 import pyarrow.compute as pc
 
                 plain = arrow.to_numbers(

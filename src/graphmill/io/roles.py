@@ -274,8 +274,10 @@ def _is_unclear(table: Columns, needed: list[Role], free: list[int]) -> bool:
     # A first column of 0, 1, 2, ... may be an index, if there are ids enough without it.
     if len(ids) < 2 or len(table.sample) < 20 or not _counts_up(table, taken[0]):
         return False
-    distinct = len({row[rest[0]] for row in table.sample})
-    return kinds[rest[0]] in ("integer", "text") and distinct > 5
+    second, third = ([row[at] for row in table.sample] for at in (taken[1], rest[0]))
+    chain = second[:-1] == [row[taken[0]] for row in table.sample[1:]]
+    alike = max(map(len, second)) == max(map(len, third)) and 2 * len({*third}) >= len({*second})
+    return kinds[rest[0]] == kinds[taken[1]] and len({*third}) > 5 and alike and not chain
 
 
 def _holds_fractions(table: Columns, at: int) -> bool:
