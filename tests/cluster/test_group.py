@@ -110,6 +110,7 @@ def save_twice(group, folder):
                 writer.arrow("names", pa.array([str(group.rank)]))
         except (OSError, gm.GroupError):
             return value
+    return None
 
 
 def test_a_joint_save_is_whole_or_not_there(ranks, tmp_path):

@@ -253,7 +253,7 @@ def test_the_map_survives_its_stamps_running_out(graph):
     sampler = gm.NeighborSampler(graph, [5, 3])
     expected = sampler.sample(range(50), key=1)
     with sampler._state.slots.borrow() as slots:
-        slots._highest = 2**32 - numbering.MAX_BATCH_NODES - 2000
+        slots._highest = 2**32 - 2000
     for _ in range(6):
         assert_same(expected, sampler.sample(range(50), key=1))
     assert slots._highest < 2**20
@@ -325,6 +325,12 @@ def test_each_edge_type_has_its_own_fanout_at_any_thread_count():
 def test_an_edge_later_than_its_seed_is_not_drawn():
     sampler = gm.NeighborSampler(star(1, time=[2]), [5], temporal="uniform")
     assert sampler.sample([0, 0, 0], time=[1, 1.9, 2]).edge_index.tolist() == [[3], [2]]
+
+
+def test_edges_without_a_time_are_drawn_at_random_even_by_latest():
+    graph = star(3, time=[np.iinfo(np.int64).min] * 3)
+    found = draws(gm.NeighborSampler(graph, [1], temporal="latest"), time=0)
+    assert_distribution(found[:, 0].tolist(), dict.fromkeys((1, 2, 3), 1 / 3))
 
 
 def test_dates_are_times():

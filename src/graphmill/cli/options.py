@@ -13,11 +13,17 @@ from typing import Annotated, Any, Literal, TypeVar
 import typer
 
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.settings import Setting, Settings, settings_of
+from graphmill.base.settings import MAX_THREADS, Setting, Settings, settings_of
 
 Given = dict[str, Any]
 Built = TypeVar("Built", bound=Settings)
 
+GraphSource = Annotated[
+    str, typer.Argument(help="An edge file, a folder or glob of them, or a saved graph.")
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=MAX_THREADS, help="Threads to use.", show_default=False)
+]
 Output = Annotated[Path, typer.Option("--output", "-o", help="Folder to save to.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the output's last checkpoint.")]
 Init = Annotated[Path | None, typer.Option(help="A saved model to start from; ids are matched.")]

@@ -78,7 +78,7 @@ def while_meeting(rank: int, size: int, timeout: float) -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise GroupError(
-            f"Rank {rank} could not meet all {size} ranks within {timeout:g} s. Check that each has "
+            f"Rank {rank} could not meet all {size} ranks within {timeout:g} s. Check that all "
             "started, and set GLOO_SOCKET_IFNAME to the network interface that joins the hosts. "
             f"torch says: {printable(str(error).splitlines()[0][:200])}"
         ) from error

@@ -78,9 +78,12 @@ class Group:
         return self._wire(values.contiguous().reshape(-1).view(self._torch.uint8))
 
     def _copy_back(self, wire: Any, out: Any) -> None:
-        target = self._torch.from_numpy(out) if isinstance(out, np.ndarray) else out
-        if wire.numel() and wire.data_ptr() != target.data_ptr():
-            target.reshape(-1).view(wire.dtype).copy_(wire.reshape(-1))
+        if not wire.numel():
+            return
+        if isinstance(out, np.ndarray):
+            out = self._torch.from_numpy(out.reshape(-1).view(np.uint8))
+        if wire.data_ptr() != out.data_ptr():
+            out.view(-1).view(wire.dtype).copy_(wire.reshape(-1))
 
     def _started(self, start: Callable[[], Any], wire: Any, out: Any) -> Callable[[], Any]:
         with failures.explained(self):

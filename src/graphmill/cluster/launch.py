@@ -22,7 +22,7 @@ _GRACE_SECONDS = 3.0
 
 
 def run_workers(command: list[str], count: int) -> tuple[int, str | None]:
-    """Runs the command as `count` ranks. Gives the exit status, and the first cause of a failure."""
+    """Runs the command as `count` ranks. Gives the exit status, and what failed first."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     workers: list[subprocess.Popen[bytes]] = []
     with tempfile.TemporaryDirectory(prefix="graphmill-") as folder, _forwarding_signals(workers):

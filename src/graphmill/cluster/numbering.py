@@ -125,7 +125,7 @@ def _gathered(group: Group, ids: Any) -> Any:
 
 
 def _spread(group: Group, ids: Any) -> tuple[SpreadIds, Array]:
-    """From this rank's sorted distinct ids: the spread map, and the index of each of those ids."""
+    """From this rank's sorted distinct ids: the spread map, and the index of each of them."""
     picks = np.linspace(0, len(ids), min(len(ids), _SAMPLES_PER_RANK), endpoint=False).astype(int)
     samples = sorted(_gathered(group, ids.take(picks)).tolist())
     splitters = [samples[len(samples) * r // group.size] for r in range(1, group.size) if samples]

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.cluster.group import Group
+from graphmill.io import arrow
 from graphmill.kernels import cpu
 
 
@@ -34,32 +35,20 @@ class Route:
 
 def send_text(group: Group, text: Any, counts: Array, received: Array) -> Any:
     """`_all_to_all` for an Arrow array of large strings."""
-    import pyarrow as pa
-
-    offsets, data = _buffers(text)
+    offsets, data = arrow.to_packed(text)
     lengths = group._all_to_all(np.diff(offsets), counts, received)
     arrived = np.concatenate([[0], np.cumsum(lengths)])
     sending, arriving = (
         np.diff(ends[np.concatenate([[0], np.cumsum(each)])])
         for ends, each in ((offsets, counts), (arrived, received))
     )
-    data = group._all_to_all(data, sending, arriving)
-    return pa.LargeStringArray.from_buffers(len(lengths), pa.py_buffer(arrived), pa.py_buffer(data))
+    data = group._all_to_all(data[offsets[0] : offsets[-1]], sending, arriving)
+    return arrow.from_packed(arrived, data)
 
 
 def gather_text(group: Group, text: Any) -> Any:
     """`_gather` for an Arrow array of large strings."""
-    import pyarrow as pa
-
-    offsets, data = _buffers(text)
+    offsets, data = arrow.to_packed(text)
     ends = np.concatenate([[0], np.cumsum(group._gather(np.diff(offsets))[0])])
-    data = group._gather(data)[0]
-    return pa.LargeStringArray.from_buffers(len(ends) - 1, pa.py_buffer(ends), pa.py_buffer(data))
-
-
-def _buffers(text: Any) -> tuple[Array, Array]:
-    if not len(text):
-        return np.zeros(1, np.int64), np.empty(0, np.uint8)
-    _, offsets, data = text.buffers()
-    offsets = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
-    return offsets, np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+    data = group._gather(data[offsets[0] : offsets[-1]])[0]
+    return arrow.from_packed(ends, data)

@@ -99,6 +99,6 @@ def check_probabilities(rows: Adjacency, remedy: str) -> None:
         arc = int(np.argmin((weight >= 0) & (weight < np.inf)))
         row = int(np.searchsorted(rows.indptr, arc, side="right")) - 1
         raise InputError(
-            f"The edge between node indices {row} and {rows.indices[arc]} has the weight "
-            f"{weight[arc]:g}, which cannot be a probability. {remedy}"
+            f"An edge in row {row} of the graph has the weight {weight[arc]:g}, which cannot be a "
+            f"probability. {remedy}"
         )

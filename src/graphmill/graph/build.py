@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphmill.base.arrays import Array, index_type, read_only, stable_order
+from graphmill.base.errors import option
+from graphmill.base.messages import warn
 from graphmill.base.threads import parallel_map, spans
 from graphmill.graph.adjacency import Adjacency, EdgeList
 from graphmill.kernels import cpu
@@ -17,17 +19,31 @@ _ROWS_PER_TASK = 1 << 21
 @dataclass(frozen=True)
 class Built:
     rows: Adjacency
-    # Undirected pairs that were given both ways, with different weights.
+    # Arcs of undirected pairs that were given both ways, with different weights.
     disagreements: int
 
 
 def build_rows(
-    edges: EdgeList, nodes: int, *, mirror: bool, merge: bool, edge_ids: bool, threads: int | None
+    edges: EdgeList,
+    nodes: int,
+    *,
+    mirror: bool,
+    merge: bool,
+    edge_ids: bool,
+    threads: int | None,
+    band: tuple[int, Array | None] | None = None,
 ) -> Built:
-    """Rows by source. `mirror` adds each edge's reverse; `merge` joins repeated pairs."""
+    """Rows by source. `mirror` adds each edge's reverse; `merge` joins repeated pairs.
+
+    For a band of a larger graph, `nodes` counts its rows, and `band` gives that graph's nodes and
+    each arc's origin in that graph's input.
+    """
+    neighbors, origins = band or (nodes, None)
     rank = _rank_by_type_and_time(edges)
     with_origin = edge_ids or edges.weight is not None or rank is not None
-    buckets = _Buckets(edges, nodes, mirror, with_origin, threads)
+    buckets = _Buckets(edges, nodes, neighbors, mirror, with_origin, threads)
+    if origins is not None and buckets.origin is not None:
+        buckets.origin |= origins[buckets.origin >> 1] & 1
     indptr = np.zeros(nodes + 1, np.int64)
     merged_weight = np.empty(
         len(buckets.indices) * (merge and edges.weight is not None), np.float32
@@ -62,10 +78,17 @@ def build_rows(
         weight=merged_weight if merge and edges.weight is not None else by_arc(edges.weight),
         time=by_arc(edges.time),
         edge_type=by_arc(edges.edge_type),
-        edge_id=row if edge_ids else None,
+        edge_id=None if not edge_ids else row if origins is None else by_arc(origins >> 1),
     )
-    # An undirected pair is seen from both of its ends.
-    return Built(rows, sum(count for _, count in results) // 2)
+    return Built(rows, sum(count for _, count in results))
+
+
+def warn_of_disagreements(arcs: int) -> None:
+    if arcs:  # a pair is seen from both of its ends
+        warn(
+            f"{arcs // 2:,} pairs have different weights in their two directions, "
+            f"and took the larger. To keep both, pass {option('directed', True)}."
+        )
 
 
 def transpose(rows: Adjacency, threads: int | None) -> Adjacency:
@@ -110,12 +133,18 @@ class _Buckets:
     """The arcs, partitioned into buckets of 2^shift consecutive rows."""
 
     def __init__(
-        self, edges: EdgeList, nodes: int, mirror: bool, with_origin: bool, threads: int | None
+        self,
+        edges: EdgeList,
+        nodes: int,
+        neighbors: int,
+        mirror: bool,
+        with_origin: bool,
+        threads: int | None,
     ) -> None:
         source, target = read_only(edges.source), read_only(edges.target)
         wanted = min(_MAX_BUCKETS, 1 + (len(source) << mirror) // _ARCS_PER_BUCKET)
         self.shift = shift = min(16, (nodes // wanted).bit_length())
-        self.index_bits = nodes.bit_length()
+        self.index_bits = neighbors.bit_length()
         tasks = [slice(*span) for span in spans(len(source), _ROWS_PER_TASK)]
         counts = np.zeros((len(tasks), (nodes >> shift) + 1), np.int64)
 
@@ -128,7 +157,7 @@ class _Buckets:
         cursors = np.cumsum(counts, axis=0) - counts + self.starts[:-1]
         arcs = int(self.starts[-1])
         self.low = np.empty(arcs, np.uint16)
-        self.indices = np.empty(arcs, index_type(nodes))
+        self.indices = np.empty(arcs, index_type(neighbors))
         self.origin = np.empty(arcs, index_type(2 * len(source))) if with_origin else None
 
         def scatter(task: int) -> None:

@@ -1,5 +1,6 @@
 """A graph's layout in the store, and the checks that stand between a saved graph and a kernel."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,14 +31,33 @@ class Contents:
     edge_ids_are_positions: bool = False
 
 
-def write(writer: Writer, graph: Contents) -> None:
+def describe(
+    id_map: IdMap, directed: bool, edges: int, edge_types: tuple[Any, ...], columns: Container[str]
+) -> dict[str, Any]:
+    described = {
+        "nodes": len(id_map),
+        "edges": edges,
+        "directed": directed,
+        "weighted": "weight" in columns,
+        "timed": "time" in columns,
+        "ids": "text" if id_map.is_text else "integers",
+    }
+    types = {"node_types": id_map.spaces, "edge_types": len(edge_types)}
+    return described | {name: value for name, value in types.items() if value}
+
+
+def write_header(
+    writer: Writer, id_map: IdMap, directed: bool, edges: int, edge_types: tuple[Any, ...]
+) -> None:
     writer.meta.update(
-        directed=graph.directed,
-        edges=graph.num_edges,
-        edge_types=graph.edge_types,
-        edge_ids_are_positions=graph.edge_ids_are_positions,
+        directed=directed, edges=edges, edge_types=edge_types, edge_ids_are_positions=False
     )
-    graph.id_map.write(writer, "ids")
+    id_map.write(writer, "ids")
+
+
+def write(writer: Writer, graph: Contents) -> None:
+    write_header(writer, graph.id_map, graph.directed, graph.num_edges, graph.edge_types)
+    writer.meta["edge_ids_are_positions"] = graph.edge_ids_are_positions
     for side, rows in (("outgoing", graph.outgoing), ("incoming", graph.incoming)):
         for name, array in rows._arrays().items() if rows else ():
             writer.array(f"{side}.{name}", array)

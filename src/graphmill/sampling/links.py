@@ -11,10 +11,11 @@ from graphmill.base.arrays import Array, as_indices
 from graphmill.base.errors import InputError, quote
 from graphmill.base.settings import Settings, setting
 from graphmill.base.streams import stream
+from graphmill.graph.graph import Graph
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.epochs import Counter, Epoch, Key, checked_features, key_path
-from graphmill.sampling.hops import NO_ARCS
+from graphmill.sampling.drawing import NO_ARCS
+from graphmill.sampling.epochs import Counter, Epoch, Key, Step, checked_features, key_path
 from graphmill.sampling.sampler import NeighborSampler
 from graphmill.sampling.windows import Windows
 
@@ -59,6 +60,10 @@ class LinkSampler(Settings):
         super().__post_init__()
         if not isinstance(self.sampler, NeighborSampler):
             raise InputError("A LinkSampler wraps a sampler: LinkSampler(NeighborSampler(graph)).")
+        if not isinstance(self.sampler.graph, Graph):
+            raise InputError(
+                "A LinkSampler needs the whole graph on each rank. Pass replicate=True."
+            )
         if self.mode == "triplet" and self.negative % 1:
             raise InputError(f"negative is {self.negative}, but triplets need a whole number.")
         for kind in set(self.link_types or ()) - set(self.sampler.graph.edge_types):
@@ -83,6 +88,7 @@ class LinkSampler(Settings):
         drop_last: bool = False,
         time: Any = None,
         features: Any = None,
+        own_links: bool = False,
     ) -> Iterator[LinkBatch]:
         """One epoch over the links, as in `NeighborSampler.batches`."""
         links = self._checked_links(source, target)
@@ -90,11 +96,20 @@ class LinkSampler(Settings):
         features = checked_features(features, self.sampler.graph.num_nodes)
         epoch = self._epochs.take() if epoch is None else epoch
 
-        def sample(positions: Array, key: Key) -> LinkBatch:
-            return self._sample(links[:, positions], key, None if time is None else time[positions])
+        def sample(steps: list[Step]) -> list[LinkBatch]:
+            return [
+                self._sample(links[:, at], key, None if time is None else time[at])
+                for at, key in steps
+            ]
 
-        cutting = Epoch(batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, epoch=epoch)
-        return cutting.batches(self.sampler, links.shape[1], sample, features)
+        cutting = Epoch(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            epoch=epoch,
+            own_seeds=own_links,
+        )
+        return cutting.batches(self.sampler, links.T, sample, features)
 
     def _checked_links(self, source: Any, target: Any) -> Array:
         nodes = self.sampler.graph.num_nodes

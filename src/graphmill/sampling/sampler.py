@@ -1,8 +1,9 @@
 """`NeighborSampler`: checks settings and seeds once, then hands each batch to hops.py."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -12,14 +13,18 @@ from graphmill.base.messages import warn
 from graphmill.base.settings import JobSettings, setting
 from graphmill.base.streams import stream
 from graphmill.base.threads import ScratchPool, parallel_map, thread_count
+from graphmill.cluster.group import Group
 from graphmill.graph.adjacency import Adjacency, check_probabilities, row_spans
 from graphmill.graph.columns import as_times
 from graphmill.graph.graph import Graph
+from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.buffers import BufferPool
-from graphmill.sampling.epochs import Counter, Epoch, Key, checked_features, key_path
-from graphmill.sampling.hops import NO_ARCS, Hops, Plan
+from graphmill.sampling.bulk import Bulk
+from graphmill.sampling.drawing import NO_ARCS, Plan
+from graphmill.sampling.epochs import Counter, Epoch, Key, Step, checked_features, key_path
+from graphmill.sampling.hops import Growing, sample_here
 from graphmill.sampling.numbering import MAX_BATCH_NODES, Slots
 
 
@@ -46,7 +51,9 @@ class NeighborSampler(JobSettings):
     ...     batch.nodes, batch.edge_index
     """
 
-    graph: Graph
+    _distributed: ClassVar[bool] = True
+
+    graph: Graph | PartitionedGraph
     fanout: Sequence[int] | Mapping[Any, Sequence[int]] = setting(
         (15, 10, 5), "Neighbours to draw at each hop, per edge type if there are types; -1 is all."
     )
@@ -64,20 +71,37 @@ class NeighborSampler(JobSettings):
     disjoint: bool = setting(False, "Give each seed a subgraph of its own.")
     induced: bool = setting(False, "Return every edge between the sampled nodes.")
     edge_ids: bool = setting(False, "Also return each edge's row in the input.")
+    bulk: int = setting(
+        8, "Batches sampled per exchange, if the graph is partitioned.", at_least=1, at_most=1 << 16
+    )
     _state: _State = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.graph, Graph):
+        if not isinstance(self.graph, Graph | PartitionedGraph):
             raise InputError(
                 f"graph is a {type(self.graph).__name__}. Make a Graph with read_graph, "
                 "Graph.from_edges or Graph.from_csr."
             )
-        self._refuse_contradictions()
-        fanouts = _fanout_table(self.fanout, self.graph.edge_types)
-        rows = self.graph.incoming(self.edge_ids)
-        plan = Plan(
+        if isinstance(self.graph, PartitionedGraph):
+            object.__setattr__(self, "group", self.graph.group)
+        group = Group._of(self.group)
+        with group._together():
+            plan = self._plan()
+        if group.size > 1:
+            sizes = {"the graph": [self.graph.num_nodes, self.graph.num_edges]}
+            group._agree(self._stored() | {"fanout": plan.fanouts} | sizes)
+        threads = thread_count(self.threads)
+        object.__setattr__(self, "_state", _State(plan, threads, Counter(), Counter()))
+
+    def _plan(self) -> Plan:
+        graph = self.graph
+        fanouts = _fanout_table(self.fanout, graph.edge_types)
+        rows = graph.incoming(self.edge_ids) if isinstance(graph, Graph) else graph._rows
+        self._refuse_contradictions(rows)
+        return Plan(
             rows=rows,
+            graph_nodes=graph.num_nodes,
             fanouts=fanouts,
             sums=_running_sums(rows, self.threads) if self.weighted else None,
             expand=self.expand,
@@ -88,17 +112,23 @@ class NeighborSampler(JobSettings):
             induced=self.induced,
             edge_ids=self.edge_ids,
         )
-        object.__setattr__(
-            self, "_state", _State(plan, thread_count(self.threads), Counter(), Counter())
-        )
 
-    def _refuse_contradictions(self) -> None:
+    def _refuse_contradictions(self, rows: Adjacency) -> None:
+        if self.induced and isinstance(self.graph, PartitionedGraph):
+            raise InputError(
+                f"{option('induced', True)} needs the whole graph on each rank. "
+                f"Pass {option('replicate', True)}, or leave it out."
+            )
+        if self.edge_ids and rows.edge_id is None:
+            raise InputError(
+                "This graph was partitioned without edge ids. Pass edge_ids=True there."
+            )
         if self.weighted and not self.graph.weighted:
             raise InputError(
                 f"{option('weighted', True)} needs edge weights, and this graph has none. "
                 "Give it weights, or sample uniformly."
             )
-        if self.temporal and self.graph.outgoing().time is None:
+        if self.temporal and rows.time is None:
             raise InputError(
                 f"{option('temporal', self.temporal)} needs edge times, and this graph has none. "
                 "Give it times, or leave that setting out."
@@ -114,11 +144,15 @@ class NeighborSampler(JobSettings):
         """One batch around `seeds`, which are node indices or a mask over the nodes.
 
         The same `key` repeats a batch; without one, each call takes the next number. A temporal
-        sampler needs a `time` for each seed, or one for all.
+        sampler needs a `time` for each seed, or one for all. On a partitioned graph, all ranks
+        must call it together.
         """
-        seeds = self._checked_seeds(seeds)
-        time = self._checked_time(time, len(seeds))
-        return self._sample(seeds, self._state.keys.take() if key is None else key, time)
+        partitioned = isinstance(self.graph, PartitionedGraph)
+        with Group._of(self.group if partitioned else None)._together():
+            seeds = self._checked_seeds(seeds)
+            time = self._checked_time(time, len(seeds))
+            key = key_path(self._state.keys.take() if key is None else key)
+        return self._sample_steps(seeds, time, [(np.arange(len(seeds)), key)])[0]
 
     def batches(
         self,
@@ -130,28 +164,51 @@ class NeighborSampler(JobSettings):
         drop_last: bool = False,
         time: Any = None,
         features: Any = None,
+        own_seeds: bool = False,
     ) -> Iterator[Batch]:
         """One epoch over `seeds`, by default all nodes. Threads work a few batches ahead.
 
         Batch b equals `sample(its seeds, key=(epoch, b))`. Without an `epoch`, each call takes the
         next number. With `features`, a `FeatureStore` or an array, each batch brings its rows.
+
+        In a group, the ranks share one list and batch b goes to rank b mod N, or with `own_seeds`
+        each brings its own. A rank that runs short gets empty batches.
         """
-        seeds = self._checked_seeds(np.arange(self.graph.num_nodes) if seeds is None else seeds)
-        time = self._checked_time(time, len(seeds))
-        features = checked_features(features, self.graph.num_nodes)
         epoch = self._state.epochs.take() if epoch is None else epoch
+        with Group._of(self.group)._together():
+            seeds = self._checked_seeds(np.arange(self.graph.num_nodes) if seeds is None else seeds)
+            time = self._checked_time(time, len(seeds))
+            features = checked_features(features, self.graph.num_nodes)
+            cutting = Epoch(
+                batch_size=batch_size,
+                shuffle=shuffle,
+                drop_last=drop_last,
+                epoch=epoch,
+                own_seeds=own_seeds,
+            )
+        sample = functools.partial(self._sample_steps, seeds, time)
+        if isinstance(self.graph, PartitionedGraph):
+            return cutting.batches(self, seeds, sample, features, self.bulk, collective=True)
+        return cutting.batches(self, seeds, sample, features)
 
-        def sample(positions: Array, key: Key) -> Batch:
-            return self._sample(seeds[positions], key, None if time is None else time[positions])
+    def _sample_steps(self, seeds: Array, time: Array | None, steps: list[Step]) -> list[Batch]:
+        state, times = self._state, [None if time is None else time[at] for at, _ in steps]
+        given = [(seeds[at], key, when) for (at, key), when in zip(steps, times, strict=True)]
+        if isinstance(self.graph, Graph):
+            return [self._sample(*each) for each in given]
+        return Bulk(self.graph, state.plan, state.slots, state.buffers, state.threads).sample(
+            [Growing(state.plan, state.buffers, some, when) for some, _, when in given],
+            [self._stream(key) for _, key in steps],
+        )
 
-        cutting = Epoch(batch_size=batch_size, shuffle=shuffle, drop_last=drop_last, epoch=epoch)
-        return cutting.batches(self, len(seeds), sample, features)
+    def _stream(self, key: Key) -> np.uint64:
+        return stream(self.seed, "neighbors", *key_path(key))
 
     def _sample(self, seeds: Array, key: Key, time: Array | None, hidden: Array = NO_ARCS) -> Batch:
-        batch_stream = stream(self.seed, "neighbors", *key_path(key))
         state = self._state
+        batch = Growing(state.plan, state.buffers, seeds, time)
         with state.slots.borrow() as slots:
-            return Hops(state.plan, slots, state.buffers, seeds, time, hidden).run(batch_stream)
+            return sample_here(state.plan, batch, slots, self._stream(key), hidden)
 
     def _checked_seeds(self, seeds: Any) -> Array:
         """A copy, so that the caller cannot change the seeds once they are checked."""
@@ -159,16 +216,19 @@ class NeighborSampler(JobSettings):
         if given.dtype == bool and given.shape == (self.graph.num_nodes,):
             given = np.flatnonzero(given)
         checked = np.array(as_indices(given, self.graph.num_nodes, "seeds"), np.int64)
-        if self.graph.directed and not self._state.warned_of_direction:
-            self._warn_if_against_direction(checked)
+        if isinstance(self.graph, Graph) and self.graph.directed:
+            self._warn_if_against_direction(self.graph, checked)
         return checked
 
-    def _warn_if_against_direction(self, seeds: Array) -> None:
+    def _warn_if_against_direction(self, graph: Graph, seeds: Array) -> None:
         def have_arcs(rows: Adjacency) -> bool:
             return bool((rows.indptr[seeds + 1] > rows.indptr[seeds]).any())
 
-        if not have_arcs(self._state.plan.rows) and have_arcs(self.graph.outgoing()):
-            self._state.warned_of_direction = True
+        state = self._state
+        if not (state.warned_of_direction or have_arcs(state.plan.rows)) and have_arcs(
+            graph.outgoing()
+        ):
+            state.warned_of_direction = True
             warn(
                 "These seeds have outgoing edges only. Sampling follows the incoming direction, "
                 f"so it finds no edges. Add the reverse edges, or use {option('directed', False)}."
@@ -219,7 +279,7 @@ def _checked_hops(fanout: Any) -> Array:
 
 def _running_sums(rows: Adjacency, threads: int | None) -> Array:
     check_probabilities(rows, f"Mend the weights, or sample without {option('weighted', True)}.")
-    sums = np.empty(len(rows.indices), np.int64)
+    sums = np.empty(rows.indptr[-1], np.int64)
     parallel_map(
         lambda span: cpu.weighted.running_sums(rows.indptr, rows.weight, *span, sums),
         row_spans(rows.indptr),

@@ -29,13 +29,16 @@ class Windows:
         nodes: Array,
         first: int,
         fanouts: Array,
-        stream: np.uint64,
+        stream: np.uint64 | Array,
         empty: Callable[[int, int], Array] = lambda *shape: np.empty(shape, np.int64),
     ) -> Self:
         """A window per node, or per node and edge type. `fanouts` has an entry for each type, and
-        `nodes` begin at position `first`."""
+        `nodes` begin at position `first`. `stream` is the hop's, or else one for each node."""
         whole = empty(5, len(nodes))
-        cpu.windows.whole_rows(rows.indptr, nodes, first, fanouts[0], stream, whole)
+        hop_stream = np.uint64(0) if isinstance(stream, np.ndarray) else stream
+        cpu.windows.whole_rows(rows.indptr, nodes, first, fanouts[0], hop_stream, whole)
+        if isinstance(stream, np.ndarray):
+            whole[4] = stream
         if rows.edge_type is None:
             return cls(whole[0], *whole)
         split = empty(6, int(np.minimum(whole[1] - whole[0], len(fanouts)).sum()))
@@ -45,6 +48,11 @@ class Windows:
     def keep_until(self, time: Array, limit: Array) -> None:
         """Leaves each window the arcs no later than its limit."""
         cpu.windows.cut_at_time(time, limit, self.start, self.stop)
+
+    def keep_latest(self, time: Array, hidden: Array) -> None:
+        """Leaves each window just its fanout. The lowest time of all means that an edge has none."""
+        timeless = np.iinfo(np.int64).min if time.dtype.kind == "i" else np.finfo(np.float64).min
+        cpu.windows.keep_latest(time, timeless, hidden, self.fanout, self.start, self.stop)
 
     def keep_at(self, time: Array, moment: Array) -> None:
         """Leaves each window the arcs at its moment exactly."""

@@ -97,7 +97,7 @@ class Job(ABC):
         return all(parallel_map(lambda block: np.isfinite(block).all(), blocks, threads))
 
     def write_arrays(self, writer: Writer, arrays: dict[str, Array], prefix: str) -> None:
-        """Saves `arrays()`, or a copy of them. A job whose ranks hold shares overrides this pair."""
+        """Saves `arrays()`, or a copy of them. Where ranks hold shares, override this pair."""
         for name, array in arrays.items():
             writer.array(prefix + name, array)
 

@@ -27,13 +27,14 @@ def train(trainer: Trainer, job: Job, checkpoint: Folder | None, resume: bool) -
     if resume and checkpoint is None:
         raise InputError("resume=True needs the folder to resume from. Pass checkpoint= too.")
     group = Group._of(trainer.group)
-    shared = {"checkpoint": checkpoint is not None, "resume": resume, "the data": job.fingerprint}
-    group._agree(
-        {"the trainer": type(trainer).__name__}
-        | trainer._stored()
-        | shared
-        | {"checkpoint_epochs": trainer.checkpoint_epochs}
-    )
+    if group.size > 1:
+        saving = {
+            "checkpoint": checkpoint is not None,
+            "resume": resume,
+            "checkpoint_epochs": trainer.checkpoint_epochs,
+        }
+        what = {"the trainer": type(trainer).__name__, "the data": job.fingerprint}
+        group._agree(trainer._stored() | saving | what)
     checkpoints = None if checkpoint is None else Checkpoints(checkpoint, trainer, job, group)
     loop = _Loop(trainer, job, checkpoints, group)
     loop.begin(resume)

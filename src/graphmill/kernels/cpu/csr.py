@@ -119,3 +119,18 @@ def survey(indptr: Array, indices: Array, start: int, stop: int) -> tuple[int, i
             previous = neighbor
             asymmetry += draw(row, neighbor) - draw(neighbor, row)
     return loops, descents, asymmetry
+
+
+@kernel
+def select_arcs(
+    source: Array, target: Array, mirror: bool, first: int, stop: int, out: Array
+) -> int:
+    """The row, neighbour and origin of the arcs in rows first..stop-1; `out` needs one spare."""
+    count = 0
+    for i in range(len(source)):
+        u, v = source[i], target[i]
+        out[0, count], out[1, count], out[2, count] = u, v, 2 * i
+        count += (u >= first) & (u < stop)
+        out[0, count], out[1, count], out[2, count] = v, u, 2 * i + 1
+        count += mirror & (u != v) & (v >= first) & (v < stop)
+    return count

@@ -1,4 +1,4 @@
-"""Draws arcs from windows: uniformly by Floyd's algorithm (Bentley and Floyd, 1987), or the latest.
+"""Draws arcs from windows, uniformly, by Floyd's algorithm (Bentley and Floyd, 1987).
 
 Choosing k of d costs k draws whatever d is, so a hub is as cheap as a leaf. A draw depends only on
 its window's stream and its number, which makes a batch the same on any thread or device.
@@ -15,7 +15,6 @@ from graphmill.kernels.cpu.primitives import prefetch, select, unsigned
 from graphmill.kernels.cpu.random import below, draw
 from graphmill.kernels.cpu.windows import first_above
 
-DISTINCT, REPLACE, LATEST = range(3)
 _ONE = np.uint64(1)
 _AHEAD = 64
 
@@ -39,6 +38,19 @@ def most_arcs(start: Array, stop: Array, fanout: Array, replace: bool) -> int:
     return total
 
 
+@inline
+def _prefetch(indices: Array | None, arc: Any) -> None:
+    if indices is not None:
+        prefetch(indices, arc)
+
+
+@inline
+def _read(indices: Array | None, arcs: Array, start: int, stop: int, found: Array) -> None:
+    if indices is not None:
+        for j in range(start, stop):
+            found[unsigned(j)] = indices[unsigned(arcs[unsigned(j)])]
+
+
 @kernel
 def choose(
     start: Array,
@@ -46,9 +58,9 @@ def choose(
     fanout: Array,
     streams: Array,
     owner: Array,
-    rule: int,
+    replace: bool,
     hidden: Array,
-    indices: Array,
+    indices: Array | None,
     arcs: Array,
     found: Array,
     targets: Array,
@@ -56,14 +68,14 @@ def choose(
     """Writes each chosen arc, its neighbour and its window's owner, and returns how many.
 
     `found` may be `arcs` itself. An arc is prefetched when chosen and read some windows later, so
-    hashing hides the wait for memory.
+    hashing hides the wait for memory. Without `indices`, `found` is left alone.
     """
     written = gathered = 0
     for i in range(len(start)):
         first, last = hidden_between(hidden, start[i], stop[i])
         begin, count, stream, target = start[i], fanout[i], streams[i], owner[i]
         degree = stop[i] - begin - (last - first)
-        if rule == DISTINCT and 0 <= count < degree:
+        if not replace and 0 <= count < degree:
             maybe_taken = np.uint64(0)  # by position modulo 64, which spares most picks a search
             for j in range(count):
                 top = begin + degree - count + j
@@ -72,25 +84,23 @@ def choose(
                     for earlier in range(written, written + j):
                         arc = select(arcs[unsigned(earlier)] == arc, top, arc)
                 maybe_taken |= _ONE << unsigned(arc & 63)
-                prefetch(indices, arc)
+                _prefetch(indices, arc)
                 arcs[unsigned(written + j)], targets[unsigned(written + j)] = arc, target
         else:
-            at_random = rule == REPLACE and count > 0 and degree > 0
+            at_random = replace and count > 0 and degree > 0
             count = count if at_random else degree if count < 0 else min(count, degree)
             for j in range(count):
-                pick = below(draw(stream, j), degree) if at_random else degree - count + j
-                prefetch(indices, begin + pick)
+                pick = below(draw(stream, j), degree) if at_random else j
+                _prefetch(indices, begin + pick)
                 arcs[unsigned(written + j)], targets[unsigned(written + j)] = begin + pick, target
         for skipped in range(first, last):
             for j in range(written, written + count):
                 arcs[j] += arcs[j] >= hidden[skipped]
         written += count
         if written - gathered >= 3 * _AHEAD:
-            for j in range(gathered, written - _AHEAD):
-                found[unsigned(j)] = indices[unsigned(arcs[unsigned(j)])]
+            _read(indices, arcs, gathered, written - _AHEAD, found)
             gathered = written - _AHEAD
-    for j in range(gathered, written):
-        found[j] = indices[arcs[j]]
+    _read(indices, arcs, gathered, written, found)
     return written
 
 

@@ -92,3 +92,26 @@ def find_arcs(
                     out[0, count], out[1, count] = arc, i
                 count += 1
     return count
+
+
+@kernel
+def keep_latest(
+    time: Array, timeless: Any, hidden: Array, fanout: Array, start: Array, stop: Array
+) -> None:
+    """Shortens each window to its last `fanout` arcs that are not hidden. Where even the last arc
+    has the time `timeless`, none is later than another, and the window stays whole."""
+    for i in range(len(start)):
+        if fanout[i] >= 0 and stop[i] > start[i] and time[stop[i] - 1] != timeless:
+            begin, last = stop[i] - fanout[i], first_above(hidden, 0, len(hidden), stop[i] - 1)
+            while last > 0 and hidden[last - 1] >= max(begin, start[i]):
+                begin, last = begin - 1, last - 1
+            start[i] = max(begin, start[i])
+
+
+@kernel
+def requests(nodes: Array, first: int, stream: Any, ranks: int, owners: Array, out: Array) -> None:
+    """For a partitioned graph: each node's rank, its row there, and the stream of its window."""
+    for i in range(len(nodes)):
+        out[i, 0] = unsigned(nodes[i]) // unsigned(ranks)
+        out[i, 1] = draw(draw(stream, nodes[i]), first + i)
+        owners[i] = nodes[i] - out[i, 0] * ranks

@@ -1,0 +1,27 @@
+from typing import Annotated
+
+import typer
+
+from graphmill.cli.command import Result
+from graphmill.cli.options import From, Given, GraphSource, Output, Threads
+from graphmill.graph.convert import convert_graph
+from graphmill.graph.stream import GraphReading
+
+
+def run(
+    graph: GraphSource,
+    output: Output,
+    reading: Annotated[Given, From(GraphReading)],
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Stay within this much memory, such as 4G, by using disk."
+        ),
+    ] = None,
+    edge_ids: Annotated[bool, typer.Option(help="Keep each edge's row in the input.")] = True,
+    threads: Threads = None,
+) -> Result:
+    """Example: graphmill convert edges.csv.gz -o graph --memory 4G"""
+    return Result(
+        convert_graph(graph, output, memory=memory, edge_ids=edge_ids, threads=threads, **reading)
+    )

@@ -1,0 +1,75 @@
+"""Builds a graph one band of rows at a time, for graphs that no one memory holds.
+
+Arcs travel to their band as records, over the network or through a file. Built there, they give
+exactly the rows that building the whole graph at once would.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, read_only, stable_order
+from graphmill.graph.adjacency import EdgeList
+from graphmill.graph.build import Built, build_rows
+from graphmill.kernels import cpu
+
+_COLUMNS = ("weight", "time", "edge_type")
+
+
+def record_type(index: Any, origin: Any, columns: dict[str, Any]) -> np.dtype[Any]:
+    """`origin` is the type of twice an edge's id, plus one for its mirror; None to do without."""
+    fields = {"row": index, "neighbor": index, "origin": origin, **columns}
+    return np.dtype([(name, kind) for name, kind in fields.items() if kind is not None])
+
+
+def column_types(edges: EdgeList) -> dict[str, Any]:
+    present = ((name, getattr(edges, name)) for name in _COLUMNS)
+    return {name: column.dtype for name, column in present if column is not None}
+
+
+def part_of(edges: EdgeList, part: Any) -> EdgeList:
+    return EdgeList(**{name: c if c is None else c[part] for name, c in vars(edges).items()})
+
+
+def reversed_edges(edges: EdgeList) -> EdgeList:
+    return dataclasses.replace(edges, source=edges.target, target=edges.source)
+
+
+def arcs_of(edges: EdgeList, ids: Array, mirror: bool, rows: range, record: np.dtype[Any]) -> Array:
+    """Records of the arcs that leave `rows`, in input order. `ids` are the edges' ids."""
+    source, target = read_only(edges.source), read_only(edges.target)
+    out = np.empty((3, 2 * len(source) + 1), np.int64)
+    row, neighbor, origin = out[
+        :, : cpu.csr.select_arcs(source, target, mirror, rows.start, rows.stop, out)
+    ]
+    arcs, edge = np.empty(len(row), record), origin >> 1
+    arcs["row"], arcs["neighbor"] = row, neighbor
+    for name in (record.names or ())[2:]:
+        arcs[name] = (
+            2 * ids[edge] + (origin & 1) if name == "origin" else getattr(edges, name)[edge]
+        )
+    return arcs
+
+
+def build_band(
+    arcs: Array, row: Array, rows: int, nodes: int, merge: bool, edge_ids: bool, threads: int | None
+) -> Built:
+    """`row` is each arc's row within the band, of `rows`."""
+    names, origin, order = arcs.dtype.names or (), None, slice(None)
+    if "origin" in names:
+        origin = arcs["origin"]
+        if (origin[1:] < origin[:-1]).any():
+            order = stable_order(origin)  # type: ignore[assignment]
+        origin = origin[order]
+    columns = (row, arcs["neighbor"], *(arcs[name] if name in names else None for name in _COLUMNS))
+    edges = EdgeList(*(c if c is None else np.ascontiguousarray(c[order]) for c in columns))
+    return build_rows(
+        edges,
+        rows,
+        mirror=False,
+        merge=merge,
+        edge_ids=edge_ids,
+        threads=threads,
+        band=(nodes, origin),
+    )

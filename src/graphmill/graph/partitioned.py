@@ -1,0 +1,189 @@
+"""`PartitionedGraph`: a graph spread over the ranks of a group, for sampling.
+
+The ranks form a grid. Node v's incoming arcs belong to the grid row of rank v mod N. That rank
+keeps what is needed to choose among them (offsets, weights, times, types), so a draw is the same
+as in one process. Their neighbours and edge ids are dealt along the grid row in stripes of 64,
+which spreads a hub over its columns. With one column, everything stays with that rank.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, index_type
+from graphmill.base.errors import InputError, UnknownIdError, option, quote
+from graphmill.base.threads import spans
+from graphmill.cluster.group import Group
+from graphmill.cluster.numbering import SpreadIds
+from graphmill.cluster.routes import Route
+from graphmill.graph import bands
+from graphmill.graph.adjacency import Adjacency, EdgeList
+from graphmill.graph.build import Built, warn_of_disagreements
+from graphmill.io.ids import IdMap, is_one_id
+
+_STRIPE = 64
+# The build holds one band's worth of arcs beyond the input and the result.
+_BANDS = 32
+_EDGES_PER_CHUNK = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Share:
+    """One rank's checked share of the edges, and what all ranks know of the whole."""
+
+    edges: EdgeList
+    # Each edge's id; or (position, id) where each run of consecutive ids begins.
+    edge_id: Array
+    # The ids of each node type, under the name None if there are no types.
+    ids: dict[Any, SpreadIds | IdMap]
+    edge_types: tuple[Any, ...]
+    directed: bool
+    keep_repeats: bool
+
+    def ids_of(self, start: int, stop: int) -> Array:
+        if self.edge_id.ndim == 1:
+            return self.edge_id[start:stop]
+        positions, (starts, firsts) = np.arange(start, stop), self.edge_id
+        return positions + (firsts - starts)[np.searchsorted(starts, positions, "right") - 1]
+
+
+class PartitionedGraph:
+    """Make one with `partition_graph` or `partition_edges`, and give it to a `NeighborSampler`.
+
+    Nodes have the indices that one process would give them. `index_of` is a collective call.
+    """
+
+    def __init__(self, share: Share, group: Group, grid: Any, edge_ids: bool, threads: int | None):
+        self.group, self.grid = group, checked_grid(grid, group.size)
+        self.directed, self.edge_types, self._ids = share.directed, share.edge_types, share.ids
+        self.num_nodes = sum(map(len, share.ids.values()))
+        self.weighted = share.edges.weight is not None
+        self._rows, loops = _gathered_rows(self._bands(share, edge_ids, threads))
+        arcs, loops = group._reduce([len(self._rows.indices), loops]).tolist()
+        self.num_edges: int = arcs if self.directed else (arcs + loops) // 2
+        if self.grid[1] > 1:
+            self._deal_along_grid_row()
+
+    @property
+    def node_types(self) -> dict[str, range]:
+        ends = np.cumsum([len(ids) for ids in self._ids.values()]).tolist()
+        pairs = zip(self._ids.items(), ends, strict=True)
+        return {name: range(end - len(ids), end) for (name, ids), end in pairs if name is not None}
+
+    def index_of(self, ids: Any, node_type: str | None = None) -> Any:
+        """The index of one id, or an array of indices for many. All ranks must call it together."""
+        if node_type not in self._ids:
+            raise InputError(f"node_type must be one of {', '.join(map(quote, self._ids))}.")
+        many = [ids] if is_one_id(ids) else ids
+        found = self._ids[node_type].find(many)
+        with self.group._together():
+            if len(found) and found.min() < 0:
+                missing = quote(list(many)[int(found.argmin())])
+                raise UnknownIdError(f"There is no node {missing}. Write it as the input did.")
+        found += self.node_types[node_type].start if node_type is not None else 0
+        return int(found[0]) if is_one_id(ids) else found
+
+    def __repr__(self) -> str:
+        sizes = f"{self.num_nodes:,} nodes, {self.num_edges:,} edges"
+        return f"<PartitionedGraph: {sizes}, on a {self.grid[0]} x {self.grid[1]} grid>"
+
+    def _bands(
+        self, share: Share, edge_ids: bool, threads: int | None
+    ) -> Iterator[tuple[Built, int]]:
+        """This rank's rows, a band at a time, each with its number of self-loops."""
+        group, nodes, edges = self.group, self.num_nodes, bands.reversed_edges(share.edges)
+        columns, count = bands.column_types(edges), len(edges.source)
+        merge = not share.keep_repeats and not columns.keys() & {"time", "edge_type"}
+        chunks = spans(count, _EDGES_PER_CHUNK) or [(0, 0)]
+        largest = max(int(share.ids_of(*chunk).max(initial=0)) for chunk in chunks)
+        origin = index_type(2 * int(group._reduce(largest, "max")) + 2)
+        record = bands.record_type(
+            index_type(nodes), origin if edge_ids or columns else None, columns
+        )
+        own_rows, disagreements = len(range(group.rank, nodes, group.size)), 0
+        deepest = -(-nodes // group.size)
+        for first, stop in spans(deepest, deepest // _BANDS + 1) or [(0, 0)]:
+            band = range(first * group.size, stop * group.size)
+            arcs = np.concatenate(
+                [
+                    bands.arcs_of(
+                        bands.part_of(edges, slice(*chunk)),
+                        share.ids_of(*chunk) if "origin" in record.names else NO_IDS,
+                        not share.directed,
+                        band,
+                        record,
+                    )
+                    for chunk in chunks
+                ]
+            )
+            arcs = Route(group, (arcs["row"] % group.size).astype(np.int64)).send(arcs)
+            rows, row = min(stop, own_rows) - first, arcs["row"] // group.size - first
+            built = bands.build_band(arcs, row, rows, nodes, merge, edge_ids, threads)
+            node_of_arc = (built.rows.rows() + first) * group.size + group.rank
+            disagreements += built.disagreements
+            yield built, int((node_of_arc == built.rows.indices).sum())
+        warn_of_disagreements(int(group._reduce(disagreements)))
+
+    def _deal_along_grid_row(self) -> None:
+        group, columns = self.group, self.grid[1]
+        self._first_in_row = group.rank - group.rank % columns
+        rounds = -(-len(self._rows.indices) // (_STRIPE * columns))
+        counts = np.zeros(group.size, np.int64)
+        counts[self._first_in_row : self._first_in_row + columns] = rounds * _STRIPE
+        received = group._counts_to_receive(counts)
+        # Every rank of the grid row keeps our stripes at the same place: after those of lower ranks.
+        self._our_stripes = int(received[: group.rank].sum())
+        for name in ("indices", "edge_id"):
+            if (whole := getattr(self._rows, name)) is None:
+                continue
+            dealt = np.zeros((columns, rounds, _STRIPE), whole.dtype)
+            dealt.transpose(1, 0, 2).flat[: len(whole)] = whole
+            del whole
+            self._rows = dataclasses.replace(self._rows, **{name: np.empty(0, dealt.dtype)})
+            dealt = group._all_to_all(dealt.reshape(-1), counts, received)
+            self._rows = dataclasses.replace(self._rows, **{name: dealt})
+
+    def _fetch(self, arcs: Array, edge_ids: bool) -> dict[str, Array]:
+        """The neighbours, and ids, of some of this rank's arcs, from the ranks that hold them."""
+        turn, column = np.divmod(arcs // _STRIPE, self.grid[1])
+        route = Route(self.group, self._first_in_row + column)
+        places = route.send(self._our_stripes + turn * _STRIPE + arcs % _STRIPE)
+        held = {
+            "neighbors": self._rows.indices,
+            "edge_ids": self._rows.edge_id if edge_ids else None,
+        }
+        return {name: route.answer(each[places]) for name, each in held.items() if each is not None}
+
+
+NO_IDS = np.empty(0, np.int64)
+
+
+def _gathered_rows(built_bands: Iterator[tuple[Built, int]]) -> tuple[Adjacency, int]:
+    """Joins the bands in arrays that grow in place, so that the rows are never in memory twice."""
+    arrays: dict[str, Array] = {"indptr": np.zeros(1, np.int64)}
+    loops = 0
+    for built, band_loops in built_bands:
+        loops += band_loops
+        parts = built.rows._arrays() | {"indptr": built.rows.indptr[1:] + arrays["indptr"][-1]}
+        for name, part in parts.items():
+            array = arrays.setdefault(name, np.empty(0, part.dtype))
+            array.resize(len(array) + len(part), refcheck=False)
+            array[len(array) - len(part) :] = part
+    return Adjacency(**arrays), loops
+
+
+def checked_grid(grid: Any, ranks: int) -> tuple[int, int]:
+    if grid is None:
+        return ranks, 1
+    shape = tuple(grid) if isinstance(grid, tuple | list) else ()
+    whole = len(shape) == 2 and all(
+        isinstance(side, int | np.integer) and side > 0 for side in shape
+    )
+    if not whole or shape[0] * shape[1] != ranks:
+        raise InputError(
+            f"{option('grid')} is {quote(grid)}, but must be rows and columns whose product is the "
+            f"number of ranks, as in {option('grid', (ranks, 1))}."
+        )
+    return int(shape[0]), int(shape[1])

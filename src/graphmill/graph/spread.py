@@ -1,0 +1,250 @@
+"""Makes one graph from the edges that many ranks hold or read: partitioned, or whole on each."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_indices, as_integers, index_type, stable_order
+from graphmill.base.errors import InputError
+from graphmill.base.threads import spans
+from graphmill.cluster.group import Group
+from graphmill.cluster.numbering import SpreadIds, number_ids, row_numbers
+from graphmill.cluster.reading import add_up_tallies, part_of
+from graphmill.graph import bands, columns, read
+from graphmill.graph.adjacency import EdgeList
+from graphmill.graph.graph import Graph, _checked_direction, _counted_ids
+from graphmill.graph.partitioned import PartitionedGraph, Share, checked_grid
+from graphmill.graph.stream import EdgeStream, GraphReading, open_edges
+from graphmill.io import parts, reader, store
+from graphmill.io.ids import IdMap
+
+
+def partition_edges(
+    source: Any,
+    target: Any,
+    group: Any,
+    *,
+    directed: bool,
+    num_nodes: Any = None,
+    weight: Any = None,
+    time: Any = None,
+    edge_type: Any = None,
+    edge_id: Any = None,
+    keep_repeats: bool = False,
+    edge_ids: bool | None = None,
+    grid: tuple[int, int] | None = None,
+    replicate: bool = False,
+    threads: int | None = None,
+) -> Any:
+    """`Graph.from_edges` over the slices of all ranks, any of which may be empty.
+
+    Gives a `PartitionedGraph` on a `grid` of (rows, columns) ranks, by default one column; or with
+    `replicate`, the whole `Graph` on every rank. An edge's id is its `edge_id`, or else its row in
+    the slices joined in rank order; a partitioned graph keeps those only with `edge_ids=True`.
+    """
+    group = Group._of(group)
+    with group._together():
+        source, target = as_integers(source, "source"), as_integers(target, "target")
+        if len(source) != len(target):
+            raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
+        count, directed = len(source), _checked_direction(directed)
+        given = {
+            "weight": None if weight is None else columns.as_weights(weight, count),
+            "time": None if time is None else columns.as_times(time, count),
+            "edge_type": None if edge_type is None else columns.as_edge_types(edge_type, count)[0],
+            "edge_id": None if edge_id is None else as_indices(edge_id, 2**62, "edge_id", "ids"),
+        }
+        if given["edge_id"] is not None and len(given["edge_id"]) != count:
+            raise InputError(
+                f"edge_id has {len(edge_id):,} entries, but there are {count:,} edges."
+            )
+        shape = checked_grid(grid, group.size)
+    shared = {"directed": directed, "num_nodes": num_nodes, "keep_repeats": keep_repeats}
+    group._agree(shared | {"edge_ids": edge_ids, "grid": shape, "replicate": replicate})
+    given = _alike_on_all_ranks(group, given, count)
+    if num_nodes is None:
+        num_nodes = 1 + int(
+            group._reduce(max(source.max(initial=-1), target.max(initial=-1)), "max")
+        )
+    with group._together():
+        id_map = _counted_ids(num_nodes)
+        ends = as_indices(source, len(id_map), "source"), as_indices(target, len(id_map), "target")
+    types: tuple[Any, ...] = ()
+    if given["edge_type"] is not None:
+        given["edge_type"], types = _edge_types(
+            group, np.asarray(edge_type if count else []), given["edge_type"]
+        )
+    ids = given.pop("edge_id")
+    edge_ids = True if ids is not None and edge_ids is None else edge_ids
+    if ids is None:
+        ids = np.array([[0], row_numbers(group, [(group.rank, count)])])
+    spaces: dict[Any, Any] = {name: IdMap(size) for name, size in id_map.spaces.items()} or {
+        None: id_map
+    }
+    share = Share(EdgeList(*ends, **given), ids, spaces, types, directed, keep_repeats)
+    return _built(share, group, shape, replicate, edge_ids, threads)
+
+
+def partition_graph(
+    source: Any,
+    group: Any,
+    *,
+    grid: tuple[int, int] | None = None,
+    replicate: bool = False,
+    edge_ids: bool | None = None,
+    threads: int | None = None,
+    **settings: Any,
+) -> Any:
+    """`read_graph` by a group: each rank parses its own part of the files, and no rank holds every
+    id. The result is as from `partition_edges`. Data in memory must be the same on all ranks."""
+    group = Group._of(group)
+    with group._together():
+        reading, shape = GraphReading(**settings), checked_grid(grid, group.size)
+    whole = isinstance(source, Graph) or store.is_store(source) or not parts.names_files(source)
+    group._agree(
+        vars(reading)
+        | {"edge_ids": edge_ids, "grid": shape, "replicate": replicate, "the kind of source": whole}
+    )
+    if whole or (replicate and group.size == 1):
+        with group._together():
+            graph = read.read_graph(source, edge_ids=edge_ids, threads=threads, **settings)
+        return (
+            graph
+            if replicate
+            else _built(
+                _share_of(graph, group, bool(edge_ids)), group, shape, False, edge_ids, threads
+            )
+        )
+    with group._together(), open_edges(source, reading, threads, part=part_of(group)) as stream:
+        rows = reader.gather(stream.table, stream.fields, stream.batches())
+    add_up_tallies(group, stream.table)
+    stream.asymmetry = sum(group._gather_json(stream.asymmetry)) % 2**64
+    spaces, ends = _numbered(group, stream, rows.pop("source"), rows.pop("target"), threads)
+    numbers, types = _edge_types(group, rows.pop("type"), None) if "type" in rows else (None, ())
+    given = _alike_on_all_ranks(
+        group, {name: rows.get(name) for name in ("weight", "time")}, len(rows)
+    )
+    starts = np.cumsum([0, *(count for _, count in rows.runs)])[:-1]
+    ids = np.array([starts, row_numbers(group, rows.runs)], np.int64)
+    edges = EdgeList(ends[0], ends[1], edge_type=numbers, **given)
+    graph = _built(
+        Share(edges, ids, spaces, types, stream.directed, stream.keep_repeats),
+        group,
+        shape,
+        replicate,
+        edge_ids,
+        threads,
+    )
+    stream.say(graph)
+    return graph
+
+
+def read_replicated(source: Any, group: Any, **settings: Any) -> Graph:
+    """The same whole graph on every rank; with no group, just `read_graph`."""
+    return partition_graph(source, group, replicate=True, **settings)
+
+
+def _alike_on_all_ranks(group: Group, given: dict[str, Any], count: int) -> dict[str, Any]:
+    """Gives each column one type. A rank without edges may leave out what the others have."""
+    ours = {name: column.dtype.str for name, column in given.items() if column is not None}
+    everyone = group._gather_json([count, ours])
+    having = [kinds for edges, kinds in everyone if edges] or [kinds for _, kinds in everyone[:1]]
+    alike = {}
+    for name, column in given.items():
+        kinds = [each.get(name) for each in having]
+        if any(kinds) and not all(kinds):
+            raise InputError(f"Some ranks give {name} and some do not. Give it on all, or on none.")
+        values = np.empty(0) if column is None else column
+        alike[name] = values.astype(np.result_type(*kinds), copy=False) if any(kinds) else None
+    return alike
+
+
+def _edge_types(group: Group, values: Any, numbers: Array | None) -> tuple[Array, tuple[Any, ...]]:
+    """As in one process: given integers stand for themselves, and anything else is sorted."""
+    named = numbers is None or (len(values) > 0 and values.dtype.kind not in "iu")
+    if numbers is not None and not group._reduce(named, "max"):
+        return numbers, tuple(range(1 + int(group._reduce(numbers.max(initial=-1), "max"))))
+    ((names, (numbers,)),) = number_ids(group, [values])
+    if len(names) > columns.MAX_EDGE_TYPES:
+        raise InputError(
+            f"There are {len(names):,} edge types; the limit is {columns.MAX_EDGE_TYPES:,}."
+        )
+    return numbers.astype(np.int32, copy=False), tuple(names.gathered().array.tolist())
+
+
+def _numbered(
+    group: Group, stream: EdgeStream, source: Any, target: Any, threads: int | None
+) -> tuple[dict[Any, SpreadIds | IdMap], list[Array]]:
+    names = ("source", "target") if stream.bipartite else (None,)
+    if stream.id_ranges:
+        maps = [IdMap(np.arange(r.start, r.stop) if r.start else len(r)) for r in stream.id_ranges]
+        return dict(zip(names, maps, strict=True)), read._numbered(stream, source, target, threads)[
+            1
+        ]
+    if not stream.bipartite:
+        ((ids, ends),) = number_ids(group, [source, target, *stream.extra_ids])
+        return {None: ids}, ends
+    (left, sources), (right, targets) = number_ids(group, [source, *stream.extra_ids], [target])
+    kind = index_type(len(left) + len(right))
+    ends = [sources[0].astype(kind, copy=False), targets[0].astype(kind, copy=False)]
+    ends[1] += len(left)
+    return {"source": left, "target": right}, ends
+
+
+def _share_of(graph: Graph, group: Group, edge_ids: bool) -> Share:
+    """This rank's share of a graph that every rank has, mapped from one store or in memory."""
+    rows = graph.outgoing(edge_ids)
+    arcs = range(*(len(rows.indices) * rank // group.size for rank in (group.rank, group.rank + 1)))
+    kept, sources = [], []
+    for start, stop in spans(len(arcs), 1 << 20) or [(0, 0)]:
+        arc = np.arange(arcs.start + start, arcs.start + stop)
+        source = (np.searchsorted(rows.indptr, arc, "right") - 1).astype(rows.indices.dtype)
+        once = slice(None) if graph.directed else source <= rows.indices[arc]
+        kept.append(arc[once])
+        sources.append(source[once])
+    arc = np.concatenate(kept)
+    others = (c if c is None else c[arc] for c in (rows.weight, rows.time, rows.edge_type))
+    edges = EdgeList(np.concatenate(sources), rows.indices[arc], *others)
+    id_map = graph._id_map
+    spaces = {name: _Space(id_map, name) for name in id_map.spaces} or {None: id_map}
+    ids = arc if rows.edge_id is None or not edge_ids else rows.edge_id[arc]
+    return Share(edges, ids, spaces, graph.edge_types, graph.directed, keep_repeats=True)  # type: ignore[arg-type]
+
+
+class _Space(IdMap):
+    """One id space of a map, numbered from 0."""
+
+    def __init__(self, id_map: IdMap, name: str) -> None:
+        super().__init__(id_map._materialized()[slice(*id_map.bounds(name))])
+
+
+def _built(
+    share: Share,
+    group: Group,
+    grid: Any,
+    replicate: bool,
+    edge_ids: bool | None,
+    threads: int | None,
+) -> Graph | PartitionedGraph:
+    if not replicate:
+        return PartitionedGraph(share, group, grid, bool(edge_ids), threads)
+    maps = {
+        n: ids.gathered() if isinstance(ids, SpreadIds) else ids for n, ids in share.ids.items()
+    }
+    id_map = maps[None] if None in maps else IdMap.joined(maps)
+    ends = {
+        end: getattr(share.edges, end).astype(index_type(len(id_map)), copy=False)
+        for end in ("source", "target")
+    }
+    own = vars(share.edges) | ends
+    edges = EdgeList(**{name: c if c is None else group._gather(c)[0] for name, c in own.items()})
+    ids = group._gather(share.ids_of(0, len(share.edges.source)).astype(np.int64, copy=False))[0]
+    if (ids[1:] < ids[:-1]).any():
+        order = stable_order(ids)
+        edges, ids = bands.part_of(edges, order), ids[order]
+    options = (share.edge_types, share.directed, share.keep_repeats, edge_ids, threads)
+    graph = Graph._build(edges, id_map, *options)
+    if edge_ids and share.edge_id.ndim == 1:
+        graph._outgoing = dataclasses.replace(graph._outgoing, edge_id=ids[graph._outgoing.edge_id])
+    return graph

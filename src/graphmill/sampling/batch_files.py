@@ -1,0 +1,276 @@
+"""Batches as Parquet files, in the layout of cuGraph's bulk sampler.
+
+A file holds up to 256 batches. Its columns are independent arrays, padded with nulls to one length:
+
+    majors, minors          each edge's drawing node and its neighbour, as positions in its batch
+    map                     each position's graph index
+    renumber_map_offsets    where each batch starts in `map`
+    label_hop_offsets       where each hop of each batch starts among the edges
+    edge_id, edge_type      per edge, or all null; `weight` is always null
+
+The columns nodes_per_hop, seed_of, input_positions and edges_are keep the rest of a `Batch`. cuGraph
+does not write them, and its files are read without.
+"""
+
+import dataclasses
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, printable
+from graphmill.cluster.group import Group
+from graphmill.cluster.numbering import SpreadIds
+from graphmill.graph.partitioned import PartitionedGraph
+from graphmill.io import output
+from graphmill.io.ids import IdMap
+from graphmill.sampling.batch import Batch
+from graphmill.sampling.lockstep import in_step
+
+BATCHES_PER_FILE = 256
+_ROWS_PER_GROUP = 1 << 20
+_TYPES = {
+    "majors": np.int64,
+    "minors": np.int64,
+    "map": np.int64,
+    "renumber_map_offsets": np.int64,
+    "label_hop_offsets": np.int64,
+    "weight": np.float32,
+    "edge_id": np.int64,
+    "edge_type": np.int32,
+    "nodes_per_hop": np.int64,
+    "seed_of": np.int64,
+    "input_positions": np.int64,
+    "edges_are": np.int8,
+}
+_EDGES_ARE: tuple[Any, ...] = ("new", "all", "induced")
+_NAME = re.compile(r"batch=(\d+)\.(\d+)-(\d+)\.(\d+)\.parquet")
+
+
+def save_batches(
+    batches: Iterable[Batch], folder: output.File, *, graph: Any = None, group: Any = None
+) -> None:
+    """Writes the batches of all ranks into a new folder, which appears only once it is whole.
+
+    Batches without seeds are left out. With `graph`, the folder `ids` maps its indices to its ids.
+    """
+    group = Group._of(group)
+    with ExitStack() as commit:
+        with group._together():
+            draft = (
+                str(commit.enter_context(output.writing_folder(folder))) if group.rank == 0 else ""
+            )
+        # The draft lies beside the folder or in it, wherever each host has that mounted.
+        draft = group._gather_json(draft and os.path.relpath(draft, Path(folder).resolve()))[0]
+        path, remaining = Path(os.path.normpath(Path(folder).resolve() / draft)), iter(batches)
+        # Closing the batches first ends the other ranks' loops, should this rank fail.
+        with group._together(), ExitStack() as loop:
+            loop.callback(getattr(remaining, "close", lambda: None))
+            _write_batches(path, (batch for batch in remaining if batch.num_seeds), group.rank)
+            if graph is not None:
+                _write_ids(path / "ids", graph, group.rank)
+        with group._together():
+            commit.close()
+
+
+def _write_ids(folder: Path, graph: Any, rank: int) -> None:
+    import pyarrow as pa
+
+    spaces, first = (
+        graph._ids.values() if isinstance(graph, PartitionedGraph) else [graph._id_map],
+        0,
+    )
+    for number, ids in enumerate(spaces):
+        spread = isinstance(ids, SpreadIds)
+        if spread or rank == 0:
+            own, start = (IdMap(ids.own), first + ids.starts[rank]) if spread else (ids, first)
+            table = pa.table({"index": np.arange(start, start + len(own)), "id": own.to_arrow()})
+            output.write_table(folder / f"part-{number:03}-{rank:05}.parquet", table)
+        first += len(ids)
+
+
+def _write_batches(folder: Path, batches: Iterable[Batch], rank: int) -> None:
+    """Memory holds one batch and one row group: columns wait in temporary files."""
+    remaining, first = iter(batches), 0
+    for opening in remaining:
+        group = itertools.chain([opening], itertools.islice(remaining, BATCHES_PER_FILE - 1))
+        with ExitStack() as stack:
+            spills = {
+                name: stack.enter_context(tempfile.TemporaryFile(dir=folder)) for name in _TYPES
+            }
+            count = 0
+            for columns in _columns(group):
+                count += "map" in columns
+                for name, values in columns.items():
+                    spills[name].write(np.ascontiguousarray(values, _TYPES[name]).data)
+            name = f"batch={rank:05}.{first:08}-{rank:05}.{first + count - 1:08}.parquet"
+            _write_padded(folder / name, spills)
+        first += count
+
+
+def _columns(batches: Iterable[Batch]) -> Iterator[dict[str, Array]]:
+    nodes = edges = 0
+    yield {"renumber_map_offsets": np.zeros(1), "label_hop_offsets": np.zeros(1)}
+    for batch in batches:
+        if not isinstance(batch.nodes, np.ndarray) or type(batch) is not Batch:
+            raise InputError("Only a NeighborSampler's batches of NumPy arrays can be saved.")
+        nodes += len(batch.nodes)
+        columns = {
+            "majors": batch.edge_index[1],
+            "minors": batch.edge_index[0],
+            "map": batch.nodes,
+            "renumber_map_offsets": [nodes],
+            "label_hop_offsets": edges + np.cumsum(batch.edges_per_hop),
+            "edge_id": batch.edge_ids,
+            "edge_type": batch.edge_types,
+            "nodes_per_hop": batch.nodes_per_hop,
+            "seed_of": batch.seed_of,
+            "input_positions": batch.input_positions,
+            "edges_are": [_EDGES_ARE.index(batch._edges_are)],
+        }
+        edges += sum(batch.edges_per_hop)
+        yield {name: values for name, values in columns.items() if values is not None}
+
+
+def _write_padded(path: Path, spills: dict[str, IO[bytes]]) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    schema = pa.schema({name: pa.from_numpy_dtype(kind) for name, kind in _TYPES.items()})
+    for spill in spills.values():
+        spill.seek(0)
+    with parquet.ParquetWriter(path, schema, use_dictionary=False) as writer:
+        while True:
+            parts = [
+                np.frombuffer(spills[name].read(_ROWS_PER_GROUP * np.dtype(kind).itemsize), kind)
+                for name, kind in _TYPES.items()
+            ]
+            if not (rows := max(map(len, parts))):
+                return
+            padded = [
+                pa.chunked_array([pa.array(part), pa.nulls(rows - len(part), kind)])
+                for part, kind in zip(parts, schema.types, strict=True)
+            ]
+            writer.write_table(pa.table(padded, schema=schema))
+
+
+def read_batches(folder: output.File, group: Any = None) -> Iterator[Batch]:
+    """The saved batches, by the rank that wrote them and then in order; cuGraph's too.
+
+    In a group of any size, each rank gets a run of them, and one that runs short an empty batch.
+    """
+    group = Group._of(group)
+    with group._together():
+        named = sorted(
+            (m for p in Path(folder).glob("batch=*") if (m := _NAME.fullmatch(p.name))),
+            key=lambda m: (int(m[1]), int(m[2])),
+        )
+        if not named:
+            raise InputError(
+                f"{printable(folder)} holds no files of batches. Name a folder that save_batches wrote."
+            )
+    counts = [int(match[4]) - int(match[2]) + 1 for match in named]
+    each, longer = divmod(sum(counts), group.size)
+    first, count = group.rank * each + min(group.rank, longer), each + (group.rank < longer)
+
+    def ours() -> Iterator[Batch]:
+        for match, held, end in zip(named, counts, itertools.accumulate(counts), strict=True):
+            if wanted := range(held)[
+                max(0, first - end + held) : max(0, first + count - end + held)
+            ]:
+                yield from _read_file(Path(folder) / match[0], held, wanted)
+        if count < each + bool(longer):
+            yield _emptied(next(_read_file(Path(folder) / named[0][0], counts[0], range(1))))
+
+    return in_step(group, ours()) if group.size > 1 else ours()
+
+
+def _emptied(batch: Batch) -> Batch:
+    arrays = {name: a[..., :0] for name, a in vars(batch).items() if isinstance(a, np.ndarray)}
+    zeros = {name: [0] * len(a) for name, a in vars(batch).items() if isinstance(a, list)}
+    return dataclasses.replace(batch, **arrays, **zeros)
+
+
+class _Column:
+    """Reads stretches of one column, keeping only the row group that it last needed."""
+
+    def __init__(self, file: Any, name: str) -> None:
+        self._file, self._name, self._held = file, name, (-1, np.empty(0))
+        sizes = [file.metadata.row_group(g).num_rows for g in range(file.num_row_groups)]
+        self._starts = np.cumsum([0, *sizes] if name in file.schema_arrow.names else [0])
+        self.is_present = len(self[0:1]) > 0
+
+    def __getitem__(self, part: slice) -> Array:
+        pieces, stop = [np.empty(0, np.int64)], self._starts[-1] if part.stop is None else part.stop
+        for number, (start, end) in enumerate(itertools.pairwise(self._starts)):
+            if start < stop and end > part.start:
+                if self._held[0] != number:
+                    values = self._file.read_row_group(number, [self._name]).column(0).drop_null()
+                    self._held = number, values.cast("int64").to_numpy()
+                pieces.append(self._held[1][max(0, part.start - start) : stop - start])
+                if len(self._held[1]) < end - start:  # the padding has begun
+                    break
+        return np.concatenate(pieces)
+
+
+def _read_file(path: Path, count: int, wanted: range) -> Iterator[Batch]:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            columns = {name: _Column(file, name) for name in _TYPES}
+            node_ends, hop_ends = (
+                columns[f"{n}_offsets"][0:] for n in ("renumber_map", "label_hop")
+            )
+            if len(node_ends) != count + 1 or (len(hop_ends) - 1) % count:
+                raise ValueError("its offsets do not match the batches in its name")
+            hops, per_hop = (
+                (len(hop_ends) - 1) // count,
+                columns["nodes_per_hop"][0:].reshape(count, -1),
+            )
+            for b in wanted:
+                nodes = slice(*(node_ends[b : b + 2] - node_ends[0]))
+                ends = hop_ends[b * hops : (b + 1) * hops + 1] - hop_ends[0]
+                yield _batch(columns, b, nodes, ends, per_hop)
+    except (pa.ArrowException, OSError, ValueError, IndexError) as error:
+        raise InputError(
+            f"{printable(path)} is damaged: {printable(error)}. Sample it again."
+        ) from None
+
+
+def _batch(columns: dict[str, _Column], b: int, nodes: slice, ends: Array, per_hop: Array) -> Batch:
+    edges, found = slice(ends[0], ends[-1]), columns["map"][nodes]
+    edge_index = np.stack([columns["minors"][edges], columns["majors"][edges]])
+    whole = len(found) == nodes.stop - nodes.start and edge_index.shape[1] == ends[-1] - ends[0]
+    if not whole or (
+        edge_index.size and not 0 <= edge_index.min() <= edge_index.max() < len(found)
+    ):
+        raise ValueError(f"batch {b} points outside its columns")
+    added = per_hop[b]
+    if not len(added):  # cuGraph's: the nodes that drew in each hop, and then the rest
+        reached = [edge_index[1, : end - ends[0]].max(initial=-1) + 1 for end in ends[1:]]
+        added = np.diff([0, *reached, len(found)])
+    seeds = slice(per_hop[:b, :1].sum(), per_hop[: b + 1, :1].sum())
+
+    def optional(name: str, part: slice) -> Array | None:
+        return columns[name][part] if columns[name].is_present else None
+
+    return Batch(
+        nodes=found,
+        edge_index=edge_index,
+        nodes_per_hop=added.tolist(),
+        edges_per_hop=np.diff(ends).tolist(),
+        edge_ids=optional("edge_id", edges),
+        edge_types=optional("edge_type", edges),
+        seed_of=optional("seed_of", nodes),
+        input_positions=optional("input_positions", seeds),
+        _edges_are=_EDGES_ARE[columns["edges_are"][b : b + 1].sum()],
+    )

@@ -1,0 +1,27 @@
+"""Keeps the ranks' epochs in step, as DDP needs: equal numbers of batches, and one way out."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+from graphmill.base.errors import GroupError
+from graphmill.base.messages import warn
+from graphmill.cluster.group import Group
+
+Item = TypeVar("Item")
+
+
+def in_step(group: Group, items: Iterator[Item]) -> Iterator[Item]:
+    """Yields the items, of which all ranks have as many. When one rank leaves the loop, it ends
+    on all, after the same step."""
+    for item in items:
+        try:
+            yield item
+        except GeneratorExit:
+            with contextlib.suppress(GroupError, ValueError):  # the group may be gone by now
+                group._reduce(group.rank + 1, "max")
+            raise
+        del item
+        if leaver := int(group._reduce(0, "max")):
+            warn(f"Rank {leaver - 1} left the loop over batches, so this epoch ends on all ranks.")
+            return

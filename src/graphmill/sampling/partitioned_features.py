@@ -1,0 +1,122 @@
+"""`PartitionedFeatures`: each rank holds a block of the rows, and a copy of the most used ones."""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_indices
+from graphmill.base.errors import InputError, require
+from graphmill.base.settings import parse_size
+from graphmill.cluster.group import Group
+from graphmill.cluster.routes import Route
+from graphmill.graph.partitioned import PartitionedGraph
+from graphmill.sampling import feature_cache
+from graphmill.sampling.features import FeatureStore
+
+
+class PartitionedFeatures:
+    """Rank 0 gives the first rows, rank 1 the next, and so on; a block may be empty. `rows` is
+    whatever a `FeatureStore` takes.
+
+    Every rank copies the `cache_size` bytes of rows that are used most according to `cache_by`: a
+    graph (by degree), or a number for each of this rank's own rows. Without it, the first rows.
+    Making one, and `gather`, are collective calls.
+    """
+
+    def __init__(
+        self,
+        rows: Any,
+        group: Any,
+        *,
+        cache_size: int | str = 0,
+        cache_by: Any = None,
+        threads: int | None = None,
+    ) -> None:
+        self._group = group = Group._of(group)
+        with group._together():
+            given = rows if isinstance(rows, FeatureStore) else FeatureStore(rows, threads=threads)
+            budget = parse_size(cache_size, "cache_size")
+        group._agree(
+            {
+                "the shape of a row": given.shape[1:],
+                "the type of the rows": str(given.dtype),
+                "cache_size": budget,
+                "cache_by": type(cache_by).__name__,
+            }
+        )
+        self._given, self._width = given, given._width
+        self._own = FeatureStore(given._rows.reshape(len(given), self._width), threads=threads)
+        self._starts = np.append(0, np.cumsum(group._gather(np.array([len(given)]))[0]))
+        self._first = int(self._starts[group.rank])
+        count = min(budget // max(self._width, 1), len(self))
+        self._hot = self._most_used(self._uses(cache_by), count)
+        ours = self._hot[(self._hot >= self._first) & (self._hot < self._first + len(given))]
+        self._cache = FeatureStore(
+            group._gather(self._own.gather(ours - self._first))[0], threads=threads
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self), *self._given.shape[1:])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _uses(self, cache_by: Any) -> Array:
+        """How much each of this rank's rows is used."""
+        own = np.arange(self._first, self._first + len(self._own))
+        if isinstance(cache_by, PartitionedGraph):
+            if cache_by.num_nodes != len(self):
+                raise InputError(
+                    f"The ranks have {len(self):,} rows for {cache_by.num_nodes:,} nodes."
+                )
+            route, indptr = Route(self._group, own % self._group.size), cache_by._rows.indptr
+            row = route.send(own // self._group.size)
+            return route.answer(indptr[row + 1] - indptr[row])
+        with self._group._together():
+            if cache_by is None:
+                return -own
+            if hasattr(cache_by, "num_nodes"):
+                return feature_cache.expected_uses(cache_by, len(self))[own]
+            return feature_cache.expected_uses(cache_by, len(own))
+
+    def _most_used(self, uses: Array, count: int) -> Array:
+        """The `count` best rows of all, in order of index. The bar is found by bisection, so no
+        rank holds every row's number."""
+        group, ordered = self._group, np.sort(uses.astype(np.float64))
+        low = float(group._reduce(ordered.min(initial=np.inf), "min")) - 1
+        high = float(group._reduce(ordered.max(initial=-np.inf), "max"))
+        for _ in range(64 if count else 0):
+            middle = (low + high) / 2
+            above = group._reduce(len(ordered) - np.searchsorted(ordered, middle, "right"))
+            low, high = (middle, high) if above > count else (low, middle)
+        chosen, tied = np.flatnonzero(uses > high), np.flatnonzero((uses > low) & (uses <= high))
+        sizes = group._gather(np.array([[len(chosen), len(tied)]]))[0]
+        spare = max(0, count - sizes[:, 0].sum() - sizes[: group.rank, 1].sum())
+        return group._gather(np.sort(np.append(chosen, tied[:spare])) + self._first)[0]
+
+    def gather(self, indices: Any) -> Any:
+        """The rows at `indices`. Every rank must call it, if only with no indices."""
+        with self._group._together():
+            wanted = as_indices(indices, len(self), "indices", "rows of features")
+        place = np.searchsorted(self._hot, wanted).clip(max=len(self._hot) - 1)
+        if len(self._hot):
+            cold, out = np.flatnonzero(self._hot[place] != wanted), self._cache.gather(place)
+        else:
+            cold, out = np.arange(len(wanted)), np.empty((len(wanted), self._width), np.uint8)
+        route = Route(self._group, np.searchsorted(self._starts, wanted[cold], "right") - 1)
+        found = self._own.gather(route.send(wanted[cold].astype(np.int64)) - self._first)
+        out[cold[route.order]] = self._group._all_to_all(found, route.received, route.counts)
+        element = self._given._element
+        rows = out.reshape(-1).view(element.dtype).reshape(len(wanted), *self.shape[1:])
+        if element.torch_name is None:
+            return rows
+        return require("torch", "torch").from_numpy(rows).view(self._given.dtype)
+
+    __getitem__ = gather
+
+    def __repr__(self) -> str:
+        shape = " x ".join(f"{size:,}" for size in self.shape)
+        return (
+            f"<PartitionedFeatures: {shape} on {self._group.size} ranks, {len(self._hot):,} copied>"
+        )
