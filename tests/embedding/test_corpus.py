@@ -1,5 +1,6 @@
 import gzip
 from collections import Counter
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ KEY = np.uint64(1)
 
 def trained_words(text, **settings):
     """How often each word is the centre of an example in one epoch."""
-    with Corpus(text, gm.Word2Vec(**settings), None, None) as corpus:
+    with closing(Corpus(text, gm.Word2Vec(**settings), None, None)) as corpus:
         centres = [corpus.examples(KEY, chunk).targets[:, 0] for chunk in range(corpus.chunks)]
         return Counter(corpus.id_map.take(np.concatenate(centres)))
 

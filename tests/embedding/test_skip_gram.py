@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import graphmill as gm
+from graphmill.cluster.group import Group
 from graphmill.embedding.examples import AliasTable, Negatives
 from graphmill.embedding.graph_sources import EdgeSource
-from graphmill.embedding.job import train_examples
 from graphmill.embedding.matrices import Matrices, Part
+from graphmill.embedding.steps import step
 from graphmill.graph.walks import Walker
 
 pytestmark = pytest.mark.kernels
@@ -35,10 +36,11 @@ def reference(inputs, outputs, examples, rate, averaged, piece):
 
 
 def random_matrices(parts, scale=1.0):
-    matrices, random = Matrices(30, parts, 0, 1), np.random.default_rng(0)
-    for matrix in (matrices.inputs, matrices.contexts):
+    matrices, random = Matrices(30, parts, 0, 1, Group._of(None)), np.random.default_rng(0)
+    values = matrices.vectors.values, matrices.context.values
+    for matrix in values:
         matrix[:] = random.normal(0, scale * parts[0].dim ** -0.25, matrix.shape)
-    return matrices
+    return matrices, values
 
 
 @pytest.mark.parametrize("averaged", [False, True])
@@ -46,35 +48,35 @@ def random_matrices(parts, scale=1.0):
 def test_windows_train_as_numpy_does(averaged, dim, negative, window):
     tokens = np.random.default_rng(1).integers(30, size=70, dtype=np.int32)
     tokens[[5, 6, 8]] = -1
-    examples = Negatives(np.ones(30), 1, negative).for_windows(KEY, tokens, window)
-    matrices = random_matrices([Part(dim)])
-    inputs, outputs = matrices.inputs.astype(float), matrices.contexts.astype(float)
+    examples = Negatives(np.ones(30), 1, negative, None).for_windows(KEY, tokens, window)
+    matrices, values = random_matrices([Part(dim)])
+    inputs, outputs = values[0].astype(float), values[1].astype(float)
     losses = reference(inputs, outputs, examples, 0.02, averaged, piece=20)
-    pairs, _, _ = train_examples(matrices.for_kernel(0), examples, (0.02, 0.02), averaged)
+    pairs, _, _ = step(matrices.for_kernel(0, *values), examples, (0.02, 0.02), averaged)
     assert pairs == len(losses)
-    np.testing.assert_allclose(matrices.inputs, inputs, atol=2e-4)
-    np.testing.assert_allclose(matrices.contexts, outputs, atol=2e-4)
+    np.testing.assert_allclose(values[0], inputs, atol=2e-4)
+    np.testing.assert_allclose(values[1], outputs, atol=2e-4)
 
 
 @pytest.mark.parametrize("scale", [1, 4])
 @pytest.mark.parametrize("part", [0, 1])
 def test_edges_train_as_numpy_does_and_leave_the_other_half_alone(part, scale):
     pairs = np.array([[1, 2], [2, 1], [3, 3], [29, 0]], np.int32)
-    examples = Negatives(np.ones(30), 1, 5).for_pairs(KEY, pairs)
-    matrices = random_matrices([Part(32, has_context=False), Part(32)], scale)
-    inputs, contexts = matrices.inputs.astype(float), matrices.contexts.astype(float)
+    examples = Negatives(np.ones(30), 1, 5, None).for_pairs(KEY, pairs)
+    matrices, values = random_matrices([Part(32, has_context=False), Part(32)], scale)
+    inputs, contexts = values[0].astype(float), values[1].astype(float)
     trained = inputs[:, 32 * part : 32 * part + 32]
     losses = reference(trained, contexts[:, :32] if part else trained, examples, 0.1, False, 1)
-    tally = train_examples(matrices.for_kernel(part), examples, (0.1, 0.1), False)
+    tally = step(matrices.for_kernel(part, *values), examples, (0.1, 0.1), False)
     assert tally == (4, pytest.approx(sum(losses), rel=1e-4), 4)
-    np.testing.assert_allclose(matrices.inputs, inputs, atol=1e-4)
-    np.testing.assert_allclose(matrices.contexts, contexts, atol=1e-4)
+    np.testing.assert_allclose(values[0], inputs, atol=1e-4)
+    np.testing.assert_allclose(values[1], contexts, atol=1e-4)
 
 
 @given(st.lists(st.integers(-1, 3), max_size=30), st.integers(1, 6))
 def test_windows_stay_inside_their_sentence(tokens, window):
     tokens = np.array(tokens, np.int32)
-    examples = Negatives(np.ones(4), 1, 2).for_windows(KEY, tokens, window)
+    examples = Negatives(np.ones(4), 1, 2, None).for_windows(KEY, tokens, window)
     present = np.pad(tokens >= 0, 1)
     centres = np.flatnonzero(present[1:-1] & (present[:-2] | present[2:]))
     assert examples.spans[:, 1].tolist() == centres.tolist()
@@ -85,7 +87,11 @@ def test_windows_stay_inside_their_sentence(tokens, window):
 
 
 def test_a_window_reaches_each_distance_equally_often():
-    spans = Negatives(np.ones(1), 1, 1).for_windows(KEY, np.zeros(20_000, np.int32), 5).spans[5:-5]
+    spans = (
+        Negatives(np.ones(1), 1, 1, None)
+        .for_windows(KEY, np.zeros(20_000, np.int32), 5)
+        .spans[5:-5]
+    )
     assert (spans[:, 1] - spans[:, 0] == spans[:, 2] - 1 - spans[:, 1]).all()
     assert stats.chisquare(np.bincount(spans[:, 1] - spans[:, 0], minlength=6)[1:]).pvalue > 1e-4
 
@@ -96,7 +102,7 @@ def test_a_window_reaches_each_distance_equally_often():
 )
 def test_an_alias_table_holds_its_distribution(weights, power):
     weights = np.array(weights, float)
-    share, alias = AliasTable(weights, power)._table.T
+    share, alias = AliasTable(weights, power, None)._table.T
     held = share + np.bincount(alias, 2.0**31 - share, len(weights))
     wanted = np.array([weight**power if weight else 0 for weight in weights])
     np.testing.assert_allclose(held / held.sum(), wanted / wanted.sum(), atol=1e-8)
@@ -115,6 +121,6 @@ def test_line_draws_edges_by_weight_and_negatives_by_degree(power):
     found, counts = np.unique(pairs, axis=0, return_counts=True)
     assert found.T.tolist() == [source[:4], target[:4]]
     assert stats.chisquare(counts, 40_000 * weight[:4] / 16).pvalue > 1e-4
-    negatives = np.bincount(np.concatenate([each.targets[:, 1:].ravel() for each in drawn]))
+    negatives = np.bincount(np.concatenate([each.targets[::8, 1:].ravel() for each in drawn]))
     wanted = np.array([3, 4, 15, 10]) ** power
-    assert stats.chisquare(negatives, 200_000 * wanted / wanted.sum()).pvalue > 1e-4
+    assert stats.chisquare(negatives, 25_000 * wanted / wanted.sum()).pvalue > 1e-4

@@ -1,18 +1,20 @@
 from pathlib import Path
 from time import perf_counter
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.cli.command import Result
 from graphmill.cli.options import From, Given, Init, Output, Resume, build
-from graphmill.embedding.embedding import KIND, Embedding
+from graphmill.embedding.embedding import KIND
+from graphmill.embedding.fitting import Method
 from graphmill.embedding.methods import LINE, DeepWalk, Node2Vec
-from graphmill.graph.read import GraphReading, read_graph
+from graphmill.graph.spread import read_replicated
+from graphmill.graph.stream import GraphReading
 from graphmill.io import store
 
-_METHODS: dict[str, type[DeepWalk | LINE]] = {
+_METHODS: dict[str, type[Method]] = {
     "deepwalk": DeepWalk,
     "node2vec": Node2Vec,
     "line": LINE,
@@ -40,23 +42,26 @@ def run(
         )
     trainer = build(_METHODS[method.lower()], settings)
     store.check_destination(output, KIND)
-    read = read_graph(graph, threads=trainer.threads, edge_ids=False, **reading)
-    return saved(trainer.fit(read, output / store.CHECKPOINTS, resume, init), output, started)
+    read = read_replicated(graph, trainer.group, threads=trainer.threads, edge_ids=False, **reading)
+    return fitted(trainer, read, output, resume, init, started)
 
 
-def saved(model: Embedding, output: Path, started: float) -> Result:
-    """Saves a model that was begun at the time `started`, and describes its training."""
-    model.save(output)
-    loss, seconds = model.history[-1]["loss"], perf_counter() - started
+def fitted(
+    trainer: Method, data: Any, output: Path, resume: bool, init: Path | None, started: float
+) -> Result:
+    """Trains and saves a model, and describes a run that began at the time `started`."""
+    history = trainer.fit(data, output / store.CHECKPOINTS, resume, init, save_to=output)
+    vectors = store.open_store(output).meta["ids"]["count"]
+    loss, seconds = history[-1]["loss"], perf_counter() - started
     fields = {
-        "method": model.settings["method"],
-        "vectors": len(model),
-        "dim": model.dim,
+        "method": type(trainer).__name__.lower(),
+        "vectors": vectors,
+        "dim": trainer.dim,
         "loss": loss,
-        "samples": sum(epoch["samples"] for epoch in model.history),
-        "training_seconds": sum(epoch["seconds"] for epoch in model.history),
+        "samples": sum(epoch["samples"] for epoch in history),
+        "training_seconds": sum(epoch["seconds"] for epoch in history),
         "seconds": seconds,
         "output": output,
     }
-    summary = f"Saved {len(model):,} vectors of length {model.dim} to {printable(output)}"
+    summary = f"Saved {vectors:,} vectors of length {trainer.dim} to {printable(output)}"
     return Result(fields, [f"{summary}: loss {loss:.4f}, {seconds:.1f} s."])

@@ -4,11 +4,9 @@ from typing import Annotated
 import typer
 
 from graphmill.cli.command import Result
-from graphmill.cli.embed import saved
+from graphmill.cli.embed import fitted
 from graphmill.cli.options import From, Given, Init, Output, Resume, build
-from graphmill.embedding.embedding import KIND
 from graphmill.embedding.methods import Word2Vec
-from graphmill.io import store
 
 
 def run(
@@ -22,5 +20,4 @@ def run(
 ) -> Result:
     """Example: graphmill word2vec text.gz -o words"""
     started, trainer = perf_counter(), build(Word2Vec, settings)
-    store.check_destination(output, KIND)
-    return saved(trainer.fit(text, output / store.CHECKPOINTS, resume, init), output, started)
+    return fitted(trainer, text, output, resume, init, started)

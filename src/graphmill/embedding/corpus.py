@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +23,11 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log, progress_bar
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map
+from graphmill.cluster.group import Group
 from graphmill.embedding.embedding import Embedding
 from graphmill.embedding.examples import Examples, Negatives, Source, chunk_size
 from graphmill.embedding.settings import TextTrainer
+from graphmill.io import arrow
 from graphmill.io.ids import IdMap
 from graphmill.io.store import Folder
 from graphmill.kernels import cpu
@@ -46,7 +48,7 @@ class Corpus(Source):
     def __init__(
         self, text: Any, settings: TextTrainer, older: Embedding | None, near: Folder | None
     ) -> None:
-        self._settings, self._lock = settings, threading.Lock()
+        self._settings, self._card, self._lock = settings, settings._card(), threading.Lock()
         self._file = tempfile.TemporaryFile(dir=_folder_near(near))  # noqa: SIM115
         try:
             self._prepare(text, older)
@@ -54,22 +56,17 @@ class Corpus(Source):
             self._file.close()
             raise
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._file.close()
 
     def _prepare(self, text: Any, older: Embedding | None) -> None:
-        import pyarrow as pa
-
         settings = self._settings
         words, counts, checksum, pairs = self._spool(_blocks(text, settings))
         if not words:
             raise InputError("The text has no words. Give it a sentence on each line.")
-        spelled, kept = pa.array(words, pa.large_string()), counts >= settings.min_count
+        spelled, kept = arrow.from_strings(words), counts >= settings.min_count
         del words
-        known = [] if older is None else [older._id_map.to_arrow().cast(pa.large_string())]
+        known = [] if older is None else [arrow.as_text(older._id_map.to_arrow())]
         if older is not None:
             kept |= older._find(spelled) >= 0
         if not kept.any():
@@ -83,12 +80,14 @@ class Corpus(Source):
                 "No sentence has two words, so there is nothing to learn from. Give each sentence "
                 "as a list of words, or as a line with spaces between them."
             )
-        self.id_map, (rows, *_) = IdMap.of(spelled.filter(pa.array(kept)), *known)
+        self.id_map, (rows, *_) = IdMap.of(spelled.filter(arrow.from_numbers(kept)), *known)
         frequencies = np.zeros(len(self.id_map), np.int64)
         frequencies[rows] = counts[kept]
         self.order = np.argsort(-frequencies, kind="stable")
         self.fingerprint = f"{checksum:08x}{fingerprint(rows, frequencies)}"
-        self._negatives = Negatives(frequencies, settings.negative_power, settings.negative)
+        self._negatives = Negatives(
+            frequencies, settings.negative_power, settings.negative, self._card
+        )
 
         self._fates = np.zeros((1 + len(counts), 2), np.int32)
         self._fates[0] = _END, _CERTAIN
@@ -120,16 +119,22 @@ class Corpus(Source):
                 show(0, f"{self._tokens:,} words")
         return list(number_of), counts[: len(number_of)], checksum, pairs
 
-    def examples(self, key: np.uint64, chunk: int) -> Examples:
+    def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
+        rows = np.concatenate([self._rows(key, each) for each in range(chunk, chunk + count)])
+        rows = self._card.upload(rows) if self._card else rows
+        return self._negatives.for_windows(stream(key, chunk), rows, self._settings.window)
+
+    def _rows(self, key: np.uint64, chunk: int) -> Array:
         # Chunks come in a new order each epoch, in case the text is sorted by topic.
         place = np.empty(1, np.int64)
         cpu.walks.fill_starts(stream(key, "chunks"), chunk, self.chunks, place)
         with self._lock:
             self._file.seek(4 * self._per_chunk * int(place[0]))
             tokens = np.frombuffer(self._file.read(4 * self._per_chunk), np.int32)
-        rows = np.empty(len(tokens), np.int32)
+        rows = np.empty(len(tokens) + 1, np.int32)
         kept = cpu.words.thin_out(tokens, self._fates, stream(key, chunk, "thinning"), rows)
-        return self._negatives.for_windows(stream(key, chunk), rows[:kept], self._settings.window)
+        rows[kept] = _END
+        return rows[: kept + 1]
 
 
 def _chances(counts: Array, subsample: float) -> Array:
@@ -154,6 +159,8 @@ def _blocks(text: Any, settings: TextTrainer) -> Iterator[_Block]:
     if isinstance(text, str | os.PathLike) or is_paths:
         from graphmill.io import sources
 
+        if text == "-" and Group._of(settings.group).size > 1:
+            raise InputError("Several processes cannot share standard input. Name a file.")
         lines = sources.line_blocks(text, encoding=settings.encoding, long_lines=True)
         return ordered_map(lambda block: _split(block.data), lines, settings.threads)
     if not isinstance(text, Iterable) or isinstance(text, bytes):
@@ -164,16 +171,15 @@ def _blocks(text: Any, settings: TextTrainer) -> Iterator[_Block]:
 
 
 def _split(data: bytes) -> _Block:
-    import pyarrow as pa
-
     text, table_size = np.frombuffer(data, np.uint8), 1 << 17
-    tokens, spelling = np.empty(len(text), np.int32), np.empty(len(text), np.uint8)
+    tokens, spelling = np.empty(len(text), np.int32), np.empty(len(text) + 1, np.uint8)
     ends = np.empty(len(text) // 2 + 2, np.int64)
     while True:
         count, words = cpu.words.split(text, np.zeros(table_size, np.int32), tokens, spelling, ends)
         if count >= 0:
-            distinct = pa.LargeStringArray.from_buffers(words, *map(pa.py_buffer, (ends, spelling)))
-            return _Block(tokens[:count], distinct.to_numpy(zero_copy_only=False).tolist())
+            return _Block(
+                tokens[:count], spelling[: ends[words]].tobytes().decode().split(" ")[:-1]
+            )
         table_size *= 8
 
 

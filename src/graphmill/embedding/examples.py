@@ -1,17 +1,23 @@
 """Training examples, and the interface of whatever makes them: walks, edges or text."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, index_type, padded_width
-from graphmill.base.errors import InputError
+from graphmill.base.arrays import Array, padded_width
+from graphmill.base.errors import InputError, option
 from graphmill.base.streams import stream
 from graphmill.io.ids import IdMap
 from graphmill.kernels import cpu
+from graphmill.kernels.cuda.card import Card
 
 _BUCKET = 2**31
+# Negatives are most of the rows that training fetches, so a draw serves several examples while its
+# rows are still in cache. As (period, uses): the examples lie far enough apart to be unrelated.
+_PAIR_REUSE = (1, 8)
+_WINDOW_REUSE = (64, 4)
 
 
 @dataclass(frozen=True)
@@ -22,10 +28,11 @@ class Examples:
     tokens: Array
     spans: Array
     targets: Array
+    negatives: int
     # How far past a centre lies the token that is about to be needed.
     lead: int
     # How many of an example's outputs to expect to be the most frequent row.
-    repeats: float = 0.0
+    repeats: float
 
 
 class Source(ABC):
@@ -38,13 +45,17 @@ class Source(ABC):
     order: Array | None = None
 
     @abstractmethod
-    def examples(self, key: np.uint64, chunk: int) -> Examples: ...
+    def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
+        """The examples of `count` chunks from this one on."""
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what is held outside memory."""
 
 
 class AliasTable:
     """Draws rows in proportion to their weights raised to a power. A weight of 0 is never drawn."""
 
-    def __init__(self, weights: Array, power: float = 1.0) -> None:
+    def __init__(self, weights: Array, power: float, card: Card | None) -> None:
         count = len(weights)
         if count >= 2**32:
             raise InputError(f"There are {count:,} ids, but a model holds fewer than 2^32.")
@@ -56,36 +67,67 @@ class AliasTable:
         masses[masses.argmax()] += count * _BUCKET - int(masses.sum())
         self._table = np.empty((count, 2), np.uint32)
         cpu.alias.fill_table(masses, _BUCKET, self._table)
+        self._card = card
+        if card:
+            with card.memory_for("a table of nodes", f"Use {option('device', 'cpu')}."):
+                self._table = card.upload(self._table.view(np.int32))
 
-    def fill(self, key: np.uint64, out: Array, first: int, stop: int) -> None:
-        """Draws columns first..stop-1 of `out`."""
-        cpu.alias.fill_columns(self._table, key, out, first, stop)
+    def fill(
+        self, key: np.uint64, out: Array, first: int, stop: int, reuse: tuple[int, int] = (1, 1)
+    ) -> None:
+        """Draws columns first..stop-1 of `out`. `reuse` is (period, uses) for each draw."""
+        if self._card:
+            given = (self._table, len(self._table), key, out, *out.shape, first, stop, *reuse)
+            self._card.kernels("alias", NODE=out.dtype).fill_columns(*given, threads=len(out))
+        else:
+            cpu.alias.fill_columns(self._table, key, out, first, stop, *reuse)
 
 
 class Negatives:
-    """Completes examples with `count` negatives each."""
+    """Makes examples with `count` negatives each, on the card if there is one."""
 
-    def __init__(self, frequencies: Array, power: float, count: int) -> None:
-        self._table, self._count = AliasTable(frequencies, power), count
-        self._slots, self._dtype = slots_for(count), index_type(len(frequencies))
+    def __init__(self, frequencies: Array, power: float, count: int, card: Card | None) -> None:
+        self._table, self._count, self._card = AliasTable(frequencies, power, card), count, card
+        self._slots = slots_for(count)
+
+    def _room_for(self, count: int, like: Array) -> tuple[Any, Any]:
+        empty = (self._card or np).empty
+        return empty((count, 3), np.int32), empty((count, self._slots), like.dtype)
 
     def for_windows(self, key: np.uint64, tokens: Array, window: int) -> Examples:
         """An example for each token of sentences that end in -1, with the tokens around it."""
-        spans = np.empty((len(tokens), 3), np.int32)
-        targets = np.empty((len(tokens), self._slots), self._dtype)
-        found = cpu.skip_gram.find_windows(tokens, window, stream(key, "reach"), spans, targets)
-        return self._completed(key, Examples(tokens, spans[:found], targets[:found], window + 2))
+        found, reach = len(tokens), stream(key, "reach")
+        spans, targets = self._room_for(found, tokens)
+        if self._card:
+            given = (tokens, found, window, reach, spans, targets, self._slots)
+            self._card.kernels("examples", NODE=tokens.dtype).find_windows(*given, threads=found)
+        else:
+            found = cpu.skip_gram.find_windows(tokens, window, reach, spans, targets)
+        return self._with(key, tokens, spans[:found], targets[:found], window + 2, _WINDOW_REUSE)
 
     def for_pairs(self, key: np.uint64, pairs: Array) -> Examples:
         """An example for each (input, output) row."""
-        spans = np.empty((len(pairs), 3), np.int32)
-        targets = np.empty((len(pairs), self._slots), self._dtype)
-        cpu.skip_gram.find_pairs(pairs, spans, targets)
-        return self._completed(key, Examples(pairs.reshape(-1), spans, targets, 3))
+        spans, targets = self._room_for(len(pairs), pairs)
+        if self._card:
+            given = (pairs, len(pairs), spans, targets, self._slots)
+            self._card.kernels("examples", NODE=pairs.dtype).find_pairs(*given, threads=len(pairs))
+        else:
+            cpu.skip_gram.find_pairs(pairs, spans, targets)
+        return self._with(key, pairs.reshape(-1), spans, targets, 3, _PAIR_REUSE)
 
-    def _completed(self, key: np.uint64, examples: Examples) -> Examples:
-        self._table.fill(stream(key, "negatives"), examples.targets, 1, 1 + self._count)
-        return replace(examples, repeats=self._count * self._table.top_share)
+    def _with(
+        self,
+        key: np.uint64,
+        tokens: Array,
+        spans: Array,
+        targets: Array,
+        lead: int,
+        reuse: tuple[int, int],
+    ) -> Examples:
+        self._table.fill(stream(key, "negatives"), targets, 1, 1 + self._count, reuse)
+        return Examples(
+            tokens, spans, targets, self._count, lead, self._count * self._table.top_share
+        )
 
 
 def slots_for(negatives: int) -> int:

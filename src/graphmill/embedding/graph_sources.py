@@ -1,5 +1,7 @@
 """Examples from a graph: windows over walks for DeepWalk and node2vec, single edges for LINE."""
 
+from typing import Any
+
 import numpy as np
 
 from graphmill.base.arrays import Array
@@ -8,7 +10,7 @@ from graphmill.base.messages import log, warn
 from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, spans
 from graphmill.embedding.examples import AliasTable, Examples, Negatives, Source, chunk_size
-from graphmill.embedding.settings import EdgeTrainer, WalkTrainer
+from graphmill.embedding.settings import EmbeddingTrainer, WalkTrainer
 from graphmill.graph.adjacency import row_spans
 from graphmill.graph.graph import Graph
 from graphmill.graph.walks import Walker
@@ -28,7 +30,7 @@ class WalkSource(Source):
         self._window = min(settings.window, length)
         _check_dead_ends(graph, walker)
         visits = self._visits(graph.num_nodes)
-        self._negatives = Negatives(visits, settings.negative_power, settings.negative)
+        self._negatives = Negatives(visits, settings.negative_power, settings.negative, walker.card)
         tokens = chunk_size(self._walks * length, settings.dim, settings.negative, self._window)
         self._walks_per_chunk = max(1, tokens // length)
         self.chunks = -(-self._walks // self._walks_per_chunk)
@@ -39,6 +41,15 @@ class WalkSource(Source):
         settings, visits = self._settings, np.zeros(nodes, np.int64)
         key, length = stream(settings.seed, "pilot"), settings.walk_length
         walks = min(self._walks, nodes * max(1, _PILOT_TOKENS // (nodes * length)))
+        if card := self._walker.card:
+            with card.memory_for("the walks", f"Use {option('device', 'cpu')}."):
+                counts = card.upload(visits)
+                for span in spans(walks, max(1, 64 * _TOKENS_PER_TASK // length)):
+                    made: Any = self._walker.numbered(key, span, length)
+                    self._walker.kernels.count_visits(
+                        made, *made.shape, counts, threads=made.numel()
+                    )
+            return card.download(counts)
         parallel_map(
             lambda span: cpu.walks.count_visits(self._walker.numbered(key, span, length), visits),
             spans(walks, max(1, _TOKENS_PER_TASK // length)),
@@ -46,9 +57,9 @@ class WalkSource(Source):
         )
         return visits
 
-    def examples(self, key: np.uint64, chunk: int) -> Examples:
+    def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         first = chunk * self._walks_per_chunk
-        numbers = (first, min(first + self._walks_per_chunk, self._walks))
+        numbers = (first, min(first + count * self._walks_per_chunk, self._walks))
         walks = self._walker.numbered(key, numbers, self._settings.walk_length, padding=1)
         return self._negatives.for_windows(stream(key, chunk), walks.reshape(-1), self._window)
 
@@ -56,19 +67,23 @@ class WalkSource(Source):
 class EdgeSource(Source):
     """Draws an arc by weight in two steps: a node by its total weight, then one step of a walk."""
 
-    def __init__(self, graph: Graph, walker: Walker, settings: EdgeTrainer, samples: int) -> None:
+    def __init__(
+        self, graph: Graph, walker: Walker, settings: EmbeddingTrainer, samples: int
+    ) -> None:
         self.id_map, self.fingerprint = graph._id_map, graph._fingerprint()
         self._walker, self._samples = walker, samples
         _check_dead_ends(graph, walker)
         leaving, arriving = _strengths(walker, graph.directed)
-        self._sources = AliasTable(leaving)
-        self._negatives = Negatives(leaving + arriving, settings.negative_power, settings.negative)
+        self._sources = AliasTable(leaving, 1, walker.card)
+        self._negatives = Negatives(
+            leaving + arriving, settings.negative_power, settings.negative, walker.card
+        )
         self._per_chunk = chunk_size(samples, settings.dim, settings.negative, 1)
         self.chunks = -(-samples // self._per_chunk)
 
-    def examples(self, key: np.uint64, chunk: int) -> Examples:
+    def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         first = chunk * self._per_chunk
-        starts = np.empty((min(self._per_chunk, self._samples - first), 1), self._walker.dtype)
+        starts = self._walker.empty((min(count * self._per_chunk, self._samples - first), 1))
         self._sources.fill(stream(key, chunk, "sources"), starts, 0, 1)
         pairs = self._walker.walk(stream(key, "edges"), first, starts[:, 0], 1, 2)
         return self._negatives.for_pairs(stream(key, chunk), pairs)

@@ -1,30 +1,34 @@
-"""Runs any source of examples through the skip-gram kernel, under the one training loop."""
+"""Runs any source of examples through the negative-sampling kernels, under the one training loop."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, aligned_zeros
+from graphmill.base.arrays import Array
+from graphmill.base.errors import option
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map, parallel_map, thread_count
-from graphmill.embedding.embedding import Embedding
+from graphmill.cluster.group import Group
 from graphmill.embedding.examples import Examples, Source
-from graphmill.embedding.matrices import Matrices, Part
+from graphmill.embedding.matrices import Matrices
 from graphmill.embedding.settings import EmbeddingTrainer
-from graphmill.io.store import Folder
-from graphmill.kernels import cpu
+from graphmill.embedding.slices import CardPasses, HostPasses, step_in_slices
+from graphmill.embedding.steps import Sums, step, step_on_card
+from graphmill.io.store import Stored, Writer
 from graphmill.training.job import Job, Tally
-from graphmill.training.loop import train
 
 _LAST_RATE = 1e-4
-# The inputs of a window all push on its outputs at once. Where those steps could add up to more
-# than this they overshoot, as on tiny graphs or at high rates, so the window is trained in pieces.
-_LARGEST_STEP = 0.7
-_LONGEST_PIECE = 20
 # With fewer rows each, threads spend their time taking rows from one another's caches.
 _ROWS_PER_THREAD = 64
+# A card takes this many chunks in one launch, unless the rate would then fall in too few steps.
+_CHUNKS_PER_LAUNCH = 64
+
+# A chunk's number, its examples for each part, and the seconds that making them took.
+Prepared = tuple[int, list[Examples], float]
 
 
 class EmbeddingJob(Job):
@@ -34,89 +38,108 @@ class EmbeddingJob(Job):
     """
 
     def __init__(
-        self, trainer: EmbeddingTrainer, source: Source, parts: list[Part], averaged: bool = False
+        self, trainer: EmbeddingTrainer, source: Source, matrices: Matrices, averaged: bool
     ) -> None:
-        self._trainer, self._source, self._averaged = trainer, source, averaged
-        self._matrices = Matrices(len(source.id_map), parts, trainer.seed, trainer.threads)
+        self._trainer, self._source, self._matrices = trainer, source, matrices
+        self._averaged, self._card, self._rows = averaged, trainer._card(), len(source.id_map)
+        self._group = None if trainer.group is None else Group._of(trainer.group)
         self.chunks_per_epoch, self.fingerprint = source.chunks, source.fingerprint
         # Vectors of zeros score log 2 on every output.
         self.loss_limit = 10 * math.log(2) * (1 + trainer.negative)
-        self._threads = min(
-            thread_count(trainer.threads), 1 + len(source.id_map) // _ROWS_PER_THREAD
-        )
-
-    def fit(self, checkpoint: Folder | None, resume: bool, older: Embedding | None) -> Embedding:
-        if older is not None:
-            self._matrices.start_from(older, self._source.id_map)
-        history = train(self._trainer, self, checkpoint, resume)
-        vectors, context = self._matrices.finish()
-        return Embedding(
-            self._source.id_map,
-            vectors,
-            context=context,
-            order=self._source.order,
-            history=history,
-            settings={"method": type(self._trainer).__name__.lower(), **self._trainer._stored()},
-        )
+        self._threads = min(thread_count(trainer.threads), 1 + self._rows // _ROWS_PER_THREAD)
+        self._on_host = [matrices.vectors.values, matrices.context.values]
+        self._working: list[Any] = self._on_host
+        if self._card:
+            size = sum(matrix.nbytes for matrix in self._on_host)
+            remedy = f"Lower {option('dim')}, or use more cards, or {option('device', 'cpu')}."
+            with self._card.memory_for("the vectors", remedy, size):
+                self._working = [self._card.upload(matrix) for matrix in self._on_host]
+        parts = range(len(matrices.parts))
+        self._parts = [matrices.for_kernel(part, *self._working) for part in parts]
 
     def arrays(self) -> dict[str, Array]:
-        both = {"inputs": self._matrices.inputs, "contexts": self._matrices.contexts}
-        return {name: matrix for name, matrix in both.items() if matrix.size}
+        """The matrices in host memory, brought up to date."""
+        if self._card:
+            for host, working in zip(self._on_host, self._working, strict=True):
+                for block in self._matrices.vectors.blocks:
+                    host[block] = self._card.download(working[block])
+        return {name: matrix.values for name, matrix in self._matrices.by_name().items()}
+
+    def save(self, writer: Writer) -> None:
+        self.arrays()
+        for name, matrix in self._matrices.by_name().items():
+            matrix.write(writer, name)
+
+    def restore(self, stored: Stored) -> None:
+        for name, matrix in self._matrices.by_name().items():
+            matrix.read(stored, name)
+        if self._card:
+            for host, working in zip(self._on_host, self._working, strict=True):
+                for block in self._matrices.vectors.blocks:
+                    working[block] = self._card.upload(host[block])
 
     def train(self, epoch: int, chunks: range) -> Iterable[Tally]:
-        parts = range(len(self._matrices.parts))
-        keys = [
-            stream(self._trainer.seed, "walks", epoch),
-            stream(self._trainer.seed, "second", epoch),
-        ]
+        if self._card:
+            with self._card.memory_for("the examples", f"Use {option('device', 'cpu')}."):
+                if self._group:
+                    return [self._learn(epoch, self._prepare(epoch, chunk)) for chunk in chunks]
+                return self._train_on_card(epoch, chunks)
+        if self._group or self._trainer.deterministic:
+            return [self._learn(epoch, each) for each in self._prepared_ahead(epoch, chunks)]
+        return parallel_map(
+            lambda chunk: self._learn(epoch, self._prepare(epoch, chunk)), chunks, self._threads
+        )
 
-        def prepare(chunk: int) -> tuple[int, list[Examples], float]:
-            started = perf_counter()
-            examples = [self._source.examples(keys[part], chunk) for part in parts]
-            return chunk, examples, perf_counter() - started
+    def _prepare(self, epoch: int, chunk: int, count: int = 1) -> Prepared:
+        started, seed = perf_counter(), self._trainer.seed
+        keys = [stream(seed, name, epoch) for name in ("walks", "second part")[: len(self._parts)]]
+        examples = [self._source.examples(key, chunk, count) for key in keys]
+        return chunk, examples, perf_counter() - started
 
-        def learn(chunk: int, examples: list[Examples], sampling: float) -> Tally:
-            started, done = perf_counter(), epoch * self._source.chunks + chunk
-            rates = (self._rate(done), self._rate(done + 1))
-            results = [self._step(part, examples[part], rates) for part in parts]
-            pairs, loss, scored = map(sum, zip(*results, strict=True))
-            return Tally(
-                pairs, loss, scored, {"sample": sampling, "train": perf_counter() - started}
+    def _prepared_ahead(self, epoch: int, chunks: range) -> Iterator[Prepared]:
+        if self._threads == 1:
+            return (self._prepare(epoch, chunk) for chunk in chunks)
+        return ordered_map(
+            lambda chunk: self._prepare(epoch, chunk), chunks, min(self._threads - 1, 4)
+        )
+
+    def _rate(self, epoch: int, chunk: float) -> float:
+        left = 1 - (epoch + chunk / self._source.chunks) / self._trainer.epochs
+        return min(max(self._trainer.learning_rate * max(left, _LAST_RATE), 1e-30), 1e30)
+
+    def _learn(self, epoch: int, prepared: Prepared) -> Tally:
+        chunk, examples, sampling = prepared
+        rates, started = (self._rate(epoch, chunk), self._rate(epoch, chunk + 1)), perf_counter()
+        phases: Counter[str] = Counter()
+        results: list[Sums] = []
+        for part, own in zip(self._parts, examples, strict=True):
+            if self._group is None:
+                results.append(step(part, own, rates, self._averaged))
+                continue
+            passes = (
+                CardPasses(part, own, self._averaged, self._card)
+                if self._card
+                else HostPasses(part, own, self._averaged, self._trainer.threads)
             )
+            results.append(step_in_slices(self._group, passes, self._rows, rates, phases))
+        spent = {"sample": sampling, **(phases or {"train": perf_counter() - started})}
+        if self._group and self._group.rank:  # every rank has the sums of all
+            return Tally(0, 0.0, 0, spent)
+        pairs, loss, scored = map(sum, zip(*results, strict=True))
+        return Tally(pairs, loss, scored, spent)
 
-        if self._trainer.deterministic and self._threads > 1:
-            return [
-                learn(*each) for each in ordered_map(prepare, chunks, min(self._threads - 1, 4))
-            ]
-        return parallel_map(lambda chunk: learn(*prepare(chunk)), chunks, self._threads)
-
-    def _rate(self, chunks_done: int) -> float:
-        left = 1 - chunks_done / (self._trainer.epochs * self._source.chunks)
-        return max(self._trainer.learning_rate * max(left, _LAST_RATE), 1e-30)
-
-    def _step(
-        self, part: int, examples: Examples, rates: tuple[float, float]
-    ) -> tuple[int, float, int]:
-        return train_examples(self._matrices.for_kernel(part), examples, rates, self._averaged)
-
-
-def train_examples(
-    matrices: tuple[Array, Array, tuple[int, int], int],
-    examples: Examples,
-    rates: tuple[float, float],
-    averaged: bool,
-) -> tuple[int, float, int]:
-    """Gives the kernel its scratch. Returns the pairs trained, a sum of losses, and its pairs."""
-    width, slots = matrices[3], examples.targets.shape[1]
-    at_once = int(max(1, min(_LONGEST_PIECE, _LARGEST_STEP / rates[0] / (1 + examples.repeats))))
-    return cpu.skip_gram.train(
-        *matrices,
-        examples.tokens,
-        examples.spans,
-        examples.targets,
-        averaged,
-        examples.lead,
-        rates,
-        np.empty(at_once, np.int64),
-        aligned_zeros((slots + 2) * width + at_once * slots + 16),
-    )
+    def _train_on_card(self, epoch: int, chunks: range) -> list[Tally]:
+        """Launches the whole round before it waits. A launch's sums go to its first chunk."""
+        card: Any = self._card
+        sums = card.zeros((len(chunks), 3), np.float64)
+        at_once = max(1, min(_CHUNKS_PER_LAUNCH, self._source.chunks // 64))
+        for at in range(0, len(chunks), at_once):
+            count = min(at_once, len(chunks) - at)
+            _, examples, _ = self._prepare(epoch, chunks[at], count)
+            rate = self._rate(epoch, chunks[at] + count / 2)
+            for part, own in zip(self._parts, examples, strict=True):
+                step_on_card(card, part, own, rate, self._averaged, sums[at])
+        return [
+            Tally(int(pairs), loss, int(scored))
+            for pairs, loss, scored in card.download(sums).tolist()
+        ]

@@ -1,22 +1,23 @@
-"""The matrices under training: their layout, their start, and the Embedding that they become."""
+"""The matrices under training: their layout, their start, and the vectors that they become.
 
-import os
+In a group, each rank holds a slice of the columns of every row. Saves and results hold whole rows
+without padding, so they do not depend on the number of ranks.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array, aligned_zeros, check_fits, padded_width
-from graphmill.base.errors import InputError, option
-from graphmill.base.messages import log
+from graphmill.base.errors import option
 from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, spans
-from graphmill.embedding.embedding import KIND, Embedding
-from graphmill.io import store
-from graphmill.io.ids import IdMap
+from graphmill.cluster.group import Group
+from graphmill.io.store import Stored, Writer
 from graphmill.kernels import cpu
 
-_FLOATS_PER_TASK = 1 << 20
+_FLOATS_PER_BLOCK = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -31,138 +32,178 @@ class Part:
     context_length: float = 0.0
 
 
-class Matrices:
-    """`inputs` holds the parts side by side, each padded to whole cache lines.
+class SlicedMatrix:
+    """Sections of columns side by side. This rank's slice of each is padded to whole cache lines.
 
-    Joined parts end up with unit length. Their former lengths are kept as the last columns of the
-    model's context, so that a warm start can undo that.
+    A section is dealt to the ranks evenly, and `extra` columns after them all go to the last rank.
     """
 
-    def __init__(self, rows: int, parts: list[Part], seed: int, threads: int | None) -> None:
-        self.parts, self._threads = parts, threads
-        self._starts = np.cumsum([0, *(padded_width(part.dim) for part in parts)]).tolist()
-        self._dim, self._joined = sum(part.dim for part in parts), len(parts) > 1
+    def __init__(self, rows: int, sections: list[int], extra: int, group: Group) -> None:
+        self._group, self.rows, self.dim = group, rows, sum(sections) + extra
+        starts = np.cumsum([0, *sections]).tolist()
+        # For each rank and section, its columns within a whole row.
+        self._dealt = [
+            [
+                range(start + size * rank // group.size, start + size * (rank + 1) // group.size)
+                for start, size in zip(starts, sections, strict=False)
+            ]
+            for rank in range(group.size)
+        ]
+        if extra:
+            self._dealt[-1][-1] = range(self._dealt[-1][-1].start, self.dim)
+        self.whole = [slice(own.start, own.stop) for own in self._dealt[group.rank]]
+        self.held, self.width = [], 0
+        for own in self._dealt[group.rank]:
+            self.held.append(slice(self.width, self.width + len(own)))
+            self.width += padded_width(len(own))
+        self._rows_per_block = _FLOATS_PER_BLOCK // max(self.dim, 1) + 1
+        self.blocks = [slice(*span) for span in spans(rows, self._rows_per_block)]
+
+    def allocate(self) -> None:
+        self.values = aligned_zeros((self.rows, self.width))
+
+    def draw(self, key: np.uint64, section: int, columns: int, reach: float, block: slice) -> None:
+        """Fills those of a section's columns that come before column `columns` of a whole row."""
+        whole = self.whole[section]
+        where = (self.held[section].start, whole.start, min(whole.stop, columns) - whole.start)
+        cpu.slices.fill_uniform(key, self.values, block.start, block.stop, where, reach)
+
+    def put(self, rows: slice | Array, whole_rows: Array) -> None:
+        for held, whole in zip(self.held, self.whole, strict=True):
+            self.values[rows, held] = whole_rows[:, whole]
+
+    def _own(self, rows: slice) -> Array:
+        return np.hstack([self.values[rows, held] for held in self.held])
+
+    def _joined(self, flat: Array) -> Array:
+        """Whole rows from every rank's `_own` columns of them, flat and in rank order."""
+        out, at = np.empty((len(flat) // self.dim, self.dim), np.float32), 0
+        for sections in self._dealt:
+            columns = np.concatenate([np.arange(each.start, each.stop) for each in sections])
+            size = len(out) * len(columns)
+            out[:, columns] = flat[at : at + size].reshape(len(out), len(columns))
+            at += size
+        return out
+
+    def write(self, writer: Writer, name: str) -> None:
+        """Each rank writes one band of whole rows, which the ranks exchange block by block."""
+        group = self._group
+        ends = [self.rows * rank // group.size for rank in range(group.size + 1)]
+        widths = np.array([sum(map(len, sections)) for sections in self._dealt])
+        step = self._rows_per_block // group.size + 1
+
+        def blocks() -> Iterator[Array]:
+            for at in range(0, -(-self.rows // group.size), step):
+                bands = [
+                    self._own(slice(start + at, min(start + at + step, stop)))
+                    for start, stop in zip(ends, ends[1:], strict=False)  # noqa: RUF007
+                ]
+                sent = np.concatenate([band.reshape(-1) for band in bands])
+                sizes, arriving = [band.size for band in bands], len(bands[group.rank]) * widths
+                yield (
+                    sent
+                    if group.size == 1
+                    else self._joined(group._all_to_all(sent, sizes, arriving))
+                )
+
+        writer.blocks(
+            name, np.float32, (ends[group.rank + 1] - ends[group.rank], self.dim), blocks()
+        )
+
+    def read(self, stored: Stored, name: str) -> None:
+        parts = stored.parts(name)
+        fits = all(getattr(part, "shape", ())[1:] == (self.dim,) for part in parts)
+        if not fits or sum(map(len, parts)) != self.rows:
+            raise stored.damaged(f"{name} is not {self.rows:,} rows of {self.dim}")
+        start = 0
+        for part in parts:
+            self.put(slice(start, start + len(part)), part)
+            start += len(part)
+
+    def gathered(self) -> Array:
+        """All whole rows. Alone, they take over this matrix's memory, which ends training."""
+        if self._group.size > 1:
+            out = np.empty((self.rows, self.dim), np.float32)
+            for block in self.blocks:
+                out[block] = self._joined(self._group._gather(self._own(block).reshape(-1))[0])
+            return out
+        out = self.values.reshape(-1)[: self.rows * self.dim].reshape(-1, self.dim)
+        for block in self.blocks if self.dim < self.width else ():
+            out[block] = self._own(block)
+        return out
+
+
+class Matrices:
+    """Joined parts end up with unit length. Their former lengths are kept as the last columns of
+    the context, so that a warm start can undo that."""
+
+    def __init__(
+        self, rows: int, parts: list[Part], seed: int, threads: int | None, group: Group
+    ) -> None:
+        self.parts, self._threads, self._group = parts, threads, group
+        self._joined = len(parts) > 1
         self._context_dim = sum(part.dim for part in parts if part.has_context)
-        self._kept_columns = self._context_dim + len(parts) * self._joined
-        widths = (self._starts[-1], padded_width(self._kept_columns))
-        check_fits(4 * rows * sum(widths), f"{rows:,} vectors", f"Lower {option('dim')}.")
-        self.inputs, self.contexts = (aligned_zeros((rows, width)) for width in widths)
-        self._blocks = [slice(*span) for span in spans(rows, _FLOATS_PER_TASK // widths[0] + 1)]
+        self.vectors = SlicedMatrix(rows, [part.dim for part in parts], 0, group)
+        self.context = SlicedMatrix(rows, [self._context_dim], len(parts) * self._joined, group)
+        size = 4 * rows * (self.vectors.width + self.context.width)
+        check_fits(size, f"{rows:,} vectors", f"Lower {option('dim')}, or use more hosts.")
+        self.vectors.allocate()
+        self.context.allocate()
 
         def draw(block: slice) -> None:
             for number, part in enumerate(parts):
-                key, reach = stream(seed, "vectors", number), 0.5 / part.dim
-                columns = self.inputs[:, self._starts[number] :]
-                cpu.random.fill_uniform(
-                    key, columns, block.start, block.stop, part.dim, -reach, reach
-                )
+                dim = self.vectors.dim
+                self.vectors.draw(stream(seed, "vectors"), number, dim, 0.5 / part.dim, block)
+                if reach := part.context_length * (3 / part.dim) ** 0.5:
+                    self.context.draw(stream(seed, "contexts"), 0, part.dim, reach, block)
 
-                if part.context_length:
-                    key, reach = (
-                        stream(seed, "contexts"),
-                        part.context_length * (3 / part.dim) ** 0.5,
-                    )
-                    cpu.random.fill_uniform(
-                        key, self.contexts, block.start, block.stop, part.dim, -reach, reach
-                    )
+        parallel_map(draw, self.vectors.blocks, threads)
 
-        parallel_map(draw, self._blocks, threads)
+    def by_name(self) -> dict[str, SlicedMatrix]:
+        both = {"vectors": self.vectors, "context": self.context}
+        return {name: matrix for name, matrix in both.items() if matrix.dim}
 
-    def _columns(self, number: int) -> slice:
-        return slice(self._starts[number], self._starts[number] + self.parts[number].dim)
-
-    def for_kernel(self, number: int) -> tuple[Array, Array, tuple[int, int], int]:
-        """One part's flat inputs and outputs, their strides, and its width."""
-        part, inputs = self.parts[number], self.inputs.reshape(-1)[self._starts[number] :]
-        outputs = self.contexts.reshape(-1) if part.has_context else inputs
-        strides = (
-            self.inputs.shape[1],
-            (self.contexts if part.has_context else self.inputs).shape[1],
+    def for_kernel(self, number: int, vectors: Array, context: Array) -> "Operands":
+        """One part of `vectors` and `context`: these matrices' values, or their copies on a card."""
+        held, apart = self.vectors.held[number], self.parts[number].has_context
+        inputs = vectors.reshape(-1)[held.start :]
+        return Operands(
+            inputs,
+            context.reshape(-1) if apart else inputs,
+            (self.vectors.width, (self.context if apart else self.vectors).width),
+            padded_width(held.stop - held.start),
+            apart,
         )
-        return inputs, outputs, strides, padded_width(part.dim)
 
-    def start_from(self, older: Embedding, id_map: IdMap) -> None:
-        """Copies the rows of the ids that `older` knows."""
-        found = _rows_in(older._id_map, id_map)
-        matched = int((found >= 0).sum())
-        if not matched:
-            raise InputError(
-                f"The model given as {option('init')} has none of these ids. Leave it out."
-            )
-        context = older._context
-        if context is not None and context.shape[1] != self._kept_columns:
-            context = None  # another method's
-        ends = np.cumsum([part.dim for part in self.parts])[:-1]
+    def start_from(self, rows: Array, vectors: Array, context: Array | None) -> None:
+        """Sets some rows from an older model's. A context of another method's is left out."""
+        if context is not None and context.shape[1] == self.context.dim:
+            if self._joined:
+                dims = [part.dim for part in self.parts]
+                vectors = vectors * np.repeat(context[:, self._context_dim :], dims, axis=1)
+                context[:, self._context_dim :] = 0
+            self.context.put(rows, context)
+        self.vectors.put(rows, vectors)
 
-        def copy(block: slice) -> None:
-            rows = block.start + np.flatnonzero(found[block] >= 0)
-            vectors = older.vectors[found[rows]]
-            kept = None if context is None else context[found[rows]]
-            if not all(each is None or np.isfinite(each).all() for each in (vectors, kept)):
-                raise InputError(f"The model given as {option('init')} holds NaN or infinity.")
-            for number, columns in enumerate(np.split(vectors, ends, axis=1)):
-                if self._joined and kept is not None:
-                    columns = columns * kept[:, self._context_dim + number, None]
-                self.inputs[rows, self._columns(number)] = columns
-            if kept is not None:
-                self.contexts[rows, : self._context_dim] = kept[:, : self._context_dim]
-
-        parallel_map(copy, self._blocks, self._threads)
-        log.info(
-            f"{matched:,} vectors start from the older model, and {len(found) - matched:,} anew."
-        )
-        if left := len(older) - matched:
-            log.warning(f"{left:,} ids of the older model are not in this data, and are left out.")
-
-    def finish(self) -> tuple[Array, Array | None]:
-        """The vectors and the context. Both take over the matrices' memory, which ends training."""
-
-        def normalize(block: slice) -> None:
-            for number in range(len(self.parts)):
-                columns = self.inputs[block, self._columns(number)]
-                lengths = np.linalg.norm(columns, axis=1)
-                self.contexts[block, self._context_dim + number] = lengths
-                columns /= np.where(lengths > 0, lengths, 1)[:, None]
-
-        parallel_map(normalize, self._blocks if self._joined else [], self._threads)
-        vectors = self._packed(self.inputs, [self._columns(n) for n in range(len(self.parts))])
-        kept = slice(0, self._kept_columns)
-        return vectors, self._packed(self.contexts, [kept]) if self._kept_columns else None
-
-    def _packed(self, matrix: Array, columns: list[slice]) -> Array:
-        """Those columns as a contiguous matrix, moved to the front of `matrix`."""
-        width = sum(each.stop - each.start for each in columns)
-        packed = matrix.reshape(-1)[: len(matrix) * width].reshape(-1, width)
-        for block in self._blocks if width < matrix.shape[1] else ():
-            packed[block] = np.hstack([matrix[block, each] for each in columns])
-        return packed
+    def finish(self) -> None:
+        for block in self.vectors.blocks if self._joined else ():
+            halves = [self.vectors.values[block, held] for held in self.vectors.held]
+            squares = np.column_stack([np.einsum("ij,ij->i", half, half) for half in halves])
+            lengths = np.sqrt(self._group._start_reduce(squares)())
+            for half, length in zip(halves, lengths.T, strict=True):
+                half /= np.where(length > 0, length, 1)[:, None]
+            if self._group.rank == self._group.size - 1:
+                end = self.context.held[0].stop
+                self.context.values[block, end - len(halves) : end] = lengths
 
 
-def older_model(init: Any, dim: int) -> Embedding | None:
-    """`init` as an Embedding: it may also be a saved model's folder, or a file of vectors."""
-    if isinstance(init, str | os.PathLike):
-        if os.path.isfile(init):  # noqa: PTH113
-            from graphmill.embedding.formats import read_vectors
+@dataclass(frozen=True)
+class Operands:
+    """The flat matrices of one part, as kernels take them."""
 
-            init = read_vectors(init)
-        else:
-            init = Embedding._load(store.open_store(init, KIND))
-    if init is not None and not isinstance(init, Embedding):
-        raise InputError(f"init is a {type(init).__name__}, but must be an Embedding or its path.")
-    if init is not None and init.dim != dim:
-        raise InputError(
-            f"The model given as {option('init')} has vectors of length {init.dim}, not {dim}. "
-            f"Pass {option('dim', init.dim)}."
-        )
-    return init
-
-
-def _rows_in(older: IdMap, newer: IdMap) -> Array:
-    """For each newer id, its row among the older ones of the same node type, or -1."""
-    if set(older.spaces) != set(newer.spaces) and max(len(older.spaces), len(newer.spaces)) > 1:
-        raise InputError(
-            f"The model given as {option('init')} has other node types than this data, so their "
-            f"ids cannot be matched. Read both graphs with the same {option('bipartite')}."
-        )
-    ids, spaces = newer.to_arrow(), list(newer.spaces) if len(newer.spaces) > 1 else [None]
-    return np.concatenate([older.find(ids[slice(*newer.bounds(each))], each) for each in spaces])
+    inputs: Array
+    outputs: Array
+    strides: tuple[int, int]
+    width: int
+    # Whether the outputs are a matrix of their own.
+    apart: bool

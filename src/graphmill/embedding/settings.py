@@ -1,24 +1,27 @@
 """The settings that several embedding methods share."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from graphmill.base.settings import MAX_DIM, setting
-from graphmill.graph.walks import Walks, Weighted
+from graphmill.graph.walks import OnCards, Walks
 from graphmill.training.job import Trainer
 
 
-def _learning_rate(default: float) -> float:
+def step_setting(default: float) -> float:
     return setting(default, "The first step size; it falls evenly to nearly zero.", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingTrainer(Trainer):
+class EmbeddingTrainer(Trainer, OnCards):
+    _distributed: ClassVar[bool] = True
+
     dim: int = setting(128, "Length of each vector.", at_least=1, at_most=MAX_DIM)
     negative: int = setting(5, "Negative samples for each true one.", at_least=1, at_most=1_000)
     negative_power: float = setting(
         0.75, "Negatives are drawn by frequency to this power.", at_least=-2, at_most=2
     )
-    learning_rate: float = _learning_rate(0.03)
+    learning_rate: float = step_setting(0.03)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,13 +31,8 @@ class WalkTrainer(Walks, EmbeddingTrainer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EdgeTrainer(Weighted, EmbeddingTrainer):
-    learning_rate: float = _learning_rate(0.025)
-
-
-@dataclass(frozen=True, kw_only=True)
 class TextTrainer(EmbeddingTrainer):
-    learning_rate: float = _learning_rate(0.05)
+    learning_rate: float = step_setting(0.05)
     window: int = setting(
         5, "How far each way a word's context reaches, at most.", at_least=1, at_most=10_000
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,12 +15,22 @@ from graphmill.graph.adjacency import Adjacency, EdgeList, check_probabilities, 
 from graphmill.graph.build import build_rows
 from graphmill.graph.graph import Graph
 from graphmill.kernels import cpu
+from graphmill.kernels.cuda.card import Card, open_card
 
 _STEPS_PER_TASK = 1 << 19
+_STEPS_PER_LAUNCH = 1 << 25
 
 
 @dataclass(frozen=True, kw_only=True)
-class Weighted(JobSettings):
+class OnCards(JobSettings):
+    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
+
+    def _card(self) -> Card | None:
+        return None if self.device == "cpu" else open_card(self.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weighted(OnCards):
     weighted: bool = setting(True, "Follow edges in proportion to their weights, if they have any.")
 
 
@@ -42,17 +52,17 @@ class _Batches(BiasedWalks):
     epoch: int = setting(0, "Another epoch gives other walks.", at_least=0)
 
 
-def check_graph(graph: Any) -> None:
-    if not isinstance(graph, Graph):
-        raise InputError(
-            f"This needs a Graph, not a {type(graph).__name__}. Make one with read_graph."
-        )
-
-
 class Walker:
-    """A graph made ready for walking. It costs 4 bytes an arc if weighted, and else nothing."""
+    """A graph made ready for walking. It costs 4 bytes an arc if weighted, and else nothing.
+
+    With a card, the graph is copied to it, and walks are tensors there.
+    """
 
     def __init__(self, graph: Graph, settings: Weighted, p: float = 1.0, q: float = 1.0) -> None:
+        if not isinstance(graph, Graph):
+            raise InputError(
+                f"This needs a whole Graph, not a {type(graph).__name__}. Make one with read_graph."
+            )
         rows, threads = graph.outgoing(), settings.threads
         rows = Adjacency(rows.indptr, rows.indices, rows.weight if settings.weighted else None)
         check_probabilities(rows, f"Change the weights, or pass {option('weighted', False)}.")
@@ -60,7 +70,19 @@ class Walker:
         self.rows = rows = rows if self._biases is None else _ascending(rows, threads)
         self._sums = None if rows.weight is None else _running_sums(rows, threads)
         self._symmetric = not graph.directed
-        self.dtype = index_type(graph.num_nodes)
+        self.dtype, self.card = index_type(graph.num_nodes), settings._card()
+        self._arrays: list[Any] = [rows.indptr, rows.indices, self._sums]
+        if card := self.card:
+            self.kernels = card.kernels("walks", INDEX=rows.indices.dtype, NODE=self.dtype)
+            self._arrays[2] = None if self._sums is None else self._sums.view(np.int32)
+            with card.memory_for("the graph", f"Use {option('device', 'cpu')}."):
+                self._arrays = [
+                    each if each is None else card.upload(each) for each in self._arrays
+                ]
+
+    def empty(self, shape: Any, dtype: Any = None) -> Any:
+        """An array where the walks are; by default, of node indices."""
+        return (self.card or np).empty(shape, dtype or self.dtype)
 
     def can_leave(self) -> Array:
         """For each node, whether a walk can go on from it."""
@@ -72,9 +94,13 @@ class Walker:
 
     def walk(self, key: np.uint64, first_walk: int, starts: Array, steps: int, width: int) -> Array:
         """A row of `width` for each start: the start, up to `steps` further nodes, then -1."""
-        out = np.empty((len(starts), width), self.dtype)
+        out, graph = self.empty((len(starts), width)), self._arrays
         out[:, 0] = starts
-        graph = (self.rows.indptr, self.rows.indices, self._sums)
+        if self.card:
+            kernel = self.kernels.walk_with_memory if self._biases else self.kernels.walk
+            given = (*(self._biases or ()), key, first_walk, out, *out.shape, steps)
+            kernel(*graph, *given, threads=len(starts))
+            return out
         task = (key, first_walk, out, steps, np.zeros(cpu.walks.SCRATCH_SHAPE, np.int64))
         if self._biases is None:
             cpu.walks.walk(*graph, *task)
@@ -94,10 +120,15 @@ class Walker:
         nodes in a new order each time."""
         first, stop = numbers
         if starts is None:
-            nodes, chosen = len(self.rows.indptr) - 1, np.empty(stop - first, np.int64)
-            cpu.walks.fill_starts(stream(key, "starts"), first, nodes, chosen)
+            chosen = self.empty(stop - first, np.int64)
+            given = (stream(key, "starts"), first, len(self.rows.indptr) - 1, chosen)
+            if self.card:
+                self.kernels.fill_starts(*given, len(chosen), threads=len(chosen))
+            else:
+                cpu.walks.fill_starts(*given)
         else:
             chosen = starts[np.arange(first, stop) % len(starts)]
+            chosen = self.card.upload(chosen) if self.card else chosen
         return self.walk(key, first, chosen, length - 1, length + padding)
 
 
@@ -106,16 +137,16 @@ def random_walks(graph: Graph, starts: Any = None, **settings: Any) -> Iterator[
 
     `walks_per_node` times over, a walk leaves each of `starts` in the order given, or every node in
     a shuffled order. Settings: `walks_per_node=10`, `walk_length=80`, node2vec's `p=1.0` and
-    `q=1.0`, `weighted=True`, `seed=0`, `epoch=0`, `batch_size` and `threads`. The last two do not
-    change the walks.
+    `q=1.0`, `weighted=True`, `seed=0`, `epoch=0`, `batch_size`, `threads` and `device`. The last
+    three do not change the walks; with `device="cuda"` they are tensors on the card.
     """
     asked = _Batches(**settings)
-    check_graph(graph)
+    walker = Walker(graph, asked, asked.p, asked.q)
     if starts is not None:
         starts = as_indices(starts, graph.num_nodes, "starts").copy()
     total = asked.walks_per_node * (graph.num_nodes if starts is None else len(starts))
-    size = max(1, min(total, asked.batch_size or _STEPS_PER_TASK // asked.walk_length))
-    walker = Walker(graph, asked, asked.p, asked.q)
+    steps = _STEPS_PER_LAUNCH if walker.card else _STEPS_PER_TASK
+    size = max(1, min(total, asked.batch_size or steps // asked.walk_length))
     at_once = min(total, size * (thread_count(asked.threads) + 2))
     check_fits(
         at_once * asked.walk_length * walker.dtype.itemsize,
@@ -127,6 +158,14 @@ def random_walks(graph: Graph, starts: Any = None, **settings: Any) -> Iterator[
     def batch(first: int) -> Array:
         return walker.numbered(key, (first, min(first + size, total)), asked.walk_length, starts)
 
+    def batches_on(card: Card) -> Iterator[Array]:
+        for first in range(0, total, size):
+            with card.memory_for("a batch of walks", f"Lower {option('batch_size')}."):
+                walks = batch(first)
+            yield walks
+
+    if walker.card:
+        return batches_on(walker.card)
     return ordered_map(batch, range(0, total, size), asked.threads)
 
 

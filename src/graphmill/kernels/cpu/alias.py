@@ -44,11 +44,18 @@ def pick(table: Array, bits: Any) -> Any:
 
 
 @kernel
-def fill_columns(table: Array, stream: Any, out: Array, first: int, stop: int) -> None:
-    """Draws columns first..stop-1 of `out`. Each depends only on its row and column."""
-    columns = stop - first
-    for row in range(len(out)):
-        for column in range(columns):
-            number = row * columns + column
-            prefetch(table, 2 * below(draw(stream, number + _AHEAD), len(table)))
-            out[row, unsigned(first + column)] = pick(table, draw(stream, number))
+def fill_columns(
+    table: Array, stream: Any, out: Array, first: int, stop: int, period: int, uses: int
+) -> None:
+    """Draws columns first..stop-1 of `out`. A draw fills `uses` rows, which lie `period` apart."""
+    number = 0
+    for start in range(0, len(out), period * uses):
+        end = min(start + period * uses, len(out))
+        for row in range(start, min(start + period, end)):
+            for column in range(first, stop):
+                prefetch(table, 2 * below(draw(stream, number + _AHEAD), len(table)))
+                out[unsigned(row), unsigned(column)] = pick(table, draw(stream, number))
+                number += 1
+        for row in range(start + period, end):
+            for column in range(first, stop):
+                out[unsigned(row), unsigned(column)] = out[unsigned(row - period), unsigned(column)]

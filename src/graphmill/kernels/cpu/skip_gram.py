@@ -32,7 +32,7 @@ from graphmill.kernels.cpu.random import below, draw
 
 GROUP = 6
 # The loss takes logarithms, so only the first examples and one in so many after are scored.
-_SCORE_EVERY = 97
+SCORE_EVERY = 97
 
 
 @kernel
@@ -78,7 +78,7 @@ def _sigmoid(x: Any) -> Any:
 
 
 @inline
-def _offsets(targets: Array, example: int, slot: int, stride: int) -> Any:
+def offsets_of(targets: Array, example: int, slot: int, stride: int) -> Any:
     row, at = targets[unsigned(example)], unsigned(slot)
     return (
         row[at] * stride,
@@ -91,7 +91,7 @@ def _offsets(targets: Array, example: int, slot: int, stride: int) -> Any:
 
 
 @inline
-def _dot(
+def dot_six(
     inputs: Array, row: int, outputs: Array, six: Any, width: int, dots: Array, at: Any
 ) -> None:
     a = b = c = d = e = f = splat(0.0)
@@ -109,7 +109,7 @@ def _dot(
 
 
 @inline
-def _loss(dots: Array, count: int, targets: Array, example: int) -> float:
+def loss_of(dots: Array, count: int, targets: Array, example: int) -> float:
     loss, slots = 0.0, targets.shape[1]
     for at in range(count * slots):
         slot = at % slots
@@ -120,23 +120,25 @@ def _loss(dots: Array, count: int, targets: Array, example: int) -> float:
 
 
 @inline
-def _to_gains(dots: Array, count: int, targets: Array, example: int, rate: Any) -> None:
+def to_gains(
+    dots: Array, gains: Array, count: int, targets: Array, example: int, rate: Any
+) -> None:
     """Turns each dot product into rate x (label - sigmoid)."""
     slots, row = targets.shape[1], targets[unsigned(example)]
     for at in range(0, count * slots, LANES):
-        store(dots, at, _sigmoid(load(dots, at)) * -rate)
+        store(gains, at, _sigmoid(load(dots, at)) * -rate)
     at = 0
     while at < count * slots:
-        dots[unsigned(at)] += rate
+        gains[unsigned(at)] += rate
         at += slots
     for slot in range(1, slots):
         if row[unsigned(slot)] == row[0]:
             for i in range(count):
-                dots[unsigned(i * slots + slot)] = 0
+                gains[unsigned(i * slots + slot)] = 0
 
 
 @inline
-def _sum_output_steps(
+def sum_output_steps(
     inputs: Array, rows: Array, count: int, column: int, gains: Array, at: int, slots: int
 ) -> Any:
     a = b = c = d = e = f = splat(0.0)
@@ -168,9 +170,55 @@ def _step_inputs(
 
 
 @inline
-def _average(
-    inputs: Array, tokens: Array, span: Any, stride: int, mean: Array, step: Array
-) -> None:
+def load_six(outputs: Array, six: Any, column: int) -> Any:
+    return (
+        load(outputs, six[0] + column),
+        load(outputs, six[1] + column),
+        load(outputs, six[2] + column),
+        load(outputs, six[3] + column),
+        load(outputs, six[4] + column),
+        load(outputs, six[5] + column),
+    )
+
+
+@inline
+def store_six(steps: Array, at: int, width: int, six: Any) -> None:
+    store(steps, at, six[0])
+    store(steps, at + width, six[1])
+    store(steps, at + 2 * width, six[2])
+    store(steps, at + 3 * width, six[3])
+    store(steps, at + 4 * width, six[4])
+    store(steps, at + 5 * width, six[5])
+
+
+@inline
+def add(array: Array, offset: int, step: Any) -> None:
+    store(array, offset, load(array, offset) + step)
+
+
+@inline
+def _step_one(x: Any, outputs: Array, six: Any, column: int, gains: Any) -> Any:
+    """Steps six outputs for their only input, and returns that input's step."""
+    a, b, c, d, e, f = load_six(outputs, six, column)
+    step = a * gains[0] + b * gains[1] + c * gains[2] + d * gains[3] + e * gains[4] + f * gains[5]
+    add(outputs, six[0] + column, x * gains[0])
+    add(outputs, six[1] + column, x * gains[1])
+    add(outputs, six[2] + column, x * gains[2])
+    add(outputs, six[3] + column, x * gains[3])
+    add(outputs, six[4] + column, x * gains[4])
+    add(outputs, six[5] + column, x * gains[5])
+    return step
+
+
+@inline
+def prefetch_three(outputs: Array, rows: Any, column: int) -> None:
+    prefetch(outputs, rows[0] + column)
+    prefetch(outputs, rows[1] + column)
+    prefetch(outputs, rows[2] + column)
+
+
+@inline
+def average(inputs: Array, tokens: Array, span: Any, stride: int, mean: Array, step: Array) -> None:
     first, centre, stop = span
     share = np.float32(1) / np.float32(stop - first - 1)
     for column in range(0, len(mean), LANES):
@@ -187,7 +235,7 @@ def _spread(inputs: Array, tokens: Array, span: Any, stride: int, step: Array) -
     for place in range(first, stop - 1):
         row = tokens[unsigned(place + (place >= centre))] * stride
         for column in range(0, len(step), LANES):
-            store(inputs, row + column, load(inputs, row + column) + load(step, column))
+            add(inputs, row + column, load(step, column))
 
 
 @kernel
@@ -224,7 +272,7 @@ def train(
         rate, later = np.float32(rates[0] + slope * example), min(example + 2, examples - 1)
         coming = tokens[unsigned(min(centre + lead, len(tokens) - 1))] * input_stride
         if averaged:
-            _average(inputs, tokens, span, input_stride, mean, step)
+            average(inputs, tokens, span, input_stride, mean, step)
             first, stop = centre, centre + 2
         while first < stop - 1:
             count = min(stop - 1 - first, len(rows))
@@ -235,51 +283,45 @@ def train(
             pairs += count
 
             for slot in range(0, slots, GROUP):
-                six = _offsets(targets, example, slot, output_stride)
+                six = offsets_of(targets, example, slot, output_stride)
                 for i in range(count):
-                    _dot(source, rows[unsigned(i)], outputs, six, width, gains, i * slots + slot)
-            if example < 4 or example % _SCORE_EVERY == 0:
-                loss += _loss(gains, count, targets, example)
+                    dot_six(source, rows[unsigned(i)], outputs, six, width, gains, i * slots + slot)
+            if example < 4 or example % SCORE_EVERY == 0:
+                loss += loss_of(gains, count, targets, example)
                 scored += count
-            _to_gains(gains, count, targets, example, rate)
+            to_gains(gains, gains, count, targets, example, rate)
+
+            if count == 1 and slots == GROUP:  # the usual LINE and CBOW: one pass does both steps
+                six = offsets_of(targets, example, 0, output_stride)
+                ahead = offsets_of(targets, later, 0, output_stride)
+                held = gains[0], gains[1], gains[2], gains[3], gains[4], gains[5]
+                for column in range(0, width, LANES):
+                    prefetch_three(outputs, ahead[:3], column)
+                    prefetch_three(outputs, ahead[3:], column)
+                    prefetch(inputs, coming + column)
+                    x = load(source, rows[0] + column)
+                    add(destination, rows[0] + column, _step_one(x, outputs, six, column, held))
+                continue
 
             # Prefetches are spread over both products, so that they never queue for a buffer.
             for slot in range(0, slots, GROUP):
-                ahead = _offsets(targets, later, slot, output_stride)
+                ahead = offsets_of(targets, later, slot, output_stride)
                 for column in range(0, width, LANES):
-                    prefetch(outputs, ahead[0] + column)
-                    prefetch(outputs, ahead[1] + column)
-                    prefetch(outputs, ahead[2] + column)
-                    sums = _sum_output_steps(source, rows, count, column, gains, slot, slots)
-                    at = slot * width + column
-                    store(steps, at, sums[0])
-                    store(steps, at + width, sums[1])
-                    store(steps, at + 2 * width, sums[2])
-                    store(steps, at + 3 * width, sums[3])
-                    store(steps, at + 4 * width, sums[4])
-                    store(steps, at + 5 * width, sums[5])
+                    prefetch_three(outputs, ahead[:3], column)
+                    sums = sum_output_steps(source, rows, count, column, gains, slot, slots)
+                    store_six(steps, slot * width + column, width, sums)
             for slot in range(0, slots, GROUP):
-                six = _offsets(targets, example, slot, output_stride)
-                ahead = _offsets(targets, later, slot, output_stride)
+                six = offsets_of(targets, example, slot, output_stride)
+                ahead = offsets_of(targets, later, slot, output_stride)
                 for column in range(0, width, LANES):
-                    prefetch(outputs, ahead[3] + column)
-                    prefetch(outputs, ahead[4] + column)
-                    prefetch(outputs, ahead[5] + column)
+                    prefetch_three(outputs, ahead[3:], column)
                     prefetch(inputs, coming + column)
-                    old = (
-                        load(outputs, six[0] + column),
-                        load(outputs, six[1] + column),
-                        load(outputs, six[2] + column),
-                        load(outputs, six[3] + column),
-                        load(outputs, six[4] + column),
-                        load(outputs, six[5] + column),
-                    )
+                    old = load_six(outputs, six, column)
                     _step_inputs(destination, rows, count, column, old, gains, slot, slots)
             for slot in range(slots):
                 row = targets[unsigned(example), unsigned(slot)] * output_stride
                 for column in range(0, width, LANES):
-                    moved = load(outputs, row + column) + load(steps, slot * width + column)
-                    store(outputs, row + column, moved)
+                    add(outputs, row + column, load(steps, slot * width + column))
         if averaged:
             _spread(inputs, tokens, span, input_stride, step)
     return pairs, loss, scored

@@ -27,7 +27,7 @@ def split(
 ) -> tuple[int, int]:
     """Writes a word's number for each word of `text`, and END for each line that had any.
 
-    Word i is spelled `spelling[ends[i]:ends[i + 1]]`. `table` is zeros, a power of two long.
+    Word i and a space are `spelling[ends[i]:ends[i + 1]]`. `table` is zeros, a power of two long.
     Returns the counts of tokens and of distinct words, or (-1, -1) if `table` is too short.
     """
     count = words = at = 0
@@ -46,7 +46,7 @@ def split(
         slot, length = mix(bits) & mask, at - start
         while table[slot]:
             known = ends[unsigned(table[slot] - 1)]
-            same = ends[unsigned(table[slot])] - known == length
+            same = ends[unsigned(table[slot])] - known == length + 1
             for i in range(length if same else 0):
                 same &= spelling[unsigned(known + i)] == text[unsigned(start + i)]
             if same:
@@ -57,7 +57,8 @@ def split(
                 return -1, -1
             for i in range(length):
                 spelling[unsigned(ends[words] + i)] = text[unsigned(start + i)]
-            ends[words + 1] = ends[words] + length
+            spelling[unsigned(ends[words] + length)] = 32
+            ends[words + 1] = ends[words] + length + 1
             words += 1
             table[slot] = words
         tokens[unsigned(count)], open_line = table[slot] - 1, True

@@ -1,0 +1,123 @@
+"""`fit`, which every embedding method shares: from data to a model, alone or in a group."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any, overload
+
+from graphmill.base.errors import InputError, option
+from graphmill.cluster.group import Group
+from graphmill.cluster.saving import saving_together
+from graphmill.embedding.embedding import KIND, Embedding
+from graphmill.embedding.examples import Source
+from graphmill.embedding.job import EmbeddingJob
+from graphmill.embedding.matrices import Matrices, Part
+from graphmill.embedding.settings import EmbeddingTrainer
+from graphmill.embedding.warm_start import copy_known_rows, older_model
+from graphmill.io.store import Folder, check_destination
+from graphmill.training.job import History
+from graphmill.training.loop import train
+
+Init = Embedding | Folder | None
+# On a card, a warp holds six rows in registers.
+_WIDEST_ON_CARD = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(EmbeddingTrainer):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device != "cpu" and self.deterministic:
+            raise InputError(
+                f"{option('deterministic', True)} needs {option('device', 'cpu')}: on a GPU the "
+                "order of updates varies."
+            )
+        if self.device != "cpu" and self.group is None and self.dim > _WIDEST_ON_CARD:
+            raise InputError(
+                f"{option('dim')} is {self.dim}, but one GPU trains at most {_WIDEST_ON_CARD}. "
+                f"Use {option('device', 'cpu')}, or a group."
+            )
+
+    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> Source:
+        raise NotImplementedError
+
+    def _parts(self) -> list[Part]:
+        raise NotImplementedError
+
+    @overload
+    def fit(
+        self, data: Any, checkpoint: Folder | None = ..., resume: bool = ..., init: Init = ...
+    ) -> Embedding: ...
+
+    @overload
+    def fit(
+        self,
+        data: Any,
+        checkpoint: Folder | None = ...,
+        resume: bool = ...,
+        init: Init = ...,
+        *,
+        save_to: Folder,
+    ) -> History: ...
+
+    def fit(
+        self,
+        data: Any,
+        checkpoint: Folder | None = None,
+        resume: bool = False,
+        init: Init = None,
+        *,
+        save_to: Folder | None = None,
+    ) -> Embedding | History:
+        """A vector for each node, in the order of `graph.ids`, or for each word.
+
+        `checkpoint` names a folder to save progress to, and `resume` goes on from there. Ids that
+        the model `init` knows start from its vectors. In a group, every rank gives the same data
+        and gets the whole model; with `save_to` the model is saved instead, without any rank
+        holding it, and the history is returned.
+        """
+        group = Group._of(self.group)
+        with contextlib.ExitStack() as opened:
+            with group._together():
+                if save_to is not None:
+                    check_destination(save_to, KIND)
+                older = older_model(init, self.dim)
+                source = opened.enter_context(
+                    contextlib.closing(self._source(data, older, checkpoint))
+                )
+                rows = len(source.id_map)
+                matrices = Matrices(rows, self._parts(), self.seed, self.threads, group)
+                if older is not None:
+                    copy_known_rows(older, source.id_map, matrices, self.threads)
+                job = EmbeddingJob(self, source, matrices, getattr(self, "cbow", False))
+            group._agree(
+                {
+                    "init": older is not None,
+                    "save_to": save_to is not None,
+                    "device": self.device[:4],
+                }
+            )
+            history = train(self, job, checkpoint, resume)
+        job.arrays()
+        matrices.finish()
+        settings = {"method": type(self).__name__.lower(), **self._stored()}
+        if save_to is not None:
+            _save(group, save_to, source, matrices, {"settings": settings, "history": history})
+            return history
+        whole = {name: matrix.gathered() for name, matrix in matrices.by_name().items()}
+        return Embedding(
+            source.id_map, **whole, order=source.order, history=history, settings=settings
+        )
+
+
+def _save(
+    group: Group, folder: Folder, source: Source, matrices: Matrices, meta: dict[str, Any]
+) -> None:
+    """What `Embedding.save` writes, with each rank's band of rows as a part."""
+    with saving_together(group, folder, KIND) as writer:
+        writer.meta.update(meta, scores={})
+        for name, matrix in matrices.by_name().items():
+            matrix.write(writer, name)
+        if group.rank == 0:
+            source.id_map.write(writer, "ids")
+            if source.order is not None:
+                writer.array("order", source.order)

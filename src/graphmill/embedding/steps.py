@@ -1,0 +1,67 @@
+"""Trains whole rows on examples, in host memory or on a card."""
+
+import numpy as np
+
+from graphmill.base.arrays import aligned_zeros
+from graphmill.embedding.examples import Examples
+from graphmill.embedding.matrices import Operands
+from graphmill.kernels import cpu
+from graphmill.kernels.cuda.card import Card, Tensor
+
+# The pairs trained, a sum of losses, and the pairs in that sum.
+Sums = tuple[int, float, int]
+
+# The inputs of a window all push on its outputs at once. Where those steps could add up to more
+# than this they overshoot, as on tiny graphs or at high rates, so the window is trained in pieces.
+LARGEST_STEP = 0.7
+_LONGEST_PIECE = 20
+# A warp holds about seven rows. With fewer to go round, warps overwrite most of one another's work.
+_ROWS_PER_WARP = 32
+
+
+def step(
+    matrices: Operands, examples: Examples, rates: tuple[float, float], averaged: bool
+) -> Sums:
+    width, slots = matrices.width, examples.targets.shape[1]
+    at_once = int(max(1, min(_LONGEST_PIECE, LARGEST_STEP / rates[0] / (1 + examples.repeats))))
+    return cpu.skip_gram.train(
+        matrices.inputs,
+        matrices.outputs,
+        matrices.strides,
+        width,
+        examples.tokens,
+        examples.spans,
+        examples.targets,
+        averaged,
+        examples.lead,
+        rates,
+        np.empty(at_once, np.int64),
+        aligned_zeros((slots + 2) * width + at_once * slots + 16),
+    )
+
+
+def step_on_card(
+    card: Card, matrices: Operands, examples: Examples, rate: float, averaged: bool, sums: Tensor
+) -> None:
+    """Adds to `sums`, three float64 on the card, and does not wait."""
+    (count, slots), used = examples.targets.shape, 1 + examples.negatives
+    rows = len(matrices.outputs) // matrices.strides[1]
+    warps = max(1, min(count, rows // _ROWS_PER_WARP, card.description.resident_threads // 32))
+    constants = {"NODE": examples.tokens.dtype, "WIDTH": matrices.width, "GROUP": min(used, 6)}
+    card.kernels("skip_gram", **constants).train(
+        matrices.inputs,
+        matrices.outputs,
+        *matrices.strides,
+        examples.tokens,
+        examples.spans,
+        examples.targets,
+        count,
+        slots,
+        used,
+        averaged,
+        rate,
+        warps,
+        sums,
+        threads=32 * warps,
+        block=64,
+    )

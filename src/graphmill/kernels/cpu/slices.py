@@ -1,0 +1,198 @@
+"""Negative sampling on a slice of the columns, for matrices that are split by dimension.
+
+A batch takes three passes: `find_dots` gives this slice's share of every dot product; once the
+shares are summed, `find_gains` turns them into steps; `adjust` applies those to the slice.
+
+All steps of a batch come from the same old dot products, so those of a row that it meets many times
+would add up and overshoot. Each row's pairs are counted, in hashed bins, and a row with more than a
+limit has its steps scaled down to that. The layouts are those of skip_gram.py.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.kernels.cpu.compiler import inline, kernel
+from graphmill.kernels.cpu.primitives import LANES, load, prefetch, unsigned
+from graphmill.kernels.cpu.random import below, draw, uniform
+from graphmill.kernels.cpu.skip_gram import (
+    GROUP,
+    SCORE_EVERY,
+    add,
+    average,
+    dot_six,
+    load_six,
+    loss_of,
+    offsets_of,
+    prefetch_three,
+    store_six,
+    sum_output_steps,
+    to_gains,
+)
+
+
+@kernel
+def fill_uniform(
+    stream: Any, rows: Array, start: int, stop: int, columns: tuple[int, int, int], reach: float
+) -> None:
+    """Draws rows start..stop-1 within ±reach. `columns` is (where they go, the number of the first
+    in the whole row, how many), so that a value does not depend on how rows are sliced."""
+    for row in range(start, stop):
+        own = draw(stream, row)
+        for i in range(columns[2]):
+            share = uniform(draw(own, columns[1] + i))
+            rows[row, unsigned(columns[0] + i)] = np.float32(reach) * (
+                share + share - np.float32(1)
+            )
+
+
+@kernel
+def find_dots(
+    inputs: Array,
+    outputs: Array,
+    strides: tuple[int, int],
+    width: int,
+    tokens: Array,
+    spans: Array,
+    targets: Array,
+    averaged: bool,
+    lead: int,
+    floats: Array,
+    dots: Array,
+) -> None:
+    """Writes the dot products of all examples, one after another. Scratch: 2 x width `floats`."""
+    (examples, slots), (input_stride, output_stride), at = targets.shape, strides, 0
+    mean, unused = floats[:width], floats[width : 2 * width]
+    source = mean if averaged else inputs
+    for example in range(examples):
+        span = first, centre, stop = spans[example, 0], spans[example, 1], spans[example, 2]
+        coming = tokens[unsigned(min(centre + lead, len(tokens) - 1))] * input_stride
+        if averaged:
+            average(inputs, tokens, span, input_stride, mean, unused)
+        count = 1 if averaged else stop - 1 - first
+        for slot in range(0, slots, GROUP):
+            six = offsets_of(targets, example, slot, output_stride)
+            ahead = offsets_of(targets, min(example + 1, examples - 1), slot, output_stride)
+            fetched, share = 0, (width // LANES + count - 1) // count * LANES
+            for i in range(count):
+                for column in range(fetched, min(fetched + share, width), LANES):
+                    prefetch_three(outputs, ahead[:3], column)
+                    prefetch_three(outputs, ahead[3:], column)
+                    prefetch(inputs, coming + column)
+                fetched += share
+                token = tokens[unsigned(first + i + (first + i >= centre))]
+                row = 0 if averaged else token * input_stride
+                dot_six(source, row, outputs, six, width, dots, at + i * slots + slot)
+        at += count * slots
+
+
+@inline
+def _bin(loads: Array, row: Any, is_output: Any) -> Any:
+    bits = unsigned(2 * row + is_output) * np.uint64(0x9E3779B97F4A7C15)
+    return unsigned(below(bits, len(loads)))
+
+
+@kernel
+def find_gains(
+    dots: Array,
+    tokens: Array,
+    spans: Array,
+    targets: Array,
+    averaged: bool,
+    negatives: int,
+    apart: bool,
+    rate: float,
+    loads: Array,
+    gains: Array,
+) -> tuple[int, float, int]:
+    """Fills `gains`, which has 16 floats to spare, as `dots` has, and counts each row's pairs in
+    `loads`. `apart`: the outputs are another matrix. Returns what `skip_gram.train` does."""
+    slots, pairs, loss, scored = targets.shape[1], 0, 0.0, 0
+    for i in range(len(loads)):
+        loads[i] = 0
+    for example in range(len(spans)):
+        first, centre, stop = spans[example, 0], spans[example, 1], spans[example, 2]
+        count, own = 1 if averaged else stop - 1 - first, dots[pairs * slots :]
+        if example % SCORE_EVERY == 0:
+            loss += loss_of(own, count, targets, example)
+            scored += count
+        to_gains(own, gains[pairs * slots :], count, targets, example, np.float32(rate))
+        pairs += count
+        for place in range(first, stop - 1):
+            loads[_bin(loads, tokens[unsigned(place + (place >= centre))], False)] += np.float32(1)
+        # Together the negatives push about as hard as the right output pulls.
+        loads[_bin(loads, targets[example, 0], apart)] += np.float32(count)
+        for slot in range(1, negatives + 1):
+            loads[_bin(loads, targets[example, slot], apart)] += np.float32(count / negatives)
+    return pairs, loss, scored
+
+
+@inline
+def _damping(loads: Array, row: Any, is_output: Any, limit: float) -> Any:
+    return np.float32(limit) / max(loads[_bin(loads, row, is_output)], np.float32(limit))
+
+
+@kernel
+def adjust(
+    inputs: Array,
+    outputs: Array,
+    strides: tuple[int, int],
+    width: int,
+    tokens: Array,
+    spans: Array,
+    targets: Array,
+    averaged: bool,
+    lead: int,
+    apart: bool,
+    gains: Array,
+    loads: Array,
+    limit: float,
+    rows: Array,
+    floats: Array,
+) -> None:
+    """Steps each example's rows in turn. Scratch: int64 `rows` for the most inputs of an example,
+    and that many `floats` more than (slots + 2) x width."""
+    (examples, slots), (input_stride, output_stride), at = targets.shape, strides, 0
+    mean, unused = floats[:width], floats[width : 2 * width]
+    steps, scales = floats[2 * width : (slots + 2) * width], floats[(slots + 2) * width :]
+    source, pitch = (mean, 0) if averaged else (inputs, slots)
+    for example in range(examples):
+        span = first, centre, stop = spans[example, 0], spans[example, 1], spans[example, 2]
+        members, later = stop - 1 - first, min(example + 1, examples - 1)
+        coming = tokens[unsigned(min(centre + lead, len(tokens) - 1))] * input_stride
+        for i in range(members):
+            token = tokens[unsigned(first + i + (first + i >= centre))]
+            rows[unsigned(i)] = token * input_stride
+            scales[unsigned(i)] = _damping(loads, token, False, limit)
+        count, first_row = 1 if averaged else members, rows[0]
+        if averaged:
+            average(inputs, tokens, span, input_stride, mean, unused)
+            rows[0] = 0
+        for slot in range(0, slots, GROUP):
+            ahead = offsets_of(targets, later, slot, output_stride)
+            for column in range(0, width, LANES):
+                prefetch_three(outputs, ahead[:3], column)
+                sums = sum_output_steps(source, rows, count, column, gains, at + slot, slots)
+                store_six(steps, slot * width + column, width, sums)
+        rows[0] = first_row
+        for slot in range(0, slots, GROUP):
+            six = offsets_of(targets, example, slot, output_stride)
+            ahead = offsets_of(targets, later, slot, output_stride)
+            for column in range(0, width, LANES):
+                prefetch_three(outputs, ahead[3:], column)
+                prefetch(inputs, coming + column)
+                a, b, c, d, e, f = load_six(outputs, six, column)
+                for i in range(members):
+                    gain = at + i * pitch + slot
+                    x = a * gains[unsigned(gain)] + b * gains[unsigned(gain + 1)]
+                    x = x + c * gains[unsigned(gain + 2)] + d * gains[unsigned(gain + 3)]
+                    x = x + e * gains[unsigned(gain + 4)] + f * gains[unsigned(gain + 5)]
+                    add(inputs, rows[unsigned(i)] + column, x * scales[unsigned(i)])
+        for slot in range(slots):
+            target = targets[unsigned(example), unsigned(slot)]
+            scale = _damping(loads, target, apart, limit)
+            for column in range(0, width, LANES):
+                step = load(steps, slot * width + column) * scale
+                add(outputs, target * output_stride + column, step)
+        at += count * slots
