@@ -1,7 +1,6 @@
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
 from graphmill.base.errors import InputError, printable
@@ -53,7 +52,7 @@ def run(
     rows = table.to_pylist()
     names = ["item"] if users and len(users) == 1 else ["user", "item"]
     cells = [[printable(row[name]) for name in names] for row in rows]
-    widths = np.max([[len(cell) for cell in line] for line in cells] or [0], axis=0)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [
         "  ".join([*map(str.ljust, line, widths), f"{row['score']:.4f}"])
         for line, row in zip(cells, rows, strict=True)

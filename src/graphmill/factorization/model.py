@@ -97,7 +97,8 @@ class Recommender:
                 f"There are {len(rows):,} users but {len(columns):,} items. "
                 "Give an item for each user, or one id on either side."
             )
-        found = self._factors.predict(*np.broadcast_arrays(rows, columns), _checked(threads))
+        rows, columns = np.broadcast_arrays(rows, columns)
+        found = self._factors.predict(rows, columns, _checked(threads))
         return float(found[0]) if is_one_id(users) and is_one_id(items) else found
 
     def recommend(

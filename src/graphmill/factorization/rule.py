@@ -67,7 +67,7 @@ class Rule:
     def start_bounds(self, rank: int) -> tuple[float, float]:
         if self.is_harps:
             return 0.0, 1 / math.sqrt(rank)
-        length = 0.7 if self.clicks else 0.1 if self.biases else 0.2
+        length = 0.7 if self.clicks else 0.2
         middle = math.sqrt(max(self.mean - self.offset, 0) / self.scale / rank)
         return middle - length * math.sqrt(3 / rank), middle + length * math.sqrt(3 / rank)
 
@@ -80,9 +80,12 @@ class Rule:
         """
         if self.regularization is not None:
             return np.ones(len(counts))
-        if not (self.biases or self.clicks):
-            counts = np.full(len(counts), usual_count)
-        return 1 / np.sqrt(np.maximum(counts, 1))
+        if self.clicks:
+            return 1 / np.sqrt(np.maximum(counts, 1))
+        if not self.biases:
+            return np.full(len(counts), max(usual_count, 1) ** -0.5)
+        # Where rows are long, the same epochs come nearer the optimum, so stopping restrains less.
+        return np.clip((usual_count / 50) ** 0.2, 1, 1.6) / np.sqrt(np.maximum(counts, 1))
 
     def penalty(self, noise: float) -> float:
         """`noise` is the share of the spread that cannot be fitted. Clean data needs less."""

@@ -81,7 +81,7 @@ class MatrixFactorization(Trainer):
         return self._with_loss(ratings, init)._fit(ratings, test, checkpoint, resume, init)
 
     def _with_loss(self, ratings: Ratings, init: Recommender | None) -> "MatrixFactorization":
-        usual = "bpr" if ratings._values is None else "squared"
+        usual: Any = "bpr" if ratings._values is None else "squared"
         return dataclasses.replace(
             self, loss=self.loss or (init.settings["loss"] if init else usual)
         )
