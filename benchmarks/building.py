@@ -1,13 +1,14 @@
-"""Shuffled arcs of the products-sized graph to sorted, merged compressed rows, beside SciPy.
+"""Building graphs: shuffled arcs to compressed rows beside SciPy, and converting under a budget.
 
 python -m benchmarks.building
 """
 
+import tempfile
 import time
 
 import numpy as np
 
-from benchmarks.harness import THREADS, Side, compare, main, peak_memory, verify
+from benchmarks.harness import THREADS, WORKLOADS, Side, compare, main, peak_memory, verify
 from benchmarks.workloads import GRAPHS, graph_folder, load_rows
 
 NODES = GRAPHS["products"][0]
@@ -57,5 +58,43 @@ def csr(rounds):
     compare("Edges to CSR", "arcs", [Side("graphmill", graphmill), Side("SciPy", scipy)], rounds)
 
 
+def edge_file(edges):
+    from pyarrow import csv, table
+
+    from graphmill.graph.generate import PowerLaw
+
+    path = WORKLOADS / f"edges-{edges}.csv"
+    if not path.exists():
+        source, target = PowerLaw(nodes=edges // 25, edges=edges).draw()
+        csv.write_csv(table({"source": source, "target": target}), path)
+    return path
+
+
+def converted(edges):
+    import graphmill as gm
+
+    with tempfile.TemporaryDirectory(dir=WORKLOADS) as folder:
+        started = time.perf_counter()
+        gm.convert_graph(edge_file(edges), folder, memory="1G", threads=THREADS)
+        figures = {"work": edges, "seconds": time.perf_counter() - started}
+        figures["peak_bytes"] = peak_memory()
+        graph = gm.load(folder)
+        first = np.loadtxt(edge_file(edges), int, delimiter=",", skiprows=1, max_rows=200)
+        ends = graph.index_of(first.ravel()).reshape(-1, 2)
+        batch = gm.NeighborSampler(graph, [-1]).sample(ends[:, 1])
+        drawn = set(map(tuple, batch.nodes[batch.edge_index].T))
+        verify(set(map(tuple, ends)) <= drawn, "the sampler finds the file's edges")
+        verify(0.98 * edges < graph.num_edges <= edges, "only repeats are missing")
+    return figures
+
+
+def convert(rounds):
+    sizes = (100_000_000, 10_000_000)
+    for edges in sizes:
+        edge_file(edges)
+    sides = [Side(f"{edges:,} edges", converted, {"edges": edges}) for edges in sizes]
+    compare("Converting text under a budget of 1 GB", "edges", sides, rounds)
+
+
 if __name__ == "__main__":
-    main(csr)
+    main(csr, convert)

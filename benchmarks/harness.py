@@ -83,6 +83,12 @@ def peak_memory() -> int:
     return 1024 * _kilobytes("/proc/self/status", "VmHWM:")
 
 
+def resident_memory(reset_peak: bool = False) -> int:
+    if reset_peak:
+        Path("/proc/self/clear_refs").write_text("5")
+    return 1024 * _kilobytes("/proc/self/status", "VmRSS:")
+
+
 def _family_memory(pid: int) -> int:
     """Memory of a process and its workers, with shared pages counted once; 0 without workers."""
     try:

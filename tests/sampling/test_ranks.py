@@ -1,11 +1,16 @@
 """On real processes, batches and features equal those of one process."""
 
+import runpy
+import warnings
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
 import graphmill as gm
+from graphmill.graph import partitioned
 from graphmill.io import sources
 from graphmill.sampling import batch_files
 
@@ -43,14 +48,14 @@ def slice_of(group, count):
 def spread_graph(group, directed=False, columns=(), **options):
     part = slice_of(group, EDGES)
     own = {name: column[part] for name, column in dict(columns).items() if part.stop > part.start}
-    return gm.partition_edges(
-        SOURCE[part], TARGET[part], group, directed=directed, num_nodes=NODES, **own, **options
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(partitioned, "_EDGES_PER_CHUNK", 1200)
+        return gm.partition_edges(
+            SOURCE[part], TARGET[part], group, directed=directed, num_nodes=NODES, **own, **options
+        )
 
 
 def compare_with_one_process(group, options):
-    import warnings
-
     warnings.filterwarnings("ignore", ".*different weights")
     for directed, columns, settings in CASES:
         whole = gm.Graph.from_edges(SOURCE, TARGET, directed=directed, num_nodes=NODES, **columns)
@@ -164,8 +169,6 @@ def test_4097_seeds_on_4_ranks_take_equal_steps_and_each_seed_once(ranks, own_se
 
 
 def leave_early(group, replicate):
-    import warnings
-
     sampler = gm.NeighborSampler(spread_graph(group, replicate=replicate), [2], group=group, bulk=2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -264,3 +267,17 @@ def test_cugraphs_files_are_read_and_damage_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(gm.InputError, match="is damaged"):
         list(gm.read_batches(tmp_path))
+
+
+def run_example(group, folder):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "graphsage_ddp.py"))
+    data = example["cora"](folder, group) if folder else example["made_up"](group)
+    return example["train"](group, *data, group._process_group)
+
+
+def test_the_ddp_example_learns_cora(ranks, data):
+    assert min(ranks(2, run_example, data / "cora")) > 0.8
+
+
+def test_the_ddp_example_learns_its_own_graph(ranks):
+    assert min(ranks(2, run_example, None)) > 0.9

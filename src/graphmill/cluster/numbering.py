@@ -147,7 +147,7 @@ def _spread(group: Group, ids: Any) -> tuple[SpreadIds, Array]:
 
 
 def row_numbers(group: Group, runs: list[tuple[int, int]]) -> Array:
-    """The number, in the whole input, of the first row of each of this rank's (order, rows) runs."""
+    """Where each of this rank's (order, rows) runs begins, in the whole input."""
     ours = np.array(runs, np.int64).reshape(-1, 2)
     everyone, counts = group._gather(ours)
     order = np.argsort(everyone[:, 0], kind="stable")

@@ -156,7 +156,7 @@ class _Conversion:
     def _check_nodes_fit(self, nodes: int, text_bytes: int) -> None:
         if (needed := _BYTES_PER_NODE * nodes + 3 * text_bytes) > 0.75 * self._working:
             raise InputError(
-                f"The {nodes:,} nodes alone take {in_bytes(needed)}, and edges need room too. Raise "
+                f"The {nodes:,} nodes alone take {in_bytes(needed)}, and edges need room. Raise "
                 f"{option('memory')} to {-(-(2 * needed + _RESERVED_BYTES) // 2**20)}M or more."
             )
 

@@ -25,7 +25,7 @@ from graphmill.io.ids import IdMap, is_one_id
 
 _STRIPE = 64
 # The build holds one band's worth of arcs beyond the input and the result.
-_BANDS = 32
+_MAX_BANDS = 32
 _EDGES_PER_CHUNK = 1 << 16
 
 
@@ -104,7 +104,8 @@ class PartitionedGraph:
         )
         own_rows, disagreements = len(range(group.rank, nodes, group.size)), 0
         deepest = -(-nodes // group.size)
-        for first, stop in spans(deepest, deepest // _BANDS + 1) or [(0, 0)]:
+        passes = min(_MAX_BANDS, int(group._reduce(len(chunks), "max")))
+        for first, stop in spans(deepest, deepest // passes + 1) or [(0, 0)]:
             band = range(first * group.size, stop * group.size)
             arcs = np.concatenate(
                 [
@@ -133,7 +134,7 @@ class PartitionedGraph:
         counts = np.zeros(group.size, np.int64)
         counts[self._first_in_row : self._first_in_row + columns] = rounds * _STRIPE
         received = group._counts_to_receive(counts)
-        # Every rank of the grid row keeps our stripes at the same place: after those of lower ranks.
+        # Each rank of the grid row keeps our stripes at one place: after those of lower ranks.
         self._our_stripes = int(received[: group.rank].sum())
         for name in ("indices", "edge_id"):
             if (whole := getattr(self._rows, name)) is None:

@@ -8,8 +8,8 @@ A file holds up to 256 batches. Its columns are independent arrays, padded with 
     label_hop_offsets       where each hop of each batch starts among the edges
     edge_id, edge_type      per edge, or all null; `weight` is always null
 
-The columns nodes_per_hop, seed_of, input_positions and edges_are keep the rest of a `Batch`. cuGraph
-does not write them, and its files are read without.
+The columns nodes_per_hop, seed_of, input_positions and edges_are keep the rest of a `Batch`.
+cuGraph does not write them, and its files are read without.
 """
 
 import dataclasses
@@ -174,7 +174,7 @@ def read_batches(folder: output.File, group: Any = None) -> Iterator[Batch]:
         )
         if not named:
             raise InputError(
-                f"{printable(folder)} holds no files of batches. Name a folder that save_batches wrote."
+                f"{printable(folder)} holds no batches. Name a folder that save_batches wrote."
             )
     counts = [int(match[4]) - int(match[2]) + 1 for match in named]
     each, longer = divmod(sum(counts), group.size)

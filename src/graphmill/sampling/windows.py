@@ -50,7 +50,7 @@ class Windows:
         cpu.windows.cut_at_time(time, limit, self.start, self.stop)
 
     def keep_latest(self, time: Array, hidden: Array) -> None:
-        """Leaves each window just its fanout. The lowest time of all means that an edge has none."""
+        """Leaves each window just its fanout. The lowest time of all stands for none."""
         timeless = np.iinfo(np.int64).min if time.dtype.kind == "i" else np.finfo(np.float64).min
         cpu.windows.keep_latest(time, timeless, hidden, self.fanout, self.start, self.stop)
 
