@@ -19,7 +19,7 @@ from graphmill.kernels import cpu
 _WIDEST = 1 << 16
 # Enough row bands to feed many threads, each from a tenth of a millisecond to tens of them long.
 _ROW_BANDS, _FEWEST_PER_BAND, _MOST_PER_BAND = 128, 1 << 12, 1 << 20
-_COLUMN_BANDS = 16
+_COLUMN_BANDS = 8
 # A click is ranked against the items of its own band, which must therefore stand for them all.
 _FEWEST_RIVALS = 200
 _INTERLEAVED = 4
