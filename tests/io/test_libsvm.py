@@ -20,7 +20,8 @@ def parsed(text):
 
 def test_the_forms_that_tools_write():
     rows, features = parsed(
-        "# a comment\n+1 qid:3 1:0.5\t7:-2e1 # 9:9\n\n-1.0\n 0 0:.25 4:0 18446744073709551615:3.\n5:1"
+        "# a comment\n+1 qid:3 1:0.5\t7:-2e1 # 9:9\n\n"
+        "-1.0\n 0 0:.25 4:0 18446744073709551615:3.\n5:1"
     )
     np.testing.assert_equal(rows.labels, [1, -1, 0, np.nan])
     assert features == [[(1, 0.5), (7, -20)], [], [(0, 0.25), (2**64 - 1, 3)], [(5, 1)]]

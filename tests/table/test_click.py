@@ -117,6 +117,8 @@ def test_every_format_and_thread_count_gives_one_model(tmp_path):
         QUICK.fit(TRAIN | {"clicked": TRAIN["clicked"] * 2 - 1, "id": range(4000)}, ignore="id"),
         expected,
     )
+    unpressed = dataclasses.replace(QUICK, max_memory="1G").fit(TRAIN)
+    assert (unpressed.predict(TEST) == expected.predict(TEST)).all()
     assert dataclasses.replace(QUICK, seed=1).fit(TRAIN).bias != expected.bias
 
 
@@ -231,7 +233,7 @@ def test_the_commands(cli, tmp_path):
     [
         ("label,a\n1,x\n2,y\n", [], 'line 3: the label "2" is not 1, 0 or -1'),
         ("label,a\n1,x\n,y\n0,z\n", [], "line 3: the label is missing"),
-        ("label,a\nyes,x\nno,x\nmaybe,y\n", [], 'line 4: the label "maybe"'),
+        ("label,a\nyes,1\nno,1\nmaybe,2\n", [], 'line 4: the label "maybe"'),
         ("1 1:1\n0 2:1\n0 2:x\n", [], 'line 3: "2:x"'),
         ("1 1:1\n5 2:1\n", [], 'line 2: the label "5"'),
         ("1 1:1\n0 2:1\n", ["--ignore", "2"], "no columns"),

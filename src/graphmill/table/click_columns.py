@@ -129,7 +129,9 @@ def _names(table: Table) -> tuple[list[str], bool]:
 def _is_like_criteo(table: Table, first_hash: int) -> bool:
     hashes = [cell for row in table.sample[:50] for cell in row[first_hash:] if cell]
     hexadecimal = sum(bool(re.fullmatch("[0-9a-f]{8}", cell)) for cell in hashes)
-    return 2 * hexadecimal > len(hashes) and "text" not in table.kinds[:first_hash]
+    return 2 * hexadecimal > len(hashes) and not any(
+        holds_text(table, at) for at in range(first_hash)
+    )
 
 
 def _place(names: Sequence[str], name: str) -> int | None:
@@ -166,6 +168,11 @@ def _label(table: Table, names: list[str], named: bool, given: Any) -> int:
 
 def _is_amount(table: Table, names: list[str], at: int) -> bool:
     """Whole numbers are categories, since they are so often ids, unless Criteo's names say not."""
-    if names[at].upper() in _CRITEO[1:14] and table.kinds[at] != "text":
+    if names[at].upper() in _CRITEO[1:14] and not holds_text(table, at):
         return True
-    return table.kinds[at] == "number" and any(_FRACTION.fullmatch(row[at]) for row in table.sample)
+    return any(_FRACTION.fullmatch(row[at]) for row in table.sample) and not holds_text(table, at)
+
+
+def holds_text(table: Table, at: int) -> bool:
+    """Unlike `table.kinds`, this looks at one column; a log has many, and most do not matter."""
+    return headers.kind_of([row[at] for row in table.sample]) in ("text", "date")

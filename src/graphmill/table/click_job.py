@@ -24,6 +24,7 @@ from graphmill.table.click_log import Samples
 from graphmill.table.click_model import predicted, scores_of
 from graphmill.table.keys import UnfitGradientError
 from graphmill.table.machine import Machine, Minibatch
+from graphmill.table.rows import Update
 from graphmill.table.table import EmbeddingTable
 from graphmill.training.job import Job, Tally
 
@@ -65,6 +66,10 @@ class Data:
 class _Chunk:
     batches: list[Minibatch]
     digest: int
+
+
+# A minibatch, its rows, and what takes their gradients.
+_Pulled = tuple[Minibatch, Array, Callable[[Array], None]]
 
 
 class ClickJob(Job):
@@ -138,24 +143,22 @@ class ClickJob(Job):
             yield Tally(count, loss, count, phases)
 
     def _train_chunk(self, batches: list[Minibatch]) -> float:
-        steps, table, summed, logits = self._steps, self.table, 0.0, []
-        for batch in batches:
-            if table._settings.min_count > 1:  # every occurrence counts, not every minibatch
-                table.pull(batch.samples.keys)
-            rows = table.pull(batch.keys, create=table._settings.min_count == 1)
+        contents = self.table._contents
+        in_place = not contents.usage and contents.settings.min_count == 1
+        summed, logits = 0.0, []
+        for batch, rows, push in (self._in_place if in_place else self._by_key)(batches):
             gradients, found, loss, slope = self._machine.gradients(
-                rows, batch, float(self.bias[0]), steps.regularization
+                rows, batch, float(self.bias[0]), self._steps.regularization
             )
             if not math.isfinite(loss):
                 return math.nan
             try:
-                table.push(batch.keys, gradients)
+                push(gradients)
             except UnfitGradientError:
                 return math.nan
             self.bias[1] += slope**2
-            self.bias[0] -= (
-                _BIAS_SHARE * steps.learning_rate * slope / (math.sqrt(self.bias[1]) + 1)
-            )
+            rate = _BIAS_SHARE * self._steps.learning_rate
+            self.bias[0] -= rate * slope / (math.sqrt(self.bias[1]) + 1)
             summed += loss
             logits.append(found)
         labels = np.concatenate([batch.samples.labels for batch in batches]).astype(np.int64)
@@ -163,6 +166,34 @@ class ClickJob(Job):
         counts = np.bincount(labels * _BINS + places.astype(np.int64), minlength=2 * _BINS)
         self._histogram += counts.reshape(2, _BINS)
         return summed
+
+    def _by_key(self, batches: list[Minibatch]) -> Iterator[_Pulled]:
+        table, counting = self.table, self.table._settings.min_count > 1
+
+        def push(gradients: Array) -> None:
+            table.push(batch.keys, gradients[:, : table.dim])
+
+        for batch in batches:
+            if counting:  # every occurrence counts, not every minibatch
+                table.pull(batch.samples.keys)
+            yield batch, table.pull(batch.keys, create=not counting), push
+
+    def _in_place(self, batches: list[Minibatch]) -> Iterator[_Pulled]:
+        """The same steps, twice as fast, where no row can leave: the chunk's keys are looked up
+        once, and gradients that are merged already are not merged again."""
+        contents, keys = self.table._contents, np.concatenate([batch.keys for batch in batches])
+        numbers = contents.use(keys, contents.index.find(keys))
+
+        def push(gradients: Array) -> None:
+            contents.rows.step([Update(batch.keys, gradients)], [rows], 0)
+            contents.counters["pushes"] += 1
+
+        for batch in batches:
+            rows, numbers = numbers[: len(batch.keys)], numbers[len(batch.keys) :]
+            yield batch, contents.rows.read(rows), push
+
+    def is_finite(self, threads: int | None) -> bool:
+        return super().is_finite(threads) and self.table._contents.is_finite()
 
     def score(self, epoch: int, loss: float) -> dict[str, float]:
         misses, clicks = self._histogram.astype(np.float64)

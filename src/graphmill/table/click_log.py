@@ -17,7 +17,7 @@ from graphmill.io import arrow, libsvm
 from graphmill.io.reader import Table, open_table
 from graphmill.io.reading import Batch, Field, Reading, Role, counted
 from graphmill.kernels import cpu
-from graphmill.table.click_columns import LABEL, ClickReading, Columns
+from graphmill.table.click_columns import LABEL, ClickReading, Columns, holds_text
 
 # An amount keeps its sign, its exponent and one bit more: two buckets for each doubling.
 _DROPPED_BITS = 22
@@ -121,7 +121,7 @@ class ClickLog:
         for name in columns.categorical:
             fields[f"{len(fields)}"] = Field(places[name], "text", missing=True)
         if (at := places.get(columns.label)) is not None:
-            worded = self._table.kinds[at] == "text"
+            worded = holds_text(self._table, at)
             fields["label"] = Field(at, "text" if worded else "float32", missing=True)
         labelled = map(self._with_labels, self._table.batches(fields))
         yield from ordered_map(self._hashed, labelled, self._threads)
@@ -147,7 +147,9 @@ class ClickLog:
             shown = f"{written(row):g}" if np.isfinite(labels[row]) else written(row)
             fault = "is missing" if absent[row] else f"{quote(shown)} is not 1, 0 or -1"
             first = self.columns.names and not (self.rows or self.columns.named)
-            remedy = f"Fix that row, name the {option('label')} column" if first else ""
+            remedy = f"Fix that row, give {option('label')} or {option('header', True)}" * bool(
+                first
+            )
             count = int(np.count_nonzero(~good))
             self._table.tally.bad_rows(count, where(row), f"the label {fault}", remedy)
         return np.maximum(labels, 0).astype(np.float32), None if good.all() else np.flatnonzero(

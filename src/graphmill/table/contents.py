@@ -82,6 +82,9 @@ class Contents:
         indexes = self.index.nbytes + self.admission.waiting.nbytes
         return self.rows.nbytes(self._numbering.end) + small * self._numbering.end + indexes
 
+    def is_finite(self) -> bool:
+        return self.rows.is_finite(self._numbering.end)
+
     # Pulling and pushing
 
     def use(self, keys: Array, rows: Array) -> Array:

@@ -9,7 +9,7 @@ from graphmill.base.arrays import Array, padded_width
 from graphmill.base.threads import spans
 from graphmill.kernels import cpu
 from graphmill.table.click_log import Samples
-from graphmill.table.keys import fixed_width, share_of
+from graphmill.table.keys import aligned_empty, fixed_width, share_of
 
 _NO_LABELS = np.empty(0, np.float32)
 _NO_GRADIENTS = np.empty((0, 0), np.float32)
@@ -79,10 +79,11 @@ class Machine:
     def gradients(
         self, rows: Array, batch: Minibatch, bias: float, l2: float
     ) -> tuple[Array, Array, float, float]:
-        """The rows' gradients, the logits, the summed log loss and the bias's gradient."""
-        gradients = np.zeros((len(rows), padded_width(self.rank + 1)), np.float32)
+        """The rows' padded gradients, the logits, the summed log loss and the bias's gradient."""
+        gradients = aligned_empty(len(rows), padded_width(self.rank + 1))
+        gradients.fill(0)
         found = self._run(rows, batch, bias, l2, batch.samples.labels, gradients)
-        return gradients[:, : self.rank + 1], *found
+        return gradients, *found
 
 
 def probabilities(logits: Array) -> Array:

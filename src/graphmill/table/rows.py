@@ -1,5 +1,6 @@
 """A table's values and optimiser state, by row number. Nothing here knows the index."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,11 @@ class Update:
     sums: Array
     shows_and_clicks: Array | None = None
     slots: Array | None = None
+
+
+@functools.lru_cache(maxsize=64)
+def _rule_of(optimizer: Optimizer, dtype: type) -> Array:
+    return np.array(optimizer._rule(), dtype)
 
 
 def _bits(values: Array) -> Array:
@@ -94,6 +100,12 @@ class Rows:
             _bits(self._values.array), rows, bags.scales, offsets, out[start:stop]
         )
 
+    def is_finite(self, end: int) -> bool:
+        def check(span: slice) -> bool:
+            return bool(np.isfinite(self._values.array[span]).all())
+
+        return all(in_parallel(check, end, self._settings.threads))
+
     def write(self, rows: Array, values: Array) -> None:
         self._values.array[rows] = values
 
@@ -105,7 +117,7 @@ class Rows:
 
     def step(self, updates: list[Update], rows: list[Array], push: int) -> None:
         """Steps each update's rows; row 0 is skipped."""
-        rule = np.array(self.optimizer._rule(), np.float32)
+        rule = _rule_of(self.optimizer, np.float32)
         kernel = cpu.table_steps.stepper(type(self.optimizer).__name__, self._fixed)
         rounding = self._rounding(push)
 
@@ -199,7 +211,7 @@ class ClickRows(Rows):
         self._values.array[added] = 0
 
     def step(self, updates: list[Update], rows: list[Array], push: int) -> None:
-        rule, rounding = np.array(self.optimizer._rule(), np.float64), self._rounding(push)
+        rule, rounding = _rule_of(self.optimizer, np.float64), self._rounding(push)
 
         def step_share(i: int) -> Array:
             update, records, due = updates[i], self._state.array, np.zeros(len(rows[i]), bool)

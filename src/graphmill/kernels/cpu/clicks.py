@@ -80,7 +80,7 @@ def machine_of(fixed: int) -> Kernel:
         """Writes each sample's logit. With labels, adds to the padded `gradients`, and returns the
         summed log loss and the bias's gradient.
 
-        `features` are indices into `rows`; empty `values` are ones. `roles` has, for each column, its
+        `features` are indices into `rows`; empty `values` are ones. `roles` has each column's
         factor in the linear term, in the pair term and in the penalty, then a row of scratch.
         """
         dim, width = fixed or rows.shape[1], fixed or roles.shape[1]

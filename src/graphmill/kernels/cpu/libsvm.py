@@ -67,7 +67,7 @@ def _number(text: Array, at: int) -> tuple[float, int]:
         direction = -1 if text[at + 1] == _MINUS else 1
         start = at + 1 + (text[at + 1] == _MINUS or text[at + 1] == _PLUS)
         exponent, at = _index(text, start)
-        power += direction * np.int64(min(exponent, np.uint64(1 << 30)))
+        power += direction * int(min(np.float64(exponent), 1e9))
         digits *= at > start
     if power and value:
         value *= 10.0 ** np.float64(power)

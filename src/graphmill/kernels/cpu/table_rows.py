@@ -35,14 +35,19 @@ def prefetch_row(array: Array, row: Any) -> None:
 def draw_rows(
     stream: Any, keys: Array, rows: Array, low: float, high: float, values: Array, piece: Array
 ) -> None:
-    """Fills rows uniformly from low to high. A row depends only on the stream and its key."""
+    """Fills rows uniformly from low to high. A row depends only on the stream and its key;
+    each draw gives two values."""
     dim = values.shape[1]
     for i in range(len(keys)):
+        prefetch_row(values, rows[min(i + AHEAD, len(rows) - 1)])
         key_stream = draw(stream, keys[i])
         for column in range(0, dim, LANES):
-            for lane in range(min(LANES, dim - column)):
-                piece[lane] = low + (high - low) * uniform(draw(key_stream, column + lane))
-            store_some(values, np.int64(rows[i]) * dim + column, dim - column, load(piece, 0))
+            for pair in range(LANES // 2):
+                bits = draw(key_stream, (column >> 1) + pair)
+                piece[2 * pair] = uniform(bits)
+                piece[2 * pair + 1] = uniform(bits << np.uint64(32))
+            drawn = low + (high - low) * load(piece, 0)
+            store_some(values, np.int64(rows[i]) * dim + column, dim - column, drawn)
 
 
 @functools.cache
