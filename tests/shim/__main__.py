@@ -1,4 +1,4 @@
-"""`python -m tests.shim [pytest's arguments]` runs the shim's tests under AddressSanitizer and UBSan.
+"""`python -m tests.shim [pytest's arguments]` runs the shim's tests under ASan and UBSan.
 
 Python is started with the sanitizer's allocator, so every tensor has guarded edges.
 """

@@ -152,7 +152,7 @@ _shim_cards = {}
 
 @contextlib.contextmanager
 def installed():
-    """Within this block `device="cuda"` means the shim. It yields the `Faults`, at their defaults."""
+    """Within this block `device="cuda"` means the shim. It yields fresh `Faults`."""
     before = driver.Driver, card._cards, card._opened_by, pinning._regions
     driver.Driver, card._cards, card._opened_by = HostDriver, _shim_cards, os.getpid()
     pinning._regions = type(pinning._regions)()

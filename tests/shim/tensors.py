@@ -31,7 +31,7 @@ class OnCard(torch.Tensor):
             round_trips += name in _READS_BACK
             if name == "cpu" or (name == "to" and "cpu" in map(_place, (*args, *kwargs.values()))):
                 return result.as_subclass(torch.Tensor).clone()
-            if name in _CROSSES or name == "__get__" and function.__self__ is torch.Tensor.grad:
+            if name in _CROSSES or (name == "__get__" and function.__self__ is torch.Tensor.grad):
                 return result
             return tree_map_only(torch.Tensor, cls._adopt, result)
 

@@ -74,6 +74,7 @@ class Epoch(Settings):
             self._steps(group, sampler.seed, inputs),
             isinstance(features, PartitionedFeatures),
         )
+        spread |= getattr(features, "device", "cpu") != "cpu"  # a card uses the caller's stream
         threads = sampler.threads if collective else 1
 
         def make(some: list[Step]) -> list[AnyBatch]:

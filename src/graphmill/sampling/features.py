@@ -6,7 +6,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -17,8 +17,10 @@ from graphmill.base.messages import in_bytes
 from graphmill.base.settings import JobSettings, parse_size
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
+from graphmill.kernels.cuda.card import open_card
 from graphmill.sampling import feature_cache
 from graphmill.sampling.buffers import BufferPool
+from graphmill.sampling.card_features import CardFeatures
 
 _BYTES_PER_TASK = 1 << 22
 # A smaller result is likely to be still in the processor's cache when the model reads it.
@@ -35,6 +37,11 @@ class _Element:
     torch_name: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Placement(JobSettings):
+    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
+
+
 class FeatureStore(sharing.Shareable):
     """Rows by node index: `store[batch.nodes]` equals `rows[batch.nodes]`.
 
@@ -47,6 +54,9 @@ class FeatureStore(sharing.Shareable):
 
     `bfloat16=True` reads 16-bit integers as the bits of that type, which .npy cannot name, and
     gives tensors.
+
+    With `device="cuda"` the cache lies on the card and the other rows in pinned host memory, and
+    the store gives tensors on the card.
     """
 
     def __init__(
@@ -59,7 +69,9 @@ class FeatureStore(sharing.Shareable):
         threads: int | None = None,
         device: str = "cpu",
     ) -> None:
-        self._threads = JobSettings(threads=threads, device=device).threads
+        placement = _Placement(threads=threads, device=device)
+        self._threads, self._device = placement.threads, placement.device
+        self._on_card: CardFeatures | None = None
         budget = parse_size(cache_size, "cache_size")
         array, self._element = _as_rows(rows, bfloat16)
         self._shape = array.shape
@@ -73,12 +85,28 @@ class FeatureStore(sharing.Shareable):
         count = min(budget // max(self._width, 1), len(self), feature_cache.MAX_CACHED_ROWS)
         check_fits(count * self._width, "The cache", "Lower cache_size.")
         scores = None if cache_by is None else feature_cache.expected_uses(cache_by, len(self))
-        if count and self._width:
+        if self._device != "cpu":
+            self._element = _for_torch(self._element)
+            cached = feature_cache.most_used(scores, count)
+            self._index = read_only(feature_cache.index_of_cache(cached, len(self)))
+            self._card_rows()
+        elif count and self._width:
             cached = feature_cache.most_used(scores, count)
             cache = np.empty(count * self._width, np.uint8)
             self._fill(cache, cached, self._threads)
             self._cache = read_only(cache)
             self._index = read_only(feature_cache.index_of_cache(cached, len(self)))
+
+    def _card_rows(self) -> CardFeatures:
+        """The rows as the card reads them. A copy of the store places them again."""
+        if self._on_card is None:
+            rows = self._bytes().reshape(len(self), self._width)
+            self._on_card = CardFeatures(open_card(self._device), rows, self.cached)
+        return self._on_card
+
+    @property
+    def device(self) -> str:
+        return self._device
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -105,6 +133,8 @@ class FeatureStore(sharing.Shareable):
             return self.gather(np.arange(*indices.indices(len(self))))
         if isinstance(indices, tuple):
             raise InputError("A feature store is indexed by row alone. Write store[rows][:, ...].")
+        if getattr(indices, "is_cuda", False) and indices.dtype.itemsize > 1:  # not a mask
+            return self.gather(indices.reshape(-1)).reshape(indices.shape + self._shape[1:])
         wanted = as_array(indices, "indices")
         if wanted.dtype == bool and wanted.shape == (len(self),):
             wanted = np.flatnonzero(wanted)
@@ -116,6 +146,8 @@ class FeatureStore(sharing.Shareable):
 
     def gather(self, indices: Any, *, threads: int | None = None) -> Any:
         """The rows at `indices`, in new memory that is the caller's to keep or change."""
+        if self._device != "cpu":
+            return self._card_rows().gather(indices, self.dtype, self._shape[1:])
         wanted = as_indices(indices, len(self), "indices", "rows of features")
         out = self._buffers.empty(len(wanted) * self._width)
         if len(out):
@@ -158,6 +190,9 @@ class FeatureStore(sharing.Shareable):
         size = _ROWS_PER_REQUEST if self._from_disk else 16 * (1 + _BYTES_PER_TASK // (16 * width))
         parallel_map(fill, spans(len(wanted), size), threads)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_card": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._rows, self._cache, self._index = map(
@@ -169,7 +204,16 @@ class FeatureStore(sharing.Shareable):
         name = self._element.torch_name or self._element.dtype.name
         where = "mapped" if sharing.is_mapped_file(self._rows) else "in memory"
         cached = f", {in_bytes(len(self._cache))} cached" if len(self._cache) else ""
+        if self._device != "cpu":
+            cached = f", {in_bytes(len(self.cached) * self._width)} on {self._device}"
         return f"<FeatureStore: {' x '.join(f'{n:,}' for n in self.shape)} {name}, {where}{cached}>"
+
+
+def _for_torch(element: _Element) -> _Element:
+    name = element.torch_name or element.dtype.name
+    if not (element.dtype.isnative and hasattr(require("torch", "cuda"), name)):
+        raise InputError(f"A GPU cannot hold {element.dtype} values. Convert the rows to float32.")
+    return _Element(element.dtype, name)
 
 
 def _as_bytes(array: Array) -> Array:

@@ -14,6 +14,7 @@ from graphmill.base.streams import stream
 from graphmill.graph.graph import Graph
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
+from graphmill.sampling.card_hops import Order
 from graphmill.sampling.drawing import NO_ARCS
 from graphmill.sampling.epochs import Counter, Epoch, Key, Step, checked_features, key_path
 from graphmill.sampling.sampler import NeighborSampler
@@ -75,7 +76,8 @@ class LinkSampler(Settings):
         """One batch for the links from `source` to `target`, as in `NeighborSampler.sample`."""
         links = self._checked_links(source, target)
         time = self.sampler._checked_time(time, links.shape[1])
-        return self._sample(links, self._keys.take() if key is None else key, time)
+        key = self._keys.take() if key is None else key
+        return self._sample_steps(links, time, [(np.arange(links.shape[1]), key)])[0]
 
     def batches(
         self,
@@ -97,10 +99,7 @@ class LinkSampler(Settings):
         epoch = self._epochs.take() if epoch is None else epoch
 
         def sample(steps: list[Step]) -> list[LinkBatch]:
-            return [
-                self._sample(links[:, at], key, None if time is None else time[at])
-                for at, key in steps
-            ]
+            return self._sample_steps(links, time, steps)
 
         cutting = Epoch(
             batch_size=batch_size,
@@ -109,6 +108,8 @@ class LinkSampler(Settings):
             epoch=epoch,
             own_seeds=own_links,
         )
+        if self.sampler.device != "cpu":
+            return cutting.batches(self.sampler, links.T, sample, features, self.sampler.bulk, True)
         return cutting.batches(self.sampler, links.T, sample, features)
 
     def _checked_links(self, source: Any, target: Any) -> Array:
@@ -118,7 +119,20 @@ class LinkSampler(Settings):
             raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
         return np.stack([source, target], dtype=np.int64)
 
-    def _sample(self, links: Array, key: Key, time: Array | None) -> LinkBatch:
+    def _sample_steps(self, links: Array, time: Array | None, steps: list[Step]) -> list[LinkBatch]:
+        sampler = self.sampler
+        planned = [
+            self._order(links[:, at], key, None if time is None else time[at]) for at, key in steps
+        ]
+        batches = sampler._sample_all([order for order, _, _ in planned])
+        place = np.asarray if sampler.device == "cpu" else sampler._card_rows().card.upload
+        return [
+            LinkBatch(**vars(batch), link_index=place(index), link_label=place(label))
+            for batch, (_, index, label) in zip(batches, planned, strict=True)
+        ]
+
+    def _order(self, links: Array, key: Key, time: Array | None) -> tuple[Order, Array, Array]:
+        """What to sample for these links, and the batch's `link_index` and `link_label`."""
         given = links.shape[1]
         origin = np.arange(given + math.ceil(given * self.negative)) % max(given, 1)
         negatives_stream = int(stream(self.sampler.seed, "negatives", *key_path(key)))
@@ -138,10 +152,10 @@ class LinkSampler(Settings):
         if self.hide_links:
             both_ways = np.concatenate([links, links[::-1]], axis=1)
             hidden = np.unique(self._arcs(both_ways, None if time is None else np.tile(time, 2))[0])
-        return LinkBatch(
-            **vars(self.sampler._sample(seeds, key, seed_time, hidden)),
-            link_index=link_index.reshape(pairs.shape),
-            link_label=(np.arange(len(origin)) < given).astype(np.float32),
+        return (
+            Order(seeds, self.sampler._stream(key), seed_time, hidden),
+            link_index.reshape(pairs.shape),
+            (np.arange(len(origin)) < given).astype(np.float32),
         )
 
     def _arcs(self, pairs: Array, time: Array | None = None) -> tuple[Array, Array]:

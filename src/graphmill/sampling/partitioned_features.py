@@ -11,12 +11,14 @@ from graphmill.cluster.group import Group
 from graphmill.cluster.routes import Route
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.sampling import feature_cache
+from graphmill.sampling.card_features import checked_indices
 from graphmill.sampling.features import FeatureStore
 
 
 class PartitionedFeatures:
     """Rank 0 gives the first rows, rank 1 the next, and so on; a block may be empty. `rows` is
-    whatever a `FeatureStore` takes.
+    whatever a `FeatureStore` takes, or one itself. If that is on a card, so are the copied rows and
+    the results.
 
     Every rank copies the `cache_size` bytes of rows that are used most according to `cache_by`: a
     graph (by degree), or a number for each of this rank's own rows. Without it, the first rows.
@@ -41,19 +43,26 @@ class PartitionedFeatures:
                 "the shape of a row": given.shape[1:],
                 "the type of the rows": str(given.dtype),
                 "cache_size": budget,
+                "device": given.device.partition(":")[0],
                 "cache_by": type(cache_by).__name__,
             }
         )
         self._given, self._width = given, given._width
-        self._own = FeatureStore(given._rows.reshape(len(given), self._width), threads=threads)
+        own = (
+            given._bytes() if given._tensor is None else given._bytes().copy()
+        )  # torch may move it
+        self._own = FeatureStore(own.reshape(len(given), self._width), threads=threads)
         self._starts = np.append(0, np.cumsum(group._gather(np.array([len(given)]))[0]))
         self._first = int(self._starts[group.rank])
         count = min(budget // max(self._width, 1), len(self))
         self._hot = self._most_used(self._uses(cache_by), count)
         ours = self._hot[(self._hot >= self._first) & (self._hot < self._first + len(given))]
-        self._cache = FeatureStore(
-            group._gather(self._own.gather(ours - self._first))[0], threads=threads
-        )
+        copied = group._gather(self._own.gather(ours - self._first))[0]
+        on_card = {"device": given.device, "cache_size": copied.nbytes}
+        with group._together():
+            placed: Any = {} if given.device == "cpu" else on_card
+            self._cache = FeatureStore(copied, threads=threads, **placed)
+        self._hot_on_card: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,6 +106,8 @@ class PartitionedFeatures:
 
     def gather(self, indices: Any) -> Any:
         """The rows at `indices`. Every rank must call it, if only with no indices."""
+        if self._given.device != "cpu":
+            return self._gather_on_card(indices)
         with self._group._together():
             wanted = as_indices(indices, len(self), "indices", "rows of features")
         place = np.searchsorted(self._hot, wanted).clip(max=len(self._hot) - 1)
@@ -114,6 +125,28 @@ class PartitionedFeatures:
         return require("torch", "torch").from_numpy(rows).view(self._given.dtype)
 
     __getitem__ = gather
+
+    def _gather_on_card(self, indices: Any) -> Any:
+        group, given, card = self._group, self._given, self._given._card_rows().card
+        torch, remedy = card.torch, "Lower cache_size or the batch size."
+        with group._together(), card.memory_for("the rows of a batch", remedy):
+            wanted = checked_indices(card, indices, len(self))
+            if self._hot_on_card is None:  # it ends with a number above every index
+                self._hot_on_card = card.upload(np.append(self._hot, len(self)), np.int64)
+            place = torch.searchsorted(self._hot_on_card, wanted)
+            cold = (self._hot_on_card[place] != wanted).nonzero().view(-1)
+            if len(self._hot):
+                out = self._cache.gather(place.clamp_(max=len(self._hot) - 1))
+            else:
+                out = card.empty((len(wanted), self._width), np.uint8)
+            remote, order = torch.sort(wanted[cold])  # and so by owner
+            asked = np.diff(card.download(torch.searchsorted(remote, card.upload(self._starts))))
+        received = group._counts_to_receive(asked)
+        own = group._all_to_all(remote, asked, received) - self._first
+        with group._together():
+            found = given._card_rows().gather(own, torch.uint8, (self._width,))
+        out[cold[order]] = group._all_to_all(found, received, asked)
+        return out.view(-1).view(given.dtype).view(len(wanted), *self.shape[1:])
 
     def __repr__(self) -> str:
         shape = " x ".join(f"{size:,}" for size in self.shape)

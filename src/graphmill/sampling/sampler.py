@@ -19,9 +19,13 @@ from graphmill.graph.columns import as_times
 from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.kernels import cpu
+from graphmill.kernels.cuda.card import open_card
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.buffers import BufferPool
 from graphmill.sampling.bulk import Bulk
+from graphmill.sampling.card_bulk import CardBulk
+from graphmill.sampling.card_drawing import CardRows
+from graphmill.sampling.card_hops import Order, sample_on_card
 from graphmill.sampling.drawing import NO_ARCS, Plan
 from graphmill.sampling.epochs import Counter, Epoch, Key, Step, checked_features, key_path
 from graphmill.sampling.hops import Growing, sample_here
@@ -35,6 +39,7 @@ class _State:
         self.plan, self.threads, self.keys, self.epochs = plan, threads, keys, epochs
         self.slots, self.buffers = ScratchPool(Slots), BufferPool(keep=8 * threads + 4)
         self.warned_of_direction = False
+        self.card_rows: CardRows | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _State, (self.plan, self.threads, self.keys, self.epochs)
@@ -52,6 +57,7 @@ class NeighborSampler(JobSettings):
     """
 
     _distributed: ClassVar[bool] = True
+    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
 
     graph: Graph | PartitionedGraph
     fanout: Sequence[int] | Mapping[Any, Sequence[int]] = setting(
@@ -72,7 +78,10 @@ class NeighborSampler(JobSettings):
     induced: bool = setting(False, "Return every edge between the sampled nodes.")
     edge_ids: bool = setting(False, "Also return each edge's row in the input.")
     bulk: int = setting(
-        8, "Batches sampled per exchange, if the graph is partitioned.", at_least=1, at_most=1 << 16
+        8, "Batches sampled at once, on a GPU or a partitioned graph.", at_least=1, at_most=1 << 16
+    )
+    uva: bool = setting(
+        False, "On a GPU: read the graph from pinned host memory, not the card's.", stored=False
     )
     _state: _State = field(init=False, repr=False)
 
@@ -93,6 +102,17 @@ class NeighborSampler(JobSettings):
             group._agree(self._stored() | {"fanout": plan.fanouts} | sizes)
         threads = thread_count(self.threads)
         object.__setattr__(self, "_state", _State(plan, threads, Counter(), Counter()))
+        if self.device != "cpu":
+            with group._together():
+                self._card_rows()
+
+    def _card_rows(self) -> CardRows:
+        """The graph as the card reads it. A copy of the sampler places it again."""
+        state = self._state
+        if state.card_rows is None:
+            card, timed = open_card(self.device), self.temporal is not None
+            state.card_rows = CardRows(card, state.plan, timed, self.uva)
+        return state.card_rows
 
     def _plan(self) -> Plan:
         graph = self.graph
@@ -114,6 +134,11 @@ class NeighborSampler(JobSettings):
         )
 
     def _refuse_contradictions(self, rows: Adjacency) -> None:
+        if self.uva and self.device == "cpu":
+            raise InputError(f"{option('uva', True)} needs {option('device', 'cuda')}.")
+        is_tiled = isinstance(self.graph, PartitionedGraph) and self.graph.grid[1] > 1
+        if is_tiled and self.device != "cpu":
+            raise InputError(f"On GPUs a graph is partitioned by rows. Leave out {option('grid')}.")
         if self.induced and isinstance(self.graph, PartitionedGraph):
             raise InputError(
                 f"{option('induced', True)} needs the whole graph on each rank. "
@@ -187,15 +212,15 @@ class NeighborSampler(JobSettings):
                 own_seeds=own_seeds,
             )
         sample = functools.partial(self._sample_steps, seeds, time)
-        if isinstance(self.graph, PartitionedGraph):
+        if isinstance(self.graph, PartitionedGraph) or self.device != "cpu":
             return cutting.batches(self, seeds, sample, features, self.bulk, collective=True)
         return cutting.batches(self, seeds, sample, features)
 
     def _sample_steps(self, seeds: Array, time: Array | None, steps: list[Step]) -> list[Batch]:
         state, times = self._state, [None if time is None else time[at] for at, _ in steps]
         given = [(seeds[at], key, when) for (at, key), when in zip(steps, times, strict=True)]
-        if isinstance(self.graph, Graph):
-            return [self._sample(*each) for each in given]
+        if isinstance(self.graph, Graph) or self.device != "cpu":
+            return self._sample_all([Order(s, self._stream(k), t, NO_ARCS) for s, k, t in given])
         return Bulk(self.graph, state.plan, state.slots, state.buffers, state.threads).sample(
             [Growing(state.plan, state.buffers, some, when) for some, _, when in given],
             [self._stream(key) for _, key in steps],
@@ -204,11 +229,18 @@ class NeighborSampler(JobSettings):
     def _stream(self, key: Key) -> np.uint64:
         return stream(self.seed, "neighbors", *key_path(key))
 
-    def _sample(self, seeds: Array, key: Key, time: Array | None, hidden: Array = NO_ARCS) -> Batch:
+    def _sample_all(self, orders: list[Order]) -> list[Batch]:
+        if self.device == "cpu":
+            return [self._sample(order) for order in orders]
+        if isinstance(self.graph, PartitionedGraph):
+            return CardBulk(self._card_rows(), self.graph.group).sample(orders)
+        return sample_on_card(self._card_rows(), orders)
+
+    def _sample(self, order: Order) -> Batch:
         state = self._state
-        batch = Growing(state.plan, state.buffers, seeds, time)
+        batch = Growing(state.plan, state.buffers, order.seeds, order.time)
         with state.slots.borrow() as slots:
-            return sample_here(state.plan, batch, slots, self._stream(key), hidden)
+            return sample_here(state.plan, batch, slots, order.stream, order.hidden)
 
     def _checked_seeds(self, seeds: Any) -> Array:
         """A copy, so that the caller cannot change the seeds once they are checked."""

@@ -78,8 +78,12 @@ class Attributes:
 
 def can_be_read_ahead(data: Any) -> bool:
     """False where reading must stay in step with the caller's gradients, or its GPU stream."""
-    tensors = (v for store in data.stores for v in store.values() if torch.is_tensor(v))
-    return all(tensor.device.type == "cpu" and not tensor.requires_grad for tensor in tensors)
+    values = [value for store in data.stores for value in store.values()]
+    return all(
+        str(value.device) == "cpu" and not getattr(value, "requires_grad", False)
+        for value in values
+        if torch.is_tensor(value) or isinstance(value, FeatureStore)
+    )
 
 
 def check_feature_stores(data: Any) -> None:

@@ -48,6 +48,14 @@ def open_card(device: Any = "cuda") -> "Card":
         return _cards[index]
 
 
+def has_card() -> bool:
+    """Whether torch sees a GPU. This does not start using it."""
+    try:
+        return driver.Driver.count() > 0
+    except InputError:
+        return False
+
+
 class Card:
     """Types may be NumPy's or torch's. A copy in another process opens the same card there."""
 

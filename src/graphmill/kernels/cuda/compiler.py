@@ -63,7 +63,7 @@ def cached_code(source: Source, target: str) -> bytes:
         stored = path.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
-    _say_once("Compiling kernels for this GPU. This takes some seconds, the first time only.")
+    _say_once("Compiling CUDA kernels. This takes some seconds, the first time only.")
     code, _ = compile_source(source, target)
     draft = path.with_suffix("." + secrets.token_hex(4))
     try:

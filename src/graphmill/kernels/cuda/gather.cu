@@ -1,0 +1,20 @@
+// Copies chosen rows, of any type, from a cache on the card or else from host memory, in one pass.
+// A thread moves one word, so a warp reads whole stretches of a row. The cache's index is that of
+// cpu/gather.py; without one, every row is read from `rows`.
+//
+// Compiled per: WORD=u8|u32|uint4
+#include "common.cuh"
+
+KERNEL gather(const void* rows, const void* cache, const u64* index, i64 words_per_row,
+              const i64* wanted, i64 count, void* out) {
+    for (i64 i : each(count * words_per_row)) {
+        i64 at = i / words_per_row, row = wanted[at];
+        const WORD* from = (const WORD*)rows;
+        u64 entry = index ? index[row >> 5] : 0;
+        if (entry >> (row & 31) & 1) {
+            from = (const WORD*)cache;
+            row = (i64)(entry >> 32) + __popc((u32)entry & ((1u << (row & 31)) - 1));
+        }
+        ((WORD*)out)[i] = from[row * words_per_row + (i - at * words_per_row)];
+    }
+}

@@ -1,0 +1,54 @@
+// Draws arcs uniformly, a thread per arc, so that a hub is spread over the card like any other node.
+//
+// Floyd's algorithm looks sequential: draw j keeps its pick unless that is taken, and then takes
+// the top of its range. But a pick is taken exactly if an earlier draw picked the same, or if it is
+// the top of an earlier draw that itself gave way. Picks are hashes, so each thread can work that
+// out alone, and gets what cpu/neighbors.py gets.
+//
+// Compiled per: INDEX=i32|i64
+#include "random.cuh"
+#include "windows.cuh"
+
+// The j-th of `fanout` distinct numbers below `degree`.
+INLINE i64 distinct(u64 stream, i64 degree, i64 fanout, i64 j) {
+    i64 first_top = degree - fanout, own = below(draw(stream, j), first_top + j + 1);
+    for (i64 at = j, pick = own;;) {
+        for (i64 earlier = 0; earlier < at; ++earlier) {
+            if (below(draw(stream, earlier), first_top + earlier + 1) == pick) return first_top + j;
+        }
+        if (pick < first_top || pick - first_top >= at) return own;
+        at = pick - first_top;
+        pick = below(draw(stream, at), first_top + at + 1);
+    }
+}
+
+// Draws the edges first..first+count-1, where window i's begin at edge_starts[i]. Each gets its
+// neighbour's key, or -1 if it has no weight, and the position that drew it; `arcs` may be null.
+// With `sums`, `arcs` already holds the draws that weighted.cu made.
+KERNEL choose(const INDEX* indices, const i64* sums, bool replace, const i64* hidden,
+              const i64* request_rows, const i64* window_rows, const i64* edge_starts, i64 windows,
+              i64 first, i64 count, i64* arcs, i64* keys, i32* targets) {
+    for (i64 e : each(count)) {
+        i64 number = run_of(edge_starts, windows, first + e), j = first + e - edge_starts[number];
+        Window w = ((const Window*)window_rows)[number];
+        i64 arc = w.start;
+        if (sums && !w.takes_all(replace)) {
+            arc = arcs[e];
+        } else {
+            if (w.takes_all(replace)) arc += j;
+            else if (replace) arc += below(draw(w.stream, j), w.degree());
+            else arc += distinct(w.stream, w.degree(), w.fanout, j);
+            for (i64 h = w.first_hidden; h < w.last_hidden; ++h) arc += arc >= hidden[h];
+            if (sums && sums[arc] == (arc > w.row_start ? sums[arc - 1] : 0)) arc = -1;
+        }
+        const Request& request = ((const Request*)request_rows)[w.request];
+        keys[e] = arc < 0 ? -1 : request.tag + indices[arc];
+        targets[e] = request.position;
+        if (arcs) arcs[e] = arc;
+    }
+}
+
+// out = values[arcs], widened.
+KERNEL gather(const INDEX* values, const i64* arcs, i64 count, i64* out) {
+    for (i64 e : each(count)) out[e] = values[arcs[e]];
+}

@@ -1,0 +1,199 @@
+"""Samples many batches at once on a card, identical to those that hops.py makes one by one.
+
+Each hop is a fixed, small number of launches and of waits for the card, however many the batches.
+kernels/cuda/relabel.cu describes keys and the table that numbers them.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option
+from graphmill.base.streams import stream
+from graphmill.kernels.cuda.card import Tensor, open_card
+from graphmill.sampling.batch import Batch
+from graphmill.sampling.card_drawing import REQUEST_WORDS, CardRows, Edges, Hidden, running_starts
+from graphmill.sampling.drawing import check_batch_size
+
+# Items and slots are numbered in 32 bits.
+MOST_ITEMS = 2**31 - 1
+_INDUCED_AT_ONCE = 1 << 25
+
+
+class Order(NamedTuple):
+    """What decides one batch."""
+
+    seeds: Array
+    stream: np.uint64
+    time: Array | None
+    hidden: Array
+
+
+class TooManyError(InputError):
+    """These batches cannot be numbered together."""
+
+    def __init__(self) -> None:
+        super().__init__(f"A batch is too large for a GPU. {smaller_batches()}")
+
+
+def smaller_batches() -> str:
+    return f"Lower {option('fanout')} or {option('batch_size')}."
+
+
+def sample_on_card(rows: CardRows, orders: Sequence[Order]) -> list[Batch]:
+    """Batches that do not fit the card together are made half at a time."""
+    card = open_card(rows.card.name)  # which refuses a forked child
+    if len(orders) == 1:
+        with card.memory_for("a batch", smaller_batches()):
+            return CardBatches(rows, orders).sample()
+    try:
+        return CardBatches(rows, orders).sample()
+    except (TooManyError, card.torch.OutOfMemoryError):
+        pass  # leaving the handler frees what the attempt held
+    half = len(orders) // 2
+    return sample_on_card(rows, orders[:half]) + sample_on_card(rows, orders[half:])
+
+
+def starts_of(counts: Array | Sequence[int]) -> Array:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+class CardBatches:
+    """Some batches in the making. Their nodes lie end to end, as keys."""
+
+    def __init__(self, rows: CardRows, orders: Sequence[Order]) -> None:
+        self.rows, self.card, self._plan, self._orders = rows, rows.card, rows.plan, orders
+        self._relabel, upload = self.card.kernels("relabel"), self.card.upload
+        self._nodes_per_hop = [np.array([len(order.seeds) for order in orders], np.int64)]
+        self._counts = self._nodes_per_hop[0]
+        self._hops: list[tuple[Tensor, Edges]] = []
+        self._bits = self._plan.graph_nodes.bit_length()
+        seeds = np.concatenate([order.seeds for order in orders], dtype=np.int64)
+        tags = np.arange(len(seeds) if self._plan.disjoint else len(orders))
+        if len(tags) << self._bits > 2**63:
+            raise TooManyError
+        tags = tags if self._plan.disjoint else tags.repeat(self._counts)
+        self._nodes = upload(seeds | tags << self._bits)
+        times = [order.time for order in orders if order.time is not None]
+        self._times = upload(np.concatenate(times).view(np.int64)) if times else None
+        self._hidden, hidden = Hidden(), [order.hidden for order in orders]
+        if any(map(len, hidden)):
+            starts = starts_of([len(arcs) for arcs in hidden])
+            self._hidden = Hidden(upload(np.concatenate(hidden)), upload(starts))
+
+    def sample(self) -> list[Batch]:
+        for hop in range(len(self._plan.fanouts)):
+            requests, request_starts = self.requests(hop)
+            windows = self.rows.windows(requests, hop, self._hidden)
+            starts = self.card.download(windows.first_edges(request_starts))
+            self.check_room(starts)
+            edges, _ = self.rows.draw(windows, starts)
+            del requests, windows
+            self.add(edges)
+        if self._plan.induced:
+            self._hops = [self._induced()]
+        return self.finish()
+
+    def requests(self, hop: int) -> tuple[Tensor, Tensor]:
+        """The nodes that draw in a hop, and where each batch's begin. In hop -1, all do."""
+        all_draw = hop < 0 or self._plan.expand == "all"
+        starts = starts_of(self._counts if all_draw else self._nodes_per_hop[-1])
+        streams = [*(stream(int(order.stream), max(hop, 0)) for order in self._orders), 0]
+        bits = np.array(streams, np.uint64).view(np.int64)
+        table = self.card.upload(np.stack([starts_of(self._counts), starts, bits]))
+        requests = self.card.empty((starts[-1], REQUEST_WORDS), np.int64)
+        given = (self._nodes, self._bits, *table, len(self._orders), self._times)
+        self._relabel.requests(*given, requests, threads=len(requests))
+        return requests, table[1]
+
+    def check_room(self, edge_starts: Array) -> None:
+        earlier = sum(np.diff(edges.starts) for _, edges in self._hops)
+        check_batch_size(int((self._counts + earlier + np.diff(edge_starts)).max()))
+        if len(self._nodes) + edge_starts[-1] > MOST_ITEMS:
+            raise TooManyError
+
+    def add(self, edges: Edges) -> None:
+        """Numbers a hop's neighbours, and appends the new ones to their batches."""
+        card, known, count = self.card, len(self._nodes), len(edges.keys)
+        table = card.upload(np.stack([starts_of(self._counts), edges.starts]))
+        items = (self._nodes, edges.keys, *table, len(self._orders))
+        slots, sources = card.full(2 * (known + count), -1, np.int32), card.empty(count, np.int32)
+        self._relabel.enter(*items, slots, sources, threads=known + count)
+        is_new = card.empty(count, np.int32)
+        self._relabel.mark(slots, known, count, sources, is_new, threads=count)
+        new_before = running_starts(card, is_new)
+        del slots, is_new
+        added = np.diff(card.download(new_before[table[1]])).astype(np.int64)
+        self._nodes = card.empty(known + added.sum(), np.int64)
+        self._relabel.number(*items, new_before, sources, self._nodes, threads=known + count)
+        self._nodes_per_hop.append(added)
+        self._counts = self._counts + added
+        self._hops.append((sources, dataclasses.replace(edges, keys=None)))
+
+    def _induced(self) -> tuple[Tensor, Edges]:
+        """Every edge between each batch's nodes. Rows are read some at a time, to bound memory."""
+        card, torch, batches = self.card, self.card.torch, len(self._orders)
+        requests, request_starts = self.requests(-1)
+        windows = self.rows.windows(requests, -1, self._hidden)
+        starts, zeros = windows.first_edges(request_starts), card.zeros(batches + 1, np.int64)
+        slots = card.full(2 * len(self._nodes), -1, np.int32)
+        known = (request_starts, zeros, batches, slots)
+        self._relabel.enter(self._nodes, None, *known, None, threads=len(self._nodes))
+        total, parts, kept_starts = int(starts[-1]), [], zeros
+        for first in range(0, max(total, 1), _INDUCED_AT_ONCE):
+            count = min(_INDUCED_AT_ONCE, total - first)
+            keys, targets, arcs = self.rows.choose(windows, first, count, by_weight=False)
+            sources = card.empty(count, np.int32)
+            found = (starts, first, keys, count, sources)
+            self._relabel.look_up(self._nodes, *known, *found, threads=count)
+            kept = (sources >= 0).nonzero().view(-1)
+            kept_starts = kept_starts + torch.searchsorted(kept, starts - first)
+            parts.append([each[kept] for each in (sources, targets, arcs) if each is not None])
+        sources, targets, *rest = map(torch.cat, zip(*parts, strict=True))
+        columns = self.rows.columns(*rest) if rest else {}
+        return sources, Edges(None, targets, columns, card.download(kept_starts))
+
+    def finish(self) -> list[Batch]:
+        """The batches, whose tensors are views of a few that they share."""
+        card, plan, batches = self.card, self._plan, len(self._orders)
+        by_hop = np.array([np.diff(edges.starts) for _, edges in self._hops], np.int64)
+        by_hop = by_hop.reshape(-1, batches)
+        earlier = np.pad(by_hop.cumsum(axis=0) - by_hop, ((0, 0), (0, 1)))
+        node_starts, edge_starts = starts_of(self._counts), starts_of(by_hop.sum(axis=0))
+        table = [node_starts, edge_starts, *earlier, *(edges.starts for _, edges in self._hops)]
+        node_at, edge_at, *of_hops = card.upload(np.stack(table))
+        edge_index = card.empty(2 * edge_starts[-1], np.int64)
+        columns = {name: card.empty(edge_starts[-1], np.int64) for name in plan.columns()}
+        for hop, (sources, edges) in enumerate(self._hops):
+            where, count = (
+                (of_hops[len(by_hop) + hop], edge_at, of_hops[hop], batches),
+                len(sources),
+            )
+            self._relabel.place_edges(sources, edges.targets, *where, edge_index, threads=count)
+            for name, column in columns.items():
+                self._relabel.place_column(edges.columns[name], *where, column, threads=count)
+        nodes = card.empty(len(self._nodes), np.int64)
+        seed_of = card.empty(len(nodes), np.int64) if plan.disjoint else None
+        out = (nodes, seed_of)
+        self._relabel.unpack(self._nodes, self._bits, node_at, batches, *out, threads=len(nodes))
+        nodes_per_hop = np.stack(self._nodes_per_hop)
+
+        def batch(b: int) -> Batch:
+            own, (first, last) = (
+                slice(*node_starts[b : b + 2].tolist()),
+                edge_starts[b : b + 2].tolist(),
+            )
+            return Batch(
+                nodes=nodes[own],
+                edge_index=edge_index[2 * first : 2 * last].view(2, last - first),
+                nodes_per_hop=nodes_per_hop[:, b].tolist(),
+                edges_per_hop=by_hop[:, b].tolist(),
+                seed_of=None if seed_of is None else seed_of[own],
+                _edges_are="induced" if plan.induced else plan.expand,
+                **{name: column[first:last] for name, column in columns.items()},
+            )
+
+        return [batch(b) for b in range(batches)]
