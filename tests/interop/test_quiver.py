@@ -16,6 +16,12 @@ NEIGHBORS = [set(EDGES[1, EDGES[0] == node].tolist()) for node in range(200)]
 ROWS = torch.arange(200.0)[:, None].repeat(1, 7)
 
 
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    """These tests are of a machine without one; test_quiver_on_card.py has the others."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
 class Job(quiver.SampleJob):
     """Seeds repeat within batches and across them, and the last batch is short."""
 

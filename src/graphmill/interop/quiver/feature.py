@@ -10,16 +10,20 @@ from graphmill.base import sharing
 from graphmill.base.errors import InputError, quote
 from graphmill.base.settings import parse_size
 from graphmill.interop.quiver.topology import CSRTopo
+from graphmill.kernels.cuda.card import has_card
 from graphmill.sampling.features import FeatureStore
 
 _POLICIES = ("device_replicate", "p2p_clique_replicate")
 
 
 class Feature:
-    """Rows by node, read with `feature[ids]` as tensors on the CPU.
+    """Rows by node, read with `feature[ids]` as tensors on the card `rank`.
 
-    Rows in memory are read where they lie. Of a mapped file, the `device_cache_size` bytes of
-    highest degree are kept in memory.
+    The `device_cache_size` bytes of highest degree lie on the card, and the rest in pinned host
+    memory. In another process, the card is the one that is current there at first use.
+
+    Without a GPU, or with an empty `device_list`, the tensors are on the CPU, and only a mapped
+    file has a cache.
     """
 
     def __init__(
@@ -49,8 +53,10 @@ class Feature:
                     f"{self.csr_topo.node_count:,} nodes. Give a row for each node."
                 )
             degrees = np.pad(self.csr_topo._graph.outgoing().degrees(), (0, isolated))
-        if sharing.is_mapped_file(store._bytes()):
-            store = FeatureStore(cpu_tensor, cache_size=self.device_cache_size, cache_by=degrees)
+        device = f"cuda:{self.rank}" if len(self.device_list) and has_card() else "cpu"
+        if device != "cpu" or sharing.is_mapped_file(store._bytes()):
+            size = self.device_cache_size
+            store = FeatureStore(cpu_tensor, cache_size=size, cache_by=degrees, device=device)
         self._store = store
 
     def __getitem__(self, node_idx: Any) -> torch.Tensor:
@@ -68,6 +74,11 @@ class Feature:
 
     def dim(self) -> int:
         return len(self.shape)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._store is not None:
+            self._store._device = self._store.device.partition(":")[0]
 
     def _filled(self) -> FeatureStore:
         if self._store is None:

@@ -1,5 +1,6 @@
 """Quiver's samplers, which give `(n_id, batch_size, adjs)`."""
 
+import dataclasses
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -7,11 +8,17 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from graphmill.base.arrays import as_array
 from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import warn
 from graphmill.base.settings import MAX_THREADS
 from graphmill.base.threads import ordered_map
+from graphmill.interop.quiver.mixing import mixed_map
 from graphmill.interop.quiver.topology import CSRTopo
+from graphmill.kernels.cuda.card import Card, has_card
+from graphmill.sampling.batch import Batch
+from graphmill.sampling.card_hops import Order
+from graphmill.sampling.drawing import NO_ARCS
 from graphmill.sampling.sampler import NeighborSampler
 
 __all__ = ["Adj", "GraphSageSampler", "MixedGraphSageSampler", "SampleJob"]
@@ -34,38 +41,100 @@ _Sample = tuple[torch.Tensor, int, list[Adj]]
 _Worker = Callable[[Any, tuple[int, ...]], _Sample]
 
 
+_Task = tuple[Any, tuple[int, ...]]
+
+
 class GraphSageSampler:
     """Draws `sizes[hop]` neighbours for every node so far, at each hop; -1 takes them all.
 
-    `torch.manual_seed` makes the draws repeat.
+    Mode "GPU" keeps the graph on the card `device`, and "UVA" in pinned host memory. Both give
+    tensors on the card; in another process, that is the one current there at first use.
+    `torch.manual_seed` makes the draws repeat, in every mode alike.
     """
 
     def __init__(
         self, csr_topo: CSRTopo, sizes: Sequence[int], device: Any = 0, mode: str = "UVA"
     ) -> None:
-        _check_mode(mode, on_cpu=("CPU",), on_gpu=("UVA", "GPU"))
+        _check_mode(mode, ("UVA", "GPU", "CPU"))
         if not isinstance(csr_topo, CSRTopo):
             raise InputError(f"csr_topo is a {type(csr_topo).__name__}. Pass CSRTopo(edge_index).")
-        self.csr_topo, self.sizes, self.device, self.mode = csr_topo, sizes, "cpu", mode
+        self.csr_topo, self.sizes, self.mode = csr_topo, sizes, mode
+        self.device = "cpu" if mode == "CPU" else device
         self._sampler = NeighborSampler(
             csr_topo._graph, sizes, expand="all", edge_ids=csr_topo._eid is not None
         )
+        self._placed: tuple[NeighborSampler, Card, Any] | None = None
+        if mode != "CPU":
+            if not has_card():
+                raise InputError(
+                    f'mode="{mode}" needs a GPU, and torch finds none. Pass mode="CPU", '
+                    "or run `graphmill doctor`."
+                )
+            self._on_card()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_placed": None, "device": "cpu" if self.mode == "CPU" else "cuda"}
 
     def sample(self, input_nodes: Any) -> _Sample:
         """The nodes, seeds first; the number of seeds; and the layers, outermost first."""
-        return self._sample(input_nodes, (_next_seed(),))
+        task = (input_nodes, (_next_seed(),))
+        return self._sample(*task) if self.mode == "CPU" else self._sample_on_card([task])[0]
 
     def _sample(self, seeds: Any, key: tuple[int, ...]) -> _Sample:
-        batch, eid = self._sampler.sample(seeds, key), self.csr_topo._eid
-        adjs = [
-            Adj(
-                torch.from_numpy(np.ascontiguousarray(block.edge_index)),
-                torch.from_numpy(np.empty(0, np.int64) if eid is None else eid[block.edge_ids]),
-                torch.from_numpy(np.array([block.num_sources, block.num_targets], np.int64)),
-            )
-            for block in batch.blocks()
+        eid = self.csr_topo._eid
+        batch = self._sampler.sample(seeds, key).to_torch()
+        return _as_sample(
+            batch, None if eid is None else torch.from_numpy(eid[batch.edge_ids.numpy()])
+        )
+
+    def _on_card(self) -> tuple[NeighborSampler, Card, Any]:
+        """The sampler on the card, that card, and the edges' ids as it reads them."""
+        if self._placed is None:
+            device = self.device
+            name = f"cuda:{device}" if isinstance(device, int | np.integer) else str(device)
+            if name == "cpu":
+                raise InputError(f'mode="{self.mode}" needs a GPU as its device, such as 0.')
+            sampler = dataclasses.replace(self._sampler, device=name, uva=self.mode == "UVA")
+            card, eid = sampler._card_rows().card, self.csr_topo._eid
+            with card.memory_for("eid", 'Pass mode="UVA".'):
+                if eid is not None:
+                    eid = card.pin(eid, "eid", "") if sampler.uva else card.upload(eid)
+            self._placed = sampler, card, eid
+        return self._placed
+
+    def _sample_on_card(self, tasks: list[_Task]) -> list[_Sample]:
+        sampler, card, eid = self._on_card()
+        orders = [
+            Order(sampler._checked_seeds(seeds), sampler._stream(key), None, NO_ARCS)
+            for seeds, key in tasks
         ]
-        return torch.from_numpy(batch.nodes), batch.num_seeds, adjs
+        samples = []
+        for batch in sampler._sample_all(orders):
+            if (ids := batch.edge_ids) is not None:
+                gather = card.kernels("neighbors", INDEX=np.int64).gather
+                gather(eid, ids, len(ids), ids, threads=len(ids))
+            samples.append(_as_sample(batch, ids))
+        return samples
+
+    def _moved_to_card(self, sample: _Sample) -> _Sample:
+        (nodes, seeds, adjs), upload = sample, self._on_card()[1].upload
+        return (
+            upload(nodes),
+            seeds,
+            [Adj(upload(a.edge_index), upload(a.e_id), a.size) for a in adjs],
+        )
+
+
+def _as_sample(batch: Batch, ids: Any) -> _Sample:
+    adjs = [
+        Adj(
+            block.edge_index.contiguous(),
+            batch.nodes.new_empty(0) if ids is None else block.edge_ids,
+            torch.from_numpy(np.array([block.num_sources, block.num_targets], np.int64)),
+        )
+        for block in dataclasses.replace(batch, edge_ids=ids).blocks()
+    ]
+    return batch.nodes, batch.num_seeds, adjs
 
 
 class SampleJob(Generic[_Seeds]):
@@ -86,7 +155,8 @@ class MixedGraphSageSampler:
     """Iterate once per epoch, for every batch of the job, once and in the job's order.
 
     A worker takes the next batch whenever it is free, so a faster one takes more. No batch depends
-    on which worker drew it. The CPU's `num_workers` are threads.
+    on which worker drew it. The CPU's `num_workers` are threads. The card samples on the
+    caller's thread, several batches at a time, and every batch arrives on it.
     """
 
     def __init__(
@@ -98,8 +168,7 @@ class MixedGraphSageSampler:
         device: Any = 0,
         mode: str = "UVA_CPU_MIXED",
     ) -> None:
-        on_cpu = ("UVA_CPU_MIXED", "GPU_CPU_MIXED", "CPU")
-        _check_mode(mode, on_cpu, on_gpu=("UVA_ONLY", "GPU_ONLY"))
+        _check_mode(mode, ("UVA_ONLY", "GPU_ONLY", "UVA_CPU_MIXED", "GPU_CPU_MIXED", "CPU"))
         if num_workers not in range(MAX_THREADS + 1):
             raise InputError(
                 f"num_workers is {quote(num_workers)}, but must be from 0 to {MAX_THREADS:,}."
@@ -109,10 +178,15 @@ class MixedGraphSageSampler:
                 raise InputError(f"The job has no {method} method. Subclass SampleJob.")
         self.sample_job, self.num_workers, self.csr_topo = sample_job, num_workers, csr_topo
         self.sizes, self.device, self.mode = sizes, device, mode
-        on_threads = GraphSageSampler(csr_topo, sizes, mode="CPU")._sample
-        self._workers: list[_Worker] = [on_threads] * max(int(num_workers), 1)
-        if mode != "CPU":
-            warn(f'{_NO_GPU}, so mode="{mode}" goes on without one. Pass mode="CPU" to say so.')
+        place = mode[:3]
+        if mode.endswith("MIXED") and not has_card():
+            warn(
+                f'torch finds no GPU, so mode="{mode}" goes on without one. Pass mode="CPU" to say so.'
+            )
+            place = "CPU"
+        self._sampler = GraphSageSampler(csr_topo, sizes, device, place)
+        threads = 0 if mode.endswith("ONLY") else max(int(num_workers), place == "CPU")
+        self._workers: list[_Worker] = [self._sampler._sample] * threads
 
     def __len__(self) -> int:
         return len(self.sample_job)
@@ -124,29 +198,27 @@ class MixedGraphSageSampler:
         for worker in self._workers:
             free.put(worker)
 
-        def sample(task: tuple[int, Any]) -> _Sample:
+        def sample(task: _Task) -> _Sample:
             worker = free.get()
             try:
-                return worker(task[1], (seed, task[0]))
+                return worker(*task)
             finally:
                 free.put(worker)
 
         # Copied at once, since a job may hand out one buffer again and again.
-        tasks = ((i, torch.as_tensor(self.sample_job[i]).clone()) for i in range(len(self)))
+        job, sampler = self.sample_job, self._sampler
+        tasks = ((np.array(as_array(job[i], "seeds")), (seed, i)) for i in range(len(self)))
+        if sampler.mode != "CPU":
+            bulk, threads = sampler._sampler.bulk, len(self._workers)
+            samples = mixed_map(sample, sampler._sample_on_card, tasks, threads, bulk)
+            return map(sampler._moved_to_card, samples)
         # The longer queue lets fast workers go on while a slow one holds the oldest batch.
         return ordered_map(sample, tasks, len(self._workers), ahead=2 * len(self._workers) + 4)
 
 
-_NO_GPU = "This version of graphmill cannot sample on a GPU"
-
-
-def _check_mode(mode: str, on_cpu: tuple[str, ...], on_gpu: tuple[str, ...]) -> None:
-    if mode in on_gpu:
-        raise InputError(f'{_NO_GPU}, which mode="{mode}" needs. Pass mode="CPU".')
-    if mode not in on_cpu:
-        raise InputError(
-            f"mode is {quote(mode)}, but must be one of: {', '.join(on_gpu + on_cpu)}."
-        )
+def _check_mode(mode: str, known: tuple[str, ...]) -> None:
+    if mode not in known:
+        raise InputError(f"mode is {quote(mode)}, but must be one of: {', '.join(known)}.")
 
 
 def _next_seed() -> int:
