@@ -13,6 +13,7 @@ import lzma
 import os
 import random
 import resource
+import signal
 import sys
 import tarfile
 import tempfile
@@ -36,7 +37,8 @@ from graphmill.io import layout, reader, rows, sources
 from graphmill.io.reading import Field
 
 MEMORY_CAP = 4 << 30
-SECONDS_PER_FILE = 120
+# Processor time catches a loop. The clock, which also runs while we are paused, catches a deadlock.
+CPU_SECONDS_PER_FILE, SECONDS_PER_FILE = 60, 900
 
 TEXTS = [
     b"1 2\n2 3\n3 1\n10 20\n" * 9,
@@ -178,6 +180,7 @@ def main(seconds: float, seed: int = 0) -> int:
             if chance.random() < 0.12
         }
         path.write_bytes(make_file(chance))
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_PER_FILE)
         faulthandler.dump_traceback_later(SECONDS_PER_FILE, exit=True)
         try:
             read_as_graph(path, settings) if chance.random() < 0.8 else read_every_column(
@@ -203,4 +206,5 @@ def main(seconds: float, seed: int = 0) -> int:
 
 if __name__ == "__main__":
     faulthandler.enable()
+    faulthandler.register(signal.SIGPROF, chain=True)
     sys.exit(main(float(sys.argv[1]), *map(int, sys.argv[2:])))
