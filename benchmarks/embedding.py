@@ -88,7 +88,7 @@ def our_training(graph, method, settings):
     trainer, started = make(threads=THREADS, **settings), perf_counter()
     model = trainer.fit(data)
     seconds, peak, rows = perf_counter() - started, peak_memory(), data.outgoing()
-    verify(0 < model.history[-1]["loss"] < 4.1, "the loss fell from 6 log 2")
+    verify(0 < model.history[-1]["loss"] < 6 * np.log(2), "the loss fell from 6 log 2")
     verify(np.isfinite(model.vectors).all(), "the vectors are finite")
     needed = rows.indptr.nbytes + rows.indices.nbytes + 2 * model.vectors.nbytes
     if method == "LINE":

@@ -17,7 +17,7 @@ _BUCKET = 2**31
 # Negatives are most of the rows that training fetches, so a draw serves several examples while its
 # rows are still in cache. As (period, uses): the examples lie far enough apart to be unrelated.
 _PAIR_REUSE = (1, 8)
-_WINDOW_REUSE = (64, 4)
+_WINDOW_REUSE = (64, 2)
 
 
 @dataclass(frozen=True)

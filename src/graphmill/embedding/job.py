@@ -1,4 +1,4 @@
-"""Runs any source of examples through the negative-sampling kernels, under the one training loop."""
+"""Runs any source of examples through the kernels, under the one training loop."""
 
 import math
 from collections import Counter

@@ -164,7 +164,7 @@ class Matrices:
         return {name: matrix for name, matrix in both.items() if matrix.dim}
 
     def for_kernel(self, number: int, vectors: Array, context: Array) -> "Operands":
-        """One part of `vectors` and `context`: these matrices' values, or their copies on a card."""
+        """One part of `vectors` and `context`: these matrices, or their copies on a card."""
         held, apart = self.vectors.held[number], self.parts[number].has_context
         inputs = vectors.reshape(-1)[held.start :]
         return Operands(

@@ -22,7 +22,7 @@ from graphmill.kernels import cpu
 from graphmill.kernels.cuda.card import Card
 
 _BINS = 1 << 16
-_FEWEST_PAIRS, _MOST_PAIRS = 256, 1 << 15
+_FEWEST_PAIRS, _MOST_PAIRS = 1 << 12, 1 << 15
 # Less than this is not worth waking another thread for.
 _PRODUCTS_PER_TASK = 1 << 22
 

@@ -1,0 +1,183 @@
+"""Training with the matrices split by dimension, on real processes."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from scipy import special
+
+import graphmill as gm
+from graphmill.cluster.group import Group
+from graphmill.embedding.examples import Negatives
+from graphmill.embedding.job import EmbeddingJob
+from graphmill.embedding.matrices import Matrices, Part
+from graphmill.embedding.slices import HostPasses
+from tests.embedding.planted import METHODS, planted, purity
+
+
+def fitted(group, name, changes=None, **arguments):
+    trainer = dataclasses.replace(METHODS[name], group=group, **{"threads": 1} | (changes or {}))
+    return trainer.fit(planted(trainer), **arguments)
+
+
+def vectors_of(group, name, changes=None):
+    model = fitted(group, name, changes)
+    return model.vectors, model._context, model.history[-1], group.bytes_sent
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("averaged", [False, True])
+def test_the_three_passes_step_as_numpy_does(averaged):
+    random = np.random.default_rng(0)
+    tokens = random.integers(-1, 30, size=60, dtype=np.int32)
+    examples = Negatives(np.ones(30), 1, 7, None).for_windows(np.uint64(1), tokens, 4)
+    matrices = Matrices(30, [Part(32)], 0, 1, Group._of(None))
+    values = matrices.vectors.values, matrices.context.values
+    for matrix in values:
+        matrix[:] = random.normal(0, 0.3, matrix.shape)
+    inputs, outputs = (matrix.astype(float) for matrix in values)
+
+    def inputs_of(rows):
+        return inputs[rows].mean(axis=0, keepdims=True) if averaged else inputs[rows]
+
+    batch, input_load, output_load = [], np.zeros(30), np.zeros(30)
+    for (first, centre, stop), targets in zip(examples.spans, examples.targets[:, :8], strict=True):
+        rows, right = np.delete(tokens[first:stop], centre - first), np.arange(8) == 0
+        gains = 0.1 * (right - special.expit(inputs_of(rows) @ outputs[targets].T))
+        batch.append((rows, targets, gains * (right | (targets != targets[0]))))
+        np.add.at(input_load, rows, 1)
+        np.add.at(output_load, targets, len(gains) * np.where(right, 1, 1 / 7))
+    input_scale, output_scale = (
+        6 / np.maximum(load, 6)[:, None] for load in (input_load, output_load)
+    )
+    assert input_scale.min() < 1 == input_scale.max()
+    for rows, targets, gains in batch:
+        x, y = inputs_of(rows), outputs[targets]
+        np.add.at(inputs, rows, gains @ y * input_scale[rows])
+        np.add.at(outputs, targets, gains.T @ x * output_scale[targets])
+
+    passes = HostPasses(matrices.for_kernel(0, *values), examples, averaged, 1)
+    everything = slice(0, len(batch))
+    passes.find_gains(everything, passes.find_dots(everything), 0.1)
+    passes.adjust(everything, 6.0)
+    np.testing.assert_allclose(values[0], inputs, atol=1e-5)
+    np.testing.assert_allclose(values[1], outputs, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [*zip(METHODS, [2, 3, 4, 2, 3, 4, 3], strict=True), ("line-both", 4)]
+)
+def test_any_number_of_ranks_gives_the_vectors_of_one(ranks, name, size):
+    alone = fitted(gm.Group(), name)
+    assert purity(alone) > 0.97
+    for vectors, context, epoch, _ in ranks(size, vectors_of, name):
+        np.testing.assert_allclose(vectors, alone.vectors, atol=1e-3)
+        if context is not None:
+            np.testing.assert_allclose(context, alone._context, atol=1e-3)
+        assert epoch["samples"] == alone.history[-1]["samples"]
+        assert epoch["loss"] == pytest.approx(alone.history[-1]["loss"], rel=1e-4)
+        assert {"dot", "wait", "gradient", "adjust"} < set(epoch["phases"])
+
+
+@pytest.mark.parametrize("name", ["deepwalk", "line-both"])
+def test_more_ranks_than_dimensions(ranks, name):
+    alone = fitted(gm.Group(), name, {"dim": 3})
+    np.testing.assert_allclose(
+        ranks(4, vectors_of, name, {"dim": 3})[0][0], alone.vectors, atol=1e-3
+    )
+
+
+def test_threads_do_not_change_a_groups_vectors(monkeypatch):
+    monkeypatch.setattr("graphmill.embedding.slices._PRODUCTS_PER_TASK", 1)
+    one, three = (fitted(gm.Group(), "deepwalk", {"dim": 48, "threads": n}).vectors for n in (1, 3))
+    assert np.array_equal(one, three)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "edges", [([0], [1]), ([0] * 3000, range(1, 3001)), (range(0, 3000, 2), range(1, 3000, 2))]
+)
+def test_rows_that_fill_a_batch_stay_stable(edges):
+    graph = gm.Graph.from_edges(*edges, directed=False)
+    model = gm.DeepWalk(dim=16, walks_per_node=2, group=gm.Group()).fit(graph)
+    assert np.linalg.norm(model.vectors, axis=1).max() < 10
+    assert model.history[0]["loss"] < 3.5
+
+
+def bytes_per_pair(group, dim, folder):
+    sent = []
+    for epochs in (1, 2):  # the difference leaves out the save
+        before = group.bytes_sent
+        history = fitted(group, "deepwalk", {"dim": dim, "epochs": epochs}, save_to=folder)
+        sent.append(group.bytes_sent - before)
+    return (sent[1] - sent[0]) / history[1]["samples"]
+
+
+def test_bytes_sent_do_not_grow_with_the_dimension(ranks, tmp_path):
+    for dim in (8, 256):
+        assert ranks(2, bytes_per_pair, dim, tmp_path)[0] == pytest.approx(24, rel=0.02)
+
+
+def stopped_after_an_epoch(group, name, folder):
+    train = EmbeddingJob.train
+    EmbeddingJob.train = lambda job, epoch, chunks: (
+        train(job, epoch, chunks) if not epoch else 1 / 0
+    )
+    try:
+        with pytest.raises(ZeroDivisionError):
+            fitted(group, name, {"epochs": 2, "checkpoint_epochs": 1}, checkpoint=folder)
+    finally:
+        EmbeddingJob.train = train
+
+
+def resumed(group, name, folder):
+    arguments = {"checkpoint": folder / "checkpoints", "resume": True, "save_to": folder}
+    return fitted(group, name, {"epochs": 2}, **arguments)
+
+
+@pytest.mark.parametrize("name", ["line-both", "skip-gram"])
+def test_three_ranks_stop_two_resume_and_one_process_opens_it(ranks, name, tmp_path):
+    ranks(3, stopped_after_an_epoch, name, tmp_path / "checkpoints")
+    history = ranks(2, resumed, name, tmp_path)[0]
+    assert [len(epoch["phases_by_rank"]) for epoch in history] == [3, 2]
+    saved, whole = gm.load(tmp_path, verify=True), fitted(gm.Group(), name, {"epochs": 2})
+    assert saved.ids.tolist() == whole.ids.tolist()
+    assert saved.settings == whole.settings
+    np.testing.assert_allclose(saved.vectors, whole.vectors, atol=1e-3)
+    np.testing.assert_allclose(saved._context, whole._context, atol=1e-3)
+
+
+def warm(group, folder):
+    return fitted(group, "line-both", {"learning_rate": 1e-20, "samples": 10}, init=folder).vectors
+
+
+def test_a_group_starts_from_an_older_model(ranks, tmp_path):
+    fitted(None, "line-both", save_to=tmp_path)
+    np.testing.assert_allclose(ranks(3, warm, tmp_path)[1], gm.load(tmp_path).vectors, atol=1e-6)
+
+
+def failure(group, fault):
+    trainer = dataclasses.replace(
+        METHODS["deepwalk"], group=group, learning_rate=50 if fault == "step" else 0.03
+    )
+    graph = planted(trainer, seed=group.rank * (fault == "data"))
+    with pytest.raises(gm.InputError) as raised:
+        trainer.fit(None if fault == "one rank" and group.rank else graph)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("data", "the data"), ("one rank", "read_graph"), ("step", "diverged")]
+)
+def test_every_rank_raises_the_same_error(ranks, fault, message):
+    assert all(message in each for each in ranks(2, failure, fault))
+
+
+def test_the_command_with_two_workers(cli, tmp_path):
+    pytest.importorskip("torch")
+    rows = planted(None).outgoing()
+    np.savetxt(tmp_path / "edges.txt", np.column_stack([rows.rows(), rows.indices]), "%d")
+    options = ["--dim", 21, "--walk-length", 10, "--workers", 2]
+    cli("embed", tmp_path / "edges.txt", "-o", tmp_path / "out", *options)
+    alone = gm.DeepWalk(dim=21, walk_length=10, group=gm.Group()).fit(planted(None))
+    np.testing.assert_allclose(gm.load(tmp_path / "out").vectors, alone.vectors, atol=1e-3)
