@@ -1,11 +1,13 @@
 """Checks the arrays given to `Graph.from_edges` and gives them the types that kernels expect."""
 
+import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array, as_indices
-from graphmill.base.errors import InputError
+from graphmill.base.arrays import Array, as_array, as_indices, check_fits
+from graphmill.base.errors import InputError, quote
 from graphmill.io.ids import IdMap
 
 MAX_EDGE_TYPES = 1 << 20
@@ -54,3 +56,24 @@ def as_edge_types(values: Any, edges: int) -> tuple[Array, tuple[Any, ...]]:
         return numbers.astype(np.int32, copy=False), tuple(range(numbers.max(initial=-1) + 1))
     names, (numbers,) = IdMap.of(given)
     return numbers.astype(np.int32, copy=False), tuple(names.array.tolist())
+
+
+def checked_direction(directed: Any) -> bool:
+    if not isinstance(directed, bool | np.bool_):
+        raise InputError(f"directed is {quote(directed)}, but must be True or False.")
+    return bool(directed)
+
+
+def counted_ids(num_nodes: int | Mapping[str, int]) -> IdMap:
+    """The ids 0..n-1, within each node type if there are several."""
+    counts = num_nodes.values() if isinstance(num_nodes, Mapping) else [num_nodes]
+    if not all(isinstance(count, int | np.integer) and count >= 0 for count in counts):
+        raise InputError(f"num_nodes is {quote(num_nodes)}, but must be a whole number, 0 or more.")
+    check_fits(
+        8 * sum(map(int, counts)),
+        f"A graph of {sum(map(int, counts)):,} nodes",
+        "If the numbers are ids with gaps, not indices, pass the edges to read_graph.",
+    )
+    if isinstance(num_nodes, Mapping):
+        return IdMap.joined({name: IdMap(int(count)) for name, count in num_nodes.items()})
+    return IdMap(operator.index(num_nodes))

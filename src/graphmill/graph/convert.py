@@ -9,10 +9,8 @@ Only what is per node stays in memory. The result is what `read_graph` and `save
 """
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,8 +24,10 @@ from graphmill.base.threads import ordered_map, spans, thread_count
 from graphmill.graph import bands, read, storage
 from graphmill.graph.adjacency import EdgeList, row_spans
 from graphmill.graph.build import warn_of_disagreements
+from graphmill.graph.numbering import numbered_ends, numbered_types
+from graphmill.graph.spill import Spill, SpilledIds
 from graphmill.graph.stream import EdgeStream, GraphReading, open_edges
-from graphmill.io import arrow, reader, store
+from graphmill.io import reader, store
 from graphmill.io.ids import IdMap
 from graphmill.io.reading import Batch
 from graphmill.kernels import cpu
@@ -64,54 +64,6 @@ def convert_graph(
         return _Conversion(writer, files, budget, edge_ids, threads).run(source, reading)
 
 
-class _Spill:
-    """A nameless file of arrays, which the system removes however the process ends."""
-
-    def __init__(self, folder: Path, files: contextlib.ExitStack) -> None:
-        self._file = files.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-        self.size = 0
-
-    def write(self, array: Array, at: int | None = None) -> tuple[int, Any, int]:
-        """Gives what `read` takes to read it back."""
-        at = self.size if at is None else at
-        self._file.seek(at)
-        self._file.write(np.ascontiguousarray(array).view(np.uint8).data)
-        self.size = max(self.size, at + array.nbytes)
-        return at, array.dtype, len(array)
-
-    def read(self, at: int, dtype: Any, count: int) -> Array:
-        array = np.empty(count, dtype)
-        self._file.seek(at)
-        self._file.readinto(array.view(np.uint8).data)
-        return array
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class _Ids:
-    """The distinct ids of one id space so far. Merging seldom keeps the work linear."""
-
-    def __init__(self, spill: _Spill) -> None:
-        self._spill, self.pieces = spill, [np.empty(0, np.int64)]
-
-    def add(self, *columns: Any) -> tuple[Any, list[Array]]:
-        """Numbers a chunk by itself. Gives where its ids are kept, and the columns as indices."""
-        local, indices = IdMap.of(*columns, in_place=True)
-        self.pieces.append(distinct := local.to_arrow() if local.is_text else local.array)
-        if sum(map(len, self.pieces[1:])) > len(self.pieces[0]) // 2:
-            merged = IdMap.of(*self.pieces)[0]
-            self.pieces = [merged.to_arrow() if merged.is_text else merged.array]
-        if not local.is_text:
-            return [self._spill.write(distinct)], indices
-        return [self._spill.write(each) for each in arrow.to_packed(distinct)], indices
-
-    def indices(self, id_map: IdMap, kept: Any) -> Array:
-        """The final index of each of a chunk's ids."""
-        arrays = [self._spill.read(*each) for each in kept]
-        return id_map.find(arrays[0] if len(arrays) == 1 else arrow.from_packed(*arrays))
-
-
 @dataclass
 class _Chunk:
     first_row: int
@@ -136,8 +88,8 @@ class _Conversion:
         # A budget below what Python itself takes is kept as nearly as it can be.
         self._working = max(budget - _RESERVED_BYTES, budget // 4)
 
-    def _new_spill(self) -> _Spill:
-        return _Spill(self._writer.folder, self._files)
+    def _new_spill(self) -> Spill:
+        return Spill(self._writer.folder, self._files)
 
     def run(self, source: Any, reading: GraphReading) -> dict[str, Any]:
         with open_edges(source, reading, self._threads) as stream:
@@ -160,7 +112,7 @@ class _Conversion:
                 f"{option('memory')} to {-(-(2 * needed + _RESERVED_BYTES) // 2**20)}M or more."
             )
 
-    def _read(self, stream: EdgeStream) -> dict[str, _Ids]:
+    def _read(self, stream: EdgeStream) -> dict[str, SpilledIds]:
         ends = (
             {"source": ["source"], "target": ["target"]}
             if stream.bipartite
@@ -169,7 +121,7 @@ class _Conversion:
         ends = ({} if stream.id_ranges else ends) | (
             {"type": ["type"]} if "type" in stream.fields else {}
         )
-        spaces, batches = {name: _Ids(self._spill) for name in ends}, stream.batches()
+        spaces, batches = {name: SpilledIds(self._spill) for name in ends}, stream.batches()
         with progress_bar("Reading", None) as show:
             while len(
                 rows := reader.gather(
@@ -189,7 +141,9 @@ class _Conversion:
                 show(self._rows, f"{self._rows:,} rows")
         return spaces
 
-    def _number(self, stream: EdgeStream, spaces: dict[str, _Ids]) -> tuple[IdMap, tuple[Any, ...]]:
+    def _number(
+        self, stream: EdgeStream, spaces: dict[str, SpilledIds]
+    ) -> tuple[IdMap, tuple[Any, ...]]:
         """Gives the spilled chunks their final indices."""
         maps = {
             name: IdMap.of(*ids.pieces, *(stream.extra_ids if name in ("node", "source") else ()))[
@@ -198,7 +152,7 @@ class _Conversion:
             for name, ids in spaces.items()
         }
         if stream.id_ranges:
-            id_map = read._numbered(
+            id_map = numbered_ends(
                 stream, np.empty(0, np.int64), np.empty(0, np.int64), self._threads
             )[0]
         elif stream.bipartite:
@@ -228,7 +182,7 @@ class _Conversion:
                 column += offsets.get(name, 0)
                 in_place = chunk.columns[name][0] if chunk.columns[name][1] == kind else None
                 chunk.columns[name] = self._spill.write(column, in_place)
-        return id_map, read._edge_types(
+        return id_map, numbered_types(
             stream, maps["type"].to_arrow() if "type" in maps else None, None
         )[0]
 
@@ -318,7 +272,7 @@ class _Conversion:
         cuts: list[tuple[int, int]],
         starts: Array,
         nodes: int,
-    ) -> _Spill:
+    ) -> Spill:
         """A file of all arcs, by band, and within a band in input order."""
         banded, cursor = self._new_spill(), starts[:-1].copy()
         band_of = np.repeat(

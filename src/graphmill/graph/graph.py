@@ -1,7 +1,6 @@
 """`Graph`: nodes 0..n-1, their ids, and their arcs as compressed rows."""
 
 import dataclasses
-import operator
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -13,11 +12,10 @@ from graphmill.base.arrays import (
     as_array,
     as_indices,
     as_integers,
-    check_fits,
     fingerprint,
     index_type,
 )
-from graphmill.base.errors import InputError, option, quote
+from graphmill.base.errors import InputError, option
 from graphmill.graph import columns, storage
 from graphmill.graph.adjacency import Adjacency, EdgeList, structure_fault, survey
 from graphmill.graph.build import build_rows, transpose, warn_of_disagreements
@@ -68,7 +66,7 @@ class Graph(sharing.Shareable):
             raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
         if num_nodes is None:
             num_nodes = 1 + int(max(source.max(initial=-1), target.max(initial=-1), -1))
-        id_map = _counted_ids(num_nodes)
+        id_map = columns.counted_ids(num_nodes)
         types = (None, ()) if edge_type is None else columns.as_edge_types(edge_type, len(source))
         edges = EdgeList(
             as_indices(source, len(id_map), "source"),
@@ -96,7 +94,7 @@ class Graph(sharing.Shareable):
         edge_ids: bool | None,
         threads: int | None,
     ) -> Self:
-        directed = _checked_direction(directed)
+        directed = columns.checked_direction(directed)
         merge = not keep_repeats and edges.time is None and edges.edge_type is None
         built = build_rows(
             edges,
@@ -136,7 +134,7 @@ class Graph(sharing.Shareable):
             as_array(each, "rows").copy() if sharing.may_move(each) else each
             for each in (indptr, indices, weight)
         )
-        directed = _checked_direction(directed)
+        directed = columns.checked_direction(directed)
         indptr = as_integers(indptr, "indptr").astype(np.int64, copy=False)
         indices = as_integers(indices, "indices")
         if fault := structure_fault(indptr, indices, threads):
@@ -308,16 +306,8 @@ class Graph(sharing.Shareable):
         return cls(storage.read(stored))
 
     def _describe(self) -> dict[str, Any]:
-        described = {
-            "nodes": self.num_nodes,
-            "edges": self.num_edges,
-            "directed": self.directed,
-            "weighted": self.weighted,
-            "timed": self._outgoing.time is not None,
-            "ids": "text" if self._id_map.is_text else "integers",
-        }
-        types = {"node_types": self._id_map.spaces, "edge_types": len(self.edge_types)}
-        return described | {name: value for name, value in types.items() if value}
+        sizes = (self._id_map, self.directed, self.num_edges, self.edge_types)
+        return storage.describe(*sizes, self._outgoing._arrays())
 
     def __repr__(self) -> str:
         kind = ("directed" if self.directed else "undirected") + ", weighted" * self.weighted
@@ -356,27 +346,6 @@ class _SharedIds(IdMap, sharing.Shareable):
 def _take_edge_ids(rows: Adjacency, same_rows: Adjacency) -> None:
     """In place, so that the graph and its samplers go on holding, and sharing, one object."""
     object.__setattr__(rows, "edge_id", same_rows.edge_id)
-
-
-def _checked_direction(directed: Any) -> bool:
-    if not isinstance(directed, bool | np.bool_):
-        raise InputError(f"directed is {quote(directed)}, but must be True or False.")
-    return bool(directed)
-
-
-def _counted_ids(num_nodes: int | Mapping[str, int]) -> IdMap:
-    """The ids 0..n-1, within each node type if there are several."""
-    counts = num_nodes.values() if isinstance(num_nodes, Mapping) else [num_nodes]
-    if not all(isinstance(count, int | np.integer) and count >= 0 for count in counts):
-        raise InputError(f"num_nodes is {quote(num_nodes)}, but must be a whole number, 0 or more.")
-    check_fits(
-        8 * sum(map(int, counts)),
-        f"A graph of {sum(map(int, counts)):,} nodes",
-        "If the numbers are ids with gaps, not indices, pass the edges to read_graph.",
-    )
-    if isinstance(num_nodes, Mapping):
-        return IdMap.joined({name: IdMap(int(count)) for name, count in num_nodes.items()})
-    return IdMap(operator.index(num_nodes))
 
 
 def _with_shared_edge_ids(rows: Adjacency, threads: int | None) -> Adjacency:

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-import numpy as np
-
-from graphmill.base.arrays import Array, check_fits, index_type
+from graphmill.base.arrays import check_fits
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
 from graphmill.base.settings import JobSettings, settings_of
 from graphmill.graph import storage
 from graphmill.graph.adjacency import EdgeList
-from graphmill.graph.columns import MAX_EDGE_TYPES
 from graphmill.graph.graph import Graph
+from graphmill.graph.numbering import numbered_ends, numbered_types
 from graphmill.graph.stream import EdgeStream, GraphReading, open_edges
-from graphmill.io import arrow, parts, reader, store
+from graphmill.io import parts, reader, store
 from graphmill.io.ids import IdMap
 from graphmill.io.reading import counted
 
@@ -52,10 +50,10 @@ def read_graph(
         return graph
     with open_edges(source, reading, threads) as stream:
         rows = reader.gather(stream.table, stream.fields, stream.batches())
-    id_map, ends = _numbered(stream, rows.pop("source"), rows.pop("target"), threads)
+    id_map, ends = numbered_ends(stream, rows.pop("source"), rows.pop("target"), threads)
     if id_map.is_text and not stream.bipartite:
         _warn_of_split_nodes(stream, id_map)
-    types, numbers = _edge_types(stream, rows.pop("type", None), threads)
+    types, numbers = numbered_types(stream, rows.pop("type", None), threads)
     edges = EdgeList(ends[0], ends[1], rows.get("weight"), rows.get("time"), numbers)
     arcs = len(rows) * (1 if stream.directed else 2)
     check_fits(
@@ -83,31 +81,6 @@ def _unchanged(graph: Graph, reading: GraphReading, name: str) -> Graph:
     return graph
 
 
-def _numbered(
-    stream: EdgeStream, source: Any, target: Any, threads: int | None
-) -> tuple[IdMap, list[Array]]:
-    if ranges := stream.id_ranges:
-        nodes = sum(map(len, ranges))
-        remedy = "If it declares too many, fix its size."
-        check_fits(24 * nodes, f"The {nodes:,} nodes of {stream.table.name}", remedy)
-        maps = [IdMap(np.arange(ids.start, ids.stop) if ids.start else len(ids)) for ids in ranges]
-        ends = [np.subtract(end, ranges[0].start, out=end) for end in (source, target)]
-    elif stream.bipartite:
-        rows, sources = len(source), _with(source, stream.extra_ids)
-        (left, source), (right, target) = IdMap.of_each(
-            sources, target, threads=threads, in_place=True
-        )
-        maps, ends = [left, right], [source[:rows], target]
-    else:
-        id_map, ends = IdMap.of(source, target, *stream.extra_ids, threads=threads, in_place=True)
-        maps = [id_map]
-    ends = [end.astype(index_type(sum(map(len, maps))), copy=False) for end in ends[:2]]
-    if not stream.bipartite:
-        return maps[0], ends
-    ends[1] += len(maps[0])
-    return IdMap.joined({"source": maps[0], "target": maps[1]}), ends
-
-
 def _warn_of_split_nodes(stream: EdgeStream, id_map: IdMap) -> None:
     """pandas writes 7.0 in a column that had a gap, and 7 in the other."""
     import pyarrow.compute as pc
@@ -121,26 +94,3 @@ def _warn_of_split_nodes(stream: EdgeStream, id_map: IdMap) -> None:
             f"{stream.table.name} has the ids {quote(both[:-2])} and {quote(both)}, which are two "
             "nodes, since ids are kept as written. If they are one, save both columns as integers."
         )
-
-
-def _with(ids: Any, more: list[Any]) -> Any:
-    if not more:
-        return ids
-    import pyarrow as pa
-
-    text = arrow.as_text(ids)
-    return pa.chunked_array([*getattr(text, "chunks", [text]), *more])
-
-
-def _edge_types(
-    stream: EdgeStream, column: Any, threads: int | None
-) -> tuple[tuple[Any, ...], Array | None]:
-    if column is None:
-        return (), None
-    names, (numbers,) = IdMap.of(column, threads=threads, in_place=True)
-    if len(names) > MAX_EDGE_TYPES:
-        raise InputError(
-            f"{stream.table.name} has {len(names):,} edge types, like {quote(*names.take([0]))}, "
-            f"and the limit is {MAX_EDGE_TYPES:,}. Leave that column out with {option('columns')}."
-        )
-    return tuple(names.array.tolist()), numbers

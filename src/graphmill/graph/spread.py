@@ -13,7 +13,8 @@ from graphmill.cluster.numbering import SpreadIds, number_ids, row_numbers
 from graphmill.cluster.reading import add_up_tallies, part_of
 from graphmill.graph import bands, columns, read
 from graphmill.graph.adjacency import EdgeList
-from graphmill.graph.graph import Graph, _checked_direction, _counted_ids
+from graphmill.graph.graph import Graph
+from graphmill.graph.numbering import numbered_ends
 from graphmill.graph.partitioned import PartitionedGraph, Share, checked_grid
 from graphmill.graph.stream import EdgeStream, GraphReading, open_edges
 from graphmill.io import parts, reader, store
@@ -48,7 +49,7 @@ def partition_edges(
         source, target = as_integers(source, "source"), as_integers(target, "target")
         if len(source) != len(target):
             raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
-        count, directed = len(source), _checked_direction(directed)
+        count, directed = len(source), columns.checked_direction(directed)
         given = {
             "weight": None if weight is None else columns.as_weights(weight, count),
             "time": None if time is None else columns.as_times(time, count),
@@ -68,7 +69,7 @@ def partition_edges(
             group._reduce(max(source.max(initial=-1), target.max(initial=-1)), "max")
         )
     with group._together():
-        id_map = _counted_ids(num_nodes)
+        id_map = columns.counted_ids(num_nodes)
         ends = as_indices(source, len(id_map), "source"), as_indices(target, len(id_map), "target")
     types: tuple[Any, ...] = ()
     if given["edge_type"] is not None:
@@ -179,7 +180,7 @@ def _numbered(
     names = ("source", "target") if stream.bipartite else (None,)
     if stream.id_ranges:
         maps = [IdMap(np.arange(r.start, r.stop) if r.start else len(r)) for r in stream.id_ranges]
-        return dict(zip(names, maps, strict=True)), read._numbered(stream, source, target, threads)[
+        return dict(zip(names, maps, strict=True)), numbered_ends(stream, source, target, threads)[
             1
         ]
     if not stream.bipartite:
