@@ -101,8 +101,7 @@ class TableAndDict(RuleBasedStateMachine):
             row = self.rows.setdefault(key, Row(each, 0))
             row.values, row.last_used = each, self.clock
             del self.waiting[key]
-        if keys:
-            self.evict()
+        self.evict()
 
     @rule(keys=KEYS)
     def remove(self, keys):

@@ -111,6 +111,12 @@ def test_large_pushes_equal_numpy():
     assert len(table) == 40_000
 
 
+@pytest.mark.kernels
+def test_a_pull_too_large_for_the_cache_equals_small_ones():
+    table, keys = gm.EmbeddingTable(16, threads=1), np.arange(70_001) % 999
+    assert (table.pull(keys) == table.pull(np.arange(999))[keys]).all()
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30, 1e300])
 def test_a_bad_gradient_is_refused_before_any_row_changes(bad):
     table, keys = gm.EmbeddingTable(3, threads=4), np.arange(40_000)

@@ -32,7 +32,9 @@ def run(
         if name in settings and trainer.method == "lr":
             raise InputError(f"{option(name)} does not apply to --method lr. Leave it out.")
     store.check_destination(output, KIND)
-    model = trainer.fit(log, test, output / store.CHECKPOINTS, resume, init, **reading)
+    model = trainer._fit(
+        log, test, output / store.CHECKPOINTS, resume, init, build(ClickReading, reading)
+    )
     model.save(output)
     seconds, scores = perf_counter() - started, model.scores
     training = sum(epoch["seconds"] for epoch in model.history)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array, as_integers
+from graphmill.base.arrays import as_array, as_integers
 from graphmill.base.errors import InputError, quote, require
 from graphmill.table.contents import Hold
 from graphmill.table.keys import Bags, Push, as_bags, as_keys
@@ -61,14 +61,17 @@ class _Lookup(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Any) -> Any:
         call: _Call = ctx.call
-        gradients = gradient.detach().to("cpu", torch.float32).contiguous().numpy()
-        gradients = gradients.reshape(-1, call.table.dim)
-        of_weights = call.weight_gradients(gradients) if ctx.needs_input_grad[1] else None
+        gradient = gradient.detach().reshape(-1, call.table.dim).float()
+        if call.table._settings.device != "cpu":
+            gradient = call.table._floats(gradient, tuple(gradient.shape), "gradients")
+        of_weights = call.weight_gradients(gradient) if ctx.needs_input_grad[1] else None
         if call.trains:
             sources = None if call.bags is None else call.bags.bag_of_key()
             scales = None if call.bags is None else call.bags.scales
-            # Copied, because autograd may reuse the tensor before the pass ends.
-            push = Push(call.keys.reshape(-1), gradients.copy(), sources, scales, *call.events)
+            # Averaged over ranks, as DDP does. That also copies it: autograd may reuse the tensor.
+            shared = gradient / call.table._group.size
+            gradients = call.table._floats(shared, tuple(shared.shape), "gradients")
+            push = Push(call.keys.reshape(-1), gradients, sources, scales, *call.events)
             _Step.add(call.table, push, call.hold)
             call.hold = None
         return None, of_weights, None
@@ -78,10 +81,14 @@ class _Call:
     """One forward call, with its own copy of the keys, since a loader may reuse their buffer."""
 
     def __init__(self, module: "_TableModule", keys: Any, events: tuple[Any, Any, Any]) -> None:
-        self.table, self.device = module.table, getattr(keys, "device", "cpu")
+        self.table = module.table
         self.trains = module.training and torch.is_grad_enabled()
-        self.keys = np.array(as_keys(keys)) if torch.is_grad_enabled() else as_keys(keys)
-        self.events = self.table._events(self.keys.shape, *events)
+        self.keys = self.table._keys(keys)
+        if torch.is_grad_enabled():
+            self.keys = self.keys.copy() if isinstance(self.keys, np.ndarray) else self.keys.clone()
+        self.events = self.table._events(tuple(self.keys.shape), *events)
+        # A table on the host answers on the keys' device, and one on a card on that card.
+        self._like = keys if isinstance(keys, torch.Tensor) and keys.is_cuda else None
         self.bags: Bags | None = None
         self.mode = "sum"
         self.weights: Any = None
@@ -99,15 +106,27 @@ class _Call:
             rows = self.table.pull(self.keys, create=self.trains)
         else:
             rows = self.table._pull_bags(self.bags, create=self.trains)
-        return torch.from_numpy(rows).to(self.device)
+        return self._tensor(rows)
 
-    def weight_gradients(self, gradients: Array) -> "torch.Tensor":
+    def _tensor(self, values: Any) -> "torch.Tensor":
+        if not isinstance(values, np.ndarray):
+            return values
+        tensor = torch.from_numpy(values)
+        return tensor if self._like is None else _beside(self._like, tensor, tensor.dtype)
+
+    def weight_gradients(self, gradient: "torch.Tensor") -> "torch.Tensor":
         assert self.bags is not None
         bag, rows = self.bags.bag_of_key(), self.table.pull(self.bags.keys, create=False)
-        found = np.einsum("kd,kd->k", rows, gradients[bag])
+        spread = gradient[_beside(gradient, torch.from_numpy(bag), torch.int64)]
+        found = (self._tensor(rows) * spread).sum(1)
         if self.mode == "mean":
-            found /= np.diff(self.bags.offsets)[bag]
-        return torch.from_numpy(found).reshape(self.weights.shape).to(self.weights)
+            found /= _beside(found, torch.from_numpy(np.diff(self.bags.offsets)[bag]), found.dtype)
+        return _beside(self.weights, found.reshape(self.weights.shape), self.weights.dtype)
+
+
+def _beside(other: Any, tensor: "torch.Tensor", dtype: Any) -> "torch.Tensor":
+    """A copy of `tensor` on the device of `other`."""
+    return other.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
 
 
 class _TableModule(torch.nn.Module):
@@ -178,7 +197,7 @@ class EmbeddingBag(_TableModule):
         self, table: EmbeddingTable, mode: str = "mean", include_last_offset: bool = False
     ) -> None:
         super().__init__(table)
-        as_bags([], [0], mode, None)
+        as_bags(as_keys([]), [0], mode, None)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(
@@ -193,9 +212,9 @@ class EmbeddingBag(_TableModule):
     ) -> "torch.Tensor":
         call = _Call(self, keys, (show, click, slot))
         if offsets is not None and not self.include_last_offset:
-            offsets = np.append(as_integers(offsets, "offsets"), call.keys.size)
+            offsets = np.append(as_integers(offsets, "offsets"), len(call.keys))
         weights = per_sample_weights
         if isinstance(weights, torch.Tensor):
-            call.weights, weights = weights, weights.detach().to("cpu", torch.float32, copy=True)
+            call.weights, weights = weights, weights.detach().float().cpu().clone()
         call.bags, call.mode = as_bags(call.keys, offsets, self.mode, weights), self.mode
         return call.run()

@@ -8,12 +8,14 @@ import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from graphmill.base.arrays import fingerprint
+import numpy as np
+
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.settings import MAX_DIM, setting
+from graphmill.cluster.group import Group
 from graphmill.io import store
 from graphmill.table.click_columns import ClickReading
 from graphmill.table.click_job import ClickJob, Data, Steps, permutation
@@ -22,6 +24,7 @@ from graphmill.table.click_model import KIND, ClickModel, scores_of
 from graphmill.table.machine import Machine
 from graphmill.table.optimizers import Adagrad
 from graphmill.table.table import EmbeddingTable
+from graphmill.table.together import total
 from graphmill.training.job import History, Trainer
 from graphmill.training.loop import train
 
@@ -30,6 +33,8 @@ __all__ = ["ClickModel", "ClickTrainer"]
 # A log of up to this many features, in all, is kept in memory, and can afford many passes.
 _IN_MEMORY = 1 << 22
 _MOST_EPOCHS = 30
+# With the weight, these fill whole cache lines.
+_SHORT_LOG_RANK, _LONG_LOG_RANK = 31, 15
 _LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 2500
 
 
@@ -37,10 +42,13 @@ _LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 2500
 class ClickTrainer(Trainer):
     """Streams a log through an `EmbeddingTable` with a row for each feature."""
 
+    _distributed: ClassVar[bool] = True
+
     method: Literal["fm", "lr"] = setting("fm", "Factorisation machine, or logistic regression.")
-    rank: int = setting(
-        31,
-        "Length of a feature's vector (fm). With its weight, multiples of 16 are fastest.",
+    rank: int | None = setting(
+        None,
+        "Length of a feature's vector (fm). By default 31 for a short log, and 15 for a long one, "
+        "whose many features must fit in memory.",
         at_least=1,
         at_most=MAX_DIM - 1,
     )
@@ -74,18 +82,19 @@ class ClickTrainer(Trainer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._new_table()
+        self._new_table(None)
 
-    def _new_table(self) -> EmbeddingTable:
+    def _new_table(self, group: Any) -> EmbeddingTable:
         # The large epsilon keeps a feature's first step in proportion to its gradient.
         return EmbeddingTable(
-            self.rank + 1 if self.method == "fm" else 1,
+            (self.rank or 1) + 1 if self.method == "fm" else 1,
             Adagrad(self.learning_rate, epsilon=1.0),
             initial_scale=0.05 if self.method == "fm" else 0.0,
             seed=self.seed,
             threads=self.threads,
             min_count=self.min_count,
             max_memory=self.max_memory,
+            group=group,
         )
 
     def fit(
@@ -101,17 +110,34 @@ class ClickTrainer(Trainer):
 
         `reading` takes label, ignore, numeric, categorical and the reader's options.
         """
-        options, start = ClickReading(**reading), self._start(init)
+        model = self._fit(log, test, checkpoint, resume, init, ClickReading(**reading))
+        model.table = model.table._whole()
+        return model
+
+    def _fit(
+        self,
+        log: Any,
+        test: Any,
+        checkpoint: store.Folder | None,
+        resume: bool,
+        init: ClickModel | store.Folder | None,
+        reading: ClickReading,
+    ) -> ClickModel:
+        """In a group, the model's table stays spread over the ranks."""
+        group, testing = Group._of(self.group), None
         with contextlib.ExitStack() as stack:
-            columns = start._columns if start else None
-            opened = stack.enter_context(open_log(log, options, columns, "needed", self.threads))
-            # Opened now, so that a wrong file shows before the training.
-            testing = None
-            if test is not None:
-                opening = open_log(test, options, opened.columns, "needed", self.threads)
-                testing = stack.enter_context(opening)
-            data = self._data(log, options, opened)
+            with group._together():
+                start = self._start(init)
+                columns = start._columns if start else None
+                opening = open_log(log, reading, columns, "needed", self.threads, group)
+                opened = stack.enter_context(opening)
+                if test is not None:  # opened now, so that a wrong file shows before the training
+                    opening = open_log(test, reading, opened.columns, "needed", self.threads, group)
+                    testing = stack.enter_context(opening)
+            data = self._data(log, reading, opened, group)
             model = self._train(data, opened, start, checkpoint, resume)
+            if data.rest:
+                opened.say(group)
             if testing is not None:
                 for name, value in scores_of(*model._labels_and_chances(testing)).items():
                     model.scores[f"test_{name}"] = value
@@ -122,8 +148,10 @@ class ClickTrainer(Trainer):
             init = ClickModel._load(store.open_store(init, KIND))
         if init is not None and not isinstance(init, ClickModel):
             raise InputError(f"init is {quote(init)}, but must be a click model or its folder.")
-        if init is not None and init.table.dim != self._new_table().dim:
-            rank = init.table.dim - 1
+        rank = init.table.dim - 1 if init else 0
+        if init and (
+            (self.method == "fm") != bool(rank) or (rank and self.rank not in (None, rank))
+        ):
             needed = (
                 f"{option('method', 'fm')} {option('rank', rank)}"
                 if rank
@@ -132,16 +160,22 @@ class ClickTrainer(Trainer):
             raise InputError(f"The model to start from has {needed}. Ask for the same.")
         return init
 
-    def _data(self, source: Any, reading: ClickReading, log: ClickLog) -> Data:
-        head, first_rest = read_ahead(log.samples, _IN_MEMORY)
-        described = f"{log.columns}{first_rest and _size_of(source)}".encode(errors="replace")
-        identity = f"{fingerprint(*vars(head).values())}{zlib.crc32(described):08x}"
-        is_long = first_rest is not None
+    def _data(self, source: Any, reading: ClickReading, log: ClickLog, group: Group) -> Data:
+        with group._together():
+            head, first_rest = read_ahead(log.samples, _IN_MEMORY)
+        rows, clicks = total(group, len(head)), total(group, int(np.count_nonzero(head.labels)))
+        is_long = (
+            total(group, first_rest is not None) or rows + total(group, len(head.keys)) > _IN_MEMORY
+        )
+        # Of a long log only the start is known yet; the job checks the rest as it resumes.
+        known = (log.first_rows, _size_of(source)) if is_long else (rows, _digest(head, group))
+        identity = f"{zlib.crc32(ascii((log.columns, known)).encode()):08x}"
+        reopen = False
         if not is_long:
-            log.say()
-            if head.labels.min() == head.labels.max():
+            log.say(group)
+            if clicks in (0, rows):
                 warn(
-                    f"Every label in {log.name} is {head.labels[0]:g}, so there is little to learn."
+                    f"Every label in {log.name} is {int(clicks > 0)}, so there is little to learn."
                 )
         elif (self.epochs or 1) > 1 and _is_read_once(source):
             raise InputError(
@@ -150,22 +184,22 @@ class ClickTrainer(Trainer):
             )
 
         def rest() -> Generator[Samples, None, None]:
-            nonlocal first_rest
-            if first_rest is not None:
-                pieces, first_rest = first_rest, None
-                yield from pieces
-                log.say()
+            nonlocal reopen
+            if not reopen:
+                reopen = True
+                yield from first_rest or ()
                 return
-            with open_log(source, reading, log.columns, "needed", self.threads) as again:
+            with open_log(source, reading, log.columns, "needed", self.threads, group) as again:
                 yield from read_ahead(again.samples, _IN_MEMORY)[1] or ()
 
-        held = int(len(head) * (self.validation or 0))
+        wanted = int(rows * (self.validation or 0))
         if self.validation is None and self.epochs is None and not is_long:
-            held = min(len(head) // 10, _MOST_HELD_OUT) * (len(head) >= 10 * _LEAST_HELD_OUT)
+            wanted = min(rows // 10, _MOST_HELD_OUT) * (rows >= 10 * _LEAST_HELD_OUT)
         validation = None
-        if held:
+        if total(group, held := wanted * len(head) // rows):
             order = permutation(len(head), self.seed, "validation")
             head, validation = head.take(order[held:]), head.take(order[:held])
+            identity += " less some rows"
         return Data(head, rest if is_long else None, validation, identity)
 
     def _train(
@@ -176,23 +210,27 @@ class ClickTrainer(Trainer):
         checkpoint: store.Folder | None,
         resume: bool,
     ) -> ClickModel:
-        table, head = self._new_table(), data.head
+        usual = start.table.dim - 1 if start else _LONG_LOG_RANK if data.rest else _SHORT_LOG_RANK
+        settled = dataclasses.replace(
+            self,
+            epochs=self.epochs or (1 if data.rest else _MOST_EPOCHS),
+            rank=self.rank or usual if self.method == "fm" else None,
+        )
+        table, head = settled._new_table(self.group), data.head
+        group = table._group
         if start is None:
-            machine, clicks = Machine.sized_for(head, table.dim - 1), float(head.labels.sum())
-            bias = math.log((clicks + 1) / (len(head) - clicks + 1))
+            machine, rows = Machine.sized_for(head, table.dim - 1, group), total(group, len(head))
+            clicks = total(group, int(np.count_nonzero(head.labels)))
+            bias = math.log((clicks + 1) / (rows - clicks + 1))
         else:
             machine, bias = start._machine, start.bias
-            for keys, rows in start.table.items():
-                table.assign(keys, rows, start.table.state(keys))
+            for block in start.table.items():
+                keys, values = (each[group.rank :: group.size] for each in block)
+                table.assign(keys, values, start.table.state(keys))
         steps = Steps(
             self.seed, self.threads, self.batch_size, self.learning_rate, self.regularization
         )
-        settled = dataclasses.replace(
-            self, epochs=self.epochs or (1 if data.rest else _MOST_EPOCHS)
-        )
-        held = 0 if data.validation is None else len(data.validation)
-        # A checkpoint made with other rows held out was trained on other data.
-        data = dataclasses.replace(data, fingerprint=f"{data.fingerprint}-{held}")
+        held = 0 if data.validation is None else total(group, len(data.validation))
         with contextlib.closing(ClickJob(steps, data, machine, table, bias)) as job:
             history = train(settled, job, checkpoint, resume)
         job.return_to_best()
@@ -213,6 +251,15 @@ def _best_scores(history: History) -> dict[str, float]:
     best = min(history, key=lambda epoch: epoch.get("validation_logloss", -epoch["epoch"]))
     names = ("train_auc", "validation_auc", "validation_logloss")
     return {"train_logloss": best["loss"], **{name: best[name] for name in names if name in best}}
+
+
+def _digest(samples: Samples, group: Group) -> int:
+    """A sum over all features, so that it is the same however the rows are shared out."""
+    labels = np.repeat(samples.labels.astype(np.uint64), np.diff(samples.offsets))
+    bits = (samples.keys + 1) * (2 * labels + 1)
+    if len(samples.values):
+        bits *= samples.values.view(np.uint32) | 1
+    return sum(group._gather_json(int(bits.sum()))) % 2**64
 
 
 def _size_of(source: Any) -> int | None:

@@ -1,7 +1,8 @@
 """Trains a click model in minibatches: pull the rows, work out their gradients, push.
 
 Other threads read, hash, shuffle and merge the coming minibatches. The steps themselves are taken
-in order, so the result is the same at any thread count.
+in order, so the result is the same at any thread count. In a group, a step takes a minibatch from
+every rank's part of the log.
 """
 
 import itertools
@@ -19,13 +20,13 @@ from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map, spans
 from graphmill.io.store import Stored, Writer
 from graphmill.kernels import cpu
-from graphmill.table import storage
-from graphmill.table.click_log import Samples
-from graphmill.table.click_model import predicted, scores_of
+from graphmill.table.click_log import NO_SAMPLES, Samples
+from graphmill.table.click_model import gathered, predicted, scores_of
 from graphmill.table.keys import UnfitGradientError
 from graphmill.table.machine import Machine, Minibatch
 from graphmill.table.rows import Update
 from graphmill.table.table import EmbeddingTable
+from graphmill.table.together import in_step
 from graphmill.training.job import Job, Tally
 
 _CHUNK_ROWS = 8192
@@ -76,16 +77,19 @@ class ClickJob(Job):
     # Far worse than guessing.
     loss_limit = 20.0
     patience = 3
+    chunks_depend_on_ranks = True
 
     def __init__(
         self, steps: Steps, data: Data, machine: Machine, table: EmbeddingTable, bias: float
     ) -> None:
         self.table, self._steps, self._data, self._machine = table, steps, data, machine
-        self.fingerprint = data.fingerprint
+        self.fingerprint, self._group = data.fingerprint, table._group
         self._head_spans = spans(
             len(data.head), max(_CHUNK_ROWS // steps.batch_size, 1) * steps.batch_size
         )
-        self.chunks_per_epoch = None if data.rest else len(self._head_spans)
+        self.chunks_per_epoch = (
+            None if data.rest else int(self._group._reduce(len(self._head_spans), "max"))
+        )
         self.watched = None if data.validation is None else "validation_logloss"
         # The bias and its sum of squared gradients.
         self.bias = np.array([bias, 0.0])
@@ -134,7 +138,9 @@ class ClickJob(Job):
             self.close()
             self._chunks = self._epoch(epoch, chunks.start)
         started = perf_counter()
-        for number, chunk in zip(chunks, self._chunks, strict=False):
+        for number, chunk in zip(
+            chunks, in_step(self._group, self._chunks, _Chunk([], 0)), strict=False
+        ):
             read = perf_counter()
             loss = self._train_chunk(chunk.batches)
             self._digest, self._position = self._digest + chunk.digest, (epoch, number + 1)
@@ -143,14 +149,17 @@ class ClickJob(Job):
             yield Tally(count, loss, count, phases)
 
     def _train_chunk(self, batches: list[Minibatch]) -> float:
-        contents = self.table._contents
-        in_place = not contents.usage and contents.settings.min_count == 1
+        contents, group = self.table._contents, self._group
+        in_place = not contents.usage and contents.settings.min_count == 1 and group.size == 1
+        lacking = int(group._reduce(len(batches), "max")) - len(batches)
+        batches = batches + [Minibatch.of(NO_SAMPLES)] * lacking
         summed, logits = 0.0, []
         for batch, rows, push in (self._in_place if in_place else self._by_key)(batches):
             gradients, found, loss, slope = self._machine.gradients(
                 rows, batch, float(self.bias[0]), self._steps.regularization
             )
-            if not math.isfinite(loss):
+            everyones, slope = group._reduce([loss, slope]) if group.size > 1 else (loss, slope)
+            if not math.isfinite(everyones):
                 return math.nan
             try:
                 push(gradients)
@@ -196,13 +205,13 @@ class ClickJob(Job):
         return super().is_finite(threads) and self.table._contents.is_finite()
 
     def score(self, epoch: int, loss: float) -> dict[str, float]:
-        misses, clicks = self._histogram.astype(np.float64)
+        misses, clicks = self._group._reduce(self._histogram).astype(np.float64)
         pairs, ordered = misses.sum() * clicks.sum(), clicks @ (misses.cumsum() - misses / 2)
         scores = {"train_auc": float(ordered / pairs) if pairs else math.nan}
         self._histogram[:], self._digest = 0, 0
         if (held_out := self._data.validation) is not None:
             chances = predicted(self.table, self._machine, float(self.bias[0]), held_out)
-            for name, value in scores_of(held_out.labels, chances).items():
+            for name, value in scores_of(*gathered(self._group, held_out.labels, chances)).items():
                 scores[f"validation_{name}"] = value
             if scores["validation_logloss"] < self._best_loss:
                 self._best_loss, self._best = scores["validation_logloss"], self.table._to_arrays()
@@ -216,14 +225,19 @@ class ClickJob(Job):
     def arrays(self) -> dict[str, Array]:
         return {"bias": self.bias}
 
+    def write_arrays(self, writer: Writer, arrays: dict[str, Array], prefix: str) -> None:
+        if self._group.rank == 0:
+            super().write_arrays(writer, arrays, prefix)
+
     def save(self, writer: Writer) -> None:
         super().save(writer)
         self.table._write(writer)
-        writer.array("histogram", self._histogram)
+        self.write_arrays(writer, {"histogram": self._group._reduce(self._histogram)}, "")
         for name, array in self._best.items():
-            writer.array(f"best_table.{name}", array)
+            if name != "counters" or self._group.rank == 0:
+                writer.array(f"best_table.{name}", array)
         writer.meta["click"] = {
-            "digest": self._digest,
+            "digests": self._group._gather_json(self._digest),
             "best": list(self._best),
             "best_loss": self._best_loss if self._best else None,
         }
@@ -231,12 +245,18 @@ class ClickJob(Job):
     def restore(self, stored: Stored) -> None:
         super().restore(stored)
         self.table = self.table._empty_copy()
-        storage.read(self.table._contents, stored)
-        self._histogram[:] = stored.array("histogram", np.int64, self._histogram.shape)
+        self.table._fill(stored)
         with stored.understood():
-            meta = stored.meta["click"]
-            self._digest = int(meta["digest"])
+            meta, group = stored.meta["click"], self._group
             self._best = {
                 name: np.array(stored.array(f"best_table.{name}")) for name in meta["best"]
             }
             self._best_loss = float(meta["best_loss"]) if self._best else math.inf
+            if len(meta["digests"]) == group.size:  # or else the epoch begins anew
+                self._digest = int(meta["digests"][group.rank])
+                self._histogram[:] = stored.array("histogram", np.int64, (2, _BINS)) * (
+                    group.rank == 0
+                )
+        if self._best and group.size > 1:  # each rank keeps its own part
+            (best := self.table._empty_copy())._from_arrays(self._best)
+            self._best = best._to_arrays()

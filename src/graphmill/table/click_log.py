@@ -13,11 +13,14 @@ from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map
+from graphmill.cluster.group import Group
+from graphmill.cluster.reading import add_up_tallies, part_of
 from graphmill.io import arrow, libsvm
 from graphmill.io.reader import Table, open_table
 from graphmill.io.reading import Batch, Field, Reading, Role, counted
 from graphmill.kernels import cpu
 from graphmill.table.click_columns import LABEL, ClickReading, Columns, holds_text
+from graphmill.table.together import total
 
 # An amount keeps its sign, its exponent and one bit more: two buckets for each doubling.
 _DROPPED_BITS = 22
@@ -57,6 +60,7 @@ class Samples:
 
     @classmethod
     def joined(cls, pieces: Sequence["Samples"]) -> "Samples":
+        pieces = pieces or [NO_SAMPLES]
         sizes = np.concatenate([[0], *(np.diff(piece.offsets) for piece in pieces)])
         labels, keys, values = (
             np.concatenate([getattr(piece, name) for piece in pieces])
@@ -65,8 +69,11 @@ class Samples:
         return cls(labels, np.cumsum(sizes), keys, values)
 
 
+NO_SAMPLES = Samples(_NO_VALUES, np.zeros(1, np.int64), np.empty(0, np.uint64), _NO_VALUES)
+
+
 class ClickLog:
-    """One pass over a log. Without `columns`, the log's own layout decides them."""
+    """One pass over a log, or a rank's part. Without `columns`, the log's own layout decides them."""
 
     def __init__(
         self,
@@ -79,7 +86,8 @@ class ClickLog:
         if columns is None:
             assert isinstance(reading, ClickReading)
             columns = Columns.of(table, reading)
-        self.name, self.columns, self.rows = table.name, columns, 0
+        self.name, self.columns, self.rows, self.ended = table.name, columns, 0, False
+        self.first_rows = table.sample
         self._table, self._labels, self._threads = table, labels, threads
         self._places = columns.places_in(table)
         if columns.names and labels == "needed" and columns.label not in self._places:
@@ -94,13 +102,17 @@ class ClickLog:
             self.rows += len(samples)
             if len(samples):
                 yield samples
-        if not self.rows:
-            raise InputError(
-                f"No row of {self.name} can be read. {self._table.tally.first_skipped}."
-            )
+        self.ended = True
 
-    def say(self) -> None:
-        columns, summary = self.columns, counted(self.rows, "row")
+    def say(self, group: Group) -> None:
+        """Says what was read, once every rank has read its part."""
+        if total(group, not self.ended):
+            return
+        add_up_tallies(group, self._table)
+        if not (rows := total(group, self.rows)):
+            skipped = self._table.tally.first_skipped
+            raise InputError(f"No row of {self.name} can be read. {skipped}.")
+        columns, summary = self.columns, counted(rows, "row")
         if columns.names:
             summary += f", {len(columns.numeric)} numeric and {len(columns.categorical)} "
             summary += f"categorical features, label {quote(columns.label)}"
@@ -179,11 +191,17 @@ def _salts(names: tuple[str, ...]) -> list[np.uint64]:
 
 @contextlib.contextmanager
 def open_log(
-    source: Any, reading: Reading, columns: Columns | None, labels: Labels, threads: int | None
+    source: Any,
+    reading: Reading,
+    columns: Columns | None,
+    labels: Labels,
+    threads: int | None,
+    group: Group,
 ) -> Iterator[ClickLog]:
     known = [Role(name, "text", required=False) for name in (columns.names if columns else ())[:64]]
     hints = [LABEL, *known] if columns and columns.named else [LABEL]
-    with open_table(source, reading, hints, threads, prefer=()) as table:
+    part = part_of(group) if group.size > 1 else None
+    with open_table(source, reading, hints, threads, prefer=(), part=part) as table:
         log = ClickLog(table, reading, columns, labels, threads)
         with contextlib.closing(log.samples):
             yield log

@@ -9,13 +9,16 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
 from graphmill.base.threads import ordered_map, spans
+from graphmill.cluster.group import Group
+from graphmill.cluster.saving import saving_together
 from graphmill.evaluation.metrics import auc, log_loss
 from graphmill.io import arrow, store
 from graphmill.io.reading import Reading
 from graphmill.table.click_columns import Columns
-from graphmill.table.click_log import ClickLog, Labels, Samples, open_log
+from graphmill.table.click_log import NO_SAMPLES, ClickLog, Labels, Samples, open_log
 from graphmill.table.machine import Machine, Minibatch, probabilities
 from graphmill.table.table import EmbeddingTable
+from graphmill.table.together import in_step
 from graphmill.training.job import History
 
 KIND = "click model"
@@ -25,14 +28,18 @@ _FEATURES_AT_ONCE = 1 << 14
 def predicted(table: EmbeddingTable, machine: Machine, bias: float, samples: Samples) -> Array:
     """Each sample's chance of a click. A feature that has no row adds nothing."""
     size = max(1, _FEATURES_AT_ONCE * len(samples) // max(len(samples.keys), 1))
-    logits = []
-    for span in spans(len(samples), size):
+    logits = [np.empty(0, np.float32)]
+    for span in in_step(table._group, spans(len(samples), size), (0, 0)):
         batch = Minibatch.of(samples.cut(*span))
         logits.append(machine.logits(table.pull(batch.keys, create=False), batch, bias))
     found = np.concatenate(logits)
     if np.isnan(found).any():
         raise InputError("Some feature values are too large to multiply. Scale them to about 1.")
     return probabilities(found)
+
+
+def gathered(group: Group, labels: Array, chances: Array) -> tuple[Array, Array]:
+    return group._gather(labels)[0], group._gather(chances)[0]
 
 
 def scores_of(labels: Array, chances: Array) -> dict[str, float]:
@@ -76,17 +83,21 @@ class ClickModel:
         return scores_of(*self._read(log, Reading(**reading), "needed"))
 
     def _read(self, source: Any, reading: Reading, labels: Labels) -> tuple[Array, Array]:
-        with open_log(source, reading, self._columns, labels, self.table._settings.threads) as log:
+        threads, group = self.table._settings.threads, self.table._group
+        with open_log(source, reading, self._columns, labels, threads, group) as log:
             return self._labels_and_chances(log)
 
     def _labels_and_chances(self, log: ClickLog) -> tuple[Array, Array]:
         def predict(samples: Samples) -> tuple[Array, Array]:
             return samples.labels, predicted(self.table, self._machine, self.bias, samples)
 
-        pieces = ordered_map(predict, log.samples, self.table._settings.threads)
-        labels, chances = map(np.concatenate, zip(*pieces, strict=True))
-        log.say()
-        return labels, chances
+        group, pieces = self.table._group, [(NO_SAMPLES.labels, NO_SAMPLES.labels)]
+        if group.size > 1:
+            pieces += map(predict, in_step(group, log.samples, NO_SAMPLES))
+        else:
+            pieces += ordered_map(predict, log.samples, self.table._settings.threads)
+        log.say(group)
+        return gathered(group, *map(np.concatenate, zip(*pieces, strict=True)))
 
     def _predict_file(self, source: Any, reading: Reading) -> tuple[Any, dict[str, float]]:
         import pyarrow as pa
@@ -98,7 +109,7 @@ class ClickModel:
         return table, scores_of(labels, chances)
 
     def save(self, folder: store.Folder) -> None:
-        with store.saving(folder, KIND) as writer:
+        with saving_together(self.table._group, folder, KIND) as writer:
             self.table._write(writer)
             writer.meta.update(
                 bias=self.bias,
@@ -112,6 +123,8 @@ class ClickModel:
 
     @classmethod
     def _load(cls, stored: store.Stored, **table_settings: Any) -> Self:
+        if table_settings.get("group") is not None or table_settings.get("device", "cpu") != "cpu":
+            raise InputError("A click model predicts in one process, on the CPU. Load it plainly.")
         table, meta = EmbeddingTable._load(stored, **table_settings), stored.meta
         with stored.understood():
             terms, layout = meta["machine"], meta["columns"]

@@ -1,11 +1,12 @@
 """Which keys a table holds: creation, admission, eviction, expiry, and what changed since a save.
 
 The shards of one process share one index and one set of rows, so their number costs nothing and
-eviction sees them all. The caller checks all input and holds the lock.
+eviction sees them all. The caller checks all input and holds the lock. In a group, this is
+one rank's part; `use` and `trim` are then collective wherever there is a budget or expiry.
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
 from graphmill.base.threads import parallel_map
+from graphmill.cluster.group import Group
+from graphmill.cluster.routes import Route
 from graphmill.kernels import cpu
 from graphmill.table.admission import Admission
 from graphmill.table.index import Index
@@ -22,6 +25,7 @@ from graphmill.table.memory import Growing, Numbering
 from graphmill.table.optimizers import ClickRule, Optimizer
 from graphmill.table.rows import ClickRows, Rows, Update
 from graphmill.table.settings import TableSettings
+from graphmill.table.together import kth_smallest, total
 
 # A row's mark says how it differs from the last save.
 FREE, SAVED, CHANGED, NEW = range(4)
@@ -44,8 +48,8 @@ class Hold:
 class Contents:
     def __init__(self, settings: TableSettings, optimizer: Optimizer) -> None:
         self.settings = settings
-        self.rows = (ClickRows if isinstance(optimizer, ClickRule) else Rows)(settings, optimizer)
-        self.index, self._numbering = Index(settings.threads), Numbering()
+        self.group = Group._of(None)
+        self.index, self.rows, self._numbering = self._make_parts(optimizer)
         self.budget = self._row_budget()
         waiting = self.budget and max(_WAITING_PER_ROW * self.budget, _LEAST_WAITING)
         self.admission = Admission(settings.min_count, waiting, settings.threads)
@@ -62,6 +66,14 @@ class Contents:
         self.save_id: str | None = None
         self._removed: list[Array] = []
         self._warned = False
+
+    def _make_parts(self, optimizer: Optimizer) -> tuple[Index, Rows, Numbering]:
+        rows = (ClickRows if isinstance(optimizer, ClickRule) else Rows)(self.settings, optimizer)
+        return Index(self.settings.threads), rows, Numbering()
+
+    def owners(self, keys: Array) -> Array:
+        """The rank of each key."""
+        return self.settings._shard_of(keys) % self.group.size
 
     def _row_budget(self) -> int | None:
         settings = self.settings
@@ -87,8 +99,9 @@ class Contents:
 
     # Pulling and pushing
 
-    def use(self, keys: Array, rows: Array) -> Array:
-        """Records a pull, and completes `rows`, the keys' present numbers, with new rows."""
+    def use(self, keys: Array, rows: Array, numbered: bool = True) -> Array:
+        """Records a pull, and completes `rows`, the keys' present numbers, with new rows,
+        unless the caller will find them itself."""
         with uninterrupted():
             if self.usage:
                 self.counters["pulls"] += 1
@@ -103,7 +116,8 @@ class Contents:
             self.trim(room_for=len(new), spare_latest=True)
             if len(new):
                 created = self._create(new)
-                rows[missing] = self.index.find(keys[missing])
+                if numbered:
+                    rows[missing] = self.index.find(keys[missing])
                 if earlier is not None and "uses" in self.usage:
                     self.usage["uses"].array[created] = earlier
             if "uses" in self.usage:
@@ -123,6 +137,12 @@ class Contents:
             self.counters["skipped"] += skipped
             if self.save_id:
                 parallel_map(self._mark_changed, rows, self.settings.threads)
+
+    def release(self, holds: Iterable[Hold | None]) -> None:
+        """Ends a push: rows that were kept for it may now be evicted."""
+        for hold in filter(None, holds):
+            self.holds.discard(hold)
+        self.trim()
 
     def write(self, keys: Array, arrays: Mapping[str, Array]) -> None:
         """Sets any of what `read` gives, for distinct keys, creating their rows if need be."""
@@ -145,7 +165,7 @@ class Contents:
         """The type and shape of everything that a row has."""
         state, settings = self.rows.state_type, self.settings
         # The click rule's scalar weight is float32 whatever its vector is.
-        dtype = "float32" if isinstance(self.rows, ClickRows) else settings.dtype
+        dtype = "float32" if isinstance(self.rows.optimizer, ClickRule) else settings.dtype
         return {
             "rows": (np.dtype(dtype), (settings.dim,)),
             **{
@@ -167,19 +187,29 @@ class Contents:
         """All that can run out of memory, done before anything changes."""
         end = self._numbering.end_after(count)
         self.rows.reserve(end)
-        for each in (self._marks, *self.usage.values()):
-            each.reserve(end)
+        self._reserve_marks(end)
         self.index.reserve(count)
 
-    def _create(self, keys: Array) -> Array:
+    def _reserve_marks(self, end: int) -> None:
+        for each in (self._marks, *self.usage.values()):
+            each.reserve(end)
+
+    def _take_rows(self, keys: Array) -> Array:
         self.reserve(len(keys))
-        rows = self._numbering.take(len(keys))
-        self.rows.create(keys, rows)
+        return self._numbering.take(len(keys))
+
+    def _create(self, keys: Array) -> Array:
+        rows = self._take_rows(keys)
+        try:
+            self.rows.create(keys, rows)
+            self.index.insert(keys, rows)
+        except BaseException:
+            self._numbering.give_back(rows)
+            raise
         self._marks.array[rows] = NEW
         self._stamp(rows)
         if "uses" in self.usage:
             self.usage["uses"].array[rows] = 0
-        self.index.insert(keys, rows)
         return rows
 
     def remove(self, keys: Array) -> int:
@@ -213,8 +243,10 @@ class Contents:
 
     def _removable(self) -> Array:
         removable = self._marks.array[: self._numbering.end] != FREE
-        for hold in list(self.holds):
-            removable[self.index.find(hold.keys)] = False
+        held = np.concatenate([np.empty(0, np.uint64), *(hold.keys for hold in list(self.holds))])
+        if self.group.size > 1:
+            held = Route(self.group, self.owners(held)).send(held)
+        removable[self.index.find(held)] = False
         removable[0] = False
         return removable
 
@@ -227,22 +259,25 @@ class Contents:
 
     def trim(self, room_for: int = 0, spare_latest: bool = False) -> None:
         """Evicts down to the budget: the lowest score first, and among equals the lowest key."""
-        if not self.budget or (excess := len(self.index) + room_for - self.budget) <= 0:
+        group = self.group
+        if (
+            not self.budget
+            or (excess := total(group, len(self.index) + room_for) - self.budget) <= 0
+        ):
             return
         ages, removable = self._ages(), self._removable()
         if spare_latest:
             removable &= ages != 0
         scores = self.usage["uses"].array[: len(ages)] if "uses" in self.usage else ~ages
         ranked = scores[removable]
-        count = min(excess + (self.budget // 16) * (self.budget > _EXACT_BUDGET), len(ranked))
-        if not count:
+        excess += self.budget // 16 if self.budget > _EXACT_BUDGET else 0
+        if not (count := min(excess, total(group, len(ranked)))):
             return
-        ranked.partition(count - 1)
-        highest = ranked[count - 1]
+        highest = kth_smallest(group, ranked, count)
         keys, rows = self.index.entries(removable & (scores <= highest))
         chosen = scores[rows] < highest
-        tied, wanted = keys[~chosen], count - np.count_nonzero(chosen)
-        chosen |= keys <= np.partition(tied, wanted - 1)[wanted - 1]
+        wanted = count - total(group, int(np.count_nonzero(chosen)))
+        chosen |= keys <= kth_smallest(group, keys[~chosen], wanted)
         with uninterrupted():
             self.counters["evicted"] += self._drop(keys[chosen], rows[chosen])
 

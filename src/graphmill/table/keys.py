@@ -1,6 +1,8 @@
 """Checks a caller's keys, bags and gradients, and merges the keys that a batch repeats."""
 
+import math
 import numbers
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -22,6 +24,13 @@ NO_SCALES = read_only(np.empty(0, np.float32))
 
 class UnfitGradientError(InputError):
     """A gradient that is not finite, which to a trainer means that it has diverged."""
+
+
+def unfit_gradient(key: int) -> UnfitGradientError:
+    return UnfitGradientError(
+        f"The gradient of key {key} holds NaN, infinity or a value too large to square. "
+        "No row was changed."
+    )
 
 
 def fixed_width(dim: int) -> int:
@@ -116,25 +125,28 @@ class Bags:
 
 
 def as_bags(keys: Any, offsets: Any, mode: str, weights: Any) -> Bags:
-    keys = as_keys(keys)
+    """`keys` are checked already, and may be a tensor on a card."""
+    count = math.prod(keys.shape)
     if mode not in ("sum", "mean"):
         raise InputError(f'mode is {quote(mode)}, but must be "sum" or "mean".')
     if keys.ndim != (2 if offsets is None else 1):
         raise InputError(
-            f"keys has shape {keys.shape}. Give one dimension with offsets, or two without."
+            f"keys has shape {tuple(keys.shape)}. Give one dimension with offsets, or two without."
         )
     if offsets is None:
         offsets = np.arange(len(keys) + 1) * keys.shape[1]
     offsets = as_integers(offsets, "offsets").astype(np.int64)
     sizes = np.diff(offsets)
-    if not len(offsets) or offsets[0] or offsets[-1] != keys.size or (sizes < 0).any():
+    if not len(offsets) or offsets[0] or offsets[-1] != count or (sizes < 0).any():
         raise InputError(
-            f"offsets must rise from 0 to the number of keys, {keys.size:,}, with one entry more "
+            f"offsets must rise from 0 to the number of keys, {count:,}, with one entry more "
             "than there are bags."
         )
     scales = NO_SCALES
     if weights is not None:
-        scales = check_finite(as_floats(weights, keys.shape, "weights"), "weights").reshape(-1)
+        scales = check_finite(as_floats(weights, tuple(keys.shape), "weights"), "weights").reshape(
+            -1
+        )
     if mode == "mean":
         shares = np.repeat(1 / np.maximum(sizes, 1).astype(np.float32), sizes)
         scales = shares if weights is None else shares * scales
@@ -152,6 +164,8 @@ class Push:
     # For the click rule: a row of shows and a row of clicks; and slots, NaN where not given.
     counts: Array | None = None
     slots: Array | None = None
+    # How many occurrences each key stands for, if another rank has merged them.
+    repeats: Array | None = None
 
     @classmethod
     def joined(cls, pushes: "list[Push]") -> "Push":
@@ -167,13 +181,18 @@ class Push:
             first += len(each.gradients)
         counts = [each.counts for each in pushes if each.counts is not None]
         return cls(
-            np.concatenate([each.keys for each in pushes]),
-            np.concatenate([each.gradients for each in pushes]),
+            _joined([each.keys for each in pushes]),
+            _joined([each.gradients for each in pushes]),
             np.concatenate(sources),
             np.concatenate(scales),
             np.concatenate(counts, axis=1) if counts else None,
             np.concatenate(slots) if counts else None,
         )
+
+
+def _joined(pieces: list[Any]) -> Any:
+    on_host = isinstance(pieces[0], np.ndarray)
+    return np.concatenate(pieces) if on_host else sys.modules["torch"].cat(pieces)
 
 
 @dataclass(frozen=True)
@@ -201,7 +220,8 @@ class Share:
         """Each key's gradient, padded to whole vectors."""
         gradients, sources = push.gradients, push.sources
         scales = NO_SCALES if push.scales is None else push.scales
-        sums = aligned_empty(len(self.keys), padded_width(gradients.shape[1]))
+        sums = aligned_empty(len(self.keys) + 1, padded_width(gradients.shape[1]))
+        sums[-1] = 0
         bad = cpu.key_merge.summer(fixed_width(gradients.shape[1]))(
             read_only(gradients),
             self.positions if sources is None else sources[self.positions],
@@ -210,11 +230,8 @@ class Share:
             sums,
         )
         if bad >= 0:
-            raise UnfitGradientError(
-                f"The gradient of key {self.keys[bad]} holds NaN, infinity or a value too large "
-                "to square. No row was changed."
-            )
-        return sums
+            raise unfit_gradient(self.keys[bad])
+        return sums[:-1]
 
 
 def aligned_empty(rows: int, width: int) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, padded_width
 from graphmill.base.threads import spans
+from graphmill.cluster.group import Group
 from graphmill.kernels import cpu
 from graphmill.table.click_log import Samples
 from graphmill.table.keys import aligned_empty, fixed_width, share_of
@@ -43,15 +44,19 @@ class Machine:
     pairs: float
 
     @classmethod
-    def sized_for(cls, samples: Samples, rank: int) -> "Machine":
+    def sized_for(cls, samples: Samples, rank: int, group: Group) -> "Machine":
         """Scales the two terms, so that one learning rate suits any number and size of features.
 
         Every row of a sample steps at once, so without this the logit would move further the more
         features, and pairs of them, there are.
         """
-        crowding = max(len(samples.keys) / len(samples), 2) / _USUAL_FEATURES
         values = samples.values.astype(np.float64)
-        size = min(max(math.sqrt(values @ values / len(values)), 1e-9), 1e9) if len(values) else 1.0
+        squares = values @ values if len(values) else len(samples.keys)
+        rows, features, squares = group._reduce(
+            [len(samples), len(samples.keys), float(squares)]
+        ).tolist()
+        crowding = max(features / rows, 2) / _USUAL_FEATURES
+        size = min(max(math.sqrt(squares / features), 1e-9), 1e9) if features else 1.0
         return cls(rank, 0.3 / math.sqrt(crowding) / size, 1 / (max(crowding, 1) * size) ** 2)
 
     def _run(

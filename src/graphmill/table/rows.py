@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphmill.base.arrays import Array, read_only
+from graphmill.base.arrays import CACHE_LINE, Array, read_only
 from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
@@ -13,6 +13,9 @@ from graphmill.table.keys import Bags, aligned_empty, fixed_width, in_parallel, 
 from graphmill.table.memory import Growing, Numbering
 from graphmill.table.optimizers import ClickRule, Optimizer
 from graphmill.table.settings import TableSettings
+
+# A thread's output beyond this would only push the rows, which a push needs next, out of the cache.
+_CACHE_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ class Rows:
         return out
 
     def read_into(self, rows: Array, out: Array) -> None:
-        cpu.table_rows.gatherer(self._fixed)(_bits(self._values.array), rows, out)
+        past_cache = out.nbytes >= _CACHE_BYTES and out.shape[1] == self._fixed
+        past_cache = past_cache and out.ctypes.data % CACHE_LINE == 0
+        cpu.table_rows.gatherer(self._fixed)(_bits(self._values.array), rows, out, past_cache)
 
     def pool(self, rows: Array, bags: Bags) -> Array:
         out, threads = aligned_empty(len(bags), self._settings.dim), self._settings.threads

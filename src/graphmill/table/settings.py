@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from graphmill.table.optimizers import OPTIMIZERS, ClickRule, Optimizer
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TableSettings(JobSettings):
+    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
+    _distributed: ClassVar[bool] = True
+
     dim: int = setting(16, "Values in a row.", at_least=1, at_most=MAX_DIM)
     dtype: Literal["float32", "float16"] = setting("float32", "How rows are kept.")
     initial_scale: float = setting(
@@ -38,7 +41,20 @@ class TableSettings(JobSettings):
         if isinstance(self.dtype, type) and issubclass(self.dtype, np.generic):
             object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
         object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
-        super().__post_init__()
+        listed: Any = self.device
+        devices = list(map(str, listed)) if isinstance(listed, list | tuple) else [listed]
+        for device in devices or [""]:
+            object.__setattr__(self, "device", device)
+            super().__post_init__()
+        if len(devices) > 1:
+            if "cpu" in devices:
+                raise InputError(
+                    "A list of devices must hold cards alone, such as cuda:0 and cuda:1."
+                )
+            object.__setattr__(self, "device", tuple(devices))
+            object.__setattr__(self, "shards", max(self.shards, len(devices)))
+        if self.mapped_in is not None and self.device != "cpu":
+            raise InputError(f"Rows on a card cannot be mapped. Leave {option('mapped_in')} out.")
         if self.max_memory is not None:
             object.__setattr__(self, "max_memory", parse_size(self.max_memory, "max_memory"))
         if self.mapped_in is not None:
@@ -50,6 +66,9 @@ class TableSettings(JobSettings):
                     "Name one that exists, on a fast disk."
                 )
             object.__setattr__(self, "mapped_in", os.fspath(self.mapped_in))
+
+    def _cards(self) -> list[str]:
+        return [self.device] if isinstance(self.device, str) else list(self.device)
 
     def _check_optimizer(self, optimizer: Any) -> None:
         if not isinstance(optimizer, Optimizer) or type(optimizer) not in OPTIMIZERS.values():

@@ -19,11 +19,14 @@ from graphmill.table.keys import Share, check_finite, distinct
 from graphmill.table.locks import uninterrupted
 from graphmill.table.optimizers import OPTIMIZERS, Optimizer
 from graphmill.table.settings import TableSettings
+from graphmill.table.together import total
 
 KIND = "table"
 _BLOCK_BYTES = 1 << 25
 # Opening a save opens every delta's files, so a chain this long is folded into one full save.
 _LONGEST_CHAIN = 24
+# The counters that every rank keeps alike. The others are shares of a sum.
+_CLOCKS = ("pulls", "pushes")
 # State that a root is taken of, or that counts.
 _NOT_NEGATIVE = ("sum", "square", "steps", "show", "click")
 
@@ -38,8 +41,11 @@ def describe(contents: Contents) -> dict[str, Any]:
     return {
         "settings": contents.settings._stored(),
         "optimizer": {"name": type(optimizer).__name__, **optimizer._stored()},
-        "counters": dict(contents.counters),
-        "rows": len(contents.index),
+        "counters": {
+            name: count if name in _CLOCKS else total(contents.group, count)
+            for name, count in contents.counters.items()
+        },
+        "rows": total(contents.group, len(contents.index)),
     }
 
 
@@ -123,14 +129,14 @@ def from_arrays(contents: Contents, arrays: Mapping[str, Array]) -> None:
     contents.counters = dict(zip(COUNTERS, counters.tolist(), strict=True))
     _add_rows(contents, arrays)
     _add_waiting(contents, arrays)
-    contents.trim()
 
 
 def read(contents: Contents, stored: Stored) -> None:
     """Fills an empty table from a save and the saves that it builds on."""
-    with stored.understood():
-        meta = stored.meta["table"]
-        contents.counters = {name: abs(int(meta["counters"][name])) for name in COUNTERS}
+    with contents.group._together(), stored.understood():
+        counters, rows = stored.meta["table"]["counters"], int(stored.meta["table"]["rows"])
+        for name in COUNTERS if contents.group.rank == 0 else _CLOCKS:
+            contents.counters[name] = abs(int(counters[name]))
         try:
             for save in (*stored.parents, stored):
                 _apply(contents, save)
@@ -139,8 +145,8 @@ def read(contents: Contents, stored: Stored) -> None:
                 _add_waiting(contents, {name: stored.array(name) for name in names})
         except _Unfit as error:
             raise stored.damaged(str(error).rstrip(".")) from None
-        if len(contents.index) != meta["rows"]:
-            raise stored.damaged(f"it holds {len(contents.index):,} rows, not {meta['rows']:,}")
+    if (found := total(contents.group, len(contents.index))) != rows:
+        raise stored.damaged(f"it holds {found:,} rows, not {rows:,}")
     contents.mark_saved(stored.save_id)
     contents.trim()
 
@@ -188,19 +194,25 @@ def _add_rows(contents: Contents, arrays: Mapping[str, Array]) -> None:
         for name, (dtype, shape) in contents.layout().items()
         if name in arrays or name not in contents.usage
     }
-    if not len(contents.index):
+    if not len(contents.index) and contents.group.size == 1:
         with uninterrupted():
             contents.reserve(len(keys))
     for block in blocks_of(contents, len(keys)):
-        if len(distinct(keys[block], Share.counts, contents.settings.threads)[0]) < len(
-            keys[block]
-        ):
+        mine = _mine(contents, keys[block])
+        own = keys[block][mine]
+        if len(distinct(own, Share.counts, contents.settings.threads)[0]) < len(own):
             raise _Unfit("The table's keys repeat.")
         try:
-            piece = {name: checked(contents, name, given[name][block]) for name in given}
+            piece = {name: checked(contents, name, given[name][block][mine]) for name in given}
         except InputError as error:
             raise _Unfit(str(error).removesuffix(" No row was changed.")) from None
-        contents.write(keys[block], piece)
+        contents.write(own, piece)
+
+
+def _mine(contents: Contents, keys: Array) -> Any:
+    """What picks this rank's keys."""
+    alone = contents.group.size == 1
+    return slice(None) if alone else np.flatnonzero(contents.owners(keys) == contents.group.rank)
 
 
 def _add_waiting(contents: Contents, arrays: Mapping[str, Array]) -> None:
@@ -209,4 +221,5 @@ def _add_waiting(contents: Contents, arrays: Mapping[str, Array]) -> None:
     if len(np.unique(keys)) < len(keys) or not counts.all():
         raise _Unfit("The table's waiting keys repeat, or have no count.")
     if contents.settings.min_count > 1:
-        contents.admission.waiting.insert(keys, counts)
+        mine = _mine(contents, keys)
+        contents.admission.waiting.insert(keys[mine], counts[mine])

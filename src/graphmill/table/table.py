@@ -1,6 +1,7 @@
 """The embedding table: checks what callers give, takes the lock, and leaves the rest to others."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -9,6 +10,8 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, quote
+from graphmill.cluster.group import Group
+from graphmill.cluster.saving import saving_together
 from graphmill.io import store
 from graphmill.table import storage
 from graphmill.table.contents import Contents, Hold
@@ -35,16 +38,44 @@ class EmbeddingTable:
     """A row of `dim` floats for any 64-bit key, with the optimiser inside.
 
     `settings` are seed, threads, dtype, initial_scale, shards, shard_by, min_count, max_rows,
-    max_memory, evict_by, expire_after and mapped_in; docs/table.md describes them. Every method
-    may be called from several threads.
+    max_memory, evict_by, expire_after, mapped_in, device and group; docs/table.md describes them.
+    In one process, every method may be called from several threads.
     """
+
+    def __new__(cls, *arguments: Any, **settings: Any) -> Self:
+        # Groups and cards replace a few private methods. What callers give is checked here, once.
+        module = name = None
+        if settings.get("group") is not None and Group._of(settings["group"]).size > 1:
+            module, name = "spread", "_SpreadTable"
+        elif "cuda" in str(settings.get("device")):
+            module, name = "card_table", "_CardTable"
+        if module and name and cls is EmbeddingTable:
+            return object.__new__(getattr(importlib.import_module(f"{__package__}.{module}"), name))
+        return object.__new__(cls)
 
     def __init__(self, dim: int = 16, optimizer: Optimizer | None = None, **settings: Any) -> None:
         self._settings = TableSettings(dim=dim, **settings)
         optimizer = Adagrad() if optimizer is None else optimizer
         self._settings._check_optimizer(optimizer)
-        self._contents = Contents(self._settings, optimizer)
-        self._lock, self._process = ReadWriteLock(), os.getpid()
+        self._group, self._process = Group._of(self._settings.group), os.getpid()
+        self._open(optimizer)
+
+    def _open(self, optimizer: Optimizer) -> None:
+        self._lock = ReadWriteLock()
+        self._adopt(self._new_contents(optimizer))
+
+    def _new_contents(self, optimizer: Optimizer) -> Contents:
+        return Contents(self._settings, optimizer)
+
+    def _adopt(self, contents: Contents) -> None:
+        self._contents = contents
+
+    def _keys(self, keys: Any) -> Any:
+        """Checked keys, where pulls and pushes want them."""
+        return as_keys(keys)
+
+    def _floats(self, values: Any, shape: tuple[int, ...], name: str) -> Any:
+        return as_floats(values, shape, name)
 
     @property
     def dim(self) -> int:
@@ -79,8 +110,9 @@ class EmbeddingTable:
         return map(int, self.keys())
 
     def __repr__(self) -> str:
+        here = " on this rank," if self._group.size > 1 else ""
         return (
-            f"<EmbeddingTable: {len(self):,} rows of {self.dim} {self._settings.dtype}, "
+            f"<EmbeddingTable: {len(self._contents.index):,} rows{here} of {self.dim} {self._settings.dtype}, "
             f"shards={self.shards}, {self.optimizer}>"
         )
 
@@ -110,16 +142,19 @@ class EmbeddingTable:
 
         Missing rows are created. With `create=False` they read as zeros, and nothing changes.
         """
-        keys = as_keys(keys)
-        flat, out = keys.reshape(-1), aligned_empty(keys.size, self.dim)
+        keys = self._keys(keys)
+        return self._pull(keys.reshape(-1), create).reshape(*keys.shape, self.dim)
+
+    def _pull(self, keys: Any, create: bool) -> Any:
+        out = aligned_empty(len(keys), self.dim)
 
         def read(rows: Array, span: slice) -> None:
             self._contents.rows.read_into(rows, out[span])
 
-        with self._looking_up(flat, create, read) as rows:
+        with self._looking_up(keys, create, read) as rows:
             if rows is not None:
                 in_parallel(lambda span: read(rows[span], span), len(rows), self._settings.threads)
-        return out.reshape(*keys.shape, self.dim)
+        return out
 
     def pull_pooled(
         self,
@@ -135,9 +170,9 @@ class EmbeddingTable:
         Bag b is `keys[offsets[b]:offsets[b + 1]]`, or row b of two-dimensional keys. "mean" divides
         by the number of keys. An empty bag gives zeros.
         """
-        return self._pull_bags(as_bags(keys, offsets, mode, weights), create)
+        return self._pull_bags(as_bags(self._keys(keys), offsets, mode, weights), create)
 
-    def _pull_bags(self, bags: Bags, create: bool) -> Array:
+    def _pull_bags(self, bags: Bags, create: bool) -> Any:
         with self._looking_up(bags.keys, create) as rows:
             assert rows is not None
             return self._contents.rows.pool(rows, bags)
@@ -170,15 +205,21 @@ class EmbeddingTable:
     def contains(self, keys: Any) -> Array:
         """Whether each key has a row."""
         keys = as_keys(keys)
-        with self._reading() as contents:
-            return (contents.index.find(keys.reshape(-1)) != 0).reshape(keys.shape)
+        return self._read(keys.reshape(-1), ["present"])["present"].reshape(keys.shape)
 
     def state(self, keys: Any) -> dict[str, Array]:
         """The optimiser's state for each key, by name; zeros for a key without a row."""
+        names = [name for name in self._contents.layout() if name.startswith("state.")]
+        found = self._read(as_keys(keys).reshape(-1), names)
+        return {name.removeprefix("state."): values for name, values in found.items()}
+
+    def _read(self, keys: Array, names: Sequence[str]) -> dict[str, Array]:
         with self._reading() as contents:
-            rows = contents.index.find(as_keys(keys).reshape(-1))
-            names = contents.rows.state_type.names or ()
-            return {name: contents.rows.read_state(rows, name) for name in names}
+            rows = contents.index.find(keys)
+            return {
+                name: rows != 0 if name == "present" else contents.read(rows, name)
+                for name in names
+            }
 
     # Training
 
@@ -190,9 +231,10 @@ class EmbeddingTable:
         A key without a row is skipped, and counted in `statistics()`. For `ClickRule`, each
         occurrence adds its `show` (1) and `click` (0), and sets its `slot`.
         """
-        keys = as_keys(keys)
-        gradients = as_floats(gradients, (*keys.shape, self.dim), "gradients")
-        events = self._events(keys.shape, show, click, slot)
+        with self._group._together():
+            keys = self._keys(keys)
+            gradients = self._floats(gradients, (*keys.shape, self.dim), "gradients")
+            events = self._events(tuple(keys.shape), show, click, slot)
         self._push(Push(keys.reshape(-1), gradients.reshape(-1, self.dim), None, None, *events))
 
     def push_pooled(
@@ -208,10 +250,11 @@ class EmbeddingTable:
         slot: Any = None,
     ) -> None:
         """The push that matches `pull_pooled`: `gradients` has one row per bag."""
-        keys = as_keys(keys)
-        bags = as_bags(keys, offsets, mode, weights)
-        gradients = as_floats(gradients, (len(bags), self.dim), "gradients")
-        events = self._events(keys.shape, show, click, slot)
+        with self._group._together():
+            keys = self._keys(keys)
+            bags = as_bags(keys, offsets, mode, weights)
+            gradients = self._floats(gradients, (len(bags), self.dim), "gradients")
+            events = self._events(tuple(keys.shape), show, click, slot)
         self._push(Push(bags.keys, gradients, bags.bag_of_key(), bags.scales, *events))
 
     def _events(
@@ -248,22 +291,23 @@ class EmbeddingTable:
                 None if slots is None else slots[share.last_positions()],
             )
             rows = contents.index.find(share.keys, threaded=False)
-            complete = np.count_nonzero(rows) == len(rows)
-            return update, rows, 0 if complete else int(share.counts()[rows == 0].sum())
+            if np.count_nonzero(rows) == len(rows):
+                return update, rows, 0
+            repeats = share.counts() if push.repeats is None else share.total(push.repeats)
+            return update, rows, int(repeats[rows == 0].sum())
 
         with self._changing() as contents:
             updates, rows, skips = zip(*merge(push.keys, prepare, threads), strict=True)
             contents.step(list(updates), list(rows), sum(skips))
-            for hold in filter(None, releasing):
-                contents.holds.discard(hold)
-            contents.trim()
+            contents.release(releasing)
 
-    def _hold(self, keys: Array) -> Hold:
+    def _hold(self, keys: Any) -> Hold | None:
         """Spares the keys from eviction and expiry until the result is dropped."""
-        hold = Hold(keys.reshape(-1))
-        if self._contents.usage:
-            with self._changing() as contents:
-                contents.holds.add(hold)
+        if not self._contents.usage:
+            return None
+        hold = Hold(as_keys(keys).reshape(-1))
+        with self._changing() as contents:
+            contents.holds.add(hold)
         return hold
 
     # Contents
@@ -273,6 +317,13 @@ class EmbeddingTable:
 
         `state` sets any of what `state()` gives; the rest stays, or starts afresh in a new row.
         """
+        with self._group._together():
+            checked = self._to_assign(keys, rows, state)
+        self._assign(*checked)
+
+    def _to_assign(
+        self, keys: Any, rows: Any, state: Mapping[str, Any] | None
+    ) -> tuple[Array, dict[str, Array]]:
         keys = as_keys(keys)
         values = as_floats(rows, (*keys.shape, self.dim), "rows").reshape(-1, self.dim)
         keys, layout = keys.reshape(-1), self._contents.layout()
@@ -282,6 +333,9 @@ class EmbeddingTable:
                 raise InputError(f"{type(self.optimizer).__name__} keeps no {quote(field)}.")
             given = as_floats(given, (len(keys), *layout[name][1]), name, np.float64)
             arrays[name] = storage.checked(self._contents, name, check_finite(given, name))
+        return keys, arrays
+
+    def _assign(self, keys: Array, arrays: Mapping[str, Array]) -> None:
         with self._changing() as contents:
             contents.counters["pulls"] += bool(contents.usage)
             for block in storage.blocks_of(contents, len(keys)):
@@ -290,11 +344,16 @@ class EmbeddingTable:
                     contents.write(keys[block], {name: arrays[name][block] for name in arrays})
                 else:
                     contents.write(found, {name: arrays[name][block][last] for name in arrays})
-                contents.trim()
+                if contents.group.size == 1:  # ranks have different numbers of blocks
+                    contents.trim()
+            contents.trim()
 
     def remove(self, keys: Any) -> int:
         """Removes the keys' rows, and returns how many there were."""
-        found, _ = distinct(as_keys(keys).reshape(-1), Share.counts, self._settings.threads)
+        return self._remove(as_keys(keys).reshape(-1))
+
+    def _remove(self, keys: Array) -> int:
+        found, _ = distinct(keys, Share.counts, self._settings.threads)
         with self._changing() as contents:
             return contents.remove(found)
 
@@ -303,7 +362,7 @@ class EmbeddingTable:
         return self._settings._shard_of(keys.reshape(-1)).reshape(keys.shape)
 
     def keys(self, shard: int | None = None) -> Array:
-        """The keys of the table, or of one shard, as sorted uint64."""
+        """The keys of the table, or of one shard, as sorted uint64. In a group: this rank's."""
         if shard is not None and shard not in range(self.shards):
             raise InputError(f"shard is {quote(shard)}, but must be from 0 to {self.shards - 1}.")
         with self._reading() as contents:
@@ -345,8 +404,10 @@ class EmbeddingTable:
         this table last wrote or was loaded from.
         """
         with self._changing() as contents:
-            delta = delta and storage.delta_will_do(contents, folder)
-            with store.saving(folder, storage.KIND, contents.save_id if delta else None) as writer:
+            with self._group._together():
+                delta = delta and storage.delta_will_do(contents, folder)
+            parent = contents.save_id if delta else None
+            with saving_together(self._group, folder, storage.KIND, parent) as writer:
                 storage.write(contents, writer, delta)
             contents.mark_saved(writer.save_id)
 
@@ -360,8 +421,16 @@ class EmbeddingTable:
         with stored.understood():
             settings, optimizer = storage.configuration(stored.meta["table"], changes)
         table = cls(optimizer=optimizer, **vars(settings))
-        storage.read(table._contents, stored)
+        table._fill(stored)
         return table
+
+    def _fill(self, stored: store.Stored) -> None:
+        with self._changing() as contents:
+            storage.read(contents, stored)
+
+    def _whole(self) -> "EmbeddingTable":
+        """All of the table, in this process."""
+        return self
 
     def _describe(self) -> dict[str, Any]:
         described = storage.describe(self._contents)
@@ -376,10 +445,12 @@ class EmbeddingTable:
 
     def _from_arrays(self, arrays: Mapping[str, Array]) -> None:
         """Replaces the contents; if the arrays do not fit, nothing changes."""
-        fresh = Contents(self._settings, self.optimizer)
-        storage.from_arrays(fresh, arrays)
         with self._changing():
-            self._contents = fresh
+            with self._group._together():
+                fresh = self._new_contents(self.optimizer)
+                storage.from_arrays(fresh, arrays)
+            fresh.trim()
+            self._adopt(fresh)
 
     def __getstate__(self) -> tuple[Optimizer, dict[str, Any], dict[str, Array]]:
         return self.optimizer, vars(self._settings), self._to_arrays()

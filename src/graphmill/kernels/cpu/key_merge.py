@@ -97,25 +97,29 @@ def summer(fixed: int) -> Kernel:
     ) -> int:
         """Adds scales[i] * gradients[sources[i]] to sums[inverse[i]]; empty `scales` are ones.
 
-        `sums` is padded to whole vectors. Returns its first row whose square is not finite, or -1.
+        `sums` is padded to whole vectors, and has a last row of zeros, which a key's first gradient
+        is added to. Returns the first row whose square is not finite, or -1.
         """
         if fixed and gradients.shape[1] != fixed:
             return -1
         dim, width, last = gradients.shape[1], fixed or sums.shape[1], len(sources) - 1
-        for offset in range(0, sums.size, LANES):
-            store(sums, offset, splat(0))
+        seen, bound = 0, splat(0)
         for i in range(len(sources)):
             ahead = unsigned(min(i + _AHEAD, last))
             coming, target = sources[ahead] * dim, np.int64(inverse[ahead]) * width
             source, place = sources[i] * dim, np.int64(inverse[i]) * width
+            is_first = inverse[i] == seen
+            so_far, seen = select(is_first, sums.size - width, place), seen + is_first
             scale = scales[i] if len(scales) else np.float32(1)
             prefetch(gradients, coming + dim - 1)
             for column in range(0, dim, LANES):
                 prefetch(gradients, coming + column)
                 prefetch(sums, target + column)
                 piece = load_some(gradients, source + column, dim - column)
-                store(sums, place + column, load(sums, place + column) + scale * piece)
-        for row in range(len(sums)):
+                summed = load(sums, so_far + column) + scale * piece
+                store(sums, place + column, summed)
+                bound += summed * summed
+        for row in range(0 if total(bound) < np.inf else seen):
             squares = splat(0)
             for column in range(0, width, LANES):
                 piece = load(sums, row * width + column)

@@ -87,6 +87,29 @@ def store_some(typing: Any, array: Any, offset: Any, count: Any, value: Any) -> 
 
 
 @_primitive
+def store_past_cache(typing: Any, array: Any, offset: Any, value: Any) -> Any:
+    """Fills a whole, aligned cache line without reading it first. End with `drain`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature, values, LANES)
+        stored = builder.store(values[2], builder.bitcast(address, _VECTOR.as_pointer()), align=64)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    fits = _is_contiguous(array, types.float32) and array.mutable
+    return (types.void(array, types.int64, _vector), emit) if fits else None
+
+
+@_primitive
+def drain(typing: Any) -> Any:
+    """Makes stores that went past the cache visible to other threads."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@_primitive
 def first_equal(typing: Any, array: Any, offset: Any, count: Any, key: Any) -> Any:
     """Where `key` first is among `count` of the eight uint64 at `offset`, or else `count`.
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import Kernel, inline, kernel
-from graphmill.kernels.cpu.lanes import load_some, store_some
+from graphmill.kernels.cpu.lanes import drain, load_some, store_past_cache, store_some
 from graphmill.kernels.cpu.primitives import LANES, load, prefetch, splat, unsigned
 from graphmill.kernels.cpu.random import draw, uniform
 
@@ -53,8 +53,8 @@ def draw_rows(
 @functools.cache
 def gatherer(fixed: int) -> Kernel:
     @kernel
-    def gather(values: Array, rows: Array, out: Array) -> None:
-        """Copies rows to the last columns of `out`."""
+    def gather(values: Array, rows: Array, out: Array, past_cache: bool) -> None:
+        """Copies rows to the last columns of `out`. `past_cache` needs whole, aligned lines."""
         if fixed and values.shape[1] != fixed:
             return
         dim, width, last = values.shape[1], out.shape[1], len(rows) - 1
@@ -63,7 +63,11 @@ def gatherer(fixed: int) -> Kernel:
             source, target = np.int64(rows[i]) * dim, (i + 1) * width - dim
             for column in range(0, dim, LANES):
                 piece = load_some(values, source + column, dim - column)
-                store_some(out, target + column, dim - column, piece)
+                if fixed and past_cache:
+                    store_past_cache(out, target + column, piece)
+                else:
+                    store_some(out, target + column, dim - column, piece)
+        drain()
 
     return gather
 

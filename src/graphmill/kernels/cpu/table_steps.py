@@ -22,7 +22,6 @@ from graphmill.kernels.cpu.primitives import (
     prefetch,
     splat,
     square_root,
-    store,
     total,
     unsigned,
 )
@@ -64,13 +63,13 @@ def _adagrad(
     squares = splat(0)
     for column in range(0, dim, LANES):
         gradient = load(sums, at + column) + decay * _read(values, row, column)
-        store(sums, at + column, gradient)
         squares += gradient * gradient
     summed = min(state[unsigned(row), 0] + total(squares) / np.float32(dim), _LARGEST)
     state[unsigned(row), 0] = summed
     step = rate / (np.sqrt(summed) + epsilon)
     for column in range(0, dim, LANES):
-        moved = _read(values, row, column) - step * load(sums, at + column)
+        weights = _read(values, row, column)
+        moved = weights - step * (load(sums, at + column) + decay * weights)
         _write(values, row, column, moved, stream)
 
 

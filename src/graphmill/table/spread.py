@@ -1,0 +1,137 @@
+"""A table whose shards lie on the ranks of a group, as in HeterPS: shard s on rank s mod size.
+
+Each rank merges its repeated keys first, so a key crosses the network once per rank and call. The
+owner then treats what arrives as one batch, in rank order.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array
+from graphmill.cluster.routes import Route
+from graphmill.kernels import cpu
+from graphmill.table import storage
+from graphmill.table.contents import Contents, Hold
+from graphmill.table.keys import Bags, Push, Share, aligned_empty, merge, unfit_gradient
+from graphmill.table.table import EmbeddingTable
+from graphmill.table.together import total
+
+
+class _SpreadTable(EmbeddingTable):
+    """All ranks must make the same calls in the same order, from one thread each."""
+
+    def _open(self, optimizer: Any) -> None:
+        group = self._group
+        if self._settings.shards < group.size:
+            self._settings = dataclasses.replace(self._settings, shards=group.size)
+        group._agree(self.settings | {"optimizer": repr(optimizer)})
+        self._local = EmbeddingTable(optimizer=optimizer, **vars(self._settings) | {"group": None})
+        self._lock = self._local._lock
+        self._adopt(self._local._contents)
+
+    def _new_contents(self, optimizer: Any) -> Contents:
+        contents = self._local._new_contents(optimizer)
+        contents.group = self._group
+        return contents
+
+    def _adopt(self, contents: Contents) -> None:
+        contents.group = self._group
+        self._contents = self._local._contents = contents
+
+    def __len__(self) -> int:
+        return total(self._group, len(self._local))
+
+    def _route(self, keys: Array) -> Route:
+        return Route(self._group, self._contents.owners(keys))
+
+    def _shares(self, keys: Array) -> tuple[list[Share], Array]:
+        shares = merge(keys, lambda share: share, self._settings.threads)
+        return shares, np.concatenate([share.keys for share in shares])
+
+    def _fetch(self, keys: Array, create: bool) -> tuple[Array, Array]:
+        """The rows of the distinct keys, and which of them each key has."""
+        shares, distinct = self._shares(keys)
+        route, local = self._route(distinct), self._local
+        asked = route.send(distinct)
+        counting = create and (self._settings.min_count > 1 or "uses" in self._contents.usage)
+        if counting:
+            counts = route.send(np.concatenate([share.counts() for share in shares]))
+            local._pull(local._keys(np.repeat(asked, counts)), True)
+        rows = as_array(local._pull(local._keys(asked), create and not counting), "rows")
+        # The answers stay in the order in which they arrive, which spares a copy of them.
+        arrived = self._group._all_to_all(rows, route.received, route.counts)
+        arrival, places = np.empty(len(distinct), np.uint32), np.empty(len(keys), np.uint32)
+        arrival[route.order], first = np.arange(len(distinct)), 0
+        for share in shares:
+            places[share.positions] = arrival[first:][share.inverse]
+            first += len(share.keys)
+        return arrived, places
+
+    def _pull(self, keys: Array, create: bool) -> Any:
+        rows, places = self._fetch(keys, create)
+        return self._local._floats(rows.take(places, axis=0), (len(keys), self.dim), "rows")
+
+    def _pull_bags(self, bags: Bags, create: bool) -> Any:
+        out = aligned_empty(len(bags), self.dim)
+        cpu.table_rows.pooler(0)(*self._fetch(bags.keys, create), bags.scales, bags.offsets, out)
+        return self._local._floats(out, out.shape, "rows")
+
+    def _push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
+        group, local, dim = self._group, self._local, self.dim
+        shares, distinct = self._shares(push.keys)
+        with group._together():
+            sums = np.concatenate([share.sum(push)[:, :dim] for share in shares])
+            # Small enough that no owner can find the ranks' total unfit, and so refuse alone.
+            limit = 1e19 / group.size / math.sqrt(dim)
+            if len(sums) and max(sums.max(), -sums.min()) > limit:
+                raise unfit_gradient(distinct[abs(sums).max(axis=1).argmax()])
+        route, counts, slots = self._route(distinct), None, None
+        repeats = np.concatenate([share.counts() for share in shares]).astype(np.uint64)
+        keys, repeats = route.send(np.stack([distinct, repeats], axis=1)).T
+        if push.counts is not None:
+            events = route.send(np.concatenate([_events_of(share, push) for share in shares]))
+            counts, slots = events.T[:2], events[:, 2]
+        keys = np.ascontiguousarray(keys)
+        gradients = local._floats(route.send(sums), (len(keys), dim), "gradients")
+        local._push(
+            Push(local._keys(keys), gradients, None, None, counts, slots, repeats), releasing
+        )
+
+    def _read(self, keys: Array, names: Sequence[str]) -> dict[str, Array]:
+        route = self._route(keys)
+        found = self._local._read(route.send(keys), names)
+        return {name: route.answer(values) for name, values in found.items()}
+
+    def _assign(self, keys: Array, arrays: Mapping[str, Array]) -> None:
+        self._group._agree({"the state assigned": sorted(arrays)})
+        route = self._route(keys)
+        arrived = {name: route.send(arrays[name]) for name in sorted(arrays)}
+        self._local._assign(route.send(keys), arrived)
+
+    def _remove(self, keys: Array) -> int:
+        return total(self._group, self._local._remove(self._route(keys).send(keys)))
+
+    def statistics(self) -> dict[str, Any]:
+        ranks = self._group._gather_json(self._local.statistics())
+        return {name: np.sum([each[name] for each in ranks], axis=0).tolist() for name in ranks[0]}
+
+    def _whole(self) -> EmbeddingTable:
+        counters = storage.describe(self._contents)["counters"]
+        arrays = {name: self._group._gather(each)[0] for name, each in self._to_arrays().items()}
+        whole = self._local._empty_copy()
+        whole._from_arrays(arrays | {"counters": np.array(list(counters.values()))})
+        return whole
+
+    def __getstate__(self) -> Any:
+        raise TypeError("A table that spans a group cannot be copied or pickled. Save it instead.")
+
+
+def _events_of(share: Share, push: Push) -> Array:
+    """Each key's shows, clicks and last slot."""
+    assert push.counts is not None
+    slots = np.full(len(push.keys), np.nan) if push.slots is None else push.slots
+    return np.stack([*map(share.total, push.counts), slots[share.last_positions()]], axis=1)

@@ -1,0 +1,197 @@
+"""Tables and click models on real processes, beside one process that is given every rank's keys."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+
+CASES = {
+    "adam": (gm.Adam(0.1), {"shard_by": "modulo"}),
+    "evicting": (
+        gm.Adagrad(),
+        {"max_rows": 90, "evict_by": "frequency", "min_count": 2, "shards": 7},
+    ),
+    "click": (gm.ClickRule(threshold=0.55), {"expire_after": 2}),
+}
+
+
+def train(table, rank, size, turns):
+    """Each turn's batch is cut among the ranks. On odd turns the last rank has no keys."""
+    pulled = []
+    for turn in turns:
+        random = np.random.default_rng(turn)
+        keys, gradients = (
+            random.integers(-9, 100 + 30 * turn, 100),
+            random.standard_normal((100, 5)),
+        )
+        pieces = [*np.array_split(np.arange(100), max(size - turn % 2, 1)), np.arange(0)]
+        keys, gradients = keys[pieces[rank]], gradients[pieces[rank]]
+        events = (
+            {"click": keys % 2, "slot": keys % 5}
+            if isinstance(table.optimizer, gm.ClickRule)
+            else {}
+        )
+        pulled.append(table.pull(keys))
+        table.push(keys + keys % 9 // 8, gradients, **events)
+        pulled.append(table.pull_pooled(np.stack([keys, keys + 1], 1), mode="mean", create=False))
+        table.remove(keys[keys % 11 == 0])
+        table.assign(keys[keys % 13 == 0], gradients[keys % 13 == 0])
+    return pulled
+
+
+def spread_training(group, case, folder, turns, device="cpu", on_shim=False):
+    from tests.shim import plugin
+
+    rule, settings = CASES[case]
+    with plugin.installed_if(on_shim):
+        if turns[0]:
+            table = gm.load(folder, group=group, device=device)
+        else:
+            table = gm.EmbeddingTable(5, rule, group=group, device=device, **settings)
+        pulled = train(table, group.rank, group.size, turns)
+        table.save(folder, delta=bool(turns[0]))
+        pulled = [each if device == "cpu" else each.cpu().numpy() for each in pulled]
+        return pulled, len(table), table.keys(), table.state([1, 2]), table.statistics()
+
+
+def assert_matches(results, alone, pulled, folder):
+    for turn, expected in enumerate(pulled):
+        np.testing.assert_allclose(
+            np.concatenate([each[0][turn] for each in results]), expected, atol=1e-5
+        )
+    assert [each[1] for each in results] == [len(alone)] * len(results)
+    assert sorted(np.concatenate([each[2] for each in results]).tolist()) == list(alone)
+    assert max(len(each[2]) for each in results) < 1.7 * len(alone) / len(results)
+    for name, values in alone.state([1, 2]).items():
+        np.testing.assert_allclose(results[-1][3][name], values, atol=1e-5)
+    for name in ("rows", "waiting", "skipped", "evicted", "expired"):
+        assert results[-1][4][name] == alone.statistics()[name]
+    saved = gm.load(folder, verify=True)._to_arrays()
+    assert (saved["keys"] == alone.keys()).all()
+    for name, values in alone._to_arrays().items():
+        np.testing.assert_allclose(saved[name], values, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("case", "sizes"), [("adam", (4, 1)), ("evicting", (3, 2)), ("click", (2, 4))]
+)
+def test_ranks_equal_one_process_and_go_on_as_another_number(ranks, case, sizes, tmp_path):
+    alone = gm.EmbeddingTable(5, CASES[case][0], **CASES[case][1])
+    for size, turns in zip(sizes, (range(4), range(4, 8)), strict=True):
+        results = ranks(size, spread_training, case, tmp_path, turns)
+        assert_matches(results, alone, train(alone, 0, 1, turns), tmp_path)
+    assert alone.statistics()[{"adam": "skipped", "evicting": "evicted", "click": "expired"}[case]]
+
+
+def test_ranks_with_cards(ranks, on_shim, tmp_path):
+    alone = gm.EmbeddingTable(5, CASES["evicting"][0], **CASES["evicting"][1])
+    results = ranks(2, spread_training, "evicting", tmp_path, range(4), "cuda", on_shim)
+    assert_matches(results, alone, train(alone, 0, 1, range(4)), tmp_path)
+
+
+def faults_and_traffic(group):
+    with pytest.raises(gm.InputError, match="disagree"):
+        gm.EmbeddingTable(4 + group.rank, group=group)
+    table = gm.EmbeddingTable(4, group=group)
+    rows = table.pull([1, 2, 3])
+    for wrong in (np.ones((3, 9)), np.full((3, 4), np.nan), np.full((3, 4), 5e18)):
+        with pytest.raises(gm.InputError, match="radient"):
+            table.push([1, 2, 3], wrong if group.rank else np.ones((3, 4)))
+    assert (table.pull([1, 2, 3]) == rows).all()
+    assert table.pull([] if group.rank else [1]).shape == (1 - group.rank, 4)
+    sent = []
+    for repeats in (1, 1000):
+        before, keys = group.bytes_sent, np.tile(np.arange(50), repeats)
+        table.push(keys, table.pull(keys))
+        sent.append(group.bytes_sent - before)
+    return sent
+
+
+def test_one_ranks_fault_stops_all_and_repeats_cost_no_traffic(ranks):
+    assert all(once == often for once, often in ranks(2, faults_and_traffic))
+
+
+def beside_ddp(group):
+    import torch
+
+    from graphmill.interop.torch import Embedding, EmbeddingBag
+
+    torch.manual_seed(0)
+    tables = [
+        gm.EmbeddingTable(3, gm.SGD(0.5), initial_scale=1.0, group=group, seed=s) for s in (0, 1)
+    ]
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.one, self.bag, self.out = (
+                Embedding(tables[0]),
+                EmbeddingBag(tables[1]),
+                torch.nn.Linear(3, 1),
+            )
+
+        def forward(self, keys):
+            return self.out(self.one(keys[:, 0]) * self.bag(keys) + self.one(keys[:, 1]))
+
+    model = torch.nn.parallel.DistributedDataParallel(Model(), process_group=group._process_group)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for keys in torch.randint(20, (3, 12, 4)):
+        optimizer.zero_grad()
+        model(keys.chunk(group.size)[group.rank]).square().mean().backward()
+        optimizer.step()
+    return [table.pull(range(20)) for table in tables]
+
+
+def test_modules_beside_ddp_equal_one_rank(ranks):
+    np.testing.assert_allclose(ranks(3, beside_ddp)[2], ranks(1, beside_ddp)[0], atol=1e-5)
+
+
+def write_log(path, rows, seed):
+    random = np.random.default_rng(seed)
+    user, item = random.integers(0, 20, (2, rows))
+    clicked = (user % 2 == item % 2) ^ (random.random(rows) < 0.1)
+    np.savetxt(
+        path, np.stack([clicked, user, item], 1), "%d", ",", header="label,user,item", comments=""
+    )
+    return path
+
+
+def click_training(group, log, test, folder, epochs, in_memory):
+    from graphmill.table import click
+
+    usual, click._IN_MEMORY = click._IN_MEMORY, in_memory
+    try:
+        trainer = gm.ClickTrainer(epochs=epochs, validation=0.1, batch_size=64, group=group)
+        model = trainer.fit(log, test, checkpoint=folder, resume=True)
+    finally:
+        click._IN_MEMORY = usual
+    alone = model.evaluate(test)["auc"]  # no longer collective
+    return model.scores["test_auc"], alone, model._rows, len(model.table), len(model.history)
+
+
+@pytest.mark.parametrize("in_memory", [10**6, 1000])
+def test_click_training_resumes_on_another_number_of_ranks(ranks, in_memory, tmp_path):
+    files = write_log(tmp_path / "a.csv", 3001, 0), write_log(tmp_path / "b.csv", 1000, 1)
+    ranks(3, click_training, *files, tmp_path / "checkpoints", 2, in_memory)
+    first, second = ranks(2, click_training, *files, tmp_path / "checkpoints", 4, in_memory)
+    assert first == second
+    assert first[0] == first[1] > 0.87
+    assert first[2:] == (3001, 40, 4)
+
+
+def test_the_command_with_workers(tmp_path):
+    pytest.importorskip("torch")
+    log, test = write_log(tmp_path / "a.csv", 3001, 0), write_log(tmp_path / "b.csv", 1000, 1)
+    words = ["ctr", log, "--test", test, "--workers", "2", "-o", tmp_path / "m", "--json"]
+    ran = subprocess.run(
+        [sys.executable, "-m", "graphmill", *words], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    assert ran.stderr.count("3,001 rows") == 1
+    assert (
+        json.loads(ran.stdout)["test_auc"] == gm.load(tmp_path / "m").evaluate(test)["auc"] > 0.87
+    )
