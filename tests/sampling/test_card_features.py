@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import graphmill as gm
+from graphmill.kernels.cuda import pinning
 
 pytestmark = pytest.mark.kernels
 
@@ -27,13 +28,15 @@ def test_a_gather_equals_plain_indexing(card, shape, dtype, cache_size):
     rows = rows_of(shape, dtype)
     store = gm.FeatureStore(rows, cache_size=cache_size, cache_by=USES, device="cuda")
     for wanted in (WANTED, card.upload(WANTED), card.upload(WANTED, np.int32)):
-        assert card.holds(found := store.gather(wanted))
+        found = store.gather(wanted)
+        assert card.holds(found)
         np.testing.assert_array_equal(card.download(found), rows[WANTED], strict=True)
     assert store.gather([]).shape == (0, *shape)
 
 
-def test_hot_rows_come_from_the_card_and_the_others_from_the_host(card):
-    rows = np.zeros((100, 4096), np.float32)  # large enough to be pinned where it lies
+def test_hot_rows_come_from_the_card_and_the_others_from_the_host(card, monkeypatch):
+    monkeypatch.setattr(pinning, "_IN_PLACE_FROM", 1 << 20)
+    rows = np.zeros((100, 4096), np.float32)
     store = gm.FeatureStore(rows, cache_size=30 * 4 * 4096, cache_by=USES, device="cuda")
     np.testing.assert_array_equal(store.cached, np.sort(np.argsort(-USES)[:30]))
     rows[:] = 1

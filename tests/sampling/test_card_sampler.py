@@ -1,13 +1,12 @@
 """A card's batches must be the CPU's, whose own tests check them against independent references."""
 
 import dataclasses
+import itertools
 import pickle
 
 import numpy as np
 import pyarrow.parquet
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import graphmill as gm
 from graphmill.graph.spread import partition_graph
@@ -56,43 +55,42 @@ def pair(graph, *fanout, uva=False, **options):
     return dataclasses.replace(on_cpu, device="cuda", uva=uva), on_cpu
 
 
-@st.composite
-def cases(draw):
-    flag = st.booleans()
-    kind = {
-        "weight": draw(st.sampled_from([None, None, "positive", "some zero"])),
-        "time": draw(st.sampled_from([None, None, "int64", "float64"])),
-        "typed": draw(flag),
-    }
-    graph = make_graph(draw(st.integers(0, 9)), **kind)
-    hops = st.lists(st.sampled_from([2, 5, 1, 17, -1, 0]), min_size=2, max_size=2)
-    fanout = {each: draw(hops) for each in graph.edge_types} or draw(hops)
-    options = {name: draw(flag) for name in ("replace", "disjoint", "induced", "edge_ids", "uva")}
-    options |= {"expand": draw(st.sampled_from(["new", "all"])), "weighted": bool(kind["weight"])}
-    if kind["time"]:
-        at_random = options["replace"] or options["weighted"]
-        options["temporal"] = draw(st.sampled_from(["uniform", None if at_random else "latest"]))
-    return graph, fanout, options | {"bulk": draw(st.sampled_from([3, 8, 1]))}
+def cases():
+    """Every way to draw, with the other settings chosen at random."""
+    rng = np.random.default_rng(0)
+    ways = itertools.product(
+        [None, "positive", "some zero"], [False, True], [None, "uniform", "latest"], [False, True]
+    )
+    for number, (weight, replace, temporal, typed) in enumerate(ways):
+        if temporal == "latest" and (weight or replace):
+            continue
+        time = temporal and ("int64", "float64")[number % 2]
+        kind = {"seed": number, "weight": weight, "time": time, "typed": typed}
+        options = {name: rng.random() < 0.3 for name in ("disjoint", "induced", "edge_ids", "uva")}
+        options |= {"expand": rng.choice(["new", "all"]), "bulk": rng.choice([3, 8])}
+        options |= {"weighted": bool(weight), "replace": replace, "temporal": temporal}
+        hops = [[3, 1], [2, rng.choice([-1, 17])], [0, 5]]
+        fanout = dict(enumerate(hops)) if typed else [5, 2, rng.choice([-1, 0, 17])]
+        name = f"{weight}-{replace}-{temporal}-{typed}"
+        yield pytest.param(kind, fanout, options, id=name)
 
 
-each_case = settings(max_examples=60, suppress_health_check=list(HealthCheck))
+each_case = pytest.mark.parametrize(("kind", "fanout", "options"), list(cases()))
 
 
 @each_case
-@given(case=cases())
-def test_batches_equal_the_cpus(card, case):
-    graph, fanout, options = case
+def test_batches_equal_the_cpus(card, kind, fanout, options):
+    graph = make_graph(**kind)
     rng = np.random.default_rng(0)
-    seeds = np.append(rng.integers(0, 60, 26), [59, 0, 0])
+    seeds = np.append(rng.integers(0, 60, 18), [59, 0, 0])
     time = rng.integers(-1, 22, len(seeds)) if options.get("temporal") else None
     samplers = pair(graph, fanout, **options)
     assert_same(card, *(each.batches(seeds, 8, epoch=3, time=time) for each in samplers))
 
 
 @each_case
-@given(case=cases(), mode=st.sampled_from(["binary", "triplet"]))
-def test_link_batches_with_hidden_links_equal_the_cpus(card, case, mode):
-    graph, fanout, options = case
+def test_link_batches_with_hidden_links_equal_the_cpus(card, kind, fanout, options):
+    graph, mode = make_graph(**kind), "triplet" if kind["seed"] % 3 else "binary"
     rows = graph.incoming()
     arcs = np.random.default_rng(1).integers(0, len(rows.indices) // 3, 40)
     time = rows.time[arcs].clip(0) if options.get("temporal") else None

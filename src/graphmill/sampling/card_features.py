@@ -36,7 +36,7 @@ class CardFeatures:
         self.card, (self._count, self._width) = card, rows.shape
         self._rows: Any = None
         self._cache = self._index = None
-        if 0 < self._width and len(hot) < len(rows):
+        if self._width and len(hot) < len(rows):
             remedy = f"Or make cache_size hold all rows, or use {option('device', 'cpu')}."
             self._rows = card.pin(rows, "the features", remedy)
         with card.memory_for("the cache", "Lower cache_size.", len(hot) * self._width):

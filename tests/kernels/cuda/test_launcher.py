@@ -10,10 +10,16 @@ import torch
 from graphmill import InputError
 from graphmill.base.streams import stream
 from graphmill.kernels import cpu
+from graphmill.kernels.cuda import pinning
 from graphmill.kernels.cuda.card import open_card
 from tests.shim import plugin
 
 PROBES = Path(__file__).with_name("probes.cu")
+
+
+@pytest.fixture(autouse=True)
+def a_megabyte_is_large(monkeypatch):
+    monkeypatch.setattr(pinning, "_IN_PLACE_FROM", 1 << 20)
 
 
 def probes(card, value=np.float32):

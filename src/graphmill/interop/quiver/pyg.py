@@ -95,10 +95,14 @@ class GraphSageSampler:
             if name == "cpu":
                 raise InputError(f'mode="{self.mode}" needs a GPU as its device, such as 0.')
             sampler = dataclasses.replace(self._sampler, device=name, uva=self.mode == "UVA")
-            card, eid = sampler._card_rows().card, self.csr_topo._eid
-            with card.memory_for("eid", 'Pass mode="UVA".'):
-                if eid is not None:
-                    eid = card.pin(eid, "eid", "") if sampler.uva else card.upload(eid)
+            card, ids, eid = sampler._card_rows().card, self.csr_topo._eid, None
+            if ids is not None:
+                with card.memory_for("eid", 'Pass mode="UVA".'):
+                    eid = (
+                        card.pin(ids, "eid", "Or leave eid out.")
+                        if sampler.uva
+                        else card.upload(ids)
+                    )
             self._placed = sampler, card, eid
         return self._placed
 
@@ -181,7 +185,8 @@ class MixedGraphSageSampler:
         place = mode[:3]
         if mode.endswith("MIXED") and not has_card():
             warn(
-                f'torch finds no GPU, so mode="{mode}" goes on without one. Pass mode="CPU" to say so.'
+                f'torch finds no GPU, so mode="{mode}" goes on without one. '
+                'Pass mode="CPU" to say so.'
             )
             place = "CPU"
         self._sampler = GraphSageSampler(csr_topo, sizes, device, place)
@@ -207,7 +212,9 @@ class MixedGraphSageSampler:
 
         # Copied at once, since a job may hand out one buffer again and again.
         job, sampler = self.sample_job, self._sampler
-        tasks = ((np.array(as_array(job[i], "seeds")), (seed, i)) for i in range(len(self)))
+        tasks: Iterator[_Task] = (
+            (np.array(as_array(job[i], "seeds")), (seed, i)) for i in range(len(self))
+        )
         if sampler.mode != "CPU":
             bulk, threads = sampler._sampler.bulk, len(self._workers)
             samples = mixed_map(sample, sampler._sample_on_card, tasks, threads, bulk)

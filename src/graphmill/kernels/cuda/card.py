@@ -49,7 +49,6 @@ def open_card(device: Any = "cuda") -> "Card":
 
 
 def has_card() -> bool:
-    """Whether torch sees a GPU. This does not start using it."""
     try:
         return driver.Driver.count() > 0
     except InputError:

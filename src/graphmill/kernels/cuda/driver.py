@@ -72,6 +72,7 @@ class Driver:
             )
         self._target = target
         self._streams: dict[int, Any] = {}
+        self._libraries: list[Any] = []  # a kernel lasts only as long as its library
 
     @contextlib.contextmanager
     def _in_context(self) -> Iterator[Any]:
@@ -100,6 +101,7 @@ class Driver:
         code, kind = compiler.cached_code(source, self._target), self._core.ObjectCode
         with self._in_context():
             library = (kind.from_cubin if self._target.startswith("sm_") else kind.from_ptx)(code)
+            self._libraries.append(library)
             return {name: library.get_kernel(name) for name in source.kernels}
 
     def launch(

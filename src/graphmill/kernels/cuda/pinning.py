@@ -20,8 +20,8 @@ from graphmill.base.sharing import Lock
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels.cuda.driver import Driver, PinningError
 
-# Small arrays share their pages with others.
-_IN_PLACE_FROM = 1 << 20
+# A smaller array is likely to share pages with others, and costs little to copy.
+_IN_PLACE_FROM = 1 << 26
 
 
 class Region:
@@ -32,7 +32,7 @@ class Region:
         self.address = driver.pin(self.start, memory.nbytes, is_read_only)
         self.readers = {driver}
         release = weakref.finalize(self, _release, driver, self.readers, memory, os.getpid())
-        release.atexit = False  # type: ignore[misc]
+        release.atexit = False
 
 
 def _release(driver: Driver, readers: set[Driver], memory: Array, owner: int) -> None:
