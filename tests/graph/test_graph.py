@@ -36,7 +36,7 @@ def test_rows_match_a_plain_reference(data):
     rng = np.random.default_rng(data.draw(st.integers(0, 2**32)))
     count, nodes = (
         data.draw(st.sampled_from([0, 1, 30, 300])),
-        data.draw(st.sampled_from([1, 9, 200_000])),
+        data.draw(st.sampled_from([1, 9, 200_000, 200_000])),
     )
     source, target = rng.choice(rng.integers(nodes, size=12), size=(2, count))
     times = [
@@ -57,6 +57,7 @@ def test_rows_match_a_plain_reference(data):
         warnings.simplefilter("ignore")
         patch.setattr(build, "_ARCS_PER_BUCKET", 16)
         patch.setattr(build, "_ROWS_PER_TASK", 50)
+        patch.setattr(build, "_MAX_BUCKETS", data.draw(st.sampled_from([4, 4096])))
         graph = gm.Graph.from_edges(
             source,
             target,

@@ -143,8 +143,12 @@ class _Buckets:
     ) -> None:
         source, target = read_only(edges.source), read_only(edges.target)
         wanted = min(_MAX_BUCKETS, 1 + (len(source) << mirror) // _ARCS_PER_BUCKET)
-        self.shift = shift = min(16, (nodes // wanted).bit_length())
-        self.index_bits = neighbors.bit_length()
+        shift, self.index_bits = min(16, (nodes // wanted).bit_length()), neighbors.bit_length()
+        # Where an arc's row can hide in its neighbour's spare bits, the build needs no more memory
+        # than its result.
+        spare = 32 - self.index_bits
+        narrow = spare > 0 and nodes >> spare <= _MAX_BUCKETS
+        self.shift = shift = min(shift, spare) if narrow else shift
         tasks = [slice(*span) for span in spans(len(source), _ROWS_PER_TASK)]
         counts = np.zeros((len(tasks), (nodes >> shift) + 1), np.int64)
 
@@ -156,13 +160,14 @@ class _Buckets:
         self.starts = np.concatenate([[0], np.cumsum(counts.sum(axis=0))])
         cursors = np.cumsum(counts, axis=0) - counts + self.starts[:-1]
         arcs = int(self.starts[-1])
-        self.low = np.empty(arcs, np.uint16)
+        self.low = None if narrow else np.empty(arcs, np.uint16)
         self.indices = np.empty(arcs, index_type(neighbors))
         self.origin = np.empty(arcs, index_type(2 * len(source))) if with_origin else None
 
         def scatter(task: int) -> None:
-            part, out = tasks[task], (cursors[task], self.low, self.indices, self.origin)
-            cpu.csr.scatter(source[part], target[part], part.start, mirror, shift, *out)
+            part, keys = tasks[task], self.indices.view(np.uint32) if narrow else self.indices
+            out = ((shift, self.index_bits), cursors[task], self.low, keys, self.origin)
+            cpu.csr.scatter(source[part], target[part], part.start, mirror, *out)
 
         parallel_map(scatter, range(len(tasks)), threads)
 
@@ -171,16 +176,18 @@ class _Buckets:
 
     def sorted_keys(self, arcs: slice, rank: Array | None) -> Array:
         """One bucket's (row, neighbour) keys in row order. Its origins are reordered to match."""
-        narrow = self.shift + self.index_bits <= 32
-        keys = np.empty(arcs.stop - arcs.start, np.uint32 if narrow else np.uint64)
-        cpu.csr.pack(self.low[arcs], self.indices[arcs], self.index_bits, keys)
+        if self.low is None:
+            keys = self.indices[arcs].view(np.uint32)
+        else:
+            keys = np.empty(arcs.stop - arcs.start, np.uint64)
+            cpu.csr.pack(self.low[arcs], self.indices[arcs], self.index_bits, keys)
         if self.origin is None:
             keys.sort()
             return keys
         origin, order = self.origin[arcs], stable_order(keys)
         if rank is not None:
             order = order[stable_order(rank[origin[order] >> 1])]
-            order = order[stable_order(self.low[arcs][order])]
+            order = order[stable_order(keys[order] >> self.index_bits)]
         origin[:] = origin[order]
         return keys[order]
 

@@ -26,14 +26,19 @@ def count_buckets(source: Array, target: Array, mirror: bool, shift: int, counts
 
 
 @inline
-def _append(row: Any, neighbor: Any, shift: int, cursor: Array, low: Array, indices: Array) -> Any:
-    bucket = unsigned(row >> shift)
+def _append(
+    row: Any, neighbor: Any, bits: tuple[int, int], cursor: Array, low: Array | None, keys: Array
+) -> Any:
+    shift, index_bits = bits
+    bucket, within = unsigned(row >> shift), row & ((1 << shift) - 1)
     place = unsigned(cursor[bucket])
     cursor[bucket] += 1
-    prefetch_for_write(indices, place + unsigned(16))
-    prefetch_for_write(low, place + unsigned(32))
-    low[place] = row & ((1 << shift) - 1)
-    indices[place] = neighbor
+    prefetch_for_write(keys, place + unsigned(16))
+    if low is None:
+        keys[place] = within << index_bits | neighbor
+    else:
+        prefetch_for_write(low, place + unsigned(32))
+        low[place], keys[place] = within, neighbor
     return place
 
 
@@ -43,19 +48,20 @@ def scatter(
     target: Array,
     first_row: int,
     mirror: bool,
-    shift: int,
+    bits: tuple[int, int],
     cursor: Array,
-    low: Array,
-    indices: Array,
+    low: Array | None,
+    keys: Array,
     origin: Array | None,
 ) -> None:
-    """Appends each arc to its bucket; `low` keeps the bits of its row that the bucket lacks."""
+    """Appends each arc to its bucket. `bits` are those of its row within the bucket, and those of
+    its neighbour. Both go into `keys`, unless there is a `low` to take the first."""
     for i in range(len(source)):
-        place = _append(source[i], target[i], shift, cursor, low, indices)
+        place = _append(source[i], target[i], bits, cursor, low, keys)
         if origin is not None:
             origin[place] = 2 * (first_row + i)
         if mirror and source[i] != target[i]:
-            place = _append(target[i], source[i], shift, cursor, low, indices)
+            place = _append(target[i], source[i], bits, cursor, low, keys)
             if origin is not None:
                 origin[place] = 2 * (first_row + i) + 1
 
