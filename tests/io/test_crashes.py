@@ -1,0 +1,121 @@
+"""kill -9 and a full disk, during real saves and checkpoints, leave the old state or the new."""
+
+import errno
+import itertools
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from graphmill.io import store
+from graphmill.training.job import Job, Tally, Trainer
+from graphmill.training.loop import train
+
+pytestmark = [
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
+    pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
+]
+
+
+class Counting(Job):
+    """After epoch e, every number is e."""
+
+    chunks_per_epoch, fingerprint = 1, ""
+
+    def __init__(self, stop_at_once=False):
+        self.numbers, self.stop_at_once = np.zeros((2, 30_000)), stop_at_once
+
+    def train(self, epoch, chunks):
+        assert (self.numbers == epoch).all()
+        if self.stop_at_once:
+            raise EOFError
+        self.numbers += 1
+        return [Tally(1, 1.0, 1)]
+
+    def arrays(self):
+        return {"first": self.numbers[0], "second": self.numbers[1]}
+
+
+def kill_during(work, seconds):
+    started, told = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.write(told, b"!")
+            work()
+        finally:
+            os._exit(1)
+    os.read(started, 1)
+    time.sleep(seconds)
+    os.kill(child, signal.SIGKILL)
+    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    os.close(started)
+    os.close(told)
+
+
+def model(value, rows=2000):
+    return gm.Embedding(
+        [f"{value}-{row:04}" for row in range(rows)], np.full((rows, 16), value, np.float32)
+    )
+
+
+def value_of(folder):
+    opened = gm.load(folder, verify=True)
+    value = int(opened.vectors[0, 0])
+    assert (opened.vectors == value).all() and opened.ids[0] == f"{value}-0000"
+    return value
+
+
+def test_kill_9_during_saves(tmp_path):
+    models, rng, seen, torn = [model(value) for value in range(3)], random.Random(0), set(), 0
+    models[0].save(tmp_path)
+    files = len(list(tmp_path.iterdir()))
+    for _ in range(100):
+        kill_during(
+            lambda: [each.save(tmp_path) for each in itertools.cycle(models)], rng.uniform(0, 0.06)
+        )
+        seen.add(value_of(tmp_path))
+        torn += len(list(tmp_path.iterdir())) > files
+    assert torn > 0, "no kill fell within a save"
+    models[1].save(tmp_path)
+    assert (value_of(tmp_path), len(list(tmp_path.iterdir()))) == (1, files)
+
+
+def test_kill_9_during_checkpoints(tmp_path):
+    endless, rng, reached = Trainer(epochs=10**9, checkpoint_epochs=1), random.Random(1), 1
+    train(Trainer(), Counting(), tmp_path, False)
+    for _ in range(100):
+        kill_during(lambda: train(endless, Counting(), tmp_path, True), rng.uniform(0, 0.06))
+        job = Counting(stop_at_once=True)
+        with pytest.raises(EOFError):
+            train(endless, job, tmp_path, True)
+        assert job.numbers[0, 0] >= reached
+        reached = job.numbers[0, 0]
+    assert reached > 1
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    command = ["mount", "-t", "tmpfs", "-o", "size=1m", "none", tmp_path]
+    if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("mounting a small file system needs Linux and root")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_a_disk_that_really_fills(small_disk, cli):
+    model(1).save(small_disk / "model")
+    with pytest.raises(OSError) as raised:
+        model(2, rows=30_000).save(small_disk / "model")
+    assert raised.value.errno == errno.ENOSPC and value_of(small_disk / "model") == 1
+    assert "No space left" in cli("generate", "-o", small_disk / "graph", status=1).err
+    assert not (small_disk / "graph").exists()
+    with pytest.raises(OSError, match="No space"):
+        train(Trainer(epochs=9, checkpoint_epochs=1), Counting(), small_disk / "run", False)
+    (kept,) = (small_disk / "run").iterdir()
+    assert (store.open_store(kept, verify=True).array("second") == 1).all()
