@@ -1,5 +1,6 @@
 """The shim is only worth something if it fails where a card would."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -7,11 +8,15 @@ import pytest
 import torch
 
 from graphmill.kernels.cuda.card import open_card
+from tests.shim import host
+
+
+def probes():
+    return open_card().kernels(Path(__file__).with_name("probes.cu"), VALUE="f32", FACTOR=3)
 
 
 def wrong(how, out):
-    kernels = open_card().kernels(Path(__file__).with_name("probes.cu"), VALUE="f32", FACTOR=3)
-    kernels.wrong(how, out, threads=32, block=32)
+    probes().wrong(how, out, threads=32, block=32)
 
 
 @pytest.mark.parametrize(
@@ -49,3 +54,17 @@ def test_tensors_are_as_strict_as_a_cards(shim):
     assert open_card("cuda:1").holds(open_card("cuda:1").upload(here))
     assert not open_card("cuda:0").holds(torch.zeros(4, dtype=torch.int64).copy_(here))
     assert open_card().empty(1, np.int64).item() > 2**60
+
+
+def test_the_sanitizer_sees_a_write_just_past_a_tensor(shim, capfd):
+    if not host.is_sanitized():
+        pytest.skip("runs under `python -m tests.shim`")
+    kernel, out = probes().wrong, open_card().zeros(32, np.int32)
+    kernel(5, open_card().zeros(33, np.int32), threads=32, block=32)
+    if not (child := os.fork()):
+        try:
+            kernel(5, out, threads=32, block=32)
+        finally:
+            os._exit(0)
+    assert os.waitpid(child, 0)[1] != 0
+    assert "heap-buffer-overflow" in capfd.readouterr().err
