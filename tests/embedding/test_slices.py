@@ -44,11 +44,12 @@ def test_the_three_passes_step_as_numpy_does(averaged):
     for (first, centre, stop), targets in zip(examples.spans, examples.targets[:, :8], strict=True):
         rows, right = np.delete(tokens[first:stop], centre - first), np.arange(8) == 0
         gains = 0.1 * (right - special.expit(inputs_of(rows) @ outputs[targets].T))
-        batch.append((rows, targets, gains * (right | (targets != targets[0]))))
-        np.add.at(input_load, rows, 1)
-        np.add.at(output_load, targets, len(gains) * np.where(right, 1, 1 / 7))
+        gains *= right | (targets != targets[0])
+        batch.append((rows, targets, gains))
+        np.add.at(input_load, rows, np.abs(gains).sum(axis=1))
+        np.add.at(output_load, targets, np.abs(gains).sum(axis=0))
     input_scale, output_scale = (
-        6 / np.maximum(load, 6)[:, None] for load in (input_load, output_load)
+        2 / np.maximum(load, 2)[:, None] for load in (input_load, output_load)
     )
     assert input_scale.min() < 1 == input_scale.max()
     for rows, targets, gains in batch:
@@ -59,7 +60,7 @@ def test_the_three_passes_step_as_numpy_does(averaged):
     passes = HostPasses(matrices.for_kernel(0, *values), examples, averaged, 1)
     everything = slice(0, len(batch))
     passes.find_gains(everything, passes.find_dots(everything), 0.1)
-    passes.adjust(everything, 6.0)
+    passes.adjust(everything, 2.0)
     np.testing.assert_allclose(values[0], inputs, atol=1e-5)
     np.testing.assert_allclose(values[1], outputs, atol=1e-5)
 
@@ -81,10 +82,9 @@ def test_any_number_of_ranks_gives_the_vectors_of_one(ranks, name, size):
 
 @pytest.mark.parametrize("name", ["deepwalk", "line-both"])
 def test_more_ranks_than_dimensions(ranks, name):
-    alone = fitted(gm.Group(), name, {"dim": 3})
-    np.testing.assert_allclose(
-        ranks(4, vectors_of, name, {"dim": 3})[0][0], alone.vectors, atol=1e-3
-    )
+    changes = {"dim": 3} | ({"samples": 5000} if "line" in name else {"walks_per_node": 1})
+    alone = fitted(gm.Group(), name, changes)
+    np.testing.assert_allclose(ranks(4, vectors_of, name, changes)[0][0], alone.vectors, atol=1e-3)
 
 
 def test_threads_do_not_change_a_groups_vectors(monkeypatch):

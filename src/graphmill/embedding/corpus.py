@@ -122,17 +122,17 @@ class Corpus(Source):
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         rows = np.concatenate([self._rows(key, each) for each in range(chunk, chunk + count)])
         rows = self._card.upload(rows) if self._card else rows
-        return self._negatives.for_windows(stream(key, chunk), rows, self._settings.window)
+        return self._negatives.for_windows(stream(int(key), chunk), rows, self._settings.window)
 
     def _rows(self, key: np.uint64, chunk: int) -> Array:
         # Chunks come in a new order each epoch, in case the text is sorted by topic.
         place = np.empty(1, np.int64)
-        cpu.walks.fill_starts(stream(key, "chunks"), chunk, self.chunks, place)
+        cpu.walks.fill_starts(stream(int(key), "chunks"), chunk, self.chunks, place)
         with self._lock:
             self._file.seek(4 * self._per_chunk * int(place[0]))
             tokens = np.frombuffer(self._file.read(4 * self._per_chunk), np.int32)
         rows = np.empty(len(tokens) + 1, np.int32)
-        kept = cpu.words.thin_out(tokens, self._fates, stream(key, chunk, "thinning"), rows)
+        kept = cpu.words.thin_out(tokens, self._fates, stream(int(key), chunk, "thinning"), rows)
         rows[kept] = _END
         return rows[: kept + 1]
 

@@ -96,7 +96,7 @@ class Negatives:
 
     def for_windows(self, key: np.uint64, tokens: Array, window: int) -> Examples:
         """An example for each token of sentences that end in -1, with the tokens around it."""
-        found, reach = len(tokens), stream(key, "reach")
+        found, reach = len(tokens), stream(int(key), "reach")
         spans, targets = self._room_for(found, tokens)
         if self._card:
             given = (tokens, found, window, reach, spans, targets, self._slots)
@@ -124,7 +124,7 @@ class Negatives:
         lead: int,
         reuse: tuple[int, int],
     ) -> Examples:
-        self._table.fill(stream(key, "negatives"), targets, 1, 1 + self._count, reuse)
+        self._table.fill(stream(int(key), "negatives"), targets, 1, 1 + self._count, reuse)
         return Examples(
             tokens, spans, targets, self._count, lead, self._count * self._table.top_share
         )

@@ -103,7 +103,9 @@ class Method(EmbeddingTrainer):
         if save_to is not None:
             _save(group, save_to, source, matrices, {"settings": settings, "history": history})
             return history
-        whole = {name: matrix.gathered() for name, matrix in matrices.by_name().items()}
+        whole: dict[str, Any] = {
+            name: matrix.gathered() for name, matrix in matrices.by_name().items()
+        }
         return Embedding(
             source.id_map, **whole, order=source.order, history=history, settings=settings
         )

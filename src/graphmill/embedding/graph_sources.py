@@ -61,7 +61,7 @@ class WalkSource(Source):
         first = chunk * self._walks_per_chunk
         numbers = (first, min(first + count * self._walks_per_chunk, self._walks))
         walks = self._walker.numbered(key, numbers, self._settings.walk_length, padding=1)
-        return self._negatives.for_windows(stream(key, chunk), walks.reshape(-1), self._window)
+        return self._negatives.for_windows(stream(int(key), chunk), walks.reshape(-1), self._window)
 
 
 class EdgeSource(Source):
@@ -84,9 +84,9 @@ class EdgeSource(Source):
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         first = chunk * self._per_chunk
         starts = self._walker.empty((min(count * self._per_chunk, self._samples - first), 1))
-        self._sources.fill(stream(key, chunk, "sources"), starts, 0, 1)
-        pairs = self._walker.walk(stream(key, "edges"), first, starts[:, 0], 1, 2)
-        return self._negatives.for_pairs(stream(key, chunk), pairs)
+        self._sources.fill(stream(int(key), chunk, "sources"), starts, 0, 1)
+        pairs = self._walker.walk(stream(int(key), "edges"), first, starts[:, 0], 1, 2)
+        return self._negatives.for_pairs(stream(int(key), chunk), pairs)
 
 
 def _strengths(walker: Walker, directed: bool) -> tuple[Array, Array]:

@@ -17,11 +17,16 @@ from graphmill.base.threads import parallel_map, thread_count
 from graphmill.cluster.group import Group
 from graphmill.embedding.examples import Examples
 from graphmill.embedding.matrices import Operands
-from graphmill.embedding.steps import LARGEST_STEP, Sums
+from graphmill.embedding.steps import Sums
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda.card import Card
 
 _BINS = 1 << 16
+# About the most that a batch may move a dot product. That is the sum of a row's gains times the
+# squared length of the rows that it meets, which a sample of the batch tells.
+_LARGEST_MOVE = 1.0
+_LARGEST_LOAD = 0.5
+_SAMPLED_EXAMPLES = 32
 _FEWEST_PAIRS, _MOST_PAIRS = 1 << 12, 1 << 15
 # Less than this is not worth waking another thread for.
 _PRODUCTS_PER_TASK = 1 << 22
@@ -44,8 +49,10 @@ def step_in_slices(
 
     def finish(batch: slice, summed: Callable[[], Any]) -> None:
         rate = rates[0] + (rates[1] - rates[0]) * batch.start / (len(offsets) - 1)
-        timed("gradient", passes.find_gains, batch, timed("wait", summed), rate)
-        timed("adjust", passes.adjust, batch, LARGEST_STEP / rate)
+        dots = timed("wait", summed)
+        limit = _LARGEST_MOVE / max(_LARGEST_MOVE / _LARGEST_LOAD, float(dots[-1]))
+        timed("gradient", passes.find_gains, batch, dots, rate)
+        timed("adjust", passes.adjust, batch, limit)
 
     # About a pair for each row, so that few rows are met twice before their first step is taken.
     offsets, size = passes.offsets, min(max(rows, _FEWEST_PAIRS), _MOST_PAIRS)
@@ -53,6 +60,7 @@ def step_in_slices(
     pending = []
     for batch in map(slice, cuts, cuts[1:]):
         dots = timed("dot", passes.find_dots, batch)
+        dots[-1] = passes.squared_length(batch)
         pending.append((batch, timed("wait", group._start_reduce, dots)))
         if len(pending) > 1:
             finish(*pending.pop(0))
@@ -61,7 +69,29 @@ def step_in_slices(
     return passes.sums()
 
 
-class HostPasses:
+class _Passes:
+    """`find_dots` leaves 16 floats to spare at the end, the last of them for `squared_length`."""
+
+    _matrices: Operands
+    _examples: Examples
+    _columns: Array
+
+    def squared_length(self, batch: slice) -> Any:
+        """This slice's share of the mean over some of the batch's rows."""
+        sampled = slice(
+            batch.start, batch.stop, (batch.stop - batch.start) // _SAMPLED_EXAMPLES + 1
+        )
+        rows, matrices = self._examples.targets[sampled, :1].clip(0), self._matrices
+        squares: Any = 0
+        for matrix, stride in zip(
+            (matrices.inputs, matrices.outputs), matrices.strides, strict=True
+        ):
+            # Adding to the columns first widens the rows to 64 bits.
+            squares += (matrix[(rows + 0 * self._columns) * stride + self._columns] ** 2).sum()
+        return squares / (2 * len(rows))
+
+
+class HostPasses(_Passes):
     """Threads share the dot products by example and the steps by column, so none ever collide."""
 
     def __init__(
@@ -73,6 +103,7 @@ class HostPasses:
         self._widest = int(members.max(initial=1))
         # The pairs before each example.
         self.offsets = np.append(0, np.cumsum(np.minimum(members, 1) if averaged else members))
+        self._columns = np.arange(matrices.width)
         self._loads, self._sums = np.empty(_BINS, np.float32), np.zeros(3)
 
     def _shares(self, batch: slice, total: int) -> list[slice]:
@@ -87,7 +118,6 @@ class HostPasses:
 
     def find_dots(self, batch: slice) -> Array:
         matrices, first = self._matrices, self.offsets[batch.start]
-        # A vector's worth of zeros follows, for the last load to run into.
         dots = np.empty((self.offsets[batch.stop] - first) * self._slots + LANES, np.float32)
         dots[-LANES:] = 0
 
@@ -139,7 +169,7 @@ class HostPasses:
         return int(pairs), loss, int(scored)
 
 
-class CardPasses:
+class CardPasses(_Passes):
     """The same passes on a card. The dot products stay there, for NCCL to sum."""
 
     def __init__(self, matrices: Operands, examples: Examples, averaged: bool, card: Card) -> None:
@@ -149,6 +179,7 @@ class CardPasses:
         self._offsets = card.zeros(len(members) + 1, np.int64)
         self._offsets[1:] = (members.clamp(max=1) if averaged else members).cumsum(0)
         self.offsets = card.download(self._offsets)
+        self._columns = card.arange(matrices.width)
         self._loads, self._sums = card.empty(_BINS, np.float32), card.zeros(3, np.float64)
 
     def _operands(self) -> tuple[Any, ...]:
@@ -163,7 +194,7 @@ class CardPasses:
 
     def find_dots(self, batch: slice) -> Any:
         pairs = self.offsets[batch.stop] - self.offsets[batch.start]
-        dots = self._card.empty(int(pairs) * self._examples.targets.shape[1], np.float32)
+        dots = self._card.zeros(int(pairs) * self._examples.targets.shape[1] + LANES, np.float32)
         given = (*self._operands(), *self._of(batch), self._averaged, dots)
         self._kernels.find_dots(*given, threads=32 * (batch.stop - batch.start))
         return dots

@@ -13,7 +13,7 @@ Sums = tuple[int, float, int]
 
 # The inputs of a window all push on its outputs at once. Where those steps could add up to more
 # than this they overshoot, as on tiny graphs or at high rates, so the window is trained in pieces.
-LARGEST_STEP = 0.7
+_LARGEST_STEP = 0.7
 _LONGEST_PIECE = 20
 # A warp holds about seven rows. With fewer to go round, warps overwrite most of one another's work.
 _ROWS_PER_WARP = 32
@@ -23,7 +23,7 @@ def step(
     matrices: Operands, examples: Examples, rates: tuple[float, float], averaged: bool
 ) -> Sums:
     width, slots = matrices.width, examples.targets.shape[1]
-    at_once = int(max(1, min(_LONGEST_PIECE, LARGEST_STEP / rates[0] / (1 + examples.repeats))))
+    at_once = int(max(1, min(_LONGEST_PIECE, _LARGEST_STEP / rates[0] / (1 + examples.repeats))))
     return cpu.skip_gram.train(
         matrices.inputs,
         matrices.outputs,

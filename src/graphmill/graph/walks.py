@@ -121,7 +121,7 @@ class Walker:
         first, stop = numbers
         if starts is None:
             chosen = self.empty(stop - first, np.int64)
-            given = (stream(key, "starts"), first, len(self.rows.indptr) - 1, chosen)
+            given = (stream(int(key), "starts"), first, len(self.rows.indptr) - 1, chosen)
             if self.card:
                 self.kernels.fill_starts(*given, len(chosen), threads=len(chosen))
             else:

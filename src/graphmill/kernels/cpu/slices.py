@@ -4,8 +4,8 @@ A batch takes three passes: `find_dots` gives this slice's share of every dot pr
 shares are summed, `find_gains` turns them into steps; `adjust` applies those to the slice.
 
 All steps of a batch come from the same old dot products, so those of a row that it meets many times
-would add up and overshoot. Each row's pairs are counted, in hashed bins, and a row with more than a
-limit has its steps scaled down to that. The layouts are those of skip_gram.py.
+would add up and overshoot. The sizes of each row's gains are summed, in hashed bins, and a row beyond
+a limit has its steps scaled down to it. The layouts are those of skip_gram.py.
 """
 
 from typing import Any
@@ -106,7 +106,7 @@ def find_gains(
     loads: Array,
     gains: Array,
 ) -> tuple[int, float, int]:
-    """Fills `gains`, which has 16 floats to spare, as `dots` has, and counts each row's pairs in
+    """Fills `gains`, which has 16 floats to spare, as `dots` has, and sums their sizes by row in
     `loads`. `apart`: the outputs are another matrix. Returns what `skip_gram.train` does."""
     slots, pairs, loss, scored = targets.shape[1], 0, 0.0, 0
     for i in range(len(loads)):
@@ -117,20 +117,27 @@ def find_gains(
         if example % SCORE_EVERY == 0:
             loss += loss_of(own, count, targets, example)
             scored += count
-        to_gains(own, gains[pairs * slots :], count, targets, example, np.float32(rate))
+        steps, pitch = gains[pairs * slots :], 0 if averaged else slots
+        to_gains(own, steps, count, targets, example, np.float32(rate))
         pairs += count
-        for place in range(first, stop - 1):
-            loads[_bin(loads, tokens[unsigned(place + (place >= centre))], False)] += np.float32(1)
-        # Together the negatives push about as hard as the right output pulls.
-        loads[_bin(loads, targets[example, 0], apart)] += np.float32(count)
-        for slot in range(1, negatives + 1):
-            loads[_bin(loads, targets[example, slot], apart)] += np.float32(count / negatives)
+        for i in range(stop - 1 - first):
+            size = np.float32(0)
+            for at in range(i * pitch, i * pitch + slots, GROUP):
+                for slot in range(GROUP):
+                    size += abs(steps[unsigned(at + slot)])
+            loads[_bin(loads, tokens[unsigned(first + i + (first + i >= centre))], False)] += size
+        for slot in range(negatives + 1):
+            size = np.float32(0)
+            for i in range(count):
+                size += abs(steps[unsigned(i * slots + slot)])
+            loads[_bin(loads, targets[example, slot], apart)] += size
     return pairs, loss, scored
 
 
 @inline
 def _damping(loads: Array, row: Any, is_output: Any, limit: float) -> Any:
-    return np.float32(limit) / max(loads[_bin(loads, row, is_output)], np.float32(limit))
+    most: Any = np.float32(limit)
+    return most / max(loads[_bin(loads, row, is_output)], most)
 
 
 @kernel

@@ -38,11 +38,11 @@ def accumulate(indptr: Array, weight: Array, start: int, stop: int, sums: Array)
         scale = np.float64(2**62 // (positive + 1)) / whole if positive else 0.0
         units = 0
         for arc in range(indptr[row], indptr[row + 1]):
-            units += np.int64(weight[arc] * scale)
+            units += int(weight[arc] * scale)
         share = np.float64(FULL - positive) / np.float64(max(units, 1))
         running = seen = 0
         for arc in range(indptr[row], indptr[row + 1]):
-            running += np.int64(weight[arc] * scale)
+            running += int(weight[arc] * scale)
             seen += weight[arc] > 0
             sums[arc] = FULL if seen == positive > 0 else np.int64(running * share) + seen
 

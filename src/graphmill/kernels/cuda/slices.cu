@@ -50,10 +50,14 @@ KERNEL find_gains(f32* dots, const NODE* __restrict__ tokens, const i32* __restr
             gains[at] = counts ? gain_of(gains[at], right, rate) : 0.0f;
         }
         for (int i = 0; i < span.inputs(); ++i) {
-            atomicAdd(loads + bin_of(tokens[span.place(i)], false, bins), 1.0f);
+            f32 size = 0;
+            for (int slot = 0; slot < slots; ++slot) size += fabsf(gains[i % count * slots + slot]);
+            atomicAdd(loads + bin_of(tokens[span.place(i)], false, bins), size);
         }
         for (int slot = 0; slot <= negatives; ++slot) {
-            atomicAdd(loads + bin_of(own[slot], apart, bins), (f32)count / (slot ? negatives : 1));
+            f32 size = 0;
+            for (i64 i = 0; i < count; ++i) size += fabsf(gains[i * slots + slot]);
+            atomicAdd(loads + bin_of(own[slot], apart, bins), size);
         }
         add_to_tally(tally, count, loss, count);
     }
