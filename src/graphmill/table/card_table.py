@@ -122,7 +122,7 @@ class _CardTable(EmbeddingTable):
         return out
 
     def _merged(self, push: Push) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The distinct keys, with their gradients, their occurrences and the click rule's events."""
+        """The distinct keys, with their gradients, occurrences and the click rule's events."""
         home, torch = self._home, self._home.torch
         ordered, order = torch.sort(push.keys, stable=True)
         keys, run, repeats = torch.unique_consecutive(

@@ -73,7 +73,7 @@ NO_SAMPLES = Samples(_NO_VALUES, np.zeros(1, np.int64), np.empty(0, np.uint64), 
 
 
 class ClickLog:
-    """One pass over a log, or a rank's part. Without `columns`, the log's own layout decides them."""
+    """One pass over a log, or a rank's part. Without `columns`, its own layout decides them."""
 
     def __init__(
         self,

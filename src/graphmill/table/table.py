@@ -110,10 +110,10 @@ class EmbeddingTable:
         return map(int, self.keys())
 
     def __repr__(self) -> str:
-        here = " on this rank," if self._group.size > 1 else ""
+        here = " on this rank" if self._group.size > 1 else ""
         return (
-            f"<EmbeddingTable: {len(self._contents.index):,} rows{here} of {self.dim} {self._settings.dtype}, "
-            f"shards={self.shards}, {self.optimizer}>"
+            f"<EmbeddingTable: {len(self._contents.index):,} rows of {self.dim} "
+            f"{self._settings.dtype}{here}, shards={self.shards}, {self.optimizer}>"
         )
 
     @contextlib.contextmanager

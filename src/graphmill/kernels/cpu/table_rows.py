@@ -18,7 +18,8 @@ from graphmill.kernels.cpu.lanes import drain, load_some, store_past_cache, stor
 from graphmill.kernels.cpu.primitives import LANES, load, prefetch, splat, unsigned
 from graphmill.kernels.cpu.random import draw, uniform
 
-AHEAD = 24
+AHEAD = 16
+_BURST = 32
 
 
 @inline
@@ -31,6 +32,21 @@ def prefetch_row(array: Array, row: Any) -> None:
         prefetch(array, start + width - 1)
 
 
+@inline
+def prefetch_coming(array: Array, rows: Array, i: Any) -> None:
+    """For a loop that is at rows[i].
+
+    In a large table, the page lookup is what takes time, and a prefetch holds its place in the
+    processor until that is done. Lookups overlap only if prefetches come in bursts.
+    """
+    last, width = len(rows) - 1, array.shape[1]
+    if i % _BURST == 0:
+        for j in range(i + _BURST, i + 2 * _BURST):
+            prefetch(array, np.int64(rows[unsigned(min(j, last))]) * width)
+    if width > 1 and width != LANES:
+        prefetch_row(array, rows[unsigned(min(i + AHEAD, last))])
+
+
 @kernel
 def draw_rows(
     stream: Any, keys: Array, rows: Array, low: float, high: float, values: Array, piece: Array
@@ -39,7 +55,7 @@ def draw_rows(
     each draw gives two values."""
     dim = values.shape[1]
     for i in range(len(keys)):
-        prefetch_row(values, rows[min(i + AHEAD, len(rows) - 1)])
+        prefetch_coming(values, rows, i)
         key_stream = draw(stream, keys[i])
         for column in range(0, dim, LANES):
             for pair in range(LANES // 2):
@@ -57,9 +73,9 @@ def gatherer(fixed: int) -> Kernel:
         """Copies rows to the last columns of `out`. `past_cache` needs whole, aligned lines."""
         if fixed and values.shape[1] != fixed:
             return
-        dim, width, last = values.shape[1], out.shape[1], len(rows) - 1
+        dim, width = values.shape[1], out.shape[1]
         for i in range(len(rows)):
-            prefetch_row(values, rows[unsigned(min(i + AHEAD, last))])
+            prefetch_coming(values, rows, i)
             source, target = np.int64(rows[i]) * dim, (i + 1) * width - dim
             for column in range(0, dim, LANES):
                 piece = load_some(values, source + column, dim - column)
@@ -79,13 +95,13 @@ def pooler(fixed: int) -> Kernel:
         """Sums each bag's rows times their scales; empty `scales` are ones."""
         if fixed and values.shape[1] != fixed:
             return
-        dim, last = values.shape[1], len(rows) - 1
+        dim = values.shape[1]
         for bag in range(len(out)):
             for column in range(0, dim, LANES):
                 summed = splat(0)
                 for i in range(offsets[bag], offsets[bag + 1]):
                     if column == 0:
-                        prefetch_row(values, rows[unsigned(min(i + AHEAD, last))])
+                        prefetch_coming(values, rows, i)
                     scale = scales[unsigned(i)] if len(scales) else np.float32(1)
                     source = np.int64(rows[unsigned(i)]) * dim + column
                     summed += scale * load_some(values, source, dim - column)

@@ -26,7 +26,7 @@ from graphmill.kernels.cpu.primitives import (
     unsigned,
 )
 from graphmill.kernels.cpu.random import draw
-from graphmill.kernels.cpu.table_rows import AHEAD, prefetch_row
+from graphmill.kernels.cpu.table_rows import AHEAD, prefetch_coming, prefetch_row
 
 _LARGEST = np.float32(2.0**127)
 _ONE = np.float32(1)
@@ -131,9 +131,8 @@ def stepper(name: str, fixed: int) -> Kernel:
         if fixed and values.shape[1] != fixed:
             return
         for i in range(len(rows)):
-            coming = rows[unsigned(min(i + AHEAD, len(rows) - 1))]
-            prefetch_row(values, coming)
-            prefetch_row(state, coming)
+            prefetch_coming(values, rows, i)
+            prefetch_coming(state, rows, i)
             if rows[i]:
                 at, row = i * sums.shape[1], np.int64(rows[i])
                 step_row(values, state, row, sums, at, rule, draw(stream, keys[i]))
