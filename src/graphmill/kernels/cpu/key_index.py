@@ -18,7 +18,7 @@ from graphmill.kernels.cpu.primitives import compare_and_swap, prefetch, select,
 from graphmill.kernels.cpu.random import below, draw, mix
 
 SLOTS = 5
-_AHEAD = 48
+_AHEAD = 32
 
 
 @inline
@@ -64,7 +64,9 @@ def find(lines: Array, words: Array, keys: Array, numbers: Array, later: Array) 
     for i in range(len(keys)):
         numbers[i] = _home(lines, keys[i])
     for i in range(len(keys)):
-        prefetch(lines, 8 * np.int64(numbers[unsigned(min(i + _AHEAD, last))]))
+        if i % _AHEAD == 0:  # in bursts, so that their page lookups overlap
+            for j in range(i + _AHEAD, i + 2 * _AHEAD):
+                prefetch(lines, 8 * np.int64(numbers[unsigned(min(j, last))]))
         numbers[i], go_on = _probe(lines, words, np.int64(numbers[i]), keys[i])
         later[unsigned(waiting)] = i
         waiting += go_on
