@@ -33,5 +33,7 @@ def load(folder: store.Folder, *, verify: bool = False, **options: Any) -> Any:
             f"{printable(folder)} holds a {quote(stored.kind)}, which this version does not know. "
             "Upgrade graphmill."
         )
+    if options and stored.kind not in ("table", "click model"):
+        raise InputError(f"{option(min(options))} does not apply to a {stored.kind}. Leave it out.")
     module, _, name = _CLASS_OF_KIND[stored.kind].rpartition(".")
     return getattr(importlib.import_module(f"graphmill.{module}"), name)._load(stored, **options)

@@ -136,6 +136,7 @@ def test_input_that_changed_before_edge_ids_were_built_is_named():
         ({"weight": [1, np.nan]}, r"weight\[1\] is nan"),
         ({"weight": [1, 1e300]}, "not a finite float32"),
         ({"time": ["a", "b"]}, "must hold numbers"),
+        ({"time": np.array(["2000", "9999"], "M8[Y]")}, "time holds 9999"),
         ({"edge_type": [0, -1]}, r"edge_type\[1\] is -1"),
         ({"directed": None}, "True or False"),
     ],

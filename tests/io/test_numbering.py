@@ -2,8 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from graphmill.io import arrow
-from graphmill.io.ids import IdCollector, IdMap
+from graphmill.io.ids import IdMap
 from graphmill.io.numbering import Locator
 
 RANGES = {
@@ -78,14 +77,3 @@ def test_id_spaces_share_one_type():
     small, huge = (ids for ids, _ in IdMap.of_each([0, 1], [2**63]))
     assert IdMap.joined({"a": small, "b": huge}).array.tolist() == [0, 1, 2**63]
     assert IdMap.of_each([-1], [2**63])[1][0].array.tolist() == [str(2**63)]
-
-
-def test_a_collector_decides_the_type_over_all_batches():
-    collector = IdCollector()
-    collector.add(np.array([10, 9, 10], np.int32))
-    collector.add(np.array([2**40]))
-    assert collector.finish().array.tolist() == [9, 10, 2**40]
-    collector.add(arrow.from_strings(["9", "09"]))
-    ids = collector.finish()
-    assert ids.array.tolist() == ["09", "10", str(2**40), "9"]
-    assert ids.find(np.array([9, 10], np.int32)).tolist() == [3, 1]

@@ -161,6 +161,20 @@ def test_a_damaged_index_array_never_reaches_a_kernel(tmp_path, name, value, mes
         gm.load(tmp_path)
 
 
+def test_more_parts_than_the_limit_on_open_files(tmp_path, monkeypatch):
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    with store.saving(tmp_path, "thing") as writer:
+        for part in np.arange(300).reshape(300, 1):
+            writer.array("array", part)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        assert store.open_store(tmp_path).array("array").tolist() == list(range(300))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 def test_a_save_can_be_moved(tmp_path):
     save(tmp_path / "here", 1)
     assert value_in(shutil.move(tmp_path / "here", tmp_path / "there")) == 1

@@ -88,6 +88,12 @@ def test_hiding_spares_earlier_edges_and_other_types_between_the_same_nodes():
     assert links.sample([0], [1], time=5).edge_ids.tolist() == [0, 4]
 
 
+def test_other_links_get_other_negatives_under_the_same_key():
+    links = gm.LinkSampler(gm.NeighborSampler(gm.generate_graph(1000, 10), []))
+    first, second = (links.sample([at], [at + 1], key=0) for at in (0, 500))
+    assert pairs_of(first, first.link_index)[1] != pairs_of(second, second.link_index)[1]
+
+
 def test_no_links_make_an_empty_batch():
     sampler = gm.NeighborSampler(gm.Graph.from_edges([0], [1], directed=False), [2])
     batch = gm.LinkSampler(sampler, check_negatives=True, hide_links=True).sample([], [])

@@ -113,6 +113,12 @@ def test_edges_may_bring_their_own_ids(ranks, replicate):
     ranks(3, own_edge_ids, replicate)
 
 
+def test_32_bit_edge_ids_do_not_overflow():
+    ids = np.array([5, 1_200_000_000], np.int32)
+    graph = gm.partition_edges([0, 1], [1, 2], None, directed=True, edge_id=ids)
+    assert gm.NeighborSampler(graph, [1], edge_ids=True).sample([1, 2]).edge_ids.tolist() == [*ids]
+
+
 def read_in_parts(group, path, settings):
     sources.BLOCK_BYTES, before = 1 << 12, sources.BLOCK_BYTES
     try:

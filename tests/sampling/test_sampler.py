@@ -373,6 +373,7 @@ def test_seeds_that_only_send_edges_get_a_warning():
         ({"weighted": True}, {}, "weight -1, which cannot be a probability"),
         ({"temporal": "uniform"}, {}, "Pass time="),
         ({"temporal": "uniform"}, {"time": [1, 2]}, "there are 1 seeds"),
+        ({"temporal": "uniform"}, {"time": np.datetime64("2000")}, "times are plain numbers"),
         ({"temporal": "latest", "replace": True}, {}, "nothing at random"),
     ],
 )

@@ -73,6 +73,15 @@ def test_a_signal_writes_a_checkpoint_that_resumes_exactly(tmp_path, number, rai
     assert timeless(history) == timeless(train(Settings(epochs=3), Recorder(), None, False))
 
 
+def test_forgetting_to_resume_loses_nothing(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(Settings(), Recorder({(0, 0): lambda job: signal.raise_signal(2)}), tmp_path, False)
+    with pytest.raises(gm.InputError, match=r"unfinished run.*resume=True"):
+        train(Settings(), Recorder(), tmp_path, False)
+    for _ in range(2):  # other settings, and then a finished run, may be started over
+        assert len(train(Settings(dim=2), Recorder(), tmp_path, False)) == 1
+
+
 def test_checkpoints_by_time_survive_a_crash_in_mid_epoch(tmp_path):
     settings = Settings(checkpoint_seconds=1e-9, threads=1)
     with pytest.raises(ZeroDivisionError):

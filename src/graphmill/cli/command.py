@@ -154,8 +154,14 @@ def _shown(value: Any) -> str:
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        _say(record.getMessage())
+
+
+def _say(line: str) -> None:
+    """A note that cannot be delivered must not end the work."""
+    with contextlib.suppress(OSError):
         # Looked up each time: a progress bar puts its own stream there.
-        print(record.getMessage(), file=sys.stderr)
+        print(line, file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -167,9 +173,7 @@ def _talking_on_stderr(quiet: bool, warns: bool) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default" if warns else "ignore", GraphmillWarning)
-            warnings.showwarning = lambda message, *where: print(
-                f"Warning: {message}", file=sys.stderr
-            )
+            warnings.showwarning = lambda message, *where: _say(f"Warning: {message}")
             yield
     finally:
         spell_options_as_flags(False)
@@ -201,5 +205,5 @@ def _exit_with(status: int, message: str | None, error: Exception | None = None)
     if message and error and ranks.started_as_rank():
         ranks.fail(status, message, error)
     if message:
-        print(f"Error: {message}", file=sys.stderr)
+        _say(f"Error: {message}")
     raise typer.Exit(status)

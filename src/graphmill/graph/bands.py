@@ -47,7 +47,9 @@ def arcs_of(edges: EdgeList, ids: Array, mirror: bool, rows: range, record: np.d
     arcs["row"], arcs["neighbor"] = row, neighbor
     for name in (record.names or ())[2:]:
         arcs[name] = (
-            2 * ids[edge] + (origin & 1) if name == "origin" else getattr(edges, name)[edge]
+            2 * ids[edge].astype(np.int64) + (origin & 1)
+            if name == "origin"
+            else getattr(edges, name)[edge]
         )
     return arcs
 

@@ -11,6 +11,8 @@ from graphmill.base.errors import InputError, quote
 from graphmill.io.ids import IdMap
 
 MAX_EDGE_TYPES = 1 << 20
+# What 64 bits of nanoseconds can hold.
+_FIRST_DAY, _LAST_DAY = np.datetime64("1678-01-01"), np.datetime64("2261-12-31")
 
 
 def _one_per_edge(values: Any, edges: int, name: str, kinds: str, things: str = "edges") -> Array:
@@ -44,6 +46,12 @@ def as_times(values: Any, count: int, things: str = "edges") -> Array:
     given = _one_per_edge(values, count, "time", "iufM", things)
     _refuse_non_finite(given, given, "time")
     if given.dtype.kind == "M":
+        days = given.astype("datetime64[D]")
+        if len(beyond := given[(days < _FIRST_DAY) | (days > _LAST_DAY)]):
+            raise InputError(
+                f"time holds {beyond[0]}, but a date must lie from {_FIRST_DAY} to {_LAST_DAY}. "
+                "Give the times as numbers instead."
+            )
         return given.astype("datetime64[ns]").view(np.int64)
     return np.ascontiguousarray(given, np.float64 if given.dtype.kind == "f" else np.int64)
 

@@ -208,29 +208,6 @@ class IdMap:
         )
 
 
-class IdCollector:
-    """Gathers the distinct ids of batches as they pass, for a file that is too large to keep."""
-
-    def __init__(self) -> None:
-        self._integers = numbering.DistinctIntegers()
-        self._text: list[Any] = []
-
-    def add(self, column: Any) -> None:
-        """`column` is an id column of one of the reader's batches."""
-        if isinstance(column, np.ndarray):
-            self._integers.add(column)
-            return
-        import pyarrow as pa
-
-        self._text.append(column.unique())
-        if sum(map(len, self._text[1:])) > max(1 << 20, len(self._text[0])):
-            self._text = [pa.chunked_array(self._text).unique()]
-
-    def finish(self) -> IdMap:
-        """The map, with the id type decided over everything. `find` then numbers each batch."""
-        return IdMap.of(self._integers.finish(), *self._text, in_place=True)[0]
-
-
 def is_one_id(value: Any) -> bool:
     return isinstance(value, str | bytes | numbers.Number) or getattr(value, "ndim", None) == 0
 

@@ -4,11 +4,8 @@ Whatever it was saved as, a block is UTF-8 with a bare newline after every line.
 """
 
 import codecs
-import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from graphmill.base.errors import InputError, option
@@ -67,15 +64,6 @@ def numbered(
         if share.has(piece):
             yield Block(data, name, line, share.order(piece))
         line, told = line + data.count(b"\n") - raw.endswith(b" "), told or western
-
-
-@contextlib.contextmanager
-def open_bytes(path: str | os.PathLike[str]) -> Iterator[parts.Stream]:
-    """One file, decompressed, with `read` and `peek`."""
-    if Path(path).is_dir():
-        raise InputError(f"{parts.name_of(path)} is a folder. Name a file.")
-    with contextlib.closing(parts.open_all(path)) as files:
-        yield next(files).stream
 
 
 def raw_blocks(

@@ -245,7 +245,8 @@ def _remove_unlisted(folder: Path) -> None:
 
 def _damaged(folder: Path, fault: str) -> InputError:
     return InputError(
-        f"{printable(folder)} is damaged: {fault}. Restore it from a copy, or make it again."
+        f"{printable(folder)} is damaged: {fault}. "
+        "Restore it from a copy, or delete it and make it again."
     )
 
 
@@ -346,7 +347,7 @@ class Stored:
             return pa.memory_map(str(path)).read_buffer()
         try:
             array = np.lib.format.open_memmap(path, mode="r")
-        except FileNotFoundError:
+        except OSError:
             raise
         except Exception:  # NumPy parses the header as Python, which can fail in many ways
             raise self.damaged(f"{name} is not a .npy file") from None
@@ -354,6 +355,18 @@ class Stored:
         if described != (part["dtype"], part["shape"], size) or not array.flags.c_contiguous:
             raise self.damaged(f"{name} is not the array that the manifest describes")
         return np.asarray(array)
+
+
+def _allow_open_files(count: int) -> None:
+    """Each mapped part keeps a descriptor, and the usual limit is as low as 256."""
+    if os.name == "posix" and count > 64:
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 1024 + 4 * count
+        if 0 <= soft < wanted:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard % 2**63), hard))
 
 
 def _crc_of(path: Path) -> int:
@@ -380,6 +393,7 @@ def open_store(folder: Folder, kind: str | None = None, verify: bool = False) ->
                 if _read_manifest(path) != manifest:
                     continue
                 raise _damaged(path, f"{MANIFEST} was edited")
+            _allow_open_files(len(_listed_parts(manifest)))
             return Stored(path, manifest["kind"], manifest, verify)
         except FileNotFoundError as error:
             if _read_manifest(path) == manifest:  # else a new save has just replaced this one

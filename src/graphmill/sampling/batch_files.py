@@ -24,7 +24,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, printable
 from graphmill.cluster.group import Group
 from graphmill.cluster.numbering import SpreadIds
@@ -119,8 +119,10 @@ def _columns(batches: Iterable[Batch]) -> Iterator[dict[str, Array]]:
     nodes = edges = 0
     yield {"renumber_map_offsets": np.zeros(1), "label_hop_offsets": np.zeros(1)}
     for batch in batches:
-        if not isinstance(batch.nodes, np.ndarray) or type(batch) is not Batch:
-            raise InputError("Only a NeighborSampler's batches of NumPy arrays can be saved.")
+        if type(batch) is not Batch:
+            raise InputError(
+                "This layout has no place for links. Save a NeighborSampler's batches."
+            )
         nodes += len(batch.nodes)
         columns = {
             "majors": batch.edge_index[1],
@@ -136,7 +138,7 @@ def _columns(batches: Iterable[Batch]) -> Iterator[dict[str, Array]]:
             "edges_are": [_EDGES_ARE.index(batch._edges_are)],
         }
         edges += sum(batch.edges_per_hop)
-        yield {name: values for name, values in columns.items() if values is not None}
+        yield {name: as_array(each, name) for name, each in columns.items() if each is not None}
 
 
 def _write_padded(path: Path, spills: dict[str, IO[bytes]]) -> None:

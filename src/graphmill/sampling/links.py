@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_indices
+from graphmill.base.arrays import Array, as_indices, fingerprint
 from graphmill.base.errors import InputError, quote
 from graphmill.base.settings import Settings, setting
 from graphmill.base.streams import stream
+from graphmill.cluster.group import Group
 from graphmill.graph.graph import Graph
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
@@ -93,9 +94,10 @@ class LinkSampler(Settings):
         own_links: bool = False,
     ) -> Iterator[LinkBatch]:
         """One epoch over the links, as in `NeighborSampler.batches`."""
-        links = self._checked_links(source, target)
-        time = self.sampler._checked_time(time, links.shape[1])
-        features = checked_features(features, self.sampler.graph.num_nodes)
+        with Group._of(self.sampler.group)._together():
+            links = self._checked_links(source, target)
+            time = self.sampler._checked_time(time, links.shape[1])
+            features = checked_features(features, self.sampler.graph.num_nodes)
         epoch = self._epochs.take() if epoch is None else epoch
 
         def sample(steps: list[Step]) -> list[LinkBatch]:
@@ -135,7 +137,9 @@ class LinkSampler(Settings):
         """What to sample for these links, and the batch's `link_index` and `link_label`."""
         given = links.shape[1]
         origin = np.arange(given + math.ceil(given * self.negative)) % max(given, 1)
-        negatives_stream = int(stream(self.sampler.seed, "negatives", *key_path(key)))
+        # Ranks with their own links use the same keys, and must not draw the same negatives.
+        path = (*key_path(key), fingerprint(links))
+        negatives_stream = int(stream(self.sampler.seed, "negatives", *path))
         negatives = self._negatives(links, origin[given:], negatives_stream)
         pairs = np.concatenate([links, negatives], axis=1)
         if self.sampler._state.plan.disjoint:

@@ -12,16 +12,20 @@ Item = TypeVar("Item")
 
 
 def in_step(group: Group, items: Iterator[Item]) -> Iterator[Item]:
-    """Yields the items, of which all ranks have as many. When one rank leaves the loop, it ends
-    on all, after the same step."""
-    for item in items:
-        try:
+    """Yields the items, of which all ranks have as many. When one rank leaves the loop, or fails
+    to make an item, it ends on all."""
+    try:
+        for item in items:
             yield item
-        except GeneratorExit:
-            with contextlib.suppress(GroupError, ValueError):  # the group may be gone by now
-                group._reduce(group.rank + 1, "max")
-            raise
-        del item
-        if leaver := int(group._reduce(0, "max")):
-            warn(f"Rank {leaver - 1} left the loop over batches, so this epoch ends on all ranks.")
+            del item
+            if leaver := int(group._reduce(0, "max")):
+                break
+        else:
             return
+    except GroupError:
+        raise
+    except (GeneratorExit, Exception):
+        with contextlib.suppress(GroupError, ValueError):  # the group may be gone by now
+            group._reduce(group.rank + 1, "max")
+        raise
+    warn(f"Rank {leaver - 1} left the loop over batches, so this epoch ends on all ranks.")

@@ -275,7 +275,13 @@ class NeighborSampler(JobSettings):
             return None
         if time is None:
             raise InputError("A temporal sampler needs the time of each seed. Pass time=.")
-        given = as_array(time, "time")
+        given, some = as_array(time, "time"), graph_time[:: len(graph_time) // 1000 + 1]
+        # As nanoseconds, such times would all fall in the first months of 1970.
+        if given.dtype.kind == "M" and len(some) and -1e16 < some.min() <= some.max() < 1e16:
+            raise InputError(
+                "time holds dates, but the graph's times are plain numbers. "
+                "Give it in the graph's own unit."
+            )
         times = as_times(np.full(count, given) if given.ndim == 0 else given, count, things="seeds")
         if times.dtype.kind == "f" and graph_time.dtype.kind == "i":
             times = np.floor(times).clip(-(2.0**63), np.nextafter(2.0**63, 0))

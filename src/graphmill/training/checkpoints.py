@@ -81,7 +81,22 @@ class Checkpoints:
             "fingerprint": self._job.fingerprint,
         }
 
-    def save(self, cursor: Cursor, best: dict[str, Array]) -> None:
+    def refuse_to_abandon(self, path: Path) -> None:
+        """Starting the very same run again, over its unfinished self, is a forgotten `resume`."""
+        with self._group._together():
+            try:
+                saved = store.open_store(path, KIND).meta
+            except InputError:
+                return
+            if not saved.get("finished") and all(
+                saved.get(k) == v for k, v in self._identity().items()
+            ):
+                raise InputError(
+                    f"{printable(path)} is an unfinished run on the same data and settings. Go on "
+                    f"with {option('resume', True)}, or delete it to start again."
+                )
+
+    def save(self, cursor: Cursor, best: dict[str, Array], finished: bool) -> None:
         group = self._group
         path = self._path(group._gather_json(self._last_number())[0] + 1)
         with saving_together(group, path, KIND) as writer:
@@ -89,7 +104,7 @@ class Checkpoints:
             if best:
                 self._job.write_arrays(writer, best, "best.")
             writer.meta.update(self._identity(), cursor=dataclasses.asdict(cursor))
-            writer.meta.update(ranks=group.size, has_best=bool(best))
+            writer.meta.update(ranks=group.size, has_best=bool(best), finished=finished)
         with group._together():
             paths = list(map(self._path, self._numbers())) if group.rank == 0 else []
             kept = list(filter(store.is_store, paths))[-self._trainer.keep_checkpoints :]

@@ -94,14 +94,15 @@ class _Loop:
             log.info(f"Resuming from {printable(latest)}, {self.cursor.epoch} epochs in.")
         elif resume:
             log.info("There is no checkpoint yet, so training starts from the beginning.")
-        elif latest:
-            log.info(
-                f"Starting again. {option('resume', True)} would go on from {printable(latest)}."
-            )
+        elif self.checkpoints and latest:
+            self.checkpoints.refuse_to_abandon(latest)
+
+    def _is_done(self) -> bool:
+        return self.cursor.epoch >= self.trainer.epochs or self._out_of_patience()
 
     def run(self, caught: list[int], show: Callable[[float, str], None]) -> None:
         trainer = self.trainer
-        while self.cursor.epoch < trainer.epochs and not self._out_of_patience():
+        while not self._is_done():
             epoch_ended = self._train_round()
             cursor = self.cursor
             done = cursor.epoch * (self.job.chunks_per_epoch or 0) + cursor.chunk
@@ -190,7 +191,7 @@ class _Loop:
         position = (self.cursor.epoch, self.cursor.chunk)
         if self.checkpoints and position != self.saved_position:
             self._check_finite()
-            self.checkpoints.save(self.cursor, self.best)
+            self.checkpoints.save(self.cursor, self.best, self._is_done())
             self.saved_position = position
         self.saved_at = perf_counter()
 
