@@ -213,7 +213,12 @@ def ctr(log: str, test: str, least_auc: float) -> Figures:
         seconds = time.perf_counter() - started
     auc = result["test_auc" if test else "train_auc"]
     verify(auc >= least_auc, f"the AUC, {auc:.4f}, is at least {least_auc}")
-    return {"work": result["rows"], "seconds": seconds, "auc": auc}
+    return {
+        "work": result["rows"],
+        "seconds": seconds,
+        "auc": auc,
+        "while_training": result["rows_per_second"],
+    }
 
 
 def clicks(rounds: int) -> None:

@@ -139,7 +139,7 @@ class ClickLog:
         yield from ordered_map(self._hashed, labelled, self._threads)
 
     def _with_labels(self, batch: Batch) -> tuple[Batch, Array, Array | None]:
-        written = batch.get("label", np.full(len(batch), np.nan))
+        written = batch["label"] if "label" in batch else np.full(len(batch), np.nan)  # noqa: SIM401
         if not isinstance(written, np.ndarray):
             coded = written.dictionary_encode()
             words = [word.lower() for word in coded.dictionary.to_pylist()]
@@ -171,8 +171,8 @@ class ClickLog:
     def _hashed(self, labelled: tuple[Batch, Array, Array | None]) -> Samples:
         (batch, labels, kept), columns = labelled, self.columns
         salts = _salts(columns.numeric + columns.categorical)
-        by_column = np.empty((len(salts), len(batch)), np.uint64)
-        for i, (salt, keys) in enumerate(zip(salts, by_column, strict=True)):
+        grid = np.empty((len(batch), len(salts)), np.uint64)
+        for i, (salt, keys) in enumerate(zip(salts, grid.T, strict=True)):
             if i < len(columns.numeric):
                 bits = read_only(np.ascontiguousarray(batch[f"{i}"]).view(np.uint32))
                 cpu.clicks.hash_buckets(salt, bits, _DROPPED_BITS, keys)
@@ -180,7 +180,7 @@ class ClickLog:
                 offsets, text = map(read_only, arrow.to_packed(batch[f"{i}"]))
                 cpu.clicks.hash_text(salt, text, offsets, keys)
         offsets = np.arange(len(batch) + 1) * len(salts)
-        samples = Samples(labels, offsets, by_column.T.flatten(), _NO_VALUES)
+        samples = Samples(labels, offsets, grid.reshape(-1), _NO_VALUES)
         return samples if kept is None else samples.take(kept)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import Kernel, kernel
-from graphmill.kernels.cpu.lanes import load_some
+from graphmill.kernels.cpu.lanes import load_some, load_word
 from graphmill.kernels.cpu.primitives import LANES, load, splat, store, total, unsigned
 from graphmill.kernels.cpu.random import draw, mix
 
@@ -29,11 +29,13 @@ def hash_text(column: Any, text: Array, offsets: Array, keys: Array) -> None:
         if stop - start > 2 and text[stop - 2] == _POINT and text[stop - 1] == _ZERO:
             stop -= 2
         key = draw(column, stop - start)
-        while start < stop:
+        while start + 8 <= stop:
+            key, start = mix(key ^ load_word(text, start)), start + 8
+        if start < stop:
             word = np.uint64(0)
-            for byte in range(min(8, stop - start)):
+            for byte in range(stop - start):
                 word |= np.uint64(text[unsigned(start + byte)]) << np.uint64(8 * byte)
-            key, start = mix(key ^ word), start + 8
+            key = mix(key ^ word)
         keys[i] = key
 
 

@@ -110,6 +110,17 @@ def drain(typing: Any) -> Any:
 
 
 @_primitive
+def load_word(typing: Any, array: Any, offset: Any) -> Any:
+    """Eight bytes as a uint64, from any offset."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values, 8)
+        return builder.load(builder.bitcast(address, _I64.as_pointer()), align=1)
+
+    return (types.uint64(array, types.int64), emit) if _is_contiguous(array, types.uint8) else None
+
+
+@_primitive
 def first_equal(typing: Any, array: Any, offset: Any, count: Any, key: Any) -> Any:
     """Where `key` first is among `count` of the eight uint64 at `offset`, or else `count`.
 
