@@ -27,6 +27,8 @@ _BINS = 1 << 16
 _LARGEST_MOVE = 1.0
 _LARGEST_LOAD = 0.5
 _SAMPLED_EXAMPLES = 32
+# Beyond this rate the limits grow with it: a rate far too high should diverge, not train noise.
+_HIGH_RATE = 0.1
 _FEWEST_PAIRS, _MOST_PAIRS = 1 << 12, 1 << 15
 # Less than this is not worth waking another thread for.
 _PRODUCTS_PER_TASK = 1 << 22
@@ -52,7 +54,7 @@ def step_in_slices(
         dots = timed("wait", summed)
         limit = _LARGEST_MOVE / max(_LARGEST_MOVE / _LARGEST_LOAD, float(dots[-1]))
         timed("gradient", passes.find_gains, batch, dots, rate)
-        timed("adjust", passes.adjust, batch, limit)
+        timed("adjust", passes.adjust, batch, limit * max(1, rate / _HIGH_RATE))
 
     # About a pair for each row, so that few rows are met twice before their first step is taken.
     offsets, size = passes.offsets, min(max(rows, _FEWEST_PAIRS), _MOST_PAIRS)

@@ -4,8 +4,8 @@ A batch takes three passes: `find_dots` gives this slice's share of every dot pr
 shares are summed, `find_gains` turns them into steps; `adjust` applies those to the slice.
 
 All steps of a batch come from the same old dot products, so those of a row that it meets many times
-would add up and overshoot. The sizes of each row's gains are summed, in hashed bins, and a row beyond
-a limit has its steps scaled down to it. The layouts are those of skip_gram.py.
+would add up and overshoot. The sizes of each row's gains are summed, in hashed bins, and a row
+beyond a limit has its steps scaled down to it. The layouts are those of skip_gram.py.
 """
 
 from typing import Any
