@@ -5,6 +5,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.base.streams import stream
+from graphmill.factorization.inputs import read_inputs
 from graphmill.factorization.jobs import FactorJob
 from graphmill.factorization.schedule import shuffled
 from graphmill.kernels import cpu
@@ -23,18 +24,18 @@ def numbers(model):
 
 
 def job_for(settings, source):
-    ratings = gm.read_ratings(source)
-    return settings._with_loss(ratings, None)._job(ratings, ratings, None, None)
+    inputs = read_inputs(gm.Group._of(None), source, None, None, {}, None)
+    return settings._with_loss(inputs.ratings, None)._job(inputs, None)
 
 
 def blocks_in_order(job):
     """The first epoch's blocks: their bands, rows, columns and values."""
-    for band in shuffled(stream(0, "rows", 0), job.grid.bands):
-        starts, cuts, places, values = job.grid.blocks(band)
+    for band in shuffled(stream(0, "rows", 0), job.row_bands):
+        starts, cuts, places, values = job.kernels.grid.blocks(band)
         for at in shuffled(stream(0, "columns", 0), len(cuts) - 1):
             part = slice(starts[at], starts[at + 1])
             rows, columns = places[part] >> 16, places[part] & 0xFFFF
-            yield (band, at), job.grid.row_cuts[band] + rows, cuts[at] + columns, values[part]
+            yield (band, at), job.kernels.row_cuts[band] + rows, cuts[at] + columns, values[part]
 
 
 @pytest.mark.kernels

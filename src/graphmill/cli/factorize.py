@@ -6,8 +6,7 @@ import typer
 from graphmill.base.errors import printable
 from graphmill.cli.command import Result
 from graphmill.cli.options import From, Given, Init, Output, Resume, build
-from graphmill.factorization.model import KIND, Recommender
-from graphmill.factorization.ratings import read_ratings
+from graphmill.factorization.model import Recommender
 from graphmill.factorization.trainer import MatrixFactorization
 from graphmill.io import store
 from graphmill.io.reading import Reading
@@ -29,19 +28,11 @@ def run(
 ) -> Result:
     """Example: graphmill factorize ratings.csv --test held-out.csv -o model"""
     started, trainer = perf_counter(), build(MatrixFactorization, settings)
-    store.check_destination(output, KIND)
-    start = None if init is None else Recommender._load(store.open_store(init, KIND))
-    # The test file is the smaller, so a fault in it shows before the long read.
-    held_out = None if test is None else read_ratings(test, threads=trainer.threads, **reading)
-    train = read_ratings(ratings, threads=trainer.threads, **reading)
-    model = trainer.fit(train, held_out, output / store.CHECKPOINTS, resume, start)
-    model.save(output)
-    seconds = perf_counter() - started
+    checkpoints = output / store.CHECKPOINTS
+    trained = trainer._fit(ratings, test, checkpoints, resume, init, output, reading)
+    model, seconds = trained.own, perf_counter() - started
     fields = {
-        "users": train.num_users,
-        "items": train.num_items,
-        "ratings": len(train),
-        "repeats": train.repeats,
+        **trained.sizes,
         "epochs": len(model.history),
         "loss": model.history[-1]["loss"],
         "train_rmse": None,
@@ -52,9 +43,15 @@ def run(
         "output": output,
     }
     saved = f"Saved a recommender of rank {trainer.rank} to {printable(output)}"
-    return Result(
-        fields, [f"{saved}: {len(model.history)} epochs, {seconds:.1f} s.", *_said(model)]
-    )
+    lines = [f"{saved}: {len(model.history)} epochs, {seconds:.1f} s.", *_said(model)]
+    if (ranks := trained.split.group.size) > 1:
+        # After a resume, earlier epochs may have had other ranks.
+        epochs = [e for each in model.history if len(e := each.get("phases_by_rank", [])) == ranks]
+        for name, phase in (("compute", "train"), ("wait", "wait")):
+            spent = [sum(epoch[rank].get(phase, 0) for epoch in epochs) for rank in range(ranks)]
+            fields[f"{name}_seconds"] = spent
+            lines.append(f"{name.title()} time of a rank: {min(spent):.1f} to {max(spent):.1f} s")
+    return Result(fields, lines)
 
 
 def _said(model: Recommender) -> list[str]:

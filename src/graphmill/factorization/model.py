@@ -15,10 +15,11 @@ from graphmill.base.settings import JobSettings
 from graphmill.base.threads import spans
 from graphmill.evaluation.nearest import checked_count, inverse_norms, top_k
 from graphmill.factorization import storage
-from graphmill.factorization.factors import USERS_AT_ONCE, Factors, Matched, rmse_scores
+from graphmill.factorization.factors import USERS_AT_ONCE, Factors, Matched
 from graphmill.factorization.fold_in import UserSolver
 from graphmill.factorization.ratings import ROLES, Ratings, as_ratings, merged_clicks
 from graphmill.factorization.rule import Rule
+from graphmill.factorization.scoring import Errors, Piece, Rankings, scored
 from graphmill.factorization.storage import KIND
 from graphmill.io import reader, store
 from graphmill.io.ids import IdMap, is_one_id
@@ -185,9 +186,12 @@ class Recommender:
         """
         threads = _checked(threads)
         matched = Matched.of(self._fitting(test, threads), self._users, self._items)
-        if self._rule.clicks:
-            return self._factors.ranking_scores(matched, self._seen, checked_count(k, "k"), threads)
-        return self._factors.rating_scores(matched, threads)
+        scorer = (
+            Rankings(matched, self._seen, checked_count(k, "k"), threads)
+            if self._rule.clicks
+            else Errors(matched, len(self._items), threads)
+        )
+        return scored([scorer], [Piece(self._factors)])[0]
 
     def _fitting(self, source: Any, threads: int | None) -> Ratings:
         ratings = as_ratings(source, threads)
@@ -255,9 +259,7 @@ class Recommender:
         table = {name: given[name] for name in ("user", "item", "rating") if name in given}
         if "rating" in given and not self._rule.clicks:
             squares = np.square(found - given["rating"], dtype=np.float64)
-            scores = rmse_scores(
-                squares[~cold].sum(), squares[cold].sum(), len(rows), int(cold.sum())
-            )
+            scores = Errors.scores(squares[~cold].sum(), squares[cold].sum(), cold.sum(), len(rows))
         return pa.table(table | {"prediction": found, "cold": cold}), scores
 
     def export(self, path: File, format: str | None = None, **options: Any) -> list[Path]:
@@ -273,9 +275,12 @@ class Recommender:
     def save(self, folder: store.Folder) -> None:
         with store.saving(folder, KIND) as writer:
             storage.write(writer, self._factors, self._seen)
-            scores = {name: None if math.isnan(x) else x for name, x in self.scores.items()}
-            writer.meta.update(history=self.history, settings=self.settings, scores=scores)
-            writer.meta.update(spread=self._rule.spread, noise=self._noise)
+            writer.meta.update(self._meta())
+
+    def _meta(self) -> dict[str, Any]:
+        scores = {name: None if math.isnan(x) else x for name, x in self.scores.items()}
+        told = {"history": self.history, "settings": self.settings, "scores": scores}
+        return told | {"spread": self._rule.spread, "noise": self._noise}
 
     @classmethod
     def _load(cls, stored: store.Stored, **options: Any) -> Self:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, fingerprint, index_type, read_only
+from graphmill.base.arrays import Array, index_type, read_only
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.settings import JobSettings
@@ -60,8 +60,7 @@ class Ratings:
         return f"Ratings({self._summary()})"
 
     def _summary(self) -> str:
-        things = "clicks" if self._values is None else "ratings"
-        return f"{self.num_users:,} users, {self.num_items:,} items, {len(self):,} {things}"
+        return _summary(self.num_users, self.num_items, len(self), self._values is not None)
 
     @property
     def num_users(self) -> int:
@@ -97,14 +96,18 @@ class Ratings:
         kept, held = self._split(float(share), JobSettings(seed=seed).seed)
         return kept, held._without_unused_ids()
 
-    def _split(self, share: float, seed: int) -> tuple["Ratings", "Ratings"]:
+    def _split(
+        self, share: float, seed: int, before: int = 0, left: Array | None = None
+    ) -> tuple["Ratings", "Ratings"]:
+        """For a part of some ratings: how many lie `before` it, and how many each item has `left`,
+        which is counted down."""
         held = np.empty(len(self), np.bool_)
         cpu.blocks.hold_out(
-            stream(seed, "held out"),
+            skipping(stream(seed, "held out"), before),
             share,
             self._indptr,
             self._columns,
-            self._item_counts.copy(),
+            self._item_counts.copy() if left is None else left,
             held,
         )
         return self._only(~held), self._only(held)
@@ -134,10 +137,13 @@ class Ratings:
         return from_indices(user_map, item_map, rows, columns, self._values, None)
 
     def _pairs_in(self, users: IdMap, items: IdMap) -> tuple[Array, Array]:
-        """Each rating's row and column under maps that hold all of our ids."""
+        """Each rating's row and column under maps that hold our items. Users that they lack
+        are left out."""
         rows = users.find(self._users.to_arrow()).astype(index_type(len(users)))
         columns = items.find(self._items.to_arrow()).astype(index_type(len(items)))
-        return np.repeat(rows, np.diff(self._indptr)), columns[self._columns]
+        counts = np.diff(self._indptr)
+        kept = self._columns[np.repeat(rows >= 0, counts)] if (rows < 0).any() else self._columns
+        return np.repeat(rows, counts * (rows >= 0)), columns[kept]
 
     def _under(self, users: IdMap, items: IdMap, threads: int | None) -> "Ratings":
         """The same ratings under maps that hold all of our ids, and perhaps more."""
@@ -160,18 +166,14 @@ class Ratings:
         first, second = np.sum(parallel_map(sums, spans(len(self), _BLOCK), threads), 0) / len(self)
         return float(origin + first), math.sqrt(max(second - first**2, 0))
 
-    def _fingerprint(self, threads: int | None) -> str:
-        ids = [self._users.to_arrow(), self._items.to_arrow()]
-        arrays = [self._indptr, self._columns, self._values, *map(_id_bytes, ids)]
-        return "".join(parallel_map(fingerprint, arrays, threads))
+
+def skipping(draws: np.uint64, count: int) -> np.uint64:
+    """The stream whose draw number 0 is this one's number `count`."""
+    return np.uint64((int(draws) + count * 0x9E3779B97F4A7C15) % 2**64)
 
 
-def _id_bytes(ids: Any) -> Array:
-    if str(ids.type) != "large_string":
-        return ids.to_numpy()
-    _, offsets, text = ids.buffers()
-    start, stop = np.frombuffer(offsets, np.int64)[[ids.offset, ids.offset + len(ids)]]
-    return np.frombuffer(text, np.uint8)[start:stop]
+def _summary(users: int, items: int, count: int, has_values: bool) -> str:
+    return f"{users:,} users, {items:,} items, {count:,} {'ratings' if has_values else 'clicks'}"
 
 
 def read_ratings(
@@ -187,19 +189,31 @@ def read_ratings(
     rows = reader.read(source, ROLES, Reading(columns=columns, **reading), threads=threads)
     table, values = rows.table, rows.get("rating")
     if not len(rows):
-        raise InputError(f"{table.name} holds no ratings. Give rows of user, item and rating.")
+        raise no_ratings(table)
     (users, user_of_row), (items, item_of_row) = IdMap.of_each(
         rows["user"], rows["item"], threads=threads, in_place=True
     )
     del rows
     ratings = from_indices(users, items, user_of_row, item_of_row, values, threads)
-    table.say(ratings._summary())
-    if ratings.repeats and values is not None:
+    say_read(table, len(users), len(items), len(ratings), ratings.repeats, values is not None)
+    return ratings
+
+
+def no_ratings(table: reader.Table) -> InputError:
+    if table.tally.skipped:
+        return InputError(f"No row of {table.name} can be read. {table.tally.first_skipped}.")
+    return InputError(f"{table.name} holds no ratings. Give rows of user, item and rating.")
+
+
+def say_read(
+    table: reader.Table, users: int, items: int, count: int, repeats: int, has_values: bool
+) -> None:
+    table.say(_summary(users, items, count, has_values))
+    if repeats and has_values:
         warn(
-            f"{table.name}: {ratings.repeats:,} of its rows repeat a user and item. Each pair "
+            f"{table.name}: {repeats:,} of its rows repeat a user and item. Each pair "
             f"keeps its last rating. If that is not meant, check {option('columns')}."
         )
-    return ratings
 
 
 def as_ratings(source: Any, threads: int | None) -> Ratings:

@@ -6,6 +6,7 @@ The gates that keep columns apart are in kernels/cpu/blocks.py.
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,21 @@ from graphmill.kernels import cpu
 
 # What a kernel needs to take its turns: gates, pending column bands, their count, ticket, ordered.
 Turn = tuple[Array, Array, int, int, bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Some bands of users against one slice of the items, for at most `seconds`."""
+
+    slice: int
+    bands: list[int]
+    # Factors and state: of all users, and of the slice's items.
+    users: tuple[Any, Any]
+    items: tuple[Any, Any]
+    rule: tuple[np.float32, ...]
+    # Names its random streams.
+    key: tuple[int, ...]
+    seconds: float
 
 
 def shuffled(stream: Any, count: int) -> Array:

@@ -11,10 +11,11 @@ from graphmill.io.store import Stored, Writer
 KIND = "recommender"
 
 
-def write(writer: Writer, factors: Factors, seen: Ratings) -> None:
+def write(writer: Writer, factors: Factors, seen: Ratings, with_item_ids: bool = True) -> None:
     writer.meta.update(mean=factors.mean, offset=factors.offset)
     seen._users.write(writer, "user_ids")
-    seen._items.write(writer, "item_ids")
+    if with_item_ids:
+        seen._items.write(writer, "item_ids")
     writer.array("user_factors", factors.users[:, : factors.rank])
     writer.array("item_factors", factors.items[:, : factors.rank])
     writer.array("user_biases", factors.user_biases)

@@ -2,25 +2,38 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, overload
 
 from graphmill.base.arrays import check_fits, padded_width
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import log
 from graphmill.base.settings import MAX_DIM, setting
+from graphmill.cluster.group import Group
 from graphmill.factorization.factors import Matched
-from graphmill.factorization.jobs import ClickJob, FactorJob, RatingJob
+from graphmill.factorization.inputs import Inputs, read_inputs
+from graphmill.factorization.jobs import FactorJob
 from graphmill.factorization.model import KIND, Recommender
-from graphmill.factorization.ratings import Ratings, as_ratings, joined_ids, merged_clicks
+from graphmill.factorization.ratings import Ratings
+from graphmill.factorization.result import Trained
+from graphmill.factorization.rotation import RotatingJob
 from graphmill.factorization.rule import Rule
+from graphmill.factorization.split import UserSplit
 from graphmill.io import store
-from graphmill.training.job import Trainer
+from graphmill.kernels.cuda.card import open_card
+from graphmill.training.job import History, Trainer
 from graphmill.training.loop import train
+
+Init = Recommender | store.Folder | None
+# On a card, a warp holds up to five rows in registers.
+_WIDEST_ON_CARD = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixFactorization(Trainer):
     """Learns a vector for each user and item, whose product predicts a rating or ranks clicks."""
+
+    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
+    _distributed: ClassVar[bool] = True
 
     rank: int = setting(
         100, "Length of each user's and item's vector.", at_least=1, at_most=MAX_DIM
@@ -60,6 +73,38 @@ class MatrixFactorization(Trainer):
                 f"{option('train_ratio', self.train_ratio)} ends steps by a timer, so its result "
                 f"cannot repeat as {option('deterministic', True)} asks. Leave one of them out."
             )
+        if self.device != "cpu" and self.deterministic:
+            raise InputError(
+                f"{option('deterministic', True)} needs {option('device', 'cpu')}: on a GPU the "
+                "order of updates varies."
+            )
+        if self.device != "cpu" and self.rank > _WIDEST_ON_CARD:
+            raise InputError(
+                f"{option('rank')} is {self.rank}, but a GPU trains at most {_WIDEST_ON_CARD}. "
+                f"Use {option('device', 'cpu')}."
+            )
+
+    @overload
+    def fit(
+        self,
+        ratings: Any,
+        test: Any = ...,
+        checkpoint: store.Folder | None = ...,
+        resume: bool = ...,
+        init: Init = ...,
+    ) -> Recommender: ...
+
+    @overload
+    def fit(
+        self,
+        ratings: Any,
+        test: Any = ...,
+        checkpoint: store.Folder | None = ...,
+        resume: bool = ...,
+        init: Init = ...,
+        *,
+        save_to: store.Folder,
+    ) -> History: ...
 
     def fit(
         self,
@@ -67,18 +112,46 @@ class MatrixFactorization(Trainer):
         test: Any = None,
         checkpoint: store.Folder | None = None,
         resume: bool = False,
-        init: Recommender | store.Folder | None = None,
-    ) -> Recommender:
+        init: Init = None,
+        *,
+        save_to: store.Folder | None = None,
+    ) -> Recommender | History:
         """Trains a recommender. `ratings` and `test` are Ratings, or what `read_ratings` takes.
 
         `test` is only scored. `init` is a model, or its folder, to go on from: its users and items
-        are matched by id and kept.
+        are matched by id and kept. In a group, every rank gives the same arguments and gets the
+        whole model; with `save_to` the model is saved instead, without any rank holding it, and the
+        history is returned.
         """
-        if init is not None and not isinstance(init, Recommender):
-            init = Recommender._load(store.open_store(init, KIND))
-        ratings = as_ratings(ratings, self.threads)
-        test = None if test is None else as_ratings(test, self.threads)
-        return self._with_loss(ratings, init)._fit(ratings, test, checkpoint, resume, init)
+        trained = self._fit(ratings, test, checkpoint, resume, init, save_to, {})
+        return trained.whole() if save_to is None else trained.own.history
+
+    def _fit(
+        self,
+        ratings: Any,
+        test: Any,
+        checkpoint: store.Folder | None,
+        resume: bool,
+        init: Init,
+        save_to: store.Folder | None,
+        reading: dict[str, Any],
+    ) -> Trained:
+        group = Group._of(self.group)
+        with group._together():
+            if save_to is not None:
+                store.check_destination(save_to, KIND)
+            if init is not None and not isinstance(init, Recommender):
+                init = Recommender._load(store.open_store(init, KIND))
+            if self.device != "cpu":
+                open_card(self.device)
+        if group.size > 1:
+            given = {"init": init is not None, "save_to": save_to is not None}
+            group._agree(self._stored() | given | {"device": self.device[:4]})
+        inputs = read_inputs(group, ratings, test, init, reading, self.threads)
+        trained = self._with_loss(inputs.ratings, init)._train(inputs, checkpoint, resume, init)
+        if save_to is not None:
+            trained.save(save_to)
+        return trained
 
     def _with_loss(self, ratings: Ratings, init: Recommender | None) -> "MatrixFactorization":
         usual: Any = "bpr" if ratings._values is None else "squared"
@@ -86,38 +159,32 @@ class MatrixFactorization(Trainer):
             self, loss=self.loss or (init.settings["loss"] if init else usual)
         )
 
-    def _fit(
+    def _train(
         self,
-        ratings: Ratings,
-        test: Ratings | None,
+        inputs: Inputs,
         checkpoint: store.Folder | None,
         resume: bool,
         init: Recommender | None,
-    ) -> Recommender:
-        self._check(ratings, test, init)
-        seen = ratings
-        if init is not None:
-            ids = joined_ids((ratings._users, ratings._items), (init._users, init._items))
-            ratings, seen = (
-                ratings._under(*ids, self.threads),
-                merged_clicks(*ids, init._seen, seen),
-            )
-        job = self._job(ratings, seen, test, init)
-        if checkpoint is not None:
-            job.fingerprint = f"{ratings._fingerprint(self.threads)} {job.rule.mean!r}"
+    ) -> Trained:
+        split, seen = inputs.split, inputs.seen
+        with split.group._together():
+            self._check(inputs, init)
+        job = self._job(inputs, init)
+        if checkpoint is not None or split.group.size > 1:
+            mean = None if init is None else init._rule.mean
+            job.fingerprint = f"{split.fingerprint(inputs.ratings, self.threads)} {mean!r}"
         history = train(self, job, checkpoint, resume)
-        del job.grid
+        del job.kernels
         seen = Ratings(seen._users, seen._items, seen._indptr, seen._columns, None)
-        settings = {"method": "factorization", **self._stored()}
-        factors = job.factors()
-        return Recommender(
-            factors, seen, job.rule, job.noise.item(), history, settings, job.final_scores(factors)
+        settings, scores = {"method": "factorization", **self._stored()}, job.final_scores()
+        own = Recommender(
+            job.factors(), seen, job.rule, job.noise.item(), history, settings, scores
         )
+        return Trained(own, split, inputs.sizes)
 
-    def _check(self, ratings: Ratings, test: Ratings | None, init: Recommender | None) -> None:
+    def _check(self, inputs: Inputs, init: Recommender | None) -> None:
+        ratings, test = inputs.ratings, inputs.test and inputs.test.ratings
         for name, each in (("training data", ratings), ("test data", test)):
-            if each is not None and not len(each):
-                raise InputError(f"The {name} is empty. Give it at least one row.")
             if each is not None and each._values is None and self.loss == "squared":
                 raise InputError(
                     f"The {name} has users and items, but no ratings. Name their column with "
@@ -130,46 +197,45 @@ class MatrixFactorization(Trainer):
                     f"The model in {option('init')} was trained with "
                     f"{option(name, init.settings[name])}. Use the same, or start without it."
                 )
-        rows = ratings.num_users + 2 * ratings.num_items
+        rows = ratings.num_users + 2 * ratings.num_items / inputs.split.group.size
         check_fits(
             4 * rows * padded_width(self.rank) * (2 if self.validation else 1) + 16 * len(ratings),
             f"A model of rank {self.rank:,} for {ratings._summary()}",
             f"Lower {option('rank')}.",
         )
 
-    def _job(
-        self, ratings: Ratings, seen: Ratings, test: Ratings | None, init: Recommender | None
-    ) -> FactorJob:
-        users, items, held_out = ratings._users, ratings._items, {}
-        if self.loss == "bpr" and not len(ratings := ratings._positive()):
+    def _job(self, inputs: Inputs, init: Recommender | None) -> FactorJob:
+        ratings, split, held_out = inputs.ratings, inputs.split, {}
+        users, items = ratings._users, ratings._items
+        if self.loss == "bpr" and not split.count(ratings := ratings._positive()):
             raise InputError(
                 f"{option('loss', 'bpr')} takes values above 0 as clicks, and there are none. "
                 f"Read only the user and the item with {option('columns')}."
             )
         if self.validation:
-            ratings, validation = ratings._split(self.validation, self.seed)
-            if not len(validation):
+            ratings, validation = split.hold_out(ratings, self.validation, self.seed)
+            if not split.count(validation):
                 raise InputError(
                     f"{option('validation', self.validation)} holds out none of these "
-                    f"{len(ratings):,} ratings, as each user and item must keep one. "
+                    f"{split.count(ratings):,} ratings, as each user and item must keep one. "
                     "Raise it, or leave it out."
                 )
             held_out["validation"] = Matched.of(validation, users, items)
-        if test is not None:
-            held_out["test"] = Matched.of(test, users, items)
-        job = (ClickJob if self.loss == "bpr" else RatingJob)(
-            self, self._rule(ratings, init), ratings, seen, held_out
+        if inputs.test is not None:
+            held_out["test"] = inputs.test
+        job = (RotatingJob if split.group.size > 1 else FactorJob)(
+            self, self._rule(ratings, split, init), ratings, inputs.seen, held_out, split
         )
         if init is not None:
             at = users.find(init._users.to_arrow()), items.find(init._items.to_arrow())
             job.start_from(init._factors, *at, init._noise)
         return job
 
-    def _rule(self, ratings: Ratings, init: Recommender | None) -> Rule:
+    def _rule(self, ratings: Ratings, split: UserSplit, init: Recommender | None) -> Rule:
         if self.loss == "bpr":
             return Rule.of(self._stored())
-        mean, spread = ratings._mean_and_deviation(self.threads)
-        if not spread and len(ratings) > 1:
+        mean, spread = split.mean_and_deviation(ratings, self.threads)
+        if not spread and split.count(ratings) > 1:
             log.warning(
                 f"Every rating is {mean:g}. If these are clicks, use {option('loss', 'bpr')}."
             )

@@ -106,6 +106,17 @@ def release_block(gates: Array, band: int, ticket: int, ordered: bool) -> None:
 
 
 @kernel
+def digest(stream: Any, first: int, indptr: Array, words: Array) -> Any:
+    """The sum of a hash of each row's number, from `first` on, and its words in order."""
+    total = np.uint64(0)
+    for row in range(len(indptr) - 1):
+        own = draw(stream, first + row)
+        for i in range(indptr[row], indptr[row + 1]):
+            total += draw(draw(own, i - indptr[row]), np.int64(words[unsigned(i)]))
+    return total
+
+
+@kernel
 def hold_out(
     stream: Any, share: float, indptr: Array, columns: Array, column_counts: Array, held: Array
 ) -> None:

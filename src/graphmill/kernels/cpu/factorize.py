@@ -28,6 +28,7 @@ from graphmill.kernels.cpu.primitives import (
 from graphmill.kernels.cpu.random import below, draw
 
 BIAS, SUM, PENALTY, STATE = 0, 1, 2, 4
+ELSEWHERE = -2
 _AHEAD = 8
 _REDRAWS = 8
 _ONE = np.float32(1)
@@ -207,7 +208,8 @@ def click_trainer(width: int, adaptive: bool) -> Kernel:
 def squared_errors(model: Any, rows: Array, column_of_item: Array, ratings: Any) -> Any:
     """Over compressed rows: the squared errors of warm pairs and of cold ones, and the cold count.
 
-    `rows` and `column_of_item` lead into the model, and are negative for what it has not seen.
+    `rows` and `column_of_item` lead into the model, and are -1 for what it has not seen.
+    Items that are ELSEWHERE are left out.
     """
     w, h, w_bias, h_bias, rank, mean, offset = model
     indptr, items, values = ratings
@@ -216,6 +218,8 @@ def squared_errors(model: Any, rows: Array, column_of_item: Array, ratings: Any)
         row = rows[user]
         for i in range(indptr[user], indptr[user + 1]):
             column = column_of_item[unsigned(items[unsigned(i)])]
+            if column == ELSEWHERE:
+                continue
             error = np.float64(-values[unsigned(i)])
             if row >= 0 and column >= 0:
                 sums = splat(0)

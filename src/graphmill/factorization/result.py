@@ -1,0 +1,53 @@
+"""What one rank has when training ends, and how the ranks make one model of that."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphmill.base.arrays import index_type
+from graphmill.cluster.numbering import SpreadIds
+from graphmill.cluster.saving import saving_together
+from graphmill.factorization import storage
+from graphmill.factorization.model import KIND, Recommender
+from graphmill.factorization.ratings import Ratings
+from graphmill.factorization.split import UserSplit
+from graphmill.io.store import Folder
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """In a group, `own` has only this rank's users and its share of the items' factors."""
+
+    own: Recommender
+    split: UserSplit
+    # The input's users, items, ratings and repeats.
+    sizes: dict[str, int]
+
+    def _seen(self) -> Ratings:
+        """This rank's part of each array, such that the parts of all ranks join to the whole."""
+        seen = self.own._seen
+        indptr = seen._indptr[bool(self.split.group.rank) :] + self.split.before(seen)
+        columns = seen._columns.astype(index_type(seen.num_items), copy=False)
+        return dataclasses.replace(seen, _indptr=indptr, _columns=columns)
+
+    def whole(self) -> Recommender:
+        own, group = self.own, self.split.group
+        if group.size == 1:
+            return own
+        names, seen = ("users", "items", "user_biases", "item_biases"), self._seen()
+        joined = {name: group._gather(getattr(own._factors, name))[0] for name in names}
+        users = SpreadIds(group, seen._users._materialized(), self.split.starts).gathered()
+        indptr, columns = (group._gather(each)[0] for each in (seen._indptr, seen._columns))
+        factors = dataclasses.replace(own._factors, **joined)
+        seen = Ratings(users, seen._items, np.asarray(indptr), columns, None)
+        return Recommender(
+            factors, seen, own._rule, own._noise, own.history, own.settings, own.scores
+        )
+
+    def save(self, folder: Folder) -> None:
+        group, seen = self.split.group, self._seen()
+        with saving_together(group, folder, KIND) as writer:
+            storage.write(writer, self.own._factors, seen, with_item_ids=group.rank == 0)
+            writer.meta.update(self.own._meta())
+            writer.meta["user_ids"]["count"] = self.split.users

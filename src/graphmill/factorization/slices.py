@@ -1,0 +1,109 @@
+"""Rows that leave their home in host memory to be trained: for a card, and round the ranks.
+
+In a group the items form two rings of slices, so that a rank trains one slice while its other one
+is in flight (Harp's model rotation; Zhang, Peng and Qiu, 2017).
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, aligned_zeros
+from graphmill.base.threads import spans
+from graphmill.cluster.group import Group
+from graphmill.kernels.cuda.card import Card
+
+# Factors and state, as arrays or as tensors on a card.
+Rows = tuple[Any, Any]
+_ROWS_AT_ONCE = 1 << 16
+
+
+class Slices:
+    """Slice s is rows cuts[s]..cuts[s + 1]-1. It is in ring s % rings, and its home is rank
+    s // rings. All ranks must make the same calls."""
+
+    def __init__(self, group: Group, cuts: Array, home: Rows, card: Card | None) -> None:
+        self._group, self.cuts, self._card = group, cuts, card
+        self.rings, self._width = (len(cuts) - 1) // group.size, home[0].shape[1]
+        self._own_cuts = cuts[group.rank * self.rings :][: self.rings + 1]
+        self._home: Rows | None = home
+        self._held: list[Rows] = []
+        # In each ring, the home of the slice that each rank holds or awaits.
+        self._homes = np.tile(np.arange(group.size), (self.rings, 1))
+        self._waits: list[list[Callable[[], Any]]] = [[] for _ in range(self.rings)]
+
+    def leave_home(self) -> None:
+        if self._held or self._home is None:
+            return
+        factors, state = self._home
+        held = [(factors[part], state[part]) for part in self._parts_of_home()]
+        if card := self._card:
+            held = [(card.upload(factors), card.upload(state)) for factors, state in held]
+        self._held = held
+        if self._group.size > 1:  # its memory is free once its slices have gone
+            self._home = None
+
+    def _parts_of_home(self) -> list[slice]:
+        cuts = self._own_cuts - self._own_cuts[0]
+        return [slice(*cuts[ring : ring + 2]) for ring in range(self.rings)]
+
+    def _room(self, rows: int, card: Card | None) -> Rows:
+        make: Any = aligned_zeros if card is None else card.empty
+        return make((int(rows), self._width), np.float32), make((int(rows), 4), np.float32)
+
+    def send(self, ring: int, homes: Array) -> None:
+        """Starts to move a ring's slices, so that rank r gets the one whose home is homes[r]."""
+        if np.array_equal(homes, now := self._homes[ring]):
+            return
+        rank, (_, rows) = self._group.rank, self.take(ring)
+        to, source = int(np.argmax(homes == now[rank])), int(np.argmax(now == homes[rank]))
+        coming = homes[rank] * self.rings + ring
+        self._held[ring] = self._room(self.cuts[coming + 1] - self.cuts[coming], self._card)
+        self._waits[ring] = [
+            self._group._start_pass(old, to, new, source)
+            for old, new in zip(rows, self._held[ring], strict=True)
+        ]
+        self._homes[ring] = homes
+
+    def take(self, ring: int) -> tuple[int, Rows]:
+        """This rank's slice of a ring, once it is here, and its number."""
+        self.leave_home()
+        while self._waits[ring]:
+            self._waits[ring].pop()()
+        return int(self._homes[ring, self._group.rank]) * self.rings + ring, self._held[ring]
+
+    def read(self, ring: int) -> tuple[int, Rows]:
+        """`take`, in host memory and only to be read."""
+        number, (factors, state) = self.take(ring)
+        if self._card:
+            factors, state = self._card.download(factors), self._card.download(state)
+        return number, (factors, state)
+
+    def tour(self) -> Iterator[tuple[int, Rows]]:
+        """Reads every slice, as all of them go round."""
+        size = self._group.size
+        for step in range(size):
+            for ring in range(self.rings):
+                here = self.read(ring)
+                if step + 1 < size:
+                    self.send(ring, (self._homes[ring] + 1) % size)
+                yield here
+
+    def at_home(self) -> Rows:
+        """This rank's own rows in host memory, to read or to change."""
+        if self._held and (self._card or self._home is None):
+            for ring in range(self.rings):
+                self.send(ring, np.arange(self._group.size))
+            held = [self.take(ring)[1] for ring in range(self.rings)]
+            self._home = self._home or self._room(self._own_cuts[-1] - self._own_cuts[0], None)
+            for part, rows in zip(self._parts_of_home(), held, strict=True):
+                for ours, theirs in zip(self._home, rows, strict=True):
+                    for span in spans(len(theirs), _ROWS_AT_ONCE):
+                        block = theirs[slice(*span)]
+                        ours[part][slice(*span)] = (
+                            self._card.download(block) if self._card else block
+                        )
+            self._held = []
+        assert self._home is not None
+        return self._home
