@@ -139,7 +139,7 @@ class ClickLog:
         yield from ordered_map(self._hashed, labelled, self._threads)
 
     def _with_labels(self, batch: Batch) -> tuple[Batch, Array, Array | None]:
-        written = batch["label"] if "label" in batch else np.full(len(batch), np.nan)  # noqa: SIM401
+        written = batch["label"] if "label" in batch else np.full(len(batch), np.nan)
         if not isinstance(written, np.ndarray):
             coded = written.dictionary_encode()
             words = [word.lower() for word in coded.dictionary.to_pylist()]

@@ -327,7 +327,11 @@ def pack(
         cell = unsigned(first[i] + column)
         at, stop = np.int64(spans[cell, 0]), np.int64(spans[cell, 1])
         escaped = quoted and at > 0 and data[unsigned(at - 1)] == _QUOTE
+        if not escaped:  # below, each byte's address has to wait for the byte before
+            for j in range(stop - at):
+                out[unsigned(end + j)] = data[unsigned(at + j)]
+            at, end = stop, end + stop - at
         while at < stop:
             byte = out[unsigned(end)] = data[unsigned(at)]
-            at, end = at + 1 + (escaped & (byte == _QUOTE)), end + 1
+            at, end = at + 1 + (byte == _QUOTE), end + 1
         offsets[i + 1] = end
