@@ -1,5 +1,7 @@
 """Makes the arrays that kernels work on, and checks a caller's arrays before they reach one."""
 
+import contextlib
+import ctypes
 import math
 import os
 import zlib
@@ -103,6 +105,12 @@ def memory_limit() -> int | None:
         return min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     except (OSError, ValueError):
         return installed
+
+
+def release_freed_memory() -> None:
+    """Hands freed arrays back to the system. glibc keeps those under 32 MB, which adds up."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_fits(size: float, what: str, remedy: str) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, index_type
+from graphmill.base.arrays import Array, index_type, release_freed_memory
 from graphmill.cluster.group import Group
 from graphmill.cluster.routes import gather_text, send_text
+from graphmill.io import numbering
 from graphmill.io.ids import IdMap
 from graphmill.io.store import Writer
 
@@ -65,6 +66,7 @@ def number_ids(group: Group, *spaces: list[Any]) -> list[tuple[SpreadIds, list[A
 
     The id type is decided once, over all spaces and ranks.
     """
+    release_freed_memory()
     with group._together():
         local = [IdMap.of(*columns) for columns in spaces]
     arrays = [id_map.to_arrow() for id_map, _ in local]
@@ -73,6 +75,7 @@ def number_ids(group: Group, *spaces: list[Any]) -> list[tuple[SpreadIds, list[A
     }
     is_text = "text" in seen or {"negative", "huge"} <= seen
     numbered = []
+    release_freed_memory()
     for distinct, (_, columns) in zip(arrays, local, strict=True):
         if is_text:
             import pyarrow.compute as pc
@@ -82,11 +85,9 @@ def number_ids(group: Group, *spaces: list[Any]) -> list[tuple[SpreadIds, list[A
             index = np.empty_like(by_order)
             index[order] = by_order
         else:
-            ids, index = _spread(
-                group, np.asarray(distinct).astype("u8" if "huge" in seen else "i8")
-            )
-        index = index.astype(index_type(len(ids)))
+            ids, index = _spread(group, np.asarray(distinct, "u8" if "huge" in seen else "i8"))
         numbered.append((ids, [_renumbered(column, index) for column in columns]))
+    release_freed_memory()
     return numbered
 
 
@@ -134,7 +135,9 @@ def _spread(group: Group, ids: Any) -> tuple[SpreadIds, Array]:
     counts = np.diff([0, *cuts, len(ids)])
     received = group._counts_to_receive(counts)
     if isinstance(ids, np.ndarray):
-        own, place = np.unique(group._all_to_all(ids, counts, received), return_inverse=True)
+        arrived = group._all_to_all(ids, counts, received)
+        own = numbering.sorted_distinct(arrived)
+        place = np.searchsorted(own, arrived)
     else:
         import pyarrow.compute as pc
 
@@ -142,7 +145,9 @@ def _spread(group: Group, ids: Any) -> tuple[SpreadIds, Array]:
         own = pc.unique(arrived).sort()
         place = pc.index_in(arrived, value_set=own).to_numpy().astype(np.int64)
     starts = np.concatenate([[0], np.cumsum(group._counts_to_receive([len(own)] * group.size))])
-    index = group._all_to_all(place + starts[group.rank], received, counts)
+    del arrived
+    place = np.add(place, starts[group.rank], dtype=index_type(starts[-1]), casting="unsafe")
+    index = group._all_to_all(place, received, counts)
     return SpreadIds(group, own, starts), index
 
 

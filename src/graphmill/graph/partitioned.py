@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, index_type
+from graphmill.base.arrays import Array, index_type, release_freed_memory
 from graphmill.base.errors import InputError, UnknownIdError, option, quote
 from graphmill.base.threads import spans
 from graphmill.cluster.group import Group
@@ -25,7 +25,8 @@ from graphmill.io.ids import IdMap, is_one_id
 
 _STRIPE = 64
 # The build holds one band's worth of arcs beyond the input and the result.
-_MAX_BANDS = 32
+_MAX_BANDS = 64
+_MIN_TURNS = 16
 _EDGES_PER_CHUNK = 1 << 16
 
 
@@ -60,11 +61,14 @@ class PartitionedGraph:
         self.directed, self.edge_types, self._ids = share.directed, share.edge_types, share.ids
         self.num_nodes = sum(map(len, share.ids.values()))
         self.weighted = share.edges.weight is not None
-        self._rows, loops = _gathered_rows(self._bands(share, edge_ids, threads))
-        arcs, loops = group._reduce([len(self._rows.indices), loops]).tolist()
+        arrays, loops = _gathered_rows(self._bands(share, edge_ids, threads))
+        arcs, loops = group._reduce([len(arrays["indices"]), loops]).tolist()
         self.num_edges: int = arcs if self.directed else (arcs + loops) // 2
-        if self.grid[1] > 1:
-            self._deal_along_grid_row()
+        self._first_in_row = group.rank - group.rank % self.grid[1]
+        for name in ("indices", "edge_id") if self.grid[1] > 1 else ():
+            if name in arrays:
+                arrays[name] = self._dealt_along_grid_row(arrays[name])
+        self._rows = Adjacency(**arrays)
 
     @property
     def node_types(self) -> dict[str, range]:
@@ -127,24 +131,28 @@ class PartitionedGraph:
             yield built, int((node_of_arc == built.rows.indices).sum())
         warn_of_disagreements(int(group._reduce(disagreements)))
 
-    def _deal_along_grid_row(self) -> None:
+    def _dealt_along_grid_row(self, whole: Array) -> Array:
+        """This rank's stripes of all its grid row. `whole` is sent from its end, and shrinks."""
         group, columns = self.group, self.grid[1]
-        self._first_in_row = group.rank - group.rank % columns
-        rounds = -(-len(self._rows.indices) // (_STRIPE * columns))
-        counts = np.zeros(group.size, np.int64)
-        counts[self._first_in_row : self._first_in_row + columns] = rounds * _STRIPE
-        received = group._counts_to_receive(counts)
+        in_row = np.arange(group.size) // columns == group.rank // columns
+        turns = group._gather(np.array([-(-len(whole) // (_STRIPE * columns))]))[0]
+        steps = spans(int(turns.max()), int(turns.max()) // _MAX_BANDS + _MIN_TURNS)
+        turns = turns * in_row
+        starts = np.cumsum(turns) - turns
         # Each rank of the grid row keeps our stripes at one place: after those of lower ranks.
-        self._our_stripes = int(received[: group.rank].sum())
-        for name in ("indices", "edge_id"):
-            if (whole := getattr(self._rows, name)) is None:
-                continue
-            dealt = np.zeros((columns, rounds, _STRIPE), whole.dtype)
-            dealt.transpose(1, 0, 2).flat[: len(whole)] = whole
-            del whole
-            self._rows = dataclasses.replace(self._rows, **{name: np.empty(0, dealt.dtype)})
-            dealt = group._all_to_all(dealt.reshape(-1), counts, received)
-            self._rows = dataclasses.replace(self._rows, **{name: dealt})
+        self._our_stripes = int(starts[group.rank]) * _STRIPE
+        dealt = np.empty((turns.sum(), _STRIPE), whole.dtype)
+        for first, stop in reversed(steps):
+            counts = np.maximum(np.minimum(turns, stop) - first, 0)
+            piece = np.zeros((counts[group.rank], columns, _STRIPE), whole.dtype)
+            kept = min(len(whole), first * columns * _STRIPE)
+            piece.reshape(-1)[: len(whole) - kept] = whole[kept:]
+            whole.resize(kept, refcheck=False)
+            piece = piece.transpose(1, 0, 2).reshape(-1, _STRIPE)
+            arrived = group._all_to_all(piece, counts[group.rank] * in_row, counts)
+            for start, part in zip(starts, np.split(arrived, np.cumsum(counts)[:-1]), strict=True):
+                dealt[start + first :][: len(part)] = part
+        return dealt.reshape(-1)
 
     def _fetch(self, arcs: Array, edge_ids: bool) -> dict[str, Array]:
         """The neighbours, and ids, of some of this rank's arcs, from the ranks that hold them."""
@@ -161,18 +169,19 @@ class PartitionedGraph:
 NO_IDS = np.empty(0, np.int64)
 
 
-def _gathered_rows(built_bands: Iterator[tuple[Built, int]]) -> tuple[Adjacency, int]:
+def _gathered_rows(built_bands: Iterator[tuple[Built, int]]) -> tuple[dict[str, Array], int]:
     """Joins the bands in arrays that grow in place, so that the rows are never in memory twice."""
     arrays: dict[str, Array] = {"indptr": np.zeros(1, np.int64)}
     loops = 0
     for built, band_loops in built_bands:
         loops += band_loops
+        release_freed_memory()
         parts = built.rows._arrays() | {"indptr": built.rows.indptr[1:] + arrays["indptr"][-1]}
         for name, part in parts.items():
             array = arrays.setdefault(name, np.empty(0, part.dtype))
             array.resize(len(array) + len(part), refcheck=False)
             array[len(array) - len(part) :] = part
-    return Adjacency(**arrays), loops
+    return arrays, loops
 
 
 def checked_grid(grid: Any, ranks: int) -> tuple[int, int]:

@@ -67,6 +67,8 @@ def read(stored: Stored) -> Contents:
     id_map, meta = IdMap.read(stored, "ids"), stored.meta
     with stored.understood():
         types = tuple(meta["edge_types"])
+        if not all(isinstance(name, int | str) for name in types):
+            raise TypeError
         outgoing = _read_rows(stored, "outgoing", len(id_map), len(types))
         has_incoming = "incoming.indptr" in stored
         return Contents(

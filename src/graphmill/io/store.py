@@ -295,7 +295,14 @@ class Stored:
             yield
         except InputError:
             raise
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        except (
+            KeyError,
+            IndexError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+        ) as error:
             raise self.damaged(f"its manifest does not describe a {self.kind}") from error
 
     def parts(self, name: str) -> list[Any]:
@@ -400,5 +407,5 @@ def open_store(folder: Folder, kind: str | None = None, verify: bool = False) ->
                 raise _damaged(path, f"{Path(error.filename or '').name} is missing") from None
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, AttributeError):
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             raise _damaged(path, f"{MANIFEST} is not a manifest") from None

@@ -38,6 +38,21 @@ class Cursor:
     bin_chunks: int = 1
     history: History = field(default_factory=list)
 
+    def is_sound(self) -> bool:
+        counts = [self.epoch, self.chunk, self.samples, self.scored, self.bin_chunks - 1]
+        sums = [self.loss, *self.phases.values(), *(x for a, b in self.bins for x in (a, b))]
+        for entry in self.history:
+            scores = entry.keys() - {"phases", "phases_by_rank", "trace"}
+            sums += [entry[name] for name in scores | {"loss", "seconds", "samples"}]
+        return (
+            all(isinstance(count, int) and count >= 0 for count in counts)
+            and all(isinstance(each, int | float) for each in sums)
+            and isinstance(self.bins, list)
+            and len(self.bins) == -(-self.chunk // self.bin_chunks) <= _MAX_BINS
+            and isinstance(self.history, list)
+            and len(self.history) == self.epoch
+        )
+
     def advance(self, tally: Tally) -> None:
         if self.chunk == _MAX_BINS * self.bin_chunks:
             self.bins = np.reshape(self.bins, (-1, 2, 2)).sum(axis=1).tolist()
@@ -132,9 +147,13 @@ class Checkpoints:
 
     def _cursor_in(self, stored: store.Stored) -> Cursor:
         cursor, limit = Cursor(**stored.meta["cursor"]), self._job.chunks_per_epoch
+        if not cursor.is_sound():
+            raise stored.damaged("its cursor is not one that training could reach")
         if self._job.chunks_depend_on_ranks and stored.meta["ranks"] != self._group.size:
             cursor = Cursor(epoch=cursor.epoch, history=cursor.history)
-        if min(cursor.epoch, cursor.chunk) < 0 or (limit is not None and cursor.chunk > limit):
+        if self._job.watched and not all(self._job.watched in each for each in cursor.history):
+            raise stored.damaged(f"its history lacks {self._job.watched}")
+        if limit is not None and cursor.chunk > limit:
             raise stored.damaged("its cursor lies outside the data")
         return cursor
 
