@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.factorization import RANK, generated, movielens_10m
-from benchmarks.harness import Side, compare, main, peak_memory, verify
+from benchmarks.harness import Side, compare, main, peak_memory, resident_memory, verify
 from benchmarks.ranks import on_ranks
 
 
@@ -21,7 +21,7 @@ def fit(group, folder, train, test=None, slowed=False, **settings):
     # Once on a little data, so that `idle` includes every import and kernel.
     little = Path(folder) / f"little-{group.size}.txt"
     gm.MatrixFactorization(epochs=1, **fixed).fit(little, little)
-    idle, sent = peak_memory(), group.bytes_sent
+    idle, sent = resident_memory(reset_peak=True), group.bytes_sent
     rival = None
     if slowed and group.rank == 1:  # it shares this rank's core, and so takes half of it
         rival = subprocess.Popen(
@@ -63,12 +63,13 @@ def sides(counts, **work):
 
 
 def speed(rounds):
-    title = f"MovieLens-10M at rank {RANK} with the defaults"
-    compare(title, "updates", sides((2, 1), **movielens_10m()), rounds)
+    work = {"train": generated(), "epochs": 5}
+    compare(f"20M ratings at rank {RANK}", "updates", sides((2, 1), **work), rounds)
 
 
 def quality(rounds):
-    compare("MovieLens-10M on more ranks", "updates", sides((3, 4), **movielens_10m()), rounds)
+    title = f"MovieLens-10M at rank {RANK} with the defaults"
+    compare(title, "updates", sides((2, 1, 3, 4), **movielens_10m()), rounds)
 
 
 def memory(rounds):

@@ -127,6 +127,16 @@ def test_the_grid_holds_each_rating_once(shape, bands):
     np.testing.assert_array_equal(unpacked(grid), np.column_stack([*matrix.coords, matrix.data]))
 
 
+@pytest.mark.parametrize(("last", "size"), [(-63.5, 1), (64, 4), (0.25, 4)])
+def test_stars_take_a_byte_and_lose_nothing(last, size):
+    values = np.append(np.arange(70_000) % 10 / 2, last)
+    ratings = gm.read_ratings((*np.divmod(np.arange(len(values)), 300), values))
+    grid = Grid(ratings, Columns.of(ratings._item_counts, 8, clicks=False), (3.0, 2.0), 2)
+    assert grid.values.itemsize == size
+    decoded = unpacked(grid)[:, 2] * grid.decoding[0] + grid.decoding[1]
+    np.testing.assert_array_equal(decoded, (values - 3) / 2)
+
+
 def test_blocks_are_balanced_though_counts_are_skewed():
     random = np.random.default_rng(0)
     user, item = (np.int64(5000 * random.random(200_000) ** 2) for _ in range(2))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, index_type
+from graphmill.base.arrays import Array, index_type, release_freed_memory
 from graphmill.base.threads import spans
 from graphmill.cluster.group import Group
 from graphmill.cluster.numbering import SpreadIds, number_ids
@@ -38,17 +38,27 @@ class Part:
         self._group, self._threads = group, threads
         with group._together():
             rows = reader.read(source, ROLES, reading, threads, part=part_of(group))
+            local = [
+                IdMap.of(rows.pop(name), threads=threads, in_place=True)
+                for name in ("user", "item")
+            ]
         self._table, self._runs = rows.table, np.array(rows.runs, np.int64).reshape(-1, 2)
         add_up_tallies(group, self._table)
         if not self._table.tally.rows:
             raise no_ratings(self._table)
-        spaces = [rows.pop("user")], [rows.pop("item")]
+        spaces = [[ids.to_arrow()] for ids, _ in local]
         for space, ids in zip(spaces, known or (), strict=False):
             start, stop = (len(ids) * rank // group.size for rank in (group.rank, group.rank + 1))
             space.append(ids.to_arrow()[start:stop])
         (self._users, users), (items, columns) = number_ids(group, *spaces)
         self._items = items.gathered()
-        self._columns = {"user": users[0], "item": columns[0], **rows}
+        self._columns = dict(rows)
+        for name, index, (_, (column,)) in zip(
+            ("user", "item"), (users[0], columns[0]), local, strict=True
+        ):
+            self._columns[name] = column = np.require(column, index.dtype, "W")
+            for span in spans(len(column), 1 << 18):
+                column[slice(*span)] = index[column[slice(*span)]]
         self.has_values = "rating" in self._columns
 
     def deal(self) -> tuple[UserSplit, Ratings]:
@@ -104,6 +114,7 @@ class Part:
 
     def _built(self, users: IdMap) -> Ratings:
         columns, self._columns = self._columns, {}
+        release_freed_memory()
         with self._group._together():
             rows = columns.pop("user").astype(index_type(len(users)), copy=False)
             ratings = from_indices(

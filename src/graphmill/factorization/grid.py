@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from graphmill.base.arrays import Array, read_only
-from graphmill.base.threads import parallel_map
+from graphmill.base.threads import parallel_map, spans
 from graphmill.factorization.ratings import Ratings
 from graphmill.kernels import cpu
 
@@ -88,10 +88,22 @@ class Columns:
         return band << 16 | self.column_of - self.cuts[band]
 
 
+def _are_small_halves(values: Array, threads: int | None) -> bool:
+    """Whether twice each value fits a byte exactly."""
+
+    def fit(span: tuple[int, int]) -> bool:
+        part = values[slice(*span)]
+        return bool(np.abs(part).max() < 64 and np.array_equal(np.rint(2 * part), 2 * part))
+
+    blocks = spans(len(values), 1 << 16)
+    return all(map(fit, blocks[:1])) and all(parallel_map(fit, blocks[1:], threads))
+
+
 class Grid:
-    """The ratings, block by block, in 8 bytes each; 4 for clicks.
+    """The ratings, block by block, in 8 bytes each; 5 for stars and half stars, and 4 for clicks.
 
     `units` is the (offset, scale) to standardise values by; None leaves the values out.
+    A standardised value is its entry of `values` x `decoding[0]` + `decoding[1]`.
     """
 
     def __init__(
@@ -106,8 +118,11 @@ class Grid:
         self.offsets = indptr[self.row_cuts]
         self.starts = np.empty((self.bands, columns.bands + 1), np.int64)
         self.places = np.empty(len(ratings), np.uint32)
-        self.values = np.empty(len(ratings) if units else 0, np.float32)
-        given = ratings._values if units else read_only(self.values)
+        given = ratings._values if units else None
+        given = read_only(np.empty(0, np.float32)) if given is None else given
+        small = units is not None and _are_small_halves(given, threads)
+        self.values = np.empty(len(given), np.int8 if small else np.float32)
+        self.decoding = (0.5 / units[1], -units[0] / units[1]) if units and small else (1.0, 0.0)
         address = columns.addresses()
 
         def fill(band: int) -> None:
@@ -116,11 +131,14 @@ class Grid:
             if units is None:
                 cpu.blocks.deal(rows, ratings._columns, given, address, starts, places, values)
                 return
-            by_row = np.empty_like(places), np.empty_like(values)
+            by_row, mixed = (
+                (np.empty_like(places), np.empty(len(places), "f4")),
+                np.empty(len(places), "f4"),
+            )
             cpu.blocks.deal(rows, ratings._columns, given, address, starts, *by_row)
-            for source, out in zip(by_row, (places, values), strict=True):
+            for source, out in zip(by_row, (places, mixed), strict=True):
                 cpu.blocks.interleave(starts, _INTERLEAVED, source.view("u4"), out.view("u4"))
-            np.divide(values - np.float64(units[0]), units[1], out=values)
+            values[:] = 2 * mixed if small else (mixed - np.float64(units[0])) / units[1]
 
         parallel_map(fill, range(self.bands), threads)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base.arrays import release_freed_memory
 from graphmill.base.errors import InputError
 from graphmill.cluster.group import Group
 from graphmill.factorization.dealing import Part
@@ -79,4 +80,5 @@ def read_inputs(
             test.matched(split, ratings) if isinstance(test, Part) else split.matched(test, ratings)
         )
     sizes = {"users": users, "items": items, "ratings": count, "repeats": repeats}
+    release_freed_memory()  # the factors would not reuse what reading has freed
     return Inputs(split, ratings, seen, test, sizes)

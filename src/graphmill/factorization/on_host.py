@@ -52,7 +52,7 @@ class OnHost:
             work: tuple[Any, ...] = turn, (starts, cuts, places, values), users, items, step.rule
             tally = sums[turn[3], 1:]
             if not self._clicks:
-                return self._kernel(*work, tally)
+                return self._kernel(*work, grid.decoding, tally)
             with self._scratch.borrow() as clicked:
                 rivals = stream(trainer.seed, "rivals", *step.key, band)
                 return self._kernel(*work, rivals, clicked, tally)

@@ -29,6 +29,8 @@ class Slices:
         self._own_cuts = cuts[group.rank * self.rings :][: self.rings + 1]
         self._home: Rows | None = home
         self._held: list[Rows] = []
+        # In a group, what holds both parts of a slice, so that they travel as one message.
+        self._parcels: list[Any] = []
         # In each ring, the home of the slice that each rank holds or awaits.
         self._homes = np.tile(np.arange(group.size), (self.rings, 1))
         self._waits: list[list[Callable[[], Any]]] = [[] for _ in range(self.rings)]
@@ -38,32 +40,41 @@ class Slices:
             return
         factors, state = self._home
         held = [(factors[part], state[part]) for part in self._parts_of_home()]
-        if card := self._card:
-            held = [(card.upload(factors), card.upload(state)) for factors, state in held]
-        self._held = held
-        if self._group.size > 1:  # its memory is free once its slices have gone
-            self._home = None
+        card = self._card
+        if self._group.size == 1:
+            self._held = [(card.upload(a), card.upload(b)) for a, b in held] if card else held
+            return
+        parcels = [self._parcel(len(factors), None) for factors, _ in held]
+        for parcel, rows in zip(parcels, held, strict=True):
+            for packed, part in zip(self._rows_in(parcel), rows, strict=True):
+                packed[...] = part
+        self._parcels = [card.upload(parcel) if card else parcel for parcel in parcels]
+        self._held, self._home = [*map(self._rows_in, self._parcels)], None
 
     def _parts_of_home(self) -> list[slice]:
         cuts = self._own_cuts - self._own_cuts[0]
         return [slice(*cuts[ring : ring + 2]) for ring in range(self.rings)]
 
-    def _room(self, rows: int, card: Card | None) -> Rows:
+    def _parcel(self, rows: int, card: Card | None) -> Any:
         make: Any = aligned_zeros if card is None else card.empty
-        return make((int(rows), self._width), np.float32), make((int(rows), 4), np.float32)
+        return make(int(rows) * (self._width + 4), np.float32)
+
+    def _rows_in(self, parcel: Any) -> Rows:
+        rows = len(parcel) // (self._width + 4)
+        cut = rows * self._width
+        return parcel[:cut].reshape(rows, self._width), parcel[cut:].reshape(rows, 4)
 
     def send(self, ring: int, homes: Array) -> None:
         """Starts to move a ring's slices, so that rank r gets the one whose home is homes[r]."""
         if np.array_equal(homes, now := self._homes[ring]):
             return
-        rank, (_, rows) = self._group.rank, self.take(ring)
+        self.take(ring)
+        rank, old = self._group.rank, self._parcels[ring]
         to, source = int(np.argmax(homes == now[rank])), int(np.argmax(now == homes[rank]))
         coming = homes[rank] * self.rings + ring
-        self._held[ring] = self._room(self.cuts[coming + 1] - self.cuts[coming], self._card)
-        self._waits[ring] = [
-            self._group._start_pass(old, to, new, source)
-            for old, new in zip(rows, self._held[ring], strict=True)
-        ]
+        new = self._parcel(self.cuts[coming + 1] - self.cuts[coming], self._card)
+        self._waits[ring].append(self._group._start_pass(old, to, new, source))
+        self._parcels[ring], self._held[ring] = new, self._rows_in(new)
         self._homes[ring] = homes
 
     def take(self, ring: int) -> tuple[int, Rows]:
@@ -96,7 +107,8 @@ class Slices:
             for ring in range(self.rings):
                 self.send(ring, np.arange(self._group.size))
             held = [self.take(ring)[1] for ring in range(self.rings)]
-            self._home = self._home or self._room(self._own_cuts[-1] - self._own_cuts[0], None)
+            count = self._own_cuts[-1] - self._own_cuts[0]
+            self._home = self._home or self._rows_in(self._parcel(count, None))
             for part, rows in zip(self._parts_of_home(), held, strict=True):
                 for ours, theirs in zip(self._home, rows, strict=True):
                     for span in spans(len(theirs), _ROWS_AT_ONCE):
@@ -104,6 +116,6 @@ class Slices:
                         ours[part][slice(*span)] = (
                             self._card.download(block) if self._card else block
                         )
-            self._held = []
+            self._held, self._parcels = [], []
         assert self._home is not None
         return self._home

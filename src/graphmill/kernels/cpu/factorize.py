@@ -74,7 +74,9 @@ def _step(state: Array, row: int, error: Any, rule: Any, adaptive: bool) -> tupl
 @functools.cache
 def rating_trainer(width: int, adaptive: bool) -> Kernel:
     @inline
-    def train_block(places: Array, values: Array, users: Any, items: Any, rule: Any) -> float:
+    def train_block(
+        places: Array, values: Array, users: Any, items: Any, rule: Any, decoding: Any
+    ) -> float:
         (w, w_state), (h, h_state) = users, items
         last, loss = len(places) - 1, 0.0
         row, column = row_of(places[0]), column_of(places[0])
@@ -85,7 +87,8 @@ def rating_trainer(width: int, adaptive: bool) -> Kernel:
             ahead = places[unsigned(min(i + _AHEAD, last))]
             prefetch_for_write(w_state, row_of(ahead) * STATE)
             prefetch_for_write(h_state, column_of(ahead) * STATE)
-            error = product + (_bias(w_state, row) + _bias(h_state, column) - values[i])
+            value = np.float32(values[i] * decoding[0] + decoding[1])
+            error = product + (_bias(w_state, row) + _bias(h_state, column) - value)
             loss += error * error
             w_keep, w_move = _step(w_state, row, error, rule, adaptive)
             h_keep, h_move = _step(h_state, column, error, rule, adaptive)
@@ -107,7 +110,9 @@ def rating_trainer(width: int, adaptive: bool) -> Kernel:
         return loss
 
     @kernel
-    def train_band(turn: Any, blocks: Any, users: Any, items: Any, rule: Any, tally: Array) -> int:
+    def train_band(
+        turn: Any, blocks: Any, users: Any, items: Any, rule: Any, decoding: Any, tally: Array
+    ) -> int:
         """Trains a row band's pending blocks, and returns how many must wait for another call."""
         gates, pending, left, ticket, ordered = turn
         starts, column_cuts, places, values = blocks
@@ -119,7 +124,7 @@ def rating_trainer(width: int, adaptive: bool) -> Kernel:
             if start < stop:
                 columns = items[0][first:], items[1][first * STATE :]
                 tally[0] += train_block(
-                    places[start:stop], values[start:stop], users, columns, rule
+                    places[start:stop], values[start:stop], users, columns, rule, decoding
                 )
                 tally[1] += stop - start
             release_block(gates, band, ticket, ordered)
