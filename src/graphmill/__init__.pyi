@@ -5,8 +5,8 @@ from .base.errors import InputError as InputError
 from .cluster.group import Group as Group
 from .embedding.embedding import Embedding as Embedding
 from .embedding.formats import read_vectors as read_vectors
-from .embedding.methods import DeepWalk as DeepWalk
 from .embedding.methods import LINE as LINE
+from .embedding.methods import DeepWalk as DeepWalk
 from .embedding.methods import Node2Vec as Node2Vec
 from .embedding.methods import Word2Vec as Word2Vec
 from .evaluation.evaluate import evaluate as evaluate
@@ -35,11 +35,11 @@ from .sampling.partitioned_features import PartitionedFeatures as PartitionedFea
 from .sampling.sampler import NeighborSampler as NeighborSampler
 from .table.click import ClickModel as ClickModel
 from .table.click import ClickTrainer as ClickTrainer
+from .table.optimizers import FTRL as FTRL
+from .table.optimizers import SGD as SGD
 from .table.optimizers import Adagrad as Adagrad
 from .table.optimizers import Adam as Adam
 from .table.optimizers import ClickRule as ClickRule
-from .table.optimizers import FTRL as FTRL
-from .table.optimizers import SGD as SGD
 from .table.table import EmbeddingTable as EmbeddingTable
 
 __version__: str

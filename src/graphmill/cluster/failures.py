@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from graphmill.base.errors import DivergedError, GroupError, InputError, option, printable
+from graphmill.base.errors import DivergedError, GroupError, InputError, option, printable, require
 
 _SIGNING_SECONDS = 2.0
 
@@ -33,9 +33,8 @@ def raised_by(rank: int, report: dict[str, str]) -> Exception:
 
 
 def _store() -> Any:
-    from torch.distributed import PrefixStore, distributed_c10d
-
-    return PrefixStore("graphmill", distributed_c10d._get_default_store())
+    dist = require("torch.distributed", "torch")
+    return dist.PrefixStore("graphmill", dist.distributed_c10d._get_default_store())
 
 
 def announce(rank: int, error: BaseException) -> None:
@@ -90,14 +89,12 @@ def fresh_round(store: Any, rank: int, size: int) -> Any:
     Each rank posts a new token, and rank 0 answers under that token, so a stale answer is never
     read. Rank 0 may see a stale token, and so answers whatever it sees until each rank confirms.
     """
-    from torch.distributed import PrefixStore
-
-    token = secrets.token_hex(8)
+    dist, token = require("torch.distributed", "torch"), secrets.token_hex(8)
     if rank:
         store.set(f"graphmill/token/{rank}", token)
         token = store.get(f"graphmill/answer/{token}").decode()
         store.set(f"graphmill/confirmed/{token}/{rank}", "")
-        return PrefixStore(token, store)
+        return dist.PrefixStore(token, store)
     deadline, waiting = time.monotonic() + store.timeout.total_seconds(), set(range(1, size))
     while waiting:
         for other in list(waiting):
@@ -110,4 +107,4 @@ def fresh_round(store: Any, rank: int, size: int) -> Any:
         if time.monotonic() > deadline:
             raise RuntimeError(f"rank {min(waiting, default=0)} did not arrive")
         time.sleep(0.02)
-    return PrefixStore(token, store)
+    return dist.PrefixStore(token, store)

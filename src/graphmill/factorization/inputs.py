@@ -61,7 +61,7 @@ def read_inputs(
     given = read(source, "training data", known)
     if isinstance(given, Part):
         split, ratings = given.deal()
-        users = np.count_nonzero(np.diff(ratings._indptr))
+        users = int(np.count_nonzero(np.diff(ratings._indptr)))
         users, count, repeats = group._reduce([users, len(ratings), ratings.repeats]).tolist()
         items = int(np.count_nonzero(group._reduce(ratings._item_counts)))
     else:

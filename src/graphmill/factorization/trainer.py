@@ -183,7 +183,7 @@ class MatrixFactorization(Trainer):
         return Trained(own, split, inputs.sizes)
 
     def _check(self, inputs: Inputs, init: Recommender | None) -> None:
-        ratings, test = inputs.ratings, inputs.test and inputs.test.ratings
+        ratings, test = inputs.ratings, inputs.test.ratings if inputs.test else None
         for name, each in (("training data", ratings), ("test data", test)):
             if each is not None and each._values is None and self.loss == "squared":
                 raise InputError(

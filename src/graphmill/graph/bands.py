@@ -5,6 +5,7 @@ exactly the rows that building the whole graph at once would.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,12 @@ def column_types(edges: EdgeList) -> dict[str, Any]:
     return {name: column.dtype for name, column in present if column is not None}
 
 
+def each_column(edges: EdgeList, change: Callable[[Array], Array]) -> EdgeList:
+    return EdgeList(**{name: change(c) for name, c in vars(edges).items() if c is not None})
+
+
 def part_of(edges: EdgeList, part: Any) -> EdgeList:
-    return EdgeList(**{name: c if c is None else c[part] for name, c in vars(edges).items()})
+    return each_column(edges, lambda column: np.ascontiguousarray(column[part]))
 
 
 def reversed_edges(edges: EdgeList) -> EdgeList:
@@ -64,8 +69,8 @@ def build_band(
         if (origin[1:] < origin[:-1]).any():
             order = stable_order(origin)  # type: ignore[assignment]
         origin = origin[order]
-    columns = (row, arcs["neighbor"], *(arcs[name] if name in names else None for name in _COLUMNS))
-    edges = EdgeList(*(c if c is None else np.ascontiguousarray(c[order]) for c in columns))
+    columns = {name: arcs[name] for name in _COLUMNS if name in names}
+    edges = part_of(EdgeList(row, arcs["neighbor"], **columns), order)
     return build_rows(
         edges,
         rows,

@@ -85,8 +85,8 @@ class _Conversion:
     ) -> None:
         self._writer, self._files, self._budget = writer, files, budget
         self._edge_ids, self._threads = edge_ids, threads
-        self._spill, self._chunks, self._rows = self._new_spill(), [], 0
-        self._chunks: list[_Chunk]
+        self._spill, self._rows = self._new_spill(), 0
+        self._chunks: list[_Chunk] = []
         # A budget below what Python itself takes is kept as nearly as it can be.
         self._working = max(budget - _RESERVED_BYTES, budget // 4)
 

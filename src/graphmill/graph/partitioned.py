@@ -27,6 +27,7 @@ _STRIPE = 64
 # The build holds one band's worth of arcs beyond the input and the result.
 _MAX_BANDS = 64
 _MIN_TURNS = 16
+_NO_IDS = np.empty(0, np.int64)
 _EDGES_PER_CHUNK = 1 << 16
 
 
@@ -115,7 +116,7 @@ class PartitionedGraph:
                 [
                     bands.arcs_of(
                         bands.part_of(edges, slice(*chunk)),
-                        share.ids_of(*chunk) if "origin" in record.names else NO_IDS,
+                        share.ids_of(*chunk) if edge_ids or columns else _NO_IDS,
                         not share.directed,
                         band,
                         record,
@@ -164,9 +165,6 @@ class PartitionedGraph:
             "edge_ids": self._rows.edge_id if edge_ids else None,
         }
         return {name: route.answer(each[places]) for name, each in held.items() if each is not None}
-
-
-NO_IDS = np.empty(0, np.int64)
 
 
 def _gathered_rows(built_bands: Iterator[tuple[Built, int]]) -> tuple[dict[str, Array], int]:

@@ -50,7 +50,7 @@ def partition_edges(
         if len(source) != len(target):
             raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
         count, directed = len(source), columns.checked_direction(directed)
-        given = {
+        given: dict[str, Any] = {
             "weight": None if weight is None else columns.as_weights(weight, count),
             "time": None if time is None else columns.as_times(time, count),
             "edge_type": None if edge_type is None else columns.as_edge_types(edge_type, count)[0],
@@ -109,7 +109,7 @@ def partition_graph(
     )
     if whole or (replicate and group.size == 1):
         with group._together():
-            graph = read.read_graph(source, edge_ids=edge_ids, threads=threads, **settings)
+            graph: Any = read.read_graph(source, edge_ids=edge_ids, threads=threads, **settings)
         return (
             graph
             if replicate
@@ -208,16 +208,11 @@ def _share_of(graph: Graph, group: Group, edge_ids: bool) -> Share:
     others = (c if c is None else c[arc] for c in (rows.weight, rows.time, rows.edge_type))
     edges = EdgeList(np.concatenate(sources), rows.indices[arc], *others)
     id_map = graph._id_map
-    spaces = {name: _Space(id_map, name) for name in id_map.spaces} or {None: id_map}
+    spaces: dict[Any, Any] = {
+        name: IdMap(id_map._materialized()[slice(*id_map.bounds(name))]) for name in id_map.spaces
+    } or {None: id_map}
     ids = arc if rows.edge_id is None or not edge_ids else rows.edge_id[arc]
-    return Share(edges, ids, spaces, graph.edge_types, graph.directed, keep_repeats=True)  # type: ignore[arg-type]
-
-
-class _Space(IdMap):
-    """One id space of a map, numbered from 0."""
-
-    def __init__(self, id_map: IdMap, name: str) -> None:
-        super().__init__(id_map._materialized()[slice(*id_map.bounds(name))])
+    return Share(edges, ids, spaces, graph.edge_types, graph.directed, keep_repeats=True)
 
 
 def _built(
@@ -238,8 +233,9 @@ def _built(
         end: getattr(share.edges, end).astype(index_type(len(id_map)), copy=False)
         for end in ("source", "target")
     }
-    own = vars(share.edges) | ends
-    edges = EdgeList(**{name: c if c is None else group._gather(c)[0] for name, c in own.items()})
+    edges = bands.each_column(
+        dataclasses.replace(share.edges, **ends), lambda c: group._gather(c)[0]
+    )
     ids = group._gather(share.ids_of(0, len(share.edges.source)).astype(np.int64, copy=False))[0]
     if (ids[1:] < ids[:-1]).any():
         order = stable_order(ids)

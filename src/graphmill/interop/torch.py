@@ -99,7 +99,7 @@ class _Call:
             self.hold = self.table._hold(self.keys)
         # Autograd calls backward only for an output that depends on something with a gradient.
         anchor = torch.empty(0, requires_grad=self.trains)
-        return _Lookup.apply(anchor, self.weights, self)
+        return _Lookup.apply(anchor, self.weights, self)  # type: ignore[no-untyped-call]
 
     def pull(self) -> "torch.Tensor":
         if self.bags is None:

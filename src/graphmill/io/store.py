@@ -306,7 +306,7 @@ class Stored:
             raise self.damaged(f"its manifest does not describe a {self.kind}") from error
 
     def parts(self, name: str) -> list[Any]:
-        if name not in self._parts:
+        if not self._parts.get(name):
             raise self.damaged(f"it has no {name}")
         return self._parts[name]
 

@@ -17,7 +17,7 @@ import itertools
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -88,9 +88,12 @@ def _write_ids(folder: Path, graph: Any, rank: int) -> None:
         0,
     )
     for number, ids in enumerate(spaces):
-        spread = isinstance(ids, SpreadIds)
-        if spread or rank == 0:
-            own, start = (IdMap(ids.own), first + ids.starts[rank]) if spread else (ids, first)
+        own, start = (
+            (IdMap(ids.own), first + ids.starts[rank])
+            if isinstance(ids, SpreadIds)
+            else (ids, first)
+        )
+        if isinstance(ids, SpreadIds) or rank == 0:
             table = pa.table({"index": np.arange(start, start + len(own)), "id": own.to_arrow()})
             output.write_table(folder / f"part-{number:03}-{rank:05}.parquet", table)
         first += len(ids)
@@ -141,7 +144,7 @@ def _columns(batches: Iterable[Batch]) -> Iterator[dict[str, Array]]:
         yield {name: as_array(each, name) for name, each in columns.items() if each is not None}
 
 
-def _write_padded(path: Path, spills: dict[str, IO[bytes]]) -> None:
+def _write_padded(path: Path, spills: Mapping[str, IO[bytes]]) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -197,14 +200,15 @@ def read_batches(folder: output.File, group: Any = None) -> Iterator[Batch]:
 def _emptied(batch: Batch) -> Batch:
     arrays = {name: a[..., :0] for name, a in vars(batch).items() if isinstance(a, np.ndarray)}
     zeros = {name: [0] * len(a) for name, a in vars(batch).items() if isinstance(a, list)}
-    return dataclasses.replace(batch, **arrays, **zeros)
+    emptied: dict[str, Any] = arrays | zeros
+    return dataclasses.replace(batch, **emptied)
 
 
 class _Column:
     """Reads stretches of one column, keeping only the row group that it last needed."""
 
     def __init__(self, file: Any, name: str) -> None:
-        self._file, self._name, self._held = file, name, (-1, np.empty(0))
+        self._file, self._name, self._held = file, name, (-1, np.empty(0, np.int64))
         sizes = [file.metadata.row_group(g).num_rows for g in range(file.num_row_groups)]
         self._starts = np.cumsum([0, *sizes] if name in file.schema_arrow.names else [0])
         self.is_present = len(self[0:1]) > 0

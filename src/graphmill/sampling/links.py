@@ -138,8 +138,9 @@ class LinkSampler(Settings):
         given = links.shape[1]
         origin = np.arange(given + math.ceil(given * self.negative)) % max(given, 1)
         # Ranks with their own links use the same keys, and must not draw the same negatives.
-        path = (*key_path(key), fingerprint(links))
-        negatives_stream = int(stream(self.sampler.seed, "negatives", *path))
+        negatives_stream = int(
+            stream(self.sampler.seed, "negatives", fingerprint(links), *key_path(key))
+        )
         negatives = self._negatives(links, origin[given:], negatives_stream)
         pairs = np.concatenate([links, negatives], axis=1)
         if self.sampler._state.plan.disjoint:
@@ -190,7 +191,7 @@ class LinkSampler(Settings):
             unsettled = unsettled[self._are_taken(pairs[:, unsettled], links)]
             if not len(unsettled):
                 return pairs
-        for j in unsettled:  # the graph is nearly complete here, so list what is left
+        for j in unsettled.tolist():  # the graph is nearly complete here, so list what is left
             pairs[:, j] = self._free_pair(pairs[0, j], first[:, j], count[:, j], links, seed, j)
         return pairs
 

@@ -97,5 +97,5 @@ class CardShard:
             kernels.step_click_rule(*held, *given, *rule, threads=_WARP * count)
             return
         numbers = (_RULES.index(type(optimizer).__name__), *(*rule, 0.0, 0.0, 0.0)[:5])
-        given = (self.state.shape[1], self.changed, keys, rows, sums, count, rounding, *numbers)
-        kernels.step(*held, *given, threads=_WARP * count)
+        stepped = (self.state.shape[1], self.changed, keys, rows, sums, count, rounding, *numbers)
+        kernels.step(*held, *stepped, threads=_WARP * count)

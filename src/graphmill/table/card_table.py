@@ -70,7 +70,8 @@ class _CardTable(EmbeddingTable):
     def _pull(self, keys: Tensor, create: bool) -> Tensor:
         home, dim = self._home, self.dim
         with self._changing() as contents:
-            out, parts = home.empty((len(keys), dim), np.float32), []
+            out = home.empty((len(keys), dim), np.float32)
+            parts: list[tuple[Any, ...]] = []
             for shard, mine in self._deal(keys):
                 own = _part(shard, keys, mine)
                 buffers = [out, None]

@@ -120,7 +120,7 @@ class ClickJob(Job):
             skipped = numbered[0] < first
             return _Chunk([] if skipped else Minibatch.all_of(samples, steps.batch_size), digest)
 
-        rest = self._data.rest() if self._data.rest else (piece for piece in ())
+        rest = self._data.rest() if self._data.rest else _nothing()
         try:
             pieces = itertools.chain([None] * len(self._head_spans), rest)
             chunks = ordered_map(prepare, enumerate(pieces), steps.threads)
@@ -167,7 +167,7 @@ class ClickJob(Job):
                 return math.nan
             self.bias[1] += slope**2
             rate = _BIAS_SHARE * self._steps.learning_rate
-            self.bias[0] -= rate * slope / (math.sqrt(self.bias[1]) + 1)
+            self.bias[0] -= rate * slope / (math.sqrt(abs(self.bias[1])) + 1)
             summed += loss
             logits.append(found)
         labels = np.concatenate([batch.samples.labels for batch in batches]).astype(np.int64)
@@ -260,3 +260,7 @@ class ClickJob(Job):
         if self._best and group.size > 1:  # each rank keeps its own part
             (best := self.table._empty_copy())._from_arrays(self._best)
             self._best = best._to_arrays()
+
+
+def _nothing() -> Generator[Any, None, None]:
+    yield from ()

@@ -209,7 +209,7 @@ def open_log(
 
 def read_ahead(samples: Iterator[Samples], size: int) -> tuple[Samples, Iterator[Samples] | None]:
     """The first samples, about `size` features of them; and the rest, if there are more."""
-    head = []
+    head: list[Samples] = []
     for piece in samples:
         if size <= 0:
             return Samples.joined(head), itertools.chain([piece], samples)

@@ -29,7 +29,8 @@ class _SpreadTable(EmbeddingTable):
         if self._settings.shards < group.size:
             self._settings = dataclasses.replace(self._settings, shards=group.size)
         group._agree(self.settings | {"optimizer": repr(optimizer)})
-        self._local = EmbeddingTable(optimizer=optimizer, **vars(self._settings) | {"group": None})
+        alone = dataclasses.replace(self._settings, group=None)
+        self._local = EmbeddingTable(optimizer=optimizer, **vars(alone))
         self._lock = self._local._lock
         self._adopt(self._local._contents)
 

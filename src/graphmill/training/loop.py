@@ -143,7 +143,10 @@ class _Loop:
     def _add(self, tallies: list[Tally], seconds: float) -> None:
         cursor = self.cursor
         sums = self.group._reduce([[float(t.samples), t.loss, t.scored] for t in tallies]).tolist()
-        tallies = [Tally(*each, tally.phases) for each, tally in zip(sums, tallies, strict=True)]
+        tallies = [
+            Tally(n, loss, scored, t.phases)
+            for (n, loss, scored), t in zip(sums, tallies, strict=True)
+        ]
         loss, scored = sum(tally.loss for tally in tallies), sum(tally.scored for tally in tallies)
         if not math.isfinite(loss) or loss / max(scored, 1) > self.job.loss_limit:
             self._diverged()

@@ -33,6 +33,7 @@ Kernel = Callable[..., Any]
 
 # Sums may be reordered and fused, but NaN and infinity keep their meaning.
 _FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
+_TURN_SECONDS = 30
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 if hasattr(os, "register_at_fork"):
@@ -51,7 +52,14 @@ def kernel(function: Kernel) -> Kernel:
     function of those constants. Never close over data.
     """
     compiled = numba.njit(fastmath=_FAST_MATH, **_OPTIONS)(_named_by_constants(function))
-    compiled._cache = _CodeCache(function)
+    compiled._cache = cache = _CodeCache(function)
+    compile_for = compiled.compile
+
+    def compile_in_turn(signature: Any) -> Any:
+        with global_compiler_lock, cache.turn:
+            return compile_for(signature)
+
+    compiled.compile = compile_in_turn
     return compiled
 
 
@@ -90,7 +98,7 @@ def _announce_compiling() -> None:
 
 class _CodeCache(NullCache):
     def __init__(self, function: Kernel) -> None:
-        self._name = function.__qualname__
+        self._name, self.turn = function.__qualname__, contextlib.ExitStack()
         # Read now, not at the first call: by then the file may have been upgraded under us.
         try:
             self._sources = sorted(_sources(Path(function.__code__.co_filename)))
@@ -107,13 +115,17 @@ class _CodeCache(NullCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba's own cache first imports every implementation it has, which takes half a second.
         # Kernels that do not allocate need none of them.
-        # Whatever is wrong with a cached file, compiling again mends it.
-        with contextlib.suppress(Exception):
-            stored = self._path(signature, context.codegen()).read_bytes()
-            if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-                return CompileResult._rebuild(context, *pickle.loads(stored[32:]))
+        path = self._path(signature, context.codegen())
+        if loaded := _load(path, context):
+            return loaded
         _announce_compiling()
-        return None
+        import filelock
+
+        # Ranks start together. One compiles each kernel, and the others load it.
+        with contextlib.suppress(OSError, NotImplementedError):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.turn.enter_context(filelock.FileLock(path.with_suffix(".lock"), _TURN_SECONDS))
+        return _load(path, context)
 
     def save_overload(self, signature: Any, result: Any) -> None:
         if not self._sources or result.library.has_dynamic_globals:
@@ -121,13 +133,21 @@ class _CodeCache(NullCache):
         path, code = self._path(signature, result.codegen), dumps(result._reduce())
         draft = path.with_suffix("." + secrets.token_hex(4))
         try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft.write_bytes(hashlib.sha256(code).digest() + code)
             draft.replace(path)
         except OSError:
             _announce_unwritable(path.parent)
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def _load(path: Path, context: Any) -> Any:
+    # Whatever is wrong with a cached file, compiling again mends it.
+    with contextlib.suppress(Exception):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
+            return CompileResult._rebuild(context, *pickle.loads(stored[32:]))
+    return None
 
 
 @functools.cache

@@ -37,7 +37,7 @@ def relabel_dense(slots: Array, base: int, found: Array, nodes: Array, count: in
         slots[unsigned(node)] = base + position
         nodes[unsigned(count)] = node
         found[i] = position
-        count += is_new
+        count += is_new  # type: ignore[assignment]
     return count
 
 

@@ -330,7 +330,7 @@ def pack(
         if not escaped:  # below, each byte's address has to wait for the byte before
             for j in range(stop - at):
                 out[unsigned(end + j)] = data[unsigned(at + j)]
-            at, end = stop, end + stop - at
+            at, end = stop, end + stop - at  # type: ignore[assignment]
         while at < stop:
             byte = out[unsigned(end)] = data[unsigned(at)]
             at, end = at + 1 + (byte == _QUOTE), end + 1

@@ -31,7 +31,7 @@ def running_sums(indptr: Array, weight: Array, first: int, last: int, sums: Arra
         total = 0
         for arc in range(start, stop):
             value = weight[unsigned(arc)]
-            total += max(np.int64(value * scale), np.int64(value > 0))  # tiny is not zero
+            total += max(np.int64(value * scale), np.int64(value > 0))  # tiny is not zero  # type: ignore[assignment]
             sums[unsigned(arc)] = total
 
 

@@ -1,0 +1,97 @@
+"""A small save of each stored kind, and what can be seen of it.
+
+When the format changes, `python -m tests.released.saves` adds a folder for the new version.
+A folder that has been released is never made again: every later release must open it.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import graphmill as gm
+from graphmill.io import store
+
+HERE = Path(__file__).parent
+ROWS = np.arange(60)
+EDGES = {"source": [f"n{i % 11}" for i in ROWS], "target": [f"é{i * i % 7}" for i in ROWS]}
+RATINGS = {"user": ROWS % 12, "item": [f"{i * 7 % 5:03}" for i in ROWS], "rating": 1 + ROWS % 5}
+CLICKS = {"label": ROWS % 2, "site": [f"s{i % 4}" for i in ROWS], "visits": ROWS % 7}
+KEYS = np.array([0, 5, 6, 2**64 - 1], np.uint64)
+# Each trainer's settings and data. Its model is saved under its name, and its checkpoint beside it.
+TRAINED = {
+    "embedding": ("DeepWalk", {"dim": 3, "walks_per_node": 2, "walk_length": 5}, EDGES),
+    "recommender": ("MatrixFactorization", {"rank": 3}, RATINGS),
+    "click-model": ("ClickTrainer", {}, CLICKS),
+}
+
+
+def train(name, checkpoint, epochs=2):
+    trainer, settings, data = TRAINED[name]
+    data = gm.read_graph(data) if name == "embedding" else data
+    return getattr(gm, trainer)(epochs=epochs, **settings).fit(
+        data, checkpoint=checkpoint, resume=True
+    )
+
+
+def make(folder):
+    more = {
+        "weight": 1 + ROWS / 4,
+        "time": 1_700_000_000 + ROWS % 9,
+        "type": ["ab"[i % 2] for i in ROWS],
+    }
+    gm.convert_graph(EDGES | more, folder / "graph", bipartite=True)
+    gm.generate_graph(9, 20).save(folder / "plain-graph")
+    for name in TRAINED:
+        train(name, folder / f"{name}-checkpoints").save(folder / name)
+    for name, optimizer in {
+        "table": gm.Adam(0.1),
+        "click-table": gm.ClickRule(threshold=0.15),
+    }.items():
+        table = gm.EmbeddingTable(dim=3, optimizer=optimizer, shards=3, max_rows=50)
+        table.push(KEYS, table.pull(KEYS) + 1)
+        table.save(folder / name)
+        table.remove([5])
+        table.push([6, 7], table.pull([6, 7]) - 1)
+        table.save(folder / name, delta=True)
+
+
+def seen_in(opened):
+    """What a user can get from an opened save, through its kernels too, as lists."""
+    if isinstance(opened, gm.Graph):
+        batch = gm.NeighborSampler(opened, [2, 2], edge_ids=True).sample(range(opened.num_nodes), 0)
+        seen = {"ids": opened.ids, "types": opened.edge_types, "sampled": batch.edge_ids}
+        seen |= {name: a for name, a in vars(opened.outgoing(True)).items() if a is not None}
+    elif isinstance(opened, gm.Embedding):
+        found = opened.nearest(opened.vectors, 2)
+        seen = {"ids": opened.ids, "vectors": opened.vectors, "nearest": len(found)}
+    elif isinstance(opened, gm.Recommender):
+        seen = {"predicted": opened.predict(RATINGS["user"], RATINGS["item"])}
+        seen["recommended"] = [item for item, _ in opened.recommend(3, k=9)]
+    elif isinstance(opened, gm.ClickModel):
+        seen = {"predicted": opened.predict(CLICKS)}
+    else:
+        keys = opened.keys()
+        seen = {"keys": keys, "rows": opened.pull(keys, create=False), **opened.state(keys)}
+        opened.push(keys, np.ones((len(keys), opened.dim), np.float32))
+        seen["stepped"] = opened.pull(keys)
+    history = {"history": opened.history} if hasattr(opened, "history") else {}
+    return {name: np.asarray(value).tolist() for name, value in seen.items()} | history
+
+
+if __name__ == "__main__":
+    target = HERE / f"format-{store.FORMAT}"
+    if target.exists():
+        sys.exit(f"{target} exists already.")
+    try:
+        make(target)
+        saves = sorted(filter(store.is_store, target.iterdir()))
+        lines = (f'"{path.name}": {json.dumps(seen_in(gm.load(path)))}' for path in saves)
+        (target / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    except BaseException:
+        shutil.rmtree(target, ignore_errors=True)
+        raise
+    for lock in target.rglob(".graphmill.lock"):
+        lock.unlink()
