@@ -46,21 +46,24 @@ def test_the_three_passes_step_as_numpy_does(averaged):
         gains = 0.1 * (right - special.expit(inputs_of(rows) @ outputs[targets].T))
         gains *= right | (targets != targets[0])
         batch.append((rows, targets, gains))
-        np.add.at(input_load, rows, np.abs(gains).sum(axis=1))
-        np.add.at(output_load, targets, np.abs(gains).sum(axis=0))
+        stiffness = np.abs(gains) * np.maximum(1 - np.abs(gains) / 0.1, 0.25)
+        np.add.at(input_load, rows, stiffness.sum(axis=1))
+        np.add.at(output_load, targets, stiffness.sum(axis=0))
     input_scale, output_scale = (
-        2 / np.maximum(load, 2)[:, None] for load in (input_load, output_load)
+        1 / np.maximum(load, 1)[:, None] for load in (input_load, output_load)
     )
     assert input_scale.min() < 1 == input_scale.max()
     for rows, targets, gains in batch:
         x, y = inputs_of(rows), outputs[targets]
         np.add.at(inputs, rows, gains @ y * input_scale[rows])
-        np.add.at(outputs, targets, gains.T @ x * output_scale[targets])
+        np.add.at(
+            outputs, targets, gains.T @ x * output_scale[targets].clip(max=output_scale[targets[0]])
+        )
 
     passes = HostPasses(matrices.for_kernel(0, *values), examples, averaged, 1)
     everything = slice(0, len(batch))
     passes.find_gains(everything, passes.find_dots(everything), 0.1)
-    passes.adjust(everything, 2.0)
+    passes.adjust(everything, 1.0)
     np.testing.assert_allclose(values[0], inputs, atol=1e-5)
     np.testing.assert_allclose(values[1], outputs, atol=1e-5)
 

@@ -28,7 +28,8 @@ def arguments(name, function):
         return
     for position, each in enumerate(parameters):
         place = f" at {position}" if each.kind <= each.POSITIONAL_OR_KEYWORD else ""
-        yield f"{name}({'*' * (each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL))}{each.name}{place})"
+        star = "*" * (each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
+        yield f"{name}({star}{each.name}{place})"
 
 
 def members(name, cls):

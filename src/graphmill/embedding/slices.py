@@ -22,7 +22,7 @@ from graphmill.kernels import cpu
 from graphmill.kernels.cuda.card import Card
 
 _BINS = 1 << 16
-# About the most that a batch may move a dot product. That is the sum of a row's gains times the
+# About the most that a batch may move a dot product. That is a row's summed stiffness times the
 # squared length of the rows that it meets, which a sample of the batch tells.
 _LARGEST_MOVE = 1.0
 _LARGEST_LOAD = 0.5

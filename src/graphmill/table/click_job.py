@@ -262,5 +262,5 @@ class ClickJob(Job):
             self._best = best._to_arrays()
 
 
-def _nothing() -> Generator[Any, None, None]:
+def _nothing() -> Generator[Samples, None, None]:
     yield from ()

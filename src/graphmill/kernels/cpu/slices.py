@@ -4,8 +4,9 @@ A batch takes three passes: `find_dots` gives this slice's share of every dot pr
 shares are summed, `find_gains` turns them into steps; `adjust` applies those to the slice.
 
 All steps of a batch come from the same old dot products, so those of a row that it meets many times
-would add up and overshoot. The sizes of each row's gains are summed, in hashed bins, and a row
-beyond a limit has its steps scaled down to it. The layouts are those of skip_gram.py.
+would add up and overshoot. Each row's curvature is summed, in hashed bins, and a row beyond a limit
+has its steps scaled down to it. A negative is scaled no less than its example's right output, or
+the outputs would all drift away from the inputs. The layouts are those of skip_gram.py.
 """
 
 from typing import Any
@@ -93,6 +94,12 @@ def _bin(loads: Array, row: Any, is_output: Any) -> Any:
     return unsigned(below(bits, len(loads)))
 
 
+@inline
+def _stiffness(gain: Any, per_rate: Any) -> Any:
+    """The rate times the loss's curvature, but never under a quarter of the gain."""
+    return abs(gain) * max(np.float32(1) - abs(gain) * per_rate, np.float32(0.25))
+
+
 @kernel
 def find_gains(
     dots: Array,
@@ -106,9 +113,10 @@ def find_gains(
     loads: Array,
     gains: Array,
 ) -> tuple[int, float, int]:
-    """Fills `gains`, which has 16 floats to spare, as `dots` has, and sums their sizes by row in
+    """Fills `gains`, which has 16 floats to spare, as `dots` has, and sums the stiffness by row in
     `loads`. `apart`: the outputs are another matrix. Returns what `skip_gram.train` does."""
     slots, pairs, loss, scored = targets.shape[1], 0, 0.0, 0
+    per_rate = np.float32(1 / rate)
     for i in range(len(loads)):
         loads[i] = 0
     for example in range(len(spans)):
@@ -124,12 +132,12 @@ def find_gains(
             size = np.float32(0)
             for at in range(i * pitch, i * pitch + slots, GROUP):
                 for slot in range(GROUP):
-                    size += abs(steps[unsigned(at + slot)])
+                    size += _stiffness(steps[unsigned(at + slot)], per_rate)
             loads[_bin(loads, tokens[unsigned(first + i + (first + i >= centre))], False)] += size
         for slot in range(negatives + 1):
             size = np.float32(0)
             for i in range(count):
-                size += abs(steps[unsigned(i * slots + slot)])
+                size += _stiffness(steps[unsigned(i * slots + slot)], per_rate)
             loads[_bin(loads, targets[example, slot], apart)] += size
     return pairs, loss, scored
 
@@ -196,9 +204,10 @@ def adjust(
                     x = x + c * gains[unsigned(gain + 2)] + d * gains[unsigned(gain + 3)]
                     x = x + e * gains[unsigned(gain + 4)] + f * gains[unsigned(gain + 5)]
                     add(inputs, rows[unsigned(i)] + column, x * scales[unsigned(i)])
+        most = _damping(loads, targets[unsigned(example), 0], apart, limit)
         for slot in range(slots):
             target = targets[unsigned(example), unsigned(slot)]
-            scale = _damping(loads, target, apart, limit)
+            scale = min(_damping(loads, target, apart, limit), most)
             for column in range(0, width, LANES):
                 step = load(steps, slot * width + column) * scale
                 add(outputs, target * output_stride + column, step)

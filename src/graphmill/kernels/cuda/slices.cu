@@ -8,6 +8,8 @@ INLINE i64 bin_of(i64 row, bool is_output, i64 bins) {
     return below((u64)(2 * row + is_output) * 0x9E3779B97F4A7C15ull, bins);
 }
 
+INLINE f32 stiffness(f32 gain, f32 rate) { return fabsf(gain) * fmaxf(1.0f - fabsf(gain) / rate, 0.25f); }
+
 INLINE f32 damping(const f32* loads, i64 bin, f32 limit) { return limit / fmaxf(loads[bin], limit); }
 
 // `offsets` counts the pairs before each example, and `base` those before this batch.
@@ -51,12 +53,12 @@ KERNEL find_gains(f32* dots, const NODE* __restrict__ tokens, const i32* __restr
         }
         for (int i = 0; i < span.inputs(); ++i) {
             f32 size = 0;
-            for (int slot = 0; slot < slots; ++slot) size += fabsf(gains[i % count * slots + slot]);
+            for (int slot = 0; slot < slots; ++slot) size += stiffness(gains[i % count * slots + slot], rate);
             atomicAdd(loads + bin_of(tokens[span.place(i)], false, bins), size);
         }
         for (int slot = 0; slot <= negatives; ++slot) {
             f32 size = 0;
-            for (i64 i = 0; i < count; ++i) size += fabsf(gains[i * slots + slot]);
+            for (i64 i = 0; i < count; ++i) size += stiffness(gains[i * slots + slot], rate);
             atomicAdd(loads + bin_of(own[slot], apart, bins), size);
         }
         add_to_tally(tally, count, loss, count);
@@ -81,7 +83,8 @@ KERNEL adjust(f32* inputs, f32* outputs, i64 input_stride, i64 output_stride, i6
                     f32 x = __ldcg(inputs + tokens[span.place(i)] * input_stride + column);
                     step += gain[i * pitch + slot] * x;
                 }
-                step *= damping(loads, bin_of(own[slot], apart, bins), limit);
+                step *= fminf(damping(loads, bin_of(own[slot], apart, bins), limit),
+                              damping(loads, bin_of(own[0], apart, bins), limit));
                 if (averaged) step /= span.inputs();
                 if (step != 0) atomicAdd(outputs + own[slot] * output_stride + column, step);
             }
