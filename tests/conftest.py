@@ -11,6 +11,10 @@ from graphmill.cli.app import make_app
 
 pytest_plugins = ["tests.ranks", "tests.shim.plugin"]
 
+# Tests run side by side, and idle OpenMP and BLAS threads would spin on the others' cores.
+for pool in ("OMP", "OPENBLAS", "MKL"):
+    os.environ.setdefault(f"{pool}_NUM_THREADS", "1")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -54,3 +58,8 @@ def cli():
         return Ran(result.exit_code, result.stdout, result.stderr)
 
     return run
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time, and parallel runs need the same ids in every process."""
+    return argname if isinstance(val, bytes) else None
