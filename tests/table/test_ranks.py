@@ -87,10 +87,82 @@ def test_ranks_equal_one_process_and_go_on_as_another_number(ranks, case, sizes,
     assert alone.statistics()[{"adam": "skipped", "evicting": "evicted", "click": "expired"}[case]]
 
 
-def test_ranks_with_cards(ranks, on_shim, tmp_path):
-    alone = gm.EmbeddingTable(5, CASES["evicting"][0], **CASES["evicting"][1])
-    results = ranks(2, spread_training, "evicting", tmp_path, range(4), "cuda", on_shim)
+@pytest.mark.parametrize("case", CASES)
+def test_ranks_with_cards(ranks, on_shim, case, tmp_path):
+    alone = gm.EmbeddingTable(5, CASES[case][0], **CASES[case][1])
+    results = ranks(2, spread_training, case, tmp_path, range(4), "cuda", on_shim)
     assert_matches(results, alone, train(alone, 0, 1, range(4)), tmp_path)
+
+
+def faults_on_cards(group, on_shim):
+    from tests.shim import plugin
+
+    with plugin.installed_if(on_shim) as shim:
+        table = gm.EmbeddingTable(5, group=group, device="cuda")
+        table.pull(range(20))
+        before, fit = table._to_arrays(), np.ones((20, 5))
+        for wrong in (np.ones((20, 9)), fit * np.nan, fit * 5e18):
+            with pytest.raises(gm.InputError, match="radient"):
+                table.push(range(20), wrong if group.rank else fit)
+        if on_shim:
+            keys = table._keys(range(10, 50))
+            shim.allocations_left = 0 if group.rank else np.inf
+            with pytest.raises(gm.InputError, match="too little memory"):
+                table.pull(keys)
+            shim.allocations_left = np.inf
+        np.testing.assert_equal(table._to_arrays(), before)
+        table.push(range(20), fit)
+        assert (table._to_arrays()["rows"] < before["rows"]).all()
+
+
+def test_one_ranks_fault_on_a_card_stops_all_and_changes_nothing(ranks, on_shim):
+    ranks(2, faults_on_cards, on_shim)
+
+
+def every_exchange(table, keys, weights):
+    """Pulls and pushes, plain, pooled and by the modules. Gives the weights' gradient."""
+    import torch
+
+    from graphmill.interop.torch import Embedding, EmbeddingBag
+
+    table.push(keys, table.pull(keys))
+    table.push_pooled(keys, table.pull_pooled(keys, mode="mean"), mode="mean")
+    pooled = EmbeddingBag(table)(keys, per_sample_weights=weights.requires_grad_())
+    loss = (Embedding(table)(keys).sum(1) * pooled).sum() * table._group.size
+    # As a plain tensor: a subclass's own backward() would switch off the shim's checks.
+    loss.as_subclass(torch.Tensor).backward()
+    return weights.grad.cpu().numpy() / table._group.size
+
+
+def exchanges_on_cards(group, keys, weights, on_shim):
+    from graphmill.kernels.cuda.card import open_card
+    from tests.shim import plugin
+
+    with plugin.installed_if(on_shim):
+        card, start, sent = open_card("cuda"), group._start_all_to_all, []
+        table = gm.EmbeddingTable(5, gm.SGD(0.01), initial_scale=1.0, group=group, device="cuda")
+
+        def recorded(rows, *others):
+            sent.append((card.holds(rows), tuple(rows.shape)))
+            return start(rows, *others)
+
+        group._start_all_to_all = recorded
+        mine = (card.upload(np.split(each, group.size)[group.rank]) for each in (keys, weights))
+        gradient = every_exchange(table, *mine)
+        return sent, gradient, card.download(table.pull(keys))
+
+
+def test_keys_rows_and_gradients_travel_as_card_tensors(ranks, on_shim):
+    torch, random = pytest.importorskip("torch"), np.random.default_rng(0)
+    keys, weights = random.integers(-9, 9, (40, 3)), random.random((40, 3), np.float32)
+    alone = gm.EmbeddingTable(5, gm.SGD(0.01), initial_scale=1.0)
+    sent, gradients, rows = zip(*ranks(2, exchanges_on_cards, keys, weights, on_shim), strict=True)
+    expected = every_exchange(alone, torch.from_numpy(keys), torch.from_numpy(weights))
+    np.testing.assert_allclose(np.concatenate(gradients), expected, atol=1e-5, equal_nan=False)
+    for own, pulled, asked in zip(sent, rows, np.split(keys, 2), strict=True):
+        np.testing.assert_allclose(pulled, alone.pull(keys), atol=1e-5, equal_nan=False)
+        assert {shape for on_card, shape in own if not on_card} == {(2,)}  # a count for each rank
+        assert own.count((True, (len(np.unique(asked)), 5))) >= 3  # each push, with repeats merged
 
 
 def faults_and_traffic(group):

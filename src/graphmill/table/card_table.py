@@ -59,13 +59,19 @@ class _CardTable(EmbeddingTable):
 
     def _deal(self, keys: Tensor) -> list[tuple[CardShard, Tensor]]:
         """Each card's shard, with the positions of its keys; None for all of them."""
-        shards, settings, count = self._contents.cards.shards, self._settings, len(keys)
+        shards = self._contents.cards.shards
         if len(shards) == 1:
             return [(shards[0], None)]
+        owners = self._owners(keys, len(shards))
+        return [(shard, (owners == at).nonzero()[:, 0]) for at, shard in enumerate(shards)]
+
+    def _owners(self, keys: Tensor, among: int) -> Tensor:
+        """Each key's shard, modulo a number of cards or of ranks."""
+        settings, count = self._settings, len(keys)
         owners, by_modulo = self._home.empty(count, np.int64), settings.shard_by == "modulo"
         deal = self._home.kernels("key_index").deal
-        deal(keys, count, settings.shards, by_modulo, len(shards), owners, threads=count)
-        return [(shard, (owners == at).nonzero()[:, 0]) for at, shard in enumerate(shards)]
+        deal(keys, count, settings.shards, by_modulo, among, owners, threads=count)
+        return owners
 
     def _pull(self, keys: Tensor, create: bool) -> Tensor:
         home, dim = self._home, self.dim
@@ -137,9 +143,7 @@ class _CardTable(EmbeddingTable):
         if len(unfit := keys[~sums.square().sum(1).isfinite()]):
             raise unfit_gradient(int(unfit[0]) % 2**64)
         if push.repeats is not None:
-            repeats = repeats.zero_().index_add_(
-                0, run, home.upload(push.repeats.astype(np.int64))[order]
-            )
+            repeats = repeats.zero_().index_add_(0, run, home.upload(push.repeats)[order])
         if push.counts is None:
             return keys, sums, repeats, None
         events = home.zeros((len(keys), 3), np.float64)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array
+from graphmill.base.arrays import Array
 from graphmill.cluster.routes import Route
 from graphmill.kernels import cpu
 from graphmill.table import storage
@@ -46,6 +46,16 @@ class _SpreadTable(EmbeddingTable):
     def __len__(self) -> int:
         return total(self._group, len(self._local))
 
+    @property
+    def _counts_repeats(self) -> bool:
+        """Whether an owner must know how often a pull has each key."""
+        return self._settings.min_count > 1 or "uses" in self._contents.usage
+
+    @property
+    def _largest_gradient(self) -> float:
+        """Small enough that no owner can find the ranks' total unfit, and so refuse alone."""
+        return 1e19 / self._group.size / math.sqrt(self.dim)
+
     def _route(self, keys: Array) -> Route:
         return Route(self._group, self._contents.owners(keys))
 
@@ -58,11 +68,11 @@ class _SpreadTable(EmbeddingTable):
         shares, distinct = self._shares(keys)
         route, local = self._route(distinct), self._local
         asked = route.send(distinct)
-        counting = create and (self._settings.min_count > 1 or "uses" in self._contents.usage)
+        counting = create and self._counts_repeats
         if counting:
             counts = route.send(np.concatenate([share.counts() for share in shares]))
-            local._pull(local._keys(np.repeat(asked, counts)), True)
-        rows = as_array(local._pull(local._keys(asked), create and not counting), "rows")
+            local._pull(np.repeat(asked, counts), True)
+        rows = local._pull(asked, create and not counting)
         # The answers stay in the order in which they arrive, which spares a copy of them.
         arrived = self._group._all_to_all(rows, route.received, route.counts)
         arrival, places = np.empty(len(distinct), np.uint32), np.empty(len(keys), np.uint32)
@@ -74,21 +84,19 @@ class _SpreadTable(EmbeddingTable):
 
     def _pull(self, keys: Array, create: bool) -> Any:
         rows, places = self._fetch(keys, create)
-        return self._local._floats(rows.take(places, axis=0), (len(keys), self.dim), "rows")
+        return rows.take(places, axis=0)
 
     def _pull_bags(self, bags: Bags, create: bool) -> Any:
         out = aligned_empty(len(bags), self.dim)
         cpu.table_rows.pooler(0)(*self._fetch(bags.keys, create), bags.scales, bags.offsets, out)
-        return self._local._floats(out, out.shape, "rows")
+        return out
 
     def _push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
         group, local, dim = self._group, self._local, self.dim
         shares, distinct = self._shares(push.keys)
         with group._together():
             sums = np.concatenate([share.sum(push)[:, :dim] for share in shares])
-            # Small enough that no owner can find the ranks' total unfit, and so refuse alone.
-            limit = 1e19 / group.size / math.sqrt(dim)
-            if len(sums) and max(sums.max(), -sums.min()) > limit:
+            if len(sums) and max(sums.max(), -sums.min()) > self._largest_gradient:
                 raise unfit_gradient(distinct[abs(sums).max(axis=1).argmax()])
         route, counts, slots = self._route(distinct), None, None
         repeats = np.concatenate([share.counts() for share in shares]).astype(np.uint64)
@@ -96,11 +104,8 @@ class _SpreadTable(EmbeddingTable):
         if push.counts is not None:
             events = route.send(np.concatenate([_events_of(share, push) for share in shares]))
             counts, slots = events.T[:2], events[:, 2]
-        keys = np.ascontiguousarray(keys)
-        gradients = local._floats(route.send(sums), (len(keys), dim), "gradients")
-        local._push(
-            Push(local._keys(keys), gradients, None, None, counts, slots, repeats), releasing
-        )
+        keys, gradients = np.ascontiguousarray(keys), route.send(sums)
+        local._push(Push(keys, gradients, None, None, counts, slots, repeats), releasing)
 
     def _read(self, keys: Array, names: Sequence[str]) -> dict[str, Array]:
         route = self._route(keys)

@@ -45,9 +45,12 @@ class EmbeddingTable:
     def __new__(cls, *arguments: Any, **settings: Any) -> Self:
         # Groups and cards replace a few private methods. What callers give is checked here, once.
         module = name = None
+        cuda = "cuda" in str(settings.get("device"))
         if settings.get("group") is not None and Group._of(settings["group"]).size > 1:
-            module, name = "spread", "_SpreadTable"
-        elif "cuda" in str(settings.get("device")):
+            module, name = (
+                ("card_spread", "_SpreadCardTable") if cuda else ("spread", "_SpreadTable")
+            )
+        elif cuda:
             module, name = "card_table", "_CardTable"
         if module and name and cls is EmbeddingTable:
             return object.__new__(getattr(importlib.import_module(f"{__package__}.{module}"), name))

@@ -1,0 +1,83 @@
+"""The pulls and pushes of `spread.py` for a group on cards. Repeats are merged on the card, and
+keys, rows and gradients travel as its tensors. The host learns only how many go to each rank.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.cluster.group import Group
+from graphmill.kernels.cuda.card import Tensor
+from graphmill.table.card_table import _CardTable
+from graphmill.table.contents import Hold
+from graphmill.table.keys import Bags, Push, unfit_gradient
+from graphmill.table.spread import _SpreadTable
+
+
+class _SpreadCardTable(_SpreadTable):
+    _local: _CardTable
+
+    def _keys(self, keys: Any) -> Tensor:
+        return self._local._keys(keys)
+
+    def _floats(self, values: Any, shape: tuple[int, ...], name: str) -> Tensor:
+        return self._local._floats(values, shape, name)
+
+    def _memory(self) -> Any:
+        return self._local._contents.cards.memory()
+
+    def _by_owner(self, keys: Tensor) -> tuple[Tensor, Array]:
+        """The order in which the keys travel, and how many go to each rank."""
+        card, size = self._local._home, self._group.size
+        owners, order = card.torch.sort(self._local._owners(keys, size), stable=True)
+        return order, np.diff(card.download(card.torch.searchsorted(owners, card.arange(size + 1))))
+
+    def _fetch(self, keys: Tensor, create: bool) -> tuple[Tensor, Tensor]:
+        group, local, card = self._group, self._local, self._local._home
+        counting = create and self._counts_repeats
+        with group._together(), self._memory():
+            distinct, inverse, repeats = keys.unique(return_inverse=True, return_counts=True)
+            order, counts = self._by_owner(distinct)
+            places = card.empty(len(order), np.int64).index_copy_(0, order, card.arange(len(order)))
+            places = places[inverse]
+            asking = [distinct[order], repeats[order] if counting else None]
+        received, (asked, repeats) = _send(group, asking, counts)
+        if counting:
+            local._pull(asked.repeat_interleave(repeats), True)
+        rows = local._pull(asked, create and not counting)
+        return group._all_to_all(rows, received, counts), places
+
+    def _pull(self, keys: Tensor, create: bool) -> Tensor:
+        with self._memory():
+            rows, places = self._fetch(keys, create)
+            return rows[places]
+
+    def _pull_bags(self, bags: Bags, create: bool) -> Tensor:
+        local, card = self._local, self._local._home
+        with self._memory():
+            rows, places = self._fetch(bags.keys, create)
+            out = card.empty((len(bags), self.dim), np.float32)
+            scales, offsets = local._optional(bags.scales), card.upload(bags.offsets)
+            return local._sum_runs(rows, None, places, scales, offsets, out)
+
+    def _push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
+        with self._group._together(), self._memory():
+            keys, sums, *_ = merged = self._local._merged(push)
+            if len(unfit := keys[(sums.abs() > self._largest_gradient).any(1)]):
+                raise unfit_gradient(int(unfit[0]) % 2**64)
+            order, counts = self._by_owner(keys)
+            sending = [None if each is None else each[order] for each in merged]
+        with self._memory():
+            _, (keys, sums, repeats, events) = _send(self._group, sending, counts)
+        shows, slots = (None, None) if events is None else (events[:, :2].T, events[:, 2])
+        self._local._push(Push(keys, sums, None, None, shows, slots, repeats), releasing)
+
+
+def _send(group: Group, tensors: list[Tensor], counts: Array) -> tuple[Array, list[Tensor]]:
+    """Gives how many rows came from each rank, and those rows of each tensor that is not None."""
+    received = group._counts_to_receive(counts)
+    return received, [
+        None if each is None else group._all_to_all(each, counts, received) for each in tensors
+    ]
