@@ -175,3 +175,10 @@ def test_exports_refuse_what_would_read_back_wrong(tmp_path):
         np.testing.assert_array_equal(
             np.load(model.export(tmp_path / "x.npy", **options)[0]), expected
         )
+
+
+def test_whole_floats_are_the_same_ids_and_a_series_is_refused():
+    model = gm.MatrixFactorization(rank=2).fit(([1, 1, 2], [5, 6, 5], [5.0, 1.0, 4.0]))
+    assert model.predict([1.0, 1.0], [5.0, 6.0]).tolist() == model.predict(1, [5, 6]).tolist()
+    with pytest.raises(gm.InputError, match="For a Series"):
+        model.fold_in({"new": pytest.importorskip("pandas").Series({5: 1})})

@@ -48,7 +48,8 @@ def read_only(array: Array) -> Array:
 def as_array(values: Any, name: str) -> Array:
     """A list, array, Series or CPU tensor as an array, without a copy where possible."""
     if hasattr(values, "detach"):
-        values = values.detach().cpu().numpy()
+        values = values.detach().cpu()
+        values = (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy()
     try:
         return np.asarray(values)
     except (ValueError, TypeError) as error:

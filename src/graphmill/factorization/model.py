@@ -316,6 +316,10 @@ def _as_columns(source: Any) -> Any:
         raise InputError("Give each user's items, as in {user: {item: rating}} or {user: [item]}.")
     if {"user", "item"} <= source.keys():
         return source
+    if any(items is None or hasattr(items, "iloc") for items in source.values()):
+        raise InputError(
+            "Give each user a dict or a list. For a Series, use to_dict() or tolist()."
+        )
     users = [user for user, items in source.items() for _ in items]
     columns = users, [item for items in source.values() for item in items]
     if not all(isinstance(items, Mapping) for items in source.values()):

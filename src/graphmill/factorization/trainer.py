@@ -1,6 +1,7 @@
 """MatrixFactorization: its settings, and a fit from ratings to a recommender."""
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, overload
 
@@ -141,6 +142,8 @@ class MatrixFactorization(Trainer):
             if save_to is not None:
                 store.check_destination(save_to, KIND)
             if init is not None and not isinstance(init, Recommender):
+                if not isinstance(init, str | os.PathLike):
+                    raise InputError(f"{option('init')} must be a recommender, or its folder.")
                 init = Recommender._load(store.open_store(init, KIND))
             if self.device != "cpu":
                 open_card(self.device)

@@ -176,6 +176,9 @@ def _from_text(column: Any, wanted: Wanted) -> tuple[Any, Fault | None]:
 
     if pa.types.is_fixed_size_binary(column.type):
         column = arrow.from_strings([value.hex() if value else "" for value in column.to_pylist()])
+    elif pa.types.is_timestamp(column.type) and wanted.field.kind == "text":
+        # As a CSV file would have it: without a fraction of zeros.
+        column = pc.replace_substring_regex(arrow.as_text(column), r"\.0+$", "")
     elif pa.types.is_floating(column.type):
         column = arrow.from_strings([written(value) for value in column.to_pylist()])
     text = arrow.as_text(column)

@@ -236,10 +236,17 @@ def _as_ids(column: Any) -> Any:
         return array.astype(np.uint64 if huge else np.int64, copy=False)
     if array.dtype.kind == "f" and np.all((array == np.rint(array)) & (np.abs(array) < 2**53)):
         return array.astype(np.int64)
-    values = array.tolist()
+    values = [int(value) if _is_whole_float(value) else value for value in array.tolist()]
     if all(type(value) is int and abs(value) < 2**63 for value in values):
         return np.array(values, np.int64)
     return arrow.from_strings([_written(value) for value in values])
+
+
+def _is_whole_float(value: Any) -> bool:
+    """As the ids of a DataFrame's row are, when another of its columns has fractions."""
+    return (
+        isinstance(value, float | np.floating) and value.is_integer() and -(2**53) < value < 2**53
+    )
 
 
 def _written(value: Any) -> str:

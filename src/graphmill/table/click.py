@@ -17,7 +17,7 @@ from graphmill.base.messages import warn
 from graphmill.base.settings import MAX_DIM, setting
 from graphmill.cluster.group import Group
 from graphmill.io import store
-from graphmill.table.click_columns import ClickReading
+from graphmill.table.click_columns import ClickReading, Columns
 from graphmill.table.click_job import ClickJob, Data, Steps, permutation
 from graphmill.table.click_log import ClickLog, Samples, open_log, read_ahead
 from graphmill.table.click_model import KIND, ClickModel, scores_of
@@ -131,6 +131,8 @@ class ClickTrainer(Trainer):
                 columns = start._columns if start else None
                 opening = open_log(log, reading, columns, "needed", self.threads, group)
                 opened = stack.enter_context(opening)
+                if columns:
+                    _refuse_other_columns(opened, reading, columns)
                 if test is not None:  # opened now, so that a wrong file shows before the training
                     opening = open_log(test, reading, opened.columns, "needed", self.threads, group)
                     testing = stack.enter_context(opening)
@@ -139,8 +141,7 @@ class ClickTrainer(Trainer):
             if data.rest:
                 opened.say(group)
             if testing is not None:
-                for name, value in scores_of(*model._labels_and_chances(testing)).items():
-                    model.scores[f"test_{name}"] = value
+                _score(model, testing, group)
         return model
 
     def _start(self, init: Any) -> ClickModel | None:
@@ -245,6 +246,30 @@ class ClickTrainer(Trainer):
             settled._stored(),
             scores,
         )
+
+
+def _refuse_other_columns(log: ClickLog, reading: ClickReading, older: Columns) -> None:
+    features = (reading.ignore, reading.numeric, reading.categorical) != (None, None, None)
+    if features or reading.label is not None:
+        asked = Columns.of(log._table, reading)
+        kinds = [(set(each.numeric), set(each.categorical)) for each in (asked, older)]
+        if asked.label != older.label or (features and kinds[0] != kinds[1]):
+            raise InputError(
+                f"The model in {option('init')} has its own label and features, and these differ. "
+                "Leave those options out, or start without it."
+            )
+
+
+def _score(model: ClickModel, test: ClickLog, group: Group) -> None:
+    try:
+        scores = scores_of(*model._labels_and_chances(test))
+    except InputError as error:
+        if group.size > 1:
+            raise
+        # A bad row deep in the test file must not cost the model.
+        warn(f"The model is trained, but the test was not scored. {error}")
+        return
+    model.scores |= {f"test_{name}": value for name, value in scores.items()}
 
 
 def _best_scores(history: History) -> dict[str, float]:

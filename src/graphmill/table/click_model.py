@@ -8,6 +8,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
+from graphmill.base.messages import warn
 from graphmill.base.threads import ordered_map, spans
 from graphmill.cluster.group import Group
 from graphmill.cluster.saving import saving_together
@@ -88,7 +89,11 @@ class ClickModel:
             return self._labels_and_chances(log)
 
     def _labels_and_chances(self, log: ClickLog) -> tuple[Array, Array]:
+        known: list[bool] = []
+
         def predict(samples: Samples) -> tuple[Array, Array]:
+            if group.size == 1 and len(samples.keys) and not any(known[-1:]):
+                known.append(bool(self.table.contains(samples.keys[:4096]).any()))
             return samples.labels, predicted(self.table, self._machine, self.bias, samples)
 
         group, pieces = self.table._group, [(NO_SAMPLES.labels, NO_SAMPLES.labels)]
@@ -97,6 +102,8 @@ class ClickModel:
         else:
             pieces += ordered_map(predict, log.samples, self.table._settings.threads)
         log.say(group)
+        if known and not any(known):
+            warn(f"The model knows none of the features of {log.name}. Check its columns.")
         return gathered(group, *map(np.concatenate, zip(*pieces, strict=True)))
 
     def _predict_file(self, source: Any, reading: Reading) -> tuple[Any, dict[str, float]]:

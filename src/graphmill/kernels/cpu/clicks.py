@@ -18,6 +18,7 @@ from graphmill.kernels.cpu.primitives import LANES, load, splat, store, total, u
 from graphmill.kernels.cpu.random import draw, mix
 
 _POINT, _ZERO = b".0"
+_CAPITALISED = tuple(np.uint64(int.from_bytes(word, "little")) for word in (b"True", b"False"))
 
 
 @kernel
@@ -35,6 +36,9 @@ def hash_text(column: Any, text: Array, offsets: Array, keys: Array) -> None:
             word = np.uint64(0)
             for byte in range(stop - start):
                 word |= np.uint64(text[unsigned(start + byte)]) << np.uint64(8 * byte)
+            # pandas writes True where Parquet and most others have true.
+            if start == offsets[i] and (word == _CAPITALISED[0] or word == _CAPITALISED[1]):
+                word |= np.uint64(0x20)
             key = mix(key ^ word)
         keys[i] = key
 
