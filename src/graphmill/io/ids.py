@@ -242,7 +242,7 @@ def _as_ids(column: Any) -> Any:
     return arrow.from_strings([_written(value) for value in values])
 
 
-def _is_whole_float(value: Any) -> bool:
+def _is_whole_float(value: Any) -> Any:
     """As the ids of a DataFrame's row are, when another of its columns has fractions."""
     return (
         isinstance(value, float | np.floating) and value.is_integer() and -(2**53) < value < 2**53
