@@ -43,7 +43,7 @@ class Cursor:
         sums = [self.loss, *self.phases.values(), *(x for a, b in self.bins for x in (a, b))]
         for entry in self.history:
             scores = entry.keys() - {"phases", "phases_by_rank", "trace"}
-            sums += [entry[name] for name in scores | {"loss", "seconds", "samples"}]
+            sums += [entry[name] for name in scores | {"epoch", "loss", "seconds", "samples"}]
         return (
             all(isinstance(count, int) and count >= 0 for count in counts)
             and all(isinstance(each, int | float) for each in sums)
