@@ -264,6 +264,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         )
     if not whole:
         raise _damaged(folder, f"{MANIFEST} does not match its checksum")
+    if not isinstance(manifest.get("kind"), str):
+        raise _damaged(folder, f"{MANIFEST} does not say what it holds")
     return manifest
 
 
