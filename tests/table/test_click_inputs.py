@@ -24,7 +24,7 @@ def test_booleans_and_times_are_the_same_features_in_csv_and_a_dataframe(tmp_pat
 def test_a_log_of_unknown_features_gets_a_warning():
     model = gm.ClickTrainer(epochs=1).fit(LOG)
     with pytest.warns(gm.GraphmillWarning, match="knows none of the features"):
-        model.predict({"site": ["x"], "buy": [7]})
+        model.predict({"site": ["x"] * 20, "buy": [7] * 20})
 
 
 def test_a_warm_start_refuses_another_label():

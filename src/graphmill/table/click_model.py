@@ -23,6 +23,8 @@ from graphmill.table.together import in_step
 from graphmill.training.job import History
 
 KIND = "click model"
+# A few rows may well be all new; so many mean that the columns are not the model's.
+_NO_ACCIDENT = 20
 _FEATURES_AT_ONCE = 1 << 14
 
 
@@ -102,7 +104,7 @@ class ClickModel:
         else:
             pieces += ordered_map(predict, log.samples, self.table._settings.threads)
         log.say(group)
-        if known and not any(known):
+        if known and not any(known) and sum(len(labels) for labels, _ in pieces) >= _NO_ACCIDENT:
             warn(f"The model knows none of the features of {log.name}. Check its columns.")
         return gathered(group, *map(np.concatenate, zip(*pieces, strict=True)))
 
