@@ -283,9 +283,7 @@ class Recommender:
         return told | {"spread": self._rule.spread, "noise": self._noise}
 
     @classmethod
-    def _load(cls, stored: store.Stored, **options: Any) -> Self:
-        for name in options:
-            raise InputError(f"{option(name)} does not apply to a recommender. Leave it out.")
+    def _load(cls, stored: store.Stored) -> Self:
         factors, seen = storage.read(stored)
         with stored.understood():
             meta = stored.meta
