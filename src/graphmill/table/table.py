@@ -1,8 +1,7 @@
 """The embedding table: checks what callers give, takes the lock, and leaves the rest to others."""
 
 import contextlib
-import importlib
-import os
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -11,10 +10,8 @@ import numpy as np
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, quote
 from graphmill.cluster.group import Group
-from graphmill.cluster.saving import saving_together
-from graphmill.io import store
 from graphmill.table import storage
-from graphmill.table.contents import Contents, Hold
+from graphmill.table.contents import Hold
 from graphmill.table.keys import (
     Bags,
     Push,
@@ -28,50 +25,43 @@ from graphmill.table.keys import (
     in_parallel,
     merge,
 )
-from graphmill.table.locks import ReadWriteLock
 from graphmill.table.optimizers import Adagrad, ClickRule, Optimizer
 from graphmill.table.rows import Update
-from graphmill.table.settings import TableSettings
+from graphmill.table.state import TableState
+
+# The subclass for a table that is (spread over a group, on cards).
+_VARIANTS = {
+    (True, False): "spread:_SpreadTable",
+    (False, True): "card_table:_CardTable",
+    (True, True): "card_spread:_SpreadCardTable",
+}
 
 
-class EmbeddingTable:
+class EmbeddingTable(TableState):
     """A row of `dim` floats for any 64-bit key, with the optimiser inside.
 
     `settings` are seed, threads, dtype, initial_scale, shards, shard_by, min_count, max_rows,
     max_memory, evict_by, expire_after, mapped_in, device and group; docs/table.md describes them.
     In one process, every method may be called from several threads.
+
+    >>> table = gm.EmbeddingTable(dim=2, optimizer=gm.SGD(0.5), initial_scale=0)
+    >>> table.pull([7, 2**64 - 1]).shape
+    (2, 2)
+    >>> table.push([7, 7], [[1, 0], [1, -4]])
+    >>> table.pull([7]).tolist()
+    [[-1.0, 2.0]]
     """
 
     def __new__(cls, *arguments: Any, **settings: Any) -> Self:
         # Groups and cards replace a few private methods. What callers give is checked here, once.
-        module = name = None
-        cuda = "cuda" in str(settings.get("device"))
-        if settings.get("group") is not None and Group._of(settings["group"]).size > 1:
-            module, name = (
-                ("card_spread", "_SpreadCardTable") if cuda else ("spread", "_SpreadTable")
-            )
-        elif cuda:
-            module, name = "card_table", "_CardTable"
-        if module and name and cls is EmbeddingTable:
-            return object.__new__(getattr(importlib.import_module(f"{__package__}.{module}"), name))
-        return object.__new__(cls)
+        spread = Group._of(settings.get("group")).size > 1
+        variant = _VARIANTS.get((spread, "cuda" in str(settings.get("device"))))
+        if variant is None or cls is not EmbeddingTable:
+            return object.__new__(cls)
+        return object.__new__(pkgutil.resolve_name(f"{__package__}.{variant}"))
 
     def __init__(self, dim: int = 16, optimizer: Optimizer | None = None, **settings: Any) -> None:
-        self._settings = TableSettings(dim=dim, **settings)
-        optimizer = Adagrad() if optimizer is None else optimizer
-        self._settings._check_optimizer(optimizer)
-        self._group, self._process = Group._of(self._settings.group), os.getpid()
-        self._open(optimizer)
-
-    def _open(self, optimizer: Optimizer) -> None:
-        self._lock = ReadWriteLock()
-        self._adopt(self._new_contents(optimizer))
-
-    def _new_contents(self, optimizer: Optimizer) -> Contents:
-        return Contents(self._settings, optimizer)
-
-    def _adopt(self, contents: Contents) -> None:
-        self._contents = contents
+        super().__init__(Adagrad() if optimizer is None else optimizer, dim=dim, **settings)
 
     def _keys(self, keys: Any) -> Any:
         """Checked keys, where pulls and pushes want them."""
@@ -82,14 +72,17 @@ class EmbeddingTable:
 
     @property
     def dim(self) -> int:
+        """The values in a row."""
         return self._settings.dim
 
     @property
     def shards(self) -> int:
+        """The number of parts into which the keys fall."""
         return self._settings.shards
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The settings that a save keeps."""
         return self._settings._stored()
 
     @property
@@ -118,25 +111,6 @@ class EmbeddingTable:
             f"<EmbeddingTable: {len(self._contents.index):,} rows of {self.dim} "
             f"{self._settings.dtype}{here}, shards={self.shards}, {self.optimizer}>"
         )
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[Contents]:
-        self._check_process()
-        with self._lock.shared():
-            yield self._contents
-
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[Contents]:
-        self._check_process()
-        with self._lock.exclusive():
-            yield self._contents
-
-    def _check_process(self) -> None:
-        if self._settings.mapped_in is not None and os.getpid() != self._process:
-            raise InputError(
-                "A mapped table cannot be used after a fork: both processes would write one file. "
-                "Save it, and load it in the child."
-            )
 
     # Lookups
 
@@ -361,6 +335,7 @@ class EmbeddingTable:
             return contents.remove(found)
 
     def shard_of(self, keys: Any) -> Array:
+        """Each key's shard, whether or not it has a row."""
         keys = as_keys(keys)
         return self._settings._shard_of(keys.reshape(-1)).reshape(keys.shape)
 
@@ -398,66 +373,6 @@ class EmbeddingTable:
                 **{name: contents.counters[name] for name in ("skipped", "evicted", "expired")},
             }
 
-    # Saving
-
-    def save(self, folder: store.Folder, *, delta: bool = False) -> None:
-        """Saves rows and optimiser state.
-
-        With `delta=True` only what changed is added to `folder`, which must hold the save that
-        this table last wrote or was loaded from.
-        """
-        with self._changing() as contents:
-            with self._group._together():
-                delta = delta and storage.delta_will_do(contents, folder)
-            parent = contents.save_id if delta else None
-            with saving_together(self._group, folder, storage.KIND, parent) as writer:
-                storage.write(contents, writer, delta)
-            contents.mark_saved(writer.save_id)
-
-    def _write(self, writer: store.Writer) -> None:
-        """Adds the table to someone else's save."""
-        with self._reading() as contents:
-            storage.write(contents, writer)
-
-    @classmethod
-    def _load(cls, stored: store.Stored, **changes: Any) -> Self:
-        with stored.understood():
-            settings, optimizer = storage.configuration(stored.meta["table"], changes)
-        table = cls(optimizer=optimizer, **vars(settings))
-        table._fill(stored)
-        return table
-
-    def _fill(self, stored: store.Stored) -> None:
-        with self._changing() as contents:
-            storage.read(contents, stored)
-
-    def _whole(self) -> "EmbeddingTable":
-        """All of the table, in this process."""
-        return self
-
     def _describe(self) -> dict[str, Any]:
         described = storage.describe(self._contents)
         return {key: described[key] for key in ("settings", "optimizer")} | self.statistics()
-
-    def _empty_copy(self) -> "EmbeddingTable":
-        return EmbeddingTable(optimizer=self.optimizer, **vars(self._settings))
-
-    def _to_arrays(self) -> dict[str, Array]:
-        with self._reading() as contents:
-            return storage.to_arrays(contents)
-
-    def _from_arrays(self, arrays: Mapping[str, Array]) -> None:
-        """Replaces the contents; if the arrays do not fit, nothing changes."""
-        with self._changing():
-            with self._group._together():
-                fresh = self._new_contents(self.optimizer)
-                storage.from_arrays(fresh, arrays)
-            fresh.trim()
-            self._adopt(fresh)
-
-    def __getstate__(self) -> tuple[Optimizer, dict[str, Any], dict[str, Array]]:
-        return self.optimizer, vars(self._settings), self._to_arrays()
-
-    def __setstate__(self, state: tuple[Optimizer, dict[str, Any], dict[str, Array]]) -> None:
-        EmbeddingTable.__init__(self, optimizer=state[0], **state[1])
-        self._from_arrays(state[2])
