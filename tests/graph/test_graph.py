@@ -139,6 +139,7 @@ def test_input_that_changed_before_edge_ids_were_built_is_named():
         ({"time": np.array(["2000", "9999"], "M8[Y]")}, "time holds 9999"),
         ({"edge_type": [0, -1]}, r"edge_type\[1\] is -1"),
         ({"directed": None}, "True or False"),
+        ({"threads": 0}, "threads is .* at least 1"),
     ],
 )
 def test_bad_edges_are_named(arguments, message):

@@ -34,6 +34,12 @@ def setting(default: Any, help: str, **rules: Any) -> Any:
     return dataclasses.field(default=default, metadata={"declared": Declaration(help, **rules)})
 
 
+def threads_setting() -> Any:
+    """Declares `threads`. A function that takes it as an argument calls `checked_threads`."""
+    help = "Threads to use; by default, the cores this process may use."
+    return setting(None, help, at_least=1, at_most=MAX_THREADS, stored=False)
+
+
 @dataclass(frozen=True)
 class Setting:
     name: str
@@ -132,13 +138,7 @@ class JobSettings(Settings):
     _distributed: ClassVar[bool] = False
 
     seed: int = setting(0, "Seed of every random choice.", at_least=0, at_most=2**64 - 1)
-    threads: int | None = setting(
-        None,
-        "Threads to use; by default, the cores this process may use.",
-        at_least=1,
-        at_most=MAX_THREADS,
-        stored=False,
-    )
+    threads: int | None = threads_setting()
     device: str = setting("cpu", "Where to compute: cpu, cuda or cuda:N.", stored=False)
     group: Any = setting(None, "Processes to spread over.", stored=False, on_command_line=False)
 

@@ -14,6 +14,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from graphmill.base.settings import JobSettings, settings_of
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -40,6 +42,12 @@ def _container_cores() -> int | None:
 
 
 _CONTAINER_CORES = _container_cores()
+_THREADS = settings_of(JobSettings)["threads"]
+
+
+def checked_threads(threads: Any) -> int | None:
+    """A public function's `threads` argument, checked as the setting of that name is."""
+    return _THREADS.checked(threads)
 
 
 def thread_count(threads: int | None) -> int:

@@ -19,8 +19,8 @@ import numpy as np
 from graphmill.base.arrays import Array, index_type, read_only
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import in_bytes, progress_bar
-from graphmill.base.settings import JobSettings, parse_size, settings_of
-from graphmill.base.threads import ordered_map, spans, thread_count
+from graphmill.base.settings import parse_size
+from graphmill.base.threads import checked_threads, ordered_map, spans, thread_count
 from graphmill.graph import bands, read, storage
 from graphmill.graph.adjacency import EdgeList, row_spans
 from graphmill.graph.build import warn_of_disagreements
@@ -54,7 +54,7 @@ def convert_graph(
     """
     store.check_destination(folder, storage.KIND)
     budget = None if memory is None else parse_size(memory, "memory")
-    threads = settings_of(JobSettings)["threads"].checked(threads)
+    threads = checked_threads(threads)
     if budget is None or store.is_store(source):
         graph = read.read_graph(source, edge_ids=edge_ids, threads=threads, **settings)
         if budget is None:  # a saved graph is copied as it is, since a transpose is built in memory

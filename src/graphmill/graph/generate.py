@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, check_fits, index_type
 from graphmill.base.errors import option
-from graphmill.base.settings import MAX_THREADS, Settings, setting
+from graphmill.base.settings import Settings, setting, threads_setting
 from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, spans
 from graphmill.graph.graph import Graph
@@ -24,7 +24,7 @@ class PowerLaw(Settings):
     exponent: float = setting(2.5, "Degree d occurs in proportion to d^-exponent.", above=2)
     directed: bool = setting(False, "Whether edges have a direction.")
     seed: int = setting(0, "Seed of every random choice.", at_least=0, at_most=2**64 - 1)
-    threads: int | None = setting(None, "Threads to use.", at_least=1, at_most=MAX_THREADS)
+    threads: int | None = threads_setting()
 
     def draw(self) -> tuple[Array, Array]:
         """Sources and targets, in random order and with shuffled node numbers."""

@@ -16,6 +16,7 @@ from graphmill.base.arrays import (
     index_type,
 )
 from graphmill.base.errors import InputError, option
+from graphmill.base.threads import checked_threads
 from graphmill.graph import columns, storage
 from graphmill.graph.adjacency import Adjacency, EdgeList, structure_fault, survey
 from graphmill.graph.build import build_rows, transpose, warn_of_disagreements
@@ -94,7 +95,7 @@ class Graph(sharing.Shareable):
         edge_ids: bool | None,
         threads: int | None,
     ) -> Self:
-        directed = columns.checked_direction(directed)
+        directed, threads = columns.checked_direction(directed), checked_threads(threads)
         merge = not keep_repeats and edges.time is None and edges.edge_type is None
         built = build_rows(
             edges,
@@ -134,7 +135,7 @@ class Graph(sharing.Shareable):
             as_array(each, "rows").copy() if sharing.may_move(each) else each
             for each in (indptr, indices, weight)
         )
-        directed = columns.checked_direction(directed)
+        directed, threads = columns.checked_direction(directed), checked_threads(threads)
         indptr = as_integers(indptr, "indptr").astype(np.int64, copy=False)
         indices = as_integers(indices, "indices")
         if fault := structure_fault(indptr, indices, threads):

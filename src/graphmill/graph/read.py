@@ -5,7 +5,8 @@ from typing import Any
 from graphmill.base.arrays import check_fits
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
-from graphmill.base.settings import JobSettings, settings_of
+from graphmill.base.settings import settings_of
+from graphmill.base.threads import checked_threads
 from graphmill.graph import storage
 from graphmill.graph.adjacency import EdgeList
 from graphmill.graph.graph import Graph
@@ -37,7 +38,7 @@ def read_graph(
     for name in settings.keys() - settings_of(GraphReading).keys():
         raise TypeError(f"read_graph() got an unexpected keyword argument {name!r}")
     reading = GraphReading(directed=directed, columns=columns, bipartite=bipartite, **settings)
-    threads = settings_of(JobSettings)["threads"].checked(threads)
+    threads = checked_threads(threads)
     if isinstance(source, Graph):
         return _unchanged(source, reading, "This")
     if store.is_store(source):

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_indices, as_integers, index_type, stable_order
 from graphmill.base.errors import InputError
-from graphmill.base.threads import spans
+from graphmill.base.threads import checked_threads, spans
 from graphmill.cluster.group import Group
 from graphmill.cluster.numbering import SpreadIds, number_ids, row_numbers
 from graphmill.cluster.reading import add_up_tallies, part_of
@@ -60,7 +60,7 @@ def partition_edges(
             raise InputError(
                 f"edge_id has {len(edge_id):,} entries, but there are {count:,} edges."
             )
-        shape = checked_grid(grid, group.size)
+        shape, threads = checked_grid(grid, group.size), checked_threads(threads)
     shared = {"directed": directed, "num_nodes": num_nodes, "keep_repeats": keep_repeats}
     group._agree(shared | {"edge_ids": edge_ids, "grid": shape, "replicate": replicate})
     given = _alike_on_all_ranks(group, given, count)
@@ -102,6 +102,7 @@ def partition_graph(
     group = Group._of(group)
     with group._together():
         reading, shape = GraphReading(**settings), checked_grid(grid, group.size)
+        threads = checked_threads(threads)
     whole = isinstance(source, Graph) or store.is_store(source) or not parts.names_files(source)
     group._agree(
         vars(reading)

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable, quote
-from graphmill.base.settings import MAX_THREADS, Settings, setting
+from graphmill.base.settings import Settings, setting, threads_setting
 from graphmill.base.threads import spans
 from graphmill.io import arrow, output
 from graphmill.io.vector_lines import as_text, refuse_ids, row_blocks, write_vector_lines
@@ -43,12 +43,7 @@ class Exporting(Settings):
         at_least=1,
         at_most=100_000,
     )
-    threads: int | None = setting(
-        None,
-        "Threads to use; by default, the cores this process may use.",
-        at_least=1,
-        at_most=MAX_THREADS,
-    )
+    threads: int | None = threads_setting()
 
 
 @dataclass(frozen=True, eq=False)
