@@ -1,13 +1,24 @@
-"""The Python examples of each page run as written, in order, and its links lead somewhere."""
+"""The examples of each page and docstring run as written, and the pages' links lead somewhere."""
 
+import doctest
+import importlib
 import logging
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import graphmill as gm
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PACKAGE = Path(gm.__file__).parent
+MODULES_WITH_EXAMPLES = [
+    ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+    for file in sorted(PACKAGE.rglob("*.py"))
+    if re.search(r"^ *>>> ", file.read_text("utf-8"), re.MULTILINE)
+]
 
 
 def examples(page):
@@ -31,6 +42,20 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_gpu_examples_run(card, tmp_path, monkeypatch):
     run_examples(ROOT / "docs" / "gpu.md", tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
+def test_docstring_examples_run(module, tmp_path_factory, monkeypatch):
+    found = doctest.DocTestFinder().find(
+        importlib.import_module(module), globs={"gm": gm, "np": np}
+    )
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for docstring in found:
+        if docstring.examples:
+            monkeypatch.chdir(tmp_path_factory.mktemp("docstring"))
+            runner.run(docstring)
+    assert runner.tries > 0
+    assert runner.failures == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
