@@ -25,6 +25,7 @@ import numpy as np
 
 import graphmill as gm
 from graphmill.io import store
+from graphmill.io.store.manifest import checksum, listed_parts, manifest_bytes
 from tests.released import saves
 
 MEMORY_CAP = 4 << 30
@@ -61,7 +62,7 @@ def places(value):
 def damage(folder, rng):
     manifest = json.loads((folder / store.MANIFEST).read_text())
     if rng.random() < 0.5:
-        part = rng.choice(store._listed_parts(manifest))
+        part = rng.choice(listed_parts(manifest))
         data = bytearray((folder / part["file"]).read_bytes())
         start = (
             128 if part["file"].endswith("npy") and len(data) > 128 and rng.random() < 0.9 else 0
@@ -80,8 +81,8 @@ def damage(folder, rng):
             holder[key] += rng.choice((-1, 1, 16))
         else:
             holder[key] = rng.choice(ODD_VALUES)
-    manifest["crc32"] = store._checksum(manifest)
-    (folder / store.MANIFEST).write_bytes(store._manifest_bytes(manifest))
+    manifest["crc32"] = checksum(manifest)
+    (folder / store.MANIFEST).write_bytes(manifest_bytes(manifest))
 
 
 def use(folder):

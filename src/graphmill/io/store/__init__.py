@@ -1,0 +1,22 @@
+"""The one store: a folder with a JSON manifest, .npy arrays that can be mapped, and ids in Arrow.
+
+docs/storage.md describes the format.
+"""
+
+from graphmill.io.store.manifest import FORMAT, MANIFEST, Folder, is_store
+from graphmill.io.store.opening import Stored, open_store
+from graphmill.io.store.writing import CHECKPOINTS, Writer, check_destination, remove, saving
+
+__all__ = [
+    "CHECKPOINTS",
+    "FORMAT",
+    "MANIFEST",
+    "Folder",
+    "Stored",
+    "Writer",
+    "check_destination",
+    "is_store",
+    "open_store",
+    "remove",
+    "saving",
+]
