@@ -92,7 +92,7 @@ def test_a_large_graph_matches_scipy(threads):
 
 
 def test_weights_add_per_direction_and_disagreement_is_reported():
-    with pytest.warns(gm.GraphmillWarning, match="1 pairs have different weights"):
+    with pytest.warns(gm.GraphmillWarning, match="different weights in 1 pair,"):
         graph = gm.Graph.from_edges(
             [0, 0, 1, 1, 2], [1, 1, 0, 2, 1], directed=False, weight=[1, 3, 2, 5, 5]
         )

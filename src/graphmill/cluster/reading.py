@@ -15,4 +15,4 @@ def add_up_tallies(group: Group, table: Table) -> None:
     for name in ("rows", "skipped", "comments"):
         setattr(tally, name, sum(each[name] for each in everyone))
     tally.first_skipped = next((each["first_skipped"] for each in everyone if each["skipped"]), "")
-    tally.remarks = [remark for each in everyone for remark in each["remarks"]]
+    tally.remarks = list(dict.fromkeys(remark for each in everyone for remark in each["remarks"]))

@@ -1,7 +1,8 @@
 """A graph's two forms: the edge list that comes in, and the compressed rows that kernels read."""
 
 import itertools
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -21,6 +22,17 @@ class EdgeList:
     weight: Array | None = None
     time: Array | None = None
     edge_type: Array | None = None
+
+    def changed(self, change: Callable[[Array], Array]) -> "EdgeList":
+        """With `change` applied to each column."""
+        present = {name: column for name, column in vars(self).items() if column is not None}
+        return EdgeList(**{name: change(column) for name, column in present.items()})
+
+    def take(self, rows: Array | slice) -> "EdgeList":
+        return self.changed(lambda column: np.ascontiguousarray(column[rows]))
+
+    def reversed(self) -> "EdgeList":
+        return replace(self, source=self.target, target=self.source)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,6 @@ Arcs travel to their band as records, over the network or through a file. Built 
 exactly the rows that building the whole graph at once would.
 """
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,33 +27,19 @@ def column_types(edges: EdgeList) -> dict[str, Any]:
     return {name: column.dtype for name, column in present if column is not None}
 
 
-def each_column(edges: EdgeList, change: Callable[[Array], Array]) -> EdgeList:
-    return EdgeList(**{name: change(c) for name, c in vars(edges).items() if c is not None})
-
-
-def part_of(edges: EdgeList, part: Any) -> EdgeList:
-    return each_column(edges, lambda column: np.ascontiguousarray(column[part]))
-
-
-def reversed_edges(edges: EdgeList) -> EdgeList:
-    return dataclasses.replace(edges, source=edges.target, target=edges.source)
-
-
 def arcs_of(edges: EdgeList, ids: Array, mirror: bool, rows: range, record: np.dtype[Any]) -> Array:
     """Records of the arcs that leave `rows`, in input order. `ids` are the edges' ids."""
     source, target = read_only(edges.source), read_only(edges.target)
     out = np.empty((3, 2 * len(source) + 1), np.int64)
-    row, neighbor, origin = out[
-        :, : cpu.csr.select_arcs(source, target, mirror, rows.start, rows.stop, out)
-    ]
-    arcs, edge = np.empty(len(row), record), origin >> 1
+    count = cpu.csr.select_arcs(source, target, mirror, rows.start, rows.stop, out)
+    row, neighbor, origin = out[:, :count]
+    arcs, edge = np.empty(count, record), origin >> 1
     arcs["row"], arcs["neighbor"] = row, neighbor
     for name in (record.names or ())[2:]:
-        arcs[name] = (
-            2 * ids[edge].astype(np.int64) + (origin & 1)
-            if name == "origin"
-            else getattr(edges, name)[edge]
-        )
+        if name == "origin":
+            arcs[name] = 2 * ids[edge].astype(np.int64) + (origin & 1)
+        else:
+            arcs[name] = getattr(edges, name)[edge]
     return arcs
 
 
@@ -70,7 +54,7 @@ def build_band(
             order = stable_order(origin)  # type: ignore[assignment]
         origin = origin[order]
     columns = {name: arcs[name] for name in _COLUMNS if name in names}
-    edges = part_of(EdgeList(row, arcs["neighbor"], **columns), order)
+    edges = EdgeList(row, arcs["neighbor"], **columns).take(order)
     return build_rows(
         edges,
         rows,

@@ -9,6 +9,7 @@ from graphmill.base.errors import option
 from graphmill.base.messages import warn
 from graphmill.base.threads import parallel_map, spans
 from graphmill.graph.adjacency import Adjacency, EdgeList
+from graphmill.io.reading import counted
 from graphmill.kernels import cpu
 
 _ARCS_PER_BUCKET = 1 << 16
@@ -33,21 +34,22 @@ def build_rows(
     threads: int | None,
     band: tuple[int, Array | None] | None = None,
 ) -> Built:
-    """Rows by source. `mirror` adds each edge's reverse; `merge` joins repeated pairs.
+    """Rows by source. `mirror` adds each edge's reverse; `merge` joins repeated pairs, unless the
+    edges have times or types.
 
     For a band of a larger graph, `nodes` counts its rows, and `band` gives that graph's nodes and
     each arc's origin in that graph's input.
     """
     neighbors, origins = band or (nodes, None)
     rank = _rank_by_type_and_time(edges)
+    merge = merge and rank is None
     with_origin = edge_ids or edges.weight is not None or rank is not None
     buckets = _Buckets(edges, nodes, neighbors, mirror, with_origin, threads)
     if origins is not None and buckets.origin is not None:
         buckets.origin |= origins[buckets.origin >> 1] & 1
     indptr = np.zeros(nodes + 1, np.int64)
-    merged_weight = np.empty(
-        len(buckets.indices) * (merge and edges.weight is not None), np.float32
-    )
+    adds_weights = merge and edges.weight is not None
+    merged_weight = np.empty(len(buckets.indices) if adds_weights else 0, np.float32)
 
     def sort(bucket: int) -> tuple[int, int]:
         arcs = slice(*buckets.starts[bucket : bucket + 2])
@@ -72,13 +74,16 @@ def build_rows(
     def by_arc(column: Array | None) -> Array | None:
         return None if column is None or row is None else _take(column, row, threads)
 
+    edge_id = None
+    if edge_ids:
+        edge_id = row if origins is None else by_arc(origins >> 1)
     rows = Adjacency(
         indptr,
         buckets.indices,
-        weight=merged_weight if merge and edges.weight is not None else by_arc(edges.weight),
+        weight=merged_weight if adds_weights else by_arc(edges.weight),
         time=by_arc(edges.time),
         edge_type=by_arc(edges.edge_type),
-        edge_id=None if not edge_ids else row if origins is None else by_arc(origins >> 1),
+        edge_id=edge_id,
     )
     return Built(rows, sum(count for _, count in results))
 
@@ -86,8 +91,8 @@ def build_rows(
 def warn_of_disagreements(arcs: int) -> None:
     if arcs:  # a pair is seen from both of its ends
         warn(
-            f"{arcs // 2:,} pairs have different weights in their two directions, "
-            f"and took the larger. To keep both, pass {option('directed', True)}."
+            f"The two directions have different weights in {counted(arcs // 2, 'pair')}, "
+            f"which took the larger. To keep both, pass {option('directed', True)}."
         )
 
 
@@ -117,10 +122,12 @@ def _take(column: Array, positions: Array, threads: int | None) -> Array:
 
 
 def _rank_by_type_and_time(edges: EdgeList) -> Array | None:
-    """Non-negative integers that order the edges by (type, time)."""
+    """Non-negative integers that order the edges by (type, time); None if they have neither."""
     time = edges.time
-    if time is None or not len(time):
-        return edges.edge_type if time is None else np.empty(0, np.int64)
+    if time is None:
+        return edges.edge_type
+    if not len(time):
+        return np.empty(0, np.int64)
     types = 1 if edges.edge_type is None else int(edges.edge_type.max()) + 1
     if time.dtype.kind == "i" and types * (int(time.max()) - int(time.min()) + 1) < 2**63:
         rank = time - time.min()

@@ -96,7 +96,7 @@ class Graph(sharing.Shareable):
         threads: int | None,
     ) -> Self:
         directed, threads = columns.checked_direction(directed), checked_threads(threads)
-        merge = not keep_repeats and edges.time is None and edges.edge_type is None
+        merge = not keep_repeats
         built = build_rows(
             edges,
             len(id_map),

@@ -21,7 +21,8 @@ from graphmill.cluster.routes import Route
 from graphmill.graph import bands
 from graphmill.graph.adjacency import Adjacency, EdgeList
 from graphmill.graph.build import Built, warn_of_disagreements
-from graphmill.io.ids import IdMap, is_one_id
+from graphmill.io.ids import IdMap, is_one_id, unknown_space
+from graphmill.io.reading import counted
 
 _STRIPE = 64
 # The build holds one band's worth of arcs beyond the input and the result.
@@ -32,7 +33,7 @@ _EDGES_PER_CHUNK = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Share:
+class EdgeShare:
     """One rank's checked share of the edges, and what all ranks know of the whole."""
 
     edges: EdgeList
@@ -54,10 +55,13 @@ class Share:
 class PartitionedGraph:
     """Make one with `partition_graph` or `partition_edges`, and give it to a `NeighborSampler`.
 
-    Nodes have the indices that one process would give them. `index_of` is a collective call.
+    Nodes have the indices that one process would give them. `num_nodes`, `num_edges`, `directed`,
+    `weighted` and `edge_types` describe the whole graph; `group` and `grid` say where it lies.
     """
 
-    def __init__(self, share: Share, group: Group, grid: Any, edge_ids: bool, threads: int | None):
+    def __init__(
+        self, share: EdgeShare, group: Group, grid: Any, edge_ids: bool, threads: int | None
+    ):
         self.group, self.grid = group, checked_grid(grid, group.size)
         self.directed, self.edge_types, self._ids = share.directed, share.edge_types, share.ids
         self.num_nodes = sum(map(len, share.ids.values()))
@@ -73,6 +77,7 @@ class PartitionedGraph:
 
     @property
     def node_types(self) -> dict[str, range]:
+        """The indices of each node type; empty if the nodes are all of one kind."""
         ends = np.cumsum([len(ids) for ids in self._ids.values()]).tolist()
         pairs = zip(self._ids.items(), ends, strict=True)
         return {name: range(end - len(ids), end) for (name, ids), end in pairs if name is not None}
@@ -80,7 +85,7 @@ class PartitionedGraph:
     def index_of(self, ids: Any, node_type: str | None = None) -> Any:
         """The index of one id, or an array of indices for many. All ranks must call it together."""
         if node_type not in self._ids:
-            raise InputError(f"node_type must be one of {', '.join(map(quote, self._ids))}.")
+            raise unknown_space(node_type, self.node_types)
         many = [ids] if is_one_id(ids) else ids
         found = self._ids[node_type].find(many)
         with self.group._together():
@@ -91,39 +96,32 @@ class PartitionedGraph:
         return int(found[0]) if is_one_id(ids) else found
 
     def __repr__(self) -> str:
-        sizes = f"{self.num_nodes:,} nodes, {self.num_edges:,} edges"
+        sizes = f"{counted(self.num_nodes, 'node')}, {counted(self.num_edges, 'edge')}"
         return f"<PartitionedGraph: {sizes}, on a {self.grid[0]} x {self.grid[1]} grid>"
 
     def _bands(
-        self, share: Share, edge_ids: bool, threads: int | None
+        self, share: EdgeShare, edge_ids: bool, threads: int | None
     ) -> Iterator[tuple[Built, int]]:
         """This rank's rows, a band at a time, each with its number of self-loops."""
-        group, nodes, edges = self.group, self.num_nodes, bands.reversed_edges(share.edges)
+        group, nodes, edges = self.group, self.num_nodes, share.edges.reversed()
         columns, count = bands.column_types(edges), len(edges.source)
-        merge = not share.keep_repeats and not columns.keys() & {"time", "edge_type"}
+        merge, mirror = not share.keep_repeats, not share.directed
+        with_origin = edge_ids or bool(columns)
         chunks = spans(count, _EDGES_PER_CHUNK) or [(0, 0)]
         largest = max(int(share.ids_of(*chunk).max(initial=0)) for chunk in chunks)
         origin = index_type(2 * int(group._reduce(largest, "max")) + 2)
-        record = bands.record_type(
-            index_type(nodes), origin if edge_ids or columns else None, columns
-        )
+        record = bands.record_type(index_type(nodes), origin if with_origin else None, columns)
         own_rows, disagreements = len(range(group.rank, nodes, group.size)), 0
         deepest = -(-nodes // group.size)
         passes = min(_MAX_BANDS, int(group._reduce(len(chunks), "max")))
+
+        def arcs_in(band: range, chunk: tuple[int, int]) -> Array:
+            ids = share.ids_of(*chunk) if with_origin else _NO_IDS
+            return bands.arcs_of(edges.take(slice(*chunk)), ids, mirror, band, record)
+
         for first, stop in spans(deepest, deepest // passes + 1) or [(0, 0)]:
             band = range(first * group.size, stop * group.size)
-            arcs = np.concatenate(
-                [
-                    bands.arcs_of(
-                        bands.part_of(edges, slice(*chunk)),
-                        share.ids_of(*chunk) if edge_ids or columns else _NO_IDS,
-                        not share.directed,
-                        band,
-                        record,
-                    )
-                    for chunk in chunks
-                ]
-            )
+            arcs = np.concatenate([arcs_in(band, chunk) for chunk in chunks])
             arcs = Route(group, (arcs["row"] % group.size).astype(np.int64)).send(arcs)
             rows, row = min(stop, own_rows) - first, arcs["row"] // group.size - first
             built = bands.build_band(arcs, row, rows, nodes, merge, edge_ids, threads)

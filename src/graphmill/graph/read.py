@@ -65,7 +65,7 @@ def read_graph(
     graph = Graph._build(
         edges, id_map, types, stream.directed, stream.keep_repeats, edge_ids, threads
     )
-    stream.say(graph)
+    stream.say(graph.num_nodes, graph.num_edges, id_map.spaces)
     return graph
 
 

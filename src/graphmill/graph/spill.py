@@ -1,15 +1,37 @@
-"""Arrays and ids that wait on disk while a large graph is converted."""
+"""Edges that wait on disk while a large graph is converted.
+
+Each chunk is numbered by itself as it is read, and again once every id is known.
+"""
 
 import contextlib
 import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphmill.base.arrays import Array
-from graphmill.io import arrow
+from graphmill.base.arrays import Array, index_type
+from graphmill.base.messages import progress_bar
+from graphmill.base.threads import spans
+from graphmill.graph.adjacency import EdgeList
+from graphmill.graph.numbering import declared_ends, declared_ids, joined_ids, type_names
+from graphmill.graph.stream import EdgeStream
+from graphmill.io import arrow, reader
 from graphmill.io.ids import IdMap
+from graphmill.io.reading import Batch
+
+
+class Place(NamedTuple):
+    """Where an array lies in a spill."""
+
+    at: int
+    dtype: np.dtype[Any]
+    length: int
+
+    def part(self, start: int, stop: int) -> "Place":
+        return Place(self.at + start * self.dtype.itemsize, self.dtype, stop - start)
 
 
 class Spill:
@@ -17,19 +39,18 @@ class Spill:
 
     def __init__(self, folder: Path, files: contextlib.ExitStack) -> None:
         self._file = files.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-        self.size = 0
+        self._size = 0
 
-    def write(self, array: Array, at: int | None = None) -> tuple[int, Any, int]:
-        """Gives what `read` takes to read it back."""
-        at = self.size if at is None else at
+    def write(self, array: Array, at: int | None = None) -> Place:
+        at = self._size if at is None else at
         self._file.seek(at)
         self._file.write(np.ascontiguousarray(array).view(np.uint8).data)
-        self.size = max(self.size, at + array.nbytes)
-        return at, array.dtype, len(array)
+        self._size = max(self._size, at + array.nbytes)
+        return Place(at, array.dtype, len(array))
 
-    def read(self, at: int, dtype: Any, count: int) -> Array:
-        array = np.empty(count, dtype)
-        self._file.seek(at)
+    def read(self, place: Place) -> Array:
+        array = np.empty(place.length, place.dtype)
+        self._file.seek(place.at)
         self._file.readinto(array.view(np.uint8).data)
         return array
 
@@ -37,24 +58,116 @@ class Spill:
         self._file.close()
 
 
-class SpilledIds:
-    """The distinct ids of one id space so far. Merging seldom keeps the work linear."""
+@dataclass
+class _Chunk:
+    first_row: int
+    columns: dict[str, Place]
+    # The chunk's own ids in each id space: integers, or the offsets and the bytes of text.
+    ids: dict[str, list[Place]]
 
-    def __init__(self, spill: Spill) -> None:
-        self._spill, self.pieces = spill, [np.empty(0, np.int64)]
 
-    def add(self, *columns: Any) -> tuple[Any, list[Array]]:
-        """Numbers a chunk by itself. Gives where its ids are kept, and the columns as indices."""
-        local, indices = IdMap.of(*columns, in_place=True)
-        self.pieces.append(distinct := local.to_arrow() if local.is_text else local.array)
+class _IdSpace:
+    """The distinct ids that some columns have held so far. Merging seldom keeps the work linear."""
+
+    def __init__(self, *columns: str) -> None:
+        self.columns, self.pieces = columns, [np.empty(0, np.int64)]
+
+    def add(self, ids: IdMap) -> None:
+        self.pieces.append(ids.values)
         if sum(map(len, self.pieces[1:])) > len(self.pieces[0]) // 2:
-            merged = IdMap.of(*self.pieces)[0]
-            self.pieces = [merged.to_arrow() if merged.is_text else merged.array]
-        if not local.is_text:
-            return [self._spill.write(distinct)], indices
-        return [self._spill.write(each) for each in arrow.to_packed(distinct)], indices
+            self.pieces = [IdMap.of(*self.pieces)[0].values]
 
-    def indices(self, id_map: IdMap, kept: Any) -> Array:
-        """The final index of each of a chunk's ids."""
-        arrays = [self._spill.read(*each) for each in kept]
-        return id_map.find(arrays[0] if len(arrays) == 1 else arrow.from_packed(*arrays))
+    def finish(self, *more: Any) -> IdMap:
+        pieces, self.pieces = self.pieces, []
+        return IdMap.of(*pieces, *more)[0]
+
+
+class SpilledEdges:
+    """All of a stream's edges, with the `id_map` and `edge_types` that `read_graph` would give."""
+
+    def __init__(
+        self, stream: EdgeStream, spill: Spill, chunk_bytes: int, check_fit: Callable[[int], None]
+    ) -> None:
+        """`check_fit` is told how many ids there are at least, as they grow."""
+        self._stream, self._spill = stream, spill
+        self._chunks: list[_Chunk] = []
+        self._spaces: dict[str, _IdSpace] = {}
+        if stream.bipartite and not stream.id_ranges:
+            self._spaces = {"source": _IdSpace("source"), "target": _IdSpace("target")}
+        elif not stream.id_ranges:
+            self._spaces = {"source": _IdSpace("source", "target")}
+        if "type" in stream.fields:
+            self._spaces["type"] = _IdSpace("type")
+        self.rows, batches = 0, stream.batches()
+        with progress_bar("Reading", None) as show:
+            while rows := reader.gather(stream.table, stream.fields, _some(batches, chunk_bytes)):
+                self._add(rows)
+                check_fit(max((len(each.pieces[0]) for each in self._spaces.values()), default=0))
+                show(self.rows, f"{self.rows:,} rows")
+        self.id_map, self.edge_types = self._number()
+
+    def _add(self, rows: reader.Rows) -> None:
+        if self._stream.id_ranges:
+            ends = declared_ends(self._stream, rows["source"], rows["target"])
+            rows["source"], rows["target"] = ends
+        kept = {}
+        for name, space in self._spaces.items():
+            ids, indices = IdMap.of(*(rows[column] for column in space.columns), in_place=True)
+            rows.update(zip(space.columns, indices, strict=True))
+            space.add(ids)
+            arrays = arrow.to_packed(ids.values) if ids.is_text else [ids.values]
+            kept[name] = [self._spill.write(array) for array in arrays]
+        columns = {name: self._spill.write(column) for name, column in rows.items()}
+        self._chunks.append(_Chunk(self.rows, columns, kept))
+        self.rows += len(rows)
+
+    def _number(self) -> tuple[IdMap, tuple[Any, ...]]:
+        """Gives the chunks their final indices."""
+        stream, spaces = self._stream, self._spaces
+        if stream.id_ranges:
+            maps = declared_ids(stream)
+        else:
+            maps = [spaces["source"].finish(*stream.extra_ids)]
+            if "target" in spaces:
+                maps = [each for each, _ in IdMap.of_one_type([*maps, spaces["target"].finish()])]
+        dtype, types = index_type(sum(map(len, maps))), None
+        for name, ids, first in zip(("source", "target"), maps, (0, len(maps[0])), strict=False):
+            if name in spaces:
+                self._renumber(name, ids, first, dtype)
+        if "type" in spaces:
+            types = spaces["type"].finish()
+            self._renumber("type", types, 0, np.dtype(np.int32))
+        return joined_ids(maps), () if types is None else type_names(stream, types)
+
+    def _renumber(self, space: str, ids: IdMap, first: int, dtype: np.dtype[Any]) -> None:
+        for chunk in self._chunks:
+            arrays = [self._spill.read(place) for place in chunk.ids[space]]
+            own = arrays[0] if len(arrays) == 1 else arrow.from_packed(*arrays)
+            index = (first + ids.find(own)).astype(dtype)
+            for name in self._spaces[space].columns:
+                old = chunk.columns[name]
+                at = old.at if old.dtype == dtype else None
+                chunk.columns[name] = self._spill.write(index[self._spill.read(old)], at)
+
+    def steps(self, size: int) -> Iterator[tuple[int, EdgeList]]:
+        """The edges, `size` at a time, each with the number of its first row."""
+        dtypes: dict[str, Any] = {}  # times may be integers in one chunk, and not in another
+        for chunk in self._chunks:
+            for name, place in chunk.columns.items():
+                dtypes[name] = np.result_type(dtypes.get(name, place.dtype), place.dtype)
+        for chunk in self._chunks:
+            for span in spans(chunk.columns["source"].length, size):
+                columns: dict[str, Any] = {
+                    name: self._spill.read(place.part(*span)).astype(dtypes[name], copy=False)
+                    for name, place in chunk.columns.items()
+                }
+                columns["edge_type"] = columns.pop("type", None)
+                yield chunk.first_row + span[0], EdgeList(**columns)
+
+
+def _some(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
+    """The next batches, up to about `size` bytes."""
+    for batch in batches:
+        yield batch
+        if (size := size - sum(column.nbytes for column in batch.values())) <= 0:
+            return

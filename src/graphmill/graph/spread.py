@@ -11,11 +11,11 @@ from graphmill.base.threads import checked_threads, spans
 from graphmill.cluster.group import Group
 from graphmill.cluster.numbering import SpreadIds, number_ids, row_numbers
 from graphmill.cluster.reading import add_up_tallies, part_of
-from graphmill.graph import bands, columns, read
+from graphmill.graph import columns, read
 from graphmill.graph.adjacency import EdgeList
 from graphmill.graph.graph import Graph
-from graphmill.graph.numbering import numbered_ends
-from graphmill.graph.partitioned import PartitionedGraph, Share, checked_grid
+from graphmill.graph.numbering import declared_ends, declared_ids, joined_ends
+from graphmill.graph.partitioned import EdgeShare, PartitionedGraph, checked_grid
 from graphmill.graph.stream import EdgeStream, GraphReading, open_edges
 from graphmill.io import parts, reader, store
 from graphmill.io.ids import IdMap
@@ -65,25 +65,22 @@ def partition_edges(
     group._agree(shared | {"edge_ids": edge_ids, "grid": shape, "replicate": replicate})
     given = _alike_on_all_ranks(group, given, count)
     if num_nodes is None:
-        num_nodes = 1 + int(
-            group._reduce(max(source.max(initial=-1), target.max(initial=-1)), "max")
-        )
+        largest = max(source.max(initial=-1), target.max(initial=-1))
+        num_nodes = 1 + int(group._reduce(largest, "max"))
     with group._together():
         id_map = columns.counted_ids(num_nodes)
         ends = as_indices(source, len(id_map), "source"), as_indices(target, len(id_map), "target")
     types: tuple[Any, ...] = ()
     if given["edge_type"] is not None:
-        given["edge_type"], types = _edge_types(
-            group, np.asarray(edge_type if count else []), given["edge_type"]
-        )
+        written = np.asarray(edge_type if count else [])
+        given["edge_type"], types = _edge_types(group, written, given["edge_type"])
     ids = given.pop("edge_id")
     edge_ids = True if ids is not None and edge_ids is None else edge_ids
-    if ids is None:
+    if ids is None:  # one run of consecutive ids
         ids = np.array([[0], row_numbers(group, [(group.rank, count)])])
-    spaces: dict[Any, Any] = {name: IdMap(size) for name, size in id_map.spaces.items()} or {
-        None: id_map
-    }
-    share = Share(EdgeList(*ends, **given), ids, spaces, types, directed, keep_repeats)
+    spaces: dict[Any, Any] = {name: IdMap(size) for name, size in id_map.spaces.items()}
+    spaces = spaces or {None: id_map}
+    share = EdgeShare(EdgeList(*ends, **given), ids, spaces, types, directed, keep_repeats)
     return _built(share, group, shape, replicate, edge_ids, threads)
 
 
@@ -104,23 +101,19 @@ def partition_graph(
         reading, shape = GraphReading(**settings), checked_grid(grid, group.size)
         threads = checked_threads(threads)
     whole = isinstance(source, Graph) or store.is_store(source) or not parts.names_files(source)
-    group._agree(
-        vars(reading)
-        | {"edge_ids": edge_ids, "grid": shape, "replicate": replicate, "the kind of source": whole}
-    )
+    shared = {"edge_ids": edge_ids, "grid": shape, "replicate": replicate}
+    group._agree(vars(reading) | shared | {"the kind of source": whole})
     if whole or (replicate and group.size == 1):
         with group._together():
             graph: Any = read.read_graph(source, edge_ids=edge_ids, threads=threads, **settings)
-        return (
-            graph
-            if replicate
-            else _built(
-                _share_of(graph, group, bool(edge_ids)), group, shape, False, edge_ids, threads
-            )
-        )
+        if replicate:
+            return graph
+        share = _share_of(graph, group, bool(edge_ids))
+        return PartitionedGraph(share, group, shape, bool(edge_ids), threads)
     with group._together(), open_edges(source, reading, threads, part=part_of(group)) as stream:
         rows = reader.gather(stream.table, stream.fields, stream.batches())
     add_up_tallies(group, stream.table)
+    stream.refuse_counts_as_edge()
     stream.asymmetry = sum(group._gather_json(stream.asymmetry)) % 2**64
     spaces, ends = _numbered(group, stream, rows.pop("source"), rows.pop("target"), threads)
     numbers, types = _edge_types(group, rows.pop("type"), None) if "type" in rows else (None, ())
@@ -130,15 +123,9 @@ def partition_graph(
     starts = np.cumsum([0, *(count for _, count in rows.runs)])[:-1]
     ids = np.array([starts, row_numbers(group, rows.runs)], np.int64)
     edges = EdgeList(ends[0], ends[1], edge_type=numbers, **given)
-    graph = _built(
-        Share(edges, ids, spaces, types, stream.directed, stream.keep_repeats),
-        group,
-        shape,
-        replicate,
-        edge_ids,
-        threads,
-    )
-    stream.say(graph)
+    share = EdgeShare(edges, ids, spaces, types, stream.directed, stream.keep_repeats)
+    graph = _built(share, group, shape, replicate, edge_ids, threads)
+    stream.say(graph.num_nodes, graph.num_edges, {name: len(ids) for name, ids in spaces.items()})
     return graph
 
 
@@ -178,23 +165,26 @@ def _edge_types(group: Group, values: Any, numbers: Array | None) -> tuple[Array
 def _numbered(
     group: Group, stream: EdgeStream, source: Any, target: Any, threads: int | None
 ) -> tuple[dict[Any, SpreadIds | IdMap], list[Array]]:
-    names = ("source", "target") if stream.bipartite else (None,)
+    maps: list[Any]
     if stream.id_ranges:
-        maps = [IdMap(np.arange(r.start, r.stop) if r.start else len(r)) for r in stream.id_ranges]
-        return dict(zip(names, maps, strict=True)), numbered_ends(stream, source, target, threads)[
-            1
-        ]
-    if not stream.bipartite:
+        maps, ends = declared_ids(stream), declared_ends(stream, source, target)
+    elif stream.bipartite:
+        (left, sources), (right, targets) = number_ids(group, [source, *stream.extra_ids], [target])
+        maps, ends = [left, right], joined_ends([left, right], sources[0], targets[0])
+    else:
         ((ids, ends),) = number_ids(group, [source, target, *stream.extra_ids])
-        return {None: ids}, ends
-    (left, sources), (right, targets) = number_ids(group, [source, *stream.extra_ids], [target])
-    kind = index_type(len(left) + len(right))
-    ends = [sources[0].astype(kind, copy=False), targets[0].astype(kind, copy=False)]
-    ends[1] += len(left)
-    return {"source": left, "target": right}, ends
+        maps = [ids]
+    names = ("source", "target") if stream.bipartite else (None,)
+    return dict(zip(names, maps, strict=True)), ends
 
 
-def _share_of(graph: Graph, group: Group, edge_ids: bool) -> Share:
+def _spaces_of(id_map: IdMap) -> dict[Any, SpreadIds | IdMap]:
+    if not id_map.spaces:
+        return {None: id_map}
+    return {name: IdMap(id_map.values[slice(*id_map.bounds(name))]) for name in id_map.spaces}
+
+
+def _share_of(graph: Graph, group: Group, edge_ids: bool) -> EdgeShare:
     """This rank's share of a graph that every rank has, mapped from one store or in memory."""
     rows = graph.outgoing(edge_ids)
     arcs = range(*(len(rows.indices) * rank // group.size for rank in (group.rank, group.rank + 1)))
@@ -208,16 +198,13 @@ def _share_of(graph: Graph, group: Group, edge_ids: bool) -> Share:
     arc = np.concatenate(kept)
     others = (c if c is None else c[arc] for c in (rows.weight, rows.time, rows.edge_type))
     edges = EdgeList(np.concatenate(sources), rows.indices[arc], *others)
-    id_map = graph._id_map
-    spaces: dict[Any, Any] = {
-        name: IdMap(id_map._materialized()[slice(*id_map.bounds(name))]) for name in id_map.spaces
-    } or {None: id_map}
+    spaces = _spaces_of(graph._id_map)
     ids = arc if rows.edge_id is None or not edge_ids else rows.edge_id[arc]
-    return Share(edges, ids, spaces, graph.edge_types, graph.directed, keep_repeats=True)
+    return EdgeShare(edges, ids, spaces, graph.edge_types, graph.directed, keep_repeats=True)
 
 
 def _built(
-    share: Share,
+    share: EdgeShare,
     group: Group,
     grid: Any,
     replicate: bool,
@@ -234,13 +221,11 @@ def _built(
         end: getattr(share.edges, end).astype(index_type(len(id_map)), copy=False)
         for end in ("source", "target")
     }
-    edges = bands.each_column(
-        dataclasses.replace(share.edges, **ends), lambda c: group._gather(c)[0]
-    )
+    edges = dataclasses.replace(share.edges, **ends).changed(lambda each: group._gather(each)[0])
     ids = group._gather(share.ids_of(0, len(share.edges.source)).astype(np.int64, copy=False))[0]
     if (ids[1:] < ids[:-1]).any():
         order = stable_order(ids)
-        edges, ids = bands.part_of(edges, order), ids[order]
+        edges, ids = edges.take(order), ids[order]
     options = (share.edge_types, share.directed, share.keep_repeats, edge_ids, threads)
     graph = Graph._build(edges, id_map, *options)
     if edge_ids and share.edge_id.ndim == 1:

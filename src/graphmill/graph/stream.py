@@ -73,7 +73,7 @@ class EdgeStream:
         # A matrix has one entry for a pair; its mirror image is no repeat.
         self.keep_repeats = reading.keep_repeats and not facts.shape
         # The ids of each id space, where the source declares them.
-        self.id_ranges: list[range] | None = None
+        self.id_ranges: list[range] = []
         if facts.shape:
             sizes = facts.shape if self.bipartite else facts.shape[:1]
             self.id_ranges = [range(facts.first_index, facts.first_index + size) for size in sizes]
@@ -149,10 +149,13 @@ class EdgeStream:
             if facts.shape and undecided and facts.directed is None and not self.bipartite:
                 self.asymmetry = (self.asymmetry + _asymmetry(batch)) % 2**64
             yield batch
-        self._refuse_counts_as_edge()
+        self.refuse_counts_as_edge()
 
-    def _refuse_counts_as_edge(self) -> None:
-        """Some files start with their numbers of nodes and edges, which read like an edge."""
+    def refuse_counts_as_edge(self) -> None:
+        """Some files start with their numbers of nodes and edges, which read like an edge.
+
+        Ranks call it again once they have added up their rows.
+        """
         table, cells = self.table, [cell for row in self.table.sample for cell in row]
         guessed = table.names is None and self._reading.header is None
         if not (guessed and table.facts.format.endswith("separated") and table.width == 2):
@@ -193,15 +196,15 @@ class EdgeStream:
                     f"{nodes - 1:,}, as the declared count needs. Fix that row, or the count."
                 )
 
-    def say(self, graph: Any) -> None:
-        """The one-line note. `graph` has `num_nodes`, `num_edges` and `node_types`."""
+    def say(self, num_nodes: int, num_edges: int, spaces: dict[str, int]) -> None:
+        """The one-line note. `spaces` has the size of each id space."""
         facts, (directed, why) = self.table.facts, self._direction()
-        nodes = counted(graph.num_nodes, "node")
+        nodes = counted(num_nodes, "node")
         if self.bipartite:
-            sizes = " and ".join(counted(len(ids), name) for name, ids in graph.node_types.items())
+            sizes = " and ".join(counted(size, name) for name, size in spaces.items())
             nodes += f" ({sizes})"
-        edges = counted(graph.num_edges, "directed edge" if directed else "undirected edge")
-        summary, merged = f"{nodes}, {edges} ({why})", self.table.tally.rows - graph.num_edges
+        edges = counted(num_edges, "directed edge" if directed else "undirected edge")
+        summary, merged = f"{nodes}, {edges} ({why})", self.table.tally.rows - num_edges
         if merged > 0 and not (facts.shape and why == "symmetric"):
             repeats = "repeated" if directed else "repeated or reversed"
             summary += (

@@ -9,7 +9,7 @@ import bisect
 import functools
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -76,21 +76,21 @@ class IdMap:
         }
         if len(kinds) == 1:
             return [(each, None) for each in maps]
-        if "" not in kinds and all(each._materialized().min(initial=0) >= 0 for each in maps):
-            return [(cls(each._materialized().astype(np.uint64)), None) for each in maps]
+        if "" not in kinds and all(each.values.min(initial=0) >= 0 for each in maps):
+            return [(cls(each.values.astype(np.uint64)), None) for each in maps]
         found: list[tuple[Self, Array | None]] = []
         for each in maps:
             if each.is_text:
                 found.append((each, None))
             else:
-                text, moved = numbering.ranked(arrow.as_text(each._materialized()), keep_text=True)
+                text, moved = numbering.ranked(arrow.as_text(each.values), keep_text=True)
                 found.append((cls(text), moved))
         return found
 
     @classmethod
     def joined(cls, spaces: dict[str, "IdMap"]) -> Self:
         """Several id spaces, one after another, under one id type."""
-        parts = [space._materialized() for space in spaces.values()]
+        parts = [space.values for space in spaces.values()]
         sizes = {name: len(space) for name, space in spaces.items()}
         if len({getattr(part, "dtype", None) for part in parts} - {None}) == 1 and all(
             isinstance(part, np.ndarray) for part in parts
@@ -112,21 +112,26 @@ class IdMap:
     def is_text(self) -> bool:
         return not isinstance(self._values, int | np.ndarray)
 
-    def _materialized(self) -> Any:
+    @property
+    def values(self) -> Any:
+        """Every id, by index: an integer array, or Arrow text."""
         return np.arange(self._values) if isinstance(self._values, int) else self._values
+
+    def _materialized(self) -> Any:
+        return self.values
 
     @functools.cached_property
     def array(self) -> Array:
         """Every id, by index. Text is in NumPy's variable-width string type."""
         if not self.is_text:
-            return read_only(self._materialized())
+            return read_only(self.values)
         out = np.empty(len(self), np.dtypes.StringDType())
         for start, stop in spans(len(self), 1 << 16):
             out[start:stop] = self._values[start:stop].to_pylist()
         return read_only(out)
 
     def to_arrow(self) -> Any:
-        return self._values if self.is_text else arrow.from_numbers(self._materialized())
+        return self._values if self.is_text else arrow.from_numbers(self.values)
 
     def take(self, indices: Any) -> list[Any]:
         """The ids at a few indices, as Python values."""
@@ -140,9 +145,7 @@ class IdMap:
         if space is None and len(self.spaces) <= 1:
             return 0, len(self)
         if space not in self.spaces:
-            known = ", ".join(map(quote, self.spaces)) or "none"
-            asked = "No node type was given" if space is None else f"{quote(space)} is not a type"
-            raise InputError(f"{asked}. The node types here are: {known}.")
+            raise unknown_space(space, self.spaces)
         names = list(self.spaces)
         start = sum(self.spaces[name] for name in names[: names.index(space)])
         return start, start + self.spaces[space]
@@ -206,6 +209,12 @@ class IdMap:
         return cls(
             values if str(values.type) == "large_string" else arrow.to_numbers(values), spaces
         )
+
+
+def unknown_space(space: str | None, spaces: Iterable[str]) -> InputError:
+    known = ", ".join(map(quote, spaces)) or "none"
+    asked = "No node type was given" if space is None else f"{quote(space)} is not a type"
+    return InputError(f"{asked}. The node types here are: {known}.")
 
 
 def is_one_id(value: Any) -> bool:
