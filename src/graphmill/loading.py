@@ -21,6 +21,10 @@ def load(folder: store.Folder, *, verify: bool = False, **options: Any) -> Any:
 
     Sizes and index arrays are always checked; `verify=True` checks every byte. A table takes
     further options, such as another number of `shards`.
+
+    >>> gm.read_graph([(1, 2), (2, 3)]).save("saved-graph")
+    >>> gm.load("saved-graph")
+    <Graph: 3 nodes, 2 edges, undirected>
     """
     stored = store.open_store(folder, verify=verify)
     if stored.kind == "checkpoint":

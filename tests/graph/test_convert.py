@@ -74,6 +74,12 @@ def test_declared_and_lone_nodes_are_kept(tmp_path, text):
     assert_same_graph(gm.load(tmp_path / "graph"), gm.read_graph(tmp_path / "edges", **options))
 
 
+def test_a_built_graph_is_saved_under_a_budget_too(tmp_path):
+    graph = gm.generate_graph(10, 20)
+    gm.convert_graph(graph, tmp_path, memory="1G")
+    assert_same_graph(gm.load(tmp_path), graph)
+
+
 def test_the_sampler_runs_on_a_conversion_of_standard_input(cli, tmp_path):
     text = write(tmp_path / "edges.csv", TABLES["plain"]).read_text()
     cli("convert", "-", "-o", tmp_path / "graph", "--memory", "2M", "--no-edge-ids", stdin=text)

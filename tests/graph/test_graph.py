@@ -137,6 +137,8 @@ def test_input_that_changed_before_edge_ids_were_built_is_named():
         ({"weight": [1, 1e300]}, "not a finite float32"),
         ({"time": ["a", "b"]}, "must hold numbers"),
         ({"time": np.array(["2000", "9999"], "M8[Y]")}, "time holds 9999"),
+        ({"time": np.array([1, 2**63], np.uint64)}, "beyond a signed 64-bit"),
+        ({"num_nodes": {}}, "there are 0 nodes"),
         ({"edge_type": [0, -1]}, r"edge_type\[1\] is -1"),
         ({"directed": None}, "True or False"),
         ({"threads": 0}, "threads is .* at least 1"),
@@ -177,6 +179,7 @@ def test_a_saved_graph_opens_mapped_and_whole(tmp_path):
     assert arcs_of(again.incoming(True)) == arcs_of(graph.incoming(True))
     assert (again.node_types, again.edge_types) == (graph.node_types, ("buys", "views"))
     assert again.index_of([0, 2], "item").tolist() == [2, 4]
+    assert again.index_of({2: "a"}.keys(), "item").tolist() == [4]
     assert not again.neighbors(1).flags.writeable and not again.neighbors(1).flags.owndata
 
 

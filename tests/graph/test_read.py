@@ -267,6 +267,55 @@ def test_ids_that_look_like_slips_are_pointed_out(caplog):
     assert 'because of "rows" (the stream, line 4)' in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("rows", "level", "remedy"),
+    [
+        ([(n % 9, n % 40, n % 5 + 1) for n in range(200)], "INFO", "source,target,type"),
+        ([(n % 9, n % 40, n % 5) for n in range(200)], "WARNING", "source,target,type"),
+        ([(n // 20, n % 7, n * 31) for n in range(200)], "WARNING", "source,type,target"),
+        ([(1, 2, 20240131), (2, 3, 20231201)], "WARNING", "source,target,time"),
+    ],
+)
+def test_whole_numbers_taken_for_weights_are_pointed_out(caplog, rows, level, remedy):
+    text = "".join(f"{a} {b} {c}\n" for a, b, c in rows)
+    with caplog.at_level(logging.INFO, "graphmill"):
+        assert read(text, directed=True).weighted
+        assert not read(text, columns=remedy).weighted
+    guessed, told = (each for each in caplog.records if each.message.startswith("Read"))
+    assert guessed.levelname == level and f"columns='{remedy}'" in guessed.message
+    assert "column 3" not in told.message
+
+
+def test_unknown_words_are_a_header_above_codes_and_a_doubt_above_words(caplog):
+    codes = "".join(f"DB{n:04},ill{'x' * n}\n" for n in range(12))
+    assert read("drug,disease\n" + codes).num_edges == read(codes).num_edges == 12
+    assert read("EGFR,KRAS\n" + codes).num_edges == 13
+    assert not caplog.text
+    assert read("airport,hub\n" + "JFK,LAX\nLAX,SFO\n" * 6).num_edges == 3
+    assert "if it names the columns, pass header=True" in caplog.text
+
+
+def test_a_named_column_that_starts_empty_is_listed_as_unused(caplog):
+    with caplog.at_level(logging.INFO, "graphmill"):
+        read("source,target,weight\n" + "1,2,\n" * 1200 + "2,3,7\n")
+    assert 'not used: "weight"' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ({1: [2, 3], 2: [3, 4]}, "one pair to a row"),
+        (nx.path_graph(3).edges(data=True), "holds a dict"),
+        (nx.to_pandas_adjacency(nx.path_graph("abcde")), "adjacency matrix"),
+        ([{"source": 1, "target": 2}, {"source": 2, "to": 3}], "row 2"),
+        ([(1, 2), {"source": 2, "target": 3}], "row 2"),
+    ],
+)
+def test_objects_that_are_not_rows_of_edges_are_refused(source, message):
+    with pytest.raises(gm.InputError, match=message):
+        gm.read_graph(source)
+
+
 def test_a_saved_graph_opens_as_it_is(tmp_path):
     graph = read("a b\nb c\n")
     graph.save(tmp_path)

@@ -137,6 +137,8 @@ def test_every_form_gives_the_same_rows(form, tmp_path):
         dict(zip(["user", "item", "rating"], zip(*ROWS, strict=True), strict=True)),
         tuple(map(np.array, zip(*ROWS, strict=True))),
         ROWS,
+        [{"rating": r, "item": i, "user": u} for u, i, r in ROWS],
+        pd.DataFrame(ROWS, columns=["user", "item", "rating"]).iloc[:, ::-1].itertuples(),
     ],
 )
 def test_objects_give_the_same_rows(source):
@@ -351,6 +353,14 @@ def test_parts_are_read_in_order_without_what_lies_beside_them(tmp_path):
     (tmp_path / "part-11.csv").write_text("1,2,3\n")
     with pytest.raises(InputError, match="not parts of one table"):
         rows_of(tmp_path)
+
+
+def test_a_wildcard_passes_over_unfinished_parts(tmp_path):
+    (tmp_path / "_temporary").mkdir()
+    (tmp_path / "_temporary" / "part-0.csv").write_text("3,4\n")
+    (tmp_path / "part-0.csv").write_text("1,2\n")
+    assert rows_of(tmp_path / "**" / "*.csv") == [("1", "2")]
+    assert rows_of(tmp_path / "_temporary" / "*.csv") == [("3", "4")]
 
 
 def test_test_rows_are_not_taken_for_training(tmp_path, caplog):

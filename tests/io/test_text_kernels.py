@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from graphmill.io import arrow, rows
 from graphmill.io.cells import Cells, Style, convert, number
 from graphmill.io.reading import Field
-from graphmill.io.rows import Dialect, Rows
+from graphmill.io.rows import Dialect, SplitRows
 
 pytestmark = pytest.mark.kernels
 
@@ -30,7 +30,7 @@ def test_what_csv_writes_reads_back(table, separator):
     csv.writer(text, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_ALL).writerows(
         table
     )
-    found = Rows(text.getvalue().encode() + b"\n", Dialect(separator, 3)).strings()
+    found = SplitRows(text.getvalue().encode() + b"\n", Dialect(separator, 3)).strings()
     assert found == [row for row in table if any(row)]
 
 
@@ -64,10 +64,10 @@ def test_the_plain_kernel_agrees_with_the_general_one(odd, at, separator):
     lines[at:at] = odd
     data = ("\n".join(lines) + "\n").replace(",", separator).encode()
     dialect = Dialect(separator, 2, header=f"h{separator}i\n".encode())
-    general = Rows(data, dialect)
+    general = SplitRows(data, dialect)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rows, "_PLAIN_FROM", 64)
-        plain = Rows(data, dialect)
+        plain = SplitRows(data, dialect)
     assert plain.strings() == general.strings()
     assert (plain.line.tolist(), plain.lines) == (general.line.tolist(), general.lines)
 
@@ -81,7 +81,7 @@ def test_the_plain_kernel_agrees_with_the_general_one(odd, at, separator):
 )
 def test_any_text_gives_cells_within_the_block(text, separator, width, flag):
     data = text.encode() + b"\n"
-    split = Rows(data, Dialect(separator, width, flag, flag, b"a,a\n"), final=flag)
+    split = SplitRows(data, Dialect(separator, width, flag, flag, b"a,a\n"), final=flag)
     spans = split.spans[rows.cell_numbers(split.first, split.count)]
     assert np.all((spans[:, 0] >= 0) & (spans[:, 0] <= spans[:, 1]) & (spans[:, 1] < len(data)))
     assert split.lines == data[: split.done].count(b"\n")

@@ -27,15 +27,19 @@ class Group:
     """Wraps a torch process group: the one given, else the default one, which is started here if
     `torchrun` began this process. With none of these it is a group of one, and needs no torch.
 
-    A rank that waits `timeout` seconds for the others raises `GroupError`.
+    This process is number `rank` of `size`, and has sent the others `bytes_sent`. A rank that waits
+    `timeout` seconds for them raises `GroupError`.
+
+    >>> gm.Group()
+    <Group: rank 0 of 1>
     """
+
+    rank, size, timeout, bytes_sent = 0, 1, DEFAULT_TIMEOUT, 0
 
     def __init__(self, process_group: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
         if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
             raise InputError(f"{option('timeout')} is {quote(timeout)}, but must be some seconds.")
-        self.rank, self.size, self.timeout = 0, 1, timeout
-        # The bytes that this rank has handed to other ranks.
-        self.bytes_sent = 0
+        self.timeout = timeout
         if process_group is None and (_is_initialized() or started_as_rank()):
             process_group = _default_process_group(timeout)
         if process_group is not None:
@@ -54,9 +58,7 @@ class Group:
     def _of(cls, group: Any) -> "Group":
         """A job's `group` setting as a Group. None is this process alone."""
         if group is None:
-            alone = cls.__new__(cls)
-            vars(alone).update(rank=0, size=1, timeout=DEFAULT_TIMEOUT, bytes_sent=0)
-            return alone
+            return cls.__new__(cls)  # without joining the default group
         return group if isinstance(group, Group) else cls(group)
 
     def __repr__(self) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from graphmill.base.arrays import Array, index_type, release_freed_memory
 from graphmill.cluster.group import Group
 from graphmill.cluster.routes import gather_text, send_text
-from graphmill.io import numbering
+from graphmill.io import arrow, numbering
 from graphmill.io.ids import IdMap
 from graphmill.io.store import Writer
 
@@ -49,7 +49,7 @@ class SpreadIds:
             to, source = (group.rank + step) % group.size, (group.rank - step) % group.size
             counts = np.where(np.arange(group.size) == to, len(asked), 0)
             received = group._counts_to_receive(counts)
-            index = own.find(send_text(group, _as_text(distinct), counts, received))
+            index = own.find(send_text(group, arrow.as_text(distinct), counts, received))
             index = np.where(index < 0, -1, index + self.starts[group.rank])
             answer = group._start_pass(index, source, np.empty(len(asked), np.int64), to)()
             found = np.maximum(found, answer)
@@ -78,14 +78,14 @@ def number_ids(group: Group, *spaces: list[Any]) -> list[tuple[SpreadIds, list[A
     release_freed_memory()
     for distinct, (_, columns) in zip(arrays, local, strict=True):
         if is_text:
-            import pyarrow.compute as pc
-
-            order = pc.sort_indices(text := _as_text(distinct)).to_numpy()
-            ids, by_order = _spread(group, text.take(order))
-            index = np.empty_like(by_order)
-            index[order] = by_order
+            text, place = numbering.ranked(arrow.as_text(distinct), keep_text=True)
+            ids, index = _spread(group, text)
+            index = index[place]
         else:
-            ids, index = _spread(group, np.asarray(distinct, "u8" if "huge" in seen else "i8"))
+            integers = arrow.to_numbers(distinct).astype(
+                "u8" if "huge" in seen else "i8", copy=False
+            )
+            ids, index = _spread(group, integers)
         numbered.append((ids, [_renumbered(column, index) for column in columns]))
     release_freed_memory()
     return numbered
@@ -106,19 +106,9 @@ def _kind(distinct: Any) -> str:
         return "none"
     if "string" in str(distinct.type):
         return "text"
-    return (
-        "negative"
-        if distinct[0].as_py() < 0
-        else "huge"
-        if distinct[-1].as_py() >= 2**63
-        else "small"
-    )
-
-
-def _as_text(ids: Any) -> Any:
-    import pyarrow as pa
-
-    return ids.cast(pa.large_string())
+    if distinct[0].as_py() < 0:
+        return "negative"
+    return "huge" if distinct[-1].as_py() >= 2**63 else "small"
 
 
 def _gathered(group: Group, ids: Any) -> Any:
@@ -128,9 +118,10 @@ def _gathered(group: Group, ids: Any) -> Any:
 def _spread(group: Group, ids: Any) -> tuple[SpreadIds, Array]:
     """From this rank's sorted distinct ids: the spread map, and the index of each of them."""
     picks = np.linspace(0, len(ids), min(len(ids), _SAMPLES_PER_RANK), endpoint=False).astype(int)
-    samples = sorted(_gathered(group, ids.take(picks)).tolist())
+    samples = ids[picks] if isinstance(ids, np.ndarray) else ids.take(arrow.from_numbers(picks))
+    samples = sorted(_gathered(group, samples).tolist())
     splitters = [samples[len(samples) * r // group.size] for r in range(1, group.size) if samples]
-    key = (lambda each: int(each)) if isinstance(ids, np.ndarray) else (lambda each: each.as_py())
+    key: Any = int if isinstance(ids, np.ndarray) else (lambda each: each.as_py())
     cuts = [bisect.bisect_left(ids, each, key=key) for each in splitters] or [0] * (group.size - 1)
     counts = np.diff([0, *cuts, len(ids)])
     received = group._counts_to_receive(counts)
@@ -143,7 +134,7 @@ def _spread(group: Group, ids: Any) -> tuple[SpreadIds, Array]:
 
         arrived = send_text(group, ids, counts, received)
         own = pc.unique(arrived).sort()
-        place = pc.index_in(arrived, value_set=own).to_numpy().astype(np.int64)
+        place = arrow.to_numbers(pc.index_in(arrived, value_set=own))
     starts = np.concatenate([[0], np.cumsum(group._counts_to_receive([len(own)] * group.size))])
     del arrived
     place = np.add(place, starts[group.rank], dtype=index_type(starts[-1]), casting="unsafe")

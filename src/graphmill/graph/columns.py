@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array, as_indices, check_fits
+from graphmill.base.arrays import Array, as_array, as_indices, as_integers, check_fits
 from graphmill.base.errors import InputError, quote
 from graphmill.io.ids import IdMap
 
@@ -53,7 +53,9 @@ def as_times(values: Any, count: int, things: str = "edges") -> Array:
                 "Give the times as numbers instead."
             )
         return given.astype("datetime64[ns]").view(np.int64)
-    return np.ascontiguousarray(given, np.float64 if given.dtype.kind == "f" else np.int64)
+    if given.dtype.kind == "f":
+        return np.ascontiguousarray(given, np.float64)
+    return as_integers(given, "time").astype(np.int64, copy=False)
 
 
 def as_edge_types(values: Any, edges: int) -> tuple[Array, tuple[Any, ...]]:
@@ -83,5 +85,6 @@ def counted_ids(num_nodes: int | Mapping[str, int]) -> IdMap:
         "If the numbers are ids with gaps, not indices, pass the edges to read_graph.",
     )
     if isinstance(num_nodes, Mapping):
-        return IdMap.joined({name: IdMap(int(count)) for name, count in num_nodes.items()})
+        spaces = {name: IdMap(int(count)) for name, count in num_nodes.items()}
+        return IdMap.joined(spaces) if spaces else IdMap(0)
     return IdMap(operator.index(num_nodes))

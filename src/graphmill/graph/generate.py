@@ -47,7 +47,13 @@ class PowerLaw(Settings):
 
 
 def generate_graph(nodes: int, edges: int, **settings: Any) -> Graph:
-    """A Chung-Lu graph. Also takes `exponent=2.5`, `directed=False`, `seed=0` and `threads`."""
+    """A random graph whose degrees follow a power law (Chung-Lu). A repeated pair counts once.
+
+    `settings` are `exponent=2.5`, `directed=False`, `seed=0` and `threads`.
+
+    >>> gm.generate_graph(nodes=1000, edges=5000).num_nodes
+    1000
+    """
     recipe = PowerLaw(nodes=nodes, edges=edges, **settings)
     graph = Graph.from_edges(
         *recipe.draw(),

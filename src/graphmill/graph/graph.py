@@ -20,16 +20,26 @@ from graphmill.base.threads import checked_threads
 from graphmill.graph import columns, storage
 from graphmill.graph.adjacency import Adjacency, EdgeList, structure_fault, survey
 from graphmill.graph.build import build_rows, transpose, warn_of_disagreements
-from graphmill.io import store
+from graphmill.io import arrow, store
 from graphmill.io.ids import IdMap
+from graphmill.io.reading import counted
 
 sharing.register(Adjacency)
 
 
 class Graph(sharing.Shareable):
-    """A graph that does not change. Make one with `read_graph`, `from_edges` or `from_csr`."""
+    """A graph that does not change. Make one with `read_graph`, `from_edges` or `from_csr`.
+
+    Its nodes are the indices 0..n-1. `ids` and `index_of` map them to and from the user's ids.
+
+    >>> graph = gm.read_graph([("ann", "bob"), ("bob", "cy")])
+    >>> graph.ids[graph.neighbors(graph.index_of("bob"))].tolist()
+    ['ann', 'cy']
+    """
 
     def __init__(self, contents: storage.Contents, threads: int | None = None) -> None:
+        if not isinstance(contents, storage.Contents):
+            raise TypeError("Make a Graph with read_graph, Graph.from_edges or Graph.from_csr.")
         self._id_map, self._directed = contents.id_map, contents.directed
         self._outgoing, self._incoming = contents.outgoing, contents.incoming
         self._num_edges, self._edge_types = contents.num_edges, contents.edge_types
@@ -60,6 +70,9 @@ class Graph(sharing.Shareable):
         `num_nodes` may give a count per node type; the types then take consecutive indices.
         By default the graph keeps the input arrays until edge ids are first asked for;
         `edge_ids=True` builds them now, and `edge_ids=False` does without.
+
+        >>> gm.Graph.from_edges([0, 1, 1], [1, 2, 2], directed=True)
+        <Graph: 3 nodes, 2 edges, directed>
         """
         given = {"source": source, "target": target, "time": time, "edge_type": edge_type}
         source, target = as_integers(source, "source"), as_integers(target, "target")
@@ -129,7 +142,10 @@ class Graph(sharing.Shareable):
 
         Nothing is copied but a 32-bit `indptr`, rows that are not sorted, and tensors outside
         shared memory, which torch may yet move. An undirected graph lists each edge from both
-        ends. An edge's id is its first position in `indices`.
+        ends, with one weight. An edge's id is its first position in `indices`.
+
+        >>> gm.Graph.from_csr([0, 2, 3, 3], [1, 2, 2], directed=True).neighbors(0).tolist()
+        [1, 2]
         """
         indptr, indices, weight = (
             as_array(each, "rows").copy() if sharing.may_move(each) else each
@@ -160,19 +176,22 @@ class Graph(sharing.Shareable):
 
     @property
     def num_nodes(self) -> int:
+        """The number of nodes, of all types."""
         return len(self._id_map)
 
     @property
     def num_edges(self) -> int:
-        """An undirected edge counts once."""
+        """The number of edges. An undirected edge counts once."""
         return self._num_edges
 
     @property
     def directed(self) -> bool:
+        """Whether edges have a direction."""
         return self._directed
 
     @property
     def weighted(self) -> bool:
+        """Whether edges have weights."""
         return self._outgoing.weight is not None
 
     @property
@@ -195,7 +214,7 @@ class Graph(sharing.Shareable):
         return self._id_map.index_of(ids, node_type, "node")
 
     def neighbors(self, index: int) -> Array:
-        """The indices that a node's edges lead to."""
+        """The indices that a node's edges lead to. For an id, take `index_of` first."""
         (index,) = as_indices([index], self.num_nodes, "index")
         rows = self._outgoing
         return rows.indices[rows.indptr[index] : rows.indptr[index + 1]]
@@ -312,7 +331,9 @@ class Graph(sharing.Shareable):
 
     def __repr__(self) -> str:
         kind = ("directed" if self.directed else "undirected") + ", weighted" * self.weighted
-        return f"<Graph: {self.num_nodes:,} nodes, {self.num_edges:,} edges, {kind}>"
+        return (
+            f"<Graph: {counted(self.num_nodes, 'node')}, {counted(self.num_edges, 'edge')}, {kind}>"
+        )
 
 
 class _SharedIds(IdMap, sharing.Shareable):
@@ -322,20 +343,11 @@ class _SharedIds(IdMap, sharing.Shareable):
 
     @property
     def _values(self) -> Any:
-        if not isinstance(self._plain, tuple):
-            return self._plain
-        import pyarrow as pa
-
-        count = max(len(self._plain[0]) - 1, 0)
-        return pa.LargeStringArray.from_buffers(count, *map(pa.py_buffer, self._plain))
+        return arrow.from_packed(*self._plain) if isinstance(self._plain, tuple) else self._plain
 
     @_values.setter
     def _values(self, values: Any) -> None:
-        self._plain = values
-        if hasattr(values, "buffers"):
-            offsets, letters = (buffer or b"" for buffer in values.buffers()[1:])
-            offsets = np.frombuffer(offsets, np.int64)[values.offset :][: len(values) + 1]
-            self._plain = (offsets, np.frombuffer(letters, np.uint8))
+        self._plain = arrow.to_packed(values) if hasattr(values, "buffers") else values
 
     def __getstate__(self) -> tuple[Any, dict[str, int]]:
         return self._plain, self.spaces

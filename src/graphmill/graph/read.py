@@ -34,6 +34,9 @@ def read_graph(
 
     `settings` are `skip_bad_rows`, `keep_repeats`, `adjacency`, `separator`, `header`, `decimal`,
     `dates` and `encoding`. `edge_ids` is as in `Graph.from_edges`.
+
+    >>> gm.read_graph({"from": ["ann", "bob"], "to": ["bob", "007"], "weight": [2, 0.5]})
+    <Graph: 3 nodes, 2 edges, undirected, weighted>
     """
     for name in settings.keys() - settings_of(GraphReading).keys():
         raise TypeError(f"read_graph() got an unexpected keyword argument {name!r}")

@@ -11,38 +11,19 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.settings import setting
-from graphmill.io import arrow, headers, reader, roles
-from graphmill.io.reading import Batch, Field, Reading, Role, counted
+from graphmill.graph.roles import ROLES, choose_fields
+from graphmill.io import arrow, headers, reader
+from graphmill.io.reading import Batch, Field, Reading, counted
 
-# The later names of the ends count only in pairs: a product beside a related one is no target.
-_SOURCE = "src from node1 sender citing follower", "start head subject u origin user"
-_TARGET = (
-    "dst dest destination to node2 tgt trg receiver recipient cited followee",
-    "end tail object v item movie product",
-)
-ROLES = (
-    Role("source", "id", " ".join(_SOURCE)),
-    Role("target", "id", " ".join(_TARGET)),
-    Role(
-        "weight",
-        "float32",
-        "score count strength weights edge_weight w wt value rating similarity",
-        required=False,
-    ),
-    Role(
-        "time",
-        "time",
-        "timestamp date datetime ts t unix_ts unix_time epoch created_at year",
-        required=False,
-    ),
-    Role("type", "id", "relation edge_type predicate rel relation_type etype", required=False),
-)
 _USUAL_NAMES = "edges edge edge_index edge_list relationships links network graph adj adjacency A"
+_ITEMS = ("item", "movie", "product", "book", "song", "track", "artist")
 _DIRECTION = "direction"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class GraphReading(Reading):
+    """What to say about a graph's file where its content does not."""
+
     directed: bool | None = setting(
         None,
         "Whether edges have a direction; by default, only if the file says so or they have times "
@@ -68,7 +49,9 @@ class EdgeStream:
         self.table, self._reading, facts = table, reading, table.facts
         self._direction_at = _gephi_direction(table)
         _read_neo4j(table)
-        self.fields = self._choose()
+        self.fields = choose_fields(table, guessing=reading.columns is None)
+        if "type" in self.fields and self.fields["type"].position == self._direction_at:
+            del self.fields["type"]
         self.bipartite = reading.bipartite or facts.bipartite
         # A matrix has one entry for a pair; its mirror image is no repeat.
         self.keep_repeats = reading.keep_repeats and not facts.shape
@@ -81,32 +64,6 @@ class EdgeStream:
             self.id_ranges = [range(facts.nodes)]
         # Zero for a symmetric matrix. Over several parts it is their sum, modulo 2^64.
         self.asymmetry = 0
-
-    def _choose(self) -> dict[str, Field]:
-        table, found = self.table, {}
-        guessing = self._reading.columns is None and table.facts.format != "libSVM"
-        if guessing and not table.facts.fixed_columns:
-            _refuse_matrix_as_text(table)
-            found = {} if table.names else _triples(table)
-        wanted, kinds = ROLES, table.kinds
-        names = [name for at, name in enumerate(table.names or ()) if kinds[at] != "date"]
-        if guessing and headers.role_names(names, ROLES[:2]) < 2:
-            wanted = (
-                Role("source", "id", _SOURCE[0]),
-                Role("target", "id", _TARGET[0]),
-                *ROLES[2:],
-            )
-        fields = table.choose(wanted, found)
-        if "type" in fields and fields["type"].position == self._direction_at:
-            del fields["type"]
-        if table.facts.shape:
-            if [fields[end].position for end in ("source", "target")] != [0, 1]:
-                raise InputError(f"{table.name} is a matrix. Leave out {option('columns')}.")
-            if table.facts.pattern:
-                fields.pop("weight", None)
-        if guessing and not table.names:
-            _refuse_more_numbers(table, fields)
-        return fields
 
     @property
     def directed(self) -> bool:
@@ -133,11 +90,8 @@ class EdgeStream:
 
     def batches(self) -> Iterator[Batch]:
         """Can be read once, in bounded memory."""
-        facts, fields, undecided = (
-            self.table.facts,
-            dict(self.fields),
-            self._reading.directed is None,
-        )
+        facts, fields = self.table.facts, dict(self.fields)
+        undecided = self._reading.directed is None
         if self._direction_at is not None and undecided:
             fields[_DIRECTION] = Field(self._direction_at, "text", missing=True)
         mirror = bool(self._reading.directed) or self.bipartite
@@ -216,11 +170,8 @@ class EdgeStream:
         table, ends = self.table, [self.fields[end].position for end in ("source", "target")]
         if self.bipartite or not table.names or {table.kinds[at] for at in ends} != {"integer"}:
             return []
-        if not re.match(
-            "item|movie|product|book|song|track|artist", headers.key(table.names[ends[1]])
-        ):
-            return []
-        if headers.key(table.names[ends[0]])[:4] == headers.key(table.names[ends[1]])[:4]:
+        source, target = (headers.key(table.names[at]) for at in ends)
+        if not target.startswith(_ITEMS) or source[:4] == target[:4]:
             return []
         return [
             f"the columns share one set of ids (to part them, pass {option('bipartite', True)})"
@@ -269,64 +220,11 @@ def _read_neo4j(table: reader.Table) -> None:
         table.facts.directed, table.facts.bipartite = True, groups[0] != groups[1]
 
 
-def _refuse_matrix_as_text(table: reader.Table) -> None:
-    keys = [row[0] for row in table.sample]
-    if table.names and table.width > 3 and len(keys) > 1 and table.names[1 : len(keys) + 1] == keys:
-        raise InputError(
-            f"{table.name} looks like an adjacency matrix with named rows and columns. "
-            "Save it as one edge to a row, or as .npy, .npz or Matrix Market."
-        )
-
-
-def _unclear(table: reader.Table, question: str, example: str, other: str = "") -> InputError:
-    return InputError(
-        f"{table.name} has no header and {roles.shown(table)}, so it is not clear {question}. "
-        f"Say which column is which, as in {option('columns', example)}{other}."
-    )
-
-
-def _refuse_more_numbers(table: reader.Table, fields: dict[str, Field]) -> None:
-    used = {field.position for field in fields.values()}
-    spare = [kind for at, kind in enumerate(table.kinds) if at not in used and at > min(used)]
-    if {"integer", "number"} & set(spare):
-        lists = f"; or, if each row lists a node's neighbours, pass {option('adjacency', True)}"
-        raise _unclear(table, "what the numbers mean", "source,target,weight,time", lists)
-
-
-def _triples(table: reader.Table) -> dict[str, int]:
-    """Finds the relation among three unnamed columns. It repeats, and is never a node."""
-    if table.width < 3 or not table.sample:
-        return {}
-    kinds, rows = table.kinds, len(table.sample)
-    first, second, third = ({row[at] for row in table.sample} for at in range(3))
-    middle, last = {"source": 0, "type": 1, "target": 2}, {"source": 0, "target": 1, "type": 2}
-    question = "whether the second or the third is the target", "source,type,target"
-    if kinds[2] == "text":
-        if kinds[0] != "text" and kinds[1] == "text" and second & third:
-            return {}  # pairs of names, after a row number
-        if kinds[1] != "text":
-            return last if 2 * len(third) <= max(rows, 8) else {}
-        ranks = [(len(first & each), len(each)) for each in (second, third)]
-        if ranks[0] == ranks[1]:
-            raise _unclear(table, *question)
-        return middle if ranks[1] > ranks[0] else last if 2 * len(third) <= max(rows, 8) else {}
-    if kinds[0] != kinds[2] or kinds[2] != "integer":
-        return {}
-    if kinds[1] == "text":
-        return middle if len(second) <= len(third) and (first & third or rows < 50) else {}
-    if kinds[1] == "integer" and rows >= 50 and 5 * len(second) <= min(len(first), len(third)):
-        digits = [max(map(len, each)) for each in (first, second, third)]
-        if digits[0] == digits[2] > digits[1]:
-            raise _unclear(table, *question)
-    return {}
-
-
 def _asymmetry(batch: Batch) -> int:
     """A hash of the entries less that of their mirror images: over a symmetric matrix, zero."""
     ends = [batch[end].astype(np.uint64) for end in ("source", "target")]
-    values = (
-        (batch["weight"] + np.float32(0)).view(np.uint32) if "weight" in batch else np.uint32(0)
-    )
+    # Adding zero turns -0.0 into 0.0.
+    values = (batch.get("weight", np.float32(0)) + np.float32(0)).view(np.uint32)
 
     def mixed(bits: Array) -> Array:
         bits *= np.uint64(0x9E3779B97F4A7C15)

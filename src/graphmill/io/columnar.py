@@ -297,13 +297,20 @@ def of_object(source: Any) -> ColumnSheet | None:
     import pyarrow as pa
 
     if hasattr(source, "iloc") and hasattr(source, "columns"):
-        if any(name is not None and name not in source.columns for name in source.index.names):
+        named = any(name is not None and name not in source.columns for name in source.index.names)
+        # Rows labelled like the columns make a matrix, which is then told as it is in a file.
+        if named or (source.index.equals(source.columns) and _named(source.columns)):
             source = source.reset_index(allow_duplicates=True)
         columns = [source.iloc[:, at] for at in range(source.shape[1])]
         sheet = of_columns("the DataFrame", list(source.columns), columns, Facts("columns"))
         sheet.facts.first_column = 1 if sheet.names else 0
         return sheet
     if isinstance(source, Mapping):
+        if not all(isinstance(name, str) for name in source):  # most likely lists of neighbours
+            raise InputError(
+                "The keys of a dict must be the names of columns. Give one pair to a row instead, "
+                "as in [(key, each) for key in lists for each in lists[key]]."
+            )
         return of_columns("the mapping", list(source), list(source.values()), Facts("columns"))
     if isinstance(source, pa.RecordBatch) or hasattr(source, "__arrow_c_stream__"):
         with library_faults("the table", "columns"):

@@ -20,7 +20,7 @@ from graphmill.io import layout, sources
 from graphmill.io.cells import Cells, Fault, convert
 from graphmill.io.headers import is_integer
 from graphmill.io.reading import MAX_LINE_BYTES, Batch, Tally, counted
-from graphmill.io.rows import Rows, Scratch, cell_numbers
+from graphmill.io.rows import Scratch, SplitRows, cell_numbers
 from graphmill.io.shares import Share, blocks_by_seeking
 from graphmill.io.sheet import Task, Wanted, without_faults
 
@@ -178,7 +178,7 @@ class TextSheet:
 
     def _parse(self, data: bytes, wanted: dict[str, Wanted], final: bool) -> _Piece:
         with self._scratch.borrow() as scratch:
-            rows = Rows(data, self.layout.dialect, final, scratch)
+            rows = SplitRows(data, self.layout.dialect, final, scratch)
             misshapen, lines, cells_at = getattr(self, f"_{self.layout.arrangement}")(rows)
             columns, faults = {}, []
             for name, each in wanted.items():
@@ -210,13 +210,13 @@ class TextSheet:
 
     # Each arrangement gives the rows of a wrong shape, the others' lines, and a column's cells.
 
-    def _table(self, rows: Rows) -> tuple[Array, Array, Callable[[int], Cells]]:
+    def _table(self, rows: SplitRows) -> tuple[Array, Array, Callable[[int], Cells]]:
         good = rows.count == self.layout.dialect.width
         whole = slice(None) if good.all() else good
         cells = rows.cells(rows.first[whole])
         return np.flatnonzero(~good), rows.line[whole], lambda at: replace(cells, column=at)
 
-    def _lists(self, rows: Rows) -> tuple[Array, Array, Callable[[int], Cells]]:
+    def _lists(self, rows: SplitRows) -> tuple[Array, Array, Callable[[int], Cells]]:
         good = rows.count > 0
         first, count = rows.first[good], rows.count[good]
         _drop_colons(rows, first)
@@ -230,7 +230,7 @@ class TextSheet:
         pair = rows.cells(first[owner]), rows.cells(values[filled])
         return np.flatnonzero(~good), rows.line[good][owner], pair.__getitem__
 
-    def _groups(self, rows: Rows) -> tuple[Array, Array, Callable[[int], Cells]]:
+    def _groups(self, rows: SplitRows) -> tuple[Array, Array, Callable[[int], Cells]]:
         heads = np.zeros(len(rows.count), bool)
         heads[rows.count == 1] = _drop_colons(rows, rows.first[rows.count == 1])
         head = np.maximum.accumulate(np.where(heads, np.arange(len(heads)), -1))
@@ -242,7 +242,7 @@ class TextSheet:
 
         return np.flatnonzero(~good & ~heads), rows.line[good], cells_at
 
-    def _shape_fault(self, rows: Rows, row: int) -> tuple[int, str, str]:
+    def _shape_fault(self, rows: SplitRows, row: int) -> tuple[int, str, str]:
         line, count = int(rows.line[row]), int(rows.count[row])
         if not count:
             return line, "a quote opens here and never closes", ""
@@ -281,7 +281,7 @@ class TextSheet:
         )
 
 
-def _drop_colons(rows: Rows, cells: Array) -> Array:
+def _drop_colons(rows: SplitRows, cells: Array) -> Array:
     """Shortens those of the cells that end in a colon, and says which they were."""
     start, stop = rows.spans[cells].T
     marked = (stop - start > 1) & (rows.data[stop - 1] == ord(":"))
@@ -289,6 +289,6 @@ def _drop_colons(rows: Rows, cells: Array) -> Array:
     return marked
 
 
-def _lines_with_zeros(rows: Rows, lines: Array) -> Array:
+def _lines_with_zeros(rows: SplitRows, lines: Array) -> Array:
     ends = np.flatnonzero(rows.data == ord("\n"))
     return np.isin(lines, np.searchsorted(ends, np.flatnonzero(rows.data == 0)))

@@ -20,6 +20,8 @@ _COMMON = re.compile(
     "callee|quelle|ziel|von|nach|origen|destino|cible|winner|loser|buyer|seller|package|dependency)"
     "(id|name|node|[12abuvxy]|id[12]|[12]id)?"
 )
+_WORDS = re.compile(r"(?:[^\W\d]| )+")
+_CODE = re.compile(r"\d|@|://")
 
 
 def words(name: str) -> list[str]:
@@ -145,6 +147,13 @@ def is_header(row: list[str], below: list[list[str]], roles: Sequence[Role]) -> 
         return alike < known and known >= 2
     twins = re.fullmatch(r"(.{3,})[1a]\n\1[2b]", "\n".join(named[:2]).casefold())
     indexed = not row[0] and len(named) > 1 and all(map(is_integer, columns[0]))
-    if twins or indexed or known >= min(2, len(named)):
+    if twins or indexed or known >= min(2, len(named)) or _above_codes(pairs):
         return True
     return known > 0 and len(below) >= 10 and recurrence(below) >= 0.8
+
+
+def _above_codes(pairs: list[tuple[str, tuple[str, ...]]]) -> bool:
+    """Whether plain words stand above a column of codes, such as DB0042, addresses or UUIDs."""
+    if not all(_WORDS.fullmatch(cell) and not cell.isupper() for cell, _ in pairs):
+        return False  # words in capitals may be codes themselves: EGFR above TP53
+    return any(len({*column}) >= 10 and all(map(_CODE.search, column)) for _, column in pairs)

@@ -9,7 +9,7 @@ import bisect
 import functools
 import numbers
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set, ValuesView
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -233,7 +233,7 @@ def _as_ids(column: Any) -> Any:
         if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
             return arrow.as_text(column)
         column = arrow.to_numbers(column)
-    elif isinstance(column, Sequence | set | frozenset) and not isinstance(column, range):
+    elif isinstance(column, Sequence | Set | ValuesView) and not isinstance(column, range):
         column = np.fromiter(column, object, len(column))  # else NumPy would round large integers
     array = as_array(column, "ids")
     if array.ndim != 1:
@@ -262,7 +262,7 @@ def _written(value: Any) -> str:
     if value is None or value != value:
         raise InputError("An id is missing. Give every row an id, or drop those rows.")
     if isinstance(value, bytes):
-        return value.decode()
+        return value.decode(errors="backslashreplace")
     return str(value.item() if getattr(value, "ndim", None) == 0 else value)
 
 

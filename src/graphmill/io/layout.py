@@ -10,7 +10,7 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.io import banners, headers
 from graphmill.io.cells import is_number
 from graphmill.io.reading import MAX_COLUMNS, SEPARATORS, Facts, Reading, Role
-from graphmill.io.rows import Dialect, Rows
+from graphmill.io.rows import Dialect, SplitRows
 
 SAMPLE_ROWS = 1000
 _SAMPLE_BYTES = 1 << 18
@@ -60,7 +60,7 @@ def detect(name: str, head: bytes, hints: Hints) -> Layout:
     if market := banners.matrix_market(name, comments, body):
         facts, width, entries, skip = market
         dialect, names = Dialect(" ", width, numeric=True), ["row", "column", "value"][:width]
-        sample = [row for row in Rows(body, dialect).strings(1) if len(row) == width]
+        sample = [row for row in SplitRows(body, dialect).strings(1) if len(row) == width]
         return Layout(dialect, facts, start + skip, names, width, sample, declared_rows=entries)
     banners.refuse_other_formats(name, body)
     if separator is None and (special := _special(name, body, hints)):
@@ -109,7 +109,9 @@ def _special(name: str, body: bytes, hints: Hints) -> Layout | None:
     if re.match(rb"\d+:\n(\d+:\n)*+\d+(,|\n)", body) or (
         hints.like and hints.like.arrangement == "groups" and re.match(rb"\d+:\n", body)
     ):
-        rows = [row for row in Rows(body, Dialect(",")).strings() if row and row[0][-1:] != ":"]
+        rows = [
+            row for row in SplitRows(body, Dialect(",")).strings() if row and row[0][-1:] != ":"
+        ]
         width = len(rows[0]) if rows else hints.like.dialect.width if hints.like else 1
         sample = [[row[0], lines[0][:-1].decode(), *row[1:]] for row in rows if len(row) == width]
         dated = width == 2 and headers.kind_of([row[2] for row in sample]) == "date"
@@ -124,7 +126,9 @@ def _special(name: str, body: bytes, hints: Hints) -> Layout | None:
         rewrite = banners.networkx_rewriter(name, keys, hints.reading.columns is None)
         names = ["source", "target", *keys]
         dialect = Dialect("\t", len(names))
-        sample = [row for row in Rows(rewrite(body), dialect).strings() if len(row) == len(names)]
+        sample = [
+            row for row in SplitRows(rewrite(body), dialect).strings() if len(row) == len(names)
+        ]
         facts = Facts("NetworkX edge list", fixed_columns=True)
         return Layout(dialect, facts, 0, names, len(names), sample, rewrite=rewrite)
     return None
@@ -136,7 +140,7 @@ def _separator(body: bytes, hints: Hints) -> str:
     for mark in SEPARATORS.values():
         if mark.encode() not in body and not (mark == " " and b"\t" in body):
             continue
-        rows = Rows(body, Dialect(mark))
+        rows = SplitRows(body, Dialect(mark))
         start = len(rows.count) // 2 if len(rows.count) >= 6 else 0
         counts = Counter(count for count in rows.count[start:].tolist() if count > 1)
         if counts and 3 * counts.total() >= len(rows.count) - start:
@@ -191,7 +195,7 @@ def _extent(row: list[str]) -> int:
 
 
 def _delimited(name: str, body: bytes, separator: str, hints: Hints) -> Layout:
-    split = Rows(body, Dialect(separator))
+    split = SplitRows(body, Dialect(separator))
     kept = [
         (row, line) for row, line in zip(split.strings(), split.line.tolist(), strict=True) if row
     ]
@@ -208,7 +212,7 @@ def _delimited(name: str, body: bytes, separator: str, hints: Hints) -> Layout:
     at = _header_row(rows, width, hints)
     top = at + 1 if at is not None else _title_rows(rows, width, numeric)
     if at is None and hints.reading.header is None and not numeric and _stands_out(rows):
-        facts.remarks.append(
+        facts.doubts.append(
             f"the first row, {quote(' '.join(rows[0]))}, is read as data "
             f"(if it names the columns, pass {option('header', True)})"
         )
@@ -346,7 +350,7 @@ def _names_in_comment(comment: str, layout: Layout, hints: Hints) -> list[str] |
     """NumPy and SNAP write the header as a last comment."""
     for separator in (layout.dialect.separator, " ", ","):
         line = comment.lstrip("#% \t").encode() + b"\n"
-        for names in Rows(line, Dialect(separator)).strings():
+        for names in SplitRows(line, Dialect(separator)).strings():
             fitting = sum(any(headers.rank(name, role) for role in hints.roles) for name in names)
             if len(names) == layout.width and fitting >= 2:
                 return names

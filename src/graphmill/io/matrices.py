@@ -3,7 +3,7 @@
 import contextlib
 import math
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -87,14 +87,37 @@ def of_object(source: Any, roles: Sequence[Role]) -> ColumnSheet | None:
         return of_array("the array", as_array(source, "the array"), roles)
     if isinstance(source, bytes) or not hasattr(source, "__iter__"):
         return None
-    rows = list(source)
-    for at, row in enumerate(rows):
-        if isinstance(row, str) or not hasattr(row, "__len__") or len(row) != len(rows[0]):
+    return _of_rows(list(source))
+
+
+def _of_rows(rows: list[Any]) -> ColumnSheet:
+    """Tuples, named tuples or dicts, all of one form."""
+    first = rows[0] if rows else ()
+    names = list(first) if isinstance(first, Mapping) else getattr(first, "_fields", None)
+    if isinstance(first, Mapping):
+        fits = (isinstance(row, Mapping) and row.keys() == first.keys() for row in rows)
+    else:
+        fits = (_is_row(row) and len(row) == len(first) for row in rows)
+    for at, fit in enumerate(fits):
+        if not fit:
             raise InputError(
-                f"the list, row {at + 1}: {quote(row)} is not a row like the others. "
-                "Give every row as a tuple of one length."
+                f"the list, row {at + 1}: {quote(rows[at])} is not a row like the others. "
+                "Give every row as a tuple of one length, or as a dict with the same keys."
             )
-    return of_columns("the list", None, list(zip(*rows, strict=True)), Facts("rows"))
+    if isinstance(first, Mapping):
+        columns: list[Any] = [[row[name] for row in rows] for name in first]
+    elif any(isinstance(cell, Mapping) for cell in first):  # as from NetworkX's edges(data=True)
+        raise InputError(
+            f"the list, row 1: {quote(first)} holds a dict. Give each of its values a place in "
+            "the row, or pass the NetworkX graph itself."
+        )
+    else:
+        columns = list(zip(*rows, strict=True))
+    return of_columns("the list", names, columns, Facts("rows"))
+
+
+def _is_row(row: Any) -> bool:
+    return hasattr(row, "__len__") and not isinstance(row, str | Mapping)
 
 
 def _is_column(values: Any) -> bool:

@@ -5,6 +5,7 @@ A folder and an archive are treated alike. `archive.zip/name` names one member, 
 """
 
 import contextlib
+import errno
 import functools
 import glob
 import io
@@ -101,7 +102,7 @@ def _damage_named(name: str, packed: bool = True) -> Iterator[None]:
     except (*_DAMAGE, RuntimeError, ValueError, OverflowError) as error:  # the last three: zipfile
         if not packed and isinstance(error, OSError):
             raise InputError(f"{name} cannot be read: {error.strerror or error}.") from None
-        if getattr(error, "errno", None) == 28:  # our own disk is full
+        if getattr(error, "errno", None) == errno.ENOSPC:  # our own disk is full
             raise
         raise InputError(
             f"{name} is cut short or damaged ({printable(error)[:100]}). Fetch or make it again."
@@ -333,7 +334,12 @@ def _parts_of(source: Any, choose: Chooser) -> list[Part]:
     if holder := next(filter(os.path.isfile, path.parents), None):
         return [replace(file_part(holder), inner=path.relative_to(holder).as_posix())]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207  # Path's takes no absolute one
-    files = [each for each in map(Path, sorted(matches, key=_natural)) if _is_data(each.name)]
+    # A wildcard passes over what a folder's listing would, such as Spark's _temporary.
+    files = [
+        each
+        for each in map(Path, sorted(matches, key=_natural))
+        if all(piece in path.parts or _is_data(piece) for piece in each.parts)
+    ]
     if "**" in written:  # it matches each folder and also what is in it
         files = [each for each in files if not each.is_dir()]
     if files:

@@ -52,7 +52,7 @@ class Table:
         self.name, self.names, self.width = self._first.name, self._first.names, self._first.width
         self.sample, self.facts = self._first.sample, self._first.facts
         self._fields: dict[str, Field] = {}
-        self._odd_id, self._stray_id = "", False
+        self._met_odd_id = False
 
     @functools.cached_property
     def kinds(self) -> list[str]:
@@ -114,16 +114,18 @@ class Table:
         if not {*kinds} <= {"integer", "number", "time"}:
             return
         for name in list(ids)[:2]:
-            if not self._odd_id and not isinstance(batch[name], np.ndarray):
+            if not self._met_odd_id and not isinstance(batch[name], np.ndarray):
                 import pyarrow.compute as pc
 
                 plain = arrow.to_numbers(
                     pc.match_substring_regex(batch[name], "^(0|-?[1-9][0-9]*)$")
                 )
                 if not plain[row := int(plain.argmin())]:
-                    odd = quote(batch[name][row].as_py())
-                    self._odd_id = f"ids are kept as text, because of {odd} ({batch.where(row)})"
-                    self._stray_id = not batch[name][row].as_py().isdigit()
+                    odd, self._met_odd_id = batch[name][row].as_py(), True
+                    notes = self.facts.remarks if odd.isdigit() else self.facts.doubts
+                    notes.append(
+                        f"ids are kept as text, because of {quote(odd)} ({batch.where(row)})"
+                    )
 
     def read(self, fields: dict[str, Field]) -> Rows:
         return gather(self, fields, self.batches(fields))
@@ -212,12 +214,14 @@ class Table:
             facts.append(counted(len(used), "column"))
         elif used:
             facts.append("columns " + ", ".join(map(role, used)))
-        unused = [at for at in range(self.width) if at not in used and self.kinds[at] != "empty"]
+        # A named column may be empty at first, and fill later.
+        names = self.names or [""] * self.width
+        filled = [at for at in range(self.width) if names[at] or self.kinds[at] != "empty"]
+        unused = [at for at in filled if at not in used]
         if used and unused and not self.facts.pattern:
             more = f" and {len(unused) - 4:,} more" if len(unused) > 4 else ""
             facts.append(f"not used: {', '.join(map(self._called, unused[:4]))}{more}")
-        notes = [*self.facts.remarks, *tally.remarks, *remarks]
-        notes += [self._odd_id] if self._odd_id else []
+        notes = [*self.facts.doubts, *self.facts.remarks, *tally.remarks, *remarks]
         if tally.comments:
             notes.append(f"{counted(tally.comments, 'comment')} among the rows")
         if tally.skipped:
@@ -226,8 +230,8 @@ class Table:
             )
         name = self._source if self._parts > 1 else self.name
         line = f"Read {name} ({'; '.join(facts)}): {'; '.join([summary, *notes])}."
-        # Rows left out, or a word among numbers, matter even to those who ask for no notes.
-        (log.warning if tally.skipped or self._stray_id else log.info)(printable(line))
+        # Rows left out, and doubts, matter even to those who ask for no notes.
+        (log.warning if tally.skipped or self.facts.doubts else log.info)(printable(line))
 
 
 def _run(task: tuple[int, Task]) -> tuple[int, Any]:

@@ -116,7 +116,9 @@ class Facts:
     first_column: int = 1
     # Whether the names are the format's own, not a header's.
     fixed_columns: bool = False
+    # For the note. A doubt is a guess that may well be wrong, and makes the note a warning.
     remarks: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 class Batch(dict[str, Any]):

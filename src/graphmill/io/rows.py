@@ -37,7 +37,7 @@ class Scratch:
             self.rows = np.empty((size // 2 + 1, 3), np.int32)
 
 
-class Rows:
+class SplitRows:
     """Each row's `first` cell, `count` of cells and `line` from 0. They live in the scratch."""
 
     def __init__(

@@ -271,10 +271,8 @@ def _tensorboard(path: Path, source: _Source) -> list[Path]:
     with output.writing_folder(path) as folder:
         with output.writing(folder / files[0]) as file:
             source.write_lines(file, None, delimiter="\t")
-        with output.writing(
-            folder / files[1]
-        ) as file:  # one column, so the projector wants no header
-            _write_values(file, names)
+        with output.writing(folder / files[1]) as file:
+            _write_values(file, names)  # one column, so the projector wants no header
         with output.writing(folder / files[2]) as file:
             file.write(_PROJECTOR_CONFIG)
     return [path / name for name in files]
