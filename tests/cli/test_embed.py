@@ -47,7 +47,7 @@ def test_sinks_are_reported_with_the_remedy(cli, tmp_path):
     ("options", "message"),
     [
         (["--method", "grarep"], "deepwalk, node2vec, line"),
-        (["--p", 2], "--p does not apply to DeepWalk"),
+        (["--p", 2], "--p does not apply to DeepWalk. Leave it out, or pass --method node2vec"),
         (["--method", "line", "--order", 3], "--order is"),
         (["--dim", 0], "--dim is"),
         (["--learning-rate", 50], "Lower --learning-rate"),

@@ -1,32 +1,13 @@
-import subprocess
-import sys
-
 import pytest
 from pyarrow import parquet
 
 import graphmill as gm
-from graphmill.cli.app import COMMANDS
 
 
 @pytest.fixture
 def edges(tmp_path):
     (path := tmp_path / "edges.csv").write_text("ann,bob\nbob,cy\ncy,dee\n")
     return path
-
-
-def test_help_imports_nothing_heavy():
-    script = """
-import sys
-from graphmill.cli.app import COMMANDS, make_app
-make_app([])(["--help"], standalone_mode=False)
-assert not {"numpy", "pyarrow"} & set(sys.modules)
-for name in COMMANDS:
-    make_app([name])([name, "--help"], standalone_mode=False)
-    assert not {"numba", "torch", "scipy"} & set(sys.modules), name
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Usage:") == 1 + len(COMMANDS)
 
 
 def test_saved_batches_lead_back_to_the_ids(cli, edges, tmp_path):
@@ -43,10 +24,12 @@ def test_a_generated_graph_can_be_described_converted_and_sampled(cli, tmp_path)
     made = cli(
         "generate", "--nodes", 500, "--edges", 900, "--directed", "-o", tmp_path / "g", "--json"
     )
-    assert cli("convert", tmp_path / "g", "-o", tmp_path / "h", "--json").json == made.json
-    assert made.json.items() <= cli("info", tmp_path / "h", "--json").json.items()
+    converted = cli("convert", tmp_path / "g", "-o", tmp_path / "h", "--json").json
+    assert converted == made.json | {"output": str(tmp_path / "h")}
+    del converted["output"]
+    assert converted.items() <= cli("info", tmp_path / "h", "--json").json.items()
     result = cli("sample", tmp_path / "h", "--fanout", "-1", "--edge-ids", "--json", "--quiet")
-    assert (result.json["edges"], result.err) == (made.json["edges"], "")
+    assert (result.json["edges"], result.err) == (converted["edges"], "")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """`similar`, `split`, `evaluate`, `export` and `report`, as a user runs them."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,9 +20,8 @@ def saved(tmp_path):
 
 
 def test_similar_prints_ids_as_text(cli, saved):
-    assert (
-        cli("similar", saved, "east", "-k", 2).out == " 0.800  north-east\n 0.000  north\\x1b[2J\n"
-    )
+    lines = cli("similar", saved, "east", "-k", 2).out.splitlines()
+    assert lines == ["north-east    0.8000", "north\\x1b[2J  0.0000"]
     answer = cli("similar", saved, "--json", "--", "-west").json["similar"]
     assert [each["id"] for each in answer] == ["north\x1b[2J", "north-east", "east"]
     assert 'no id "south"' in cli("similar", saved, "south", status=2).err
@@ -32,9 +30,8 @@ def test_similar_prints_ids_as_text(cli, saved):
 def test_a_vector_file_serves_as_a_model(cli, tmp_path):
     text = "3 2\n7 1 0\n9 1 1\n8 0 1\n"
     (source := tmp_path / "v.emb").write_text(text)
-    assert cli("export", source, "-o", tmp_path / "v.bin", "--json").json == {
-        "files": [str(tmp_path / "v.bin")]
-    }
+    written = cli("export", source, "-o", tmp_path / "v.bin", "--json").json
+    assert written["files"] == [str(tmp_path / "v.bin")]
     assert cli("export", tmp_path / "v.bin", "-o", "-", "--format", "word2vec").out == text
     assert cli("similar", "-", 7, "--json", stdin=text).json["similar"][0]["id"] == 9
     cli("report", source, "-o", tmp_path / "page.html")
@@ -59,7 +56,7 @@ def test_an_id_with_a_space_is_refused_with_flags_that_work(cli, tmp_path):
 )
 def test_a_graph_or_nothing_in_place_of_a_model(cli, tmp_path, words):
     gm.Graph.from_edges([0], [1], directed=False).save(tmp_path)
-    assert "holds a graph" in cli(words[0], tmp_path, *words[1:], status=2).err
+    assert "holds a saved graph" in cli(words[0], tmp_path, *words[1:], status=2).err
     assert "does not exist" in cli(words[0], tmp_path / "absent", *words[1:], status=2).err
 
 
@@ -74,6 +71,12 @@ def test_a_graph_or_nothing_in_place_of_a_model(cli, tmp_path, words):
 )
 def test_evaluate_says_what_it_lacks(cli, saved, words, message):
     assert message in cli("evaluate", saved, *words, status=2).err
+
+
+def test_hits_takes_a_list(cli, saved):
+    edges = "east,north-east\n"
+    scores = cli("evaluate", saved, "--edges", "-", "--hits", "1,3", "--json", stdin=edges).json
+    assert [name for name in scores if name.startswith("hits")] == ["hits_at_1", "hits_at_3"]
 
 
 def test_word_pairs_score_as_in_gensim(cli, data, tmp_path):
@@ -94,7 +97,7 @@ def test_word_pairs_score_as_in_gensim(cli, data, tmp_path):
 def test_cora_from_split_to_scores(cli, data, tmp_path):
     train, test, model = tmp_path / "train", tmp_path / "test", tmp_path / "model"
     counts = cli("split", data / "cora" / "cora.cites", "-o", tmp_path, "--json").json
-    assert counts == {"nodes": 2708, "train_edges": 4750, "test_edges": 528}
+    assert (counts["nodes"], counts["train_edges"], counts["test_edges"]) == (2708, 4750, 528)
     cli("embed", train, "-o", model, "--dim", 32, "--walk-length", 20)
     labels = ("--labels", data / "cora" / "cora.content.gz")
     scores = cli("evaluate", model, *labels, "--edges", test, "--graph", train, "--json").json
@@ -111,14 +114,6 @@ def test_the_standard_library_example_finds_asyncios_modules(cli, tmp_path):
     cli("embed", edges, "-o", tmp_path / "imports")
     answer = cli("similar", tmp_path / "imports", "asyncio.tasks", "--json").json["similar"]
     assert sum(each["id"].startswith("asyncio") for each in answer) >= 6
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs" / "vectors.md").read_text("utf-8"), {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    np.testing.assert_array_equal(names["same"].vectors, names["emb"].vectors)
-    assert gm.evaluate(names["emb"], labels=names["labels"])["micro_f1"] > 0.95
 
 
 def test_a_recommender_serves_every_command_that_suits_it(cli, tmp_path):

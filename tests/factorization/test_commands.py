@@ -102,7 +102,7 @@ def test_predict_keeps_every_row_in_order_and_scores_them(cli, folder, tmp_path)
 
 def test_other_kinds_of_folder_are_refused(cli, folder, tmp_path):
     gm.Graph.from_edges([0], [1], directed=True).save(tmp_path)
-    assert "does not predict" in cli("predict", tmp_path, folder / "test.csv", status=2).err
+    assert "or click model" in cli("predict", tmp_path, folder / "test.csv", status=2).err
     assert "Name a saved recommender" in cli("recommend", tmp_path, "u1", status=2).err
 
 

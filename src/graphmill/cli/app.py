@@ -1,6 +1,7 @@
 """Finds the command that was asked for, and imports that one alone, so that help is instant."""
 
 import importlib
+import inspect
 import os
 import sys
 from typing import Annotated
@@ -8,8 +9,9 @@ from typing import Annotated
 import typer
 
 from graphmill.base.version import VERSION
+from graphmill.cli.help import Command
 
-# Each is a module of this package with a function `run`.
+# Each is a module of this package with a function `run`, whose docstring ends in an example.
 COMMANDS = {
     "info": "Describe a graph file, or anything that graphmill saved.",
     "convert": "Save a graph in a form that opens at once.",
@@ -26,7 +28,7 @@ COMMANDS = {
     "split": "Hold out some edges, to score link prediction.",
     "export": "Write a model in another tool's format.",
     "report": "Write an HTML page about a model.",
-    "doctor": "Check this machine and installation, and name the remedy for what is missing.",
+    "doctor": "Check this machine and installation.",
 }
 
 
@@ -50,6 +52,7 @@ def make_app(words: list[str]) -> typer.Typer:
     app = typer.Typer(
         name="graphmill",
         callback=_root,
+        epilog="graphmill COMMAND -h shows a command's options, and an example.",
         no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
@@ -61,12 +64,22 @@ def make_app(words: list[str]) -> typer.Typer:
             from graphmill.cli.command import as_command
 
             run = importlib.import_module(f"graphmill.cli.{name}").run
-            app.command(name, help=f"{summary}\n\n{run.__doc__ or ''}")(as_command(run, words))
+            details, _, example = inspect.cleandoc(run.__doc__ or "").partition("Example: ")
+            app.command(
+                name,
+                cls=Command,
+                help=f"{summary}\n\n{details}",
+                short_help=summary,
+                epilog=example,
+            )(as_command(run, words))
         else:
-            app.command(name, help=summary)(lambda: None)
+            app.command(name, short_help=summary)(lambda: None)
     return app
 
 
 def main() -> None:
     completing = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS") or ""
-    make_app(sys.argv[1:] or completing.split())(prog_name="graphmill")
+    try:
+        make_app(sys.argv[1:] or completing.split())(prog_name="graphmill")
+    except KeyboardInterrupt:  # while the command was being imported
+        sys.exit(130)

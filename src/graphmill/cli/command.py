@@ -2,16 +2,14 @@
 
 import contextlib
 import inspect
-import json
 import logging
-import math
 import os
 import sys
 import typing
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Any, NoReturn
 
 import typer
 
@@ -24,132 +22,77 @@ from graphmill.base.errors import (
     spell_options_as_flags,
 )
 from graphmill.base.messages import log
+from graphmill.base.settings import Settings, setting
+from graphmill.base.threads import checked_threads
 from graphmill.cli import ranks
-from graphmill.cli.options import From
+from graphmill.cli.options import From, keyword
+from graphmill.cli.result import Result
+from graphmill.cluster.group import DEFAULT_TIMEOUT, started_as_rank
 
-
-@dataclass(frozen=True)
-class Result:
-    """`fields` is what --json prints. People get `lines`, or else the fields one per line.
-
-    Pass a user's text through `printable` before it goes into `lines`.
-    """
-
-    fields: dict[str, Any]
-    lines: list[str] | None = None
-
-
-_SHARED = {
-    "as_json": typer.Option("--json", help="Print the result as JSON."),
-    "quiet": typer.Option("--quiet", "-q", help="Print no notes and no progress."),
-}
-_SPREADING = [
-    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=declared)
-    for name, default, declared in (
-        (
-            "workers",
-            1,
-            Annotated[
-                int, typer.Option(min=1, max=1024, help="Processes to start on this machine.")
-            ],
-        ),
-        (
-            "timeout",
-            600.0,
-            Annotated[float, typer.Option(help="Seconds that one process waits for the others.")],
-        ),
-    )
+_PRINTING = [
+    keyword("as_json", bool, typer.Option("--json", help="Print the result as JSON."), False),
+    keyword(
+        "quiet", bool, typer.Option("--quiet", "-q", help="Print no notes or progress."), False
+    ),
 ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Spreading(Settings):
+    workers: int = setting(1, "Processes to start on this machine.", at_least=1, at_most=1024)
+    timeout: float = setting(
+        DEFAULT_TIMEOUT, "Seconds that one process waits for the others.", above=0
+    )
 
 
 def as_command(run: Callable[..., Result], words: list[str]) -> Callable[..., None]:
     """`words` are the command line, which `--workers` gives to each rank."""
-    parameters, groups = [], {}
-    for parameter in inspect.signature(run).parameters.values():
-        marker = typing.get_args(parameter.annotation)[-1:]
-        if marker and isinstance(marker[0], From):
-            groups[parameter.name] = marker[0]
-            parameters += marker[0].parameters()
-        else:
-            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
-    parameters += [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=False,
-            annotation=Annotated[bool, declared],
-        )
-        for name, declared in _SHARED.items()
-    ]
-
+    parameters, groups = _declared_by(run)
+    # The argument whose settings take a group of processes, if the command can be spread.
     spread = next((name for name, group in groups.items() if group.distributed), None)
-    parameters += _SPREADING if spread else []
+    spreading_options = From(_Spreading) if spread else From()
+    parameters += [*spreading_options.parameters(), *_PRINTING]
 
-    def command(
-        as_json: bool, quiet: bool, workers: int = 1, timeout: float = 0, **arguments: Any
-    ) -> None:
-        speaks = not ranks.started_as_rank() or os.environ["RANK"] == "0"
+    def command(as_json: bool, quiet: bool, **arguments: Any) -> None:
+        speaks = not started_as_rank() or os.environ["RANK"] == "0"
         with _talking_on_stderr(quiet or not speaks, speaks), _errors_as_messages():
+            spreading = _Spreading(**spreading_options.take(arguments))
             given = {name: group.take(arguments) for name, group in groups.items()}
-            if spread and ranks.started_as_rank():
-                given[spread]["group"] = ranks.join(workers, timeout)
-            elif workers > 1:
-                return _exit_with(*ranks.launch(words, workers))
-            if speaks:
-                _print(run(**arguments, **given), as_json)
-            elif spread:
-                run(**arguments, **given)
-            if spread and ranks.started_as_rank():
-                ranks.leave(given[spread]["group"])
-        return None
+            checked_threads(arguments.get("threads"))
+            output = arguments.get("output")
+            if as_json and str(output) == "-":
+                raise InputError("--json and -o - would both write to stdout. Leave one out.")
+            group = None
+            if spread and started_as_rank():
+                group = given[spread]["group"] = ranks.join(spreading.workers, spreading.timeout)
+            elif spreading.workers > 1:
+                _exit_with(*ranks.launch(words, spreading.workers))
+            elif not speaks:  # one rank does a job that cannot be spread
+                return
+            result = run(**arguments, **given)
+            if speaks and as_json:
+                result.print_json(**{"output": output} if output else {})
+            elif speaks:
+                result.print_text()
+            if group is not None:
+                ranks.leave(group)
 
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
 
 
-def _print(result: Result, as_json: bool) -> None:
-    if as_json:
-        lines = [json.dumps(_plain(result.fields))]
-    elif result.lines is None:
-        width = max(map(len, result.fields), default=0)
-        lines = [
-            f"{name:<{width}}  {_shown(value)}" for name, value in _plain(result.fields).items()
-        ]
-    else:
-        lines = result.lines
-    encoding = sys.stdout.encoding or "utf-8"
-    for line in lines:
-        print(line.encode(encoding, "backslashreplace").decode(encoding))
-    sys.stdout.flush()
-
-
-def _plain(value: Any) -> Any:
-    """The value in JSON's own types, which have no NaN."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, dict):
-        return {str(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int | float):
-        return (
-            f"{value:,.0f}"
-            if isinstance(value, float) and abs(value) >= 1e4
-            else (f"{value:,}" if isinstance(value, int) else f"{value:.4g}")
-        )
-    if isinstance(value, dict):
-        return ", ".join(f"{printable(key)}={_shown(each)}" for key, each in value.items())
-    if isinstance(value, list):
-        return ", ".join(map(_shown, value))
-    return "none" if value is None else printable(value)
+def _declared_by(run: Callable[..., Result]) -> tuple[list[inspect.Parameter], dict[str, From]]:
+    """Its parameters, with each `From` spelled out; and those, by the argument that they fill."""
+    parameters, groups = [], {}
+    for parameter in inspect.signature(run).parameters.values():
+        *_, marker = typing.get_args(parameter.annotation)
+        if isinstance(marker, From):
+            groups[parameter.name] = marker
+            parameters += marker.parameters()
+        else:
+            parameters.append(parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY))
+    return parameters, groups
 
 
 class _Stderr(logging.Handler):
@@ -201,8 +144,8 @@ def _errors_as_messages() -> Iterator[None]:
         _exit_with(1, f"Out of memory. {error}", error)
 
 
-def _exit_with(status: int, message: str | None, error: Exception | None = None) -> None:
-    if message and error and ranks.started_as_rank():
+def _exit_with(status: int, message: str | None, error: Exception | None = None) -> NoReturn:
+    if message and error and started_as_rank():
         ranks.fail(status, message, error)
     if message:
         _say(f"Error: {message}")

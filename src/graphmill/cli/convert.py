@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from graphmill.cli.command import Result
 from graphmill.cli.options import From, Given, GraphSource, Output, Threads
+from graphmill.cli.result import Result
 from graphmill.graph.convert import convert_graph
 from graphmill.graph.stream import GraphReading
 
@@ -18,7 +18,10 @@ def run(
             metavar="SIZE", help="Stay within this much memory, such as 4G, by using disk."
         ),
     ] = None,
-    edge_ids: Annotated[bool, typer.Option(help="Keep each edge's row in the input.")] = True,
+    edge_ids: Annotated[
+        bool,
+        typer.Option(help="Keep each edge's row in the input.  [default: on]", show_default=False),
+    ] = True,
     threads: Threads = None,
 ) -> Result:
     """Example: graphmill convert edges.csv.gz -o graph --memory 4G"""

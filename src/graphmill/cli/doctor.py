@@ -14,7 +14,7 @@ from graphmill.base.messages import in_bytes
 from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, thread_count
 from graphmill.base.version import VERSION
-from graphmill.cli.command import Result
+from graphmill.cli.result import Result
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda import compiler, driver, source
 from graphmill.kernels.cuda.card import Card, open_card
@@ -40,7 +40,10 @@ class Check:
 
 
 def run() -> Result:
-    """Example: graphmill doctor --json"""
+    """Names the remedy for whatever is missing or has failed.
+
+    Example: graphmill doctor
+    """
     checks = [*_machine(), _cpu_kernels(), _cache(), *_extras(), *_gpus()]
     width, lines = max(len(check.name) for check in checks), []
     for check in checks:

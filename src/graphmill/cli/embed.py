@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from graphmill.base.errors import InputError, option, printable, quote
-from graphmill.cli.command import Result
-from graphmill.cli.options import From, Given, Init, Output, Resume, build
+from graphmill.base.settings import settings_of
+from graphmill.cli.options import From, Given, GraphSource, Init, Output, Resume, completing
+from graphmill.cli.result import Result, training_fields
 from graphmill.embedding.embedding import KIND
 from graphmill.embedding.fitting import Method
 from graphmill.embedding.methods import LINE, DeepWalk, Node2Vec
@@ -19,31 +20,40 @@ _METHODS: dict[str, type[Method]] = {
     "node2vec": Node2Vec,
     "line": LINE,
 }
+_METHOD = typer.Option(
+    metavar="|".join(_METHODS), autocompletion=completing(_METHODS), help="How to learn."
+)
 
 
 def run(
-    graph: Annotated[
-        str, typer.Argument(help="An edge file, a folder or glob of them, or a saved graph.")
-    ],
+    graph: GraphSource,
     output: Output,
+    *,
+    method: Annotated[str, _METHOD] = "deepwalk",
     settings: Annotated[Given, From(*_METHODS.values())],
-    reading: Annotated[Given, From(GraphReading, without=("threads", "edge_ids"))],
-    method: Annotated[
-        str, typer.Option(metavar="|".join(_METHODS), help="How to learn.")
-    ] = "deepwalk",
+    reading: Annotated[Given, From(GraphReading)],
     resume: Resume = False,
     init: Init = None,
 ) -> Result:
     """Example: graphmill embed edges.csv -o vectors"""
-    started = perf_counter()
-    if method.lower() not in _METHODS:
-        raise InputError(
-            f"{option('method')} is {quote(method)}, but must be one of {', '.join(_METHODS)}."
-        )
-    trainer = build(_METHODS[method.lower()], settings)
+    started, trainer = perf_counter(), _trainer(method, settings)
     store.check_destination(output, KIND)
     read = read_replicated(graph, trainer.group, threads=trainer.threads, edge_ids=False, **reading)
     return fitted(trainer, read, output, resume, init, started)
+
+
+def _trainer(method: str, settings: Given) -> Method:
+    """An option that belongs to another method is refused, not ignored."""
+    if (chosen := _METHODS.get(method.lower())) is None:
+        raise InputError(f"--method is {quote(method)}, but must be one of {', '.join(_METHODS)}.")
+    for name in settings:
+        if name not in settings_of(chosen):
+            others = " or ".join(each for each, cls in _METHODS.items() if name in settings_of(cls))
+            raise InputError(
+                f"{option(name)} does not apply to {chosen.__name__}. "
+                f"Leave it out, or pass --method {others}."
+            )
+    return chosen(**settings)
 
 
 def fitted(
@@ -52,16 +62,8 @@ def fitted(
     """Trains and saves a model, and describes a run that began at the time `started`."""
     history = trainer.fit(data, output / store.CHECKPOINTS, resume, init, save_to=output)
     vectors = store.open_store(output).meta["ids"]["count"]
-    loss, seconds = history[-1]["loss"], perf_counter() - started
-    fields = {
-        "method": type(trainer).__name__.lower(),
-        "vectors": vectors,
-        "dim": trainer.dim,
-        "loss": loss,
-        "samples": sum(epoch["samples"] for epoch in history),
-        "training_seconds": sum(epoch["seconds"] for epoch in history),
-        "seconds": seconds,
-        "output": output,
-    }
-    summary = f"Saved {vectors:,} vectors of length {trainer.dim} to {printable(output)}"
-    return Result(fields, [f"{summary}: loss {loss:.4f}, {seconds:.1f} s."])
+    training = training_fields(history, perf_counter() - started)
+    fields = {"method": type(trainer).__name__.lower(), "vectors": vectors, "dim": trainer.dim}
+    saved = f"Saved {vectors:,} vectors of length {trainer.dim} to {printable(output)}"
+    line = f"{saved}: loss {training['loss']:.4f}, {training['seconds']:.1f} s."
+    return Result(fields | training, [line])

@@ -1,29 +1,26 @@
-from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from graphmill.cli.command import Result
-from graphmill.cli.models import Model, open_model
-from graphmill.cli.options import From, Given
+from graphmill.cli.models import WITH_VECTORS, Model, open_model
+from graphmill.cli.options import From, Given, file_option
+from graphmill.cli.result import Result
 from graphmill.evaluation.evaluate import Evaluating, evaluate
 
-File = Path | None
+File = str | None
 
 
 def run(
     model: Model,
     *,
-    labels: Annotated[File, typer.Option(help="Nodes' labels, to score classification.")] = None,
-    edges: Annotated[File, typer.Option(help="Held-out edges, to score link prediction.")] = None,
+    labels: Annotated[File, file_option("Nodes' labels, to score classification.")] = None,
+    edges: Annotated[File, file_option("Held-out edges, to score link prediction.")] = None,
     graph: Annotated[
-        File, typer.Option(help="The training graph, to keep its edges out of the negatives.")
+        File, file_option("The training graph, to keep its edges out of the negatives.")
     ] = None,
-    negatives: Annotated[File, typer.Option(help="Unlinked pairs, instead of random ones.")] = None,
-    word_pairs: Annotated[File, typer.Option(help="Two words and a similarity a line.")] = None,
+    negatives: Annotated[File, file_option("Unlinked pairs, instead of random ones.")] = None,
+    word_pairs: Annotated[File, file_option("Two words and a similarity a line.")] = None,
     settings: Annotated[Given, From(Evaluating)],
 ) -> Result:
     """Example: graphmill evaluate vectors --labels labels.csv"""
-    opened = open_model(model, "_map_points", "no vectors to score")
+    opened = open_model(model, *WITH_VECTORS)
     files = {"labels": labels, "edges": edges, "graph": graph, "negatives": negatives}
     return Result(evaluate(opened, **files, word_pairs=word_pairs, **settings))

@@ -4,12 +4,12 @@ from typing import Annotated
 import typer
 
 from graphmill.base.errors import printable
-from graphmill.cli.command import Result
-from graphmill.cli.options import From, Given, Init, Output, Resume, build
+from graphmill.cli.options import From, Given, Init, Output, Resume, file_option
+from graphmill.cli.result import Result, training_fields
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.trainer import MatrixFactorization
 from graphmill.io import store
-from graphmill.io.reading import Reading
+from graphmill.io.reading import Reading, counted
 
 
 def run(
@@ -20,33 +20,28 @@ def run(
     output: Output,
     settings: Annotated[Given, From(MatrixFactorization)],
     reading: Annotated[Given, From(Reading)],
-    test: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Ratings to score, and never to learn from.")
-    ] = None,
+    test: Annotated[str | None, file_option("Ratings to score, and never to learn from.")] = None,
     resume: Resume = False,
     init: Init = None,
 ) -> Result:
     """Example: graphmill factorize ratings.csv --test held-out.csv -o model"""
-    started, trainer = perf_counter(), build(MatrixFactorization, settings)
+    started, trainer = perf_counter(), MatrixFactorization(**settings)
     checkpoints = output / store.CHECKPOINTS
     trained = trainer._fit(ratings, test, checkpoints, resume, init, output, reading)
     model, seconds = trained.own, perf_counter() - started
     fields = {
         **trained.sizes,
-        "epochs": len(model.history),
-        "loss": model.history[-1]["loss"],
+        **training_fields(model.history, seconds),
         "train_rmse": None,
         "test_rmse": None,
         **model.scores,
-        "training_seconds": sum(epoch["seconds"] for epoch in model.history),
-        "seconds": seconds,
-        "output": output,
     }
     saved = f"Saved a recommender of rank {trainer.rank} to {printable(output)}"
-    lines = [f"{saved}: {len(model.history)} epochs, {seconds:.1f} s.", *_said(model)]
+    lines = [f"{saved}: {counted(len(model.history), 'epoch')}, {seconds:.1f} s.", *_said(model)]
     if (ranks := trained.split.group.size) > 1:
         # After a resume, earlier epochs may have had other ranks.
-        epochs = [e for each in model.history if len(e := each.get("phases_by_rank", [])) == ranks]
+        by_rank = [epoch.get("phases_by_rank", []) for epoch in model.history]
+        epochs = [phases for phases in by_rank if len(phases) == ranks]
         for name, phase in (("compute", "train"), ("wait", "wait")):
             spent = [sum(epoch[rank].get(phase, 0) for epoch in epochs) for rank in range(ranks)]
             fields[f"{name}_seconds"] = spent

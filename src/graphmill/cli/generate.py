@@ -1,7 +1,8 @@
+from dataclasses import asdict
 from typing import Annotated
 
-from graphmill.cli.command import Result
-from graphmill.cli.options import From, Given, Output, build
+from graphmill.cli.options import From, Given, Output
+from graphmill.cli.result import Result
 from graphmill.graph import storage
 from graphmill.graph.generate import PowerLaw, generate_graph
 from graphmill.io.store import check_destination
@@ -9,8 +10,8 @@ from graphmill.io.store import check_destination
 
 def run(output: Output, settings: Annotated[Given, From(PowerLaw)]) -> Result:
     """Example: graphmill generate --nodes 1000000 --edges 10000000 -o graph"""
-    recipe = build(PowerLaw, settings)
+    recipe = PowerLaw(**settings)
     check_destination(output, storage.KIND)
-    graph = generate_graph(**recipe._stored())
+    graph = generate_graph(**asdict(recipe))
     graph.save(output)
     return Result(graph._describe())

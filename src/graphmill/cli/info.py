@@ -1,11 +1,12 @@
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from graphmill.base.errors import InputError, option, printable
-from graphmill.cli.command import Result
-from graphmill.cli.options import From, Given
+from graphmill.cli.options import From, Given, Threads
+from graphmill.cli.result import Result
 from graphmill.graph.graph import Graph
 from graphmill.graph.read import GraphReading, read_graph
 from graphmill.io import store
@@ -13,13 +14,16 @@ from graphmill.loading import load
 
 
 def run(
-    path: Annotated[str, typer.Argument(help="A file, folder or pattern; - for standard input.")],
+    path: Annotated[
+        str, typer.Argument(help="A saved folder; or an edge file, folder or glob; - is stdin.")
+    ],
     reading: Annotated[Given, From(GraphReading)],
     verify: Annotated[bool, typer.Option("--verify", help="Check every saved byte.")] = False,
-    threads: Annotated[int | None, typer.Option(help="Threads to use.", show_default=False)] = None,
+    threads: Threads = None,
 ) -> Result:
     """Example: graphmill info edges.csv"""
-    if not store.is_store(path):
+    # `open_store` says what to do with the folder of a run that was stopped.
+    if not (store.is_store(path) or Path(path, store.CHECKPOINTS).is_dir()):
         if verify:
             raise InputError(
                 f"{printable(path)} is not a folder that graphmill saved, so it has no checksums. "

@@ -10,17 +10,18 @@ from graphmill.embedding.formats import read_vectors
 from graphmill.io import store
 from graphmill.loading import load
 
-Model = Annotated[
-    Path, typer.Argument(help="A saved model, or a word2vec or GloVe file.", show_default=False)
-]
+Model = Annotated[Path, typer.Argument(help="A saved model, or a word2vec or GloVe file.")]
+WITH_VECTORS = ("embedding", "recommender")
 
 
-def open_model(path: Path, needs: str, purpose: str) -> Any:
-    """The model, if it has the attribute `needs`. `purpose` says what it otherwise lacks."""
-    model = load(path) if path.is_dir() else read_vectors(path)
-    if not hasattr(model, needs):
-        kind = store.open_store(path).kind
+def open_model(path: Path, *kinds: str) -> Any:
+    """The model at `path`. One of another kind is refused before it is loaded."""
+    if "embedding" in kinds and not path.is_dir():
+        return read_vectors(path)
+    found = store.open_store(path).kind
+    if found not in (*kinds, "checkpoint"):  # `load` says what to do with a checkpoint
         raise InputError(
-            f"{printable(path)} holds a {kind}, which has {purpose}. Name a model that does."
+            f"{printable(path)} holds a saved {printable(found)}. "
+            f"Name a saved {' or '.join(kinds)}."
         )
-    return model
+    return load(path)

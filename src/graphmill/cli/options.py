@@ -1,4 +1,4 @@
-"""Turns declared settings into command-line options.
+"""The options that commands share, and options made from declared settings.
 
 A parameter `settings: Annotated[Given, From(DeepWalk, LINE)]` stands for every setting of those
 classes. It receives the ones that were typed, so each class keeps its own defaults.
@@ -6,36 +6,79 @@ classes. It receives the ones that were typed, so each class keeps its own defau
 
 import inspect
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import typer
 
-from graphmill.base.errors import InputError, option, quote
-from graphmill.base.settings import MAX_THREADS, Setting, Settings, settings_of
+from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.settings import JobSettings, Setting, Settings, settings_of
 
 Given = dict[str, Any]
-Built = TypeVar("Built", bound=Settings)
+
+
+def file_option(help: str) -> Any:
+    return typer.Option(metavar="FILE", help=help)
+
+
+def output_file(help: str, metavar: str = "FILE") -> Any:
+    return typer.Option("--output", "-o", metavar=metavar, help=f"{help}; - is stdout.")
+
+
+def output_folder(help: str) -> Any:
+    def checked(path: Path | None) -> Path | None:
+        if str(path) == "-":
+            raise typer.BadParameter("A folder cannot go to stdout. Name a folder.")
+        return path
+
+    return typer.Option("--output", "-o", metavar="FOLDER", help=help, callback=checked)
+
+
+def completing(choices: Iterable[Any]) -> Any:
+    """For `autocompletion`: the shell offers these. Without it, the shell offers paths."""
+    words = [str(choice) for choice in choices]
+    return lambda: words
+
 
 GraphSource = Annotated[
     str, typer.Argument(help="An edge file, a folder or glob of them, or a saved graph.")
 ]
 Threads = Annotated[
-    int | None, typer.Option(min=1, max=MAX_THREADS, help="Threads to use.", show_default=False)
+    int | None, typer.Option(metavar="N", help=settings_of(JobSettings)["threads"].declared.help)
 ]
-Output = Annotated[Path, typer.Option("--output", "-o", help="Folder to save to.")]
+Output = Annotated[Path, output_folder("Folder to save to.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the output's last checkpoint.")]
-Init = Annotated[Path | None, typer.Option(help="A saved model to start from; ids are matched.")]
+Init = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="A saved model to start from; ids are matched."),
+]
+
+
+def check_not_input(output: Path | None, *inputs: Path | str | None) -> None:
+    """Refuses to write over something that the command reads."""
+    if output is None or not output.exists() or str(output) == "-":
+        return
+    for each in inputs:
+        if each is not None and Path(each).exists() and output.samefile(each):
+            raise InputError(f"{printable(output)} is an input too. Name another output.")
+
+
+def keyword(name: str, kind: Any, declared: Any, default: Any = None) -> inspect.Parameter:
+    """An option, as Typer wants to find it in a function's signature."""
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, declared]
+    )
 
 
 class From:
     def __init__(self, *classes: type[Settings], without: tuple[str, ...] = ()) -> None:
+        # Each setting, as each class that has it declares it.
         self.settings: dict[str, dict[str, Setting]] = {}
         for cls in classes:
             for name, each in settings_of(cls).items():
                 if each.declared.on_command_line and name not in without:
-                    self.settings.setdefault(name, {})[cls.__name__] = each
+                    self.settings.setdefault(name, {})[cls.__name__.lower()] = each
         self._classes = len(classes)
         self.distributed = any(getattr(cls, "_distributed", False) for cls in classes)
 
@@ -45,31 +88,30 @@ class From:
     def _parameter(self, name: str, owners: dict[str, Setting]) -> inspect.Parameter:
         first, flag = next(iter(owners.values())), name.replace("_", "-")
         kind = first.type if first.type in (int, float, bool) else str
-        opposite = "--undirected" if name == "directed" else f"--no-{flag}"
+        flags = f"--{flag}"
+        if kind is bool and name == "directed":
+            flags += "/--undirected"
+        elif kind is bool and any(each.default is not False for each in owners.values()):
+            flags += f"/--no-{flag}"
         choices = typing.get_args(first.type) if typing.get_origin(first.type) is Literal else ()
+        placeholder = "N,N,..." if _is_list(first) else {int: "N", float: "X"}.get(kind, "TEXT")
         declared = typer.Option(
-            f"--{flag}/{opposite}" if kind is bool else f"--{flag}",
+            flags,
             help=first.declared.help + self._defaults(owners),
-            metavar="|".join(map(str, choices)) or None,
+            metavar="|".join(map(str, choices)) or placeholder,
+            autocompletion=completing(choices) if choices else None,
             show_default=False,
         )
-        return inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[kind | None, declared],
-        )
+        return keyword(name, kind | None, declared)
 
     def _defaults(self, owners: dict[str, Setting]) -> str:
-        shown = {owner: _written(each.default) for owner, each in owners.items()}
-        if len(set(shown.values())) > 1:
-            return (
-                "  ["
-                + "; ".join(f"{owner}: {text or 'none'}" for owner, text in shown.items())
-                + "]"
-            )
+        """Such as "[line only; default: 2]"."""
+        defaults = {owner: _written(each.default) for owner, each in owners.items()}
         parts = [", ".join(owners) + " only"] if len(owners) < self._classes else []
-        parts += [f"default: {text}" for text in set(shown.values()) if text]
+        if len(distinct := set(defaults.values())) > 1:
+            parts += [f"{owner}: {text or 'none'}" for owner, text in defaults.items()]
+        else:
+            parts += [f"default: {text}" for text in distinct if text]
         return f"  [{'; '.join(parts)}]" if parts else ""
 
     def take(self, arguments: dict[str, Any]) -> Given:
@@ -80,8 +122,7 @@ class From:
         }
 
     def _parsed(self, name: str, value: Any) -> Any:
-        kind = next(iter(self.settings[name].values())).type
-        if not (isinstance(value, str) and Sequence[int] in (kind, *typing.get_args(kind))):
+        if not any(map(_is_list, self.settings[name].values())):
             return value
         try:
             return tuple(int(part) for part in value.split(","))
@@ -92,16 +133,14 @@ class From:
             ) from None
 
 
+def _is_list(setting: Setting) -> bool:
+    kinds = (setting.type, *typing.get_args(setting.type))
+    return Sequence[int] in kinds or tuple[int, ...] in kinds
+
+
 def _written(default: Any) -> str:
-    if isinstance(default, bool):
-        return "on" if default else "off"
+    if default is None or default is False:
+        return ""
     if isinstance(default, tuple):
         return ",".join(map(str, default))
-    return "" if default is None else str(default)
-
-
-def build(cls: type[Built], given: Given) -> Built:
-    """The settings object. An option that belongs to another method is refused, not ignored."""
-    for name in given.keys() - settings_of(cls).keys():
-        raise InputError(f"{option(name)} does not apply to {cls.__name__}. Leave it out.")
-    return cls(**given)
+    return "on" if default is True else str(default)

@@ -1,58 +1,49 @@
 import io
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from graphmill.base.errors import InputError, printable
+from graphmill.base.errors import printable
 from graphmill.base.messages import log
-from graphmill.cli.command import Result
-from graphmill.cli.options import From, Given, build
-from graphmill.io import store
+from graphmill.cli.models import open_model
+from graphmill.cli.options import From, Given, check_not_input, output_file
+from graphmill.cli.result import Result
+from graphmill.evaluation.charts import shown
 from graphmill.io.output import check_file, write_csv, write_table
 from graphmill.io.reading import Reading
-from graphmill.loading import load
 
 
 def run(
     model: Annotated[Path, typer.Argument(help="A folder that factorize or ctr saved.")],
     file: Annotated[str, typer.Argument(help="Rows like those it learned from; - is stdin.")],
     reading: Annotated[Given, From(Reading)],
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", help="A CSV, TSV or Parquet file; by default, CSV is shown."
-        ),
-    ] = None,
+    output: Annotated[Path | None, output_file("A CSV, TSV or Parquet file to write")] = None,
 ) -> Result:
-    """Rows that hold their ratings or labels are scored too.
+    """Rows that hold their ratings or labels are scored too. Without -o, CSV is shown.
 
     Example: graphmill predict model pairs.csv -o predictions.csv
     """
-    settings = build(Reading, reading)
+    settings = Reading(**reading)
     if output is not None:
         check_file(output)
-    loaded = load(model)
-    if not hasattr(loaded, "_predict_file"):
-        raise InputError(
-            f"{printable(model)} holds a saved {store.open_store(model).kind}, which does not "
-            "predict. Name a folder that factorize or ctr saved."
-        )
-    table, scores = loaded._predict_file(file, settings)
-    fields = {"rows": len(table), **scores}
-    said = ", ".join(
-        f"{name} {value:,}" if isinstance(value, int) else f"{name} {value:.4f}"
-        for name, value in scores.items()
-    )
-    if output is not None and str(output) != "-":
+    check_not_input(output, file)
+    table, scores = open_model(model, "recommender", "click model")._predict_file(file, settings)
+    fields, said = {"rows": len(table), **scores}, [shown(scores)] if scores else []
+    if output is not None:
         write_table(output, table)
-        wrote = f"Wrote {len(table):,} predictions to {printable(output)}."
-        return Result(fields | {"output": output}, [wrote, said] if said else [wrote])
-    if said:
-        log.info(said)
+        if str(output) != "-":
+            wrote = f"Wrote {len(table):,} predictions to {printable(output)}."
+            return Result(fields, [wrote, *said])
+    for line in said:
+        log.info(line)
+    lines = _csv_lines(table) if output is None else ()
+    return Result(fields | {"predictions": table["prediction"].to_numpy()}, lines)
+
+
+def _csv_lines(table: Any) -> Iterator[str]:
+    """Made only if they are printed, and safe for a terminal."""
     write_csv(text := io.BytesIO(), [table])
-    lines = text.getvalue().decode().split("\n")[:-1]
-    return Result(
-        fields | {"predictions": table["prediction"].to_numpy()},
-        [line if line.isprintable() else printable(line) for line in lines],
-    )
+    for line in text.getvalue().decode().split("\n")[:-1]:
+        yield line if line.isprintable() else printable(line)

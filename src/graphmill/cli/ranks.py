@@ -8,9 +8,7 @@ from typing import NoReturn
 from graphmill.base.errors import InputError, require
 from graphmill.cluster import failures
 from graphmill.cluster import launch as launcher
-from graphmill.cluster.group import Group, started_as_rank
-
-__all__ = ["fail", "join", "launch", "leave", "started_as_rank"]
+from graphmill.cluster.group import Group
 
 
 def launch(words: list[str], workers: int) -> tuple[int, str | None]:

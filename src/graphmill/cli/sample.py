@@ -9,8 +9,8 @@ import typer
 
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import progress_bar
-from graphmill.cli.command import Result
-from graphmill.cli.options import From, Given, GraphSource, build
+from graphmill.cli.options import From, Given, GraphSource, file_option, output_folder
+from graphmill.cli.result import Result
 from graphmill.cluster.group import Group
 from graphmill.graph.spread import partition_graph
 from graphmill.graph.stream import GraphReading
@@ -29,15 +29,9 @@ def run(
     cutting: Annotated[Given, From(Epoch)],
     reading: Annotated[Given, From(GraphReading)],
     seeds: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE", help="The ids of the seeds, one per line; by default, all nodes."
-        ),
+        str | None, file_option("The ids of the seeds, one per line; by default, all nodes.")
     ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", help="Folder to write the batches to, as Parquet."),
-    ] = None,
+    output: Annotated[Path | None, output_folder("Folder for the batches, as Parquet.")] = None,
     replicate: Annotated[
         bool,
         typer.Option(
@@ -50,7 +44,7 @@ def run(
     ] = None,
 ) -> Result:
     """Example: graphmill sample edges.csv --fanout 15,10,5 --batch-size 1024"""
-    epoch, group = build(Epoch, cutting), Group._of(settings.get("group"))
+    epoch, group = Epoch(**cutting), Group._of(settings.get("group"))
     with group._together():
         if output is not None:
             files.check_new_folder(output)

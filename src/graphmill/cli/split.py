@@ -1,10 +1,7 @@
-from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from graphmill.cli.command import Result
-from graphmill.cli.options import From, Given, Output, build
+from graphmill.cli.options import From, Given, GraphSource, Output, check_not_input
+from graphmill.cli.result import Result
 from graphmill.evaluation.holdout import Holdout, split_edges
 from graphmill.graph import storage
 from graphmill.graph.read import GraphReading, read_graph
@@ -12,19 +9,18 @@ from graphmill.io.store import check_destination
 
 
 def run(
-    graph: Annotated[
-        Path, typer.Argument(help="An edge file or a saved graph.", show_default=False)
-    ],
+    graph: GraphSource,
     output: Output,
-    settings: Annotated[Given, From(Holdout, without=("device",))],
+    settings: Annotated[Given, From(Holdout)],
     reading: Annotated[Given, From(GraphReading)],
 ) -> Result:
-    """Saves two graphs, OUTPUT/train and OUTPUT/test.
+    """Saves two graphs, FOLDER/train and FOLDER/test.
 
     Example: graphmill split edges.csv -o split
     """
-    holdout, folders = build(Holdout, settings), (output / "train", output / "test")
+    holdout, folders = Holdout(**settings), (output / "train", output / "test")
     for folder in folders:
+        check_not_input(folder, graph)
         check_destination(folder, storage.KIND)
     whole = read_graph(graph, threads=holdout.threads, **reading)
     train, test = split_edges(whole, holdout.test_share, seed=holdout.seed, threads=holdout.threads)

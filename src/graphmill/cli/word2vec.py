@@ -3,9 +3,9 @@ from typing import Annotated
 
 import typer
 
-from graphmill.cli.command import Result
 from graphmill.cli.embed import fitted
-from graphmill.cli.options import From, Given, Init, Output, Resume, build
+from graphmill.cli.options import From, Given, Init, Output, Resume
+from graphmill.cli.result import Result
 from graphmill.embedding.methods import Word2Vec
 
 
@@ -19,5 +19,5 @@ def run(
     init: Init = None,
 ) -> Result:
     """Example: graphmill word2vec text.gz -o words"""
-    started, trainer = perf_counter(), build(Word2Vec, settings)
+    started, trainer = perf_counter(), Word2Vec(**settings)
     return fitted(trainer, text, output, resume, init, started)

@@ -24,7 +24,7 @@ def text(value: Any, limit: int = 200) -> str:
 
 
 def shown(value: Any) -> str:
-    """A setting or a figure, as plain text."""
+    """A setting or a figure, as plain text. The commands print theirs in the same way."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):
@@ -32,7 +32,7 @@ def shown(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
     if isinstance(value, dict):
-        return ", ".join(f"{name} {shown(each)}" for name, each in value.items())
+        return ", ".join(f"{name}={shown(each)}" for name, each in value.items())
     if isinstance(value, list | tuple):
         return ", ".join(map(shown, value))
     return "none" if value is None else str(value)

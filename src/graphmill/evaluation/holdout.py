@@ -7,7 +7,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
-from graphmill.base.settings import JobSettings, setting
+from graphmill.base.settings import Settings, setting, threads_setting
 from graphmill.evaluation.classification import random_order
 from graphmill.evaluation.links import pair_keys
 from graphmill.graph.adjacency import EdgeList
@@ -15,8 +15,10 @@ from graphmill.graph.graph import Graph
 
 
 @dataclass(frozen=True, kw_only=True)
-class Holdout(JobSettings):
+class Holdout(Settings):
     test_share: float = setting(0.1, "Share of linked pairs to hold out.", above=0, at_most=1)
+    seed: int = setting(0, "Seed of the choice.", at_least=0, at_most=2**64 - 1)
+    threads: int | None = threads_setting()
 
 
 def split_edges(
