@@ -1,16 +1,28 @@
-"""A sampled subgraph, and its per-layer blocks."""
+"""A sampled subgraph, the order that decides it, and its per-layer blocks."""
 
 import dataclasses
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, require
 
 
-@dataclass(frozen=True, eq=False)
+class Order(NamedTuple):
+    """What decides one batch, besides the graph and the sampler's settings."""
+
+    seeds: Array
+    stream: np.uint64
+    # A time for each seed, if the sampler is temporal.
+    time: Array | None
+    # Sorted arcs to treat as absent.
+    hidden: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Block:
     """One layer's edges. Its sources are the batch's first `num_sources` nodes, and its targets
     the first `num_targets`."""
@@ -21,10 +33,24 @@ class Block:
     edge_ids: Any = None
     edge_types: Any = None
 
+    def __repr__(self) -> str:
+        sizes = f"{self.num_sources:,} sources, {self.num_targets:,} targets"
+        return f"<Block: {sizes}, {self.edge_index.shape[1]:,} edges>"
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Batch:
-    """Index arrays are int64 NumPy arrays, or tensors after `to_torch()`."""
+    """The nodes and edges that a sampler drew around some seeds.
+
+    Index arrays are int64: NumPy arrays, or tensors from a GPU and after `to_torch()`.
+
+    >>> path = gm.Graph.from_edges([3, 2, 1], [2, 1, 0], directed=True)
+    >>> batch = gm.NeighborSampler(path, [-1, -1]).sample([1])
+    >>> batch.nodes.tolist(), batch.nodes[batch.edge_index].T.tolist()
+    ([1, 2, 3], [[2, 1], [3, 2]])
+    >>> batch.blocks()
+    [<Block: 3 sources, 2 targets, 2 edges>, <Block: 2 sources, 1 targets, 1 edges>]
+    """
 
     # Graph indices: the seeds as given, then new nodes by first appearance.
     nodes: Any
@@ -47,6 +73,7 @@ class Batch:
 
     @property
     def num_seeds(self) -> int:
+        """How many of `nodes`, from the first, are seeds."""
         return self.nodes_per_hop[0]
 
     def blocks(self) -> list[Block]:

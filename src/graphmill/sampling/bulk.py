@@ -4,6 +4,7 @@ For each hop, a rank sends every drawing node, with its random stream, to the ra
 row. The owner draws as one process would and answers with the neighbours; the asker relabels.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from graphmill.base.threads import ScratchPool, parallel_map, spans
 from graphmill.cluster.routes import Route
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.kernels import cpu
-from graphmill.sampling.batch import Batch
+from graphmill.sampling.batch import Batch, Order
 from graphmill.sampling.buffers import BufferPool
 from graphmill.sampling.drawing import NO_ARCS, Plan, check_batch_size
 from graphmill.sampling.hops import Growing
@@ -31,24 +32,21 @@ class Bulk:
     buffers: BufferPool
     threads: int
 
-    def sample(self, batches: list[Growing], streams: list[np.uint64]) -> list[Batch]:
+    def sample(self, orders: list[Order]) -> list[Batch]:
         """A collective call: every rank brings at least one batch, which may have no seeds."""
+        batches = [Growing(self.plan, self.buffers, order.seeds, order.time) for order in orders]
         for hop, fanouts in enumerate(self.plan.fanouts):
-            self._hop(batches, [stream(int(each), hop) for each in streams], fanouts)
+            self._hop(batches, [stream(int(order.stream), hop) for order in orders], fanouts)
         return [batch.finish() for batch in batches]
 
     def _hop(self, batches: list[Growing], streams: list[np.uint64], fanouts: Array) -> None:
         group, frontiers = self.graph.group, [batch.frontier() for batch in batches]
-        ends = np.cumsum([part.stop - part.start for part in frontiers])
-        parts = [
-            slice(end - (f.stop - f.start), end) for end, f in zip(ends, frontiers, strict=True)
-        ]
+        starts = np.cumsum([0, *(part.stop - part.start for part in frontiers)])
+        parts = [slice(*span) for span in itertools.pairwise(starts)]
         timed = batches[0].limits(slice(0)) is not None
         # A request is the node's row at its owner, its stream and its time limit.
-        owners, requests = (
-            self.buffers.integers(ends[-1]),
-            self.buffers.integers(ends[-1], 2 + timed),
-        )
+        owners = self.buffers.integers(starts[-1])
+        requests = self.buffers.integers(starts[-1], 2 + timed)
 
         def ask(b: int) -> None:
             part, nodes = parts[b], batches[b].numbering.nodes[frontiers[b]]
@@ -62,6 +60,7 @@ class Bulk:
         drawn, columns = self._serve(route.send(requests), fanouts)
         lengths = route.answer(drawn)
         sending = np.diff(np.append(0, np.cumsum(drawn))[np.append(0, np.cumsum(route.received))])
+        # The edges that each batch gets from each owner.
         by_batch = np.array(
             [np.bincount(owners[p], lengths[p], group.size) for p in parts], np.int64
         )
@@ -69,6 +68,7 @@ class Bulk:
         columns = {
             name: group._all_to_all(each, sending, arriving) for name, each in columns.items()
         }
+        # Where those begin: the edges arrive by owner, and within that by batch.
         cursors = np.cumsum(by_batch, axis=0) - by_batch + (np.cumsum(arriving) - arriving)
 
         def grow(b: int) -> None:
@@ -90,25 +90,19 @@ class Bulk:
     def _serve(self, requests: Array, fanouts: Array) -> tuple[Array, dict[str, Array]]:
         """How many edges each request drew, and those edges' columns."""
         plan, graph, empty = self.plan, self.graph, self.buffers.integers
-        drawn, at_hand = np.empty(len(requests), np.int32), graph.grid[1] == 1
-        kind = index_type(plan.graph_nodes) if at_hand else np.int64
+        drawn = np.empty(len(requests), np.int32)
+        # On a grid of several columns, other ranks hold the neighbours and the edge ids.
+        at_hand = graph.grid[1] == 1
+        own = {name: each for name, each in plan.columns().items() if at_hand or name != "edge_ids"}
+        kind, time = index_type(plan.graph_nodes) if at_hand else np.int64, plan.rows.time
 
         def draw(span: tuple[int, int]) -> dict[str, Array]:
             rows, streams, *limits = np.ascontiguousarray(requests[slice(*span)].T)
-            limit = (
-                limits[0].view(plan.rows.time.dtype)
-                if limits and plan.rows.time is not None
-                else None
-            )
+            limit = limits[0].view(time.dtype) if limits and time is not None else None
             windows = plan.windows(rows, 0, fanouts, streams, limit, NO_ARCS, empty)
             arcs, found, targets = empty(3, plan.most_arcs(windows))
             count = plan.draw(windows, NO_ARCS, arcs, found if at_hand else None, targets)
             drawn[slice(*span)] = np.bincount(targets[:count], minlength=len(rows))
-            own = {
-                name: each
-                for name, each in plan.columns().items()
-                if at_hand or name == "edge_types"
-            }
             columns = {name: column[arcs[:count]] for name, column in own.items()}
             return columns | {"neighbors": (found if at_hand else arcs)[:count].astype(kind)}
 

@@ -8,9 +8,9 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.cluster.group import Group
 from graphmill.kernels.cuda.card import Tensor
-from graphmill.sampling.batch import Batch
+from graphmill.sampling.batch import Batch, Order
 from graphmill.sampling.card_drawing import CardRows, Edges, Hidden, running_starts
-from graphmill.sampling.card_hops import CardBatches, Order, smaller_batches, starts_of
+from graphmill.sampling.card_hops import CardBatches, smaller_batches, starts_of
 
 
 class CardBulk:

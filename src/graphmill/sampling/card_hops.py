@@ -6,7 +6,6 @@ kernels/cuda/relabel.cu describes keys and the table that numbers them.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,22 +13,13 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.streams import stream
 from graphmill.kernels.cuda.card import Tensor, open_card
-from graphmill.sampling.batch import Batch
+from graphmill.sampling.batch import Batch, Order
 from graphmill.sampling.card_drawing import REQUEST_WORDS, CardRows, Edges, Hidden, running_starts
 from graphmill.sampling.drawing import check_batch_size
 
 # Items and slots are numbered in 32 bits.
 MOST_ITEMS = 2**31 - 1
 _INDUCED_AT_ONCE = 1 << 25
-
-
-class Order(NamedTuple):
-    """What decides one batch."""
-
-    seeds: Array
-    stream: np.uint64
-    time: Array | None
-    hidden: Array
 
 
 class TooManyError(InputError):
@@ -161,17 +151,17 @@ class CardBatches:
         card, plan, batches = self.card, self._plan, len(self._orders)
         by_hop = np.array([np.diff(edges.starts) for _, edges in self._hops], np.int64)
         by_hop = by_hop.reshape(-1, batches)
+        # For each hop, how many edges each batch has from the hops before.
         earlier = np.pad(by_hop.cumsum(axis=0) - by_hop, ((0, 0), (0, 1)))
         node_starts, edge_starts = starts_of(self._counts), starts_of(by_hop.sum(axis=0))
+        # One upload for all of these, since each would wait for the card.
         table = [node_starts, edge_starts, *earlier, *(edges.starts for _, edges in self._hops)]
         node_at, edge_at, *of_hops = card.upload(np.stack(table))
+        earlier_on_card, hop_starts = of_hops[: len(by_hop)], of_hops[len(by_hop) :]
         edge_index = card.empty(2 * edge_starts[-1], np.int64)
         columns = {name: card.empty(edge_starts[-1], np.int64) for name in plan.columns()}
         for hop, (sources, edges) in enumerate(self._hops):
-            where, count = (
-                (of_hops[len(by_hop) + hop], edge_at, of_hops[hop], batches),
-                len(sources),
-            )
+            where, count = (hop_starts[hop], edge_at, earlier_on_card[hop], batches), len(sources)
             self._relabel.place_edges(sources, edges.targets, *where, edge_index, threads=count)
             for name, column in columns.items():
                 self._relabel.place_column(edges.columns[name], *where, column, threads=count)
@@ -182,10 +172,8 @@ class CardBatches:
         nodes_per_hop = np.stack(self._nodes_per_hop)
 
         def batch(b: int) -> Batch:
-            own, (first, last) = (
-                slice(*node_starts[b : b + 2].tolist()),
-                edge_starts[b : b + 2].tolist(),
-            )
+            own = slice(*node_starts[b : b + 2].tolist())
+            first, last = edge_starts[b : b + 2].tolist()
             return Batch(
                 nodes=nodes[own],
                 edge_index=edge_index[2 * first : 2 * last].view(2, last - first),

@@ -1,9 +1,8 @@
 """Cuts an epoch's inputs into batches, deals them to the ranks, and gives each its key."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +16,7 @@ from graphmill.base.threads import ordered_map
 from graphmill.cluster.group import Group
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
+from graphmill.sampling.features import FeatureStore
 from graphmill.sampling.lockstep import in_step
 from graphmill.sampling.partitioned_features import PartitionedFeatures
 
@@ -64,45 +64,36 @@ class Epoch(Settings):
         inputs: Array,
         sample: Callable[[list[Step]], list[AnyBatch]],
         features: Any,
-        bulk: int = 1,
-        collective: bool = False,
+        bulk: int | None,
     ) -> Iterator[AnyBatch]:
-        """This rank's batches of `inputs`, in order. `sample` is given `bulk` steps at a time: on
-        the thread pool, or, if it is `collective`, on the caller's thread."""
+        """This rank's batches of `inputs`, in order.
+
+        Without a `bulk`, pool threads sample ahead, a step each. With one, the caller's thread
+        samples so many steps at a time: a card's stream and collective calls belong to it.
+        """
         group = Group._of(sampler.group)
-        steps, spread = (
-            self._steps(group, sampler.seed, inputs),
-            isinstance(features, PartitionedFeatures),
-        )
-        spread |= getattr(features, "device", "cpu") != "cpu"  # a card uses the caller's stream
-        threads = sampler.threads if collective else 1
+        steps = self._steps(group, sampler.seed, inputs)
+        on_host = isinstance(features, FeatureStore) and features.device == "cpu"
+        gathers_ahead = on_host and bulk is None
 
-        def make(some: list[Step]) -> list[AnyBatch]:
-            return [
-                dataclasses.replace(
-                    batch,
-                    input_positions=positions,
-                    features=None
-                    if features is None or spread
-                    else features.gather(batch.nodes, threads=threads),
-                )
-                for batch, (positions, _) in zip(sample(some), some, strict=True)
-            ]
+        def made(some: list[Step]) -> list[AnyBatch]:
+            pairs = zip(sample(some), some, strict=True)
+            return [replace(batch, input_positions=positions) for batch, (positions, _) in pairs]
 
-        def flattened(bulks: Iterator[list[AnyBatch]]) -> Iterator[AnyBatch]:
-            for batches in bulks:
-                while batches:
-                    batch = batches.pop(0)
-                    yield (
-                        dataclasses.replace(batch, features=features.gather(batch.nodes))
-                        if spread
-                        else batch
-                    )
+        def made_ahead(step: Step) -> AnyBatch:
+            (batch,) = made([step])
+            rows = features.gather(batch.nodes, threads=1) if gathers_ahead else None
+            return replace(batch, features=rows)
 
-        some = iter(lambda: list(itertools.islice(steps, bulk)), [])
-        batches = flattened(
-            map(make, some) if collective else ordered_map(make, some, sampler.threads)
-        )
+        def made_in_bulks() -> Iterator[AnyBatch]:
+            while some := list(itertools.islice(steps, bulk)):
+                ready = made(some)
+                while ready:  # popped, so that each is freed as soon as the caller drops it
+                    yield ready.pop(0)
+
+        batches = made_in_bulks() if bulk else ordered_map(made_ahead, steps, sampler.threads)
+        if features is not None and not gathers_ahead:
+            batches = (replace(batch, features=features.gather(batch.nodes)) for batch in batches)
         return in_step(group, batches) if group.size > 1 else batches
 
     def _steps(self, group: Group, seed: int, inputs: Array) -> Iterator[Step]:
@@ -121,17 +112,12 @@ class Epoch(Settings):
         return ((order[b * size : (b + 1) * size], (self.epoch, b)) for b in numbers)
 
 
-def checked_features(features: Any, nodes: int) -> Any:
+def checked_features(features: Any, nodes: int, threads: int | None) -> Any:
     """A store of features with a row per node, from one or from an array; or None."""
     if features is None:
         return None
-    from graphmill.sampling.features import FeatureStore
-
-    store = (
-        features
-        if isinstance(features, FeatureStore | PartitionedFeatures)
-        else FeatureStore(features)
-    )
+    is_store = isinstance(features, FeatureStore | PartitionedFeatures)
+    store = features if is_store else FeatureStore(features, threads=threads)
     if len(store) < nodes:
         raise InputError(f"features has {len(store):,} rows, but the graph has {nodes:,} nodes.")
     return store

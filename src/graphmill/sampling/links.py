@@ -1,7 +1,8 @@
 """`LinkSampler`: batches around pairs of nodes, with negative pairs, for link prediction."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -14,8 +15,7 @@ from graphmill.base.streams import stream
 from graphmill.cluster.group import Group
 from graphmill.graph.graph import Graph
 from graphmill.kernels import cpu
-from graphmill.sampling.batch import Batch
-from graphmill.sampling.card_hops import Order
+from graphmill.sampling.batch import Batch, Order
 from graphmill.sampling.drawing import NO_ARCS
 from graphmill.sampling.epochs import Counter, Epoch, Key, Step, checked_features, key_path
 from graphmill.sampling.sampler import NeighborSampler
@@ -40,6 +40,11 @@ class LinkSampler(Settings):
     """Draws negatives for a batch of links, then the neighbours of all their ends.
 
     A negative's ends have the node types of its link's ends, and a temporal one has its time.
+
+    >>> sampler = gm.NeighborSampler(gm.generate_graph(1000, 8000), fanout=[10, 5])
+    >>> batch = gm.LinkSampler(sampler, negative=2).sample([5, 6], [8, 9], key=0)
+    >>> batch.nodes[batch.link_index[:, :2]].tolist(), batch.link_label.tolist()
+    ([[5, 6], [8, 9]], [1.0, 1.0, 0.0, 0.0, 0.0, 0.0])
     """
 
     sampler: NeighborSampler
@@ -68,6 +73,10 @@ class LinkSampler(Settings):
             )
         if self.mode == "triplet" and self.negative % 1:
             raise InputError(f"negative is {self.negative}, but triplets need a whole number.")
+        if not isinstance(self.link_types, Collection | None) or isinstance(self.link_types, str):
+            raise InputError(
+                f"link_types is {quote(self.link_types)}, but must be a list of types."
+            )
         for kind in set(self.link_types or ()) - set(self.sampler.graph.edge_types):
             raise InputError(f"link_types names {quote(kind)}, which is not in graph.edge_types.")
 
@@ -91,28 +100,24 @@ class LinkSampler(Settings):
         drop_last: bool = False,
         time: Any = None,
         features: Any = None,
-        own_links: bool = False,
+        own_seeds: bool = False,
     ) -> Iterator[LinkBatch]:
-        """One epoch over the links, as in `NeighborSampler.batches`."""
-        with Group._of(self.sampler.group)._together():
+        """One epoch over the links, as in `NeighborSampler.batches`. With `own_seeds`, each rank
+        of a group brings its own links."""
+        sampler, epoch = self.sampler, self._epochs.take() if epoch is None else epoch
+        with Group._of(sampler.group)._together():
             links = self._checked_links(source, target)
-            time = self.sampler._checked_time(time, links.shape[1])
-            features = checked_features(features, self.sampler.graph.num_nodes)
-        epoch = self._epochs.take() if epoch is None else epoch
-
-        def sample(steps: list[Step]) -> list[LinkBatch]:
-            return self._sample_steps(links, time, steps)
-
-        cutting = Epoch(
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            epoch=epoch,
-            own_seeds=own_links,
-        )
-        if self.sampler.device != "cpu":
-            return cutting.batches(self.sampler, links.T, sample, features, self.sampler.bulk, True)
-        return cutting.batches(self.sampler, links.T, sample, features)
+            time = sampler._checked_time(time, links.shape[1])
+            features = checked_features(features, sampler.graph.num_nodes, sampler.threads)
+            cutting = Epoch(
+                batch_size=batch_size,
+                shuffle=shuffle,
+                drop_last=drop_last,
+                epoch=epoch,
+                own_seeds=own_seeds,
+            )
+        sample = functools.partial(self._sample_steps, links, time)
+        return cutting.batches(sampler, links.T, sample, features, sampler._steps_at_once())
 
     def _checked_links(self, source: Any, target: Any) -> Array:
         nodes = self.sampler.graph.num_nodes
@@ -136,6 +141,7 @@ class LinkSampler(Settings):
     def _order(self, links: Array, key: Key, time: Array | None) -> tuple[Order, Array, Array]:
         """What to sample for these links, and the batch's `link_index` and `link_label`."""
         given = links.shape[1]
+        # The link that each pair is, or was drawn for.
         origin = np.arange(given + math.ceil(given * self.negative)) % max(given, 1)
         # Ranks with their own links use the same keys, and must not draw the same negatives.
         negatives_stream = int(
@@ -158,7 +164,7 @@ class LinkSampler(Settings):
             both_ways = np.concatenate([links, links[::-1]], axis=1)
             hidden = np.unique(self._arcs(both_ways, None if time is None else np.tile(time, 2))[0])
         return (
-            Order(seeds, self.sampler._stream(key), seed_time, hidden),
+            self.sampler._order(seeds, key, seed_time, hidden),
             link_index.reshape(pairs.shape),
             (np.arange(len(origin)) < given).astype(np.float32),
         )

@@ -1,4 +1,7 @@
-"""`NeighborSampler`: checks settings and seeds once, then hands each batch to hops.py."""
+"""`NeighborSampler`: checks settings and seeds once, then hands each batch's `Order` on.
+
+A whole graph is sampled by hops.py or card_hops.py, a partitioned one by bulk.py or card_bulk.py.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,12 +23,12 @@ from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda.card import open_card
-from graphmill.sampling.batch import Batch
+from graphmill.sampling.batch import Batch, Order
 from graphmill.sampling.buffers import BufferPool
 from graphmill.sampling.bulk import Bulk
 from graphmill.sampling.card_bulk import CardBulk
 from graphmill.sampling.card_drawing import CardRows
-from graphmill.sampling.card_hops import Order, sample_on_card
+from graphmill.sampling.card_hops import sample_on_card
 from graphmill.sampling.drawing import NO_ARCS, Plan
 from graphmill.sampling.epochs import Counter, Epoch, Key, Step, checked_features, key_path
 from graphmill.sampling.hops import Growing, sample_here
@@ -51,9 +54,12 @@ class NeighborSampler(JobSettings):
 
     A batch depends only on the graph, the settings, `seed`, the key and the seeds.
 
-    >>> sampler = NeighborSampler(graph, fanout=[15, 10, 5])
-    >>> for batch in sampler.batches(seeds, batch_size=1024):
-    ...     batch.nodes, batch.edge_index
+    >>> graph = gm.generate_graph(1000, 8000)
+    >>> sampler = gm.NeighborSampler(graph, fanout=[10, 5])
+    >>> [batch.num_seeds for batch in sampler.batches(np.arange(600), batch_size=256)]
+    [256, 256, 88]
+    >>> sampler.sample([7, 3], key=0).nodes[:2]
+    array([7, 3])
     """
 
     _distributed: ClassVar[bool] = True
@@ -203,7 +209,7 @@ class NeighborSampler(JobSettings):
         with Group._of(self.group)._together():
             seeds = self._checked_seeds(np.arange(self.graph.num_nodes) if seeds is None else seeds)
             time = self._checked_time(time, len(seeds))
-            features = checked_features(features, self.graph.num_nodes)
+            features = checked_features(features, self.graph.num_nodes, self.threads)
             cutting = Epoch(
                 batch_size=batch_size,
                 shuffle=shuffle,
@@ -212,29 +218,32 @@ class NeighborSampler(JobSettings):
                 own_seeds=own_seeds,
             )
         sample = functools.partial(self._sample_steps, seeds, time)
-        if isinstance(self.graph, PartitionedGraph) or self.device != "cpu":
-            return cutting.batches(self, seeds, sample, features, self.bulk, collective=True)
-        return cutting.batches(self, seeds, sample, features)
+        return cutting.batches(self, seeds, sample, features, self._steps_at_once())
+
+    def _steps_at_once(self) -> int | None:
+        """`bulk`, where batches share launches or exchanges."""
+        shares = isinstance(self.graph, PartitionedGraph) or self.device != "cpu"
+        return self.bulk if shares else None
 
     def _sample_steps(self, seeds: Array, time: Array | None, steps: list[Step]) -> list[Batch]:
-        state, times = self._state, [None if time is None else time[at] for at, _ in steps]
-        given = [(seeds[at], key, when) for (at, key), when in zip(steps, times, strict=True)]
-        if isinstance(self.graph, Graph) or self.device != "cpu":
-            return self._sample_all([Order(s, self._stream(k), t, NO_ARCS) for s, k, t in given])
-        return Bulk(self.graph, state.plan, state.slots, state.buffers, state.threads).sample(
-            [Growing(state.plan, state.buffers, some, when) for some, _, when in given],
-            [self._stream(key) for _, key in steps],
+        return self._sample_all(
+            [self._order(seeds[at], key, None if time is None else time[at]) for at, key in steps]
         )
 
-    def _stream(self, key: Key) -> np.uint64:
-        return stream(self.seed, "neighbors", *key_path(key))
+    def _order(
+        self, seeds: Array, key: Key, time: Array | None = None, hidden: Array = NO_ARCS
+    ) -> Order:
+        return Order(seeds, stream(self.seed, "neighbors", *key_path(key)), time, hidden)
 
     def _sample_all(self, orders: list[Order]) -> list[Batch]:
+        graph, state = self.graph, self._state
+        if isinstance(graph, Graph):
+            if self.device == "cpu":
+                return [self._sample(order) for order in orders]
+            return sample_on_card(self._card_rows(), orders)
         if self.device == "cpu":
-            return [self._sample(order) for order in orders]
-        if isinstance(self.graph, PartitionedGraph):
-            return CardBulk(self._card_rows(), self.graph.group).sample(orders)
-        return sample_on_card(self._card_rows(), orders)
+            return Bulk(graph, state.plan, state.slots, state.buffers, state.threads).sample(orders)
+        return CardBulk(self._card_rows(), graph.group).sample(orders)
 
     def _sample(self, order: Order) -> Batch:
         state = self._state
@@ -257,9 +266,9 @@ class NeighborSampler(JobSettings):
             return bool((rows.indptr[seeds + 1] > rows.indptr[seeds]).any())
 
         state = self._state
-        if not (state.warned_of_direction or have_arcs(state.plan.rows)) and have_arcs(
-            graph.outgoing()
-        ):
+        if state.warned_of_direction or have_arcs(state.plan.rows):
+            return
+        if have_arcs(graph.outgoing()):
             state.warned_of_direction = True
             warn(
                 "These seeds have outgoing edges only. Sampling follows the incoming direction, "

@@ -17,8 +17,6 @@ from graphmill.interop.quiver.mixing import mixed_map
 from graphmill.interop.quiver.topology import CSRTopo
 from graphmill.kernels.cuda.card import Card, has_card
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.card_hops import Order
-from graphmill.sampling.drawing import NO_ARCS
 from graphmill.sampling.sampler import NeighborSampler
 
 __all__ = ["Adj", "GraphSageSampler", "MixedGraphSageSampler", "SampleJob"]
@@ -108,10 +106,7 @@ class GraphSageSampler:
 
     def _sample_on_card(self, tasks: list[_Task]) -> list[_Sample]:
         sampler, card, eid = self._on_card()
-        orders = [
-            Order(sampler._checked_seeds(seeds), sampler._stream(key), None, NO_ARCS)
-            for seeds, key in tasks
-        ]
+        orders = [sampler._order(sampler._checked_seeds(seeds), key) for seeds, key in tasks]
         samples = []
         for batch in sampler._sample_all(orders):
             if (ids := batch.edge_ids) is not None:
