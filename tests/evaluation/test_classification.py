@@ -4,9 +4,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score
 from sklearn.multiclass import OneVsRestClassifier
 
-from graphmill import InputError
+from graphmill import GraphmillWarning, InputError
 from graphmill.evaluation import classification
-from graphmill.evaluation.classification import classify_nodes, random_order
+from graphmill.evaluation.classification import classify_nodes
+from graphmill.evaluation.draws import random_order
 
 
 def planted(several, scale=1.0):
@@ -55,3 +56,8 @@ def test_a_class_that_training_never_saw_is_not_predicted():
 def test_nothing_to_learn_or_test_is_refused(labels, share, message):
     with pytest.raises(InputError, match=message):
         classify_nodes(np.eye(3), labels, train_share=share)
+
+
+def test_names_in_place_of_classes_are_warned_of():
+    with pytest.warns(GraphmillWarning, match="120 classes have one node each"):
+        classify_nodes(np.ones((120, 2)), np.arange(120), splits=1)

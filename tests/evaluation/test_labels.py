@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy import io, sparse
 
@@ -116,3 +117,15 @@ def test_cora_and_tolokers(data):
     (path,) = (data / "tolokers").glob("*.npz")
     expected = {id: {str(label)} for id, label in enumerate(np.load(path)["node_labels"])}
     assert read(path, IdMap(11_758)) == expected
+
+
+def test_a_node_may_have_the_name_of_a_column():
+    words = IdMap.of(pa.array(["class", "run"], pa.large_string()))[0]
+    assert read({"class": "noun", "run": ["noun", "verb"]}, words) == {
+        "class": {"noun"},
+        "run": {"noun", "verb"},
+    }
+
+
+def test_a_label_per_node_may_be_missing():
+    assert read(("a", None, "a", "c")) == {1: {"a"}, 3: {"a"}, 4: {"c"}}

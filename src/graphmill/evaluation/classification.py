@@ -10,21 +10,13 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
-from graphmill.base.streams import stream
+from graphmill.base.messages import progress_bar, warn
 from graphmill.base.threads import spans
+from graphmill.evaluation.draws import random_order
 from graphmill.evaluation.metrics import f1_scores
 
 # Entries of a (nodes, classes) array that are held at once.
 _BLOCK_VALUES = 1 << 24
-
-
-def random_bits(count: int, seed: int, *path: int | str) -> Array:
-    """NumPy keeps a bit generator's output the same across versions, but not its shuffles."""
-    return np.asarray(np.random.PCG64(int(stream(seed, *path))).random_raw(count))
-
-
-def random_order(count: int, seed: int, *path: int | str) -> Array:
-    return np.argsort(random_bits(count, seed, *path), kind="stable")
 
 
 def classify_nodes(
@@ -38,7 +30,8 @@ def classify_nodes(
     membership = _as_membership(labels)
     if membership.shape[0] != len(vectors):
         raise InputError(f"There are {membership.shape[0]:,} labels for {len(vectors):,} vectors.")
-    if np.count_nonzero(np.bincount(membership.indices)) < 2:
+    class_sizes = np.bincount(membership.indices)
+    if np.count_nonzero(class_sizes) < 2:
         raise InputError("The labels hold fewer than two classes, so there is nothing to predict.")
     labelled = np.flatnonzero(np.diff(membership.indptr))
     cut = int(train_share * len(labelled))
@@ -47,12 +40,19 @@ def classify_nodes(
             f"With {len(labelled):,} labelled nodes, {option('train_share', train_share)} leaves "
             f"none to {'test' if cut else 'train on'}. Choose a share nearer to 0.5."
         )
+    if (lone := np.count_nonzero(class_sizes == 1)) > max(100, len(labelled) // 10):
+        warn(
+            f"{lone:,} classes have one node each, so they cannot be learned, and scoring is slow. "
+            f"If the labels came from the wrong column, pass {option('columns')}."
+        )
     scores = []
-    for split in range(splits):
-        order = labelled[random_order(len(labelled), seed, "classification", split)]
-        train, test = np.sort(order[:cut]), np.sort(order[cut:])
-        weights = _fit(_with_ones(vectors[train]), membership[train].tocsc())
-        scores.append(_score(weights, vectors, membership, test))
+    with progress_bar("Classifying", splits) as show:
+        for split in range(splits):
+            order = labelled[random_order(len(labelled), seed, "classification", split)]
+            train, test = np.sort(order[:cut]), np.sort(order[cut:])
+            weights = _fit(_with_ones(vectors[train]), membership[train].tocsc())
+            scores.append(_score(weights, vectors, membership, test))
+            show(split + 1, "")
     micro, macro = np.mean(scores, axis=0).tolist()
     return {"micro_f1": micro, "macro_f1": macro}
 

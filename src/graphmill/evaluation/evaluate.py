@@ -9,7 +9,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import log, warn
-from graphmill.base.settings import MAX_THREADS, setting
+from graphmill.base.settings import setting, threads_setting
 from graphmill.evaluation import links, metrics
 from graphmill.evaluation.classification import classify_nodes
 from graphmill.evaluation.labels import LabelReading, read_labels
@@ -35,16 +35,11 @@ class Evaluating(LabelReading):
     similarity: Literal["cosine", "dot"] = setting("cosine", "How to score a pair of vectors.")
     hits: tuple[int, ...] = setting((10, 50, 100), "The values of k for hits at k.")
     seed: int = setting(0, "Seed of the splits and the negatives.", at_least=0, at_most=2**64 - 1)
-    threads: int | None = setting(
-        None,
-        "Threads to use; by default, the cores this process may use.",
-        at_least=1,
-        at_most=MAX_THREADS,
-    )
+    threads: int | None = threads_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        ks = self.hits if isinstance(self.hits, list | tuple) else [self.hits]
+        ks = self.hits if np.ndim(self.hits) else [self.hits]
         object.__setattr__(self, "hits", tuple(checked_count(k, "hits") for k in ks))
 
 
@@ -64,10 +59,17 @@ def evaluate(
     `negatives` or else as many random pairs that neither they nor the training `graph` link.
     `word_pairs` give `spearman`. `options` are `train_share`, `splits`, `node_type`, `similarity`,
     `hits`, `seed`, `threads`, and the reader's.
+
+    >>> vectors = gm.Embedding(range(40), [[3, 0], [0, 3]] * 20)
+    >>> gm.evaluate(vectors, labels=["even", "odd"] * 20)
+    {'micro_f1': 1.0, 'macro_f1': 1.0, 'labelled_nodes': 40, 'classes': 2}
     """
     settings = Evaluating(**options)
     if not hasattr(model, "_map_points"):
-        raise InputError(f"A {type(model).__name__} has no vectors to score. Pass an Embedding.")
+        raise InputError(
+            f"A {type(model).__name__} has no vectors to score. "
+            "Pass an Embedding; load opens a saved one."
+        )
     if edges is not None and not hasattr(model, "node_types"):
         raise InputError(
             f"{option('edges')} scores node vectors. To score a recommender, train it with "
@@ -86,7 +88,7 @@ def evaluate(
     if labels is not None:
         scores |= _on_labels(id_map, vectors, labels, settings)
     if edges is not None:
-        scores |= _on_edges(id_map, vectors, (edges, graph, negatives), settings)
+        scores |= _on_edges(id_map, vectors, edges, graph, negatives, settings)
     if word_pairs is not None:
         scores |= _on_word_pairs(id_map, vectors, word_pairs, settings)
     return scores
@@ -105,10 +107,10 @@ def _on_labels(id_map: IdMap, vectors: Array, source: Any, settings: Evaluating)
 
 
 def _on_edges(
-    id_map: IdMap, vectors: Array, sources: tuple[Any, Any, Any], settings: Evaluating
+    id_map: IdMap, vectors: Array, edges: Any, graph: Any, negatives: Any, settings: Evaluating
 ) -> dict[str, Any]:
-    edges, graph, negatives = sources
-    count, read = len(vectors), functools.partial(read_pairs, id_map, settings, settings.threads)
+    count = len(vectors)
+    read = functools.partial(read_pairs, id_map, settings, settings.threads)
     positive, negative = read(edges, "held-out edges", marked=True)
     linked = links.pair_keys(positive[0], positive[1], count)
     if graph is not None:

@@ -8,7 +8,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
 from graphmill.base.settings import Settings, setting, threads_setting
-from graphmill.evaluation.classification import random_order
+from graphmill.evaluation.draws import random_order
 from graphmill.evaluation.links import pair_keys
 from graphmill.graph.adjacency import EdgeList
 from graphmill.graph.graph import Graph
@@ -28,6 +28,11 @@ def split_edges(
 
     All edges between two nodes go the same way, whatever their direction, time or type: else
     training would see the answer. Every node keeps an edge to learn from, and self-loops stay.
+
+    >>> graph = gm.Graph.from_edges(*np.triu_indices(10, 1), directed=False)
+    >>> train, test = gm.split_edges(graph, test_share=0.2)
+    >>> train.num_edges, test.num_edges
+    (36, 9)
     """
     settings = Holdout(test_share=test_share, seed=seed, threads=threads)
     if not isinstance(graph, Graph):

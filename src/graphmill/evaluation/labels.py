@@ -71,13 +71,23 @@ def _as_table(source: Any) -> Any:
     """Python's ways to hold labels, in forms that the reader takes."""
     if hasattr(source, "to_dict") and getattr(source, "ndim", None) == 1:
         return {"id": source.index.to_numpy(), "label": source.array}
-    if isinstance(source, Mapping) and not any(headers.rank(str(key), _LABEL) for key in source):
-        lists = {id: [own] if own is None or is_one_id(own) else own for id, own in source.items()}
+    if isinstance(source, Mapping) and not _has_columns(source):
+        lists = {id: [own] if _is_one_label(own) else own for id, own in source.items()}
         pairs = [(id, label) for id, own in lists.items() for label in own]
         return {"id": [id for id, _ in pairs], "label": [label for _, label in pairs]}
-    if isinstance(source, list) and all(map(is_one_id, source)):
-        return {"label": source}
+    if isinstance(source, list | tuple) and all(map(_is_one_label, source)):
+        return {"label": list(source)}
     return source
+
+
+def _is_one_label(value: Any) -> bool:
+    return value is None or is_one_id(value)
+
+
+def _has_columns(source: Mapping[Any, Any]) -> bool:
+    """Whether its keys name columns, not nodes. A node or a word may be called "group" too."""
+    names_a_label = any(headers.rank(str(key), _LABEL) for key in source)
+    return names_a_label and not any(map(_is_one_label, source.values()))
 
 
 def _read_pairs(table: reader.Table, reading: LabelReading) -> tuple[Any, Any, int | None]:
@@ -170,9 +180,8 @@ def _one_label_each(ids: Any, labels: Any) -> tuple[Any, Any]:
     lists = pc.split_pattern(as_text(labels), "|")
     labels = pc.utf8_trim_whitespace(lists.flatten())
     is_filled = pc.not_equal(labels, "")
-    return ids.take(pc.list_parent_indices(lists).filter(is_filled).to_numpy()), labels.filter(
-        is_filled
-    )
+    owners = pc.list_parent_indices(lists).filter(is_filled).to_numpy()
+    return ids.take(owners), labels.filter(is_filled)
 
 
 def _warn_if_shifted(nodes: IdMap, id_map: IdMap, name: str) -> bool:

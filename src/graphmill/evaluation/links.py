@@ -5,7 +5,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.threads import parallel_map, spans
-from graphmill.evaluation.classification import random_bits
+from graphmill.evaluation.draws import random_bits
 from graphmill.evaluation.nearest import inverse_norms
 
 _DRAWING_ROUNDS = 2_000

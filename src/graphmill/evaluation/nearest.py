@@ -8,8 +8,7 @@ import numpy as np
 
 from graphmill.base.arrays import LANES, Array, check_fits, read_only
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.settings import MAX_THREADS
-from graphmill.base.threads import parallel_map, spans, thread_count
+from graphmill.base.threads import checked_threads, parallel_map, spans, thread_count
 from graphmill.kernels import cpu
 
 _QUERIES_PER_TASK = 256
@@ -18,11 +17,9 @@ _TASK_WORK = 1 << 30
 _BLOCK_VALUES = 1 << 20
 
 
-def checked_count(value: Any, name: str, at_most: int = 2**63 - 1) -> int:
+def checked_count(value: Any, name: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise InputError(f"{option(name)} is {quote(value)}, but must be a whole number above 0.")
-    if int(value) > at_most:
-        raise InputError(f"{option(name)} is {quote(value)}, but must be at most {at_most:,}.")
     return int(value)
 
 
@@ -60,9 +57,7 @@ def top_k(
     may be a view of wider rows, and is not copied.
     """
     k = min(checked_count(k, "k"), len(candidates))
-    threads = thread_count(
-        None if threads is None else checked_count(threads, "threads", MAX_THREADS)
-    )
+    threads = thread_count(checked_threads(threads))
     queries = np.asarray(queries, np.float32)
     if queries.ndim != 2 or candidates.ndim != 2 or queries.shape[1] != candidates.shape[1]:
         raise InputError(

@@ -35,6 +35,9 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
 
     `labels`, as for `evaluate`, colour the map and add classification scores. `options` are
     `title`, `layout`, `points`, `seed`, and the reader's options for the labels.
+
+    >>> vectors = gm.Embedding(["ann", "bob", "cy"], np.eye(3))
+    >>> gm.write_report(vectors, "report.html", labels={"ann": "staff", "bob": "staff"})
     """
     settings = Reporting(**options)
     if not all(hasattr(model, name) for name in ("history", "settings", "scores")):

@@ -8,7 +8,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import MissingExtraError, require
 from graphmill.base.messages import log
 from graphmill.evaluation import charts
-from graphmill.evaluation.classification import random_order
+from graphmill.evaluation.draws import random_order
 from graphmill.evaluation.labels import Labels
 from graphmill.evaluation.nearest import inverse_norms, top_k
 from graphmill.io.ids import IdMap
