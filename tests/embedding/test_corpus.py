@@ -106,3 +106,8 @@ def test_bad_text_is_refused(text, message, tmp_path):
 def test_shakespeares_pronouns_lie_together(data):
     model = gm.Word2Vec(dim=32).fit(data / "text" / "tinyshakespeare.txt")
     assert {"thy", "his", "your"} & {word for word, _ in model.most_similar("my", 10)}
+
+
+def test_a_table_is_not_read_as_the_names_of_its_columns():
+    with pytest.raises(gm.InputError, match="column of sentences"):
+        gm.Word2Vec(min_count=1).fit({"review text": ["it was good", "it was bad"]})

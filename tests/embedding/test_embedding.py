@@ -4,6 +4,7 @@ import pytest
 import graphmill as gm
 from graphmill.io import store
 from graphmill.io.ids import IdMap
+from graphmill.training.model import Record
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def test_node_types_keep_their_ids_apart(shop):
 def test_a_save_keeps_everything(tmp_path, shop):
     about = {"history": [{"epoch": 1}], "settings": {"method": "line"}, "scores": {"auc": 0.5}}
     context, order = np.ones((5, 7), np.float32), np.arange(5)[::-1]
-    gm.Embedding(shop._id_map, shop.vectors, context=context, order=order, **about).save(tmp_path)
+    gm.Embedding._of(shop._id_map, shop.vectors, context, order, Record(**about)).save(tmp_path)
     back = gm.load(tmp_path, verify=True)
     assert {name: getattr(back, name) for name in about} == about
     assert (back.node_types, back.ids.tolist()) == (shop.node_types, [1, 2, 2, 3, 4])
@@ -126,3 +127,8 @@ def test_a_save_that_does_not_add_up_is_called_damaged(tmp_path, arrays):
 def test_bad_vectors_are_refused(ids, vectors, message):
     with pytest.raises(gm.InputError, match=message):
         gm.Embedding(ids, vectors)
+
+
+def test_a_dict_of_vectors_can_be_wrapped():
+    vectors = {"b": [1, 0], "a": [0, 1]}
+    assert gm.Embedding(vectors.keys(), list(vectors.values()))["b"].tolist() == [1, 0]

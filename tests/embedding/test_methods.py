@@ -143,7 +143,7 @@ def test_a_warm_start_keeps_node_types_apart_and_takes_outside_vectors(tmp_path)
     [
         (lambda: gm.Embedding([0], np.ones((1, 3))), "length 3, not 2. Pass dim=3"),
         (lambda: gm.Embedding(["x"], np.ones((1, 2))), "none of these ids"),
-        (lambda: np.ones((2, 2)), "must be an Embedding"),
+        (lambda: np.ones((2, 2)), "must be a gm.Embedding"),
         (lambda: "no-such-model", "does not exist"),
     ],
 )

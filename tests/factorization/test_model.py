@@ -182,3 +182,9 @@ def test_whole_floats_are_the_same_ids_and_a_series_is_refused():
     assert model.predict([1.0, 1.0], [5.0, 6.0]).tolist() == model.predict(1, [5, 6]).tolist()
     with pytest.raises(gm.InputError, match="For a Series"):
         model.fold_in({"new": pytest.importorskip("pandas").Series({5: 1})})
+
+
+def test_folding_in_knows_columns_by_their_usual_names():
+    model = gm.MatrixFactorization(rank=16, epochs=1).fit(([1, 1, 2], [1, 2, 2]))
+    folded = model.fold_in({"userId": [7, 7], "movieId": [1, 2]})
+    assert folded.user_ids.tolist() == [1, 2, 7]

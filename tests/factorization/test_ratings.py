@@ -70,7 +70,7 @@ def test_the_callers_arrays_are_neither_changed_nor_kept():
 
 def test_two_columns_are_clicks_and_repeat_without_a_warning():
     ratings = gm.read_ratings((["a", "a", "b"], ["x", "x", "y"]))
-    assert (repr(ratings), ratings.repeats) == ("Ratings(2 users, 2 items, 2 clicks)", 1)
+    assert (repr(ratings), ratings.repeats) == ("<Ratings: 2 users, 2 items, 2 clicks>", 1)
 
 
 @pytest.mark.parametrize("value", ["four", "nan", "inf", "1e60"])
@@ -119,3 +119,8 @@ def test_public_files(data, name, count, mean):
     assert len(values) == (count or len((data / name).read_text().splitlines()))
     assert -1 <= values.min() < values.max() <= 5
     assert mean is None or values.mean() == pytest.approx(mean, abs=1e-4)
+
+
+def test_a_split_that_holds_nothing_out_is_refused():
+    with pytest.raises(gm.InputError, match="holds out none of these 2 ratings"):
+        gm.read_ratings(([1, 2], [1, 2], [4, 5])).split(0.5)

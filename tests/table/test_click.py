@@ -198,6 +198,30 @@ def test_a_warm_start_keeps_old_rows_and_adds_new(model):
         gm.ClickTrainer(rank=4).fit(later, init=model)
 
 
+def test_a_warm_start_is_not_resumed_without_its_older_model(tmp_path):
+    older = QUICK.fit(io.BytesIO(b"1 1:50 2:70\n0 1:20 3:90\n"))
+    (log := tmp_path / "a.svm").write_text("1 1:1 2:1\n0 1:1 3:1\n")
+    QUICK.fit(log, checkpoint=tmp_path / "run", init=older)
+    longer = gm.ClickTrainer(epochs=3)
+    with pytest.raises(gm.InputError, match="other data"):
+        longer.fit(log, checkpoint=tmp_path / "run", resume=True)
+    assert len(longer.fit(log, checkpoint=tmp_path / "run", resume=True, init=older).history) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "label", "features"),
+    [
+        ("click,converted,site\n1,0,a\n1,1,b\n", {"ignore": "click"}, "converted", ("site",)),
+        ("1,0,7\n0,1,8\n", {"ignore": np.int64(1)}, "2", ("3",)),
+        # pandas numbers its columns from 0.
+        ("0,1,2\nx,1,0\ny,0,1\n", {"label": "2"}, "3", ("1", "2")),
+    ],
+)
+def test_the_label_is_the_column_that_was_meant(text, options, label, features):
+    columns = QUICK.fit(io.BytesIO(text.encode()), **options)._columns
+    assert (columns.label, columns.categorical) == (label, features)
+
+
 def test_rare_features_and_a_budget_keep_the_table_small(model):
     noisy = TRAIN | {"id": np.arange(4000)}
     assert len(gm.ClickTrainer(epochs=1, min_count=2).fit(noisy).table) <= len(model.table)
@@ -242,6 +266,8 @@ def test_the_commands(cli, tmp_path):
         ("label,a\n1,x\n0,y\n", ["--ignore", "a"], "no feature"),
         ("label,a\n1,x\n0,y\n", ["--numeric", "a"], "line 2"),
         ("label,a\n1,x\n0,y\n", ["--method", "lr", "--rank", "3"], "--rank"),
+        ("label,a\n1,1\n0,2\n", ["--numeric", "a", "--categorical", "2"], '"a" is in both'),
+        ("label,a\n1,x\n0,y\n", ["--validation", "0.1"], "none of these 2 rows"),
         ("label,a\n1,x\n0,y\n", ["--max-memory", "much"], "--max-memory"),
         (
             "label,a,b\n" + "1,x,y\n0,y,y\n1,x,x\n0,x,y\n" * 99,

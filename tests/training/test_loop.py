@@ -8,8 +8,9 @@ import pytest
 
 import graphmill as gm
 from graphmill.base.settings import setting
-from graphmill.training.job import Job, Tally, Trainer
+from graphmill.training.job import Job, Tally
 from graphmill.training.loop import train
+from graphmill.training.trainer import Trainer
 
 CHUNKS = 70
 
@@ -130,10 +131,12 @@ def test_divergence_keeps_the_last_good_checkpoint(tmp_path, fault):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_early_stopping_returns_the_best_epoch_across_a_resume(tmp_path, sign):
+def test_early_stopping_returns_the_best_epoch_across_a_resume(tmp_path, sign, caplog):
+    caplog.set_level("INFO", "graphmill")
     scores = [sign * score for score in (5, 3, 4, 2, 3, 3, 1, 1, 1)]
     watching = {"scores": scores, "watched": "held_out", "patience": 2, "watched_rises": sign < 0}
     train(Settings(epochs=5), Recorder(**watching), tmp_path, False)
     job = Recorder(**watching)
     assert len(train(Settings(epochs=9), job, tmp_path, True)) == 6
     assert job.visits.sum(axis=1).tolist() == [CHUNKS] * 4 + [0] * 5
+    assert "Keeping epoch 4, the best by held_out." in caplog.text

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -163,6 +163,8 @@ def _blocks(text: Any, settings: TextTrainer) -> Iterator[_Block]:
             raise InputError("Several processes cannot share standard input. Name a file.")
         lines = sources.line_blocks(text, encoding=settings.encoding, long_lines=True)
         return ordered_map(lambda block: _split(block.data), lines, settings.threads)
+    if isinstance(text, Mapping) or hasattr(text, "columns"):  # these would yield their names
+        raise InputError(f"The text is a {type(text).__name__}. Give its column of sentences.")
     if not isinstance(text, Iterable) or isinstance(text, bytes):
         raise InputError(
             f"The text is a {type(text).__name__}, but must be a path, or an iterable of sentences."

@@ -1,7 +1,7 @@
 """`Embedding`: a vector per id, which is what training gives and what a vector file holds."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, KeysView
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,47 +17,57 @@ from graphmill.io import store
 from graphmill.io.ids import IdMap, is_one_id
 from graphmill.io.output import File
 from graphmill.io.vector_files import write_vectors
-from graphmill.training.job import History
+from graphmill.training.model import Model, Record, ranked_lists
 
 KIND = "embedding"
 
 
-class Embedding:
+class Embedding(Model):
     """Row i of `vectors` belongs to `ids[i]`. Ids are sorted, as a graph's are.
 
-    `Embedding(ids, vectors)` wraps vectors from elsewhere. `context` holds a trainer's second
-    matrix, for warm starts. `order` lists the rows as exports should write them, such as frequent
-    words first.
+    Trainers return one, and `Embedding(ids, vectors)` wraps vectors from elsewhere.
+
+    >>> emb = gm.Embedding(["cat", "dog", "car"], [[3, 4], [4, 3], [-4, 3]])
+    >>> emb["dog"].tolist()
+    [4.0, 3.0]
+    >>> [word for word, cosine in emb.most_similar("cat", k=2)]
+    ['dog', 'car']
     """
 
-    def __init__(
-        self,
-        ids: Any,
-        vectors: Any,
-        *,
-        context: Array | None = None,
-        order: Array | None = None,
-        history: History | None = None,
-        settings: dict[str, Any] | None = None,
-        scores: dict[str, float] | None = None,
-    ) -> None:
-        vectors = _as_vectors(vectors, "vectors")
-        if len(ids) != len(vectors) or (context is not None and len(context) != len(vectors)):
+    _kind = KIND
+    # A trainer's second matrix, for warm starts.
+    _context: Array | None = None
+    # The rows as exports should list them, such as frequent words first.
+    _order: Array | None = None
+
+    def __init__(self, ids: Any, vectors: Any) -> None:
+        super().__init__(Record())
+        vectors = _as_vectors(vectors)
+        ids = list(ids) if isinstance(ids, Iterator | KeysView) else ids
+        if len(ids) != len(vectors):
             raise InputError(f"There are {len(ids):,} ids, but {len(vectors):,} vectors.")
         if not isinstance(ids, IdMap):
             ids, positions = _sorted_ids(ids)
             _check_finite(vectors, ids, positions)
             if (positions != np.arange(len(positions))).any():
-                given = np.argsort(positions)
-                vectors, context = vectors[given], None if context is None else context[given]
-                order = positions if order is None else positions[order]
+                vectors, self._order = vectors[np.argsort(positions)], positions
         self._id_map: IdMap = ids
         self._vectors = read_only(vectors)
-        self._context = None if context is None else read_only(context)
-        self._order = order
-        self.history: History = list(history or [])
-        self.settings: dict[str, Any] = dict(settings or {})
-        self.scores: dict[str, float] = dict(scores or {})
+
+    @classmethod
+    def _of(
+        cls,
+        id_map: IdMap,
+        vectors: Array,
+        context: Array | None = None,
+        order: Array | None = None,
+        record: Record | None = None,
+    ) -> Self:
+        """From rows that are in the map's order already. Nothing is copied."""
+        made = cls(id_map, vectors)
+        Model.__init__(made, record or Record())
+        made._context, made._order = context, order
+        return made
 
     @property
     def ids(self) -> Array:
@@ -71,6 +81,7 @@ class Embedding:
 
     @property
     def dim(self) -> int:
+        """The length of each vector."""
         return self._vectors.shape[1]
 
     @property
@@ -138,11 +149,10 @@ class Embedding:
                 continue
             own = rows[asked]
             found, cosines = self._search(self._vectors[own], own, k, among or space, threads)
-            valid = found >= 0
-            pairs = list(zip(self._id_map.take(found[valid]), cosines[valid].tolist(), strict=True))
-            ends = valid.sum(axis=1).cumsum().tolist()
-            for position, start, stop in zip(asked.tolist(), [0, *ends], ends, strict=False):
-                answers[position] = pairs[start:stop]
+            for position, ranked in zip(
+                asked, ranked_lists(self._id_map, found, cosines), strict=True
+            ):
+                answers[position] = ranked
         return answers[0] if is_one_id(ids) else answers
 
     def nearest(
@@ -150,7 +160,7 @@ class Embedding:
     ) -> tuple[Array, Array]:
         """The rows nearest by cosine to any vector, or to each of many, and those cosines."""
         given = as_array(vectors, "vectors")
-        queries = _as_vectors(np.atleast_2d(given), "vectors")
+        queries = _as_vectors(np.atleast_2d(given))
         if not np.isfinite(queries).all():
             raise InputError("vectors holds NaN or infinity, which nothing is near to.")
         found, cosines = self._search(queries, None, k, among, threads)
@@ -209,7 +219,7 @@ class Embedding:
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens without reading it into memory."""
         with store.saving(folder, KIND) as writer:
-            writer.meta.update(settings=self.settings, history=self.history, scores=self.scores)
+            writer.meta.update(self._record().meta())
             self._id_map.write(writer, "ids")
             writer.array("vectors", self._vectors)
             if self._context is not None:
@@ -228,16 +238,14 @@ class Embedding:
             order = stored.array("order", (np.int32, np.int64), shape[:1])
             if not np.array_equal(np.sort(order), np.arange(len(order))):
                 raise stored.damaged("order does not list each row once")
-        with stored.understood():
-            return cls(
-                id_map,
-                vectors,
-                context=context,
-                order=order,
-                history=[dict(epoch) for epoch in stored.meta["history"]],
-                settings=dict(stored.meta["settings"]),
-                scores={name: float(value) for name, value in stored.meta["scores"].items()},
-            )
+        return cls._of(id_map, vectors, context, order, Record.read(stored))
+
+    @classmethod
+    def _open(cls, path: store.Folder) -> Any:
+        """A file of vectors will do too."""
+        from graphmill.embedding.formats import read_vectors
+
+        return read_vectors(path) if Path(path).is_file() else super()._open(path)
 
     def _describe(self) -> dict[str, Any]:
         described = {
@@ -254,11 +262,11 @@ class Embedding:
         return f"<Embedding: {len(self):,} vectors of {self.dim}{method}>"
 
 
-def _as_vectors(values: Any, name: str) -> Array:
-    array = as_array(values, name)
+def _as_vectors(values: Any) -> Array:
+    array = as_array(values, "vectors")
     if array.ndim != 2 or array.dtype.kind not in "fiu" or not 0 < array.shape[1] <= MAX_DIM:
         raise InputError(
-            f"{name} holds {array.dtype.name} values in the shape {array.shape}, but must be "
+            f"vectors holds {array.dtype.name} values in the shape {array.shape}, but must be "
             f"numbers in rows, from 1 to {MAX_DIM:,} wide."
         )
     with np.errstate(over="ignore"):

@@ -12,10 +12,10 @@ from graphmill.embedding.examples import Source
 from graphmill.embedding.job import EmbeddingJob
 from graphmill.embedding.matrices import Matrices, Part
 from graphmill.embedding.settings import EmbeddingTrainer
-from graphmill.embedding.warm_start import copy_known_rows, older_model
-from graphmill.io.store import Folder, check_destination
-from graphmill.training.job import History
+from graphmill.embedding.warm_start import check_dim, copy_known_rows
+from graphmill.io.store import Folder
 from graphmill.training.loop import train
+from graphmill.training.model import History, Record
 
 Init = Embedding | Folder | None
 # On a card, a warp holds six rows in registers.
@@ -26,11 +26,6 @@ _WIDEST_ON_CARD = 1024
 class Method(EmbeddingTrainer):
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.device != "cpu" and self.deterministic:
-            raise InputError(
-                f"{option('deterministic', True)} needs {option('device', 'cpu')}: on a GPU the "
-                "order of updates varies."
-            )
         if self.device != "cpu" and self.group is None and self.dim > _WIDEST_ON_CARD:
             raise InputError(
                 f"{option('dim')} is {self.dim}, but one GPU trains at most {_WIDEST_ON_CARD}. "
@@ -44,20 +39,12 @@ class Method(EmbeddingTrainer):
         raise NotImplementedError
 
     @overload
-    def fit(
-        self, data: Any, checkpoint: Folder | None = ..., resume: bool = ..., init: Init = ...
-    ) -> Embedding: ...
+    def fit(self, data: Any, *arguments: Any, save_to: Folder, **others: Any) -> History: ...
 
     @overload
     def fit(
-        self,
-        data: Any,
-        checkpoint: Folder | None = ...,
-        resume: bool = ...,
-        init: Init = ...,
-        *,
-        save_to: Folder,
-    ) -> History: ...
+        self, data: Any, checkpoint: Folder | None = ..., resume: bool = ..., init: Init = ...
+    ) -> Embedding: ...
 
     def fit(
         self,
@@ -76,11 +63,11 @@ class Method(EmbeddingTrainer):
         holding it, and the history is returned.
         """
         group = Group._of(self.group)
+        older = self._begin(Embedding, checkpoint, resume, init, save_to)
         with contextlib.ExitStack() as opened:
             with group._together():
-                if save_to is not None:
-                    check_destination(save_to, KIND)
-                older = older_model(init, self.dim)
+                if older is not None:
+                    check_dim(older, self.dim)
                 source = opened.enter_context(
                     contextlib.closing(self._source(data, older, checkpoint))
                 )
@@ -89,34 +76,21 @@ class Method(EmbeddingTrainer):
                 if older is not None:
                     copy_known_rows(older, source.id_map, matrices, self.threads)
                 job = EmbeddingJob(self, source, matrices, getattr(self, "cbow", False))
-            group._agree(
-                {
-                    "init": older is not None,
-                    "save_to": save_to is not None,
-                    "device": self.device[:4],
-                }
-            )
             history = train(self, job, checkpoint, resume)
         job.arrays()
         matrices.finish()
-        settings = {"method": type(self).__name__.lower(), **self._stored()}
+        record = Record(history, {"method": type(self).__name__.lower(), **self._stored()})
         if save_to is not None:
-            _save(group, save_to, source, matrices, {"settings": settings, "history": history})
+            _save(group, save_to, source, matrices, record)
             return history
-        whole: dict[str, Any] = {
-            name: matrix.gathered() for name, matrix in matrices.by_name().items()
-        }
-        return Embedding(
-            source.id_map, **whole, order=source.order, history=history, settings=settings
-        )
+        whole = {name: matrix.gathered() for name, matrix in matrices.by_name().items()}
+        return Embedding._of(source.id_map, order=source.order, record=record, **whole)
 
 
-def _save(
-    group: Group, folder: Folder, source: Source, matrices: Matrices, meta: dict[str, Any]
-) -> None:
+def _save(group: Group, folder: Folder, source: Source, matrices: Matrices, record: Record) -> None:
     """What `Embedding.save` writes, with each rank's band of rows as a part."""
     with saving_together(group, folder, KIND) as writer:
-        writer.meta.update(meta, scores={})
+        writer.meta.update(record.meta())
         for name, matrix in matrices.by_name().items():
             matrix.write(writer, name)
         if group.rank == 0:

@@ -16,7 +16,7 @@ import numpy as np
 from graphmill.base.arrays import Array, check_fits
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import log, warn
-from graphmill.base.settings import MAX_DIM, MAX_THREADS, setting
+from graphmill.base.settings import MAX_DIM, setting, threads_setting
 from graphmill.base.threads import ordered_map
 from graphmill.embedding.embedding import Embedding
 from graphmill.io import arrow, parts, sources
@@ -33,7 +33,7 @@ _FORMS = "word2vec's text or binary format, or GloVe's"
 @dataclass(frozen=True, kw_only=True, eq=False)
 class _Opening(Reading):
     limit: int | None = setting(None, "Read only the first so many vectors.", at_least=1)
-    threads: int | None = setting(None, "Threads to use.", at_least=1, at_most=MAX_THREADS)
+    threads: int | None = threads_setting()
 
 
 # Arrow text, and a row of float32 for each.
@@ -46,6 +46,10 @@ def read_vectors(
     """Reads a file of vectors, compressed or not. `limit` keeps the first so many.
 
     Rows are sorted by id, as in every `Embedding`; `export` writes them in the file's order again.
+
+    >>> files = gm.Embedding(["b", "a"], np.eye(2)).export("vectors.txt")
+    >>> gm.read_vectors("vectors.txt", limit=1).ids.tolist()
+    ['b']
     """
     settings = _Opening(limit=limit, encoding=encoding, threads=threads)
     with contextlib.closing(parts.open_all(path, _only_file)) as files:
@@ -141,7 +145,7 @@ def _sorted(blocks: list[_Rows], name: str) -> Embedding:
         own = slice(stop - len(block), stop)
         vectors[rows[own][is_first[own]]] = block[is_first[own]]
         stop = own.start
-    return Embedding(id_map, vectors, order=rows[is_first])
+    return Embedding._of(id_map, vectors, order=rows[is_first])
 
 
 def _check_finite(rows: _Rows, where: str) -> _Rows:

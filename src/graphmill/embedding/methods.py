@@ -20,7 +20,12 @@ _SAMPLES_PER_NODE = 2_000
 
 @dataclass(frozen=True, kw_only=True)
 class DeepWalk(WalkTrainer, Method):
-    """Skip-gram over the random walks of a `Graph` (Perozzi, Al-Rfou and Skiena, 2014)."""
+    """Skip-gram over the random walks of a `Graph` (Perozzi, Al-Rfou and Skiena, 2014).
+
+    >>> graph = gm.generate_graph(nodes=100, edges=500)
+    >>> gm.DeepWalk(dim=16, walk_length=10).fit(graph)
+    <Embedding: 100 vectors of 16, by deepwalk>
+    """
 
     def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> Source:
         return WalkSource(data, Walker(data, self), self)
@@ -74,6 +79,10 @@ class Word2Vec(TextTrainer, Method):
 
     The text is a file, folder, glob or list of `Path`s with a sentence on each line, or any
     iterable of sentences, each a list of words or one string. It is read once.
+
+    >>> sentences = [["new york", "is", "large"], "so is paris"]
+    >>> gm.Word2Vec(dim=16, min_count=1).fit(sentences).ids.tolist()
+    ['is', 'large', 'new york', 'paris', 'so']
     """
 
     dim: int = setting(100, "Length of each vector.", at_least=1, at_most=MAX_DIM)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from graphmill.base.settings import MAX_DIM, setting
 from graphmill.graph.walks import OnCards, Walks
-from graphmill.training.job import Trainer
+from graphmill.training.trainer import Trainer
 
 
 def step_setting(default: float) -> float:

@@ -1,37 +1,22 @@
 """Starts training from an older model, whose rows are matched by id."""
 
-import os
-from typing import Any
-
 import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
-from graphmill.embedding.embedding import KIND, Embedding
+from graphmill.embedding.embedding import Embedding
 from graphmill.embedding.matrices import Matrices
-from graphmill.io import store
 from graphmill.io.ids import IdMap
 
 
-def older_model(init: Any, dim: int) -> Embedding | None:
-    """`init` as an Embedding: it may also be a saved model's folder, or a file of vectors."""
-    if isinstance(init, str | os.PathLike):
-        if os.path.isfile(init):  # noqa: PTH113
-            from graphmill.embedding.formats import read_vectors
-
-            init = read_vectors(init)
-        else:
-            init = Embedding._load(store.open_store(init, KIND))
-    if init is not None and not isinstance(init, Embedding):
-        raise InputError(f"init is a {type(init).__name__}, but must be an Embedding or its path.")
-    if init is not None and init.dim != dim:
+def check_dim(older: Embedding, dim: int) -> None:
+    if older.dim != dim:
         raise InputError(
-            f"The model given as {option('init')} has vectors of length {init.dim}, not {dim}. "
-            f"Pass {option('dim', init.dim)}."
+            f"The model given as {option('init')} has vectors of length {older.dim}, not {dim}. "
+            f"Pass {option('dim', older.dim)}."
         )
-    return init
 
 
 def copy_known_rows(

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 _VALUES_AT_ONCE = 1 << 24
 
 
-def export(model: "Recommender", path: Path, format: str | None, **options: Any) -> list[Path]:
-    settings = Exporting(**options)
+def export(model: "Recommender", path: Path, format: str | None, settings: Exporting) -> list[Path]:
     if format not in (None, "harp", *FORMATS):
         choices = ", ".join(["harp", *FORMATS])
         raise InputError(f"{option('format')} is {quote(format)}, but must be one of {choices}.")
@@ -32,7 +31,8 @@ def export(model: "Recommender", path: Path, format: str | None, **options: Any)
             if getattr(settings, name) is not None:
                 raise InputError(f"{option(name)} does not apply to Harp's files. Leave it out.")
         return _write_harp(model, path, settings.slices or 1, settings.threads)
-    if options.pop("node_type", None) == "user":
+    options = {name: getattr(settings, name) for name in ("replace_spaces", "slices", "threads")}
+    if settings.node_type == "user":
         return write_vectors(path, format, model._users.to_arrow(), model.user_factors, **options)
     return write_vectors(path, format, model._items.to_arrow(), model.item_factors, **options)
 

@@ -100,6 +100,5 @@ def rows_of(ratings: Ratings, rows: Array) -> tuple[Array, Array]:
     starts = ratings._indptr[rows]
     lengths = np.where(rows < 0, 0, ratings._indptr[rows + 1] - starts)
     indptr = np.append(0, np.cumsum(lengths))
-    return indptr, ratings._columns[
-        np.repeat(starts - indptr[:-1], lengths) + np.arange(indptr[-1])
-    ]
+    places = np.repeat(starts - indptr[:-1], lengths) + np.arange(indptr[-1])
+    return indptr, ratings._columns[places]

@@ -1,7 +1,6 @@
 """The trained recommender: predictions, recommendations and similar items, by the user's ids."""
 
 import functools
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -11,74 +10,74 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
-from graphmill.base.settings import JobSettings
-from graphmill.base.threads import spans
+from graphmill.base.threads import checked_threads, spans
 from graphmill.evaluation.nearest import checked_count, inverse_norms, top_k
 from graphmill.factorization import storage
+from graphmill.factorization.export import export
 from graphmill.factorization.factors import USERS_AT_ONCE, Factors, Matched
 from graphmill.factorization.fold_in import UserSolver
 from graphmill.factorization.ratings import ROLES, Ratings, as_ratings, merged_clicks
 from graphmill.factorization.rule import Rule
 from graphmill.factorization.scoring import Errors, Piece, Rankings, scored
 from graphmill.factorization.storage import KIND
-from graphmill.io import reader, store
+from graphmill.io import headers, reader, store
 from graphmill.io.ids import IdMap, is_one_id
 from graphmill.io.output import File
 from graphmill.io.reading import Reading
-from graphmill.training.job import History
+from graphmill.io.vector_files import Exporting
+from graphmill.training.model import Model, Record, ranked_lists
 
 __all__ = ["KIND", "Recommender"]
 
-Ranked = list[tuple[Any, float]]
 
-
-class Recommender:
+class Recommender(Model):
     """What `MatrixFactorization.fit` returns, and `load` opens.
 
     With biases, a prediction is mean + user bias + item bias + the product of their factors.
     Without, it is the product alone.
     """
 
+    _kind = KIND
+
     def __init__(
-        self,
-        factors: Factors,
-        seen: Ratings,
-        rule: Rule,
-        noise: float,
-        history: History,
-        settings: dict[str, Any],
-        scores: dict[str, float],
+        self, factors: Factors, seen: Ratings, rule: Rule, noise: float, record: Record
     ) -> None:
+        super().__init__(record)
         self._factors, self._seen, self._rule, self._noise = factors, seen, rule, noise
         self._users, self._items = seen._users, seen._items
-        self.history, self.settings, self.scores = history, settings, scores
 
     def __repr__(self) -> str:
         sizes = f"{len(self._users):,} users, {len(self._items):,} items"
-        return f"Recommender({sizes}, rank {self._factors.rank}, {self.settings['loss']} loss)"
+        return f"<Recommender: {sizes}, rank {self._factors.rank}, {self.settings['loss']} loss>"
 
     @property
     def user_ids(self) -> Array:
+        """The users, sorted."""
         return self._users.array
 
     @property
     def item_ids(self) -> Array:
+        """The items, sorted."""
         return self._items.array
 
     @property
     def user_factors(self) -> Array:
+        """A read-only row for each of `user_ids`."""
         return self._factors.users[:, : self._factors.rank]
 
     @property
     def item_factors(self) -> Array:
+        """A read-only row for each of `item_ids`."""
         return self._factors.items[:, : self._factors.rank]
 
     @property
     def user_biases(self) -> Array:
+        """A value for each of `user_ids`; zeros without biases."""
         return self._factors.user_biases
 
     @property
     def item_biases(self) -> Array:
+        """A value for each of `item_ids`; zeros without biases."""
         return self._factors.item_biases
 
     @property
@@ -99,7 +98,7 @@ class Recommender:
                 "Give an item for each user, or one id on either side."
             )
         rows, columns = np.broadcast_arrays(rows, columns)
-        found = self._factors.predict(rows, columns, _checked(threads))
+        found = self._factors.predict(rows, columns, checked_threads(threads))
         return float(found[0]) if is_one_id(users) and is_one_id(items) else found
 
     def recommend(
@@ -114,7 +113,7 @@ class Recommender:
         lists = [
             ranked
             for _, found, scores in self._best(rows, k, include_seen, threads)
-            for ranked in self._as_lists(found, scores)
+            for ranked in ranked_lists(self._items, found, scores)
         ]
         return lists[0] if is_one_id(user) else lists
 
@@ -154,25 +153,18 @@ class Recommender:
             tables.append(pa.table(list(columns), ["user", "rank", "item", "score"]))
         return pa.concat_tables(tables)
 
-    def _as_lists(self, found: Array, scores: Array) -> list[Ranked]:
-        valid = found >= 0
-        pairs = list(zip(self._items.take(found[valid]), scores[valid].tolist(), strict=True))
-        ends = np.cumsum(valid.sum(axis=1)).tolist()
-        return [pairs[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
-
     def most_similar(self, item: Any, k: int = 10, *, threads: int | None = None) -> Any:
         """The nearest other items as (item, cosine). Given many items, a list for each."""
         columns = np.atleast_1d(self._items.index_of(item, thing="item"))
-        lists = self._as_lists(
-            *top_k(
-                self.item_factors[columns] * self._inverse_norms[columns, None],
-                self.item_factors,
-                k,
-                scale=self._inverse_norms,
-                excluded=(np.arange(len(columns) + 1), columns),
-                threads=threads,
-            )
+        found, cosines = top_k(
+            self.item_factors[columns] * self._inverse_norms[columns, None],
+            self.item_factors,
+            k,
+            scale=self._inverse_norms,
+            excluded=(np.arange(len(columns) + 1), columns),
+            threads=threads,
         )
+        lists = ranked_lists(self._items, found, cosines.clip(-1, 1))
         return lists[0] if is_one_id(item) else lists
 
     @functools.cached_property
@@ -184,7 +176,7 @@ class Recommender:
 
         Of its `pairs`, `cold_pairs` have an unseen user or item; `rmse_warm` leaves those out.
         """
-        threads = _checked(threads)
+        threads = checked_threads(threads)
         matched = Matched.of(self._fitting(test, threads), self._users, self._items)
         scorer = (
             Rankings(matched, self._seen, checked_count(k, "k"), threads)
@@ -229,9 +221,7 @@ class Recommender:
         factors = Factors(
             vectors, old.items, biases, old.item_biases, old.rank, old.mean, old.offset
         )
-        seen = Ratings(users, self._items, seen._indptr, seen._columns, None)
-        history, settings, scores = list(self.history), dict(self.settings), dict(self.scores)
-        return Recommender(factors, seen, self._rule, self._noise, history, settings, scores)
+        return Recommender(factors, seen._without_values(), self._rule, self._noise, self._record())
 
     def _on_known_items(self, ratings: Ratings) -> Ratings:
         columns = self._items.find(ratings._items.to_arrow())
@@ -262,37 +252,43 @@ class Recommender:
             scores = Errors.scores(squares[~cold].sum(), squares[cold].sum(), cold.sum(), len(rows))
         return pa.table(table | {"prediction": found, "cold": cold}), scores
 
-    def export(self, path: File, format: str | None = None, **options: Any) -> list[Path]:
-        """Writes Harp's files into a folder, or the items' factors in a format for vectors.
+    def export(
+        self,
+        path: File,
+        format: str | None = None,
+        *,
+        node_type: str | None = None,
+        replace_spaces: str | None = None,
+        slices: int | None = None,
+        threads: int | None = None,
+    ) -> list[Path]:
+        """Writes the factors for another tool, and returns the files written.
 
-        Without `format`, a path with no ending means Harp's. Also takes `slices`, `threads` and
-        `node_type="user"`. Returns the files written.
+        `format` is harp, which a path with no ending means too, or one of `Embedding.export`'s.
+        Those hold the items' factors, or with `node_type="user"` the users'.
         """
-        from graphmill.factorization.export import export
-
-        return export(self, Path(path), format, **options)
+        settings = Exporting(
+            node_type=node_type, replace_spaces=replace_spaces, slices=slices, threads=threads
+        )
+        return export(self, Path(path), format, settings)
 
     def save(self, folder: store.Folder) -> None:
+        """Saves to a folder that `graphmill.load` opens without reading it into memory."""
         with store.saving(folder, KIND) as writer:
             storage.write(writer, self._factors, self._seen)
             writer.meta.update(self._meta())
 
     def _meta(self) -> dict[str, Any]:
-        scores = {name: None if math.isnan(x) else x for name, x in self.scores.items()}
-        told = {"history": self.history, "settings": self.settings, "scores": scores}
-        return told | {"spread": self._rule.spread, "noise": self._noise}
+        return self._record().meta() | {"spread": self._rule.spread, "noise": self._noise}
 
     @classmethod
     def _load(cls, stored: store.Stored) -> Self:
-        factors, seen = storage.read(stored)
+        (factors, seen), record = storage.read(stored), Record.read(stored)
         with stored.understood():
-            meta = stored.meta
-            settings, history = dict(meta["settings"]), [dict(each) for each in meta["history"]]
-            rule = Rule.of(settings, factors.mean, float(meta["spread"]))
-            if settings["rank"] != factors.rank:
+            rule = Rule.of(record.settings, factors.mean, float(stored.meta["spread"]))
+            if record.settings["rank"] != factors.rank:
                 raise stored.damaged("its factors do not have the rank in its settings")
-            scores = {name: math.nan if x is None else x for name, x in meta["scores"].items()}
-            return cls(factors, seen, rule, float(meta["noise"]), history, settings, scores)
+            return cls(factors, seen, rule, float(stored.meta["noise"]), record)
 
     def _describe(self) -> dict[str, Any]:
         sizes = {"users": len(self._users), "items": len(self._items), "ratings": len(self._seen)}
@@ -302,17 +298,13 @@ class Recommender:
         return self._items, self.item_factors
 
 
-def _checked(threads: int | None) -> int | None:
-    return None if threads is None else JobSettings(threads=threads).threads
-
-
 def _as_columns(source: Any) -> Any:
     """{user: {item: rating}} and {user: [item, ...]} as columns; any other source as it is."""
     if not isinstance(source, Mapping):
         return source
     if any(map(is_one_id, source.values())):
         raise InputError("Give each user's items, as in {user: {item: rating}} or {user: [item]}.")
-    if {"user", "item"} <= source.keys():
+    if headers.role_names([str(key) for key in source], ROLES[:2]) == 2:
         return source
     if any(items is None or hasattr(items, "iloc") for items in source.values()):
         raise InputError(

@@ -12,7 +12,7 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.settings import JobSettings
 from graphmill.base.streams import stream
-from graphmill.base.threads import parallel_map, spans
+from graphmill.base.threads import checked_threads, parallel_map, spans
 from graphmill.graph.adjacency import EdgeList
 from graphmill.graph.build import build_rows
 from graphmill.io import reader
@@ -57,25 +57,29 @@ class Ratings:
         return len(self._columns)
 
     def __repr__(self) -> str:
-        return f"Ratings({self._summary()})"
+        return f"<Ratings: {self._summary()}>"
 
     def _summary(self) -> str:
         return _summary(self.num_users, self.num_items, len(self), self._values is not None)
 
     @property
     def num_users(self) -> int:
+        """The number of distinct users."""
         return len(self._users)
 
     @property
     def num_items(self) -> int:
+        """The number of distinct items."""
         return len(self._items)
 
     @property
     def user_ids(self) -> Array:
+        """The users, sorted, as the rows of `to_scipy` are."""
         return self._users.array
 
     @property
     def item_ids(self) -> Array:
+        """The items, sorted, as the columns of `to_scipy` are."""
         return self._items.array
 
     def to_scipy(self) -> Any:
@@ -94,6 +98,11 @@ class Ratings:
         if not (isinstance(share, float | np.floating) and 0 < share < 1):
             raise InputError(f"share is {quote(share)}, but must lie between 0 and 1.")
         kept, held = self._split(float(share), JobSettings(seed=seed).seed)
+        if not len(held):
+            raise InputError(
+                f"share={share} holds out none of these {len(self):,} ratings, as each user and "
+                "item must keep one. Raise it, or give more ratings."
+            )
         return kept, held._without_unused_ids()
 
     def _split(
@@ -121,6 +130,9 @@ class Ratings:
             indptr = self._indptr - np.searchsorted(dropped, self._indptr)
         values = None if self._values is None else self._values[wanted]
         return Ratings(self._users, self._items, indptr, self._columns[wanted], values)
+
+    def _without_values(self) -> "Ratings":
+        return Ratings(self._users, self._items, self._indptr, self._columns, None)
 
     def _positive(self) -> "Ratings":
         """What counts as a click: every pair, except those valued 0 or less."""
@@ -184,8 +196,11 @@ def read_ratings(
     `source` is a file, a folder of parts, a glob, a DataFrame, a SciPy matrix or a tuple of
     columns. A repeated pair keeps its last value. Also takes the reader's other settings, such as
     `skip_bad_rows`.
+
+    >>> gm.read_ratings((["ann", "ann", "bo"], [1, 2, 1], [5, 1, 4]))
+    <Ratings: 2 users, 2 items, 3 ratings>
     """
-    threads = JobSettings(threads=threads).threads
+    threads = checked_threads(threads)
     rows = reader.read(source, ROLES, Reading(columns=columns, **reading), threads=threads)
     table, values = rows.table, rows.get("rating")
     if not len(rows):

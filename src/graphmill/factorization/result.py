@@ -3,13 +3,11 @@
 import dataclasses
 from dataclasses import dataclass
 
-import numpy as np
-
 from graphmill.base.arrays import index_type
 from graphmill.cluster.numbering import SpreadIds
 from graphmill.cluster.saving import saving_together
 from graphmill.factorization import storage
-from graphmill.factorization.model import KIND, Recommender
+from graphmill.factorization.model import Recommender
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.split import UserSplit
 from graphmill.io.store import Folder
@@ -40,14 +38,12 @@ class Trained:
         users = SpreadIds(group, seen._users._materialized(), self.split.starts).gathered()
         indptr, columns = (group._gather(each)[0] for each in (seen._indptr, seen._columns))
         factors = dataclasses.replace(own._factors, **joined)
-        seen = Ratings(users, seen._items, np.asarray(indptr), columns, None)
-        return Recommender(
-            factors, seen, own._rule, own._noise, own.history, own.settings, own.scores
-        )
+        seen = Ratings(users, seen._items, indptr, columns, None)
+        return Recommender(factors, seen, own._rule, own._noise, own._record())
 
     def save(self, folder: Folder) -> None:
         group, seen = self.split.group, self._seen()
-        with saving_together(group, folder, KIND) as writer:
+        with saving_together(group, folder, storage.KIND) as writer:
             storage.write(writer, self.own._factors, seen, with_item_ids=group.rank == 0)
             writer.meta.update(self.own._meta())
             writer.meta["user_ids"]["count"] = self.split.users

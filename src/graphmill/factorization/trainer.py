@@ -1,7 +1,6 @@
 """MatrixFactorization: its settings, and a fit from ratings to a recommender."""
 
 import dataclasses
-import os
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, overload
 
@@ -13,16 +12,16 @@ from graphmill.cluster.group import Group
 from graphmill.factorization.factors import Matched
 from graphmill.factorization.inputs import Inputs, read_inputs
 from graphmill.factorization.jobs import FactorJob
-from graphmill.factorization.model import KIND, Recommender
+from graphmill.factorization.model import Recommender
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.result import Trained
 from graphmill.factorization.rotation import RotatingJob
 from graphmill.factorization.rule import Rule
 from graphmill.factorization.split import UserSplit
 from graphmill.io import store
-from graphmill.kernels.cuda.card import open_card
-from graphmill.training.job import History, Trainer
 from graphmill.training.loop import train
+from graphmill.training.model import History, Record
+from graphmill.training.trainer import Trainer
 
 Init = Recommender | store.Folder | None
 # On a card, a warp holds up to five rows in registers.
@@ -31,7 +30,13 @@ _WIDEST_ON_CARD = 1024
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixFactorization(Trainer):
-    """Learns a vector for each user and item, whose product predicts a rating or ranks clicks."""
+    """Learns a vector for each user and item, whose product predicts a rating or ranks clicks.
+
+    >>> ratings = {"user": ["ann", "ann", "bo"], "item": [1, 2, 1], "rating": [5, 1, 4]}
+    >>> model = gm.MatrixFactorization(rank=16).fit(ratings)
+    >>> [item for item, prediction in model.recommend("bo")]
+    [2]
+    """
 
     _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
     _distributed: ClassVar[bool] = True
@@ -74,11 +79,6 @@ class MatrixFactorization(Trainer):
                 f"{option('train_ratio', self.train_ratio)} ends steps by a timer, so its result "
                 f"cannot repeat as {option('deterministic', True)} asks. Leave one of them out."
             )
-        if self.device != "cpu" and self.deterministic:
-            raise InputError(
-                f"{option('deterministic', True)} needs {option('device', 'cpu')}: on a GPU the "
-                "order of updates varies."
-            )
         if self.device != "cpu" and self.rank > _WIDEST_ON_CARD:
             raise InputError(
                 f"{option('rank')} is {self.rank}, but a GPU trains at most {_WIDEST_ON_CARD}. "
@@ -86,45 +86,41 @@ class MatrixFactorization(Trainer):
             )
 
     @overload
-    def fit(
-        self,
-        ratings: Any,
-        test: Any = ...,
-        checkpoint: store.Folder | None = ...,
-        resume: bool = ...,
-        init: Init = ...,
-    ) -> Recommender: ...
+    def fit(self, data: Any, *arguments: Any, save_to: store.Folder, **others: Any) -> History: ...
 
     @overload
     def fit(
         self,
-        ratings: Any,
+        data: Any,
         test: Any = ...,
         checkpoint: store.Folder | None = ...,
         resume: bool = ...,
         init: Init = ...,
         *,
-        save_to: store.Folder,
-    ) -> History: ...
+        save_to: None = ...,
+        **reading: Any,
+    ) -> Recommender: ...
 
     def fit(
         self,
-        ratings: Any,
+        data: Any,
         test: Any = None,
         checkpoint: store.Folder | None = None,
         resume: bool = False,
         init: Init = None,
         *,
         save_to: store.Folder | None = None,
+        **reading: Any,
     ) -> Recommender | History:
-        """Trains a recommender. `ratings` and `test` are Ratings, or what `read_ratings` takes.
+        """Trains a recommender on Ratings, or on what `read_ratings` takes with `reading`.
 
-        `test` is only scored. `init` is a model, or its folder, to go on from: its users and items
-        are matched by id and kept. In a group, every rank gives the same arguments and gets the
-        whole model; with `save_to` the model is saved instead, without any rank holding it, and the
-        history is returned.
+        `test` is only scored. `checkpoint` names a folder to save progress to, and `resume` goes on
+        from there. `init` is a model, or its folder, to start from: its users and items are matched
+        by id and kept. In a group, every rank gives the same arguments and gets the whole model;
+        with `save_to` the model is saved instead, without any rank holding it, and the history is
+        returned.
         """
-        trained = self._fit(ratings, test, checkpoint, resume, init, save_to, {})
+        trained = self._fit(data, test, checkpoint, resume, init, save_to, reading)
         return trained.whole() if save_to is None else trained.own.history
 
     def _fit(
@@ -137,21 +133,9 @@ class MatrixFactorization(Trainer):
         save_to: store.Folder | None,
         reading: dict[str, Any],
     ) -> Trained:
-        group = Group._of(self.group)
-        with group._together():
-            if save_to is not None:
-                store.check_destination(save_to, KIND)
-            if init is not None and not isinstance(init, Recommender):
-                if not isinstance(init, str | os.PathLike):
-                    raise InputError(f"{option('init')} must be a recommender, or its folder.")
-                init = Recommender._load(store.open_store(init, KIND))
-            if self.device != "cpu":
-                open_card(self.device)
-        if group.size > 1:
-            given = {"init": init is not None, "save_to": save_to is not None}
-            group._agree(self._stored() | given | {"device": self.device[:4]})
-        inputs = read_inputs(group, ratings, test, init, reading, self.threads)
-        trained = self._with_loss(inputs.ratings, init)._train(inputs, checkpoint, resume, init)
+        older = self._begin(Recommender, checkpoint, resume, init, save_to)
+        inputs = read_inputs(Group._of(self.group), ratings, test, older, reading, self.threads)
+        trained = self._with_loss(inputs.ratings, older)._train(inputs, checkpoint, resume, older)
         if save_to is not None:
             trained.save(save_to)
         return trained
@@ -178,11 +162,9 @@ class MatrixFactorization(Trainer):
             job.fingerprint = f"{split.fingerprint(inputs.ratings, self.threads)} {mean!r}"
         history = train(self, job, checkpoint, resume)
         del job.kernels
-        seen = Ratings(seen._users, seen._items, seen._indptr, seen._columns, None)
-        settings, scores = {"method": "factorization", **self._stored()}, job.final_scores()
-        own = Recommender(
-            job.factors(), seen, job.rule, job.noise.item(), history, settings, scores
-        )
+        settings = {"method": "factorization", **self._stored()}
+        record = Record(history, settings, job.final_scores())
+        own = Recommender(job.factors(), seen._without_values(), job.rule, job.noise.item(), record)
         return Trained(own, split, inputs.sizes)
 
     def _check(self, inputs: Inputs, init: Recommender | None) -> None:
@@ -193,9 +175,8 @@ class MatrixFactorization(Trainer):
                     f"The {name} has users and items, but no ratings. Name their column with "
                     f"{option('columns')}, or learn from clicks with {option('loss', 'bpr')}."
                 )
-        for name in ("rank", "loss", "biases") if init is not None else ():
-            assert init is not None
-            if init.settings[name] != getattr(self, name):
+        for name in ("rank", "loss", "biases"):
+            if init is not None and init.settings[name] != getattr(self, name):
                 raise InputError(
                     f"The model in {option('init')} was trained with "
                     f"{option(name, init.settings[name])}. Use the same, or start without it."

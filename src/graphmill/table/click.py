@@ -8,28 +8,28 @@ import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, overload
 
 import numpy as np
 
-from graphmill.base.errors import InputError, option, quote
+from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
 from graphmill.base.settings import MAX_DIM, setting
 from graphmill.cluster.group import Group
 from graphmill.io import store
 from graphmill.table.click_columns import ClickReading, Columns
-from graphmill.table.click_job import ClickJob, Data, Steps, permutation
+from graphmill.table.click_job import ClickJob, Data, permutation
 from graphmill.table.click_log import ClickLog, Samples, open_log, read_ahead
-from graphmill.table.click_model import KIND, ClickModel, scores_of
+from graphmill.table.click_model import ClickModel, scores_of
 from graphmill.table.machine import Machine
 from graphmill.table.optimizers import Adagrad
 from graphmill.table.table import EmbeddingTable
 from graphmill.table.together import total
-from graphmill.training.job import History, Trainer
 from graphmill.training.loop import train
+from graphmill.training.model import History, Record
+from graphmill.training.trainer import Trainer
 
-__all__ = ["ClickModel", "ClickTrainer"]
-
+Init = ClickModel | store.Folder | None
 # A log of up to this many features, in all, is kept in memory, and can afford many passes.
 _IN_MEMORY = 1 << 22
 _MOST_EPOCHS = 30
@@ -40,7 +40,13 @@ _LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 2500
 
 @dataclass(frozen=True, kw_only=True)
 class ClickTrainer(Trainer):
-    """Streams a log through an `EmbeddingTable` with a row for each feature."""
+    """Streams a log through an `EmbeddingTable` with a row for each feature.
+
+    >>> log = {"site": ["news", "shop"] * 50, "clicked": [0, 1] * 50}
+    >>> model = gm.ClickTrainer(method="lr").fit(log)
+    >>> model.predict({"site": ["shop", "news"]}).round().tolist()
+    [1.0, 0.0]
+    """
 
     _distributed: ClassVar[bool] = True
 
@@ -82,7 +88,11 @@ class ClickTrainer(Trainer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._new_table(None)
+        if self.method == "lr" and self.rank is not None:
+            raise InputError(
+                f"{option('rank')} does not apply to {option('method', 'lr')}. Leave it out."
+            )
+        self._new_table(None)  # checks the settings that it is given
 
     def _new_table(self, group: Any) -> EmbeddingTable:
         # The large epsilon keeps a feature's first step in proportion to its gradient.
@@ -97,20 +107,44 @@ class ClickTrainer(Trainer):
             group=group,
         )
 
+    @overload
+    def fit(self, data: Any, *arguments: Any, save_to: store.Folder, **others: Any) -> History: ...
+
+    @overload
     def fit(
         self,
-        log: Any,
+        data: Any,
+        test: Any = ...,
+        checkpoint: store.Folder | None = ...,
+        resume: bool = ...,
+        init: Init = ...,
+        *,
+        save_to: None = ...,
+        **reading: Any,
+    ) -> ClickModel: ...
+
+    def fit(
+        self,
+        data: Any,
         test: Any = None,
         checkpoint: store.Folder | None = None,
         resume: bool = False,
-        init: ClickModel | store.Folder | None = None,
+        init: Init = None,
+        *,
+        save_to: store.Folder | None = None,
         **reading: Any,
-    ) -> ClickModel:
-        """Learns from a file, folder, glob, DataFrame or dict of columns; `test` is only scored.
+    ) -> ClickModel | History:
+        """Trains a click model on a file, folder, glob, DataFrame or dict of columns.
 
-        `reading` takes label, ignore, numeric, categorical and the reader's options.
+        `reading` takes label, ignore, numeric, categorical and the reader's options. `test` is only
+        scored. `checkpoint` names a folder to save progress to, and `resume` goes on from there.
+        `init` is a model, or its folder, to start from. In a group, every rank gives the same
+        arguments and gets the whole model; with `save_to` the model is saved instead, without any
+        rank holding it, and the history is returned.
         """
-        model = self._fit(log, test, checkpoint, resume, init, ClickReading(**reading))
+        model = self._fit(data, test, checkpoint, resume, init, ClickReading(**reading), save_to)
+        if save_to is not None:
+            return model.history
         model.table = model.table._whole()
         return model
 
@@ -120,15 +154,18 @@ class ClickTrainer(Trainer):
         test: Any,
         checkpoint: store.Folder | None,
         resume: bool,
-        init: ClickModel | store.Folder | None,
+        init: Init,
         reading: ClickReading,
+        save_to: store.Folder | None = None,
     ) -> ClickModel:
         """In a group, the model's table stays spread over the ranks."""
         group, testing = Group._of(self.group), None
+        older = self._begin(ClickModel, checkpoint, resume, init, save_to)
+        columns = older._columns if older else None
         with contextlib.ExitStack() as stack:
             with group._together():
-                start = self._start(init)
-                columns = start._columns if start else None
+                if older:
+                    self._refuse_other_shape(older)
                 opening = open_log(log, reading, columns, "needed", self.threads, group)
                 opened = stack.enter_context(opening)
                 if columns:
@@ -137,29 +174,24 @@ class ClickTrainer(Trainer):
                     opening = open_log(test, reading, opened.columns, "needed", self.threads, group)
                     testing = stack.enter_context(opening)
             data = self._data(log, reading, opened, group)
-            model = self._train(data, opened, start, checkpoint, resume)
+            model = self._train(data, opened, older, checkpoint, resume)
             if data.rest:
                 opened.say(group)
             if testing is not None:
                 _score(model, testing, group)
+        if save_to is not None:
+            model.save(save_to)
         return model
 
-    def _start(self, init: Any) -> ClickModel | None:
-        if isinstance(init, str | os.PathLike):
-            init = ClickModel._load(store.open_store(init, KIND))
-        if init is not None and not isinstance(init, ClickModel):
-            raise InputError(f"init is {quote(init)}, but must be a click model or its folder.")
-        rank = init.table.dim - 1 if init else 0
-        if init and (
-            (self.method == "fm") != bool(rank) or (rank and self.rank not in (None, rank))
-        ):
-            needed = (
-                f"{option('method', 'fm')} {option('rank', rank)}"
-                if rank
-                else option("method", "lr")
+    def _refuse_other_shape(self, older: ClickModel) -> None:
+        rank = older._machine.rank
+        method = "fm" if rank else "lr"
+        if self.method != method or self.rank not in (None, rank):
+            needed = option("method", method) + (f" {option('rank', rank)}" if rank else "")
+            raise InputError(
+                f"The model in {option('init')} was trained with {needed}. "
+                "Use the same, or start without it."
             )
-            raise InputError(f"The model to start from has {needed}. Ask for the same.")
-        return init
 
     def _data(self, source: Any, reading: ClickReading, log: ClickLog, group: Group) -> Data:
         with group._together():
@@ -193,25 +225,34 @@ class ClickTrainer(Trainer):
             with open_log(source, reading, log.columns, "needed", self.threads, group) as again:
                 yield from read_ahead(again.samples, _IN_MEMORY)[1] or ()
 
-        wanted = int(rows * (self.validation or 0))
-        if self.validation is None and self.epochs is None and not is_long:
-            wanted = min(rows // 10, _MOST_HELD_OUT) * (rows >= 10 * _LEAST_HELD_OUT)
         validation = None
-        if total(group, held := wanted * len(head) // rows):
+        if total(group, held := self._rows_to_hold_out(rows, is_long) * len(head) // rows):
             order = permutation(len(head), self.seed, "validation")
             head, validation = head.take(order[held:]), head.take(order[:held])
             identity += " less some rows"
+        elif self.validation:
+            raise InputError(
+                f"{option('validation', self.validation)} holds out none of these {rows:,} rows. "
+                "Raise it, or leave it out."
+            )
         return Data(head, rest if is_long else None, validation, identity)
+
+    def _rows_to_hold_out(self, rows: int, is_long: bool) -> int:
+        if self.validation is not None:
+            return int(rows * self.validation)
+        if self.epochs is not None or is_long or rows // 10 < _LEAST_HELD_OUT:
+            return 0
+        return min(rows // 10, _MOST_HELD_OUT)
 
     def _train(
         self,
         data: Data,
         log: ClickLog,
-        start: ClickModel | None,
+        older: ClickModel | None,
         checkpoint: store.Folder | None,
         resume: bool,
     ) -> ClickModel:
-        usual = start.table.dim - 1 if start else _LONG_LOG_RANK if data.rest else _SHORT_LOG_RANK
+        usual = older.table.dim - 1 if older else _LONG_LOG_RANK if data.rest else _SHORT_LOG_RANK
         settled = dataclasses.replace(
             self,
             epochs=self.epochs or (1 if data.rest else _MOST_EPOCHS),
@@ -219,33 +260,24 @@ class ClickTrainer(Trainer):
         )
         table, head = settled._new_table(self.group), data.head
         group = table._group
-        if start is None:
+        if older is None:
             machine, rows = Machine.sized_for(head, table.dim - 1, group), total(group, len(head))
             clicks = total(group, int(np.count_nonzero(head.labels)))
             bias = math.log((clicks + 1) / (rows - clicks + 1))
         else:
-            machine, bias = start._machine, start.bias
-            for block in start.table.items():
+            machine, bias = older._machine, older.bias
+            # A checkpoint's rows mean something only under the scales that they were trained with.
+            data = dataclasses.replace(data, fingerprint=f"{data.fingerprint} {machine}")
+            for block in older.table.items():
                 keys, values = (each[group.rank :: group.size] for each in block)
-                table.assign(keys, values, start.table.state(keys))
-        steps = Steps(
-            self.seed, self.threads, self.batch_size, self.learning_rate, self.regularization
-        )
+                table.assign(keys, values, older.table.state(keys))
         held = 0 if data.validation is None else total(group, len(data.validation))
-        with contextlib.closing(ClickJob(steps, data, machine, table, bias)) as job:
+        with contextlib.closing(ClickJob(settled, data, machine, table, bias)) as job:
             history = train(settled, job, checkpoint, resume)
         job.return_to_best()
-        rows, scores = history[-1]["samples"] + held, _best_scores(history)
-        return ClickModel(
-            job.table,
-            float(job.bias[0]),
-            machine,
-            log.columns,
-            rows,
-            history,
-            settled._stored(),
-            scores,
-        )
+        rows = history[-1]["samples"] + held
+        record = Record(history, settled._stored(), _best_scores(history))
+        return ClickModel(job.table, float(job.bias[0]), machine, log.columns, rows, record)
 
 
 def _refuse_other_columns(log: ClickLog, reading: ClickReading, older: Columns) -> None:

@@ -1,7 +1,7 @@
 """Decides which columns of a click log are its label and features, and finds them again later."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,13 +58,23 @@ class Columns:
                     )
             return cls()
         names, named = _names(table)
-        label = _label(table, names, named, reading.label)
+        # Without a header the names are ours, and numbers go by the file's own first column.
+        known = names if named else []
         ignored, amounts, categories = (
-            _positions(table, names, given)
+            _positions(table, known, given)
             for given in (reading.ignore, reading.numeric, reading.categorical)
         )
+        if both := amounts & categories:
+            raise InputError(
+                f"The column {quote(names[min(both)])} is in both {option('numeric')} and "
+                f"{option('categorical')}. Leave it out of one."
+            )
         # A nameless column under a header is a row number, or follows a last separator.
         ignored |= {at for at, name in enumerate(table.names or ()) if not name}
+        if reading.label is None:
+            label = _likely_label(table, known, ignored)
+        else:
+            label = _position(table, known, reading.label)
         features = [at for at in range(table.width) if at != label and at not in ignored]
         if not features:
             raise InputError(
@@ -148,16 +158,18 @@ def _position(table: Table, names: list[str], column: Any) -> int:
 def _positions(table: Table, names: list[str], given: Any) -> set[int]:
     if isinstance(given, str) and given not in names:
         given = [piece.strip() for piece in given.split(",") if piece.strip()]
-    listed = [] if given is None else [given] if isinstance(given, str | int) else given
-    return {_position(table, names, column) for column in listed}
+    elif isinstance(given, str) or not isinstance(given, Iterable):
+        given = [] if given is None else [given]
+    return {_position(table, names, column) for column in given}
 
 
-def _label(table: Table, names: list[str], named: bool, given: Any) -> int:
-    if given is not None:
-        return _position(table, names, given)
-    if not named:
-        return 0
-    ranked = [(rank, at) for at, name in enumerate(names) if (rank := headers.rank(name, LABEL))]
+def _likely_label(table: Table, names: list[str], ignored: set[int]) -> int:
+    """Of the columns not ignored, the one best named for it; without names, the first."""
+    ranked = [
+        (rank, at)
+        for at in range(table.width)
+        if at not in ignored and (rank := headers.rank(names[at], LABEL) if names else (0, 0))
+    ]
     if not ranked:
         raise InputError(
             f"{table.name} has {roles.shown(table)}, and none is plainly the label. "

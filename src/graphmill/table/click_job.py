@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -29,6 +30,9 @@ from graphmill.table.table import EmbeddingTable
 from graphmill.table.together import in_step
 from graphmill.training.job import Job, Tally
 
+if TYPE_CHECKING:
+    from graphmill.table.click import ClickTrainer
+
 _CHUNK_ROWS = 8192
 # Every sample moves the bias, so it takes smaller steps than a row.
 _BIAS_SHARE = 0.1
@@ -40,17 +44,6 @@ def permutation(count: int, seed: int, *path: int | str) -> Array:
     order = np.empty(count, np.int64)
     cpu.random.fill_permutation(stream(seed, *path), order)
     return order
-
-
-@dataclass(frozen=True)
-class Steps:
-    """What a trainer's settings say about each step."""
-
-    seed: int
-    threads: int | None
-    batch_size: int
-    learning_rate: float
-    regularization: float
 
 
 @dataclass(frozen=True)
@@ -80,12 +73,17 @@ class ClickJob(Job):
     chunks_depend_on_ranks = True
 
     def __init__(
-        self, steps: Steps, data: Data, machine: Machine, table: EmbeddingTable, bias: float
+        self,
+        trainer: "ClickTrainer",
+        data: Data,
+        machine: Machine,
+        table: EmbeddingTable,
+        bias: float,
     ) -> None:
-        self.table, self._steps, self._data, self._machine = table, steps, data, machine
+        self.table, self._trainer, self._data, self._machine = table, trainer, data, machine
         self.fingerprint, self._group = data.fingerprint, table._group
         self._head_spans = spans(
-            len(data.head), max(_CHUNK_ROWS // steps.batch_size, 1) * steps.batch_size
+            len(data.head), max(_CHUNK_ROWS // trainer.batch_size, 1) * trainer.batch_size
         )
         self.chunks_per_epoch = (
             None if data.rest else int(self._group._reduce(len(self._head_spans), "max"))
@@ -106,24 +104,24 @@ class ClickJob(Job):
             self._chunks.close()
 
     def _epoch(self, epoch: int, first: int) -> Generator[_Chunk, None, None]:
-        steps, head = self._steps, self._data.head
-        order = permutation(len(head), steps.seed, "head", epoch)
+        trainer, head = self._trainer, self._data.head
+        order = permutation(len(head), trainer.seed, "head", epoch)
 
         def samples_of(number: int, piece: Samples | None) -> Samples:
             if piece is None:
                 return head.take(order[slice(*self._head_spans[number])])
-            return piece.take(permutation(len(piece), steps.seed, "chunk", epoch, number))
+            return piece.take(permutation(len(piece), trainer.seed, "chunk", epoch, number))
 
         def prepare(numbered: tuple[int, Samples | None]) -> _Chunk:
             samples = samples_of(*numbered)
             digest = zlib.crc32(samples.keys.sum().tobytes() + samples.labels.tobytes())
             skipped = numbered[0] < first
-            return _Chunk([] if skipped else Minibatch.all_of(samples, steps.batch_size), digest)
+            return _Chunk([] if skipped else Minibatch.all_of(samples, trainer.batch_size), digest)
 
         rest = self._data.rest() if self._data.rest else _nothing()
         try:
             pieces = itertools.chain([None] * len(self._head_spans), rest)
-            chunks = ordered_map(prepare, enumerate(pieces), steps.threads)
+            chunks = ordered_map(prepare, enumerate(pieces), trainer.threads)
             if sum(chunk.digest for chunk in itertools.islice(chunks, first)) != self._digest:
                 raise InputError(
                     "The checkpoint was trained on other data. Resume with the same log, or start "
@@ -156,7 +154,7 @@ class ClickJob(Job):
         summed, logits = 0.0, []
         for batch, rows, push in (self._in_place if in_place else self._by_key)(batches):
             gradients, found, loss, slope = self._machine.gradients(
-                rows, batch, float(self.bias[0]), self._steps.regularization
+                rows, batch, float(self.bias[0]), self._trainer.regularization
             )
             everyones, slope = group._reduce([loss, slope]) if group.size > 1 else (loss, slope)
             if not math.isfinite(everyones):
@@ -166,7 +164,7 @@ class ClickJob(Job):
             except UnfitGradientError:
                 return math.nan
             self.bias[1] += slope**2
-            rate = _BIAS_SHARE * self._steps.learning_rate
+            rate = _BIAS_SHARE * self._trainer.learning_rate
             self.bias[0] -= rate * slope / (math.sqrt(abs(self.bias[1])) + 1)
             summed += loss
             logits.append(found)

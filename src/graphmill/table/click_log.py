@@ -159,14 +159,13 @@ class ClickLog:
             shown = f"{written(row):g}" if np.isfinite(labels[row]) else written(row)
             fault = "is missing" if absent[row] else f"{quote(shown)} is not 1, 0 or -1"
             first = self.columns.names and not (self.rows or self.columns.named)
-            remedy = f"Fix that row, give {option('label')} or {option('header', True)}" * bool(
-                first
+            remedy = (
+                f"Fix that row, give {option('label')} or {option('header', True)}" if first else ""
             )
             count = int(np.count_nonzero(~good))
             self._table.tally.bad_rows(count, where(row), f"the label {fault}", remedy)
-        return np.maximum(labels, 0).astype(np.float32), None if good.all() else np.flatnonzero(
-            good
-        )
+        kept = None if good.all() else np.flatnonzero(good)
+        return np.maximum(labels, 0).astype(np.float32), kept
 
     def _hashed(self, labelled: tuple[Batch, Array, Array | None]) -> Samples:
         (batch, labels, kept), columns = labelled, self.columns

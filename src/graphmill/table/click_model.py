@@ -20,7 +20,7 @@ from graphmill.table.click_log import NO_SAMPLES, ClickLog, Labels, Samples, ope
 from graphmill.table.machine import Machine, Minibatch, probabilities
 from graphmill.table.table import EmbeddingTable
 from graphmill.table.together import in_step
-from graphmill.training.job import History
+from graphmill.training.model import Model, Record
 
 KIND = "click model"
 # A few rows may well be all new; so many mean that the columns are not the model's.
@@ -54,8 +54,10 @@ def scores_of(labels: Array, chances: Array) -> dict[str, float]:
     )
 
 
-class ClickModel:
+class ClickModel(Model):
     """What `ClickTrainer.fit` returns. Column 0 of `table` holds weights, the rest vectors."""
+
+    _kind = KIND
 
     def __init__(
         self,
@@ -64,12 +66,10 @@ class ClickModel:
         machine: Machine,
         columns: Columns,
         rows: int,
-        history: History,
-        settings: dict[str, Any],
-        scores: dict[str, float],
+        record: Record,
     ) -> None:
+        super().__init__(record)
         self.table, self.bias = table, bias
-        self.history, self.settings, self.scores = history, settings, scores
         self._machine, self._columns, self._rows = machine, columns, rows
 
     def __repr__(self) -> str:
@@ -118,16 +118,15 @@ class ClickModel:
         return table, scores_of(labels, chances)
 
     def save(self, folder: store.Folder) -> None:
+        """Saves to a folder that `graphmill.load` opens."""
         with saving_together(self.table._group, folder, KIND) as writer:
             self.table._write(writer)
             writer.meta.update(
+                self._record().meta(),
                 bias=self.bias,
                 machine=dataclasses.asdict(self._machine),
                 columns=dataclasses.asdict(self._columns),
                 rows=self._rows,
-                history=self.history,
-                settings=self.settings,
-                scores=self.scores,
             )
 
     @classmethod
@@ -147,17 +146,7 @@ class ClickModel:
                 features <= set(names) and bool(features) == bool(names) and math.isfinite(bias)
             ):
                 raise ValueError
-            history, settings, scores = list(meta["history"]), meta["settings"], meta["scores"]
-            return cls(
-                table,
-                bias,
-                machine,
-                columns,
-                int(meta["rows"]),
-                history,
-                dict(settings),
-                dict(scores),
-            )
+            return cls(table, bias, machine, columns, int(meta["rows"]), Record.read(stored))
 
     def _describe(self) -> dict[str, Any]:
         return {

@@ -26,6 +26,8 @@ def _epsilon() -> Any:
 
 @dataclass(frozen=True)
 class Optimizer(Settings):
+    """A rule by which an `EmbeddingTable` steps its rows."""
+
     def _state(self, dim: int) -> StateFields:
         return []
 

@@ -15,7 +15,9 @@ from graphmill.base.errors import InputError, option, printable
 from graphmill.cluster.group import Group
 from graphmill.cluster.saving import saving_together
 from graphmill.io import store
-from graphmill.training.job import History, Job, Tally, Trainer
+from graphmill.training.job import Job, Tally
+from graphmill.training.model import History
+from graphmill.training.trainer import Trainer
 
 KIND = "checkpoint"
 # A longer run, or a smaller step after a divergence, may go on from a checkpoint.

@@ -1,38 +1,14 @@
-"""What a trainer declares, and what it hands to the training loop."""
+"""What a trainer hands to the training loop."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.settings import JobSettings, setting
 from graphmill.base.threads import parallel_map, spans
 from graphmill.io.store import Stored, Writer
-
-# One dict per epoch: epoch, loss, samples, seconds, phases (seconds by name), trace (the loss
-# through the epoch), and any scores.
-History = list[dict[str, Any]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Trainer(JobSettings):
-    """Settings that every trainer has. A trainer declares `epochs` again with its own default."""
-
-    epochs: int = setting(1, "Passes over the data.", at_least=1)
-    deterministic: bool = setting(False, "Give the same result at any thread count, more slowly.")
-    checkpoint_epochs: int | None = setting(
-        None, "Write a checkpoint after every so many epochs.", at_least=1, stored=False
-    )
-    checkpoint_seconds: float = setting(
-        600.0,
-        "Write a checkpoint after this much training, in mid-epoch too.",
-        above=0,
-        stored=False,
-    )
-    keep_checkpoints: int = setting(1, "How many checkpoints to keep.", at_least=1, stored=False)
 
 
 @dataclass(frozen=True)

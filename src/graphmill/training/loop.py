@@ -10,13 +10,15 @@ from time import perf_counter
 from typing import Any, NoReturn
 
 from graphmill.base.arrays import Array
-from graphmill.base.errors import DivergedError, InputError, option, printable
+from graphmill.base.errors import DivergedError, option, printable
 from graphmill.base.messages import log, progress_bar
 from graphmill.base.threads import thread_count
 from graphmill.cluster.group import Group
 from graphmill.io.store import Folder
 from graphmill.training.checkpoints import Checkpoints, Cursor
-from graphmill.training.job import History, Job, Tally, Trainer
+from graphmill.training.job import Job, Tally
+from graphmill.training.model import History
+from graphmill.training.trainer import Trainer
 
 # Long enough that threads seldom wait for one another, short enough to answer Ctrl-C.
 _ROUND_SECONDS = 0.3
@@ -24,8 +26,6 @@ _ROUND_SECONDS = 0.3
 
 def train(trainer: Trainer, job: Job, checkpoint: Folder | None, resume: bool) -> History:
     """Runs the job to its end. With a `checkpoint` folder, the last checkpoint is of that end."""
-    if resume and checkpoint is None:
-        raise InputError("resume=True needs the folder to resume from. Pass checkpoint= too.")
     group = Group._of(trainer.group)
     if group.size > 1:
         saving = {
@@ -125,6 +125,8 @@ class _Loop:
             self._check_finite()
         for name, array in self.best.items():
             self.job.arrays()[name][...] = array
+        if self.job.watched and (since := self._epochs_since_best()):
+            log.info(f"Keeping epoch {self.cursor.epoch - since}, the best by {self.job.watched}.")
 
     def _train_round(self) -> bool:
         """Trains some chunks, and says whether the epoch is over."""
@@ -178,9 +180,8 @@ class _Loop:
         if self.job.watched and self._epochs_since_best() == 0:
             self.best = copy.deepcopy(self.job.arrays())
         shown = "".join(f", {name} {value:.4f}" for name, value in scores.items())
-        log.info(
-            f"Epoch {entry['epoch']}/{self.trainer.epochs}: loss {loss:.4f}{shown}, {seconds:.2f} s"
-        )
+        took = f"{seconds:.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.1f} ms"
+        log.info(f"Epoch {entry['epoch']}/{self.trainer.epochs}: loss {loss:.4f}{shown}, {took}")
 
     def _epochs_since_best(self) -> int:
         scores = [entry[self.job.watched or ""] for entry in self.cursor.history]
