@@ -213,13 +213,19 @@ def test_a_warm_start_is_not_resumed_without_its_older_model(tmp_path):
     [
         ("click,converted,site\n1,0,a\n1,1,b\n", {"ignore": "click"}, "converted", ("site",)),
         ("1,0,7\n0,1,8\n", {"ignore": np.int64(1)}, "2", ("3",)),
-        # pandas numbers its columns from 0.
-        ("0,1,2\nx,1,0\ny,0,1\n", {"label": "2"}, "3", ("1", "2")),
     ],
 )
 def test_the_label_is_the_column_that_was_meant(text, options, label, features):
     columns = QUICK.fit(io.BytesIO(text.encode()), **options)._columns
     assert (columns.label, columns.categorical) == (label, features)
+
+
+def test_a_data_frames_columns_are_numbered_as_pandas_does():
+    frame = pytest.importorskip("pandas").DataFrame([[7, 1, 0], [8, 0, 1]])
+    assert (
+        QUICK.fit(frame, label="2", ignore="0,")._columns
+        == QUICK.fit(frame, label=2, ignore=0)._columns
+    )
 
 
 def test_rare_features_and_a_budget_keep_the_table_small(model):

@@ -1,10 +1,15 @@
 import copy
+import multiprocessing
+import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import graphmill as gm
 from graphmill.io import store
+from graphmill.table import storage
 
 RULES = [gm.SGD(), gm.Adagrad(), gm.Adam(), gm.FTRL(l1=0.1), gm.ClickRule(threshold=0.3)]
 
@@ -150,3 +155,34 @@ def test_a_copy_is_independent_and_info_describes_a_save(cli, tmp_path):
     described = cli("info", tmp_path / "full", "--json").json
     assert (described["kind"], described["rows"]) == ("table", len(table))
     assert len(gm.load(tmp_path / "empty")) == 0 < len(table)
+
+
+def live_in_little_memory(folder):
+    import resource
+
+    def life(count):
+        table = gm.EmbeddingTable(256, gm.Adam(), mapped_in=folder, threads=1)
+        for keys in np.arange(count).reshape(-1, 500):
+            table.push(keys, table.pull(keys) + 1)
+        table.save(folder / "table")
+        keys = np.arange(0, count, 97)
+        table.push(keys, table.pull(keys))
+        table.save(folder / "table", delta=True)
+        loaded = gm.load(folder / "table", mapped_in=folder, threads=1)
+        assert len(loaded) == count and (loaded.pull(keys) == table.pull(keys)).all()
+
+    storage._BLOCK_BYTES = 1 << 20
+    life(500)  # loads the kernels
+    used = int(re.search(r"VmData:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+    resource.setrlimit(resource.RLIMIT_DATA, (used + (24 << 20),) * 2)
+    life(30_000)  # 88 MB of rows and state
+    with pytest.raises(MemoryError):
+        gm.load(folder / "table", threads=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on private memory")
+def test_a_mapped_table_needs_less_memory_than_its_size(tmp_path):
+    context = multiprocessing.get_context("spawn")
+    (process := context.Process(target=live_in_little_memory, args=(tmp_path,))).start()
+    process.join()
+    assert process.exitcode == 0
