@@ -3,12 +3,12 @@ from .base.errors import GraphmillWarning as GraphmillWarning
 from .base.errors import GroupError as GroupError
 from .base.errors import InputError as InputError
 from .cluster.group import Group as Group
-from .embedding.embedding import Embedding as Embedding
-from .embedding.formats import read_vectors as read_vectors
 from .embedding.methods import LINE as LINE
 from .embedding.methods import DeepWalk as DeepWalk
 from .embedding.methods import Node2Vec as Node2Vec
 from .embedding.methods import Word2Vec as Word2Vec
+from .embedding.model import Embedding as Embedding
+from .embedding.read import read_vectors as read_vectors
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.holdout import split_edges as split_edges
 from .evaluation.report import write_report as write_report
@@ -33,8 +33,8 @@ from .sampling.links import LinkBatch as LinkBatch
 from .sampling.links import LinkSampler as LinkSampler
 from .sampling.partitioned_features import PartitionedFeatures as PartitionedFeatures
 from .sampling.sampler import NeighborSampler as NeighborSampler
-from .table.click import ClickModel as ClickModel
-from .table.click import ClickTrainer as ClickTrainer
+from .table.click_model import ClickModel as ClickModel
+from .table.click_trainer import ClickTrainer as ClickTrainer
 from .table.optimizers import FTRL as FTRL
 from .table.optimizers import SGD as SGD
 from .table.optimizers import Adagrad as Adagrad

@@ -9,10 +9,10 @@ from graphmill.io import store
 # Each class has `_load(stored, **options)`, and `_describe()` for the `info` command.
 _CLASS_OF_KIND = {
     "graph": "graph.graph.Graph",
-    "embedding": "embedding.embedding.Embedding",
+    "embedding": "embedding.model.Embedding",
     "recommender": "factorization.model.Recommender",
     "table": "table.table.EmbeddingTable",
-    "click model": "table.click.ClickModel",
+    "click model": "table.click_model.ClickModel",
 }
 
 

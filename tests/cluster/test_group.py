@@ -12,8 +12,9 @@ from graphmill.cluster.routes import Route
 from graphmill.cluster.saving import saving_together
 from graphmill.io import store
 from graphmill.io.ids import IdMap
-from graphmill.training.job import Job, Tally, Trainer
+from graphmill.training.job import Job, Tally
 from graphmill.training.loop import train
+from graphmill.training.trainer import Trainer
 
 
 def test_a_group_of_one_needs_no_torch():

@@ -82,7 +82,8 @@ def test_without_scikit_learn_the_map_is_by_pca(page, monkeypatch):
 def test_a_users_text_stays_text_and_nothing_is_loaded(page):
     ids, about = [MARKUP, "b\x1b[31m", "c", "d"], {MARKUP: MARKUP}
     history = [epoch(1, 1.0, **{MARKUP: 2.0}) | {"phases": {MARKUP: 1.0}}]
-    emb = gm.Embedding(ids, np.eye(4), settings=about, scores={MARKUP: 1}, history=history)
+    emb = gm.Embedding(ids, np.eye(4))
+    emb.settings, emb.scores, emb.history = about, {MARKUP: 1}, history
     written = page(emb, labels=dict(zip(ids, [MARKUP, "y"] * 2, strict=True)), title=MARKUP)
     assert not {"script", "img", "link", "a", "iframe"} & {tag for tag, _ in written.tags}
     assert not {"src", "href", "onerror"} & {name for _, each in written.tags for name in each}
@@ -105,13 +106,15 @@ def test_any_model_gets_curves_and_time_by_phase(page):
 
 
 def test_a_single_epoch_is_drawn_from_its_trace(page):
-    emb = gm.Embedding([1], [[1]], history=[epoch(1, 2.0, trace=[3.0, 2.0, 1.5, 1.4])])
+    emb = gm.Embedding([1], [[1]])
+    emb.history = [epoch(1, 2.0, trace=[3.0, 2.0, 1.5, 1.4])]
     assert [len(line) for line in page(emb).lines()] == [4]
 
 
 @pytest.mark.parametrize("vectors", [np.zeros((40, 5)), np.ones((2, 1)), np.eye(2), np.eye(3)])
 def test_degenerate_vectors_still_give_a_finite_map(page, vectors):
-    emb = gm.Embedding(range(len(vectors)), vectors, history=[epoch(1, 0.0)])
+    emb = gm.Embedding(range(len(vectors)), vectors)
+    emb.history = [epoch(1, 0.0)]
     written = page(emb)
     assert written.points()[0].shape == (len(vectors), 2)
     assert np.isfinite([*written.points()[0], *written.lines()[0]]).all()

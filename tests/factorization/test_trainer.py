@@ -6,7 +6,7 @@ import pytest
 import graphmill as gm
 from graphmill.base.streams import stream
 from graphmill.factorization.inputs import read_inputs
-from graphmill.factorization.jobs import FactorJob
+from graphmill.factorization.job import FactorJob
 from graphmill.factorization.schedule import shuffled
 from graphmill.kernels import cpu
 from graphmill.training import loop

@@ -14,8 +14,9 @@ import pytest
 
 import graphmill as gm
 from graphmill.io import store
-from graphmill.training.job import Job, Tally, Trainer
+from graphmill.training.job import Job, Tally
 from graphmill.training.loop import train
+from graphmill.training.trainer import Trainer
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),

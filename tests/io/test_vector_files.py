@@ -107,7 +107,7 @@ def test_blanks_can_be_replaced_unless_ids_would_merge(tmp_path):
 
 def test_node_types_stay_apart(tmp_path):
     ids = IdMap.joined({"user": IdMap(2), "item": IdMap(3)})
-    emb = gm.Embedding(ids, VECTORS[:5], order=np.array([4, 0, 2, 1, 3]))
+    emb = gm.Embedding._of(ids, VECTORS[:5], order=np.array([4, 0, 2, 1, 3]))
     both = gm.read_vectors(emb.export(tmp_path / "v.bin")[0])
     np.testing.assert_array_equal(both[["user/1", "item/1"]], VECTORS[[1, 3]])
     items = gm.read_vectors(emb.export(tmp_path / "v.txt", node_type="item")[0])

@@ -51,7 +51,7 @@ def model():
 @pytest.fixture
 def long_logs(monkeypatch):
     """Makes a few thousand rows a log that is streamed, in many batches."""
-    monkeypatch.setattr("graphmill.table.click._IN_MEMORY", 3000)
+    monkeypatch.setattr("graphmill.table.click_trainer._IN_MEMORY", 3000)
     monkeypatch.setattr("graphmill.io.columnar._CELLS_PER_BATCH", 1600)
 
 

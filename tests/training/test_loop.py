@@ -83,13 +83,14 @@ def test_forgetting_to_resume_loses_nothing(tmp_path):
         assert len(train(Settings(dim=2), Recorder(), tmp_path, False)) == 1
 
 
-def test_checkpoints_by_time_survive_a_crash_in_mid_epoch(tmp_path):
+def test_checkpoints_by_time_survive_a_crash_in_mid_epoch(tmp_path, caplog):
+    caplog.set_level("INFO", "graphmill")
     settings = Settings(checkpoint_seconds=1e-9, threads=1)
     with pytest.raises(ZeroDivisionError):
         train(settings, Recorder({(0, 60): lambda job: 1 / 0}), tmp_path, False)
     job = Recorder({(0, 0): lambda job: pytest.fail("started again")})
     train(settings, job, tmp_path, True)
-    assert (job.visits[0] == 1).all()
+    assert (job.visits[0] == 1).all() and "% into epoch 1." in caplog.text
 
 
 def test_only_the_last_checkpoints_are_kept_and_a_run_can_be_extended(tmp_path):

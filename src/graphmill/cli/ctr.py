@@ -8,9 +8,9 @@ from graphmill.cli.options import From, Given, Init, Output, Resume, file_option
 from graphmill.cli.result import Result, training_fields
 from graphmill.io import store
 from graphmill.io.reading import counted
-from graphmill.table.click import ClickTrainer
 from graphmill.table.click_columns import ClickReading
 from graphmill.table.click_model import KIND
+from graphmill.table.click_trainer import ClickTrainer
 
 
 def run(

@@ -8,9 +8,9 @@ from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.settings import settings_of
 from graphmill.cli.options import From, Given, GraphSource, Init, Output, Resume, completing
 from graphmill.cli.result import Result, training_fields
-from graphmill.embedding.embedding import KIND
-from graphmill.embedding.fitting import Method
 from graphmill.embedding.methods import LINE, DeepWalk, Node2Vec
+from graphmill.embedding.model import KIND
+from graphmill.embedding.trainer import Method
 from graphmill.graph.spread import read_replicated
 from graphmill.graph.stream import GraphReading
 from graphmill.io import store

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from graphmill.base.errors import InputError, printable
-from graphmill.embedding.formats import read_vectors
+from graphmill.embedding.read import read_vectors
 from graphmill.io import store
 from graphmill.loading import load
 

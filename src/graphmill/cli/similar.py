@@ -6,7 +6,7 @@ from graphmill.base.errors import InputError, option
 from graphmill.cli.models import WITH_VECTORS, Model, open_model
 from graphmill.cli.options import Threads
 from graphmill.cli.result import Result, scored_lines
-from graphmill.embedding.embedding import Embedding
+from graphmill.embedding.model import Embedding
 
 
 def run(

@@ -24,8 +24,8 @@ from graphmill.base.messages import log, progress_bar
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map
 from graphmill.cluster.group import Group
-from graphmill.embedding.embedding import Embedding
 from graphmill.embedding.examples import Examples, Negatives, Source, chunk_size
+from graphmill.embedding.model import Embedding
 from graphmill.embedding.settings import TextTrainer
 from graphmill.io import arrow
 from graphmill.io.ids import IdMap

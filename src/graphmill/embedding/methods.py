@@ -6,12 +6,12 @@ from typing import Any, Literal
 from graphmill.base.errors import InputError, option
 from graphmill.base.settings import MAX_DIM, setting
 from graphmill.embedding.corpus import Corpus
-from graphmill.embedding.embedding import Embedding
 from graphmill.embedding.examples import Source
-from graphmill.embedding.fitting import Method
 from graphmill.embedding.graph_sources import EdgeSource, WalkSource
 from graphmill.embedding.matrices import Part
+from graphmill.embedding.model import Embedding
 from graphmill.embedding.settings import TextTrainer, WalkTrainer, step_setting
+from graphmill.embedding.trainer import Method
 from graphmill.graph.walks import BiasedWalks, Walker, Weighted
 from graphmill.io.store import Folder
 

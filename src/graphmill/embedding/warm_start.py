@@ -6,8 +6,8 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
-from graphmill.embedding.embedding import Embedding
 from graphmill.embedding.matrices import Matrices
+from graphmill.embedding.model import Embedding
 from graphmill.io.ids import IdMap
 
 

@@ -13,7 +13,7 @@ from graphmill.evaluation import charts, vector_map
 from graphmill.evaluation.classification import classify_nodes
 from graphmill.evaluation.labels import LabelReading, Labels, read_labels
 from graphmill.io import output
-from graphmill.training.job import History
+from graphmill.training.model import History
 
 _NOT_SCORES = {"epoch", "loss", "samples", "seconds"}
 _WORDS = {"auc": "AUC", "rmse": "RMSE", "mae": "MAE", "ndcg": "NDCG", "f1": "F1"}

@@ -77,7 +77,7 @@ class Part:
 
     def matched(self, split: UserSplit, ratings: Ratings) -> Matched:
         """Deals test ratings to the ranks that train their users. Cold users go to any."""
-        group, ours = self._group, ratings._users._materialized()
+        group, ours = self._group, ratings._users.values
         found = SpreadIds(group, ours, split.starts).find(self._users.own)
         found = np.where(found < 0, split.starts[np.arange(len(found)) % group.size], -1 - found)
         # Now a known user is -1 less its index, and a cold one is some rank's first.

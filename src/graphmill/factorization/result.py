@@ -35,7 +35,7 @@ class Trained:
             return own
         names, seen = ("users", "items", "user_biases", "item_biases"), self._seen()
         joined = {name: group._gather(getattr(own._factors, name))[0] for name in names}
-        users = SpreadIds(group, seen._users._materialized(), self.split.starts).gathered()
+        users = SpreadIds(group, seen._users.values, self.split.starts).gathered()
         indptr, columns = (group._gather(each)[0] for each in (seen._indptr, seen._columns))
         factors = dataclasses.replace(own._factors, **joined)
         seen = Ratings(users, seen._items, indptr, columns, None)

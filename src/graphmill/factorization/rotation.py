@@ -15,7 +15,7 @@ from graphmill.base.streams import stream
 from graphmill.cluster.routes import Route
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.grid import Columns, column_bands
-from graphmill.factorization.jobs import FactorJob
+from graphmill.factorization.job import FactorJob
 from graphmill.factorization.schedule import shuffled
 from graphmill.io.store import Writer
 from graphmill.training.job import Tally

@@ -66,7 +66,7 @@ class UserSplit:
         if self.group.size == 1:
             return whole
         start, stop = self.starts[self.group.rank : self.group.rank + 2].tolist()
-        indptr, users = whole._indptr[start : stop + 1], whole._users._materialized()[start:stop]
+        indptr, users = whole._indptr[start : stop + 1], whole._users.values[start:stop]
         part = slice(indptr[0], indptr[-1])
         values = None if whole._values is None else whole._values[part]
         return Ratings(IdMap(users), whole._items, indptr - indptr[0], whole._columns[part], values)

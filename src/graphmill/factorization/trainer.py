@@ -11,7 +11,7 @@ from graphmill.base.settings import MAX_DIM, setting
 from graphmill.cluster.group import Group
 from graphmill.factorization.factors import Matched
 from graphmill.factorization.inputs import Inputs, read_inputs
-from graphmill.factorization.jobs import FactorJob
+from graphmill.factorization.job import FactorJob
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.result import Trained
@@ -32,9 +32,9 @@ _WIDEST_ON_CARD = 1024
 class MatrixFactorization(Trainer):
     """Learns a vector for each user and item, whose product predicts a rating or ranks clicks.
 
-    >>> ratings = {"user": ["ann", "ann", "bo"], "item": [1, 2, 1], "rating": [5, 1, 4]}
+    >>> ratings = {"user": [7, 7, 8], "item": [1, 2, 1], "rating": [5, 1, 4]}
     >>> model = gm.MatrixFactorization(rank=16).fit(ratings)
-    >>> [item for item, prediction in model.recommend("bo")]
+    >>> [item for item, prediction in model.recommend(8)]
     [2]
     """
 
@@ -86,7 +86,17 @@ class MatrixFactorization(Trainer):
             )
 
     @overload
-    def fit(self, data: Any, *arguments: Any, save_to: store.Folder, **others: Any) -> History: ...
+    def fit(
+        self,
+        data: Any,
+        test: Any = ...,
+        checkpoint: store.Folder | None = ...,
+        resume: bool = ...,
+        init: Init = ...,
+        *,
+        save_to: store.Folder,
+        **reading: Any,
+    ) -> History: ...
 
     @overload
     def fit(

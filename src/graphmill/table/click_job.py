@@ -31,7 +31,7 @@ from graphmill.table.together import in_step
 from graphmill.training.job import Job, Tally
 
 if TYPE_CHECKING:
-    from graphmill.table.click import ClickTrainer
+    from graphmill.table.click_trainer import ClickTrainer
 
 _CHUNK_ROWS = 8192
 # Every sample moves the bias, so it takes smaller steps than a row.

@@ -91,11 +91,18 @@ class _Loop:
         if resume and self.checkpoints and latest:
             self.cursor, self.best = self.checkpoints.restore(latest)
             self.saved_position = (self.cursor.epoch, self.cursor.chunk)
-            log.info(f"Resuming from {printable(latest)}, {self.cursor.epoch} epochs in.")
+            log.info(f"Resuming from {printable(latest)}, {self._place()}.")
         elif resume:
             log.info("There is no checkpoint yet, so training starts from the beginning.")
         elif self.checkpoints and latest:
             self.checkpoints.refuse_to_abandon(latest)
+
+    def _place(self) -> str:
+        cursor, chunks = self.cursor, self.job.chunks_per_epoch
+        if not cursor.chunk:
+            return f"after epoch {cursor.epoch}" if cursor.epoch else "at the start"
+        part = f"{cursor.chunk / chunks:.0%}" if chunks else f"{cursor.samples:,} samples"
+        return f"{part} into epoch {cursor.epoch + 1}"
 
     def _is_done(self) -> bool:
         return self.cursor.epoch >= self.trainer.epochs or self._out_of_patience()

@@ -243,7 +243,7 @@ class Embedding(Model):
     @classmethod
     def _open(cls, path: store.Folder) -> Any:
         """A file of vectors will do too."""
-        from graphmill.embedding.formats import read_vectors
+        from graphmill.embedding.read import read_vectors
 
         return read_vectors(path) if Path(path).is_file() else super()._open(path)
 

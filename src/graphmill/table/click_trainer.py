@@ -108,7 +108,17 @@ class ClickTrainer(Trainer):
         )
 
     @overload
-    def fit(self, data: Any, *arguments: Any, save_to: store.Folder, **others: Any) -> History: ...
+    def fit(
+        self,
+        data: Any,
+        test: Any = ...,
+        checkpoint: store.Folder | None = ...,
+        resume: bool = ...,
+        init: Init = ...,
+        *,
+        save_to: store.Folder,
+        **reading: Any,
+    ) -> History: ...
 
     @overload
     def fit(
@@ -197,9 +207,8 @@ class ClickTrainer(Trainer):
         with group._together():
             head, first_rest = read_ahead(log.samples, _IN_MEMORY)
         rows, clicks = total(group, len(head)), total(group, int(np.count_nonzero(head.labels)))
-        is_long = (
-            total(group, first_rest is not None) or rows + total(group, len(head.keys)) > _IN_MEMORY
-        )
+        cells = rows + total(group, len(head.keys))
+        is_long = total(group, first_rest is not None) > 0 or cells > _IN_MEMORY
         # Of a long log only the start is known yet; the job checks the rest as it resumes.
         known = (log.first_rows, _size_of(source)) if is_long else (rows, _digest(head, group))
         identity = f"{zlib.crc32(ascii((log.columns, known)).encode()):08x}"

@@ -18,7 +18,7 @@ from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import log, warn
 from graphmill.base.settings import MAX_DIM, setting, threads_setting
 from graphmill.base.threads import ordered_map
-from graphmill.embedding.embedding import Embedding
+from graphmill.embedding.model import Embedding
 from graphmill.io import arrow, parts, sources
 from graphmill.io.ids import IdMap
 from graphmill.io.reading import MAX_ID_BYTES, Reading, counted

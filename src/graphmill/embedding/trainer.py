@@ -7,10 +7,10 @@ from typing import Any, overload
 from graphmill.base.errors import InputError, option
 from graphmill.cluster.group import Group
 from graphmill.cluster.saving import saving_together
-from graphmill.embedding.embedding import KIND, Embedding
 from graphmill.embedding.examples import Source
 from graphmill.embedding.job import EmbeddingJob
 from graphmill.embedding.matrices import Matrices, Part
+from graphmill.embedding.model import KIND, Embedding
 from graphmill.embedding.settings import EmbeddingTrainer
 from graphmill.embedding.warm_start import check_dim, copy_known_rows
 from graphmill.io.store import Folder
@@ -39,7 +39,15 @@ class Method(EmbeddingTrainer):
         raise NotImplementedError
 
     @overload
-    def fit(self, data: Any, *arguments: Any, save_to: Folder, **others: Any) -> History: ...
+    def fit(
+        self,
+        data: Any,
+        checkpoint: Folder | None = ...,
+        resume: bool = ...,
+        init: Init = ...,
+        *,
+        save_to: Folder,
+    ) -> History: ...
 
     @overload
     def fit(
