@@ -12,7 +12,9 @@ from graphmill.base.settings import JobSettings, parse_size, setting
 
 @dataclass(frozen=True, kw_only=True)
 class Example(JobSettings):
-    dim: int = setting(8, "", at_least=1, at_most=64)
+    """An example."""
+
+    dim: int = setting(8, "Width.", at_least=1, at_most=64)
     rate: float | None = setting(None, "", above=0)
     order: Literal[1, 2, "both"] = setting(2, "")
     biases: bool = setting(True, "")
@@ -46,6 +48,12 @@ def test_values_take_their_declared_types():
 def test_a_bad_value_is_named(name, value, wanted):
     with pytest.raises(gm.InputError, match=f"{name} is .*{wanted}"):
         Example(**{name: value})
+
+
+def test_repr_shows_what_was_changed_and_help_shows_everything():
+    assert repr(Example(dim=3, biases=True, seed=1)) == "Example(seed=1, dim=3)"
+    assert Example.__doc__.startswith("An example.\n\nSettings:\n    dim=8: Width.\n")
+    assert "    threads=None: Threads to use" in Example.__doc__
 
 
 def test_sizes():

@@ -316,6 +316,11 @@ def test_objects_that_are_not_rows_of_edges_are_refused(source, message):
         gm.read_graph(source)
 
 
+def test_a_mistyped_id_is_shown_its_neighbours():
+    with pytest.raises(KeyError, match='like "king", "lord", "maid"'):
+        read("ant bee\ncat king\nlord maid\nyak zoo\n").index_of("kingg")
+
+
 def test_a_saved_graph_opens_as_it_is(tmp_path):
     graph = read("a b\nb c\n")
     graph.save(tmp_path)

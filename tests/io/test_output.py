@@ -1,5 +1,6 @@
 import csv
 import errno
+import gzip
 import os
 import threading
 
@@ -69,6 +70,13 @@ def test_csv_keeps_formulas_as_text_and_parquet_keeps_ids_exactly(tmp_path):
     assert rows == [[id, "-0.5"] for id in [*("'" + id for id in risky), *plain]]
     output.write_table(tmp_path / "t.parquet", table)
     assert parquet.read_table(tmp_path / "t.parquet") == table
+
+
+def test_a_tables_ending_is_true_to_its_content(tmp_path):
+    output.write_table(tmp_path / "t.tsv.gz", pa.table({"a": [1], "b": [2]}))
+    assert gzip.decompress((tmp_path / "t.tsv.gz").read_bytes()) == b'"a"\t"b"\n1\t2\n'
+    with pytest.raises(gm.InputError, match="does not write"):
+        output.write_table(tmp_path / "t.xlsx", pa.table({"a": [1]}))
 
 
 def test_long_and_empty_tables_get_one_header(tmp_path):

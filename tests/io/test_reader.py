@@ -18,7 +18,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphmill import InputError
+from graphmill import InputError, generate_graph
 from graphmill.io import parts, reader, sources
 from graphmill.io.reading import Field, Reading, Role
 
@@ -198,8 +198,16 @@ def test_a_bad_row_is_named_or_skipped_on_any_line(line, at, small_blocks, caplo
         rows_of(text)
     rows = reader.read(io.StringIO(text), ROLES, Reading(skip_bad_rows=True))
     assert as_rows(rows) == plain
+    assert np.concatenate(rows.table.tally.gaps).tolist() == [at]
     rows.table.say("done")
     assert f"1 bad row skipped (first: the stream, line {at + 1}" in caplog.text
+
+
+def test_skipped_rows_leave_their_places():
+    text = "user,item,rating\n1,2,x\n1,2,3\n1,,3\n1\n1,2,3\n1,2,\n"
+    for source in (io.StringIO(text), pd.read_csv(io.StringIO(text))):
+        rows = reader.read(source, ROLES, Reading(skip_bad_rows=True))
+        assert np.concatenate(rows.table.tally.gaps).tolist() == [0, 1, 1, 2]
 
 
 IDS = st.text(
@@ -361,6 +369,14 @@ def test_a_wildcard_passes_over_unfinished_parts(tmp_path):
     (tmp_path / "part-0.csv").write_text("1,2\n")
     assert rows_of(tmp_path / "**" / "*.csv") == [("1", "2")]
     assert rows_of(tmp_path / "_temporary" / "*.csv") == [("3", "4")]
+
+
+def test_saves_within_a_folder_are_not_parts_of_a_table(tmp_path):
+    generate_graph(5, 5).save(tmp_path / "train")
+    with pytest.raises(InputError, match=r"as in .*/train\.$"):
+        rows_of(tmp_path)
+    (tmp_path / "log.csv").write_text("1,2\n")
+    assert rows_of(tmp_path) == [("1", "2")]
 
 
 def test_test_rows_are_not_taken_for_training(tmp_path, caplog):

@@ -178,3 +178,10 @@ def test_more_parts_than_the_limit_on_open_files(tmp_path, monkeypatch):
 def test_a_save_can_be_moved(tmp_path):
     save(tmp_path / "here", 1)
     assert value_in(shutil.move(tmp_path / "here", tmp_path / "there")) == 1
+
+
+def test_a_folder_of_checkpoints_alone_is_an_unfinished_run(tmp_path):
+    with store.saving(tmp_path / store.CHECKPOINTS / "checkpoint-000001", "checkpoint"):
+        pass
+    with pytest.raises(gm.InputError, match=r"unfinished run.*resume=True"):
+        gm.load(tmp_path)

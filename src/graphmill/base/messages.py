@@ -40,13 +40,15 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable[[float, s
         return
     from rich import progress
     from rich.console import Console
+    from rich.table import Column
 
+    # In a narrow window, the bar and the detail give way to the figures.
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
-        progress.TimeRemainingColumn(),
-        progress.TextColumn("{task.fields[detail]}", markup=False),
+        progress.TimeRemainingColumn(table_column=Column(no_wrap=True)),
+        progress.TextColumn("{task.fields[detail]}", markup=False, table_column=Column()),
         console=Console(stderr=True),
         redirect_stdout=False,
         transient=True,

@@ -4,6 +4,7 @@ Python's keyword arguments, the command line's options and a saved manifest all 
 """
 
 import dataclasses
+import inspect
 import math
 import numbers
 import re
@@ -111,9 +112,37 @@ def settings_of(cls: type) -> dict[str, Setting]:
     return found
 
 
+def _listed(cls: type) -> str:
+    """A line of help for each setting, the class's own first. `dataclass` has yet to see those."""
+    fields = {name: each for name, each in vars(cls).items() if isinstance(each, dataclasses.Field)}
+    for base in cls.__mro__[1:]:
+        for name, field in getattr(base, "__dataclass_fields__", {}).items():
+            if name in inspect.get_annotations(base):
+                fields.setdefault(name, field)
+    return "\n".join(
+        f"    {name}={field.default!r}: {field.metadata['declared'].help}"
+        for name, field in fields.items()
+        if "declared" in field.metadata
+    )
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Settings:
     """Checks each declared field on construction. Rules across fields go in `__post_init__`."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Else `dataclass` would write its own, with every field.
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+        if cls.__doc__:
+            cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n\nSettings:\n{_listed(cls)}"
+
+    def __repr__(self) -> str:
+        """Shows the settings that differ from their defaults."""
+        shown = [field for field in dataclasses.fields(self) if field.repr]
+        values = [(field, repr(getattr(self, field.name))) for field in shown]
+        changed = [f"{field.name}={text}" for field, text in values if text != repr(field.default)]
+        return f"{type(self).__name__}({', '.join(changed)})"
 
     def __post_init__(self) -> None:
         for name, declared in settings_of(type(self)).items():

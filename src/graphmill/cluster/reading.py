@@ -11,7 +11,7 @@ def part_of(group: Group) -> tuple[int, int]:
 def add_up_tallies(group: Group, table: Table) -> None:
     """Once every rank has read its part, makes the table's counts those of the whole input."""
     tally = table.tally
-    everyone = group._gather_json(vars(tally))
+    everyone = group._gather_json(vars(tally) | {"gaps": None})
     for name in ("rows", "skipped", "comments"):
         setattr(tally, name, sum(each[name] for each in everyone))
     tally.first_skipped = next((each["first_skipped"] for each in everyone if each["skipped"]), "")

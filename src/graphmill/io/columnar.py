@@ -51,10 +51,8 @@ class ColumnSheet:
             with library_faults(self.name, self.facts.format):
                 for piece, columns in enumerate(slices(positions, rows)):
                     if by_group or share.has(piece):
-                        yield (
-                            (group << 20) + piece,
-                            functools.partial(self._task, columns, start, wanted),
-                        )
+                        task = functools.partial(self._task, columns, start, wanted)
+                        yield (group << 20) + piece, task
                     start += len(columns[positions[0]])
 
     def _task(
@@ -75,6 +73,8 @@ class ColumnSheet:
             if first:
                 place = f"{self.name}, row {1 + start + first[0]}"
                 tally.bad_rows(rows - left, place, first[1].text, first[1].remedy)
+                bad = np.delete(np.arange(rows), kept)
+                tally.gaps.append(tally.rows + np.searchsorted(kept, bad))
             return Batch(columns, left, where)
 
         return finish

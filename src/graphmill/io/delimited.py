@@ -34,7 +34,7 @@ class _Piece:
     lines: int
     comments: int
     unfinished: bytes
-    bad_rows: int
+    bad_lines: Array
     # The first bad row's line, fault and remedy.
     fault: tuple[int, str, str] | None
 
@@ -162,7 +162,7 @@ class TextSheet:
     def _next(self, piece: _Piece, keep: bool, tally: Tally) -> Batch | None:
         start = self._line - (self.layout.arrangement == "groups")
         self._line, self._unfinished = start + piece.lines, piece.unfinished
-        self._rows_met += len(piece.line_of_row) + piece.bad_rows
+        self._rows_met += len(piece.line_of_row) + len(piece.bad_lines)
         return self._batch(piece, lambda: start, tally) if keep else None
 
     def _batch(self, piece: _Piece, start: Callable[[], int], tally: Tally) -> Batch:
@@ -173,7 +173,8 @@ class TextSheet:
         if piece.fault:
             line, fault, remedy = piece.fault
             where = "" if tally.skipped else f"{prefix} {start() + line}"
-            tally.bad_rows(piece.bad_rows, where, fault, remedy)
+            tally.bad_rows(len(piece.bad_lines), where, fault, remedy)
+            tally.gaps.append(tally.rows + np.searchsorted(lines, np.sort(piece.bad_lines)))
         return Batch(piece.columns, len(lines), lambda row: f"{prefix} {start() + int(lines[row])}")
 
     def _parse(self, data: bytes, wanted: dict[str, Wanted], final: bool) -> _Piece:
@@ -190,23 +191,14 @@ class TextSheet:
             if b"\0" in data and (zeros := _lines_with_zeros(rows, lines)).any():
                 faults.insert(0, Fault(zeros, "it holds zero bytes, so the file may be damaged"))
             columns, kept, first = without_faults(columns, faults, len(lines))
-            found = (
-                [] if first is None else [(int(lines[first[0]]), first[1].text, first[1].remedy)]
-            )
+            found, bad_lines, left = [], rows.line[misshapen], lines.copy()
             if len(misshapen):
                 found.append(self._shape_fault(rows, int(misshapen[0])))
-            left = lines.copy() if kept is None else lines[kept]
-            bad_rows = len(misshapen) + len(lines) - len(left)
-            unfinished = data[rows.done :]
-            return _Piece(
-                columns,
-                left,
-                rows.lines,
-                rows.comments,
-                unfinished,
-                bad_rows,
-                min(found, default=None),
-            )
+            if first is not None:
+                found.append((int(lines[first[0]]), first[1].text, first[1].remedy))
+                bad_lines, left = np.append(bad_lines, np.delete(lines, kept)), lines[kept]
+            earliest, rest = min(found, default=None), data[rows.done :]
+            return _Piece(columns, left, rows.lines, rows.comments, rest, bad_lines, earliest)
 
     # Each arrangement gives the rows of a wrong shape, the others' lines, and a column's cells.
 

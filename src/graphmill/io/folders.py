@@ -27,6 +27,17 @@ def _family(path: str) -> str:
     return re.sub(r"^x[a-z]{2}$|(?<![a-z])[a-z]{1,2}(?![a-z])", "", name.lower())
 
 
+def _without_saves(name: str, parts: dict[str, Part]) -> dict[str, Part]:
+    saves = [path.removesuffix(MANIFEST) for path in parts if path.endswith(f"/{MANIFEST}")]
+    others = {path: part for path, part in parts.items() if not path.startswith(tuple(saves))}
+    if not others:
+        raise InputError(
+            f"{name} holds only folders that graphmill saved. "
+            f"Name one, as in {name}/{printable(saves[0][:-1])}."
+        )
+    return others
+
+
 class Picker:
     def __init__(self, prefer: Sequence[str]) -> None:
         self.prefer = prefer
@@ -38,6 +49,7 @@ class Picker:
             raise InputError(
                 f"{name} was saved by graphmill, and is not a table. Name a data file."
             )
+        parts = _without_saves(name, parts)
         paths = self._of_ogb(name, parts) or self._of_one_table(list(parts))
         if len(paths) < len(parts) and self._nodes is None:
             self._remarks.append(f"left out: {listed(sorted(parts.keys() - paths), 3)}")

@@ -182,6 +182,9 @@ class IdMap:
         if len(found) and found.min() < 0:
             missing = _as_text(_as_ids(many))[int(found.argmin())].as_py()
             start, stop = self.bounds(space)
+            if self.is_text:  # those that sort next to it may show the slip
+                near = _place_among(self._values[start:stop], missing)
+                start += max(0, min(near - 1, stop - start - 3))
             examples = ", ".join(map(quote, self.take(range(start, min(start + 3, stop)))))
             raise UnknownIdError(
                 f"There is no {thing} {quote(missing)}. Write it as the input did, like {examples}."
@@ -294,6 +297,11 @@ def _as_integers_of(ids: Any, dtype: np.dtype[Any]) -> tuple[Array, Array]:
     return arrow.to_numbers(values), arrow.to_numbers(valid)
 
 
+def _place_among(known: Any, text: str) -> int:
+    """UTF-8's byte order is the order of code points, which is how Python compares."""
+    return bisect.bisect_left(known, text, key=lambda scalar: scalar.as_py())
+
+
 def _find_text(known: Any, ids: Any) -> Array:
     if len(ids) > _FEW:
         import pyarrow.compute as pc
@@ -302,8 +310,7 @@ def _find_text(known: Any, ids: Any) -> Array:
         return np.where(arrow.to_numbers(places.is_valid()), arrow.to_numbers(places), np.int64(-1))
     found = np.full(len(ids), -1)
     for position, text in enumerate(ids.tolist()):
-        # UTF-8's byte order is the order of code points, which is how Python compares.
-        index = bisect.bisect_left(known, text, key=lambda scalar: scalar.as_py())
+        index = _place_among(known, text)
         if index < len(known) and known[index].as_py() == text:
             found[position] = index
     return found

@@ -27,6 +27,11 @@ class SparseRows:
     def where(self, row: int) -> str:
         return f"{self._block.name}, line {self._block.line + int(self._lines[row])}"
 
+    @property
+    def gaps(self) -> Array:
+        """For each line that could not be read, the number of rows before it."""
+        return np.searchsorted(self._lines[: len(self.labels)], self._faults[:, 0])
+
     def report_faults(self, tally: Tally) -> None:
         """Stops at the first line that could not be read, or counts them all."""
         if not len(self._faults):

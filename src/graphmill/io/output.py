@@ -1,13 +1,14 @@
 """Writes files for other programs: whole or not at all, and with a user's text kept as text."""
 
 import contextlib
+import gzip
 import os
 import secrets
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from graphmill.base.errors import InputError, printable
 from graphmill.io import store
@@ -18,6 +19,7 @@ File = str | os.PathLike[str]
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _SIGNED_NUMBER = r"^[+-]\d+(\.\d+)?$"
 _ROWS_PER_BATCH = 1 << 16
+_NOT_WRITTEN = ".xlsx .xls .json .jsonl .npy .npz .feather .arrow .zip .bz2 .xz .zst".split()  # noqa: SIM905
 
 
 def check_file(path: File) -> None:
@@ -38,7 +40,21 @@ def check_file(path: File) -> None:
 
 @contextlib.contextmanager
 def writing(path: File) -> Iterator[IO[bytes]]:
-    """Yields a file that takes the place of `path` if the block ends well. "-" is stdout."""
+    """Yields a file that takes the place of `path` if the block ends well.
+
+    "-" is stdout, and a name that ends in .gz is compressed.
+    """
+    with _replacing(path) as file:
+        if Path(path).suffix.lower() != ".gz":
+            yield file
+            return
+        # Digits of trained values are close to random, so higher levels gain little.
+        with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed:
+            yield cast(IO[bytes], packed)
+
+
+@contextlib.contextmanager
+def _replacing(path: File) -> Iterator[IO[bytes]]:
     if os.fspath(path) == "-":
         sys.stdout.flush()
         yield sys.stdout.buffer
@@ -127,7 +143,12 @@ def write_csv(file: IO[bytes], tables: Iterable[Any], delimiter: str = ",") -> N
 
 def write_table(path: File, table: Any) -> None:
     """Writes an Arrow table as Parquet, TSV or (by default) CSV, by the path's ending."""
-    suffix = Path(path).suffix.lower()
+    suffix = Path(Path(path).name.lower().removesuffix(".gz")).suffix
+    if suffix in _NOT_WRITTEN:
+        raise InputError(
+            f"{printable(path)} names a format that graphmill does not write. "
+            "End it in .csv, .tsv, .csv.gz or .parquet."
+        )
     with writing(path) as file:
         if suffix == ".parquet":
             from pyarrow import parquet

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.settings import Settings, setting
 
@@ -143,6 +144,8 @@ class Tally:
     skipped: int = 0
     first_skipped: str = ""
     comments: int = 0
+    # For each skipped row, the number of good rows before it: an array for each batch with any.
+    gaps: list[Array] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
     def bad_rows(self, count: int, where: str, fault: str, remedy: str = "") -> None:

@@ -1,7 +1,5 @@
 """Writes vectors in other tools' formats. An id that a format cannot hold is refused first."""
 
-import contextlib
-import gzip
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -153,24 +151,13 @@ def _write_values(file: Any, values: Any) -> None:
     file.write(data[offsets[0] : offsets[-1]].data)
 
 
-@contextlib.contextmanager
-def _writing_stream(path: Path) -> Iterator[Any]:
-    with output.writing(path) as file:
-        if path.suffix.lower() != ".gz":
-            yield file
-            return
-        # Digits of trained values are close to random, so higher levels gain little.
-        with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed:
-            yield packed
-
-
 def _words(source: _Source) -> Any:
     return source.names(r"^$|^\x{feff}|[\x00-\x20]", "a blank or a control character")
 
 
 def _word2vec(path: Path, source: _Source) -> list[Path]:
     words = _words(source)
-    with _writing_stream(path) as file:
+    with output.writing(path) as file:
         file.write(f"{len(words)} {source.dim}\n".encode())
         source.write_lines(file, words)
     return [path]
@@ -183,7 +170,7 @@ def _glove(path: Path, source: _Source) -> list[Path]:
             f"Pass {option('format', 'word2vec')}."
         )
     words = _words(source)
-    with _writing_stream(path) as file:
+    with output.writing(path) as file:
         source.write_lines(file, words)
     return [path]
 
@@ -194,7 +181,7 @@ def _word2vec_binary(path: Path, source: _Source) -> list[Path]:
 
     heads, binary = _joined(_words(source), " ").cast(pa.large_binary()), pa.large_binary()
     ends = pa.scalar(b"\n", binary), pa.scalar(b"", binary)
-    with _writing_stream(path) as file:
+    with output.writing(path) as file:
         file.write(f"{len(heads)} {source.dim}\n".encode())
         for rows in source.blocks():
             data = pa.py_buffer(np.ascontiguousarray(source.vectors[rows], "<f4"))
@@ -211,7 +198,7 @@ def _csv(path: Path, source: _Source) -> list[Path]:
     cells = source.names()
     if source.types is not None or not pa.types.is_integer(source.ids.type):
         cells = _joined('"', pc.replace_substring(output.inert(cells), '"', '""'), '"')
-    with _writing_stream(path) as file:
+    with output.writing(path) as file:
         file.write(",".join(["id", *(f"v{i}" for i in range(source.dim))]).encode() + b"\n")
         source.write_lines(file, cells, separator=",", delimiter=",")
     return [path]

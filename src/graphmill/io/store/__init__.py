@@ -3,9 +3,9 @@
 docs/storage.md describes the format.
 """
 
-from graphmill.io.store.manifest import FORMAT, MANIFEST, Folder, is_store
+from graphmill.io.store.manifest import CHECKPOINTS, FORMAT, MANIFEST, Folder, is_store
 from graphmill.io.store.opening import Stored, open_store
-from graphmill.io.store.writing import CHECKPOINTS, Writer, check_destination, remove, saving
+from graphmill.io.store.writing import Writer, check_destination, remove, saving
 
 __all__ = [
     "CHECKPOINTS",

@@ -12,6 +12,7 @@ from graphmill.base.version import VERSION
 
 FORMAT = 1
 MANIFEST = "graphmill.json"
+CHECKPOINTS = "checkpoints"
 OUR_FILE = re.compile(r"[\w.-]+\.gm-[0-9a-f]{16}\.(npy|arrow|json)")
 BLOCK_BYTES = 1 << 24
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array, read_only
-from graphmill.base.errors import InputError, printable, quote
+from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.io.store.manifest import (
     BLOCK_BYTES,
+    CHECKPOINTS,
     MANIFEST,
     OUR_FILE,
     Folder,
@@ -145,6 +146,11 @@ def open_store(folder: Folder, kind: str | None = None, verify: bool = False) ->
     """Opens a save and checks its sizes; with `verify`, every byte."""
     path = Path(folder)
     if not is_store(path):
+        if any(map(is_store, path.glob(f"{CHECKPOINTS}/*"))):
+            raise InputError(
+                f"{printable(path)} holds an unfinished run, and no model yet. "
+                f"Run the same training again with {option('resume', True)}."
+            )
         fault = f"has no {MANIFEST}" if path.exists() else "does not exist"
         fault = "is a file" if path.is_file() else fault
         raise InputError(f"{printable(path)} {fault}. Name a folder that graphmill saved.")
@@ -153,7 +159,7 @@ def open_store(folder: Folder, kind: str | None = None, verify: bool = False) ->
         try:
             if kind not in (None, manifest["kind"]):
                 found = printable(manifest["kind"])
-                raise InputError(f"{printable(path)} holds a {found}. Name a saved {kind}.")
+                raise InputError(f"{printable(path)} holds a saved {found}. Name a saved {kind}.")
             if verify and (path / MANIFEST).read_bytes() != manifest_bytes(manifest):
                 if read_manifest(path) != manifest:
                     continue

@@ -22,6 +22,7 @@ from graphmill.base.threads import spans
 from graphmill.base.version import VERSION
 from graphmill.io.store.manifest import (
     BLOCK_BYTES,
+    CHECKPOINTS,
     FORMAT,
     MANIFEST,
     OUR_FILE,
@@ -33,7 +34,6 @@ from graphmill.io.store.manifest import (
     read_manifest,
 )
 
-CHECKPOINTS = "checkpoints"
 _LOCK = ".graphmill.lock"
 _LOCK_SECONDS = 60
 
