@@ -58,7 +58,7 @@ def read_criteo(path: str) -> tuple[np.ndarray, np.ndarray]:
             coded = column.combine_chunks().dictionary_encode()
             hashes = [zlib.crc32(value.encode()) for value in coded.dictionary.to_pylist()]
             keys[:, field] = np.array(hashes)[coded.indices.to_numpy()]
-    return keys | np.arange(FIELDS) << 32, labels.to_numpy()
+    return keys | (np.arange(FIELDS) << 32), labels.to_numpy()
 
 
 def generate(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -66,7 +66,7 @@ def generate(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     random = np.random.default_rng(seed)
     values = random.integers(0, 60, (rows, 3))
     chance = np.where(values[:, 0] % 3 == values[:, 1] % 3, 0.9, 0.05)
-    return values | np.arange(3) << 32, random.random(rows) < chance
+    return values | (np.arange(3) << 32), random.random(rows) < chance
 
 
 def main() -> None:
@@ -76,13 +76,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if len(arguments.files) not in (0, 2):
         parser.error("give a training file and a test file, or neither")
-    logs = [read_criteo(file) for file in arguments.files] or [
-        generate(15_000, 0),
-        generate(5000, 1),
-    ]
-    (keys, labels), (test_keys, test_labels) = (
-        (torch.tensor(keys), torch.tensor(labels, dtype=torch.float32)) for keys, labels in logs
-    )
+    if arguments.files:
+        train, test = map(read_criteo, arguments.files)
+    else:
+        train, test = generate(15_000, seed=0), generate(5000, seed=1)
+    keys, labels = torch.tensor(train[0]), torch.tensor(train[1], dtype=torch.float32)
+    test_keys, test_labels = torch.tensor(test[0]), torch.tensor(test[1], dtype=torch.float32)
 
     torch.manual_seed(0)
     model = DeepFM(keys.shape[1])
