@@ -51,7 +51,7 @@ def model():
 @pytest.fixture
 def long_logs(monkeypatch):
     """Makes a few thousand rows a log that is streamed, in many batches."""
-    monkeypatch.setattr("graphmill.table.click_trainer._IN_MEMORY", 3000)
+    monkeypatch.setattr("graphmill.table.click_inputs._IN_MEMORY", 3000)
     monkeypatch.setattr("graphmill.io.columnar._CELLS_PER_BATCH", 1600)
 
 
@@ -296,6 +296,36 @@ def test_bad_rows_may_be_skipped(cli, tmp_path, text):
     ran = cli("ctr", log, "-o", tmp_path / "m", "--skip-bad-rows", "--epochs", 1, "--json")
     assert (ran.json["rows"], ran.json["features"]) == (2, 2)
     assert "2 bad rows skipped" in ran.err
+
+
+@pytest.mark.parametrize("form", ["csv", "svm", "columns"])
+def test_a_skipped_row_keeps_its_place_among_the_predictions(form, tmp_path, monkeypatch):
+    monkeypatch.setattr("graphmill.io.sources.BLOCK_BYTES", 512)
+    monkeypatch.setattr("graphmill.io.columnar._CELLS_PER_BATCH", 1)
+
+    def log(labels, prices):
+        if form == "columns":
+            return {"label": labels, "price": prices}
+        line = "{},{}\n" if form == "csv" else "{} 1:{}\n"
+        header = "label,price\n" if form == "csv" else ""
+        (tmp_path / "log").write_text(header + "".join(map(line.format, labels, prices)))
+        return tmp_path / "log"
+
+    labels, prices = [i % 2 for i in range(900)], [f"{1.01**i:.3f}" for i in range(900)]
+    model = QUICK.fit(log(labels, prices))
+    expected = model.predict(log(labels, prices), threads=3)
+    for row in (3, 4, 401, 898):
+        labels[row], expected[row] = 7, np.nan
+    for row in (2, 5, *range(500, 700), 899):  # whole batches too
+        prices[row], expected[row] = "1,x" if row % 2 else "x", np.nan
+    np.testing.assert_array_equal(model.predict(log(labels, prices), skip_bad_rows=True), expected)
+
+
+def test_the_command_writes_a_line_for_a_skipped_row(cli, model, tmp_path):
+    model.save(tmp_path / "m")
+    (log := tmp_path / "a.csv").write_text("user,clicked,item,price\n1,1,a,.5\n2\n3,0,a,.5\n")
+    lines = cli("predict", tmp_path / "m", log, "--skip-bad-rows").out.splitlines()
+    assert [line[:3] for line in lines[1:]] == ["1,0", ",na", "0,0"]
 
 
 def test_frappe(data):

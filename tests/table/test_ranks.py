@@ -233,14 +233,14 @@ def write_log(path, rows, seed):
 
 
 def click_training(group, log, test, folder, epochs, in_memory):
-    from graphmill.table import click_trainer
+    from graphmill.table import click_inputs
 
-    usual, click_trainer._IN_MEMORY = click_trainer._IN_MEMORY, in_memory
+    usual, click_inputs._IN_MEMORY = click_inputs._IN_MEMORY, in_memory
     try:
         trainer = gm.ClickTrainer(epochs=epochs, validation=0.1, batch_size=64, group=group)
         model = trainer.fit(log, test, checkpoint=folder, resume=True)
     finally:
-        click_trainer._IN_MEMORY = usual
+        click_inputs._IN_MEMORY = usual
     alone = model.evaluate(test)["auc"]  # no longer collective
     return model.scores["test_auc"], alone, model._rows, len(model.table), len(model.history)
 

@@ -9,7 +9,6 @@ from graphmill.cli.result import Result, training_fields
 from graphmill.io import store
 from graphmill.io.reading import counted
 from graphmill.table.click_columns import ClickReading
-from graphmill.table.click_model import KIND
 from graphmill.table.click_trainer import ClickTrainer
 
 
@@ -27,14 +26,10 @@ def run(
 ) -> Result:
     """Example: graphmill ctr clicks.csv --label clicked --test later.csv -o model"""
     started, trainer = perf_counter(), ClickTrainer(**settings)
-    for name in ("rank", "regularization"):
-        if name in settings and trainer.method == "lr":
-            raise InputError(f"{option(name)} does not apply to --method lr. Leave it out.")
-    store.check_destination(output, KIND)
-    model = trainer._fit(
-        log, test, output / store.CHECKPOINTS, resume, init, ClickReading(**reading)
-    )
-    model.save(output)
+    if "regularization" in settings and trainer.method == "lr":
+        raise InputError(f"{option('regularization')} does not apply to --method lr. Leave it out.")
+    checkpoints = output / store.CHECKPOINTS
+    model = trainer._fit(log, test, checkpoints, resume, init, output, ClickReading(**reading))
     training, scores = training_fields(model.history, perf_counter() - started), model.scores
     fields = {
         "rows": model._rows,

@@ -17,10 +17,9 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
-from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map, spans
 from graphmill.io.store import Stored, Writer
-from graphmill.kernels import cpu
+from graphmill.table.click_inputs import Inputs, permutation
 from graphmill.table.click_log import NO_SAMPLES, Samples
 from graphmill.table.click_model import gathered, predicted, scores_of
 from graphmill.table.keys import UnfitGradientError
@@ -38,22 +37,6 @@ _CHUNK_ROWS = 8192
 _BIAS_SHARE = 0.1
 # The training AUC comes from a histogram of logits, so that its memory is bounded.
 _BINS, _WIDEST_LOGIT = 1 << 13, 16
-
-
-def permutation(count: int, seed: int, *path: int | str) -> Array:
-    order = np.empty(count, np.int64)
-    cpu.random.fill_permutation(stream(seed, *path), order)
-    return order
-
-
-@dataclass(frozen=True)
-class Data:
-    """`head` is in memory. `rest`, for a longer log, reads what follows it, once for each call."""
-
-    head: Samples
-    rest: Callable[[], Generator[Samples, None, None]] | None
-    validation: Samples | None
-    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -75,20 +58,20 @@ class ClickJob(Job):
     def __init__(
         self,
         trainer: "ClickTrainer",
-        data: Data,
+        inputs: Inputs,
         machine: Machine,
         table: EmbeddingTable,
         bias: float,
     ) -> None:
-        self.table, self._trainer, self._data, self._machine = table, trainer, data, machine
-        self.fingerprint, self._group = data.fingerprint, table._group
+        self.table, self._trainer, self._inputs, self._machine = table, trainer, inputs, machine
+        self.fingerprint, self._group = inputs.fingerprint, table._group
         self._head_spans = spans(
-            len(data.head), max(_CHUNK_ROWS // trainer.batch_size, 1) * trainer.batch_size
+            len(inputs.head), max(_CHUNK_ROWS // trainer.batch_size, 1) * trainer.batch_size
         )
         self.chunks_per_epoch = (
-            None if data.rest else int(self._group._reduce(len(self._head_spans), "max"))
+            None if inputs.rest else int(self._group._reduce(len(self._head_spans), "max"))
         )
-        self.watched = None if data.validation is None else "validation_logloss"
+        self.watched = None if inputs.validation is None else "validation_logloss"
         # The bias and its sum of squared gradients.
         self.bias = np.array([bias, 0.0])
         self._histogram = np.zeros((2, _BINS), np.int64)
@@ -104,7 +87,7 @@ class ClickJob(Job):
             self._chunks.close()
 
     def _epoch(self, epoch: int, first: int) -> Generator[_Chunk, None, None]:
-        trainer, head = self._trainer, self._data.head
+        trainer, head = self._trainer, self._inputs.head
         order = permutation(len(head), trainer.seed, "head", epoch)
 
         def samples_of(number: int, piece: Samples | None) -> Samples:
@@ -118,7 +101,7 @@ class ClickJob(Job):
             skipped = numbered[0] < first
             return _Chunk([] if skipped else Minibatch.all_of(samples, trainer.batch_size), digest)
 
-        rest = self._data.rest() if self._data.rest else _nothing()
+        rest = self._inputs.rest() if self._inputs.rest else _nothing()
         try:
             pieces = itertools.chain([None] * len(self._head_spans), rest)
             chunks = ordered_map(prepare, enumerate(pieces), trainer.threads)
@@ -207,7 +190,7 @@ class ClickJob(Job):
         pairs, ordered = misses.sum() * clicks.sum(), clicks @ (misses.cumsum() - misses / 2)
         scores = {"train_auc": float(ordered / pairs) if pairs else math.nan}
         self._histogram[:], self._digest = 0, 0
-        if (held_out := self._data.validation) is not None:
+        if (held_out := self._inputs.validation) is not None:
             chances = predicted(self.table, self._machine, float(self.bias[0]), held_out)
             for name, value in scores_of(*gathered(self._group, held_out.labels, chances)).items():
                 scores[f"validation_{name}"] = value

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -88,7 +87,10 @@ class ClickLog:
             columns = Columns.of(table, reading)
         self.name, self.columns, self.rows, self.ended = table.name, columns, 0, False
         self.first_rows = table.sample
-        self._table, self._labels, self._threads = table, labels, threads
+        self._table, self._labels, self.threads = table, labels, threads
+        # How many rows had a good label so far; and for each other row, how many before it had.
+        self._kept = 0
+        self._gaps: list[Array] = []
         self._places = columns.places_in(table)
         if columns.names and labels == "needed" and columns.label not in self._places:
             raise InputError(
@@ -118,9 +120,20 @@ class ClickLog:
             summary += f"categorical features, label {quote(columns.label)}"
         self._table.say(summary)
 
+    def with_skipped_rows(self, values: Array) -> Array:
+        """A value for each sample becomes one for each row of the log: NaN where it was skipped."""
+        for gaps in (self._gaps, self._table.tally.gaps):
+            if gaps:
+                values = np.insert(values, np.concatenate(gaps), np.nan)
+        return values
+
     def _from_lines(self) -> Iterator[Samples]:
-        for rows in ordered_map(libsvm.parse, self._table.line_blocks(), self._threads):
-            rows.report_faults(self._table.tally)
+        tally, parsed = self._table.tally, 0
+        for rows in ordered_map(libsvm.parse, self._table.line_blocks(), self.threads):
+            rows.report_faults(tally)
+            if len(gaps := rows.gaps):
+                tally.gaps.append(parsed + gaps)
+            parsed += len(rows.labels)
             labels, kept = self._checked(rows.labels, rows.where, rows.labels.__getitem__)
             samples = Samples(labels, rows.offsets, rows.keys, rows.values)
             yield samples if kept is None else samples.take(kept)
@@ -136,7 +149,7 @@ class ClickLog:
             worded = holds_text(self._table, at)
             fields["label"] = Field(at, "text" if worded else "float32", missing=True)
         labelled = map(self._with_labels, self._table.batches(fields))
-        yield from ordered_map(self._hashed, labelled, self._threads)
+        yield from ordered_map(self._hashed, labelled, self.threads)
 
     def _with_labels(self, batch: Batch) -> tuple[Batch, Array, Array | None]:
         written = batch["label"] if "label" in batch else np.full(len(batch), np.nan)
@@ -164,6 +177,8 @@ class ClickLog:
             )
             count = int(np.count_nonzero(~good))
             self._table.tally.bad_rows(count, where(row), f"the label {fault}", remedy)
+            self._gaps.append(self._kept + np.cumsum(good)[~good])
+        self._kept += int(np.count_nonzero(good))
         kept = None if good.all() else np.flatnonzero(good)
         return np.maximum(labels, 0).astype(np.float32), kept
 
@@ -204,14 +219,3 @@ def open_log(
         log = ClickLog(table, reading, columns, labels, threads)
         with contextlib.closing(log.samples):
             yield log
-
-
-def read_ahead(samples: Iterator[Samples], size: int) -> tuple[Samples, Iterator[Samples] | None]:
-    """The first samples, about `size` features of them; and the rest, if there are more."""
-    head: list[Samples] = []
-    for piece in samples:
-        if size <= 0:
-            return Samples.joined(head), itertools.chain([piece], samples)
-        head.append(piece)
-        size -= len(piece.keys) + len(piece)
-    return Samples.joined(head), None

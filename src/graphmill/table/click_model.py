@@ -9,7 +9,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
 from graphmill.base.messages import warn
-from graphmill.base.threads import ordered_map, spans
+from graphmill.base.threads import checked_threads, ordered_map, spans
 from graphmill.cluster.group import Group
 from graphmill.cluster.saving import saving_together
 from graphmill.evaluation.metrics import auc, log_loss
@@ -77,45 +77,62 @@ class ClickModel(Model):
         kind = f"factorisation machine of rank {rank}" if rank else "logistic regression"
         return f"<ClickModel: {kind}, {len(self.table):,} features>"
 
-    def predict(self, log: Any, **reading: Any) -> Array:
-        """The chance of a click for each row of a file, DataFrame or dict of columns."""
-        return self._read(log, Reading(**reading), "optional")[1]
+    def predict(self, data: Any, *, threads: int | None = None, **reading: Any) -> Array:
+        """The chance of a click for each row of a file, DataFrame or dict of columns.
 
-    def evaluate(self, log: Any, **reading: Any) -> dict[str, float]:
-        """`auc` and `logloss` on labelled rows."""
-        return scores_of(*self._read(log, Reading(**reading), "needed"))
+        With `skip_bad_rows=True`, a row that cannot be read keeps its place and gets NaN.
+        """
+        return self._read(data, Reading(**reading), "optional", threads)[1]
 
-    def _read(self, source: Any, reading: Reading, labels: Labels) -> tuple[Array, Array]:
-        threads, group = self.table._settings.threads, self.table._group
-        with open_log(source, reading, self._columns, labels, threads, group) as log:
-            return self._labels_and_chances(log)
+    def evaluate(
+        self, test: Any, *, threads: int | None = None, **reading: Any
+    ) -> dict[str, float]:
+        """Scores held-out rows: `auc` and `logloss`."""
+        return scores_of(*self._read(test, Reading(**reading), "needed", threads))
+
+    def _read(
+        self, source: Any, reading: Reading, labels: Labels, threads: int | None
+    ) -> tuple[Array, Array]:
+        """The label and the chance of every row. NaN stands for either one that is missing."""
+        threads = checked_threads(threads) or self.table._settings.threads
+        with open_log(source, reading, self._columns, labels, threads, self.table._group) as log:
+            found, chances = self._labels_and_chances(log)
+        return log.with_skipped_rows(found), log.with_skipped_rows(chances)
 
     def _labels_and_chances(self, log: ClickLog) -> tuple[Array, Array]:
-        known: list[bool] = []
+        """Of the rows that could be read, on all ranks."""
+        group = self.table._group
+        # In a group, asking the table would be one more exchange for each batch.
+        recognised = group.size > 1
 
         def predict(samples: Samples) -> tuple[Array, Array]:
-            if group.size == 1 and len(samples.keys) and not any(known[-1:]):
-                known.append(bool(self.table.contains(samples.keys[:4096]).any()))
+            nonlocal recognised
+            if not recognised and self.table.contains(samples.keys[:4096]).any():
+                recognised = True
             return samples.labels, predicted(self.table, self._machine, self.bias, samples)
 
-        group, pieces = self.table._group, [(NO_SAMPLES.labels, NO_SAMPLES.labels)]
+        pieces = [(NO_SAMPLES.labels, NO_SAMPLES.labels)]
         if group.size > 1:
             pieces += map(predict, in_step(group, log.samples, NO_SAMPLES))
         else:
-            pieces += ordered_map(predict, log.samples, self.table._settings.threads)
+            pieces += ordered_map(predict, log.samples, log.threads)
         log.say(group)
-        if known and not any(known) and sum(len(labels) for labels, _ in pieces) >= _NO_ACCIDENT:
+        if not recognised and log.rows >= _NO_ACCIDENT:
             warn(f"The model knows none of the features of {log.name}. Check its columns.")
         return gathered(group, *map(np.concatenate, zip(*pieces, strict=True)))
 
     def _predict_file(self, source: Any, reading: Reading) -> tuple[Any, dict[str, float]]:
+        """A row of prediction for each row of the file, and scores if it has labels."""
         import pyarrow as pa
+        import pyarrow.compute as pc
 
-        labels, chances = self._read(source, reading, "optional")
-        columns = {} if np.isnan(labels).any() else {"label": labels.astype(np.int8)}
-        columns["prediction"] = chances
-        table = pa.table({name: arrow.from_numbers(values) for name, values in columns.items()})
-        return table, scores_of(labels, chances)
+        labels, chances = self._read(source, reading, "optional", None)
+        columns = {"prediction": arrow.from_numbers(chances)}
+        if (known := ~np.isnan(labels)).any():
+            clicked = arrow.from_numbers((labels == 1).astype(np.int8))
+            blanks = pa.nulls(len(labels), pa.int8())
+            columns = {"label": pc.if_else(arrow.from_numbers(known), clicked, blanks), **columns}
+        return pa.table(columns), scores_of(labels, chances)
 
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens."""

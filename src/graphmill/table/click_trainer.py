@@ -3,11 +3,7 @@
 import contextlib
 import dataclasses
 import math
-import os
-import zlib
-from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal, overload
 
 import numpy as np
@@ -18,8 +14,9 @@ from graphmill.base.settings import MAX_DIM, setting
 from graphmill.cluster.group import Group
 from graphmill.io import store
 from graphmill.table.click_columns import ClickReading, Columns
-from graphmill.table.click_job import ClickJob, Data, permutation
-from graphmill.table.click_log import ClickLog, Samples, open_log, read_ahead
+from graphmill.table.click_inputs import Inputs, read_inputs
+from graphmill.table.click_job import ClickJob
+from graphmill.table.click_log import ClickLog, open_log
 from graphmill.table.click_model import ClickModel, scores_of
 from graphmill.table.machine import Machine
 from graphmill.table.optimizers import Adagrad
@@ -30,12 +27,9 @@ from graphmill.training.model import History, Record
 from graphmill.training.trainer import Trainer
 
 Init = ClickModel | store.Folder | None
-# A log of up to this many features, in all, is kept in memory, and can afford many passes.
-_IN_MEMORY = 1 << 22
 _MOST_EPOCHS = 30
 # With the weight, these fill whole cache lines.
 _SHORT_LOG_RANK, _LONG_LOG_RANK = 31, 15
-_LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 2500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +146,7 @@ class ClickTrainer(Trainer):
         arguments and gets the whole model; with `save_to` the model is saved instead, without any
         rank holding it, and the history is returned.
         """
-        model = self._fit(data, test, checkpoint, resume, init, ClickReading(**reading), save_to)
+        model = self._fit(data, test, checkpoint, resume, init, save_to, ClickReading(**reading))
         if save_to is not None:
             return model.history
         model.table = model.table._whole()
@@ -165,8 +159,8 @@ class ClickTrainer(Trainer):
         checkpoint: store.Folder | None,
         resume: bool,
         init: Init,
+        save_to: store.Folder | None,
         reading: ClickReading,
-        save_to: store.Folder | None = None,
     ) -> ClickModel:
         """In a group, the model's table stays spread over the ranks."""
         group, testing = Group._of(self.group), None
@@ -183,9 +177,9 @@ class ClickTrainer(Trainer):
                 if test is not None:  # opened now, so that a wrong file shows before the training
                     opening = open_log(test, reading, opened.columns, "needed", self.threads, group)
                     testing = stack.enter_context(opening)
-            data = self._data(log, reading, opened, group)
-            model = self._train(data, opened, older, checkpoint, resume)
-            if data.rest:
+            inputs = read_inputs(self, log, reading, opened)
+            model = self._train(inputs, opened, older, checkpoint, resume)
+            if inputs.rest:
                 opened.say(group)
             if testing is not None:
                 _score(model, testing, group)
@@ -203,71 +197,22 @@ class ClickTrainer(Trainer):
                 "Use the same, or start without it."
             )
 
-    def _data(self, source: Any, reading: ClickReading, log: ClickLog, group: Group) -> Data:
-        with group._together():
-            head, first_rest = read_ahead(log.samples, _IN_MEMORY)
-        rows, clicks = total(group, len(head)), total(group, int(np.count_nonzero(head.labels)))
-        cells = rows + total(group, len(head.keys))
-        is_long = total(group, first_rest is not None) > 0 or cells > _IN_MEMORY
-        # Of a long log only the start is known yet; the job checks the rest as it resumes.
-        known = (log.first_rows, _size_of(source)) if is_long else (rows, _digest(head, group))
-        identity = f"{zlib.crc32(ascii((log.columns, known)).encode()):08x}"
-        reopen = False
-        if not is_long:
-            log.say(group)
-            if clicks in (0, rows):
-                warn(
-                    f"Every label in {log.name} is {int(clicks > 0)}, so there is little to learn."
-                )
-        elif (self.epochs or 1) > 1 and _is_read_once(source):
-            raise InputError(
-                f"{log.name} is too long to keep in memory, and can be read only once. "
-                f"Use {option('epochs', 1)}, or save it to a file."
-            )
-
-        def rest() -> Generator[Samples, None, None]:
-            nonlocal reopen
-            if not reopen:
-                reopen = True
-                yield from first_rest or ()
-                return
-            with open_log(source, reading, log.columns, "needed", self.threads, group) as again:
-                yield from read_ahead(again.samples, _IN_MEMORY)[1] or ()
-
-        validation = None
-        if total(group, held := self._rows_to_hold_out(rows, is_long) * len(head) // rows):
-            order = permutation(len(head), self.seed, "validation")
-            head, validation = head.take(order[held:]), head.take(order[:held])
-            identity += " less some rows"
-        elif self.validation:
-            raise InputError(
-                f"{option('validation', self.validation)} holds out none of these {rows:,} rows. "
-                "Raise it, or leave it out."
-            )
-        return Data(head, rest if is_long else None, validation, identity)
-
-    def _rows_to_hold_out(self, rows: int, is_long: bool) -> int:
-        if self.validation is not None:
-            return int(rows * self.validation)
-        if self.epochs is not None or is_long or rows // 10 < _LEAST_HELD_OUT:
-            return 0
-        return min(rows // 10, _MOST_HELD_OUT)
-
     def _train(
         self,
-        data: Data,
+        inputs: Inputs,
         log: ClickLog,
         older: ClickModel | None,
         checkpoint: store.Folder | None,
         resume: bool,
     ) -> ClickModel:
-        usual = older.table.dim - 1 if older else _LONG_LOG_RANK if data.rest else _SHORT_LOG_RANK
+        rank = _LONG_LOG_RANK if inputs.rest else _SHORT_LOG_RANK
+        rank = older._machine.rank if older else self.rank or rank
         settled = dataclasses.replace(
             self,
-            epochs=self.epochs or (1 if data.rest else _MOST_EPOCHS),
-            rank=self.rank or usual if self.method == "fm" else None,
+            epochs=self.epochs or (1 if inputs.rest else _MOST_EPOCHS),
+            rank=rank if self.method == "fm" else None,
         )
-        table, head = settled._new_table(self.group), data.head
+        table, head = settled._new_table(self.group), inputs.head
         group = table._group
         if older is None:
             machine, rows = Machine.sized_for(head, table.dim - 1, group), total(group, len(head))
@@ -276,12 +221,12 @@ class ClickTrainer(Trainer):
         else:
             machine, bias = older._machine, older.bias
             # A checkpoint's rows mean something only under the scales that they were trained with.
-            data = dataclasses.replace(data, fingerprint=f"{data.fingerprint} {machine}")
+            inputs = dataclasses.replace(inputs, fingerprint=f"{inputs.fingerprint} {machine}")
             for block in older.table.items():
                 keys, values = (each[group.rank :: group.size] for each in block)
                 table.assign(keys, values, older.table.state(keys))
-        held = 0 if data.validation is None else total(group, len(data.validation))
-        with contextlib.closing(ClickJob(settled, data, machine, table, bias)) as job:
+        held = 0 if inputs.validation is None else total(group, len(inputs.validation))
+        with contextlib.closing(ClickJob(settled, inputs, machine, table, bias)) as job:
             history = train(settled, job, checkpoint, resume)
         job.return_to_best()
         rows = history[-1]["samples"] + held
@@ -317,23 +262,3 @@ def _best_scores(history: History) -> dict[str, float]:
     best = min(history, key=lambda epoch: epoch.get("validation_logloss", -epoch["epoch"]))
     names = ("train_auc", "validation_auc", "validation_logloss")
     return {"train_logloss": best["loss"], **{name: best[name] for name in names if name in best}}
-
-
-def _digest(samples: Samples, group: Group) -> int:
-    """A sum over all features, so that it is the same however the rows are shared out."""
-    labels = np.repeat(samples.labels.astype(np.uint64), np.diff(samples.offsets))
-    bits = (samples.keys + 1) * (2 * labels + 1)
-    if len(samples.values):
-        bits *= samples.values.view(np.uint32) | 1
-    return sum(group._gather_json(int(bits.sum()))) % 2**64
-
-
-def _size_of(source: Any) -> int | None:
-    is_file = isinstance(source, str | os.PathLike) and Path(source).is_file()
-    return Path(source).stat().st_size if is_file else None
-
-
-def _is_read_once(source: Any) -> bool:
-    if not isinstance(source, str | os.PathLike):
-        return hasattr(source, "read") or isinstance(source, Iterator)
-    return os.fspath(source) == "-" or Path(source).is_fifo() or Path(source).is_char_device()
