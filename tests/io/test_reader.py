@@ -92,6 +92,7 @@ FORMS = {
     "titles": "Ratings of 2024,,\nExported by,Ann\n\n" + CLEAN,
     "header's case": "User ID,MOVIE_ID, Rating (stars)\n" + BODY,
     "unknown header": "who,what,how much\n" + BODY,
+    "two-row header": "Details,,Values\nwho,what,how much\n" + BODY,
     "joined files": "\ufeff" + "\ufeff".join(["".join(CLEAN.splitlines(True)[:5])] * 3),
     "other order": saved(lambda frame, out: frame.iloc[:, ::-1].to_csv(out, index=False)),
     "extra columns": saved(lambda frame, out: frame.assign(note='a "b",\nc').to_csv(out)),

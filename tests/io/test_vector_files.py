@@ -1,4 +1,6 @@
 import csv
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -133,3 +135,13 @@ def test_a_bad_request_touches_nothing(emb, tmp_path, name, options, message):
     with pytest.raises(gm.InputError, match=message):
         emb.export(tmp_path / name, **options)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["someone else's"]
+
+
+def test_exports_do_not_import_pandas(tmp_path):
+    script = (
+        "import sys, graphmill as gm; vectors = gm.Embedding(['a', 'b'], [[1, 2], [3, 4]])\n"
+        "for ending in ('txt', 'bin', 'csv', 'npy', 'parquet'): vectors.export('v.' + ending)\n"
+        "print('pandas' in sys.modules)"
+    )
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert ran.stdout.split() == [b"False"], ran.stderr

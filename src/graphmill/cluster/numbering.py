@@ -118,7 +118,7 @@ def _gathered(group: Group, ids: Any) -> Any:
 def _spread(group: Group, ids: Any) -> tuple[SpreadIds, Array]:
     """From this rank's sorted distinct ids: the spread map, and the index of each of them."""
     picks = np.linspace(0, len(ids), min(len(ids), _SAMPLES_PER_RANK), endpoint=False).astype(int)
-    samples = ids[picks] if isinstance(ids, np.ndarray) else ids.take(arrow.from_numbers(picks))
+    samples = ids[picks] if isinstance(ids, np.ndarray) else arrow.take(ids, picks)
     samples = sorted(_gathered(group, samples).tolist())
     splitters = [samples[len(samples) * r // group.size] for r in range(1, group.size) if samples]
     key: Any = int if isinstance(ids, np.ndarray) else (lambda each: each.as_py())

@@ -78,3 +78,15 @@ def as_text(values: Any) -> Any:
 
     values = from_numbers(values) if isinstance(values, np.ndarray) else values
     return values if values.type == pa.large_string() else values.cast(pa.large_string())
+
+
+def take(values: Any, rows: Array) -> Any:
+    return values.take(from_numbers(rows))
+
+
+def joined(*parts: Any) -> Any:
+    """Columns and plain strings, end to end in each row."""
+    import pyarrow.compute as pc
+
+    texts = [from_strings([p])[0] if isinstance(p, str) else as_text(p) for p in (*parts, "")]
+    return whole(pc.binary_join_element_wise(*texts))

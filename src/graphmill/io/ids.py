@@ -138,7 +138,9 @@ class IdMap:
         indices = np.asarray(indices, np.int64)
         if isinstance(self._values, int):
             return indices.tolist()
-        return self._values.take(arrow.from_numbers(indices) if self.is_text else indices).tolist()
+        return (
+            arrow.take(self._values, indices) if self.is_text else self._values[indices]
+        ).tolist()
 
     def bounds(self, space: str | None) -> tuple[int, int]:
         """Where an id space starts and stops."""

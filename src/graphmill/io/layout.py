@@ -267,6 +267,8 @@ def _header_row(rows: list[list[str]], width: int, hints: Hints) -> int | None:
         fits = abs(len(row) - width) <= 1 or _extent(row) == width
         below = [each for each in rows[at + 1 : at + 200] if len(each) == width]
         fullest = max((sum(map(bool, each)) for each in below), default=filled)
+        if not ordinary and _is_above_header(row, below, roles):
+            continue
         # Titles are narrower than the table, but "Exported by,Ann" may be as wide.
         if filled >= min(2, width) and (fits or not ordinary):
             named = headers.role_names(row, roles) >= 2
@@ -284,6 +286,15 @@ def _header_row(rows: list[list[str]], width: int, hints: Hints) -> int | None:
             break
     default = 0 if said and not like else None
     return found.get("usual", found.get("other", found.get("unfit", default)))
+
+
+def _is_above_header(row: list[str], below: list[list[str]], roles: Sequence[Role]) -> bool:
+    """Whether a row with gaps only groups the columns that the next one names: Pair,,Scores."""
+    if not below or all(row) or not all(below[0]) or headers.role_names(row, roles) >= 2:
+        return False
+    return not any(map(headers.is_value, row[:64])) and headers.is_header(
+        below[0], below[1:], roles
+    )
 
 
 def _title_rows(rows: list[list[str]], width: int, numeric: bool) -> int:

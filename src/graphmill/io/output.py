@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from graphmill.base.errors import InputError, printable
-from graphmill.io import store
+from graphmill.io import arrow, store
 
 File = str | os.PathLike[str]
 
@@ -136,7 +136,7 @@ def write_csv(file: IO[bytes], tables: Iterable[Any], delimiter: str = ",") -> N
                 column = column.cast(column.type.value_type)
             is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
             columns.append(inert(column) if is_text else column)
-        names = inert(pa.array(table.column_names, pa.string())).to_pylist()
+        names = inert(arrow.from_strings(table.column_names)).to_pylist()
         options = csv.WriteOptions(include_header=number == 0, delimiter=delimiter)
         csv.write_csv(pa.table(columns, names=names), file, options)
 

@@ -62,7 +62,7 @@ class _Source:
 
     def names(self, unfit: str | None = None, what: str = "") -> Any:
         """One text per row, which says its node type too. None of them may match `unfit`."""
-        names = as_text(self.ids) if self.types is None else _joined(self.types, "/", self.ids)
+        names = as_text(self.ids) if self.types is None else arrow.joined(self.types, "/", self.ids)
         if unfit:
             remedy = f"Pass {option('format', 'parquet')}"
             if self.settings.replace_spaces is None:
@@ -89,15 +89,13 @@ def write_vectors(
 
     `types` gives the name and size of each run of ids that has a node type of its own.
     """
-    import pyarrow as pa
-
     settings, format = Exporting(**options), _chosen_format(path, format)
     if settings.slices is not None and format != "angel":
         raise InputError(f"{option('slices')} applies only to {option('format', 'angel')}.")
     type_of_id = None
     if types and len(types) > 1:
         numbers = np.repeat(np.arange(len(types)), list(types.values()))
-        type_of_id = pa.array(list(types), pa.large_string()).take(numbers)
+        type_of_id = arrow.take(arrow.from_strings(list(types)), numbers)
     if settings.replace_spaces is not None:
         ids = _without_spaces(ids, settings.replace_spaces)
     rows = np.arange(len(vectors)) if rows is None else rows
@@ -137,14 +135,6 @@ def _without_spaces(ids: Any, replacement: str) -> Any:
     return after
 
 
-def _joined(*parts: Any) -> Any:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    texts = [pa.scalar(p, pa.large_string()) if isinstance(p, str) else as_text(p) for p in parts]
-    return pc.binary_join_element_wise(*texts, pa.scalar("", pa.large_string()))
-
-
 def _write_values(file: Any, values: Any) -> None:
     """Writes the bytes of an Arrow array of large strings or binaries, end to end."""
     offsets, data = arrow.to_packed(values)
@@ -179,14 +169,16 @@ def _word2vec_binary(path: Path, source: _Source) -> list[Path]:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    heads, binary = _joined(_words(source), " ").cast(pa.large_binary()), pa.large_binary()
-    ends = pa.scalar(b"\n", binary), pa.scalar(b"", binary)
+    heads, binary = arrow.joined(_words(source), " ").cast(pa.large_binary()), pa.large_binary()
+    ends = arrow.from_strings(["\n", ""]).cast(binary)
     with output.writing(path) as file:
         file.write(f"{len(heads)} {source.dim}\n".encode())
         for rows in source.blocks():
             data = pa.py_buffer(np.ascontiguousarray(source.vectors[rows], "<f4"))
             values = pa.Array.from_buffers(pa.binary(4 * source.dim), len(rows), [None, data])
-            records = pc.binary_join_element_wise(heads.take(rows), values.cast(binary), *ends)
+            records = pc.binary_join_element_wise(
+                arrow.take(heads, rows), values.cast(binary), *ends
+            )
             _write_values(file, records)
     return [path]
 
@@ -197,7 +189,7 @@ def _csv(path: Path, source: _Source) -> list[Path]:
 
     cells = source.names()
     if source.types is not None or not pa.types.is_integer(source.ids.type):
-        cells = _joined('"', pc.replace_substring(output.inert(cells), '"', '""'), '"')
+        cells = arrow.joined('"', pc.replace_substring(output.inert(cells), '"', '""'), '"')
     with output.writing(path) as file:
         file.write(",".join(["id", *(f"v{i}" for i in range(source.dim))]).encode() + b"\n")
         source.write_lines(file, cells, separator=",", delimiter=",")
@@ -209,9 +201,10 @@ def _parquet(path: Path, source: _Source) -> list[Path]:
     from pyarrow import parquet
 
     def table(rows: Array) -> Any:
-        types = {} if source.types is None else {"node_type": source.types.take(rows)}
-        vectors = pa.FixedSizeListArray.from_arrays(source.vectors[rows].ravel(), source.dim)
-        return pa.table({"id": source.ids.take(rows), **types, "vector": vectors})
+        types = {} if source.types is None else {"node_type": arrow.take(source.types, rows)}
+        values = arrow.from_numbers(source.vectors[rows].ravel())
+        vectors = pa.FixedSizeListArray.from_arrays(values, source.dim)
+        return pa.table({"id": arrow.take(source.ids, rows), **types, "vector": vectors})
 
     schema = table(source.rows[:0]).schema
     with (
@@ -226,7 +219,7 @@ def _parquet(path: Path, source: _Source) -> list[Path]:
 def _lines_of_names(source: _Source) -> Any:
     """A name a line. Readers of such lists skip blank lines, and split at these characters."""
     unfit = r"^\s*$|[\x00-\x1f\x{85}\x{2028}\x{2029}]"
-    return _joined(source.names(unfit, "a tab or a line break").take(source.rows), "\n")
+    return arrow.joined(arrow.take(source.names(unfit, "a tab or a line break"), source.rows), "\n")
 
 
 def _npy(path: Path, source: _Source) -> list[Path]:

@@ -24,10 +24,9 @@ def refuse_ids(ids: Any, pattern: str, fault: str) -> None:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    if pa.types.is_large_string(ids.type) or pa.types.is_string(ids.type):
-        at = pc.index(pc.match_substring_regex(ids, pattern), True).as_py()
-        if at >= 0:
-            raise InputError(f"The id {quote(ids[at].as_py())} {fault}")
+    is_text = pa.types.is_large_string(ids.type) or pa.types.is_string(ids.type)
+    if is_text and len(unfit := ids.filter(pc.match_substring_regex(ids, pattern))):
+        raise InputError(f"The id {quote(unfit[0].as_py())} {fault}")
 
 
 def row_blocks(count: int, dim: int) -> list[tuple[int, int]]:
@@ -49,21 +48,17 @@ def write_vector_lines(
     `ids` is an Arrow or NumPy column, or None for numbers alone. Ids are written as they are: use
     `refuse_ids` first for those that the format cannot hold.
     """
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
     if vectors.ndim != 2 or not vectors.shape[1] or (ids is not None and len(ids) != len(vectors)):
         raise ValueError("Expected one vector per id.")
-    kernels, text = cpu.vector_lines, pa.large_string()
+    kernels = cpu.vector_lines
 
     def format_block(span: tuple[int, int]) -> Array:
         chosen = np.arange(*span) if rows is None else rows[slice(*span)]
         block = read_only(np.ascontiguousarray(vectors[chosen], np.float32))
         heads, offsets = np.empty(0, np.uint8), np.zeros(len(block) + 1, np.int64)
         if ids is not None:
-            ends = pa.scalar("", text), pa.scalar(separator, text)
-            joined = pc.binary_join_element_wise(as_text(ids.take(chosen)), *ends)
-            offsets, heads = arrow.to_packed(joined)
+            some = ids[chosen] if isinstance(ids, np.ndarray) else arrow.take(ids, chosen)
+            offsets, heads = arrow.to_packed(arrow.joined(as_text(some), separator))
         out = np.empty(offsets[-1] + block.size * kernels.MOST_BYTES, np.uint8)
         arguments = read_only(heads), read_only(offsets), block, ord(delimiter), out
         return out[: kernels.write_lines(*arguments)]
