@@ -10,7 +10,7 @@ import graphmill as gm
 from graphmill.cluster.numbering import number_ids, row_numbers
 from graphmill.cluster.routes import Route
 from graphmill.cluster.saving import saving_together
-from graphmill.io import store
+from graphmill.io import sources, store
 from graphmill.io.ids import IdMap
 from graphmill.training.job import Job, Tally
 from graphmill.training.loop import train
@@ -99,6 +99,22 @@ def first_rows(group):
 
 def test_rows_are_numbered_in_file_order(ranks):
     assert ranks(3, first_rows) == [[0, 15], [], [5]]
+
+
+def read_after_counts(group, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sources, "BLOCK_BYTES", 1 << 12)
+        with pytest.raises(gm.InputError, match="numbers of nodes and edges"):
+            gm.partition_graph(folder / "counted", group)
+        return gm.partition_graph(folder / "matrix", group, replicate=True).neighbors(0).tolist()
+
+
+def test_ranks_understand_declared_sizes_as_one_process_does(ranks, tmp_path):
+    (tmp_path / "counted").write_text("4 6000\n" + "1 2\n3 4\n" * 3000)
+    (tmp_path / "matrix").write_text(
+        "%%MatrixMarket matrix coordinate pattern general\n3 5 2\n1 4\n3 1\n"
+    )
+    assert ranks(3, read_after_counts, tmp_path) == [[6]] * 3
 
 
 def save_twice(group, folder):

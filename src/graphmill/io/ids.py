@@ -117,9 +117,6 @@ class IdMap:
         """Every id, by index: an integer array, or Arrow text."""
         return np.arange(self._values) if isinstance(self._values, int) else self._values
 
-    def _materialized(self) -> Any:
-        return self.values
-
     @functools.cached_property
     def array(self) -> Array:
         """Every id, by index. Text is in NumPy's variable-width string type."""
