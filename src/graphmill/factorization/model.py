@@ -292,7 +292,7 @@ class Recommender(Model):
 
     def _describe(self) -> dict[str, Any]:
         sizes = {"users": len(self._users), "items": len(self._items), "ratings": len(self._seen)}
-        return {"kind": KIND, **sizes, "settings": self.settings, "scores": self.scores}
+        return {**sizes, "settings": self.settings, "scores": self.scores}
 
     def _map_points(self) -> tuple[IdMap, Array]:
         return self._items, self.item_factors

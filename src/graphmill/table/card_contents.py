@@ -128,6 +128,9 @@ class CardRows:
     def nbytes(self, rows: int) -> int:
         return sum(shard.values.nbytes + shard.state.nbytes for shard in self._cards.shards)
 
+    def files(self) -> list[Any]:
+        return []
+
     def create(self, keys: Array, rows: Array) -> None:
         scale = 0.0 if self._has_vectors else self._cards.settings.initial_scale
         for shard, _, (own_rows, own_keys) in self._cards.by_row(rows, keys):

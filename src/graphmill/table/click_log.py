@@ -141,10 +141,12 @@ class ClickLog:
     def _from_columns(self) -> Iterator[Samples]:
         columns, places = self.columns, self._places
         fields = {
-            f"{i}": Field(places[name], "float32", True) for i, name in enumerate(columns.numeric)
+            f"numeric{i}": Field(places[name], "float32", missing=True)
+            for i, name in enumerate(columns.numeric, 1)
+        } | {
+            f"categorical{i}": Field(places[name], "text", missing=True)
+            for i, name in enumerate(columns.categorical, 1)
         }
-        for name in columns.categorical:
-            fields[f"{len(fields)}"] = Field(places[name], "text", missing=True)
         if (at := places.get(columns.label)) is not None:
             worded = holds_text(self._table, at)
             fields["label"] = Field(at, "text" if worded else "float32", missing=True)
@@ -186,12 +188,13 @@ class ClickLog:
         (batch, labels, kept), columns = labelled, self.columns
         salts = _salts(columns.numeric + columns.categorical)
         grid = np.empty((len(batch), len(salts)), np.uint64)
-        for i, (salt, keys) in enumerate(zip(salts, grid.T, strict=True)):
-            if i < len(columns.numeric):
-                bits = read_only(np.ascontiguousarray(batch[f"{i}"]).view(np.uint32))
+        features = (values for name, values in batch.items() if name != "label")
+        for values, salt, keys in zip(features, salts, grid.T, strict=True):
+            if isinstance(values, np.ndarray):
+                bits = read_only(np.ascontiguousarray(values).view(np.uint32))
                 cpu.clicks.hash_buckets(salt, bits, _DROPPED_BITS, keys)
             else:
-                offsets, text = map(read_only, arrow.to_packed(batch[f"{i}"]))
+                offsets, text = map(read_only, arrow.to_packed(values))
                 cpu.clicks.hash_text(salt, text, offsets, keys)
         offsets = np.arange(len(batch) + 1) * len(salts)
         samples = Samples(labels, offsets, grid.reshape(-1), _NO_VALUES)

@@ -6,6 +6,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,15 @@ class Growing:
         pages = mmap.mmap(self._file.fileno(), size)
         advise(pages, "MADV_RANDOM")
         return pages
+
+    @contextlib.contextmanager
+    def reading_ahead(self) -> Iterator[None]:
+        """For a pass over a file's rows in order, which would else be fetched a page at a time."""
+        advise(self._pages, "MADV_NORMAL")
+        try:
+            yield
+        finally:
+            advise(self._pages, "MADV_RANDOM")
 
     def reserve(self, rows: int) -> None:
         if rows <= len(self.array):

@@ -63,6 +63,9 @@ class Rows:
         self._values.reserve(end)
         self._state.reserve(end)
 
+    def files(self) -> list[Growing]:
+        return [] if self._settings.mapped_in is None else [self._values, self._state]
+
     def create(self, keys: Array, rows: Array) -> None:
         scale = self._settings.initial_scale
         self._draw(keys, rows, -scale, scale)

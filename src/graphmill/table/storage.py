@@ -4,6 +4,7 @@ Nothing saved depends on the shards or the index. An array may have several part
 arrays. A delta has the same arrays for the rows that changed, and the keys `removed` before them.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -103,9 +104,12 @@ def write(contents: Contents, writer: Writer, delta: bool = False) -> None:
         keys = contents.index.entries()[0]
     keys, rows = _in_saved_order(contents, keys)
     writer.array("keys", keys)
-    for name, (dtype, shape) in contents.layout().items():
-        blocks = (contents.read(rows[block], name) for block in blocks_of(contents, len(rows)))
-        writer.blocks(name, dtype, (len(rows), *shape), blocks)
+    with contextlib.ExitStack() as stack:
+        for file in () if delta else contents.rows.files():
+            stack.enter_context(file.reading_ahead())
+        for name, (dtype, shape) in contents.layout().items():
+            blocks = (contents.read(rows[block], name) for block in blocks_of(contents, len(rows)))
+            writer.blocks(name, dtype, (len(rows), *shape), blocks)
     if contents.settings.min_count > 1:
         for name, array in _waiting(contents).items():
             writer.array(name, array)
