@@ -188,3 +188,8 @@ def test_folding_in_knows_columns_by_their_usual_names():
     model = gm.MatrixFactorization(rank=16, epochs=1).fit(([1, 1, 2], [1, 2, 2]))
     folded = model.fold_in({"userId": [7, 7], "movieId": [1, 2]})
     assert folded.user_ids.tolist() == [1, 2, 7]
+
+
+def test_a_folded_in_rating_is_never_taken_for_a_time():
+    model = gm.MatrixFactorization(rank=16, epochs=1).fit(([1, 1, 2], [1, 2, 2], [1, 2, 3]))
+    assert model.fold_in({7: {1: 1_700_000_000}}).predict(7, 1) > 1e6

@@ -310,8 +310,10 @@ def _as_columns(source: Any) -> Any:
         raise InputError(
             "Give each user a dict or a list. For a Series, use to_dict() or tolist()."
         )
-    users = [user for user, items in source.items() for _ in items]
-    columns = users, [item for items in source.values() for item in items]
-    if not all(isinstance(items, Mapping) for items in source.values()):
-        return columns
-    return *columns, [value for items in source.values() for value in items.values()]
+    columns = {
+        "user": [user for user, items in source.items() for _ in items],
+        "item": [item for items in source.values() for item in items],
+    }
+    if all(isinstance(items, Mapping) for items in source.values()):
+        columns["rating"] = [value for items in source.values() for value in items.values()]
+    return columns
