@@ -228,6 +228,35 @@ def test_the_most_used_rows_are_on_every_rank(ranks, cache_size, hot):
     assert ranks(3, hot_rows, cache_size) == [hot] * 3
 
 
+@pytest.mark.parametrize("uses", [[0, 5, 1, np.inf], [-1e300, -0.5, -np.inf, 1e-300], [1, 9, 0, 9]])
+def test_the_most_used_rows_are_found_at_any_scale(uses):
+    store = gm.PartitionedFeatures(np.zeros((4, 1), np.uint8), None, cache_size=2, cache_by=uses)
+    assert store._hot.tolist() == [1, 3]
+
+
+def test_a_tensors_rows_are_partitioned_without_a_copy():
+    import torch
+
+    store = gm.PartitionedFeatures(rows := torch.zeros(4, 2), None)
+    rows.share_memory_()[3] = 7
+    assert store[[3, 0]].tolist() == [[7, 7], [0, 0]]
+
+
+def test_batches_that_would_read_back_wrong_are_refused(tmp_path):
+    graph = gm.Graph.from_edges(SOURCE, TARGET, directed=False, num_nodes=NODES)
+    first = gm.NeighborSampler(graph, [1]).sample([1])
+    for batches, options, message in [
+        ([first, gm.NeighborSampler(graph, [1, 1, 1]).sample([1])], {}, "Batch 1 has other hops"),
+        ([first, gm.NeighborSampler(graph, [1], edge_ids=True).sample([1])], {}, "or fields"),
+        (gm.LinkSampler(gm.NeighborSampler(graph)).batches([0], [1]), {}, "for a LinkBatch"),
+        (first, {}, "batches is a Batch"),
+        ([first], {"graph": "edges.csv"}, "graph is a str"),
+    ]:
+        with pytest.raises(gm.InputError, match=message):
+            gm.save_batches(batches, tmp_path / "batches", **options)
+    assert not list(tmp_path.iterdir())
+
+
 def write_files(group, folder):
     batch_files.BATCHES_PER_FILE, batch_files._ROWS_PER_GROUP = 3, 100
     graph = spread_graph(group, True, {"edge_type": TYPE}, edge_ids=True)

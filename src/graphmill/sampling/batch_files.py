@@ -28,6 +28,7 @@ from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, printable
 from graphmill.cluster.group import Group
 from graphmill.cluster.numbering import SpreadIds
+from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.io import output
 from graphmill.io.ids import IdMap
@@ -59,41 +60,73 @@ def save_batches(
 ) -> None:
     """Writes the batches of all ranks into a new folder, which appears only once it is whole.
 
-    Batches without seeds are left out. With `graph`, the folder `ids` maps its indices to its ids.
+    The batches must come from one `NeighborSampler`. Their features, and batches without seeds, are
+    left out. With `graph`, the folder `ids` maps its indices to its ids.
+
+    >>> sampler = gm.NeighborSampler(gm.generate_graph(1000, 8000), fanout=[10, 5])
+    >>> gm.save_batches(sampler.batches(batch_size=400), "batches")
+    >>> [batch.num_seeds for batch in gm.read_batches("batches")]
+    [400, 400, 200]
     """
     group = Group._of(group)
     with ExitStack() as commit:
         with group._together():
-            draft = (
-                str(commit.enter_context(output.writing_folder(folder))) if group.rank == 0 else ""
-            )
+            _check_arguments(batches, graph)
+            draft = ""
+            if group.rank == 0:
+                made = commit.enter_context(output.writing_folder(folder))
+                draft = os.path.relpath(made, Path(folder).resolve())
         # The draft lies beside the folder or in it, wherever each host has that mounted.
-        draft = group._gather_json(draft and os.path.relpath(draft, Path(folder).resolve()))[0]
+        draft = group._gather_json(draft)[0]
         path, remaining = Path(os.path.normpath(Path(folder).resolve() / draft)), iter(batches)
         # Closing the batches first ends the other ranks' loops, should this rank fail.
         with group._together(), ExitStack() as loop:
             loop.callback(getattr(remaining, "close", lambda: None))
-            _write_batches(path, (batch for batch in remaining if batch.num_seeds), group.rank)
+            _write_batches(path, _to_write(remaining), group.rank)
             if graph is not None:
                 _write_ids(path / "ids", graph, group.rank)
         with group._together():
             commit.close()
 
 
+def _check_arguments(batches: Any, graph: Any) -> None:
+    if not isinstance(batches, Iterable):
+        raise InputError(
+            f"batches is a {type(batches).__name__}. Pass sampler.batches(...), or a list of them."
+        )
+    if not isinstance(graph, Graph | PartitionedGraph | None):
+        raise InputError(f"graph is a {type(graph).__name__}. Pass sampler.graph, or leave it out.")
+
+
+def _to_write(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Those with seeds. A reader cuts the columns by position, so all must fill them alike."""
+    first_form = None
+    for number, batch in enumerate(batches):
+        if type(batch) is not Batch:
+            raise InputError(
+                f"This layout has no place for a {type(batch).__name__}. "
+                "Save a NeighborSampler's batches."
+            )
+        optional = (batch.edge_ids, batch.edge_types, batch.seed_of, batch.input_positions)
+        form = [len(batch.nodes_per_hop), len(batch.edges_per_hop), *(a is None for a in optional)]
+        if form != (first_form := first_form or form):
+            raise InputError(
+                f"Batch {number} has other hops or fields than the first. Save each sampler's "
+                "batches to a folder of their own, from either batches() or sample()."
+            )
+        if batch.num_seeds:
+            yield batch
+
+
 def _write_ids(folder: Path, graph: Any, rank: int) -> None:
     import pyarrow as pa
 
-    spaces, first = (
-        graph._ids.values() if isinstance(graph, PartitionedGraph) else [graph._id_map],
-        0,
-    )
+    spaces = graph._ids.values() if isinstance(graph, PartitionedGraph) else [graph._id_map]
+    first = 0
     for number, ids in enumerate(spaces):
-        own, start = (
-            (IdMap(ids.own), first + ids.starts[rank])
-            if isinstance(ids, SpreadIds)
-            else (ids, first)
-        )
-        if isinstance(ids, SpreadIds) or rank == 0:
+        is_spread = isinstance(ids, SpreadIds)
+        own, start = (IdMap(ids.own), first + ids.starts[rank]) if is_spread else (ids, first)
+        if is_spread or rank == 0:
             table = pa.table({"index": np.arange(start, start + len(own)), "id": own.to_arrow()})
             output.write_table(folder / f"part-{number:03}-{rank:05}.parquet", table)
         first += len(ids)
@@ -122,10 +155,6 @@ def _columns(batches: Iterable[Batch]) -> Iterator[dict[str, Array]]:
     nodes = edges = 0
     yield {"renumber_map_offsets": np.zeros(1), "label_hop_offsets": np.zeros(1)}
     for batch in batches:
-        if type(batch) is not Batch:
-            raise InputError(
-                "This layout has no place for links. Save a NeighborSampler's batches."
-            )
         nodes += len(batch.nodes)
         columns = {
             "majors": batch.edge_index[1],
@@ -187,9 +216,8 @@ def read_batches(folder: output.File, group: Any = None) -> Iterator[Batch]:
 
     def ours() -> Iterator[Batch]:
         for match, held, end in zip(named, counts, itertools.accumulate(counts), strict=True):
-            if wanted := range(held)[
-                max(0, first - end + held) : max(0, first + count - end + held)
-            ]:
+            start = first - (end - held)  # of this rank's run, counted within the file
+            if wanted := range(max(0, start), min(held, start + count)):
                 yield from _read_file(Path(folder) / match[0], held, wanted)
         if count < each + bool(longer):
             yield _emptied(next(_read_file(Path(folder) / named[0][0], counts[0], range(1))))
@@ -233,15 +261,12 @@ def _read_file(path: Path, count: int, wanted: range) -> Iterator[Batch]:
     try:
         with parquet.ParquetFile(path) as file:
             columns = {name: _Column(file, name) for name in _TYPES}
-            node_ends, hop_ends = (
-                columns[f"{n}_offsets"][0:] for n in ("renumber_map", "label_hop")
-            )
+            node_ends = columns["renumber_map_offsets"][0:]
+            hop_ends = columns["label_hop_offsets"][0:]
             if len(node_ends) != count + 1 or (len(hop_ends) - 1) % count:
                 raise ValueError("its offsets do not match the batches in its name")
-            hops, per_hop = (
-                (len(hop_ends) - 1) // count,
-                columns["nodes_per_hop"][0:].reshape(count, -1),
-            )
+            hops = (len(hop_ends) - 1) // count
+            per_hop = columns["nodes_per_hop"][0:].reshape(count, -1)
             for b in wanted:
                 nodes = slice(*(node_ends[b : b + 2] - node_ends[0]))
                 ends = hop_ends[b * hops : (b + 1) * hops + 1] - hop_ends[0]

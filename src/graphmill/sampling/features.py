@@ -15,7 +15,7 @@ from graphmill.base.arrays import Array, as_array, as_indices, check_fits, memor
 from graphmill.base.errors import InputError, printable, quote, require
 from graphmill.base.messages import in_bytes
 from graphmill.base.settings import JobSettings, parse_size
-from graphmill.base.threads import parallel_map, spans
+from graphmill.base.threads import checked_threads, parallel_map, spans
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda.card import open_card
 from graphmill.sampling import feature_cache
@@ -57,6 +57,10 @@ class FeatureStore(sharing.Shareable):
 
     With `device="cuda"` the cache lies on the card and the other rows in pinned host memory, and
     the store gives tensors on the card.
+
+    >>> store = gm.FeatureStore(np.arange(8).reshape(4, 2))
+    >>> store[[3, 0, 3]].tolist()
+    [[6, 7], [0, 1], [6, 7]]
     """
 
     def __init__(
@@ -100,16 +104,17 @@ class FeatureStore(sharing.Shareable):
     def _card_rows(self) -> CardFeatures:
         """The rows as the card reads them. A copy of the store places them again."""
         if self._on_card is None:
-            rows = self._bytes().reshape(len(self), self._width)
-            self._on_card = CardFeatures(open_card(self._device), rows, self.cached)
+            self._on_card = CardFeatures(open_card(self._device), self._byte_rows(), self.cached)
         return self._on_card
 
     @property
     def device(self) -> str:
+        """Where `gather` puts the rows: "cpu", "cuda" or "cuda:N"."""
         return self._device
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of rows, and then the shape of one."""
         return self._shape
 
     @property
@@ -146,13 +151,22 @@ class FeatureStore(sharing.Shareable):
 
     def gather(self, indices: Any, *, threads: int | None = None) -> Any:
         """The rows at `indices`, in new memory that is the caller's to keep or change."""
+        threads = checked_threads(threads)
         if self._device != "cpu":
             return self._card_rows().gather(indices, self.dtype, self._shape[1:])
+        return self._typed(self._gather_bytes(indices, threads))
+
+    def _gather_bytes(self, indices: Any, threads: int | None) -> Array:
+        """On the CPU: a row of bytes for each index."""
         wanted = as_indices(indices, len(self), "indices", "rows of features")
         out = self._buffers.empty(len(wanted) * self._width)
         if len(out):
             self._fill(out, wanted, threads or self._threads)
-        rows = out.view(self._element.dtype).reshape(len(wanted), *self._shape[1:])
+        return out.reshape(len(wanted), self._width)
+
+    def _typed(self, raw: Array) -> Any:
+        """Rows of bytes in the type and shape that `gather` gives."""
+        rows = raw.reshape(-1).view(self._element.dtype).reshape(len(raw), *self._shape[1:])
         if self._element.torch_name is None:
             return rows
         return require("torch", "torch").from_numpy(rows).view(self.dtype)
@@ -174,6 +188,9 @@ class FeatureStore(sharing.Shareable):
     def _bytes(self) -> Array:
         tensor = self._tensor
         return self._rows if tensor is None else _as_bytes(_tensor_as_array(tensor))
+
+    def _byte_rows(self) -> Array:
+        return self._bytes().reshape(len(self), self._width)
 
     def _fill(self, out: Array, wanted: Array, threads: int | None) -> None:
         rows, cache, index, width = self._bytes(), self._cache, self._index, self._width

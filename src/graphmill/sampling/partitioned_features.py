@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array, as_indices
-from graphmill.base.errors import InputError, require
+from graphmill.base.errors import InputError
 from graphmill.base.settings import parse_size
+from graphmill.base.threads import checked_threads
 from graphmill.cluster.group import Group
 from graphmill.cluster.routes import Route
+from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.sampling import feature_cache
 from graphmill.sampling.card_features import checked_indices
@@ -16,7 +18,9 @@ from graphmill.sampling.features import FeatureStore
 
 
 class PartitionedFeatures:
-    """Rank 0 gives the first rows, rank 1 the next, and so on; a block may be empty. `rows` is
+    """Rows by node index, spread over the ranks of a group.
+
+    Rank 0 gives the first rows, rank 1 the next, and so on; a block may be empty. `rows` is
     whatever a `FeatureStore` takes, or one itself. If that is on a card, so are the copied rows and
     the results.
 
@@ -36,37 +40,36 @@ class PartitionedFeatures:
     ) -> None:
         self._group = group = Group._of(group)
         with group._together():
-            given = rows if isinstance(rows, FeatureStore) else FeatureStore(rows, threads=threads)
+            self._threads = checked_threads(threads)
+            own = rows if isinstance(rows, FeatureStore) else FeatureStore(rows, threads=threads)
             budget = parse_size(cache_size, "cache_size")
         group._agree(
             {
-                "the shape of a row": given.shape[1:],
-                "the type of the rows": str(given.dtype),
+                "the shape of a row": own.shape[1:],
+                "the type of the rows": str(own.dtype),
                 "cache_size": budget,
-                "device": given.device.partition(":")[0],
+                "device": own.device.partition(":")[0],
                 "cache_by": type(cache_by).__name__,
             }
         )
-        self._given, self._width = given, given._width
-        own = (
-            given._bytes() if given._tensor is None else given._bytes().copy()
-        )  # torch may move it
-        self._own = FeatureStore(own.reshape(len(given), self._width), threads=threads)
-        self._starts = np.append(0, np.cumsum(group._gather(np.array([len(given)]))[0]))
+        self._own, self._width = own, own._width
+        self._starts = np.append(0, np.cumsum(group._gather(np.array([len(own)]))[0]))
         self._first = int(self._starts[group.rank])
         count = min(budget // max(self._width, 1), len(self))
-        self._hot = self._most_used(self._uses(cache_by), count)
-        ours = self._hot[(self._hot >= self._first) & (self._hot < self._first + len(given))]
-        copied = group._gather(self._own.gather(ours - self._first))[0]
-        on_card = {"device": given.device, "cache_size": copied.nbytes}
+        ours = self._most_used(self._uses(cache_by), count)
+        self._hot = group._gather(ours + self._first)[0]
+        copied = group._gather(own._byte_rows()[ours])[0]
+        on_card = 0 if own.device == "cpu" else copied.nbytes
         with group._together():
-            placed: Any = {} if given.device == "cpu" else on_card
-            self._cache = FeatureStore(copied, threads=threads, **placed)
+            self._cache = FeatureStore(
+                copied, cache_size=on_card, threads=threads, device=own.device
+            )
         self._hot_on_card: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self), *self._given.shape[1:])
+        """The number of rows on all ranks, and then the shape of one."""
+        return (len(self), *self._own.shape[1:])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -85,28 +88,32 @@ class PartitionedFeatures:
         with self._group._together():
             if cache_by is None:
                 return -own
-            if hasattr(cache_by, "num_nodes"):
+            if isinstance(cache_by, Graph):
                 return feature_cache.expected_uses(cache_by, len(self))[own]
             return feature_cache.expected_uses(cache_by, len(own))
 
     def _most_used(self, uses: Array, count: int) -> Array:
-        """The `count` best rows of all, in order of index. The bar is found by bisection, so no
-        rank holds every row's number."""
-        group, ordered = self._group, np.sort(uses.astype(np.float64))
-        low = float(group._reduce(ordered.min(initial=np.inf), "min")) - 1
-        high = float(group._reduce(ordered.max(initial=-np.inf), "max"))
-        for _ in range(64 if count else 0):
-            middle = (low + high) / 2
-            above = group._reduce(len(ordered) - np.searchsorted(ordered, middle, "right"))
-            low, high = (middle, high) if above > count else (low, middle)
-        chosen, tied = np.flatnonzero(uses > high), np.flatnonzero((uses > low) & (uses <= high))
+        """Which of this rank's rows are among the `count` best of all. Ties go to the earlier row.
+
+        The bar is found by bisection, so no rank holds every row's number.
+        """
+        if not count:
+            return np.arange(0)
+        group, bits = self._group, uses.astype(np.float64).view(np.int64)
+        scores = np.where(bits < 0, -(bits & (2**63 - 1)), bits)  # integers in the floats' order
+        ordered, bar, highest = np.sort(scores), -(2**63), 2**63 - 1
+        while bar < highest:
+            middle = (bar + highest + 1) // 2
+            reaching = group._reduce(len(ordered) - np.searchsorted(ordered, middle))
+            bar, highest = (middle, highest) if reaching >= count else (bar, middle - 1)
+        chosen, tied = np.flatnonzero(scores > bar), np.flatnonzero(scores == bar)
         sizes = group._gather(np.array([[len(chosen), len(tied)]]))[0]
         spare = max(0, count - sizes[:, 0].sum() - sizes[: group.rank, 1].sum())
-        return group._gather(np.sort(np.append(chosen, tied[:spare])) + self._first)[0]
+        return np.sort(np.append(chosen, tied[:spare]))
 
     def gather(self, indices: Any) -> Any:
         """The rows at `indices`. Every rank must call it, if only with no indices."""
-        if self._given.device != "cpu":
+        if self._own.device != "cpu":
             return self._gather_on_card(indices)
         with self._group._together():
             wanted = as_indices(indices, len(self), "indices", "rows of features")
@@ -116,18 +123,15 @@ class PartitionedFeatures:
         else:
             cold, out = np.arange(len(wanted)), np.empty((len(wanted), self._width), np.uint8)
         route = Route(self._group, np.searchsorted(self._starts, wanted[cold], "right") - 1)
-        found = self._own.gather(route.send(wanted[cold].astype(np.int64)) - self._first)
+        asked = route.send(wanted[cold].astype(np.int64)) - self._first
+        found = self._own._gather_bytes(asked, self._threads)
         out[cold[route.order]] = self._group._all_to_all(found, route.received, route.counts)
-        element = self._given._element
-        rows = out.reshape(-1).view(element.dtype).reshape(len(wanted), *self.shape[1:])
-        if element.torch_name is None:
-            return rows
-        return require("torch", "torch").from_numpy(rows).view(self._given.dtype)
+        return self._own._typed(out)
 
     __getitem__ = gather
 
     def _gather_on_card(self, indices: Any) -> Any:
-        group, given, card = self._group, self._given, self._given._card_rows().card
+        group, own, card = self._group, self._own, self._own._card_rows().card
         torch, remedy = card.torch, "Lower cache_size or the batch size."
         with group._together(), card.memory_for("the rows of a batch", remedy):
             wanted = checked_indices(card, indices, len(self))
@@ -142,11 +146,11 @@ class PartitionedFeatures:
             remote, order = torch.sort(wanted[cold])  # and so by owner
             asked = np.diff(card.download(torch.searchsorted(remote, card.upload(self._starts))))
         received = group._counts_to_receive(asked)
-        own = group._all_to_all(remote, asked, received) - self._first
+        ours = group._all_to_all(remote, asked, received) - self._first
         with group._together():
-            found = given._card_rows().gather(own, torch.uint8, (self._width,))
+            found = own._card_rows().gather(ours, torch.uint8, (self._width,))
         out[cold[order]] = group._all_to_all(found, received, asked)
-        return out.view(-1).view(given.dtype).view(len(wanted), *self.shape[1:])
+        return out.view(-1).view(own.dtype).view(len(wanted), *self.shape[1:])
 
     def __repr__(self) -> str:
         shape = " x ".join(f"{size:,}" for size in self.shape)
