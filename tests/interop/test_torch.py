@@ -70,6 +70,23 @@ def test_weights_of_a_mean_get_their_gradient():
     assert (rows_of(module.table) == rows).all()
 
 
+def test_weights_get_the_gradient_of_the_rows_that_they_met():
+    module = EmbeddingBag(gm.EmbeddingTable(3, gm.SGD(1.0), initial_scale=1.0), "sum")
+    rows, weights = rows_of(module.table), torch.ones(12, requires_grad=True)
+    waiting = module(ALL, [0], weights)
+    module(ALL, [0]).sum().backward()
+    waiting.sum().backward()
+    torch.testing.assert_close(weights.grad, rows.sum(1))
+
+
+def test_an_array_of_weights_may_be_reused_before_backward():
+    module = EmbeddingBag(gm.EmbeddingTable(1, gm.SGD(1.0), initial_scale=0), "sum")
+    out = module(torch.tensor([1, 2]), [0], weights := torch.ones(2).numpy())
+    weights[:] = 5
+    out.sum().backward()
+    assert module.table.pull([1, 2]).tolist() == [[-1], [-1]]
+
+
 def test_eval_and_no_grad_change_nothing():
     module = Embedding(gm.EmbeddingTable(3))
     known = module(torch.tensor([-1])).detach()

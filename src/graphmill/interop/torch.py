@@ -54,8 +54,11 @@ _open_steps: weakref.WeakValueDictionary[tuple[int, int], _Step] = weakref.WeakV
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Any, weights: Any, call: "_Call") -> Any:
-        ctx.call = call
-        return call.pull()
+        ctx.call, rows = call, call.pull()
+        if ctx.needs_input_grad[1]:
+            # Read now, since the table may take a step before the backward pass.
+            ctx.save_for_backward(call.rows_of_keys())
+        return rows
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -64,7 +67,9 @@ class _Lookup(torch.autograd.Function):
         gradient = gradient.detach().reshape(-1, call.table.dim).float()
         if call.table._settings.device != "cpu":
             gradient = call.table._floats(gradient, tuple(gradient.shape), "gradients")
-        of_weights = call.weight_gradients(gradient) if ctx.needs_input_grad[1] else None
+        of_weights = None
+        if ctx.needs_input_grad[1]:
+            of_weights = call.weight_gradients(gradient, *ctx.saved_tensors)
         if call.trains:
             sources = None if call.bags is None else call.bags.bag_of_key()
             scales = None if call.bags is None else call.bags.scales
@@ -114,11 +119,14 @@ class _Call:
         tensor = torch.from_numpy(values)
         return tensor if self._like is None else _beside(self._like, tensor, tensor.dtype)
 
-    def weight_gradients(self, gradient: "torch.Tensor") -> "torch.Tensor":
+    def rows_of_keys(self) -> "torch.Tensor":
+        return self._tensor(self.table.pull(self.keys.reshape(-1), create=False))
+
+    def weight_gradients(self, gradient: "torch.Tensor", rows: "torch.Tensor") -> "torch.Tensor":
         assert self.bags is not None
-        bag, rows = self.bags.bag_of_key(), self.table.pull(self.bags.keys, create=False)
+        bag = self.bags.bag_of_key()
         spread = gradient[_beside(gradient, torch.from_numpy(bag), torch.int64)]
-        found = (self._tensor(rows) * spread).sum(1)
+        found = (rows * spread).sum(1)
         if self.mode == "mean":
             found /= _beside(found, torch.from_numpy(np.diff(self.bags.offsets)[bag]), found.dtype)
         return _beside(self.weights, found.reshape(self.weights.shape), self.weights.dtype)
@@ -140,6 +148,7 @@ class _TableModule(torch.nn.Module):
 
     @property
     def embedding_dim(self) -> int:
+        """The width of a row."""
         return self.table.dim
 
     def extra_repr(self) -> str:
@@ -182,11 +191,19 @@ class Embedding(_TableModule):
     """Like `torch.nn.Embedding`, for any 64-bit keys.
 
     In `eval()` or under `no_grad` the table does not change, and an unknown key gives zeros.
+
+    >>> import torch
+    >>> from graphmill.interop.torch import Embedding
+    >>> table = gm.EmbeddingTable(dim=2, optimizer=gm.SGD(0.5), initial_scale=0)
+    >>> Embedding(table)(torch.tensor([10**15, 7, 7])).sum().backward()
+    >>> table.pull([10**15, 7]).tolist()
+    [[-0.5, -0.5], [-1.0, -1.0]]
     """
 
     def forward(
         self, keys: Any, *, show: Any = None, click: Any = None, slot: Any = None
     ) -> "torch.Tensor":
+        """A row for each key. `show`, `click` and `slot` are as in `EmbeddingTable.push`."""
         return _Call(self, keys, (show, click, slot)).run()
 
 
@@ -197,7 +214,7 @@ class EmbeddingBag(_TableModule):
         self, table: EmbeddingTable, mode: str = "mean", include_last_offset: bool = False
     ) -> None:
         super().__init__(table)
-        as_bags(as_keys([]), [0], mode, None)
+        as_bags(as_keys([]), [0], mode, None)  # refuses a wrong mode now
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(
@@ -210,11 +227,15 @@ class EmbeddingBag(_TableModule):
         click: Any = None,
         slot: Any = None,
     ) -> "torch.Tensor":
+        """A row for each bag: for each row of two-dimensional `keys`, or each of `offsets`."""
         call = _Call(self, keys, (show, click, slot))
         if offsets is not None and not self.include_last_offset:
             offsets = np.append(as_integers(offsets, "offsets"), len(call.keys))
         weights = per_sample_weights
-        if isinstance(weights, torch.Tensor):
-            call.weights, weights = weights, weights.detach().float().cpu().clone()
+        # Under no_grad, autograd still tells forward that such weights need a gradient.
+        if isinstance(weights, torch.Tensor) and torch.is_grad_enabled():
+            call.weights = weights
+        if weights is not None:  # copied, as the keys are
+            weights = as_array(weights, "per_sample_weights").copy()
         call.bags, call.mode = as_bags(call.keys, offsets, self.mode, weights), self.mode
         return call.run()
