@@ -1,6 +1,6 @@
 import pickle
 import random
-import time
+import threading
 from collections import Counter
 from multiprocessing.reduction import ForkingPickler
 
@@ -125,21 +125,25 @@ def test_the_mixed_sampler_gives_every_batch_once(mode, spawn):
 
 
 def test_a_faster_worker_takes_more_and_changes_no_batch():
-    def epoch(slow_down):
-        mixed = quiver.MixedGraphSageSampler(Job(), 2, quiver.CSRTopo(EDGES), [3], mode="CPU")
-        fast, taken = mixed._workers[0], []
+    mixed = quiver.MixedGraphSageSampler(Job(), 2, quiver.CSRTopo(EDGES), [3], mode="CPU")
+    sample, sixth_begun = mixed._sampler._sample, threading.Event()
 
-        def slow(*task):
-            taken.append(time.sleep(0.1))
-            return fast(*task)
+    def first_waits_for_the_sixth(task):
+        _, (_, number) = task
+        if number == 5:
+            sixth_begun.set()
+        assert number > 0 or sixth_begun.wait(60)
+        return sample(task)
 
-        mixed._workers[0] = slow if slow_down else fast
+    def epoch():
+        mixed.sample_job = Job()
         torch.manual_seed(0)
-        return [n_id.tolist() for n_id, _, _ in mixed], len(taken)
+        return [n_id.tolist() for n_id, _, _ in mixed]
 
-    (expected, _), (found, by_slow) = epoch(False), epoch(True)
-    assert found == expected
-    assert 0 < by_slow < len(found) / 2
+    expected = epoch()
+    mixed._sampler._sample = first_waits_for_the_sixth
+    assert epoch() == expected
+    assert sixth_begun.is_set()
 
 
 def test_a_workers_error_arrives_and_the_next_epoch_is_whole():
@@ -198,6 +202,7 @@ def test_large_objects_are_sent_without_their_arrays():
         (lambda topo: quiver.CSRTopo(EDGES.T), "shape"),
         (lambda topo: quiver.CSRTopo(EDGES, eid=[1]), "eid has 1"),
         (lambda topo: quiver.CSRTopo(indptr=[0, 2], indices=[0]), "compressed rows"),
+        (lambda topo: quiver.Feature(0, 0), "device_list"),
         (lambda topo: quiver.Feature(0, [0], "lots"), "must be a size"),
         (lambda topo: quiver.Feature(0, [0], 0, "lru"), "cache_policy"),
         (lambda topo: quiver.Feature(0, [0])[0], "from_cpu_tensor"),

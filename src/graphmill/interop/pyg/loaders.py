@@ -12,9 +12,10 @@ from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import warn
+from graphmill.interop.arguments import plain
 from graphmill.interop.pyg.sampling import Negatives, Sampling
 from graphmill.interop.pyg.threaded import ThreadedLoader, check_options
-from graphmill.interop.pyg.topology import Topology, checked_times, edge_stores, end_types, plain
+from graphmill.interop.pyg.topology import Topology, checked_times, edge_stores, end_types
 
 Transform = Callable[[Any], Any]
 
@@ -24,6 +25,13 @@ class NeighborLoader(ThreadedLoader):
 
     `num_workers` counts threads; 0 takes the cores, up to 8. `torch.manual_seed` makes an epoch
     repeat, at any number of threads. An argument that cannot be honoured is refused.
+
+    >>> import torch
+    >>> from torch_geometric.data import Data
+    >>> from graphmill.interop.pyg import NeighborLoader
+    >>> data = Data(x=torch.rand(100, 16), edge_index=torch.randint(100, (2, 800)))
+    >>> [batch.batch_size for batch in NeighborLoader(data, [10, 5], batch_size=64)]
+    [64, 36]
     """
 
     def __init__(

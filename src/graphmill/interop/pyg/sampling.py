@@ -9,9 +9,10 @@ from torch_geometric.sampler import HeteroSamplerOutput, NegativeSampling, Sampl
 from torch_geometric.sampler.base import NumNeighbors
 
 from graphmill.base.arrays import Array, as_array
-from graphmill.base.errors import InputError, quote
+from graphmill.base.errors import InputError
 from graphmill.base.messages import warn
 from graphmill.base.streams import stream
+from graphmill.interop.arguments import check_choice
 from graphmill.interop.pyg.topology import Topology, end_types
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
@@ -165,11 +166,6 @@ class Negatives:
 
         rule.sample = sample
         return rule
-
-
-def check_choice(name: str, value: Any, *choices: str) -> None:
-    if value not in choices:
-        raise InputError(f"{name} is {quote(value)}, but must be one of: {', '.join(choices)}.")
 
 
 def _fanout(num_neighbors: Any, topology: Topology) -> Any:

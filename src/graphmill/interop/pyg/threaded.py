@@ -10,6 +10,7 @@ from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import warn
 from graphmill.base.settings import MAX_THREADS
 from graphmill.base.threads import ordered_map, thread_count
+from graphmill.interop.arguments import next_seed
 from graphmill.interop.pyg.attributes import Attributes, can_be_read_ahead, check_feature_stores
 from graphmill.interop.pyg.sampling import Sampling
 
@@ -64,11 +65,11 @@ class ThreadedLoader(DataLoader[Any]):
 
     def __call__(self, index: Any) -> Any:
         """The batch for some positions among the inputs."""
-        return self._transformed(self._filled(self._sampled(index, (self._next_seed(), 0))))
+        return self._transformed(self._filled(self._sampled(index, (next_seed(self.generator), 0))))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """The user's transforms run on the caller's thread, so their random draws repeat too."""
-        seed = self._next_seed()
+        seed = next_seed(self.generator)
         threads = self.num_workers or min(thread_count(None), _DEFAULT_THREADS)
         fill_ahead = (
             self.filter_per_worker is not False
@@ -89,9 +90,6 @@ class ThreadedLoader(DataLoader[Any]):
 
         ahead = self.prefetch_factor and self.prefetch_factor * threads
         return map(finish, ordered_map(prepare, enumerate(self._index_sampler), threads, ahead))
-
-    def _next_seed(self) -> int:
-        return int(torch.randint(2**63 - 1, (), generator=self.generator, device="cpu"))
 
     def _sampled(self, index: Any, key: tuple[int, int]) -> Any:
         positions = torch.as_tensor(index, dtype=torch.int64, device="cpu").reshape(-1)

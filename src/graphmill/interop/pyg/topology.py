@@ -10,6 +10,7 @@ from graphmill.base.arrays import Array, as_array, as_indices, index_type
 from graphmill.base.errors import InputError, quote
 from graphmill.graph.columns import as_times, as_weights
 from graphmill.graph.graph import Graph
+from graphmill.interop.arguments import plain
 
 
 class Topology:
@@ -129,11 +130,6 @@ def end_types(edge_type: Any) -> tuple[Any, Any]:
 
 def label(kind: Any, name: str) -> str:
     return f"data.{name}" if kind is None else f"data[{kind!r}].{name}"
-
-
-def plain(value: Any) -> Any:
-    """PyG's `EdgeIndex` and `Index` wrap a tensor, and cannot become arrays themselves."""
-    return value.as_tensor() if hasattr(value, "as_tensor") else value
 
 
 def checked_times(values: Any, count: int, name: str, things: str) -> Array:

@@ -1,6 +1,6 @@
 """Quiver's `Feature`, on a `FeatureStore`."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,10 @@ import torch
 from graphmill.base import sharing
 from graphmill.base.errors import InputError, quote
 from graphmill.base.settings import parse_size
+from graphmill.interop.arguments import check_choice
 from graphmill.interop.quiver.topology import CSRTopo
 from graphmill.kernels.cuda.card import has_card
 from graphmill.sampling.features import FeatureStore
-
-_POLICIES = ("device_replicate", "p2p_clique_replicate")
 
 
 class Feature:
@@ -35,10 +34,9 @@ class Feature:
         csr_topo: CSRTopo | None = None,
     ) -> None:
         parse_size(device_cache_size, "device_cache_size")
-        if cache_policy not in _POLICIES:
-            raise InputError(
-                f"cache_policy is {quote(cache_policy)}, but must be {' or '.join(_POLICIES)}."
-            )
+        check_choice("cache_policy", cache_policy, "device_replicate", "p2p_clique_replicate")
+        if not isinstance(device_list, Sized):
+            raise InputError(f"device_list is {quote(device_list)}, but must be a list, as in [0].")
         self.rank, self.device_list, self.device_cache_size = rank, device_list, device_cache_size
         self.cache_policy, self.csr_topo = cache_policy, csr_topo
         self._store: FeatureStore | None = None
@@ -67,13 +65,19 @@ class Feature:
 
     @property
     def shape(self) -> torch.Size:
+        """The number of rows, and then the shape of one."""
         return torch.Size(self._filled().shape)
 
     def size(self, dim: int | None = None) -> Any:
+        """`shape`, or one entry of it."""
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<Feature: {'no rows yet' if self._store is None else self._store}>"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -1,8 +1,7 @@
 """Quiver's samplers, which give `(n_id, batch_size, adjs)`."""
 
 import dataclasses
-import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,6 +12,7 @@ from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import warn
 from graphmill.base.settings import MAX_THREADS
 from graphmill.base.threads import ordered_map
+from graphmill.interop.arguments import check_choice, next_seed
 from graphmill.interop.quiver.mixing import mixed_map
 from graphmill.interop.quiver.topology import CSRTopo
 from graphmill.kernels.cuda.card import Card, has_card
@@ -32,13 +32,12 @@ class Adj(NamedTuple):
     size: torch.Tensor
 
     def to(self, *args: Any, **kwargs: Any) -> "Adj":
+        """The layer on another device, as `Tensor.to` moves it. `size` stays on the CPU."""
         return Adj(self.edge_index.to(*args, **kwargs), self.e_id.to(*args, **kwargs), self.size)
 
 
 _Sample = tuple[torch.Tensor, int, list[Adj]]
-_Worker = Callable[[Any, tuple[int, ...]], _Sample]
-
-
+# A batch's seeds and its key.
 _Task = tuple[Any, tuple[int, ...]]
 
 
@@ -48,12 +47,18 @@ class GraphSageSampler:
     Mode "GPU" keeps the graph on the card `device`, and "UVA" in pinned host memory. Both give
     tensors on the card; in another process, that is the one current there at first use.
     `torch.manual_seed` makes the draws repeat, in every mode alike.
+
+    >>> from graphmill.interop import quiver
+    >>> topo = quiver.CSRTopo([[0, 0, 1], [1, 2, 3]])
+    >>> n_id, batch_size, adjs = quiver.GraphSageSampler(topo, [5, 5], mode="CPU").sample([0])
+    >>> n_id.tolist(), [adj.size.tolist() for adj in adjs]
+    ([0, 1, 2, 3], [[4, 3], [3, 1]])
     """
 
     def __init__(
         self, csr_topo: CSRTopo, sizes: Sequence[int], device: Any = 0, mode: str = "UVA"
     ) -> None:
-        _check_mode(mode, ("UVA", "GPU", "CPU"))
+        check_choice("mode", mode, "UVA", "GPU", "CPU")
         if not isinstance(csr_topo, CSRTopo):
             raise InputError(f"csr_topo is a {type(csr_topo).__name__}. Pass CSRTopo(edge_index).")
         self.csr_topo, self.sizes, self.mode = csr_topo, sizes, mode
@@ -73,14 +78,17 @@ class GraphSageSampler:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_placed": None, "device": "cpu" if self.mode == "CPU" else "cuda"}
 
+    def __repr__(self) -> str:
+        return f"<GraphSageSampler: sizes {list(self.sizes)}, mode {self.mode}>"
+
     def sample(self, input_nodes: Any) -> _Sample:
         """The nodes, seeds first; the number of seeds; and the layers, outermost first."""
-        task = (input_nodes, (_next_seed(),))
-        return self._sample(*task) if self.mode == "CPU" else self._sample_on_card([task])[0]
+        task = (input_nodes, (next_seed(),))
+        return self._sample(task) if self.mode == "CPU" else self._sample_on_card([task])[0]
 
-    def _sample(self, seeds: Any, key: tuple[int, ...]) -> _Sample:
+    def _sample(self, task: _Task) -> _Sample:
         eid = self.csr_topo._eid
-        batch = self._sampler.sample(seeds, key).to_torch()
+        batch = self._sampler.sample(*task).to_torch()
         return _as_sample(
             batch, None if eid is None else torch.from_numpy(eid[batch.edge_ids.numpy()])
         )
@@ -167,7 +175,7 @@ class MixedGraphSageSampler:
         device: Any = 0,
         mode: str = "UVA_CPU_MIXED",
     ) -> None:
-        _check_mode(mode, ("UVA_ONLY", "GPU_ONLY", "UVA_CPU_MIXED", "GPU_CPU_MIXED", "CPU"))
+        check_choice("mode", mode, "UVA_ONLY", "GPU_ONLY", "UVA_CPU_MIXED", "GPU_CPU_MIXED", "CPU")
         if num_workers not in range(MAX_THREADS + 1):
             raise InputError(
                 f"num_workers is {quote(num_workers)}, but must be from 0 to {MAX_THREADS:,}."
@@ -185,43 +193,25 @@ class MixedGraphSageSampler:
             )
             place = "CPU"
         self._sampler = GraphSageSampler(csr_topo, sizes, device, place)
-        threads = 0 if mode.endswith("ONLY") else max(int(num_workers), place == "CPU")
-        self._workers: list[_Worker] = [self._sampler._sample] * threads
+        self._threads = 0 if mode.endswith("ONLY") else max(int(num_workers), int(place == "CPU"))
+
+    def __repr__(self) -> str:
+        work = f"{len(self):,} batches, sizes {list(self.sizes)}"
+        return f"<MixedGraphSageSampler: {work}, mode {self.mode}>"
 
     def __len__(self) -> int:
         return len(self.sample_job)
 
     def __iter__(self) -> Iterator[_Sample]:
         self.sample_job.shuffle()
-        seed = _next_seed()
-        free: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            free.put(worker)
-
-        def sample(task: _Task) -> _Sample:
-            worker = free.get()
-            try:
-                return worker(*task)
-            finally:
-                free.put(worker)
-
+        job, sampler, threads, seed = self.sample_job, self._sampler, self._threads, next_seed()
         # Copied at once, since a job may hand out one buffer again and again.
-        job, sampler = self.sample_job, self._sampler
         tasks: Iterator[_Task] = (
             (np.array(as_array(job[i], "seeds")), (seed, i)) for i in range(len(self))
         )
         if sampler.mode != "CPU":
-            bulk, threads = sampler._sampler.bulk, len(self._workers)
-            samples = mixed_map(sample, sampler._sample_on_card, tasks, threads, bulk)
+            bulk = sampler._sampler.bulk
+            samples = mixed_map(sampler._sample, sampler._sample_on_card, tasks, threads, bulk)
             return map(sampler._moved_to_card, samples)
         # The longer queue lets fast workers go on while a slow one holds the oldest batch.
-        return ordered_map(sample, tasks, len(self._workers), ahead=2 * len(self._workers) + 4)
-
-
-def _check_mode(mode: str, known: tuple[str, ...]) -> None:
-    if mode not in known:
-        raise InputError(f"mode is {quote(mode)}, but must be one of: {', '.join(known)}.")
-
-
-def _next_seed() -> int:
-    return int(torch.randint(2**63 - 1, (), device="cpu"))
+        return ordered_map(sampler._sample, tasks, threads, ahead=2 * threads + 4)

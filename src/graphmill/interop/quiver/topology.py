@@ -10,11 +10,12 @@ from graphmill.base import sharing
 from graphmill.base.arrays import Array, as_array, as_integers, check_fits
 from graphmill.base.errors import InputError
 from graphmill.graph.graph import Graph
+from graphmill.interop.arguments import plain
 
 
 class CSRTopo(sharing.Shareable):
-    """From `edge_index`, whose first row gives the rows and whose repeats merge, or from `indptr`
-    and `indices`, as in `Graph.from_csr`.
+    """A graph for Quiver's samplers. Make it from `edge_index`, whose first row gives the rows and
+    whose repeats merge, or from `indptr` and `indices`, as in `Graph.from_csr`.
 
     `num_nodes` counts nodes beyond the highest that has an edge. With `eid`, an id for each edge
     given, samplers fill `Adj.e_id`.
@@ -38,7 +39,7 @@ class CSRTopo(sharing.Shareable):
             )
             graph, given = Graph.from_csr(indptr, indices, directed=True), len(indices)
         else:
-            pairs = as_array(getattr(edge_index, "as_tensor", lambda: edge_index)(), "edge_index")
+            pairs = as_array(plain(edge_index), "edge_index")
             if pairs.ndim != 2 or len(pairs) != 2:
                 raise InputError(f"edge_index has shape {pairs.shape}, but must be (2, edges).")
             graph = Graph.from_edges(
@@ -54,10 +55,12 @@ class CSRTopo(sharing.Shareable):
 
     @functools.cached_property
     def indptr(self) -> torch.Tensor:
+        """Where each node's neighbours begin in `indices`, and then their total."""
         return torch.from_numpy(self._graph.outgoing().indptr.copy())
 
     @functools.cached_property
     def indices(self) -> torch.Tensor:
+        """Every node's neighbours, end to end."""
         rows = self._graph.outgoing()
         indices = rows.indices.astype(np.int64)
         if self._given_as_rows and rows.edge_id is not None:  # we may have sorted the rows
@@ -66,14 +69,17 @@ class CSRTopo(sharing.Shareable):
 
     @functools.cached_property
     def degree(self) -> torch.Tensor:
+        """The number of each node's neighbours."""
         return torch.from_numpy(self._graph.outgoing().degrees())
 
     @property
     def node_count(self) -> int:
+        """The number of nodes."""
         return self._graph.num_nodes
 
     @property
     def edge_count(self) -> int:
+        """The number of edges, once repeats have merged."""
         return self._graph.num_edges
 
     def share_memory_(self) -> Self:
