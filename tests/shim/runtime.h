@@ -115,12 +115,7 @@ __attribute__((noinline)) static const Bits* exchange(unsigned mask, Bits value,
     return values;
 }
 
-__attribute__((noinline)) static int count_block(bool vote, Site site) {
-    Bits& votes = whole_block.values[whole_block.round & 1][0];
-    votes = (whole_block.arrived ? votes : 0) + vote;
-    meet(whole_block, 0, blockDim.x, site);
-    return (int)votes;
-}
+__attribute__((noinline)) static void meet_block(Site site) { meet(whole_block, 0, blockDim.x, site); }
 
 static void run_block(char* stacks, unsigned long stack_size, unsigned scramble) {
     taken = queued = finished = whole_block.arrived = 0;

@@ -22,10 +22,16 @@ class OnCard(torch.Tensor):
             return True
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         with torch._C.DisableTorchFunctionSubclass():
-            if name == "__getitem__":  # host indices may pick from a card, but not the reverse
-                given = [given[0], *(each for each in given if isinstance(each, OnCard))]
+            crosses = name in _CROSSES
+            if name in ("__getitem__", "__setitem__"):
+                indices = [leaf for leaf in tree_leaves(args[1]) if _is_list_of_indices(leaf)]
+                # Only a slice takes values from elsewhere.
+                crosses = not indices
+                # Host indices may pick from a card, but not the reverse.
+                on_card = [each for each in indices if isinstance(each, OnCard)]
+                given = [args[0], *on_card, *filter(torch.is_tensor, args[2:])]
             places = {type(each) for each in given if each.dim() or isinstance(each, OnCard)}
-            if len(places) > 1 and name not in _CROSSES:
+            if len(places) > 1 and not crosses:
                 raise RuntimeError(f"{name}: expected all tensors to be on the same device.")
             result = function(*args, **kwargs)
             round_trips += name in _READS_BACK
@@ -38,6 +44,10 @@ class OnCard(torch.Tensor):
     @classmethod
     def _adopt(cls, tensor):
         return tensor if type(tensor) is cls else tensor.as_subclass(cls)
+
+
+def _is_list_of_indices(index):
+    return getattr(index, "ndim", 0) > 0
 
 
 def _place(argument):

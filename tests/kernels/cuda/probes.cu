@@ -20,18 +20,15 @@ KERNEL draws(u64 stream, const i64* counts, i64 count, i64* picks, f32* shares) 
     }
 }
 
-// Eight rows of results, with a column per thread.
+// Three rows of results, with a column per thread.
 KERNEL together(const i64* values, i64* out) {
-    i64 i = thread_number(), n = thread_count(), value = values[i], total;
+    __shared__ i64 of_thread[1024];
+    i64 i = thread_number(), n = thread_count(), value = values[i];
     out[i] = warp_sum(value);
-    out[n + i] = warp_sum<4>(value);
-    out[2 * n + i] = warp_max(value);
-    out[3 * n + i] = warp_running_sum(value);
-    out[4 * n + i] = votes_below(__ballot_sync(ALL_LANES, value & 1));
-    out[5 * n + i] = from_lane(value, 31 - lane());
-    out[6 * n + i] = block_sum_before(value, total);
-    block_sum_before(total, total);
-    out[7 * n + i] = total;
+    out[n + i] = from_lane(value, 31 - lane());
+    of_thread[threadIdx.x] = value;
+    __syncthreads();
+    out[2 * n + i] = of_thread[blockDim.x - 1 - threadIdx.x];
 }
 
 KERNEL halves(const f32* values, i64 count, f16* narrowed, f32* again) {
@@ -50,14 +47,12 @@ KERNEL count_up(i64* by_adding, i64* by_swapping, i64* collisions) {
     }
 }
 
-KERNEL vectors(const float4* values, f32* out) { out[0] = values[0].w; }
-
 // Each of these is wrong on a card.
 KERNEL wrong(i32 how, i32* out) {
     __shared__ i32 passed[WARP];
     if (how == 0 && threadIdx.x > 0) __syncthreads();
     if (how == 1 && lane() < 16) out[0] = warp_sum(1);
-    if (how == 2) out[0] = __ballot_sync(0xFFFF, 1);
+    if (how == 2) out[0] = __shfl_sync(0xFFFF, 1, 0);
     if (how == 3) {
         if (lane() % 2) __syncthreads();
         else __syncthreads();

@@ -46,6 +46,11 @@ def test_tensors_are_as_strict_as_a_cards(shim):
             torch.cat([here, other])
         with pytest.raises(RuntimeError, match="same device"):
             other[here]
+        with pytest.raises(RuntimeError, match="same device"):
+            here[here] = other
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.arange(4)[here] = 0
+    here[:] = torch.arange(4)  # a slice takes a copy from anywhere
     with pytest.raises(TypeError, match="can't convert"):
         np.asarray(here)
     assert here.is_cuda

@@ -85,7 +85,9 @@ class Card:
 
     def empty(self, shape: Shape, dtype: Any) -> Tensor:
         sizes = [int(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
-        return self._driver.empty(sizes, self._torch_type(dtype))
+        # A tensor made in inference mode could never be changed outside it.
+        with self.torch.inference_mode(False):
+            return self._driver.empty(sizes, self._torch_type(dtype))
 
     def zeros(self, shape: Shape, dtype: Any) -> Tensor:
         tensor = self.empty(shape, dtype)

@@ -33,9 +33,6 @@ struct Steps {
 // Lanes may leave this loop at different turns, so its body must not use warp functions.
 INLINE Steps each(i64 count) { return {thread_number(), count, thread_count()}; }
 
-// The same among blocks: all threads of a block get the same numbers.
-INLINE Steps each_by_block(i64 count) { return {(i64)blockIdx.x, count, (i64)gridDim.x}; }
-
 // The first position in start..stop of sorted values that holds more than `limit`.
 template <class Value, class Limit>
 INLINE i64 first_above(const Value* values, i64 start, i64 stop, Limit limit) {

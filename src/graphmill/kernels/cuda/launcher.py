@@ -16,7 +16,7 @@ from graphmill.kernels.cuda.source import NUMBERS, Parameter, Source, dtype_name
 _MOST_BLOCKS = 2**31 - 1
 # torch computes little on unsigned types, so signed tensors may hold their bits.
 _ELEMENTS = {short: {long, long.removeprefix("u")} for short, long in NUMBERS.items()}
-_ELEMENTS |= {"u8": {"uint8", "bool"}, "float4": {"float32"}}
+_ELEMENTS["u8"] = {"uint8", "bool"}
 _SCALARS = {short: np.dtype(long).type for short, long in NUMBERS.items()}
 
 
@@ -63,10 +63,7 @@ class Kernel:
         kind = parameter.type
         if kind != "void" and (name := dtype_name(given.dtype)) not in _ELEMENTS[kind]:
             raise self._refusal(parameter, f"must hold {kind}, not {name}")
-        address = given.data_ptr()
-        if kind == "float4" and address % 16:
-            raise self._refusal(parameter, "does not start on a multiple of 16 bytes")
-        return address
+        return given.data_ptr()
 
     def _scalar(self, parameter: Parameter, given: Any) -> Any:
         kind = parameter.type

@@ -25,12 +25,10 @@ NUMBERS = {
     **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
 }
-# Only as pointers: `void` to anything, `float4` to float32 that starts on 16 bytes.
-_POINTED_AT = {*NUMBERS, "void", "float4"}
 
 _INCLUDE = re.compile(r'#include "(\w+\.cuh)"')
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_KERNEL = re.compile(r"^KERNEL\s+(?:__launch_bounds__\([^)]*\)\s*)?(\w+)\s*\(([^)]*)\)", re.M)
+_KERNEL = re.compile(r"^KERNEL\s+(\w+)\s*\(([^)]*)\)", re.M)
 _PARAMETER = re.compile(r"(const\s+)?(\w+)(\s*\*\s*(?:__restrict__\s+)?|\s+)(\w+)")
 
 
@@ -114,6 +112,6 @@ def _with_headers(path: Path, seen: set[str]) -> str:
 def _parameter(written: str, constants: Mapping[str, str], kernel: str) -> Parameter:
     if match := _PARAMETER.fullmatch(written.strip()):
         kind, is_pointer = constants.get(match[2], match[2]), "*" in match[3]
-        if kind in (_POINTED_AT if is_pointer else NUMBERS.keys() - {"f16"}):
+        if kind in (NUMBERS.keys() | {"void"} if is_pointer else NUMBERS.keys() - {"f16"}):
             return Parameter(match[4], kind, is_pointer, bool(match[1]))
     raise TypeError(f"The launcher cannot check `{written.strip()}`, a parameter of {kernel}.")
