@@ -124,9 +124,11 @@ def _write_ids(folder: Path, graph: Any, rank: int) -> None:
     spaces = graph._ids.values() if isinstance(graph, PartitionedGraph) else [graph._id_map]
     first = 0
     for number, ids in enumerate(spaces):
-        is_spread = isinstance(ids, SpreadIds)
-        own, start = (IdMap(ids.own), first + ids.starts[rank]) if is_spread else (ids, first)
-        if is_spread or rank == 0:
+        if isinstance(ids, SpreadIds):
+            own, start = IdMap(ids.own), first + ids.starts[rank]
+        else:
+            own, start = ids, first
+        if isinstance(ids, SpreadIds) or rank == 0:
             table = pa.table({"index": np.arange(start, start + len(own)), "id": own.to_arrow()})
             output.write_table(folder / f"part-{number:03}-{rank:05}.parquet", table)
         first += len(ids)
