@@ -18,20 +18,32 @@ pytestmark = pytest.mark.kernels
 KEY = np.uint64(5)
 
 
+def step_in_turn(inputs, rows, outputs, targets, gains):
+    for three in np.arange(len(targets)).reshape(-1, 3):
+        before = outputs[targets[three]]
+        for row, own in zip(rows, gains[:, three], strict=True):
+            for target, y, gain in zip(targets[three], before, own, strict=True):
+                outputs[target] += gain * inputs[row]
+                inputs[row] += gain * y
+
+
 def reference(inputs, outputs, examples, rate, averaged, piece):
     """Gradient steps on -log sigmoid(x.right) - sum of log sigmoid(-x.negative), in place."""
     losses = []
     for (first, centre, stop), targets in zip(examples.spans, examples.targets, strict=True):
         window = np.delete(examples.tokens[first:stop], centre - first)
-        targets = np.array([targets[0], *targets[targets != targets[0]]])
-        sign = np.where(np.arange(len(targets)) == 0, 1, -1)
+        sign = np.array([1, *np.where(targets[1:] == targets[0], 0, -1)])
         for rows in [window] if averaged else np.split(window, range(piece, len(window), piece)):
             x = inputs[rows].mean(axis=0, keepdims=True) if averaged else inputs[rows]
             y = outputs[targets]
-            losses += list(-special.log_expit(sign * (x @ y.T)).sum(axis=1))
+            losses += list(-special.log_expit(sign * (x @ y.T)) @ abs(sign))
             gains = rate * sign * special.expit(-sign * (x @ y.T))
-            np.add.at(inputs, rows, gains @ y)
-            np.add.at(outputs, targets, gains.T @ x)
+            if averaged or examples.window is None:
+                for six in np.arange(len(targets)).reshape(-1, 6):
+                    np.add.at(inputs, rows, gains[:, six] @ outputs[targets[six]])
+                    np.add.at(outputs, targets[six], gains[:, six].T @ x)
+            else:
+                step_in_turn(inputs, rows, outputs, targets, gains)
     return losses
 
 
@@ -56,6 +68,15 @@ def test_windows_train_as_numpy_does(averaged, dim, negative, window):
     assert pairs == len(losses)
     np.testing.assert_allclose(values[0], inputs, atol=2e-4)
     np.testing.assert_allclose(values[1], outputs, atol=2e-4)
+
+
+@pytest.mark.parametrize("length", [2, 3, 4])
+def test_the_first_windows_are_scored_as_numpy_does(length):
+    examples = Negatives(np.ones(30), 1, 8, None).for_windows(KEY, np.arange(length), 3)
+    matrices, values = random_matrices([Part(32)])
+    losses = reference(*(each.astype(float) for each in values), examples, 0.02, False, 20)
+    tally = step(matrices.for_kernel(0, *values), examples, (0.02, 0.02), False)
+    assert tally == (len(losses), pytest.approx(sum(losses), rel=1e-4), len(losses))
 
 
 @pytest.mark.parametrize("scale", [1, 4])

@@ -16,8 +16,9 @@ from graphmill.kernels.cuda.card import Card
 _BUCKET = 2**31
 # Negatives are most of the rows that training fetches, so a draw serves several examples while its
 # rows are still in cache. As (period, uses): the examples lie far enough apart to be unrelated.
+# Overlapping windows must not share a draw: that costs over a point of F1.
 _PAIR_REUSE = (1, 8)
-_WINDOW_REUSE = (64, 2)
+_WINDOW_REUSE = (32, 4)
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,15 @@ class Examples:
     spans: Array
     targets: Array
     negatives: int
-    # How far past a centre lies the token that is about to be needed.
-    lead: int
+    # How far each way an input can lie from its centre; None for pairs, which have one input each.
+    window: int | None
     # How many of an example's outputs to expect to be the most frequent row.
     repeats: float
+
+    @property
+    def lead(self) -> int:
+        """How far past a centre lies the token that is about to be needed."""
+        return (self.window or 1) + 2
 
 
 class Source(ABC):
@@ -102,8 +108,8 @@ class Negatives:
             given = (tokens, found, window, reach, spans, targets, self._slots)
             self._card.kernels("examples", NODE=tokens.dtype).find_windows(*given, threads=found)
         else:
-            found = cpu.skip_gram.find_windows(tokens, window, reach, spans, targets)
-        return self._with(key, tokens, spans[:found], targets[:found], window + 2, _WINDOW_REUSE)
+            found = cpu.examples.find_windows(tokens, window, reach, spans, targets)
+        return self._with(key, tokens, spans[:found], targets[:found], window)
 
     def for_pairs(self, key: np.uint64, pairs: Array) -> Examples:
         """An example for each (input, output) row."""
@@ -112,27 +118,22 @@ class Negatives:
             given = (pairs, len(pairs), spans, targets, self._slots)
             self._card.kernels("examples", NODE=pairs.dtype).find_pairs(*given, threads=len(pairs))
         else:
-            cpu.skip_gram.find_pairs(pairs, spans, targets)
-        return self._with(key, pairs.reshape(-1), spans, targets, 3, _PAIR_REUSE)
+            cpu.examples.find_pairs(pairs, spans, targets)
+        return self._with(key, pairs.reshape(-1), spans, targets, None)
 
     def _with(
-        self,
-        key: np.uint64,
-        tokens: Array,
-        spans: Array,
-        targets: Array,
-        lead: int,
-        reuse: tuple[int, int],
+        self, key: np.uint64, tokens: Array, spans: Array, targets: Array, window: int | None
     ) -> Examples:
+        reuse = _WINDOW_REUSE if window else _PAIR_REUSE
         self._table.fill(stream(int(key), "negatives"), targets, 1, 1 + self._count, reuse)
-        return Examples(
-            tokens, spans, targets, self._count, lead, self._count * self._table.top_share
-        )
+        repeats = self._count * self._table.top_share
+        return Examples(tokens, spans, targets, self._count, window, repeats)
 
 
 def slots_for(negatives: int) -> int:
     """The outputs of one example, padded to whole groups."""
-    return -(-(1 + negatives) // cpu.skip_gram.GROUP) * cpu.skip_gram.GROUP
+    group = cpu.negative_sampling.GROUP
+    return -(-(1 + negatives) // group) * group
 
 
 def chunk_size(total: int, dim: int, negatives: int, inputs: int) -> int:

@@ -23,21 +23,14 @@ def step(
     matrices: Operands, examples: Examples, rates: tuple[float, float], averaged: bool
 ) -> Sums:
     width, slots = matrices.width, examples.targets.shape[1]
+    given = (matrices.inputs, matrices.outputs, matrices.strides, width)
+    data = (examples.tokens, examples.spans, examples.targets, examples.lead, rates)
+    if averaged or examples.window is None:
+        return cpu.one_input.train(*given, *data, averaged, aligned_zeros(2 * width + slots + 16))
     at_once = int(max(1, min(_LONGEST_PIECE, _LARGEST_STEP / rates[0] / (1 + examples.repeats))))
-    return cpu.skip_gram.train(
-        matrices.inputs,
-        matrices.outputs,
-        matrices.strides,
-        width,
-        examples.tokens,
-        examples.spans,
-        examples.targets,
-        averaged,
-        examples.lead,
-        rates,
-        np.empty(at_once, np.int64),
-        aligned_zeros((slots + 2) * width + at_once * slots + 16),
-    )
+    groups = slots // cpu.negative_sampling.GROUP
+    gains = aligned_zeros((groups, (at_once + 1) * cpu.skip_gram.HALF))
+    return cpu.skip_gram.train(*given, *data, np.empty(at_once + 1, np.int64), gains)
 
 
 def step_on_card(

@@ -1,4 +1,4 @@
-"""Vector instructions for tables: a row's last, shorter piece; rounding; searching a bucket.
+"""Vector instructions on parts of a vector: a row's last, shorter piece; halves; a bucket's keys.
 
 A table's rows are not padded: at dim 1 or 8, padding would cost more memory than the keys do.
 """
@@ -84,6 +84,42 @@ def store_some(typing: Any, array: Any, offset: Any, count: Any, value: Any) -> 
 
     fits = _is_contiguous(array, types.float32, types.uint16) and array.mutable
     return (types.void(array, types.int64, types.int64, _vector), emit) if fits else None
+
+
+@_primitive
+def load_halves(typing: Any, array: Any, low: Any, high: Any) -> Any:
+    """Eight floats from each of two offsets. With AVX2 the halves are separate registers anyway."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        half, halves = ir.VectorType(ir.FloatType(), LANES // 2).as_pointer(), []
+        for offset in values[1:]:
+            address = _address(context, builder, signature, [values[0], offset], LANES // 2)
+            halves.append(builder.load(builder.bitcast(address, half), align=4))
+        return _shuffled(builder, halves[0], halves[1], list(range(LANES)))
+
+    fits = _is_contiguous(array, types.float32)
+    return (_vector(array, types.int64, types.int64), emit) if fits else None
+
+
+@_primitive
+def half_totals(typing: Any, six: Any) -> Any:
+    """Lane k is the sum of the low half of the k-th of six vectors, and lane 8 + k of its high
+    half. The other lanes are zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def fold(left: Any, right: Any, first: list[int], second: list[int]) -> Any:
+            both = ([*lanes, *(lane + 8 for lane in lanes)] for lanes in (first, second))
+            return builder.fadd(*(_shuffled(builder, left, right, lanes) for lanes in both))
+
+        def neighbours(left: Any, right: Any) -> Any:
+            return fold(left, right, [0, 2, 16, 18, 4, 6, 20, 22], [1, 3, 17, 19, 5, 7, 21, 23])
+
+        a, b, c, d, e, f = cgutils.unpack_tuple(builder, values[0])
+        four = neighbours(neighbours(a, b), neighbours(c, d))
+        two = neighbours(neighbours(e, f), _VECTOR(None))
+        return fold(four, two, [0, 1, 2, 3, 16, 17, 18, 19], [4, 5, 6, 7, 20, 21, 22, 23])
+
+    return _vector(types.UniTuple(_vector, 6)), emit
 
 
 @_primitive

@@ -6,7 +6,7 @@ shares are summed, `find_gains` turns them into steps; `adjust` applies those to
 All steps of a batch come from the same old dot products, so those of a row that it meets many times
 would add up and overshoot. Each row's curvature is summed, in hashed bins, and a row beyond a limit
 has its steps scaled down to it. A negative is scaled no less than its example's right output, or
-the outputs would all drift away from the inputs. The layouts are those of skip_gram.py.
+the outputs would all drift away from the inputs. Layouts are as in negative_sampling.py.
 """
 
 from typing import Any
@@ -15,9 +15,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
-from graphmill.kernels.cpu.primitives import LANES, load, prefetch, unsigned
-from graphmill.kernels.cpu.random import below, draw, uniform
-from graphmill.kernels.cpu.skip_gram import (
+from graphmill.kernels.cpu.negative_sampling import (
     GROUP,
     SCORE_EVERY,
     add,
@@ -31,6 +29,8 @@ from graphmill.kernels.cpu.skip_gram import (
     sum_output_steps,
     to_gains,
 )
+from graphmill.kernels.cpu.primitives import LANES, load, prefetch, unsigned
+from graphmill.kernels.cpu.random import below, draw, uniform
 
 
 @kernel
