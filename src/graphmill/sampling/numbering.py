@@ -17,18 +17,21 @@ class Slots:
 
     def __init__(self) -> None:
         self._slots, self._highest = np.zeros(0, np.uint32), 0
+        # What `emptied` gave last. Whoever took that still finds their entries in it.
+        self.latest: tuple[Array, int] | None = None
 
     def emptied(self, size: int, positions: int) -> tuple[Array, int]:
         """`size` free slots, to hold at most so many positions, and their base."""
         if size > len(self._slots) or self._highest + positions + 1 >= 2**32:
             self._slots, self._highest = np.zeros(max(size, len(self._slots)), np.uint32), 0
         base, self._highest = self._highest + 1, self._highest + positions + 1
-        return self._slots[:size], base
+        self.latest = self._slots[:size], base
+        return self.latest
 
 
 class Numbering:
-    """Each hop enters the nodes so far afresh. They are few beside the hop's own edges, and the
-    hops of one batch may then run on any thread, between those of other batches."""
+    """The hops of one batch may run on any thread, between those of other batches: a hop that does
+    not find the map as the last one left it enters the nodes so far afresh."""
 
     def __init__(
         self, seeds: Array, graph_nodes: int, disjoint: bool, empty: Callable[[int], Array]
@@ -36,15 +39,17 @@ class Numbering:
         self.nodes = seeds.astype(np.int64)
         self.trees = np.arange(len(seeds)) if disjoint else None
         self._graph_nodes, self._empty = graph_nodes, empty
+        self._dense: tuple[Array, int] | None = None
 
     def add(self, slots: Slots, found: Array, targets: Array) -> None:
         """Turns the neighbours `found` for `targets` into positions, appending the new ones."""
         count, most = len(self.nodes), len(self.nodes) + len(found)
         nodes = self._extended(self.nodes, most + 1)
         if self._graph_nodes <= DENSE_NODES and self.trees is None:
-            dense = slots.emptied(self._graph_nodes, most)
-            cpu.relabel.enter_dense(*dense, self.nodes)
-            count = cpu.relabel.relabel_dense(*dense, found, nodes, count)
+            if self._dense is None or self._dense is not slots.latest:
+                self._dense = slots.emptied(self._graph_nodes, count + self._graph_nodes)
+                cpu.relabel.enter_dense(*self._dense, self.nodes)
+            count = cpu.relabel.relabel_dense(*self._dense, found, nodes, count)
         else:
             table = self.hashed(slots, most)
             trees = None if self.trees is None else self._extended(self.trees, most)

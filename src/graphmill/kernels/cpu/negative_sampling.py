@@ -28,6 +28,7 @@ from graphmill.kernels.cpu.primitives import (
 GROUP = 6
 # The loss takes logarithms, so only the first examples and one in so many after are scored.
 SCORE_EVERY = 97
+_BURST = 16
 
 
 @inline
@@ -150,6 +151,18 @@ def prefetch_three(outputs: Array, rows: Any, column: int) -> None:
     prefetch_for_write(outputs, rows[0] + column)
     prefetch_for_write(outputs, rows[1] + column)
     prefetch_for_write(outputs, rows[2] + column)
+
+
+@inline
+def look_up_pages(matrices: Any, strides: Any, data: Any, lead: int, example: int) -> None:
+    """Now and then, touches the rows of the coming examples, so that their page lookups overlap."""
+    (inputs, outputs), (tokens, spans, targets) = matrices, data
+    if example % _BURST == 0:
+        for later in range(example + 2, min(example + 2 + _BURST, len(spans))):
+            token = tokens[unsigned(min(spans[unsigned(later), 1] + lead, len(tokens) - 1))]
+            prefetch_for_write(inputs, token * strides[0])
+            for target in targets[unsigned(later)]:
+                prefetch_for_write(outputs, target * strides[1])
 
 
 @inline

@@ -45,6 +45,18 @@ def _prefetch(indices: Array | None, arc: Any) -> None:
 
 
 @inline
+def look_up_pages(values: Array | None, start: Array, stop: Array, i: int) -> None:
+    """For a loop that is at window i: touches the coming windows, in a burst.
+
+    A prefetch holds its place in the processor until its page is looked up, which on a large graph
+    takes longer than the read. Lookups overlap only if nothing lies between them.
+    """
+    if i % _AHEAD == 0:
+        for j in range(i, min(i + _AHEAD, len(start))):
+            _prefetch(values, (start[unsigned(j)] + stop[unsigned(j)]) >> 1)
+
+
+@inline
 def _read(indices: Array | None, arcs: Array, start: int, stop: int, found: Array) -> None:
     if indices is not None:
         for j in range(start, stop):
@@ -72,6 +84,7 @@ def choose(
     """
     written = gathered = 0
     for i in range(len(start)):
+        look_up_pages(indices, start, stop, i)
         first, last = hidden_between(hidden, start[i], stop[i])
         begin, count, stream, target = start[i], fanout[i], streams[i], owner[i]
         degree = stop[i] - begin - (last - first)

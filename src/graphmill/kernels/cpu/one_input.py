@@ -16,6 +16,7 @@ from graphmill.kernels.cpu.negative_sampling import (
     average,
     dot_six,
     load_six,
+    look_up_pages,
     loss_of,
     offsets_of,
     prefetch_three,
@@ -68,6 +69,7 @@ def train(
     source, destination = (mean, step) if averaged else (inputs, inputs)
     slope, loss, scored = (rates[1] - rates[0]) / max(examples, 1), 0.0, 0
     for example in range(examples):
+        look_up_pages((inputs, outputs), strides, (tokens, spans, targets), lead, example)
         span = first, centre, _ = spans[example, 0], spans[example, 1], spans[example, 2]
         rate, later = np.float32(rates[0] + slope * example), min(example + 2, examples - 1)
         coming = tokens[unsigned(min(centre + lead, len(tokens) - 1))] * input_stride

@@ -13,7 +13,8 @@ from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import prefetch_for_write, select, unsigned
 
-_AHEAD = 32
+# Hashing takes longer for each node, so it need not look as far ahead.
+_DENSE_AHEAD, _AHEAD = 96, 32
 
 
 @kernel
@@ -29,7 +30,7 @@ def relabel_dense(slots: Array, base: int, found: Array, nodes: Array, count: in
     Whether a node is new cannot be predicted, so nothing branches on it; `nodes` needs one spare.
     """
     for i in range(len(found)):
-        prefetch_for_write(slots, found[unsigned(min(i + _AHEAD, len(found) - 1))])
+        prefetch_for_write(slots, found[unsigned(min(i + _DENSE_AHEAD, len(found) - 1))])
         node = found[i]
         position = np.int64(slots[unsigned(node)]) - base
         is_new = position < 0

@@ -17,6 +17,7 @@ from graphmill.kernels.cpu.negative_sampling import (
     GROUP,
     SCORE_EVERY,
     add,
+    look_up_pages,
     offsets_of,
     prefetch_three,
     sigmoid,
@@ -121,6 +122,7 @@ def train(
     slope = (rates[1] - rates[0]) / max(examples, 1)
     pairs, loss, scored = 0, 0.0, 0
     for example in range(examples):
+        look_up_pages((inputs, outputs), strides, (tokens, spans, targets), lead, example)
         first, centre, stop = spans[example, 0], spans[example, 1], spans[example, 2]
         rate, own = np.float32(rates[0] + slope * example), targets[example]
         later = targets[unsigned(min(example + 1, examples - 1))]

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
-from graphmill.kernels.cpu.neighbors import hidden_between
+from graphmill.kernels.cpu.neighbors import hidden_between, look_up_pages
 from graphmill.kernels.cpu.primitives import prefetch, unsigned
 from graphmill.kernels.cpu.random import below, draw
 from graphmill.kernels.cpu.windows import first_above
@@ -72,6 +72,7 @@ def choose(
     a row (begin, size) for each hidden or taken arc of one window."""
     written = 0
     for i in range(len(start)):
+        look_up_pages(sums, start[_AHEAD:], stop[_AHEAD:], i)
         # Were the weights equal, a draw's own bits would give its arc: that is where it will look.
         ahead = min(i + _AHEAD, len(start) - 1)
         length = stop[ahead] - start[ahead]

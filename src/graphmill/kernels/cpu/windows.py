@@ -35,11 +35,12 @@ def whole_rows(
 ) -> None:
     """One window for each of `nodes`, which begin at position `first` of the batch."""
     for i in range(len(nodes)):
-        prefetch(indptr, nodes[min(i + _AHEAD, len(nodes) - 1)])
+        prefetch(indptr, nodes[unsigned(min(i + _AHEAD, len(nodes) - 1))])
         node = unsigned(nodes[i])
         out[_START, i], out[_STOP, i] = indptr[node], indptr[node + unsigned(1)]
+    for i in range(len(nodes)):  # apart, so that more of the reads above overlap
         out[_OWNER, i], out[_FANOUT, i] = first + i, fanout
-        out[_STREAM, i] = draw(draw(stream, node), first + i)
+        out[_STREAM, i] = draw(draw(stream, nodes[i]), first + i)
 
 
 @kernel
