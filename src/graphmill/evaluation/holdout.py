@@ -47,13 +47,7 @@ def split_edges(
 def _each_edge_once(graph: Graph) -> EdgeList:
     rows = graph.outgoing()
     arcs = EdgeList(rows.rows(), rows.indices, rows.weight, rows.time, rows.edge_type)
-    return arcs if graph.directed else _taken(arcs, arcs.source <= arcs.target)
-
-
-def _taken(edges: EdgeList, kept: Array) -> EdgeList:
-    others = (edges.weight, edges.time, edges.edge_type)
-    taken = [None if column is None else column[kept] for column in others]
-    return EdgeList(edges.source[kept], edges.target[kept], *taken)
+    return arcs if graph.directed else arcs.take(arcs.source <= arcs.target)
 
 
 def _chosen(pairs: Array, nodes: int, settings: Holdout) -> Array:
@@ -80,7 +74,7 @@ def _chosen(pairs: Array, nodes: int, settings: Holdout) -> Array:
 
 def _part(graph: Graph, edges: EdgeList, kept: Array, threads: int | None) -> Graph:
     return Graph._build(
-        _taken(edges, kept),
+        edges.take(kept),
         graph._id_map,
         graph.edge_types,
         graph.directed,
