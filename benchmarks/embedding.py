@@ -16,6 +16,7 @@ from benchmarks.harness import (
     WORKLOADS,
     Side,
     compare,
+    limit,
     main,
     peak_memory,
     run,
@@ -24,6 +25,9 @@ from benchmarks.harness import (
 from benchmarks.workloads import graph_folder, load_rows
 
 SKIP_GRAM = {"vector_size": 128, "window": 10, "negative": 5, "sg": 1, "sample": 0, "min_count": 0}
+PAIRS_PER_TOKEN = np.mean([2 * np.minimum(np.arange(80), reach).mean() for reach in range(1, 11)])
+# A pair has six outputs, and each takes a dot product and two steps.
+MULTIPLY_ADDS_PER_TOKEN = PAIRS_PER_TOKEN * 6 * 3 * 128
 SEEDS = range(5)
 # Micro-F1 and Macro-F1 of the LINE authors' program on BlogCatalog, at 20M samples an order.
 LINE_AUTHORS = {1: (36.8, 20.7), 2: (35.3, 18.8), "both": (38.6, 21.9)}
@@ -117,10 +121,7 @@ def gensim_training(graph, walks, pairs=False):
         tokens, _ = model.train(corpus_file=corpus.name, total_words=walks * 80, epochs=1)
         seconds = perf_counter() - started
     verify(tokens > 0.95 * walks * 80 and model.syn1neg.any(), "gensim trained on every token")
-    pairs_per_token = np.mean(
-        [2 * np.minimum(np.arange(80), reach).mean() for reach in range(1, 11)]
-    )
-    return {"work": tokens * (pairs_per_token if pairs else 1), "seconds": seconds}
+    return {"work": tokens * (PAIRS_PER_TOKEN if pairs else 1), "seconds": seconds}
 
 
 def _training(name, graph, method="DeepWalk", **settings):
@@ -130,10 +131,11 @@ def _training(name, graph, method="DeepWalk", **settings):
 def deepwalk_blogcatalog(rounds):
     sides = [
         _training("graphmill", "blogcatalog"),
-        _training("graphmill, deterministic", "blogcatalog", deterministic=True),
         Side("gensim", gensim_training, {"graph": "blogcatalog", "walks": 10_000}, "gensim"),
+        limit("multiply_adds", each=MULTIPLY_ADDS_PER_TOKEN),
+        _training("graphmill, deterministic", "blogcatalog", deterministic=True),
     ]
-    compare("DeepWalk, BlogCatalog", "tokens", sides, rounds)
+    return compare("DeepWalk, BlogCatalog", "tokens", sides, rounds)
 
 
 def deepwalk_million(rounds):
@@ -141,8 +143,9 @@ def deepwalk_million(rounds):
     sides = [
         _training("graphmill", "million", walks_per_node=1),
         Side("gensim", gensim_training, {"graph": "million", "walks": 10_000}, "gensim"),
+        limit("multiply_adds", each=MULTIPLY_ADDS_PER_TOKEN),
     ]
-    compare("DeepWalk, 1M nodes", "tokens", sides, rounds)
+    return compare("DeepWalk, 1M nodes", "tokens", sides, rounds)
 
 
 def line_million(rounds):
@@ -299,17 +302,21 @@ def word2vec(rounds):
 # Quality
 
 
-def gensim_vectors(seed):
-    """gensim's DeepWalk on BlogCatalog. It takes about a minute, so the vectors are kept."""
+def gensim_deepwalk(indptr, indices, seed):
     from gensim.models import Word2Vec
 
-    (indptr, indices), random = rows_of("blogcatalog"), np.random.default_rng(seed)
-    nodes = len(indptr) - 1
+    nodes, random = len(indptr) - 1, np.random.default_rng(seed)
     starts = np.concatenate([random.permutation(nodes) for _ in range(10)])
     with tempfile.NamedTemporaryFile() as corpus:
         write_lines(corpus.name, plain_walks(indptr, indices, starts, 80, random))
         model = Word2Vec(corpus_file=corpus.name, epochs=1, workers=THREADS, seed=seed, **SKIP_GRAM)
-    np.save(WORKLOADS / f"gensim-blogcatalog-{seed}.npy", model.wv[list(map(str, range(nodes)))])
+    return model.wv[list(map(str, range(nodes)))]
+
+
+def gensim_vectors(seed):
+    """gensim's DeepWalk on BlogCatalog. It takes about a minute, so the vectors are kept."""
+    vectors = gensim_deepwalk(*rows_of("blogcatalog"), seed)
+    np.save(WORKLOADS / f"gensim-blogcatalog-{seed}.npy", vectors)
     return {}
 
 

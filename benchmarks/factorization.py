@@ -23,6 +23,7 @@ from benchmarks.harness import (
     WORKLOADS,
     Side,
     compare,
+    limit,
     main,
     peak_memory,
     run,
@@ -105,6 +106,14 @@ class Parameters(ctypes.Structure):
     )
 
 
+class Model(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int) for name in ("fun", "m", "n", "k")),
+        ("mean", ctypes.c_float),
+        *((name, ctypes.c_void_p) for name in ("P", "Q")),
+    )
+
+
 class CppString(ctypes.Structure):
     _fields_ = (("text", ctypes.c_char_p), ("size", ctypes.c_size_t), ("spare", ctypes.c_char * 16))
 
@@ -127,6 +136,11 @@ class Libmf:
         settings.quiet = test is None
         problems = ctypes.byref(train), ctypes.byref(test or Problem())
         return ctypes.c_void_p(self.c.mf_train_with_validation(*problems, settings))
+
+    def factors(self, model: ctypes.c_void_p) -> list[ctypes.Array]:
+        held = Model.from_address(model.value)
+        sides = (held.P, held.m), (held.Q, held.n)
+        return [(ctypes.c_float * (rows * held.k)).from_address(at) for at, rows in sides]
 
     def rmse(self, problem: Problem, model: ctypes.c_void_p) -> float:
         return self.c.calc_rmse(ctypes.byref(problem), model)
@@ -281,16 +295,18 @@ def implicit_bpr(train: str, test: str, settings: dict) -> dict:
 # Benchmarks
 
 
-def updates(rounds: int) -> None:
+def updates(rounds: int) -> dict:
     path = {"path": generated()}
     sides = [
         Side("graphmill", our_updates, path),
         Side("LIBMF", libmf_updates, path, "libmf"),
+        limit("row_rewrites", **path, rank=RANK),
     ]
-    compare(f"Updates at rank {RANK}, 20M ratings in random order", "updates", sides, rounds)
+    return compare(f"Updates at rank {RANK}, 20M ratings in random order", "updates", sides, rounds)
 
 
-def convergence(rounds: int) -> None:
+def goals_on_movielens() -> tuple[dict, dict]:
+    """For us and for LIBMF: the files, a test RMSE that both reach, and the epochs it takes."""
     files = movielens_10m()
     ours = run(Side("graphmill", our_curve, files))["curve"]
     theirs = run(Side("LIBMF", libmf_curve, files, "libmf"))["curve"]
@@ -301,9 +317,14 @@ def convergence(rounds: int) -> None:
     def goal(curve: list[float]) -> dict:
         return files | {"target": target, "epochs": 1 + int(np.argmax(np.less(curve, target)))}
 
+    return goal(ours), goal(theirs)
+
+
+def convergence(rounds: int) -> None:
+    ours, theirs = goals_on_movielens()
     sides = [
-        Side("graphmill", ours_to_target, goal(ours)),
-        Side("LIBMF", libmf_to_target, goal(theirs), "libmf"),
+        Side("graphmill", ours_to_target, ours),
+        Side("LIBMF", libmf_to_target, theirs, "libmf"),
     ]
     compare("To that RMSE on MovieLens-10M, preparation included", "ratings", sides, rounds)
 

@@ -41,6 +41,12 @@ class Side:
     peer: str | None = None
 
 
+def limit(name: str, **arguments: Any) -> Side:
+    """The side of one function of limits.py, which peers' interpreters could not import."""
+    function = getattr(importlib.import_module("benchmarks.limits"), name)
+    return Side(f"limit: {name.replace('_', ' ')}", function, arguments)
+
+
 def verify(holds: object, claim: str) -> None:
     if not holds:
         raise SystemExit(f"Wrong output: it is not true that {claim}.")

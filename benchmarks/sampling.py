@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from benchmarks.harness import THREADS, Side, compare, main, peak_memory, run, verify
+from benchmarks.harness import THREADS, Side, compare, limit, main, peak_memory, verify
 from benchmarks.workloads import graph_folder, load_rows
 
 FANOUT, BATCH_SIZE = [15, 10, 5], 1024
@@ -50,11 +50,11 @@ def timed(batches, count_edges):
     return figures | {"edges_per_batch": edges / (number + 1 - WARM_UP)}, batch
 
 
-def verify_last_hop(indptr, indices, neighbors, targets, drew, limit=None):
+def verify_last_hop(indptr, indices, neighbors, targets, drew, latest=None):
     """`targets` are positions in `drew`, the nodes that drew in the last hop."""
     degree = indptr[drew + 1] - indptr[drew]
-    if limit is not None:
-        degree = np.minimum(degree, ((limit + 1) * degree - 1) // LAST_TIME + 1)
+    if latest is not None:
+        degree = np.minimum(degree, ((latest + 1) * degree - 1) // LAST_TIME + 1)
     got = np.bincount(targets, minlength=len(drew))
     verify((got == np.minimum(degree, FANOUT[-1])).all(), "every node got its fanout")
     for edge in np.random.default_rng(0).integers(len(targets), size=2000):
@@ -85,9 +85,9 @@ def graphmill(expand, batches, kind="uniform"):
         sum(batch.nodes_per_hop[:3]),
     )
     neighbors, targets = batch.edge_index[:, -batch.edges_per_hop[-1] :]
-    limit = None if times is None else times[-BATCH_SIZE:][batch.seed_of[first:last]]
+    latest = None if times is None else times[-BATCH_SIZE:][batch.seed_of[first:last]]
     drew = batch.nodes[first:last]
-    verify_last_hop(indptr, indices, batch.nodes[neighbors], targets - first, drew, limit)
+    verify_last_hop(indptr, indices, batch.nodes[neighbors], targets - first, drew, latest)
     return figures
 
 
@@ -156,46 +156,29 @@ def pyg_lib(batches, kind="uniform"):
         return len(out[0]), out
 
     figures, (targets, neighbors, nodes, _, per_hop, edges) = in_pinned_workers(sample, batches)
-    first, last, nodes, limit = sum(per_hop[:2]), sum(per_hop[:3]), nodes.numpy(), None
+    first, last, nodes, latest = sum(per_hop[:2]), sum(per_hop[:3]), nodes.numpy(), None
     if kind == "temporal":
-        limit, nodes = times[-BATCH_SIZE:][nodes[first:last, 0]], nodes[:, 1]
+        latest, nodes = times[-BATCH_SIZE:][nodes[first:last, 0]], nodes[:, 1]
     neighbors, targets = neighbors.numpy()[-edges[-1] :], targets.numpy()[-edges[-1] :]
-    verify_last_hop(indptr, indices, nodes[neighbors], targets - first, nodes[first:last], limit)
+    verify_last_hop(indptr, indices, nodes[neighbors], targets - first, nodes[first:last], latest)
     return figures
 
 
-def random_reads():
-    """Independent, prefetched reads of the graph's neighbour array: what a sampled edge needs."""
-    from graphmill.base.threads import parallel_map
-    from graphmill.kernels import cpu
-
-    indices = load_rows("products")[1]
-    places = np.random.default_rng(0).integers(len(indices), size=(THREADS * 16, 1 << 20))
-    out = np.ones_like(places)
-    cpu.neighbors.gather(indices, places[0], out[0])
-    started = time.perf_counter()
-    for _ in range(5):
-        parallel_map(
-            lambda i: cpu.neighbors.gather(indices, places[i], out[i]), range(len(out)), THREADS
-        )
-    seconds = time.perf_counter() - started
-    verify((out[-1] == indices[places[-1]]).all(), "the reads were made")
-    return {"work": 5 * places.size, "seconds": seconds}
+def beside_peer(expand, rounds):
+    graph_folder("products")
+    peers = {"all": ("DGL", dgl, "dgl"), "new": ("pyg-lib", pyg_lib, "pyg")}
+    name, function, environment = peers[expand]
+    sides = [
+        Side("graphmill", graphmill, {"expand": expand, "batches": 300}),
+        Side(name, function, {"batches": 30}, environment),
+        limit("random_reads"),
+    ]
+    return compare(f'Sampling, expand="{expand}"', "edges", sides, rounds)
 
 
 def uniform(rounds):
-    graph_folder("products")
-    for expand, peer in (
-        ("all", Side("DGL", dgl, {"batches": 30}, "dgl")),
-        ("new", Side("pyg-lib", pyg_lib, {"batches": 30}, "pyg")),
-    ):
-        ours = Side("graphmill", graphmill, {"expand": expand, "batches": 300})
-        rate = compare(f'Sampling, expand="{expand}"', "edges", [ours, peer], rounds)["graphmill"][
-            "rate"
-        ]
-        limit = run(Side("random reads", random_reads))
-        reads = limit["work"] / limit["seconds"]
-        print(f"  Prefetched random reads: {reads / 1e6:.0f}M/s; our share is {rate / reads:.0%}")
+    beside_peer("all", rounds)
+    beside_peer("new", rounds)
 
 
 def beside_pyg_lib(kind, rounds):

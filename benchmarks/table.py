@@ -20,6 +20,7 @@ from benchmarks.harness import (
     Figures,
     Side,
     compare,
+    limit,
     main,
     peak_memory,
     run,
@@ -131,14 +132,19 @@ def torch_embedding(dim: int) -> Figures:
         return timed(table, list(batches))
 
 
-def train(rounds: int) -> None:
+def beside_fbgemm(dim: int, rounds: int) -> dict[str, Figures]:
     zipf_batches()
-    for dim in (16, 64):
-        sides = [
-            Side("graphmill", ours, {"dim": dim, "push": True}),
-            Side("FBGEMM", fbgemm, {"dim": dim}, peer="fbgemm"),
-        ]
-        compare(f"Pull and push, {ROWS:,} rows of {dim}", "keys", sides, rounds)
+    sides = [
+        Side("graphmill", ours, {"dim": dim, "push": True}),
+        Side("FBGEMM", fbgemm, {"dim": dim}, peer="fbgemm"),
+        limit("row_traffic", dim=dim),
+    ]
+    return compare(f"Pull and push, {ROWS:,} rows of {dim}", "keys", sides, rounds)
+
+
+def train(rounds: int) -> None:
+    beside_fbgemm(16, rounds)
+    beside_fbgemm(64, rounds)
 
 
 def pull(rounds: int) -> None:

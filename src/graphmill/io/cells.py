@@ -24,6 +24,7 @@ MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "<na>", "
 
 _PLAIN = r"[+-]?([0-9]++\.?[0-9]*+|\.[0-9]++)([eE][+-]?[0-9]++)?"
 _GROUPED = r"[+-]?[1-9][0-9]{0,2}(%s[0-9]{3})+"
+_NO_NUMBER = re.compile("[a-df-zA-DF-Z]")
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
@@ -159,7 +160,7 @@ def number(text: str, decimal: str | None = None) -> float:
 
 
 def is_number(text: str) -> bool:
-    if not text or (text[0].isalpha() and text.isascii()):
+    if not text or _NO_NUMBER.search(text):  # spares most words and codes the slow reading below
         return False
     for decimal in ("point", "comma"):
         try:

@@ -375,4 +375,4 @@ class EmbeddingTable(TableState):
 
     def _describe(self) -> dict[str, Any]:
         described = storage.describe(self._contents)
-        return {key: described[key] for key in ("settings", "optimizer")} | self.statistics()
+        return self.statistics() | {key: described[key] for key in ("optimizer", "settings")}
