@@ -1,5 +1,7 @@
 import multiprocessing
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -79,6 +81,31 @@ def test_a_forked_child_gets_a_working_pool():
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+def test_threads_are_used_again():
+    def workers():
+        return set(parallel_map(lambda _: time.sleep(0.001) or threading.get_ident(), range(3), 3))
+
+    before = threading.active_count()
+    assert len(set.union(*(workers() for _ in range(100)))) > 1
+    assert threading.active_count() < before + 20
+
+
+def test_the_interpreter_ends_only_after_a_task_under_way():
+    script = """
+import threading, time
+from graphmill.base.threads import ordered_map
+begun = threading.Event()
+def task(number):
+    if number:
+        begun.set()
+        time.sleep(0.3)
+        print("ended")
+next(results := ordered_map(task, range(2), 2))
+begun.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ended\n"
 
 
 def test_scratch_is_reused_unless_its_task_failed():

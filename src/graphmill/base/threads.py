@@ -4,13 +4,16 @@ A worker's exception reaches the caller. Ctrl-C waits only for the tasks that ha
 a task under about a tenth of a second. A forked child gets a new pool.
 """
 
+import atexit
 import contextlib
+import functools
 import itertools
 import os
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,18 +22,50 @@ from graphmill.base.settings import JobSettings, settings_of
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_executor: ThreadPoolExecutor
+
+class _Pool:
+    """Threads start on demand, so each call's own `threads` is the real limit.
+
+    The standard executor takes 0.15 ms longer a call, which is a tenth of a table's step.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+        atexit.register(self._wait)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        # A lock for each thread, held while it works; and an entry for each that is free.
+        self._working: list[threading.Lock] = []
+        self._free: list[None] = []
+
+    def start(self, task: Callable[[], None]) -> None:
+        """`task` must not raise."""
+        try:
+            self._free.pop()
+        except IndexError:
+            threading.Thread(target=self._serve, name="graphmill", daemon=True).start()
+        self._tasks.put(task)
+
+    def _serve(self) -> None:
+        self._working.append(working := threading.Lock())
+        while True:
+            task = self._tasks.get()
+            with working:
+                task()
+            del task
+            self._free.append(None)
+
+    def _wait(self) -> None:
+        """A thread that is still in native code when the interpreter ends can crash it."""
+        for working in self._working:
+            with working:
+                pass
 
 
-def _make_executor() -> None:
-    global _executor
-    # Threads start on demand, so each call's own `threads` is the real limit.
-    _executor = ThreadPoolExecutor(max_workers=1 << 16, thread_name_prefix="graphmill")
-
-
-_make_executor()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_make_executor)
+_pool = _Pool()
 
 
 def _container_cores() -> int | None:
@@ -81,31 +116,35 @@ def parallel_map(
     if helpers <= 0:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
-    tickets, failed = itertools.count(), False
+    tickets, errors = itertools.count(), list[BaseException]()
 
     def work() -> None:
-        nonlocal failed
-        try:
-            while not failed and (ticket := next(tickets)) < len(items):
-                results[ticket] = function(items[ticket])
-        except BaseException:
-            failed = True
-            raise
+        while not errors and (ticket := next(tickets)) < len(items):
+            results[ticket] = function(items[ticket])
 
-    futures = []
+    def assist(turn: threading.Lock) -> None:
+        if turn.acquire(blocking=False):
+            try:
+                work()
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                turn.release()
+
+    turns = [threading.Lock() for _ in range(helpers)]
     try:
         with contextlib.suppress(RuntimeError):  # at exit no thread starts: the caller does it all
-            for _ in range(helpers):
-                futures.append(_executor.submit(work))
+            for turn in turns:
+                _pool.start(functools.partial(assist, turn))
         work()
-    except BaseException:
-        failed = True
+    except BaseException as error:
+        errors.append(error)
         raise
     finally:
-        started = [future for future in futures if not future.cancel()]
-        wait(started)
-    for future in started:
-        future.result()
+        for turn in turns:  # waits for a helper that has begun, and turns away one that has not
+            turn.acquire()
+    if errors:
+        raise errors[0]
     return results
 
 
@@ -149,7 +188,7 @@ def ordered_map(
                 unstarted.append((window[-1], item))
                 if running < workers:
                     running += 1
-                    _executor.submit(work)
+                    _pool.start(work)
 
     try:
         submit(ahead or workers + 1)
