@@ -1,5 +1,6 @@
 """Finds the command that was asked for, and imports that one alone, so that help is instant."""
 
+import gc
 import importlib
 import inspect
 import os
@@ -79,7 +80,11 @@ def make_app(words: list[str]) -> typer.Typer:
 
 def main() -> None:
     completing = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS") or ""
+    # Searching the imported modules for cycles, as they load and again at exit, takes 0.3 s.
+    gc.set_threshold(100_000)
     try:
         make_app(sys.argv[1:] or completing.split())(prog_name="graphmill")
     except KeyboardInterrupt:  # while the command was being imported
         sys.exit(130)
+    finally:
+        gc.freeze()
