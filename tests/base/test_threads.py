@@ -1,9 +1,12 @@
+import contextlib
+import gc
 import multiprocessing
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -81,6 +84,29 @@ def test_a_forked_child_gets_a_working_pool():
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("on_main_thread", [False, True])
+def test_a_failure_keeps_no_memory_of_the_caller(on_main_thread):
+    barrier, kept = threading.Barrier(2), []
+
+    def task(_):
+        barrier.wait(300)
+        if (threading.current_thread() is threading.main_thread()) == on_main_thread:
+            raise MemoryError
+
+    def attempt():
+        large = set()
+        kept.append(weakref.ref(large))
+        parallel_map(task, range(2), 2)
+
+    gc.disable()
+    try:
+        with contextlib.suppress(MemoryError):
+            attempt()
+        assert kept[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_threads_are_used_again():

@@ -31,7 +31,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.reset()
-        atexit.register(self._wait)
+        atexit.register(self._close)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.reset)
 
@@ -40,9 +40,12 @@ class _Pool:
         # A lock for each thread, held while it works; and an entry for each that is free.
         self._working: list[threading.Lock] = []
         self._free: list[None] = []
+        self._closed = False
 
     def start(self, task: Callable[[], None]) -> None:
         """`task` must not raise."""
+        if self._closed:
+            raise RuntimeError("The interpreter is ending, so no task can start.")
         try:
             self._free.pop()
         except IndexError:
@@ -54,12 +57,14 @@ class _Pool:
         while True:
             task = self._tasks.get()
             with working:
-                task()
+                if not self._closed:
+                    task()
             del task
             self._free.append(None)
 
-    def _wait(self) -> None:
+    def _close(self) -> None:
         """A thread that is still in native code when the interpreter ends can crash it."""
+        self._closed = True
         for working in self._working:
             with working:
                 pass
@@ -116,11 +121,16 @@ def parallel_map(
     if helpers <= 0:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
-    tickets, errors = itertools.count(), list[BaseException]()
+    tickets, errors, failed = itertools.count(), list[BaseException](), False
 
     def work() -> None:
-        while not errors and (ticket := next(tickets)) < len(items):
-            results[ticket] = function(items[ticket])
+        nonlocal failed
+        try:
+            while not failed and (ticket := next(tickets)) < len(items):
+                results[ticket] = function(items[ticket])
+        except BaseException:
+            failed = True
+            raise
 
     def assist(turn: threading.Lock) -> None:
         if turn.acquire(blocking=False):
@@ -137,14 +147,15 @@ def parallel_map(
             for turn in turns:
                 _pool.start(functools.partial(assist, turn))
         work()
-    except BaseException as error:
-        errors.append(error)
+    except BaseException:
+        failed = True
         raise
     finally:
         for turn in turns:  # waits for a helper that has begun, and turns away one that has not
             turn.acquire()
     if errors:
-        raise errors[0]
+        del errors[1:]
+        raise errors.pop()  # left in the list, its traceback would keep every frame's arrays
     return results
 
 
