@@ -6,6 +6,7 @@
 import dataclasses
 import importlib
 import inspect
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -28,8 +29,19 @@ def arguments(name, function):
         return
     for position, each in enumerate(parameters):
         place = f" at {position}" if each.kind <= each.POSITIONAL_OR_KEYWORD else ""
-        star = "*" * (each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL))
-        yield f"{name}({star}{each.name}{place})"
+        if each.kind == each.VAR_KEYWORD:
+            further = keywords(name) - {known.name for known in parameters}
+            yield from (f"{name}({keyword})" for keyword in further)
+        elif each.kind != each.VAR_POSITIONAL:
+            yield f"{name}({each.name}{place})"
+
+
+def keywords(name):
+    """What a `**` takes. One that FURTHER_KEYWORDS lacks fails the test."""
+    found = FURTHER_KEYWORDS[name.removeprefix("graphmill.")]
+    if not isinstance(found, str):
+        return set(found)
+    return {each.name for each in dataclasses.fields(pkgutil.resolve_name(f"graphmill.{found}"))}
 
 
 def members(name, cls):
@@ -49,9 +61,13 @@ def surface():
             name, value = f"{module.__name__}.{short}", getattr(module, short)
             yield name
             if callable(value) and short not in MADE_BY_GRAPHMILL:
-                yield from arguments(name, value)
+                yield from arguments(name, value.__init__ if value is gm.EmbeddingTable else value)
             if inspect.isclass(value):
                 yield from members(name, value)
+    for folder in ("graph", "embedding", "recommender", "table", "click-model"):
+        opened = gm.load(LISTED.with_name("format-1") / folder)
+        attributes = [each for each in vars(opened) if not each.startswith("_")]
+        yield from (f"graphmill.{type(opened).__name__}.{each}" for each in attributes)
     for name in COMMANDS:
         yield f"$ {name}"
         for position, parameter in enumerate(get_command(make_app([name])).commands[name].params):
@@ -68,6 +84,27 @@ MADE_BY_GRAPHMILL = {
     "PartitionedGraph",
     "Ratings",
     "Recommender",
+}
+
+
+# The settings class whose fields a function takes as `**`, or else those names.
+FURTHER_KEYWORDS = {
+    "ClickModel.evaluate": "io.reading:Reading",
+    "ClickModel.predict": "io.reading:Reading",
+    "ClickTrainer.fit": "table.click_columns:ClickReading",
+    "EmbeddingTable": "table.settings:TableSettings",
+    "MatrixFactorization.fit": "io.reading:Reading",
+    "convert_graph": "graph.stream:GraphReading",
+    "evaluate": "evaluation.evaluate:Evaluating",
+    "generate_graph": "graph.generate:PowerLaw",
+    "interop.pyg.LinkNeighborLoader": ["*those of PyG"],
+    "interop.pyg.NeighborLoader": ["*those of PyG"],
+    "load": ["*those of EmbeddingTable"],
+    "partition_graph": "graph.stream:GraphReading",
+    "random_walks": "graph.walks:_Batches",
+    "read_graph": "graph.stream:GraphReading",
+    "read_ratings": "io.reading:Reading",
+    "write_report": "evaluation.report:Reporting",
 }
 
 

@@ -90,18 +90,18 @@ class Ratings:
         shape = (self.num_users, self.num_items)
         return csr_array((values, self._columns, self._indptr), shape, copy=True)
 
-    def split(self, share: float, *, seed: int = 0) -> tuple["Ratings", "Ratings"]:
-        """Holds out about `share` of the ratings at random. Returns the rest, then those.
+    def split(self, test_share: float = 0.1, *, seed: int = 0) -> tuple["Ratings", "Ratings"]:
+        """Holds out about `test_share` of the ratings at random. Returns the rest, then those.
 
         No user or item loses all its ratings.
         """
-        if not (isinstance(share, float | np.floating) and 0 < share < 1):
-            raise InputError(f"share is {quote(share)}, but must lie between 0 and 1.")
-        kept, held = self._split(float(share), JobSettings(seed=seed).seed)
+        if not (isinstance(test_share, float | np.floating) and 0 < test_share < 1):
+            raise InputError(f"test_share is {quote(test_share)}, but must lie between 0 and 1.")
+        kept, held = self._split(float(test_share), JobSettings(seed=seed).seed)
         if not len(held):
             raise InputError(
-                f"share={share} holds out none of these {len(self):,} ratings, as each user and "
-                "item must keep one. Raise it, or give more ratings."
+                f"test_share={test_share} holds out none of these {len(self):,} ratings, as each "
+                "user and item must keep one. Raise it, or give more ratings."
             )
         return kept, held._without_unused_ids()
 
