@@ -12,8 +12,8 @@ def one_kernel_file(monkeypatch):
     monkeypatch.setattr(source, "files", lambda: [source.FOLDER / "gather.cu"])
 
 
-def checks(cli):
-    report = cli("doctor", "--json").json
+def checks(cli, status=0):
+    report = cli("doctor", "--json", status=status).json
     found = {check["name"]: check for check in report["checks"]}
     assert report["ok"] == all(check["status"] != "failed" for check in found.values())
     assert all(check["remedy"] for check in found.values() if check["status"] != "ok")
@@ -37,7 +37,7 @@ def test_a_card_is_tried(card, cli):
 
 def test_a_failure_to_pin_is_named(shim, cli):
     shim.pinning_fails = True
-    found = checks(cli)["cuda:1"]
+    found = checks(cli, status=1)["cuda:1"]
     assert (found["status"], found["detail"][:7]) == ("failed", "Pinning")
     assert "ulimit -l" in found["remedy"]
 
@@ -59,11 +59,11 @@ def test_the_base_install_is_healthy_and_told_what_it_lacks(cli, monkeypatch):
 def test_an_unwritable_cache_is_reported(cli, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("GRAPHMILL_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    assert "GRAPHMILL_CACHE_DIR" in checks(cli)["kernel cache"]["remedy"]
+    assert "GRAPHMILL_CACHE_DIR" in checks(cli, status=1)["kernel cache"]["remedy"]
 
 
 def test_a_kernel_that_does_not_compile_is_reported(cli, monkeypatch, tmp_path):
     pytest.importorskip("cuda.core")
     (tmp_path / "broken.cu").write_text("not C++")
     monkeypatch.setattr(source, "files", lambda: [tmp_path / "broken.cu"])
-    assert checks(cli)["CUDA kernels"]["status"] == "failed"
+    assert checks(cli, status=1)["CUDA kernels"]["status"] == "failed"

@@ -167,6 +167,11 @@ def test_float16_keeps_steps_smaller_than_its_precision():
     assert (table.pull(0) == 65504).all()
 
 
+def test_a_click_rule_may_not_outgrow_float16():
+    with pytest.raises(gm.InputError, match="at most 65504"):
+        gm.EmbeddingTable(4, gm.ClickRule(limit=1e6), dtype="float16")
+
+
 def test_the_learning_rate_may_change_but_not_the_rule():
     table = gm.EmbeddingTable(1, gm.Adagrad(1.0), initial_scale=0)
     table.push([5], table.pull([5]) + 3)

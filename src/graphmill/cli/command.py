@@ -76,6 +76,8 @@ def as_command(run: Callable[..., Result], words: list[str]) -> Callable[..., No
                 result.print_text()
             if group is not None:
                 ranks.leave(group)
+        if result.exit_status:
+            raise typer.Exit(result.exit_status)
 
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -51,7 +51,8 @@ def run() -> Result:
         if check.remedy:
             lines.append(f"{'':<{width + 11}}{printable(check.remedy)}")
     healthy = all(check.status != "failed" for check in checks)
-    return Result({"ok": healthy, "checks": [asdict(check) for check in checks]}, lines)
+    fields = {"ok": healthy, "checks": [asdict(check) for check in checks]}
+    return Result(fields, lines, exit_status=0 if healthy else 1)
 
 
 def _failed(name: str, error: Exception, remedy: str) -> Check:

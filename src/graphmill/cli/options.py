@@ -13,7 +13,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.paths import as_path
 from graphmill.base.settings import JobSettings, Setting, Settings, settings_of
+from graphmill.io.store import is_store
 
 Given = dict[str, Any]
 
@@ -57,10 +59,12 @@ Init = Annotated[
 
 def check_not_input(output: Path | None, *inputs: Path | str | None) -> None:
     """Refuses to write over something that the command reads."""
-    if output is None or not output.exists() or str(output) == "-":
+    if output is None or not as_path(output).exists() or str(output) == "-":
         return
-    for each in inputs:
-        if each is not None and Path(each).exists() and output.samefile(each):
+    target = as_path(output).resolve()
+    for each in map(as_path, filter(None, inputs)):
+        is_part = each.resolve() in target.parents and not is_store(each) and target.is_file()
+        if is_part or (target.samefile(each) if each.exists() else target.match(str(each))):
             raise InputError(f"{printable(output)} is an input too. Name another output.")
 
 

@@ -11,7 +11,7 @@ from graphmill.cli.models import open_model
 from graphmill.cli.options import From, Given, check_not_input, output_file
 from graphmill.cli.result import Result
 from graphmill.evaluation.charts import shown
-from graphmill.io.output import check_file, write_csv, write_table
+from graphmill.io.output import check_table_file, write_csv, write_table
 from graphmill.io.reading import Reading
 
 
@@ -27,7 +27,7 @@ def run(
     """
     settings = Reading(**reading)
     if output is not None:
-        check_file(output)
+        check_table_file(output)
     check_not_input(output, file)
     table, scores = open_model(model, "recommender", "click model")._predict_file(file, settings)
     fields, said = {"rows": len(table), **scores}, [shown(scores)] if scores else []

@@ -8,7 +8,7 @@ from graphmill.cli.models import open_model
 from graphmill.cli.options import From, Given, Threads, check_not_input, file_option, output_file
 from graphmill.cli.result import Result, scored_lines
 from graphmill.factorization.ratings import read_ratings
-from graphmill.io.output import check_file, write_table
+from graphmill.io.output import check_table_file, write_table
 from graphmill.io.reading import Reading
 
 
@@ -38,7 +38,7 @@ def run(
     if reading and fold_in is None:
         raise InputError("The options for reading a file apply only with --fold-in.")
     if output is not None:
-        check_file(output)
+        check_table_file(output)
     check_not_input(output, fold_in)
     recommender = open_model(model, "recommender")
     if fold_in is not None:

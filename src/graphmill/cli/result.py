@@ -23,6 +23,7 @@ class Result:
 
     fields: dict[str, Any]
     lines: Iterable[str] | None = None
+    exit_status: int = 0
 
     def print_json(self, **more: Any) -> None:
         _print([json.dumps(_plain(self.fields | more))])

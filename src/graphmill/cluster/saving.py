@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, printable
+from graphmill.base.paths import as_path
 from graphmill.cluster.group import Group
 from graphmill.io import store
 
@@ -29,7 +29,7 @@ def saving_together(
         if group.size == 1:
             yield leader
             return
-        writer = _RankWriter(Path(folder), group._gather_json(save_id)[0], group.rank)
+        writer = _RankWriter(as_path(folder), group._gather_json(save_id)[0], group.rank)
         with group._together():
             if not writer.folder.is_dir():
                 raise _not_shared(folder, group.rank)

@@ -21,6 +21,7 @@ import numpy as np
 from graphmill.base.arrays import Array, fingerprint
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log, progress_bar
+from graphmill.base.paths import as_path
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map
 from graphmill.cluster.group import Group
@@ -147,7 +148,7 @@ def _folder_near(checkpoint: Folder | None) -> Path | None:
     """Somewhere on the checkpoints' disk, since the system's temporary folder may be in memory."""
     if checkpoint is None or "TMPDIR" in os.environ:
         return None
-    path = Path(checkpoint).absolute()
+    path = as_path(checkpoint).absolute()
     nearest = next(folder for folder in (path, *path.parents) if folder.is_dir())
     return nearest if os.access(nearest, os.W_OK | os.X_OK) else None
 

@@ -18,7 +18,7 @@ _BUCKET = 2**31
 # rows are still in cache. As (period, uses): the examples lie far enough apart to be unrelated.
 # Overlapping windows must not share a draw: that costs over a point of F1.
 _PAIR_REUSE = (1, 8)
-_WINDOW_REUSE = (32, 4)
+_WINDOW_PERIOD, _WINDOW_USES = 32, 4
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Negatives:
     def _with(
         self, key: np.uint64, tokens: Array, spans: Array, targets: Array, window: int | None
     ) -> Examples:
-        reuse = _WINDOW_REUSE if window else _PAIR_REUSE
+        reuse = (max(_WINDOW_PERIOD, 2 * window + 1), _WINDOW_USES) if window else _PAIR_REUSE
         self._table.fill(stream(int(key), "negatives"), targets, 1, 1 + self._count, reuse)
         repeats = self._count * self._table.top_share
         return Examples(tokens, spans, targets, self._count, window, repeats)

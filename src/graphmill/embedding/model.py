@@ -9,6 +9,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_array, read_only
 from graphmill.base.errors import InputError, UnknownIdError, quote
+from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM
 from graphmill.base.threads import parallel_map, spans
 from graphmill.evaluation.matching import rows_of
@@ -245,7 +246,7 @@ class Embedding(Model):
         """A file of vectors will do too."""
         from graphmill.embedding.read import read_vectors
 
-        return read_vectors(path) if Path(path).is_file() else super()._open(path)
+        return read_vectors(path) if as_path(path).is_file() else super()._open(path)
 
     def _describe(self) -> dict[str, Any]:
         described = {

@@ -10,6 +10,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
+from graphmill.base.paths import as_path
 from graphmill.base.threads import checked_threads, spans
 from graphmill.evaluation.nearest import checked_count, inverse_norms, top_k
 from graphmill.factorization import storage
@@ -270,7 +271,7 @@ class Recommender(Model):
         settings = Exporting(
             node_type=node_type, replace_spaces=replace_spaces, slices=slices, threads=threads
         )
-        return export(self, Path(path), format, settings)
+        return export(self, as_path(path), format, settings)
 
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens without reading it into memory."""

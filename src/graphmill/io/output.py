@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from graphmill.base.errors import InputError, printable
+from graphmill.base.paths import as_path
 from graphmill.io import arrow, store
 
 File = str | os.PathLike[str]
@@ -24,7 +25,7 @@ _NOT_WRITTEN = ".xlsx .xls .json .jsonl .npy .npz .feather .arrow .zip .bz2 .xz 
 
 def check_file(path: File) -> None:
     """Refuses a path that `writing` must not go to. Call it before long work, too."""
-    target = Path(path)
+    target = as_path(path)
     if target.is_dir():
         raise InputError(f"{printable(path)} is a folder. Name a file to write.")
     if store.is_store(target.parent) and (target.name == store.MANIFEST or ".gm-" in target.name):
@@ -61,7 +62,7 @@ def _replacing(path: File) -> Iterator[IO[bytes]]:
         sys.stdout.buffer.flush()
         return
     check_file(path)
-    target = Path(path)
+    target = as_path(path)
     if target.exists() and not target.is_file():  # a pipe or a device must not be replaced
         with target.open("wb") as stream:
             yield stream
@@ -86,7 +87,7 @@ def _replacing(path: File) -> Iterator[IO[bytes]]:
 
 
 def check_new_folder(path: File) -> None:
-    target = Path(path)
+    target = as_path(path)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{printable(path)} exists already. Name a new or empty folder.")
     check_file(target / "file")
@@ -96,7 +97,7 @@ def check_new_folder(path: File) -> None:
 def writing_folder(path: File) -> Iterator[Path]:
     """Yields a folder that becomes `path`, which must be new or empty, if the block ends well."""
     check_new_folder(path)
-    target = Path(path).resolve()
+    target = as_path(path).resolve()
     # A folder that is there may be a mount or someone's working folder, so it is filled in place.
     in_place = target.exists()
     draft = _draft_of(target / "files" if in_place else target)
@@ -141,14 +142,22 @@ def write_csv(file: IO[bytes], tables: Iterable[Any], delimiter: str = ",") -> N
         csv.write_csv(pa.table(columns, names=names), file, options)
 
 
-def write_table(path: File, table: Any) -> None:
-    """Writes an Arrow table as Parquet, TSV or (by default) CSV, by the path's ending."""
-    suffix = Path(Path(path).name.lower().removesuffix(".gz")).suffix
-    if suffix in _NOT_WRITTEN:
+def check_table_file(path: File) -> str:
+    """Refuses a path that `write_table` would, and gives the ending that decides the format."""
+    check_file(path)
+    name = Path(path).name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    if suffix in _NOT_WRITTEN or name.endswith(".parquet.gz"):
         raise InputError(
             f"{printable(path)} names a format that graphmill does not write. "
             "End it in .csv, .tsv, .csv.gz or .parquet."
         )
+    return suffix
+
+
+def write_table(path: File, table: Any) -> None:
+    """Writes an Arrow table as Parquet, TSV or (by default) CSV, by the path's ending."""
+    suffix = check_table_file(path)
     with writing(path) as file:
         if suffix == ".parquet":
             from pyarrow import parquet

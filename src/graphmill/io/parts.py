@@ -25,6 +25,7 @@ from typing import IO, Any
 
 from graphmill.base.errors import InputError, printable, quote
 from graphmill.base.messages import in_bytes
+from graphmill.base.paths import as_path
 from graphmill.io.reading import ALWAYS_UNPACKED, MAX_EXPANSION, MAX_NESTING
 
 _COMPRESSIONS = {
@@ -326,7 +327,7 @@ def _parts_of(source: Any, choose: Chooser) -> list[Part]:
         return [Part(name, lambda stack: Stream(getattr(sys.stdin, "buffer", sys.stdin), name))]
     if not written or "\0" in written:
         raise InputError(f"{quote(written)} is not a path. Name a file or a folder.")
-    path = Path(os.path.expanduser(written))  # noqa: PTH111  # Path's raises for unknown users
+    path = as_path(written)
     if os.path.isdir(path):  # noqa: PTH112  # Path's raises for a name that is too long
         return _chosen(name, _files_under(path), choose)
     if os.path.lexists(path):

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.paths import as_path
 from graphmill.base.settings import Settings, setting, threads_setting
 from graphmill.base.threads import spans
 from graphmill.io import arrow, output
@@ -100,7 +101,7 @@ def write_vectors(
         ids = _without_spaces(ids, settings.replace_spaces)
     rows = np.arange(len(vectors)) if rows is None else rows
     source = _Source(ids, np.asarray(vectors, np.float32), type_of_id, rows, settings)
-    return FORMATS[format](Path(path), source)
+    return FORMATS[format](as_path(path), source)
 
 
 def _chosen_format(path: output.File, format: str | None) -> str:

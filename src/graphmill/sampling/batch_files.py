@@ -26,6 +26,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, printable
+from graphmill.base.paths import as_path
 from graphmill.cluster.group import Group
 from graphmill.cluster.numbering import SpreadIds
 from graphmill.graph.graph import Graph
@@ -75,10 +76,10 @@ def save_batches(
             draft = ""
             if group.rank == 0:
                 made = commit.enter_context(output.writing_folder(folder))
-                draft = os.path.relpath(made, Path(folder).resolve())
+                draft = os.path.relpath(made, as_path(folder).resolve())
         # The draft lies beside the folder or in it, wherever each host has that mounted.
         draft = group._gather_json(draft)[0]
-        path, remaining = Path(os.path.normpath(Path(folder).resolve() / draft)), iter(batches)
+        path, remaining = Path(os.path.normpath(as_path(folder).resolve() / draft)), iter(batches)
         # Closing the batches first ends the other ranks' loops, should this rank fail.
         with group._together(), ExitStack() as loop:
             loop.callback(getattr(remaining, "close", lambda: None))
@@ -205,7 +206,7 @@ def read_batches(folder: output.File, group: Any = None) -> Iterator[Batch]:
     group = Group._of(group)
     with group._together():
         named = sorted(
-            (m for p in Path(folder).glob("batch=*") if (m := _NAME.fullmatch(p.name))),
+            (m for p in as_path(folder).glob("batch=*") if (m := _NAME.fullmatch(p.name))),
             key=lambda m: (int(m[1]), int(m[2])),
         )
         if not named:
@@ -220,9 +221,9 @@ def read_batches(folder: output.File, group: Any = None) -> Iterator[Batch]:
         for match, held, end in zip(named, counts, itertools.accumulate(counts), strict=True):
             start = first - (end - held)  # of this rank's run, counted within the file
             if wanted := range(max(0, start), min(held, start + count)):
-                yield from _read_file(Path(folder) / match[0], held, wanted)
+                yield from _read_file(as_path(folder) / match[0], held, wanted)
         if count < each + bool(longer):
-            yield _emptied(next(_read_file(Path(folder) / named[0][0], counts[0], range(1))))
+            yield _emptied(next(_read_file(as_path(folder) / named[0][0], counts[0], range(1))))
 
     return in_step(group, ours()) if group.size > 1 else ours()
 

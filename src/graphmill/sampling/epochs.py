@@ -93,7 +93,8 @@ class Epoch(Settings):
 
         batches = made_in_bulks() if bulk else ordered_map(made_ahead, steps, sampler.threads)
         if features is not None and not gathers_ahead:
-            batches = (replace(batch, features=features.gather(batch.nodes)) for batch in batches)
+            how = {"threads": sampler.threads} if on_host else {}
+            batches = (replace(b, features=features.gather(b.nodes, **how)) for b in batches)
         return in_step(group, batches) if group.size > 1 else batches
 
     def _steps(self, group: Group, seed: int, inputs: Array) -> Iterator[Step]:

@@ -14,6 +14,7 @@ from graphmill.base import sharing
 from graphmill.base.arrays import Array, as_array, as_indices, check_fits, memory_limit, read_only
 from graphmill.base.errors import InputError, printable, quote, require
 from graphmill.base.messages import in_bytes
+from graphmill.base.paths import as_path
 from graphmill.base.settings import JobSettings, parse_size
 from graphmill.base.threads import checked_threads, parallel_map, spans
 from graphmill.kernels import cpu
@@ -249,7 +250,7 @@ def _as_rows(rows: Any, bfloat16: bool) -> tuple[Array, _Element]:
     if torch is not None and isinstance(rows, torch.Tensor):
         array, torch_name = _tensor_as_array(rows), str(rows.dtype).removeprefix("torch.")
     elif isinstance(rows, str | os.PathLike):
-        array = _map_file(Path(rows))
+        array = _map_file(as_path(rows))
     elif hasattr(rows, "toarray"):
         raise InputError("The features are a sparse matrix. Pass features.toarray().")
     else:

@@ -5,7 +5,6 @@ import os
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
+from graphmill.base.paths import as_path
 from graphmill.base.streams import stream
 from graphmill.cluster.group import Group
 from graphmill.kernels import cpu
@@ -118,11 +118,11 @@ def _digest(samples: Samples, group: Group) -> int:
 
 
 def _size_of(source: Any) -> int | None:
-    is_file = isinstance(source, str | os.PathLike) and Path(source).is_file()
-    return Path(source).stat().st_size if is_file else None
+    is_file = isinstance(source, str | os.PathLike) and as_path(source).is_file()
+    return as_path(source).stat().st_size if is_file else None
 
 
 def _is_read_once(source: Any) -> bool:
     if not isinstance(source, str | os.PathLike):
         return hasattr(source, "read") or isinstance(source, Iterator)
-    return os.fspath(source) == "-" or Path(source).is_fifo() or Path(source).is_char_device()
+    return os.fspath(source) == "-" or as_path(source).is_fifo() or as_path(source).is_char_device()

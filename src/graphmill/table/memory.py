@@ -13,6 +13,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
+from graphmill.base.paths import as_path
 
 _HUGE_PAGE = 1 << 21
 MAX_ROWS = 2**32 - 2
@@ -52,7 +53,7 @@ class Growing:
         self.row_bytes: int = self._dtype.itemsize * math.prod(shape)
         self._file = None
         if folder is not None:
-            self._file = tempfile.TemporaryFile(dir=folder, prefix="graphmill-")  # noqa: SIM115
+            self._file = tempfile.TemporaryFile(dir=as_path(folder), prefix="graphmill-")  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         size = _whole_pages(self.row_bytes)
         self._pages = zero_pages(size) if folder is None else self._map_file(0, size)

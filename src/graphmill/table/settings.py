@@ -2,13 +2,13 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM, JobSettings, parse_size, setting
 from graphmill.kernels import cpu
 from graphmill.table.optimizers import OPTIMIZERS, ClickRule, Optimizer
@@ -59,7 +59,7 @@ class TableSettings(JobSettings):
             object.__setattr__(self, "max_memory", parse_size(self.max_memory, "max_memory"))
         if self.mapped_in is not None:
             if not (
-                isinstance(self.mapped_in, str | os.PathLike) and Path(self.mapped_in).is_dir()
+                isinstance(self.mapped_in, str | os.PathLike) and as_path(self.mapped_in).is_dir()
             ):
                 raise InputError(
                     f"{option('mapped_in')} is {printable(self.mapped_in)}, which is not a folder. "
@@ -78,6 +78,12 @@ class TableSettings(JobSettings):
             )
         if isinstance(optimizer, ClickRule) and self.dim < 2:
             raise InputError("A ClickRule row is a weight and a vector, so dim must be 2 or more.")
+        largest = float(np.finfo(self.dtype).max)
+        if isinstance(optimizer, ClickRule) and optimizer.limit > largest:
+            raise InputError(
+                f"limit is {optimizer.limit:g}, but {self.dtype} rows hold at most {largest:g}. "
+                "Lower it, or use float32."
+            )
 
     def _shard_of(self, keys: Array) -> Array:
         if self.shard_by == "modulo":

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable
+from graphmill.base.paths import as_path
 from graphmill.cluster.group import Group
 from graphmill.cluster.saving import saving_together
 from graphmill.io import store
@@ -71,7 +72,7 @@ class Cursor:
 
 class Checkpoints:
     def __init__(self, folder: store.Folder, trainer: Trainer, job: Job, group: Group) -> None:
-        self._folder, self._trainer, self._job, self._group = Path(folder), trainer, job, group
+        self._folder, self._trainer, self._job, self._group = as_path(folder), trainer, job, group
         with group._together():
             store.check_destination(self._path(self._last_number() + 1), KIND)
 

@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.paths import as_path
 from graphmill.base.settings import JobSettings, setting
 from graphmill.cluster.group import Group
 from graphmill.io.store import Folder, check_destination
@@ -73,7 +73,7 @@ def _check_folders(checkpoint: Any, resume: bool, save_to: Any, kind: str) -> No
     if save_to is None:
         return
     check_destination(save_to, kind)
-    if checkpoint is not None and Path(checkpoint).resolve() == Path(save_to).resolve():
+    if checkpoint is not None and as_path(checkpoint).resolve() == as_path(save_to).resolve():
         raise InputError(
             f"checkpoint and save_to are both {printable(save_to)}. Give each its own folder."
         )

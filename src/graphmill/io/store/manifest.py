@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.base.errors import InputError, printable
+from graphmill.base.paths import as_path
 from graphmill.base.version import VERSION
 
 FORMAT = 1
@@ -20,7 +21,7 @@ Folder = str | os.PathLike[str]
 
 
 def is_store(folder: Any) -> bool:
-    return isinstance(folder, str | os.PathLike) and (Path(folder) / MANIFEST).is_file()
+    return isinstance(folder, str | os.PathLike) and (as_path(folder) / MANIFEST).is_file()
 
 
 def checksum(manifest: dict[str, Any]) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.paths import as_path
 from graphmill.io.store.manifest import (
     BLOCK_BYTES,
     CHECKPOINTS,
@@ -144,7 +145,7 @@ def _crc_of(path: Path) -> int:
 
 def open_store(folder: Folder, kind: str | None = None, verify: bool = False) -> Stored:
     """Opens a save and checks its sizes; with `verify`, every byte."""
-    path = Path(folder)
+    path = as_path(folder)
     if not is_store(path):
         if any(map(is_store, path.glob(f"{CHECKPOINTS}/*"))):
             raise InputError(

@@ -18,6 +18,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, printable, quote
+from graphmill.base.paths import as_path
 from graphmill.base.threads import spans
 from graphmill.base.version import VERSION
 from graphmill.io.store.manifest import (
@@ -40,7 +41,7 @@ _LOCK_SECONDS = 60
 
 def check_destination(folder: Folder, kind: str) -> None:
     """Refuses a folder that a save of `kind` must not go to. Call it before long work, too."""
-    path = Path(folder)
+    path = as_path(folder)
     where = printable(path)
     nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
     if not nearest.is_dir():
@@ -130,7 +131,7 @@ def saving(folder: Folder, kind: str, parent: str | None = None) -> Iterator[Wri
 
     With `parent`, the id of the save that the folder holds now, this save is a delta on top of it.
     """
-    path = Path(folder)
+    path = as_path(folder)
     check_destination(path, kind)
     is_new = not path.exists()
     path.mkdir(parents=True, exist_ok=True)

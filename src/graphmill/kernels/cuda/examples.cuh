@@ -1,4 +1,4 @@
-// A training example, as cpu/skip_gram.py lays it out: the tokens of a span, without its centre.
+// A training example, as embedding/examples.py has it: the tokens of a span, without its centre.
 #pragma once
 #include "warp.cuh"
 
