@@ -38,6 +38,13 @@ def aligned_zeros(shape: int | tuple[int, ...], dtype: npt.DTypeLike = np.float3
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def aligned_empty(rows: int, width: int) -> Array:
+    """float32 that starts on a cache line, so that no vector straddles two."""
+    raw = np.empty(rows * width + LANES, np.float32)
+    start = -raw.__array_interface__["data"][0] % CACHE_LINE // 4
+    return raw[start : start + rows * width].reshape(rows, width)
+
+
 def read_only(array: Array) -> Array:
     """A view that cannot be written. Mapped and owned arrays then share one compiled kernel."""
     view = np.asarray(array).view()

@@ -19,9 +19,9 @@ from graphmill.cluster.routes import Route
 from graphmill.kernels import cpu
 from graphmill.table.admission import Admission
 from graphmill.table.index import Index
-from graphmill.table.keys import Share, distinct
 from graphmill.table.locks import uninterrupted
 from graphmill.table.memory import Growing, Numbering
+from graphmill.table.merging import Share, distinct
 from graphmill.table.optimizers import ClickRule, Optimizer
 from graphmill.table.rows import ClickRows, Rows, Update
 from graphmill.table.settings import TableSettings

@@ -5,8 +5,8 @@ import numpy as np
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
-from graphmill.table.keys import in_parallel
 from graphmill.table.memory import advise, zero_pages
+from graphmill.table.tasks import in_parallel
 
 _SLOTS, _BUCKET_BYTES = 5, 64
 _FULLEST, _AFTER_GROWTH = 0.75, 0.5625

@@ -1,24 +1,16 @@
-"""Checks a caller's keys, bags and gradients, and merges the keys that a batch repeats."""
+"""Checks a caller's keys, bags and gradients."""
 
 import math
 import numbers
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array, as_integers, padded_width, read_only
+from graphmill.base.arrays import Array, as_array, as_integers, read_only
 from graphmill.base.errors import InputError, quote
-from graphmill.base.threads import parallel_map, spans, thread_count
-from graphmill.kernels import cpu
 
-Result = TypeVar("Result")
-
-# Fewer keys than this are not worth waking a thread for; more than this outgrow its cache.
-_LEAST_TASK, _MOST_TASK = 1 << 13, 1 << 16
-_FEW_OWNERS = 4
 NO_SCALES = read_only(np.empty(0, np.float32))
 
 
@@ -30,29 +22,6 @@ def unfit_gradient(key: int) -> UnfitGradientError:
     return UnfitGradientError(
         f"The gradient of key {key} holds NaN, infinity or a value too large to square. "
         "No row was changed."
-    )
-
-
-def fixed_width(dim: int) -> int:
-    """The usual widths get kernels of their own; the rest share those for 0."""
-    return dim if dim in (16, 32, 64, 128) else 0
-
-
-def task_count(keys: int, threads: int | None) -> int:
-    if keys < 2 * _LEAST_TASK:
-        return 1
-    return max(min(thread_count(threads), keys // _LEAST_TASK), keys // _MOST_TASK)
-
-
-def in_parallel(
-    function: Callable[[slice], Result], count: int, threads: int | None
-) -> list[Result]:
-    """Calls `function` on slices that cover 0..count."""
-    tasks = task_count(count, threads)
-    if tasks == 1:
-        return [function(slice(0, count))]
-    return parallel_map(
-        function, [slice(*span) for span in spans(count, -(-count // tasks))], threads
     )
 
 
@@ -193,95 +162,3 @@ class Push:
 def _joined(pieces: list[Any]) -> Any:
     on_host = isinstance(pieces[0], np.ndarray)
     return np.concatenate(pieces) if on_host else sys.modules["torch"].cat(pieces)
-
-
-@dataclass(frozen=True)
-class Share:
-    """One owner's share of a batch: `keys[inverse]` are the batch's keys at `positions`."""
-
-    keys: Array
-    positions: Array
-    inverse: Array
-
-    def counts(self) -> Array:
-        return np.bincount(self.inverse, minlength=len(self.keys))
-
-    def total(self, values: Array) -> Array:
-        """The sum of each key's values."""
-        sums = np.bincount(self.inverse, values[self.positions], len(self.keys))
-        return sums.astype(np.float64, copy=False)
-
-    def last_positions(self) -> Array:
-        last = np.zeros(len(self.keys), np.int64)
-        np.maximum.at(last, self.inverse, self.positions)
-        return last
-
-    def sum(self, push: Push) -> Array:
-        """Each key's gradient, padded to whole vectors."""
-        gradients, sources = push.gradients, push.sources
-        scales = NO_SCALES if push.scales is None else push.scales
-        sums = aligned_empty(len(self.keys) + 1, padded_width(gradients.shape[1]))
-        sums[-1] = 0
-        bad = cpu.key_merge.summer(fixed_width(gradients.shape[1]))(
-            read_only(gradients),
-            self.positions if sources is None else sources[self.positions],
-            read_only(scales[self.positions]) if len(scales) else NO_SCALES,
-            self.inverse,
-            sums,
-        )
-        if bad >= 0:
-            raise unfit_gradient(self.keys[bad])
-        return sums[:-1]
-
-
-def aligned_empty(rows: int, width: int) -> Array:
-    """float32 that starts on a cache line, so that no vector straddles two."""
-    raw = np.empty(rows * width + 16, np.float32)
-    start = -raw.__array_interface__["data"][0] % 64 // 4
-    return raw[start : start + rows * width].reshape(rows, width)
-
-
-def share_of(keys: Array, positions: Array) -> Share:
-    count = len(positions)
-    slots = np.zeros(1 << (2 * count).bit_length(), np.uint32)
-    distinct, inverse = np.empty(count + 1, np.uint64), np.empty(count, np.uint32)
-    found = cpu.key_merge.number(read_only(keys), positions, slots, distinct, inverse)
-    return Share(distinct[1 : found + 1], positions, inverse)
-
-
-def merge(keys: Array, work: Callable[[Share], Result], threads: int | None) -> list[Result]:
-    """`work` of each share of a batch, in parallel. No key is in two shares."""
-    owners = min(task_count(len(keys), threads), 1024)
-    if owners == 1:
-        return [work(share_of(keys, np.arange(len(keys))))]
-    keys = read_only(keys)
-
-    def claim(owner: int) -> Result:
-        positions = np.empty(len(keys), np.int64)
-        return work(
-            share_of(keys, positions[: cpu.key_merge.claim(keys, owner, owners, positions)])
-        )
-
-    if owners <= _FEW_OWNERS:
-        return parallel_map(claim, range(owners), threads)
-    pieces = spans(len(keys), -(-len(keys) // owners))
-    order, bounds = np.empty(len(keys), np.int64), np.zeros((len(pieces), owners + 1), np.int64)
-    route = cpu.key_merge.route
-    parallel_map(lambda i: route(keys, *pieces[i], order, bounds[i]), range(len(pieces)), threads)
-    sizes = np.diff(bounds).sum(axis=0)
-
-    def own(owner: int) -> Result:
-        positions = np.empty(sizes[owner], np.int64)
-        cpu.key_merge.collect(order, bounds, owner, positions)
-        return work(share_of(keys, positions))
-
-    return parallel_map(own, range(owners), threads)
-
-
-def distinct(
-    keys: Array, detail: Callable[[Share], Array], threads: int | None
-) -> tuple[Array, Array]:
-    """Each key once, with a detail of it, such as `Share.counts`."""
-    shares = merge(keys, lambda share: (share.keys, detail(share)), threads)
-    found, details = map(np.concatenate, zip(*shares, strict=True))
-    return found, details

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphmill.base.arrays import Array, padded_width
+from graphmill.base.arrays import Array, aligned_empty, padded_width
 from graphmill.base.threads import spans
 from graphmill.cluster.group import Group
 from graphmill.kernels import cpu
 from graphmill.table.click_log import Samples
-from graphmill.table.keys import aligned_empty, fixed_width, share_of
+from graphmill.table.merging import share_of
+from graphmill.table.tasks import fixed_width
 
 _NO_LABELS = np.empty(0, np.float32)
 _NO_GRADIENTS = np.empty((0, 0), np.float32)

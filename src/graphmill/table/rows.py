@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphmill.base.arrays import CACHE_LINE, Array, read_only
+from graphmill.base.arrays import CACHE_LINE, Array, aligned_empty, read_only
 from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
-from graphmill.table.keys import Bags, aligned_empty, fixed_width, in_parallel, task_count
+from graphmill.table.keys import Bags
 from graphmill.table.memory import Growing, Numbering
 from graphmill.table.optimizers import ClickRule, Optimizer
 from graphmill.table.settings import TableSettings
+from graphmill.table.tasks import fixed_width, in_parallel, task_count
 
 # A thread's output beyond this would only push the rows, which a push needs next, out of the cache.
 _CACHE_BYTES = 1 << 22

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, aligned_empty
 from graphmill.cluster.routes import Route
 from graphmill.kernels import cpu
 from graphmill.table import storage
 from graphmill.table.contents import Contents, Hold
-from graphmill.table.keys import Bags, Push, Share, aligned_empty, merge, unfit_gradient
+from graphmill.table.keys import Bags, Push, unfit_gradient
+from graphmill.table.merging import Share, merge
 from graphmill.table.table import EmbeddingTable
 from graphmill.table.together import total
 

@@ -16,8 +16,9 @@ from graphmill.base.settings import settings_of
 from graphmill.base.threads import spans
 from graphmill.io.store import Folder, Stored, Writer, is_store, open_store
 from graphmill.table.contents import COUNTERS, Contents
-from graphmill.table.keys import Share, check_finite, distinct
+from graphmill.table.keys import check_finite
 from graphmill.table.locks import uninterrupted
+from graphmill.table.merging import Share, distinct
 from graphmill.table.optimizers import OPTIMIZERS, Optimizer
 from graphmill.table.settings import TableSettings
 from graphmill.table.together import total

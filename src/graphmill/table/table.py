@@ -7,27 +7,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array
+from graphmill.base.arrays import Array, aligned_empty, as_array
 from graphmill.base.errors import InputError, quote
 from graphmill.cluster.group import Group
 from graphmill.table import storage
 from graphmill.table.contents import Hold
-from graphmill.table.keys import (
-    Bags,
-    Push,
-    Share,
-    aligned_empty,
-    as_bags,
-    as_floats,
-    as_keys,
-    check_finite,
-    distinct,
-    in_parallel,
-    merge,
-)
+from graphmill.table.keys import Bags, Push, as_bags, as_floats, as_keys, check_finite
+from graphmill.table.merging import Share, distinct, merge
 from graphmill.table.optimizers import Adagrad, ClickRule, Optimizer
 from graphmill.table.rows import Update
 from graphmill.table.state import TableState
+from graphmill.table.tasks import in_parallel
 
 # The subclass for a table that is (spread over a group, on cards).
 _VARIANTS = {

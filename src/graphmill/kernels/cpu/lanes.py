@@ -124,7 +124,7 @@ def half_totals(typing: Any, six: Any) -> Any:
 
 @_primitive
 def store_past_cache(typing: Any, array: Any, offset: Any, value: Any) -> Any:
-    """Fills a whole, aligned cache line without reading it first. End with `drain`."""
+    """Fills a whole, aligned cache line without reading it first. End with `moves.drain`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address = _address(context, builder, signature, values, LANES)
@@ -133,16 +133,6 @@ def store_past_cache(typing: Any, array: Any, offset: Any, value: Any) -> Any:
 
     fits = _is_contiguous(array, types.float32) and array.mutable
     return (types.void(array, types.int64, _vector), emit) if fits else None
-
-
-@_primitive
-def drain(typing: Any) -> Any:
-    """Makes stores that went past the cache visible to other threads."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.fence("seq_cst")
-
-    return types.void(), emit
 
 
 @_primitive

@@ -14,7 +14,8 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import Kernel, inline, kernel
-from graphmill.kernels.cpu.lanes import drain, load_some, store_past_cache, store_some
+from graphmill.kernels.cpu.lanes import load_some, store_past_cache, store_some
+from graphmill.kernels.cpu.moves import drain
 from graphmill.kernels.cpu.primitives import LANES, load, prefetch, splat, unsigned
 from graphmill.kernels.cpu.random import draw, uniform
 

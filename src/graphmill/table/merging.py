@@ -1,0 +1,102 @@
+"""Merges the keys that a batch repeats, in shares that have no key in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from graphmill.base.arrays import Array, aligned_empty, padded_width, read_only
+from graphmill.base.threads import parallel_map, spans
+from graphmill.kernels import cpu
+from graphmill.table.keys import NO_SCALES, Push, unfit_gradient
+from graphmill.table.tasks import fixed_width, task_count
+
+Result = TypeVar("Result")
+
+_FEW_OWNERS = 4
+
+
+@dataclass(frozen=True)
+class Share:
+    """One owner's share of a batch: `keys[inverse]` are the batch's keys at `positions`."""
+
+    keys: Array
+    positions: Array
+    inverse: Array
+
+    def counts(self) -> Array:
+        return np.bincount(self.inverse, minlength=len(self.keys))
+
+    def total(self, values: Array) -> Array:
+        """The sum of each key's values."""
+        sums = np.bincount(self.inverse, values[self.positions], len(self.keys))
+        return sums.astype(np.float64, copy=False)
+
+    def last_positions(self) -> Array:
+        last = np.zeros(len(self.keys), np.int64)
+        np.maximum.at(last, self.inverse, self.positions)
+        return last
+
+    def sum(self, push: Push) -> Array:
+        """Each key's gradient, padded to whole vectors."""
+        gradients, sources = push.gradients, push.sources
+        scales = NO_SCALES if push.scales is None else push.scales
+        sums = aligned_empty(len(self.keys) + 1, padded_width(gradients.shape[1]))
+        sums[-1] = 0
+        bad = cpu.key_merge.summer(fixed_width(gradients.shape[1]))(
+            read_only(gradients),
+            self.positions if sources is None else sources[self.positions],
+            read_only(scales[self.positions]) if len(scales) else NO_SCALES,
+            self.inverse,
+            sums,
+        )
+        if bad >= 0:
+            raise unfit_gradient(self.keys[bad])
+        return sums[:-1]
+
+
+def share_of(keys: Array, positions: Array) -> Share:
+    count = len(positions)
+    slots = np.zeros(1 << (2 * count).bit_length(), np.uint32)
+    distinct, inverse = np.empty(count + 1, np.uint64), np.empty(count, np.uint32)
+    found = cpu.key_merge.number(read_only(keys), positions, slots, distinct, inverse)
+    return Share(distinct[1 : found + 1], positions, inverse)
+
+
+def merge(keys: Array, work: Callable[[Share], Result], threads: int | None) -> list[Result]:
+    """`work` of each share of a batch, in parallel. No key is in two shares."""
+    owners = min(task_count(len(keys), threads), 1024)
+    if owners == 1:
+        return [work(share_of(keys, np.arange(len(keys))))]
+    keys = read_only(keys)
+
+    def claim(owner: int) -> Result:
+        positions = np.empty(len(keys), np.int64)
+        return work(
+            share_of(keys, positions[: cpu.key_merge.claim(keys, owner, owners, positions)])
+        )
+
+    if owners <= _FEW_OWNERS:
+        return parallel_map(claim, range(owners), threads)
+    pieces = spans(len(keys), -(-len(keys) // owners))
+    order, bounds = np.empty(len(keys), np.int64), np.zeros((len(pieces), owners + 1), np.int64)
+    route = cpu.key_merge.route
+    parallel_map(lambda i: route(keys, *pieces[i], order, bounds[i]), range(len(pieces)), threads)
+    sizes = np.diff(bounds).sum(axis=0)
+
+    def own(owner: int) -> Result:
+        positions = np.empty(sizes[owner], np.int64)
+        cpu.key_merge.collect(order, bounds, owner, positions)
+        return work(share_of(keys, positions))
+
+    return parallel_map(own, range(owners), threads)
+
+
+def distinct(
+    keys: Array, detail: Callable[[Share], Array], threads: int | None
+) -> tuple[Array, Array]:
+    """Each key once, with a detail of it, such as `Share.counts`."""
+    shares = merge(keys, lambda share: (share.keys, detail(share)), threads)
+    found, details = map(np.concatenate, zip(*shares, strict=True))
+    return found, details
