@@ -34,7 +34,7 @@ class Command(TyperCommand):
             for title, names in _SECTIONS.items()
         }
         own = {
-            "Arguments": [(_argument(each), each.help) for each in arguments],
+            "Arguments": [(_argument(each), each.help or "") for each in arguments],
             "Options": list(options.values()),
         }
         for title, rows in (own | shared).items():
