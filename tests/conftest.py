@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,9 @@ pytest_plugins = ["tests.ranks", "tests.shim.plugin"]
 # Tests run side by side, and idle OpenMP and BLAS threads would spin on the others' cores.
 for pool in ("OMP", "OPENBLAS", "MKL"):
     os.environ.setdefault(f"{pool}_NUM_THREADS", "1")
+
+# A background shell starts its jobs with Ctrl-C ignored, and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -1,3 +1,5 @@
+import inspect
+import operator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,11 +9,11 @@ import pytest
 import graphmill as gm
 from graphmill.base.arrays import stable_order
 from graphmill.base.errors import quote, require
-from graphmill.base.settings import JobSettings, parse_size, setting
+from graphmill.base.settings import DeviceSetting, JobSettings, parse_size, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Example(JobSettings):
+class Example(DeviceSetting, JobSettings):
     """An example."""
 
     dim: int = setting(8, "Width.", at_least=1, at_most=64)
@@ -77,3 +79,40 @@ def test_a_missing_extra_names_its_install_command():
 def test_stable_order(largest):
     keys = np.random.default_rng(0).choice([0, 1, 3, largest], 500)
     np.testing.assert_array_equal(stable_order(keys), np.argsort(keys, kind="stable"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ClickModel.predict",
+        "ClickTrainer.fit",
+        "MatrixFactorization.fit",
+        "convert_graph",
+        "evaluate",
+        "generate_graph",
+        "partition_graph",
+        "random_walks",
+        "read_graph",
+        "read_ratings",
+        "write_report",
+    ],
+)
+def test_a_function_lists_its_keywords_and_refuses_a_slip_in_its_own_name(name):
+    function = operator.attrgetter(name)(gm)
+    parameters = inspect.signature(function).parameters
+    last = list(parameters.values())[-1]
+    assert (
+        last.kind == last.KEYWORD_ONLY and f"    {last.name}={last.default!r}: " in function.__doc__
+    )
+    with pytest.raises(TypeError, match=rf"^{name}\(\) .*Did you mean '{last.name}'"):
+        function(**{last.name + "s": 1})
+
+
+def test_a_setting_that_could_only_be_refused_is_not_offered(cli):
+    assert "--device" not in cli("ctr", "--help").out
+    for function, name in [
+        (gm.ClickTrainer, "device"),
+        (gm.ClickTrainer.fit, "columns"),
+        (gm.random_walks, "group"),
+    ]:
+        assert name not in inspect.signature(function).parameters

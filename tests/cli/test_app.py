@@ -113,3 +113,9 @@ def test_generate_passes_on_its_threads(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(generate, "generate_graph", spy)
     cli("generate", "--nodes", 10, "--edges", 20, "--threads", 3, "-o", tmp_path)
     assert asked["threads"] == 3
+
+
+def test_quiet_keeps_warnings(cli, tmp_path):
+    (path := tmp_path / "edges.csv").write_text("source,target,weight\na,b,1\nb,c,x\nc,a,2\n")
+    said = cli("info", path, "--skip-bad-rows", "--quiet").err
+    assert said.startswith("Warning: ") and "1 bad row skipped" in said

@@ -138,10 +138,6 @@ def test_a_joint_save_is_whole_or_not_there(ranks, tmp_path):
     assert len(list(tmp_path.glob("*.gm-*"))) == 6
 
 
-class Spread(Trainer):
-    _distributed = True
-
-
 class Shares(Job):
     """Twelve counters, dealt to the ranks. Each chunk adds one to all."""
 
@@ -167,7 +163,7 @@ class Shares(Job):
 def count(group, folder, interrupt):
     job = Shares(group, interrupt and group.rank == 1)
     try:
-        return train(Spread(epochs=2, group=group), job, folder, True), job.counters
+        return train(Trainer(epochs=2, group=group), job, folder, True), job.counters
     except KeyboardInterrupt:
         return "stopped"
 

@@ -126,6 +126,7 @@ def test_a_warm_start_matches_old_rows_by_id(trainer, tmp_path):
     assert purity(trainer.fit(data, init=older)) > 0.97
 
 
+@pytest.mark.filterwarnings("ignore:.*ids of the older model")
 def test_a_warm_start_keeps_node_types_apart_and_takes_outside_vectors(tmp_path):
     trainer = gm.DeepWalk(dim=2, learning_rate=1e-20)
     older = gm.DeepWalk(dim=2).fit(gm.read_graph(([1, 2], [1, 3]), bipartite=True))

@@ -22,6 +22,7 @@ def test_predictions_follow_the_formula_by_written_id(model):
 
 
 @pytest.mark.kernels
+@pytest.mark.filterwarnings("ignore:.*ids are kept as text")
 def test_a_cold_pair_gets_the_mean_and_any_known_bias(model, planted, tmp_path):
     assert model.mean == pytest.approx(planted[0][2].mean())
     pairs = ["x", 5, "x", 5], [7, "y", "y", 7]

@@ -79,7 +79,8 @@ def test_a_bad_rating_names_its_line(tmp_path, value):
     path.write_text(f"user,item,rating\n1,1,3\n1,2,4\n2,1,{value}\n")
     with pytest.raises(gm.InputError, match="line 4"):
         gm.read_ratings(path)
-    assert len(gm.read_ratings(path, skip_bad_rows=True)) == 2
+    with pytest.warns(gm.GraphmillWarning, match="bad rows? skipped"):
+        assert len(gm.read_ratings(path, skip_bad_rows=True)) == 2
 
 
 @pytest.mark.parametrize("source", [([1, 2], [2, 2], [1, np.nan]), sparse.csr_array((3, 4))])

@@ -186,6 +186,7 @@ def test_heavy_tailed_counts_do_not_blow_up(planted):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("source", [([1], [1], [4.0]), ([1, 1, 2], [1, 2, 1], [0.0, 0.0, 0.0])])
+@pytest.mark.filterwarnings("ignore:Every rating is")
 def test_the_smallest_data(source):
     assert trainer(rank=1).fit(source).predict(1, 1) == pytest.approx(source[2][0], abs=1e-3)
     assert len(trainer(rank=1).fit(source[:2]).recommend(1, include_seen=True)) == len(

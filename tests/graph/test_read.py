@@ -118,6 +118,7 @@ def test_a_date_keeps_its_time_of_day(separator):
     assert read(text).outgoing().time.tolist() == [7 * 10**9, 60 * 10**9]
 
 
+@pytest.mark.filterwarnings("ignore:Read the stream")
 def test_a_first_column_that_counts_up_may_be_an_index():
     with pytest.raises(gm.InputError, match="not clear which is the source"):
         read("".join(f"{row},{row * 7 % 30},{row * 11 % 30}\n" for row in range(40)))
@@ -260,11 +261,12 @@ def test_the_note_is_one_line(caplog):
     )
 
 
-def test_ids_that_look_like_slips_are_pointed_out(caplog):
-    assert read("1,2.0\n2,3.0\n").num_nodes == 4
-    assert 'the ids "2" and "2.0"' in caplog.text
-    read("1 2\n2 3\n3 4\n3 rows\n")
-    assert 'because of "rows" (the stream, line 4)' in caplog.text
+def test_ids_that_look_like_slips_are_pointed_out():
+    with pytest.warns(gm.GraphmillWarning) as said:
+        assert read("1,2.0\n2,3.0\n").num_nodes == 4
+    assert 'the ids "2" and "2.0"' in str(said[0].message)
+    with pytest.warns(gm.GraphmillWarning, match=r'because of "rows" \(the stream, line 4'):
+        read("1 2\n2 3\n3 4\n3 rows\n")
 
 
 @pytest.mark.parametrize(
@@ -276,23 +278,23 @@ def test_ids_that_look_like_slips_are_pointed_out(caplog):
         ([(1, 2, 20240131), (2, 3, 20231201)], "WARNING", "source,target,time"),
     ],
 )
-def test_whole_numbers_taken_for_weights_are_pointed_out(caplog, rows, level, remedy):
+def test_whole_numbers_taken_for_weights_are_pointed_out(caplog, recwarn, rows, level, remedy):
     text = "".join(f"{a} {b} {c}\n" for a, b, c in rows)
     with caplog.at_level(logging.INFO, "graphmill"):
         assert read(text, directed=True).weighted
         assert not read(text, columns=remedy).weighted
-    guessed, told = (each for each in caplog.records if each.message.startswith("Read"))
-    assert guessed.levelname == level and f"columns='{remedy}'" in guessed.message
-    assert "column 3" not in told.message
+    warned = [str(each.message) for each in recwarn]
+    guessed, told = (each for each in warned + caplog.messages if each.startswith("Read"))
+    assert bool(warned) == (level == "WARNING") and f"columns='{remedy}'" in guessed
+    assert "column 3" not in told
 
 
-def test_unknown_words_are_a_header_above_codes_and_a_doubt_above_words(caplog):
+def test_unknown_words_are_a_header_above_codes_and_a_doubt_above_words():
     codes = "".join(f"DB{n:04},ill{'x' * n}\n" for n in range(12))
     assert read("drug,disease\n" + codes).num_edges == read(codes).num_edges == 12
     assert read("EGFR,KRAS\n" + codes).num_edges == 13
-    assert not caplog.text
-    assert read("airport,hub\n" + "JFK,LAX\nLAX,SFO\n" * 6).num_edges == 3
-    assert "if it names the columns, pass header=True" in caplog.text
+    with pytest.warns(gm.GraphmillWarning, match="if it names the columns, pass header=True"):
+        assert read("airport,hub\n" + "JFK,LAX\nLAX,SFO\n" * 6).num_edges == 3
 
 
 def test_a_named_column_that_starts_empty_is_listed_as_unused(caplog):

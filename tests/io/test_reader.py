@@ -19,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphmill import InputError, generate_graph
+from graphmill.base.errors import GraphmillWarning
 from graphmill.io import parts, reader, sources
 from graphmill.io.reading import Field, Reading, Role
 
@@ -193,15 +194,15 @@ def test_an_oddity_reads_the_same_on_any_line(line, at, small_blocks):
 
 @pytest.mark.parametrize("at", [0, 3, 333, 400])
 @pytest.mark.parametrize("line", FAULTS, ids=range(len(FAULTS)))
-def test_a_bad_row_is_named_or_skipped_on_any_line(line, at, small_blocks, caplog):
+def test_a_bad_row_is_named_or_skipped_on_any_line(line, at, small_blocks):
     text, plain = with_line(line, at)
     with pytest.raises(InputError, match=f"line {at + 1}: .*{FAULTS[line]}.*skip_bad_rows"):
         rows_of(text)
     rows = reader.read(io.StringIO(text), ROLES, Reading(skip_bad_rows=True))
     assert as_rows(rows) == plain
     assert np.concatenate(rows.table.tally.gaps).tolist() == [at]
-    rows.table.say("done")
-    assert f"1 bad row skipped (first: the stream, line {at + 1}" in caplog.text
+    with pytest.warns(GraphmillWarning, match=rf"1 bad row skipped \(first: .*, line {at + 1}"):
+        rows.table.say("done")
 
 
 def test_skipped_rows_leave_their_places():

@@ -31,6 +31,7 @@ def run(tmp_path):
     def run(number, cache=tmp_path / "cache"):
         (kernels / "callee.py").write_text(CALLEE.format(number))
         script = "from graphmill.kernels.cpu.caller import times; print(times(1)(), times(10)())"
+        script = f"import logging; logging.basicConfig(level='INFO'); {script}"
         done = subprocess.run(
             [sys.executable, "-B", "-c", script],
             cwd=tmp_path,

@@ -87,24 +87,11 @@ MADE_BY_GRAPHMILL = {
 }
 
 
-# The settings class whose fields a function takes as `**`, or else those names.
 FURTHER_KEYWORDS = {
-    "ClickModel.evaluate": "io.reading:Reading",
-    "ClickModel.predict": "io.reading:Reading",
-    "ClickTrainer.fit": "table.click_columns:ClickReading",
     "EmbeddingTable": "table.settings:TableSettings",
-    "MatrixFactorization.fit": "io.reading:Reading",
-    "convert_graph": "graph.stream:GraphReading",
-    "evaluate": "evaluation.evaluate:Evaluating",
-    "generate_graph": "graph.generate:PowerLaw",
     "interop.pyg.LinkNeighborLoader": ["*those of PyG"],
     "interop.pyg.NeighborLoader": ["*those of PyG"],
     "load": ["*those of EmbeddingTable"],
-    "partition_graph": "graph.stream:GraphReading",
-    "random_walks": "graph.walks:_Batches",
-    "read_graph": "graph.stream:GraphReading",
-    "read_ratings": "io.reading:Reading",
-    "write_report": "evaluation.report:Reporting",
 }
 
 

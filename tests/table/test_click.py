@@ -318,7 +318,10 @@ def test_a_skipped_row_keeps_its_place_among_the_predictions(form, tmp_path, mon
         labels[row], expected[row] = 7, np.nan
     for row in (2, 5, *range(500, 700), 899):  # whole batches too
         prices[row], expected[row] = "1,x" if row % 2 else "x", np.nan
-    np.testing.assert_array_equal(model.predict(log(labels, prices), skip_bad_rows=True), expected)
+    with pytest.warns(gm.GraphmillWarning, match="bad rows? skipped"):
+        np.testing.assert_array_equal(
+            model.predict(log(labels, prices), skip_bad_rows=True), expected
+        )
 
 
 def test_the_command_writes_a_line_for_a_skipped_row(cli, model, tmp_path):

@@ -56,5 +56,6 @@ def test_wrong_arguments_are_refused_before_the_data_is_read(job, tmp_path):
 
 def test_factorisation_takes_the_readers_options(tmp_path):
     (path := tmp_path / "a.csv").write_text("stars,a,b\n5,1,1\nbad,1,2\n3,2,2\n")
-    model = gm.MatrixFactorization(rank=16).fit(path, columns="a,b,stars", skip_bad_rows=True)
+    with pytest.warns(gm.GraphmillWarning, match="bad rows? skipped"):
+        model = gm.MatrixFactorization(rank=16).fit(path, columns="a,b,stars", skip_bad_rows=True)
     assert model.mean == 4

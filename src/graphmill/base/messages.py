@@ -1,5 +1,10 @@
-"""Notes, warnings and progress bars. All go to stderr; the "graphmill" logger controls them."""
+"""What graphmill says while it works, all on stderr.
 
+A warning means that the result may not be what was meant. It always goes through `warn`, so Python
+shows it by default and `--quiet` keeps it. Notes and progress follow the "graphmill" logger.
+"""
+
+import functools
 import logging
 import os
 import sys
@@ -23,6 +28,19 @@ def warn(message: str) -> None:
     warnings.warn(message, GraphmillWarning, stacklevel=level)
 
 
+@functools.cache
+def announce_wait(message: str) -> None:
+    """A note, given once, that explains a pause. It also shows wherever a progress bar would."""
+    if log.isEnabledFor(logging.INFO):
+        log.info(message)
+    elif _shows_progress():
+        print(message, file=sys.stderr)
+
+
+def _shows_progress() -> bool:
+    return bool(sys.stderr and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING))
+
+
 def in_bytes(count: float) -> str:
     """A size for a message, such as "1.5 GB"."""
     for unit in ("bytes", "kB", "MB", "GB"):
@@ -35,7 +53,7 @@ def in_bytes(count: float) -> str:
 @contextmanager
 def progress_bar(title: str, total: float | None) -> Iterator[Callable[[float, str], None]]:
     """Yields `show(done, detail)`. It draws only on a terminal, and not when notes are off."""
-    if not (sys.stderr and sys.stderr.isatty() and log.isEnabledFor(logging.WARNING)):
+    if not _shows_progress():
         yield lambda done, detail: None
         return
     from rich import progress

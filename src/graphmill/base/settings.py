@@ -4,16 +4,21 @@ Python's keyword arguments, the command line's options and a saved manifest all 
 """
 
 import dataclasses
+import difflib
+import functools
 import inspect
 import math
 import numbers
 import re
 import types
 import typing
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from graphmill.base.errors import InputError, option, quote
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 MAX_DIM = 16_384
 MAX_THREADS = 4_096
@@ -112,18 +117,25 @@ def settings_of(cls: type) -> dict[str, Setting]:
     return found
 
 
-def _listed(cls: type) -> str:
-    """A line of help for each setting, the class's own first. `dataclass` has yet to see those."""
+def _own_fields_first(cls: type) -> Iterable["dataclasses.Field[Any]"]:
+    """`dataclass` has yet to see the class's own fields, and so to name them."""
     fields = {name: each for name, each in vars(cls).items() if isinstance(each, dataclasses.Field)}
+    for name, field in fields.items():
+        field.name = name
     for base in cls.__mro__[1:]:
         for name, field in getattr(base, "__dataclass_fields__", {}).items():
             if name in inspect.get_annotations(base):
                 fields.setdefault(name, field)
-    return "\n".join(
-        f"    {name}={field.default!r}: {field.metadata['declared'].help}"
-        for name, field in fields.items()
+    return fields.values()
+
+
+def _with_help(docstring: str, fields: Iterable["dataclasses.Field[Any]"]) -> str:
+    lines = "\n".join(
+        f"    {field.name}={field.default!r}: {field.metadata['declared'].help}"
+        for field in fields
         if "declared" in field.metadata
     )
+    return f"{inspect.cleandoc(docstring)}\n\nSettings:\n{lines}".lstrip()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -135,7 +147,7 @@ class Settings:
         # Else `dataclass` would write its own, with every field.
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
         if cls.__doc__:
-            cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n\nSettings:\n{_listed(cls)}"
+            cls.__doc__ = _with_help(cls.__doc__, _own_fields_first(cls))
 
     def __repr__(self) -> str:
         """Shows the settings that differ from their defaults."""
@@ -163,13 +175,15 @@ class Settings:
 class JobSettings(Settings):
     """What every sampler, trainer and table takes."""
 
-    _devices: ClassVar[tuple[str, ...]] = ("cpu",)
-    _distributed: ClassVar[bool] = False
-
     seed: int = setting(0, "Seed of every random choice.", at_least=0, at_most=2**64 - 1)
     threads: int | None = threads_setting()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DeviceSetting(Settings):
+    """For whatever can run on a GPU."""
+
     device: str = setting("cpu", "Where to compute: cpu, cuda or cuda:N.", stored=False)
-    group: Any = setting(None, "Processes to spread over.", stored=False, on_command_line=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))  # a torch.device is welcome
@@ -178,12 +192,56 @@ class JobSettings(Settings):
             raise InputError(
                 f"{option('device')} is {quote(self.device)}, but must be cpu, cuda or cuda:N."
             )
-        if self.device.partition(":")[0] not in self._devices:
-            raise InputError(
-                f"{type(self).__name__} runs on the CPU alone. Use {option('device', 'cpu')}."
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GroupSetting(Settings):
+    """For whatever can run on several processes."""
+
+    group: Any = setting(None, "Processes to spread over.", stored=False, on_command_line=False)
+
+
+def takes(cls: type[Settings], without: Collection[str] = ()) -> Callable[[Function], Function]:
+    """For a public function whose `**keywords` are the settings of `cls`.
+
+    Its signature and docstring then list them, and a mistyped one is refused in its own name.
+    """
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        added = [
+            field
+            for field in dataclasses.fields(cls)
+            if field.name not in signature.parameters and field.name not in without
+        ]
+        own += [
+            inspect.Parameter(
+                field.name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=field.default,
+                annotation=field.type,
             )
-        if self.group is not None and not self._distributed:
-            raise InputError(f"{type(self).__name__} runs in one process. Leave group=None.")
+            for field in added
+        ]
+        known = {each.name for each in own} - {"self"}
+        public_name = function.__qualname__.removesuffix(".__init__")
+
+        @functools.wraps(function)
+        def checked(*arguments: Any, **keywords: Any) -> Any:
+            for name in keywords.keys() - known:
+                near = difflib.get_close_matches(name, known, 1)
+                raise TypeError(
+                    f"{public_name}() got an unexpected keyword argument {name!r}"
+                    + (f". Did you mean {near[0]!r}?" if near else "")
+                )
+            return function(*arguments, **keywords)
+
+        checked.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+        checked.__doc__ = _with_help(function.__doc__ or "", added)
+        return typing.cast(Function, checked)
+
+    return decorate
 
 
 def parse_size(size: float | str, name: str) -> int:

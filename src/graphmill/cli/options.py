@@ -14,7 +14,7 @@ import typer
 
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.paths import as_path
-from graphmill.base.settings import JobSettings, Setting, Settings, settings_of
+from graphmill.base.settings import GroupSetting, JobSettings, Setting, Settings, settings_of
 from graphmill.io.store import is_store
 
 Given = dict[str, Any]
@@ -84,7 +84,7 @@ class From:
                 if each.declared.on_command_line and name not in without:
                     self.settings.setdefault(name, {})[cls.__name__.lower()] = each
         self._classes = len(classes)
-        self.distributed = any(getattr(cls, "_distributed", False) for cls in classes)
+        self.distributed = any(issubclass(cls, GroupSetting) for cls in classes)
 
     def parameters(self) -> list[inspect.Parameter]:
         return [self._parameter(name, owners) for name, owners in self.settings.items()]

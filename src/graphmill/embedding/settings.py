@@ -1,11 +1,10 @@
 """The settings that several embedding methods share."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from graphmill.base.settings import MAX_DIM, setting
 from graphmill.graph.walks import OnCards, Walks
-from graphmill.training.trainer import Trainer
+from graphmill.training.trainer import GpuTrainer
 
 
 def step_setting(default: float) -> float:
@@ -13,9 +12,7 @@ def step_setting(default: float) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingTrainer(Trainer, OnCards):
-    _distributed: ClassVar[bool] = True
-
+class EmbeddingTrainer(GpuTrainer, OnCards):
     dim: int = setting(128, "Length of each vector.", at_least=1, at_most=MAX_DIM)
     negative: int = setting(5, "Negative samples for each true one.", at_least=1, at_most=1_000)
     negative_power: float = setting(

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
-from graphmill.base.messages import log
+from graphmill.base.messages import log, warn
 from graphmill.base.threads import parallel_map
 from graphmill.embedding.matrices import Matrices
 from graphmill.embedding.model import Embedding
@@ -40,7 +40,7 @@ def copy_known_rows(
     parallel_map(copy, matrices.vectors.blocks, threads)
     log.info(f"{matched:,} vectors start from the older model, and {len(found) - matched:,} anew.")
     if left := len(older) - matched:
-        log.warning(f"{left:,} ids of the older model are not in this data, and are left out.")
+        warn(f"{left:,} ids of the older model are not in this data, and are left out.")
 
 
 def _rows_in(older: IdMap, newer: IdMap) -> Array:

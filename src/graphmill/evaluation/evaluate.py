@@ -9,7 +9,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import log, warn
-from graphmill.base.settings import setting, threads_setting
+from graphmill.base.settings import setting, takes, threads_setting
 from graphmill.evaluation import links, metrics
 from graphmill.evaluation.classification import classify_nodes
 from graphmill.evaluation.labels import LabelReading, read_labels
@@ -43,6 +43,7 @@ class Evaluating(LabelReading):
         object.__setattr__(self, "hits", tuple(checked_count(k, "hits") for k in ks))
 
 
+@takes(Evaluating)
 def evaluate(
     model: Any,
     *,
@@ -57,8 +58,7 @@ def evaluate(
 
     `labels` give `micro_f1` and `macro_f1`. Held-out `edges` give `auc` and `hits_at_K`, against
     `negatives` or else as many random pairs that neither they nor the training `graph` link.
-    `word_pairs` give `spearman`. `options` are `train_share`, `splits`, `node_type`, `similarity`,
-    `hits`, `seed`, `threads`, and the reader's.
+    `word_pairs` give `spearman`.
 
     >>> vectors = gm.Embedding(range(40), [[3, 0], [0, 3]] * 20)
     >>> gm.evaluate(vectors, labels=["even", "odd"] * 20)

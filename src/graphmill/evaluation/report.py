@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any, Literal
 
 from graphmill.base.errors import InputError, option
-from graphmill.base.settings import setting
+from graphmill.base.settings import setting, takes
 from graphmill.base.version import VERSION
 from graphmill.evaluation import charts, vector_map
 from graphmill.evaluation.classification import classify_nodes
@@ -30,11 +30,11 @@ class Reporting(LabelReading):
     seed: int = setting(0, "Seed of the map and the scores.", at_least=0, at_most=2**64 - 1)
 
 
+@takes(Reporting)
 def write_report(model: Any, path: output.File, *, labels: Any = None, **options: Any) -> None:
     """Writes a page with the model's settings, curves, time by phase, scores and a map.
 
-    `labels`, as for `evaluate`, colour the map and add classification scores. `options` are
-    `title`, `layout`, `points`, `seed`, and the reader's options for the labels.
+    `labels`, as for `evaluate`, colour the map and add classification scores.
 
     >>> vectors = gm.Embedding(["ann", "bob", "cy"], np.eye(3))
     >>> gm.write_report(vectors, "report.html", labels={"ann": "staff", "bob": "staff"})

@@ -10,7 +10,7 @@ import numpy as np
 from graphmill.base.arrays import Array, index_type, read_only
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
-from graphmill.base.settings import JobSettings
+from graphmill.base.settings import JobSettings, takes
 from graphmill.base.streams import stream
 from graphmill.base.threads import checked_threads, parallel_map, spans
 from graphmill.graph.adjacency import EdgeList
@@ -188,14 +188,14 @@ def _summary(users: int, items: int, count: int, has_values: bool) -> str:
     return f"{users:,} users, {items:,} items, {count:,} {'ratings' if has_values else 'clicks'}"
 
 
+@takes(Reading)
 def read_ratings(
     source: Any, columns: Any = None, *, threads: int | None = None, **reading: Any
 ) -> Ratings:
     """Reads rows of user, item and rating; without the rating they are clicks.
 
     `source` is a file, a folder of parts, a glob, a DataFrame, a SciPy matrix or a tuple of
-    columns. A repeated pair keeps its last value. Also takes the reader's other settings, such as
-    `skip_bad_rows`.
+    columns. A repeated pair keeps its last value.
 
     >>> gm.read_ratings((["ann", "ann", "bo"], [1, 2, 1], [5, 1, 4]))
     <Ratings: 2 users, 2 items, 3 ratings>

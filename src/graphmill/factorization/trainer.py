@@ -2,12 +2,12 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, overload
+from typing import Any, Literal, overload
 
 from graphmill.base.arrays import check_fits, padded_width
 from graphmill.base.errors import InputError, option
-from graphmill.base.messages import log
-from graphmill.base.settings import MAX_DIM, setting
+from graphmill.base.messages import warn
+from graphmill.base.settings import MAX_DIM, setting, takes
 from graphmill.cluster.group import Group
 from graphmill.factorization.factors import Matched
 from graphmill.factorization.inputs import Inputs, read_inputs
@@ -19,9 +19,10 @@ from graphmill.factorization.rotation import RotatingJob
 from graphmill.factorization.rule import Rule
 from graphmill.factorization.split import UserSplit
 from graphmill.io import store
+from graphmill.io.reading import Reading
 from graphmill.training.loop import train
 from graphmill.training.model import History, Record
-from graphmill.training.trainer import Trainer
+from graphmill.training.trainer import GpuTrainer
 
 Init = Recommender | store.Folder | None
 # On a card, a warp holds up to five rows in registers.
@@ -29,7 +30,7 @@ _WIDEST_ON_CARD = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class MatrixFactorization(Trainer):
+class MatrixFactorization(GpuTrainer):
     """Learns a vector for each user and item, whose product predicts a rating or ranks clicks.
 
     >>> ratings = {"user": [7, 7, 8], "item": [1, 2, 1], "rating": [5, 1, 4]}
@@ -37,9 +38,6 @@ class MatrixFactorization(Trainer):
     >>> [item for item, prediction in model.recommend(8)]
     [2]
     """
-
-    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
-    _distributed: ClassVar[bool] = True
 
     rank: int = setting(
         100, "Length of each user's and item's vector.", at_least=1, at_most=MAX_DIM
@@ -111,6 +109,7 @@ class MatrixFactorization(Trainer):
         **reading: Any,
     ) -> Recommender: ...
 
+    @takes(Reading)
     def fit(
         self,
         data: Any,
@@ -230,9 +229,7 @@ class MatrixFactorization(Trainer):
             return Rule.of(self._stored())
         mean, spread = split.mean_and_deviation(ratings, self.threads)
         if not spread and split.count(ratings) > 1:
-            log.warning(
-                f"Every rating is {mean:g}. If these are clicks, use {option('loss', 'bpr')}."
-            )
+            warn(f"Every rating is {mean:g}. If these are clicks, use {option('loss', 'bpr')}.")
         if init is not None:  # rows that these ratings do not reach must keep their meaning
             mean, spread = init._rule.mean, max(init._rule.spread, spread)
         return Rule.of(self._stored(), mean, spread)

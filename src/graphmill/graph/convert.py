@@ -17,7 +17,7 @@ import numpy as np
 from graphmill.base.arrays import Array, index_type, read_only
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import in_bytes, progress_bar
-from graphmill.base.settings import parse_size
+from graphmill.base.settings import parse_size, takes
 from graphmill.base.threads import checked_threads, ordered_map, thread_count
 from graphmill.graph import bands, read, storage
 from graphmill.graph.adjacency import EdgeList, row_spans
@@ -34,6 +34,7 @@ _BYTES_PER_NODE = 40
 _ARCS_PER_STEP = 1 << 18
 
 
+@takes(GraphReading)
 def convert_graph(
     source: Any,
     folder: store.Folder,

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, check_fits, index_type
 from graphmill.base.errors import option
-from graphmill.base.settings import Settings, setting, threads_setting
+from graphmill.base.settings import Settings, setting, takes, threads_setting
 from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, spans
 from graphmill.graph.graph import Graph
@@ -46,10 +46,9 @@ class PowerLaw(Settings):
         return ends[: self.edges], ends[self.edges :]
 
 
+@takes(PowerLaw)
 def generate_graph(nodes: int, edges: int, **settings: Any) -> Graph:
     """A random graph whose degrees follow a power law (Chung-Lu). A repeated pair counts once.
-
-    `settings` are `exponent=2.5`, `directed=False`, `seed=0` and `threads`.
 
     >>> gm.generate_graph(nodes=1000, edges=5000).num_nodes
     1000

@@ -4,8 +4,8 @@ from typing import Any
 
 from graphmill.base.arrays import check_fits
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import log
-from graphmill.base.settings import settings_of
+from graphmill.base.messages import log, warn
+from graphmill.base.settings import settings_of, takes
 from graphmill.base.threads import checked_threads
 from graphmill.graph import storage
 from graphmill.graph.adjacency import EdgeList
@@ -19,6 +19,7 @@ from graphmill.io.reading import counted
 __all__ = ["GraphReading", "read_graph"]
 
 
+@takes(GraphReading)
 def read_graph(
     source: Any,
     directed: bool | None = None,
@@ -32,14 +33,11 @@ def read_graph(
     """Reads a graph from a file, folder, glob, "-" for standard input, DataFrame, Arrow table,
     array, SciPy matrix or NetworkX graph, or opens a saved one. docs/files.md has the rules.
 
-    `settings` are `skip_bad_rows`, `keep_repeats`, `adjacency`, `separator`, `header`, `decimal`,
-    `dates` and `encoding`. `edge_ids` is as in `Graph.from_edges`.
+    `edge_ids` is as in `Graph.from_edges`.
 
     >>> gm.read_graph({"from": ["ann", "bob"], "to": ["bob", "007"], "weight": [2, 0.5]})
     <Graph: 3 nodes, 2 edges, undirected, weighted>
     """
-    for name in settings.keys() - settings_of(GraphReading).keys():
-        raise TypeError(f"read_graph() got an unexpected keyword argument {name!r}")
     reading = GraphReading(directed=directed, columns=columns, bipartite=bipartite, **settings)
     threads = checked_threads(threads)
     if isinstance(source, Graph):
@@ -94,7 +92,7 @@ def _warn_of_split_nodes(stream: EdgeStream, id_map: IdMap) -> None:
     pointed = [each for each in pointed if each[:-2].isdigit()]
     if pointed and (found := id_map.find([each[:-2] for each in pointed])).max() >= 0:
         both = pointed[int(found.argmax())]
-        log.warning(
+        warn(
             f"{stream.table.name} has the ids {quote(both[:-2])} and {quote(both)}, which are two "
             "nodes, since ids are kept as written. If they are one, save both columns as integers."
         )

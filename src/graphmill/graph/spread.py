@@ -7,6 +7,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_indices, as_integers, index_type, stable_order
 from graphmill.base.errors import InputError
+from graphmill.base.settings import takes
 from graphmill.base.threads import checked_threads, spans
 from graphmill.cluster.group import Group
 from graphmill.cluster.numbering import SpreadIds, number_ids, row_numbers
@@ -84,6 +85,7 @@ def partition_edges(
     return _built(share, group, shape, replicate, edge_ids, threads)
 
 
+@takes(GraphReading)
 def partition_graph(
     source: Any,
     group: Any,

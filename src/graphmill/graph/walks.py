@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array, as_indices, check_fits, index_type, read_only
 from graphmill.base.errors import InputError, option
-from graphmill.base.settings import JobSettings, setting
+from graphmill.base.settings import DeviceSetting, JobSettings, setting, takes
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map, parallel_map, thread_count
 from graphmill.graph.adjacency import Adjacency, EdgeList, check_probabilities, row_spans
@@ -22,9 +22,7 @@ _STEPS_PER_LAUNCH = 1 << 25
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnCards(JobSettings):
-    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
-
+class OnCards(DeviceSetting, JobSettings):
     def _card(self) -> Card | None:
         return None if self.device == "cpu" else open_card(self.device)
 
@@ -132,13 +130,13 @@ class Walker:
         return self.walk(key, first, chosen, length - 1, length + padding)
 
 
+@takes(_Batches)
 def random_walks(graph: Graph, starts: Any = None, **settings: Any) -> Iterator[Array]:
     """Yields batches of walks: arrays of node indices, a walk per row, with -1 after a dead end.
 
     `walks_per_node` times over, a walk leaves each of `starts` in the order given, or every node in
-    a shuffled order. Settings: `walks_per_node=10`, `walk_length=80`, node2vec's `p=1.0` and
-    `q=1.0`, `weighted=True`, `seed=0`, `epoch=0`, `batch_size`, `threads` and `device`. The last
-    three do not change the walks; with `device="cuda"` they are tensors on the card.
+    a shuffled order. `batch_size`, `threads` and `device` do not change the walks; with
+    `device="cuda"` they are tensors on the card.
     """
     asked = _Batches(**settings)
     walker = Walker(graph, asked, asked.p, asked.q)

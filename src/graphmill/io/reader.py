@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.errors import InputError, printable, quote
-from graphmill.base.messages import log
+from graphmill.base.messages import log, warn
 from graphmill.base.threads import ScratchPool, ordered_map
 from graphmill.io import arrow, columnar, dates, headers, layout, matrices, parts, roles, sources
 from graphmill.io.cells import Style, decimal_mark
@@ -231,7 +231,7 @@ class Table:
         name = self._source if self._parts > 1 else self.name
         line = f"Read {name} ({'; '.join(facts)}): {'; '.join([summary, *notes])}."
         # Rows left out, and doubts, matter even to those who ask for no notes.
-        (log.warning if tally.skipped or self.facts.doubts else log.info)(printable(line))
+        (warn if tally.skipped or self.facts.doubts else log.info)(printable(line))
 
 
 def _run(task: tuple[int, Task]) -> tuple[int, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, fingerprint
 from graphmill.base.errors import InputError, quote
-from graphmill.base.settings import JobSettings, Settings, setting
+from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, Settings, setting
 from graphmill.base.sharing import Lock
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map
@@ -47,6 +47,11 @@ def key_path(key: Key) -> tuple[int, ...]:
     return path
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SamplerSettings(GroupSetting, DeviceSetting, JobSettings):
+    pass
+
+
 @dataclass(frozen=True, kw_only=True)
 class Epoch(Settings):
     batch_size: int = setting(1024, "Seeds per batch.", at_least=1)
@@ -60,7 +65,7 @@ class Epoch(Settings):
 
     def batches(
         self,
-        sampler: JobSettings,
+        sampler: SamplerSettings,
         inputs: Array,
         sample: Callable[[list[Step]], list[AnyBatch]],
         features: Any,

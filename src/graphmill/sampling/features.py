@@ -6,7 +6,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from graphmill.base.arrays import Array, as_array, as_indices, check_fits, memor
 from graphmill.base.errors import InputError, printable, quote, require
 from graphmill.base.messages import in_bytes
 from graphmill.base.paths import as_path
-from graphmill.base.settings import JobSettings, parse_size
+from graphmill.base.settings import DeviceSetting, parse_size
 from graphmill.base.threads import checked_threads, parallel_map, spans
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda.card import open_card
@@ -36,11 +36,6 @@ class _Element:
 
     dtype: np.dtype[Any]
     torch_name: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _Placement(JobSettings):
-    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
 
 
 class FeatureStore(sharing.Shareable):
@@ -74,8 +69,7 @@ class FeatureStore(sharing.Shareable):
         threads: int | None = None,
         device: str = "cpu",
     ) -> None:
-        placement = _Placement(threads=threads, device=device)
-        self._threads, self._device = placement.threads, placement.device
+        self._threads, self._device = checked_threads(threads), DeviceSetting(device=device).device
         self._on_card: CardFeatures | None = None
         budget = parse_size(cache_size, "cache_size")
         array, self._element = _as_rows(rows, bfloat16)

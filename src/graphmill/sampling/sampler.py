@@ -6,14 +6,14 @@ A whole graph is sampled by hops.py or card_hops.py, a partitioned one by bulk.p
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from graphmill.base.arrays import Array, as_array, as_indices, read_only
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
-from graphmill.base.settings import JobSettings, setting
+from graphmill.base.settings import setting
 from graphmill.base.streams import stream
 from graphmill.base.threads import ScratchPool, parallel_map, thread_count
 from graphmill.cluster.group import Group
@@ -30,7 +30,15 @@ from graphmill.sampling.card_bulk import CardBulk
 from graphmill.sampling.card_drawing import CardRows
 from graphmill.sampling.card_hops import sample_on_card
 from graphmill.sampling.drawing import NO_ARCS, Plan
-from graphmill.sampling.epochs import Counter, Epoch, Key, Step, checked_features, key_path
+from graphmill.sampling.epochs import (
+    Counter,
+    Epoch,
+    Key,
+    SamplerSettings,
+    Step,
+    checked_features,
+    key_path,
+)
 from graphmill.sampling.hops import Growing, sample_here
 from graphmill.sampling.numbering import MAX_BATCH_NODES, Slots
 
@@ -49,7 +57,7 @@ class _State:
 
 
 @dataclass(frozen=True, eq=False)
-class NeighborSampler(JobSettings):
+class NeighborSampler(SamplerSettings):
     """Draws minibatches of neighbours, along incoming edges, for training graph neural networks.
 
     A batch depends only on the graph, the settings, `seed`, the key and the seeds.
@@ -61,9 +69,6 @@ class NeighborSampler(JobSettings):
     >>> sampler.sample([7, 3], key=0).nodes[:2]
     array([7, 3])
     """
-
-    _distributed: ClassVar[bool] = True
-    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
 
     graph: Graph | PartitionedGraph
     fanout: Sequence[int] | Mapping[Any, Sequence[int]] = setting(

@@ -9,6 +9,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
 from graphmill.base.messages import warn
+from graphmill.base.settings import takes
 from graphmill.base.threads import checked_threads, ordered_map, spans
 from graphmill.cluster.group import Group
 from graphmill.cluster.saving import saving_together
@@ -77,6 +78,7 @@ class ClickModel(Model):
         kind = f"factorisation machine of rank {rank}" if rank else "logistic regression"
         return f"<ClickModel: {kind}, {len(self.table):,} features>"
 
+    @takes(Reading, without=("columns",))
     def predict(self, data: Any, *, threads: int | None = None, **reading: Any) -> Array:
         """The chance of a click for each row of a file, DataFrame or dict of columns.
 
@@ -84,6 +86,7 @@ class ClickModel(Model):
         """
         return self._read(data, Reading(**reading), "optional", threads)[1]
 
+    @takes(Reading, without=("columns",))
     def evaluate(
         self, test: Any, *, threads: int | None = None, **reading: Any
     ) -> dict[str, float]:

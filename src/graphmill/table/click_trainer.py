@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
-from graphmill.base.settings import MAX_DIM, setting
+from graphmill.base.settings import MAX_DIM, setting, takes
 from graphmill.cluster.group import Group
 from graphmill.io import store
 from graphmill.table.click_columns import ClickReading, Columns
@@ -41,8 +41,6 @@ class ClickTrainer(Trainer):
     >>> model.predict({"site": ["shop", "news"]}).round().tolist()
     [1.0, 0.0]
     """
-
-    _distributed: ClassVar[bool] = True
 
     method: Literal["fm", "lr"] = setting("fm", "Factorisation machine, or logistic regression.")
     rank: int | None = setting(
@@ -127,6 +125,7 @@ class ClickTrainer(Trainer):
         **reading: Any,
     ) -> ClickModel: ...
 
+    @takes(ClickReading, without=("columns",))
     def fit(
         self,
         data: Any,
@@ -140,11 +139,10 @@ class ClickTrainer(Trainer):
     ) -> ClickModel | History:
         """Trains a click model on a file, folder, glob, DataFrame or dict of columns.
 
-        `reading` takes label, ignore, numeric, categorical and the reader's options. `test` is only
-        scored. `checkpoint` names a folder to save progress to, and `resume` goes on from there.
-        `init` is a model, or its folder, to start from. In a group, every rank gives the same
-        arguments and gets the whole model; with `save_to` the model is saved instead, without any
-        rank holding it, and the history is returned.
+        `test` is only scored. `checkpoint` names a folder to save progress to, and `resume` goes on
+        from there. `init` is a model, or its folder, to start from. In a group, every rank gives
+        the same arguments and gets the whole model; with `save_to` the model is saved instead,
+        without any rank holding it, and the history is returned.
         """
         model = self._fit(data, test, checkpoint, resume, init, save_to, ClickReading(**reading))
         if save_to is not None:

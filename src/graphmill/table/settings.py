@@ -2,23 +2,27 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.paths import as_path
-from graphmill.base.settings import MAX_DIM, JobSettings, parse_size, setting
+from graphmill.base.settings import (
+    MAX_DIM,
+    DeviceSetting,
+    GroupSetting,
+    JobSettings,
+    parse_size,
+    setting,
+)
 from graphmill.kernels import cpu
 from graphmill.table.optimizers import OPTIMIZERS, ClickRule, Optimizer
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class TableSettings(JobSettings):
-    _devices: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
-    _distributed: ClassVar[bool] = True
-
+class TableSettings(GroupSetting, DeviceSetting, JobSettings):
     dim: int = setting(16, "Values in a row.", at_least=1, at_most=MAX_DIM)
     dtype: Literal["float32", "float16"] = setting("float32", "How rows are kept.")
     initial_scale: float = setting(

@@ -125,7 +125,7 @@ class _Loop:
                 self._checkpoint()
             if stop:
                 caught[:] = [stop]
-                log.warning(f"Stopped at a checkpoint. Go on with {option('resume', True)}.")
+                log.info(f"Stopped at a checkpoint. Go on with {option('resume', True)}.")
                 return
         self._checkpoint()
         if not self.checkpoints:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.paths import as_path
-from graphmill.base.settings import JobSettings, setting
+from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, setting
 from graphmill.cluster.group import Group
 from graphmill.io.store import Folder, check_destination
 from graphmill.kernels.cuda.card import open_card
@@ -16,7 +16,7 @@ Trained = TypeVar("Trained", bound=Model)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trainer(JobSettings):
+class Trainer(GroupSetting, JobSettings):
     """A trainer declares `epochs` again with its own default."""
 
     epochs: int = setting(1, "Passes over the data.", at_least=1)
@@ -32,13 +32,9 @@ class Trainer(JobSettings):
     )
     keep_checkpoints: int = setting(1, "How many checkpoints to keep.", at_least=1, stored=False)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.device != "cpu" and self.deterministic:
-            raise InputError(
-                f"{option('deterministic', True)} needs {option('device', 'cpu')}: on a GPU the "
-                "order of updates varies."
-            )
+    def _open_device(self) -> str:
+        """Checks that the device can be used, and gives its type."""
+        return "cpu"
 
     def _begin(
         self,
@@ -52,16 +48,33 @@ class Trainer(JobSettings):
         group = Group._of(self.group)
         with group._together():
             _check_folders(checkpoint, resume, save_to, model._kind)
-            if self.device != "cpu":
-                open_card(self.device)
+            device = self._open_device()
             older = model._open(init) if isinstance(init, str | os.PathLike) else init
             if older is not None and not isinstance(older, model):
                 raise InputError(
                     f"init is {quote(older)}, but must be a gm.{model.__name__} or its folder."
                 )
         given = {"init": init is not None, "save_to": save_to is not None}
-        group._agree(self._stored() | given | {"device": self.device.partition(":")[0]})
+        group._agree(self._stored() | given | {"device": device})
         return older
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTrainer(DeviceSetting, Trainer):
+    """A trainer that has CUDA kernels too."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device != "cpu" and self.deterministic:
+            raise InputError(
+                f"{option('deterministic', True)} needs {option('device', 'cpu')}: on a GPU the "
+                "order of updates varies."
+            )
+
+    def _open_device(self) -> str:
+        if self.device != "cpu":
+            open_card(self.device)
+        return self.device.partition(":")[0]
 
 
 def _check_folders(checkpoint: Any, resume: bool, save_to: Any, kind: str) -> None:

@@ -27,7 +27,7 @@ from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.serialize import dumps
 
-from graphmill.base.messages import log
+from graphmill.base.messages import announce_wait, warn
 
 Kernel = Callable[..., Any]
 
@@ -91,11 +91,6 @@ def _sources(path: Path) -> frozenset[bytes]:
     return frozenset({text}).union(*map(_sources, files))
 
 
-@functools.cache
-def _announce_compiling() -> None:
-    log.warning("Compiling kernels for this machine. This takes some seconds, the first time only.")
-
-
 class _CodeCache(NullCache):
     def __init__(self, function: Kernel) -> None:
         self._name, self.turn = function.__qualname__, contextlib.ExitStack()
@@ -118,7 +113,7 @@ class _CodeCache(NullCache):
         path = self._path(signature, context.codegen())
         if loaded := _load(path, context):
             return loaded
-        _announce_compiling()
+        announce_wait("Compiling kernels. This takes some seconds, the first time only.")
         import filelock
 
         # Ranks start together. One compiles each kernel, and the others load it.
@@ -136,7 +131,7 @@ class _CodeCache(NullCache):
             draft.write_bytes(hashlib.sha256(code).digest() + code)
             draft.replace(path)
         except OSError:
-            _announce_unwritable(path.parent)
+            warn_of_unwritable(path.parent)
             with contextlib.suppress(OSError):
                 draft.unlink()
 
@@ -151,8 +146,8 @@ def _load(path: Path, context: Any) -> Any:
 
 
 @functools.cache
-def _announce_unwritable(folder: Path) -> None:
-    log.warning(
+def warn_of_unwritable(folder: Path) -> None:
+    warn(
         f"Cannot write to {folder}, so every run will compile again. "
         "Set GRAPHMILL_CACHE_DIR to a writable folder."
     )

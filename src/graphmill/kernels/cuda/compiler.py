@@ -9,7 +9,7 @@ import secrets
 from typing import Any
 
 from graphmill.base.errors import MissingExtraError, require
-from graphmill.base.messages import log
+from graphmill.base.messages import announce_wait
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda.source import Source
 
@@ -63,7 +63,7 @@ def cached_code(source: Source, target: str) -> bytes:
         stored = path.read_bytes()
         if hashlib.sha256(stored[32:]).digest() == stored[:32]:
             return stored[32:]
-    _say_once("Compiling CUDA kernels. This takes some seconds, the first time only.")
+    announce_wait("Compiling CUDA kernels. This takes some seconds, the first time only.")
     code, _ = compile_source(source, target)
     draft = path.with_suffix("." + secrets.token_hex(4))
     try:
@@ -71,14 +71,7 @@ def cached_code(source: Source, target: str) -> bytes:
         draft.write_bytes(hashlib.sha256(code).digest() + code)
         draft.replace(path)
     except OSError:
-        _say_once(
-            f"Cannot keep kernels in {path.parent}. Set GRAPHMILL_CACHE_DIR to another folder."
-        )
+        cpu.compiler.warn_of_unwritable(path.parent)
         with contextlib.suppress(OSError):
             draft.unlink()
     return code
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    log.warning(message)
