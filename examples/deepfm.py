@@ -4,11 +4,10 @@
     python examples/deepfm.py train.tsv test.tsv    # on Criteo's text, which may be gzipped
 
 The table needs no vocabulary and no size: any 64-bit key gets a row when it is first met. It also
-steps its own rows during `backward()`, so the torch optimiser holds the dense layers alone.
+steps its own rows during `backward()`. To clip, accumulate or schedule, add a `TableOptimizer`.
 """
 
 import argparse
-import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +39,7 @@ class DeepFM(torch.nn.Module):
 
 
 def read_criteo(path: str) -> tuple[np.ndarray, np.ndarray]:
-    """Keys, with the field's number in the high bits, and labels."""
+    """Keys, with the field's number mixed into the high bits, and labels."""
     names = [str(column) for column in range(1 + FIELDS)]
     types = {name: pa.float64() if int(name) <= COUNTS else pa.string() for name in names}
     labels, *columns = csv.read_csv(
@@ -56,9 +55,8 @@ def read_criteo(path: str) -> tuple[np.ndarray, np.ndarray]:
             keys[:, field] = 2 * np.log2(counts + 2)
         else:
             coded = column.combine_chunks().dictionary_encode()
-            hashes = [zlib.crc32(value.encode()) for value in coded.dictionary.to_pylist()]
-            keys[:, field] = np.array(hashes)[coded.indices.to_numpy()]
-    return keys | (np.arange(FIELDS) << 32), labels.to_numpy()
+            keys[:, field] = gm.hash_keys(coded.dictionary)[coded.indices.to_numpy()]
+    return keys ^ (np.arange(FIELDS) << 32), labels.to_numpy()
 
 
 def generate(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -35,6 +35,7 @@ from .sampling.partitioned_features import PartitionedFeatures as PartitionedFea
 from .sampling.sampler import NeighborSampler as NeighborSampler
 from .table.click_model import ClickModel as ClickModel
 from .table.click_trainer import ClickTrainer as ClickTrainer
+from .table.hashing import hash_keys as hash_keys
 from .table.optimizers import FTRL as FTRL
 from .table.optimizers import SGD as SGD
 from .table.optimizers import Adagrad as Adagrad

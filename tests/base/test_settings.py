@@ -1,5 +1,6 @@
 import inspect
 import operator
+import pydoc
 from dataclasses import dataclass
 from typing import Literal
 
@@ -86,6 +87,7 @@ def test_stable_order(largest):
     [
         "ClickModel.predict",
         "ClickTrainer.fit",
+        "EmbeddingTable",
         "MatrixFactorization.fit",
         "convert_graph",
         "evaluate",
@@ -99,11 +101,9 @@ def test_stable_order(largest):
 )
 def test_a_function_lists_its_keywords_and_refuses_a_slip_in_its_own_name(name):
     function = operator.attrgetter(name)(gm)
-    parameters = inspect.signature(function).parameters
+    parameters, text = inspect.signature(function).parameters, pydoc.render_doc(function)
     last = list(parameters.values())[-1]
-    assert (
-        last.kind == last.KEYWORD_ONLY and f"    {last.name}={last.default!r}: " in function.__doc__
-    )
+    assert last.kind == last.KEYWORD_ONLY and f"    {last.name}={last.default!r}: " in text
     with pytest.raises(TypeError, match=rf"^{name}\(\) .*Did you mean '{last.name}'"):
         function(**{last.name + "s": 1})
 

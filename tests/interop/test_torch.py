@@ -5,11 +5,15 @@ import io
 import runpy
 from pathlib import Path
 
+import numpy as np
+import pandas
 import pytest
 
 import graphmill as gm
 
 torch = pytest.importorskip("torch")
+
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from graphmill.interop.torch import Embedding, EmbeddingBag  # noqa: E402
 
@@ -158,6 +162,108 @@ def test_state_dict_goes_through_a_file(rule):
     with pytest.raises(RuntimeError, match="Missing key"):
         fresh.load_state_dict({name: state[name] for name in ("1.weight", "1.bias")})
     assert len(fresh[0].table) == 3
+
+
+@pytest.mark.parametrize("freeze", ["module", "parameters"])
+def test_a_frozen_module_changes_nothing_but_its_twin_trains(freeze):
+    table = gm.EmbeddingTable(1, gm.SGD(1.0), initial_scale=0)
+    table.assign([1], [[2.0]])
+    frozen, twin = Embedding(table), Embedding(table)
+    for each in [frozen] if freeze == "module" else frozen.parameters():
+        each.requires_grad_(False)
+    (frozen([1, 2]).sum() + twin([3]).sum()).backward()
+    assert list(table) == [1, 3] and table.pull([1, 3]).tolist() == [[2], [-1]]
+
+
+@pytest.mark.parametrize("mode", [None, "mean", "sum", "max", "weighted"])
+@pytest.mark.parametrize("padding", [0, 3])
+def test_padding_equals_torch(mode, padding):
+    table = gm.EmbeddingTable(4, gm.SGD(1.0), initial_scale=1.0)
+    rows = rows_of(table).index_fill(0, torch.tensor(padding), 0)
+    table.remove([padding])
+    options = {"mode": mode.replace("weighted", "sum")} if mode else {}
+    options["padding_idx"] = padding
+    ours = (EmbeddingBag if mode else Embedding)(table, **options)
+    theirs = getattr(torch.nn, type(ours).__name__).from_pretrained(rows, False, **options)
+    keys, results = torch.tensor([[5, 0, 0], [0, 0, 0], [3, 7, 7], [3, 3, 3]]), []
+    for module in (ours, theirs):
+        weights = torch.linspace(-1, 2, 12).reshape(4, 3).requires_grad_()
+        given = {"per_sample_weights": weights} if mode == "weighted" else {}
+        (out := module(input=keys, **given)).sin().sum().backward()
+        results.append((out, weights.grad))
+    torch.testing.assert_close(*results)
+    assert padding not in table
+    found = torch.from_numpy(table.pull(ALL, create=False))
+    torch.testing.assert_close(found, theirs.weight.data - theirs.weight.grad)
+
+
+def test_padding_is_no_show():
+    module = EmbeddingBag(gm.EmbeddingTable(2, gm.ClickRule()), padding_idx=-1)
+    module([[-1, 4], [5, -1]], click=[[1, 0], [1, 1]]).sum().backward()
+    assert list(module.table) == [4, 5] and module.table.state([4, 5])["click"].tolist() == [0, 1]
+
+
+def test_text_keys_are_hashed_by_fnv_1a():
+    def fnv(text):
+        key = 0xCBF29CE484222325
+        for byte in text.encode():
+            key = (key ^ byte) * 0x100000001B3 % 2**64
+        return key
+
+    words = [["ann", "Москва"], ["", "ann"]]
+    module = EmbeddingBag(gm.EmbeddingTable(2, initial_scale=1.0), "sum", padding_idx="")
+    out = module(words)
+    assert set(module.table) == {fnv("ann"), fnv("Москва")}
+    assert out[1].tolist() == module.table.pull(fnv("ann")).tolist()
+    for given in (np.array(words), np.array(words, object), pandas.DataFrame(words)):
+        assert torch.equal(module(given), out)
+    for wrong in (["a", 1], ["a", None], ["a", float("nan")], ["\ud800"], [["a"], ["b", "c"]]):
+        with pytest.raises(gm.InputError, match="where text is expected"):
+            module(wrong)
+    with pytest.raises(gm.InputError, match="hash_keys"):
+        module.table.pull(["ann"])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpoints_change_nothing(reentrant):
+    def run(wrap):
+        module = Embedding(gm.EmbeddingTable(3, gm.Adam(0.1), initial_scale=1.0, min_count=2))
+        hidden = torch.ones(3, requires_grad=True)
+        for keys in ([1, 1, 2, 2], [2, 1, 1, 9]):
+            hidden = wrap(lambda hidden, keys=keys: (module(keys) + hidden).sin().sum(0), hidden)
+        (loss := hidden.sum()).backward()
+        return loss, module.state_dict()
+
+    wrapped = run(lambda *given: checkpoint(*given, use_reentrant=reentrant))
+    torch.testing.assert_close(wrapped, run(lambda function, hidden: function(hidden)))
+
+
+def test_asking_autograd_for_gradients_takes_no_step():
+    module = Embedding(gm.EmbeddingTable(1, gm.SGD(1.0), initial_scale=0))
+    torch.autograd.grad(module([1]).sum(), list(module.parameters()))
+    assert module.table.pull(1) == 0
+
+
+def test_a_shared_table_is_stored_once():
+    def model():
+        table = gm.EmbeddingTable(3, initial_scale=1.0)
+        return torch.nn.ModuleDict({name: Embedding(table) for name in "abc"})
+
+    first, second = model(), model()
+    first["c"](ALL)
+    kept, state = first.state_dict(), first.state_dict()
+    assert [name for name in state if name.endswith("rows")] == ["a.table.rows"]
+    second.load_state_dict(kept)
+    assert list(second["b"].table) == ALL.tolist()
+    # In any order of the modules, and without proxies, as format 1's release stored it.
+    third = model()
+    third.load_state_dict({"b" + k[1:]: v for k, v in state.items() if ".table." in k})
+    assert torch.equal(third["a"].eval()(ALL), first["a"](ALL))
+
+
+def test_the_proxy_stays_float32():
+    model = torch.nn.Sequential(Embedding(gm.EmbeddingTable(3)), torch.nn.Linear(3, 1)).half()
+    assert [each.dtype for each in model.parameters()] == [torch.float32, torch.half, torch.half]
 
 
 @pytest.mark.parametrize("real", [False, True])

@@ -61,7 +61,7 @@ def surface():
             name, value = f"{module.__name__}.{short}", getattr(module, short)
             yield name
             if callable(value) and short not in MADE_BY_GRAPHMILL:
-                yield from arguments(name, value.__init__ if value is gm.EmbeddingTable else value)
+                yield from arguments(name, value)
             if inspect.isclass(value):
                 yield from members(name, value)
     for folder in ("graph", "embedding", "recommender", "table", "click-model"):
@@ -88,7 +88,6 @@ MADE_BY_GRAPHMILL = {
 
 
 FURTHER_KEYWORDS = {
-    "EmbeddingTable": "table.settings:TableSettings",
     "interop.pyg.LinkNeighborLoader": ["*those of PyG"],
     "interop.pyg.NeighborLoader": ["*those of PyG"],
     "load": ["*those of EmbeddingTable"],

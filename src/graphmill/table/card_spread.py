@@ -2,7 +2,6 @@
 keys, rows and gradients travel as its tensors. The host learns only how many go to each rank.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,8 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.cluster.group import Group
 from graphmill.kernels.cuda.card import Tensor
-from graphmill.table.card_table import _CardTable
-from graphmill.table.contents import Hold
-from graphmill.table.keys import Bags, Push, unfit_gradient
+from graphmill.table.card_table import _CardTable, as_push
+from graphmill.table.keys import Bags, Push
 from graphmill.table.spread import _SpreadTable
 
 
@@ -62,17 +60,16 @@ class _SpreadCardTable(_SpreadTable):
             scales, offsets = local._optional(bags.scales), card.upload(bags.offsets)
             return local._sum_runs(rows, None, places, scales, offsets, out)
 
-    def _push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
+    def _to_owners(self, merged: Push) -> Push:
         with self._group._together(), self._memory():
-            keys, sums, *_ = merged = self._local._merged(push)
-            if len(unfit := keys[(sums.abs() > self._largest_gradient).any(1)]):
-                raise unfit_gradient(int(unfit[0]) % 2**64)
-            order, counts = self._by_owner(keys)
-            sending = [None if each is None else each[order] for each in merged]
+            events = None
+            if merged.counts is not None:
+                events = self._local._home.torch.stack([*merged.counts, merged.slots], 1)
+            order, counts = self._by_owner(merged.keys)
+            given = merged.keys, merged.gradients, merged.repeats, events
+            sending = [None if each is None else each[order] for each in given]
         with self._memory():
-            _, (keys, sums, repeats, events) = _send(self._group, sending, counts)
-        shows, slots = (None, None) if events is None else (events[:, :2].T, events[:, 2])
-        self._local._push(Push(keys, sums, None, None, shows, slots, repeats), releasing)
+            return as_push(*_send(self._group, sending, counts)[1])
 
 
 def _send(group: Group, tensors: list[Tensor], counts: Array) -> tuple[Array, list[Tensor]]:

@@ -128,7 +128,11 @@ class _CardTable(EmbeddingTable):
         add(rows, self.dim, order, sources, scales, bounds, len(out), out, threads=out.numel())
         return out
 
-    def _merged(self, push: Push) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _merged(self, push: Push) -> Push:
+        with self._contents.cards.memory():
+            return as_push(*self._summed(push))
+
+    def _summed(self, push: Push) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The distinct keys, with their gradients, occurrences and the click rule's events."""
         home, torch = self._home, self._home.torch
         ordered, order = torch.sort(push.keys, stable=True)
@@ -153,9 +157,9 @@ class _CardTable(EmbeddingTable):
         )
         return keys, sums, repeats, events
 
-    def _push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
+    def _step(self, push: Push, optimizer: Any, releasing: Sequence[Hold | None]) -> None:
         with self._changing() as contents:
-            merged, steps, skipped = self._merged(push), [], 0
+            merged, steps, skipped = self._summed(push), [], 0
             for shard, mine in self._deal(merged[0]):
                 keys, sums, repeats, events = (_part(shard, each, mine) for each in merged)
                 rows = shard.find(keys)
@@ -163,10 +167,15 @@ class _CardTable(EmbeddingTable):
                 steps.append((shard, keys, rows, sums, events))
             with uninterrupted():
                 for shard, *given in steps:
-                    shard.step(self.optimizer, contents.counters["pushes"], *given)
+                    shard.step(optimizer, contents.counters["pushes"], *given)
                 contents.counters["pushes"] += 1
                 contents.counters["skipped"] += skipped
             contents.release(releasing)
+
+
+def as_push(keys: Tensor, sums: Tensor, repeats: Tensor, events: Tensor) -> Push:
+    counts, slots = (None, None) if events is None else (events[:, :2].T, events[:, 2])
+    return Push(keys, sums, None, None, counts, slots, repeats)
 
 
 def _part(shard: CardShard, tensor: Tensor, positions: Tensor) -> Tensor:

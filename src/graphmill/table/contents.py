@@ -130,9 +130,11 @@ class Contents:
             )
         return rows
 
-    def step(self, updates: list[Update], rows: list[Array], skipped: int) -> None:
+    def step(
+        self, updates: list[Update], rows: list[Array], skipped: int, optimizer: Optimizer
+    ) -> None:
         with uninterrupted():
-            self.rows.step(updates, rows, self.counters["pushes"])
+            self.rows.step(updates, rows, self.counters["pushes"], optimizer)
             self.counters["pushes"] += 1
             self.counters["skipped"] += skipped
             if self.save_id:

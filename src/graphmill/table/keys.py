@@ -1,5 +1,6 @@
 """Checks a caller's keys, bags and gradients."""
 
+import dataclasses
 import math
 import numbers
 import sys
@@ -51,7 +52,7 @@ def _exactly(keys: Array) -> Array:
 def _not_a_key(value: Any) -> InputError:
     return InputError(
         f"keys holds the {type(value).__name__} {quote(value)}, but a key is an integer that fits "
-        "in 64 bits. Keep ids as integers from the start, and hash text."
+        "in 64 bits. Keep ids as integers from the start, and pass text through gm.hash_keys."
     )
 
 
@@ -138,27 +139,33 @@ class Push:
 
     @classmethod
     def joined(cls, pushes: "list[Push]") -> "Push":
+        """One push for several. Either all of them are merged, or none is."""
         if len(pushes) == 1:
             return pushes[0]
-        sources, scales, slots, first = [], [], [], 0
+        keys, gradients, counts, repeats = (
+            _joined([getattr(each, name) for each in pushes], axis)
+            for name, axis in [("keys", 0), ("gradients", 0), ("counts", 1), ("repeats", 0)]
+        )
+        slots = [np.full(len(p.keys), np.nan) if p.slots is None else p.slots for p in pushes]
+        joined = cls(keys, gradients, None, None, counts, None, repeats)
+        if counts is not None:
+            joined = dataclasses.replace(joined, slots=_joined(slots, 0))
+        if all(each.sources is None for each in pushes):
+            return joined
+        sources, scales, first = [], [], 0
         for each in pushes:
             count = len(each.keys)
             sources.append(first + (np.arange(count) if each.sources is None else each.sources))
             given = NO_SCALES if each.scales is None else each.scales
             scales.append(given if len(given) else np.ones(count, np.float32))
-            slots.append(np.full(count, np.nan) if each.slots is None else each.slots)
             first += len(each.gradients)
-        counts = [each.counts for each in pushes if each.counts is not None]
-        return cls(
-            _joined([each.keys for each in pushes]),
-            _joined([each.gradients for each in pushes]),
-            np.concatenate(sources),
-            np.concatenate(scales),
-            np.concatenate(counts, axis=1) if counts else None,
-            np.concatenate(slots) if counts else None,
+        return dataclasses.replace(
+            joined, sources=np.concatenate(sources), scales=np.concatenate(scales)
         )
 
 
-def _joined(pieces: list[Any]) -> Any:
+def _joined(pieces: list[Any], axis: int) -> Any:
+    if pieces[0] is None:
+        return None
     on_host = isinstance(pieces[0], np.ndarray)
-    return np.concatenate(pieces) if on_host else sys.modules["torch"].cat(pieces)
+    return np.concatenate(pieces, axis) if on_host else sys.modules["torch"].cat(pieces, axis)

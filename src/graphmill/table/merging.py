@@ -10,6 +10,7 @@ from graphmill.base.arrays import Array, aligned_empty, padded_width, read_only
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
 from graphmill.table.keys import NO_SCALES, Push, unfit_gradient
+from graphmill.table.rows import Update
 from graphmill.table.tasks import fixed_width, task_count
 
 Result = TypeVar("Result")
@@ -37,6 +38,19 @@ class Share:
         last = np.zeros(len(self.keys), np.int64)
         np.maximum.at(last, self.inverse, self.positions)
         return last
+
+    def repeats(self, push: Push) -> Array:
+        """How many occurrences each key stands for."""
+        return self.counts() if push.repeats is None else self.total(push.repeats)
+
+    def update(self, push: Push) -> Update:
+        counts, slots = push.counts, push.slots
+        return Update(
+            self.keys,
+            self.sum(push),
+            None if counts is None else np.stack([self.total(each) for each in counts], 1),
+            None if slots is None else slots[self.last_positions()],
+        )
 
     def sum(self, push: Push) -> Array:
         """Each key's gradient, padded to whole vectors."""

@@ -124,9 +124,15 @@ class Rows:
     def write_state(self, rows: Array, name: str, values: Array) -> None:
         self._state.array.view(self.state_type)[name][rows, 0] = values
 
-    def step(self, updates: list[Update], rows: list[Array], push: int) -> None:
-        """Steps each update's rows; row 0 is skipped."""
-        rule = _rule_of(self.optimizer, np.float32)
+    def step(
+        self,
+        updates: list[Update],
+        rows: list[Array],
+        push: int,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        """Steps each update's rows; row 0 is skipped. `optimizer` stands in for the table's own."""
+        rule = _rule_of(optimizer or self.optimizer, np.float32)
         kernel = cpu.table_steps.stepper(type(self.optimizer).__name__, self._fixed)
         rounding = self._rounding(push)
 
@@ -219,8 +225,14 @@ class ClickRows(Rows):
         added = self._add_vectors(rows[values & ~self.read_state(rows, name)])
         self._values.array[added] = 0
 
-    def step(self, updates: list[Update], rows: list[Array], push: int) -> None:
-        rule, rounding = _rule_of(self.optimizer, np.float64), self._rounding(push)
+    def step(
+        self,
+        updates: list[Update],
+        rows: list[Array],
+        push: int,
+        optimizer: Optimizer | None = None,
+    ) -> None:
+        rule, rounding = _rule_of(optimizer or self.optimizer, np.float64), self._rounding(push)
 
         def step_share(i: int) -> Array:
             update, records, due = updates[i], self._state.array, np.zeros(len(rows[i]), bool)

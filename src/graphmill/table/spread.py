@@ -93,20 +93,29 @@ class _SpreadTable(EmbeddingTable):
         return out
 
     def _push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
-        group, local, dim = self._group, self._local, self.dim
-        shares, distinct = self._shares(push.keys)
-        with group._together():
-            sums = np.concatenate([share.sum(push)[:, :dim] for share in shares])
-            if len(sums) and max(sums.max(), -sums.min()) > self._largest_gradient:
-                raise unfit_gradient(distinct[abs(sums).max(axis=1).argmax()])
-        route, counts, slots = self._route(distinct), None, None
-        repeats = np.concatenate([share.counts() for share in shares]).astype(np.uint64)
-        keys, repeats = route.send(np.stack([distinct, repeats], axis=1)).T
-        if push.counts is not None:
-            events = route.send(np.concatenate([_events_of(share, push) for share in shares]))
+        with self._group._together():
+            merged = self._merged(push)
+        self._step(self._to_owners(merged), self.optimizer, releasing)
+
+    def _merged(self, push: Push) -> Push:
+        merged = self._local._merged(push)
+        sums = merged.gradients
+        if len(sums) and max(sums.max(), -sums.min()) > self._largest_gradient:
+            raise unfit_gradient(int(merged.keys[abs(sums).argmax() // self.dim]) % 2**64)
+        return merged
+
+    def _to_owners(self, merged: Push) -> Push:
+        assert merged.repeats is not None
+        route, counts, slots = self._route(merged.keys), None, None
+        keys, repeats = route.send(np.stack([merged.keys.view(np.int64), merged.repeats], 1)).T
+        if merged.counts is not None and merged.slots is not None:
+            events = route.send(np.stack([*merged.counts, merged.slots], axis=1))
             counts, slots = events.T[:2], events[:, 2]
-        keys, gradients = np.ascontiguousarray(keys), route.send(sums)
-        local._push(Push(keys, gradients, None, None, counts, slots, repeats), releasing)
+        keys = np.ascontiguousarray(keys).view(np.uint64)
+        return Push(keys, route.send(merged.gradients), None, None, counts, slots, repeats)
+
+    def _step(self, push: Push, optimizer: Any, releasing: Sequence[Hold | None]) -> None:
+        self._local._step(push, optimizer, releasing)
 
     def _read(self, keys: Array, names: Sequence[str]) -> dict[str, Array]:
         route = self._route(keys)
@@ -135,10 +144,3 @@ class _SpreadTable(EmbeddingTable):
 
     def __getstate__(self) -> Any:
         raise TypeError("A table that spans a group cannot be copied or pickled. Save it instead.")
-
-
-def _events_of(share: Share, push: Push) -> Array:
-    """Each key's shows, clicks and last slot."""
-    assert push.counts is not None
-    slots = np.full(len(push.keys), np.nan) if push.slots is None else push.slots
-    return np.stack([*map(share.total, push.counts), slots[share.last_positions()]], axis=1)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from graphmill.base.arrays import Array
@@ -14,6 +14,7 @@ from graphmill.table import storage
 from graphmill.table.contents import Contents
 from graphmill.table.locks import ReadWriteLock
 from graphmill.table.optimizers import Optimizer
+from graphmill.table.resharding import RankState, reshard
 from graphmill.table.settings import TableSettings
 
 
@@ -105,6 +106,10 @@ class TableState:
                 storage.from_arrays(fresh, arrays)
             fresh.trim()
             self._adopt(fresh)
+
+    def _from_rank_states(self, states: Sequence[RankState]) -> None:
+        """`_from_arrays`, for a table that was on any number of ranks."""
+        self._from_arrays(reshard(self._new_contents(self._contents.rows.optimizer), states))
 
     def __getstate__(self) -> tuple[Optimizer, dict[str, Any], dict[str, Array]]:
         return self._contents.rows.optimizer, vars(self._settings), self._to_arrays()

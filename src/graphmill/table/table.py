@@ -3,12 +3,13 @@
 import contextlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array, aligned_empty, as_array
 from graphmill.base.errors import InputError, quote
+from graphmill.base.settings import takes
 from graphmill.cluster.group import Group
 from graphmill.table import storage
 from graphmill.table.contents import Hold
@@ -16,6 +17,7 @@ from graphmill.table.keys import Bags, Push, as_bags, as_floats, as_keys, check_
 from graphmill.table.merging import Share, distinct, merge
 from graphmill.table.optimizers import Adagrad, ClickRule, Optimizer
 from graphmill.table.rows import Update
+from graphmill.table.settings import TableSettings
 from graphmill.table.state import TableState
 from graphmill.table.tasks import in_parallel
 
@@ -30,8 +32,6 @@ _VARIANTS = {
 class EmbeddingTable(TableState):
     """A row of `dim` floats for any 64-bit key, with the optimiser inside.
 
-    `settings` are seed, threads, dtype, initial_scale, shards, shard_by, min_count, max_rows,
-    max_memory, evict_by, expire_after, mapped_in, device and group; docs/table.md describes them.
     In one process, every method may be called from several threads.
 
     >>> table = gm.EmbeddingTable(dim=2, optimizer=gm.SGD(0.5), initial_scale=0)
@@ -42,16 +42,16 @@ class EmbeddingTable(TableState):
     [[-1.0, 2.0]]
     """
 
-    def __new__(cls, *arguments: Any, **settings: Any) -> Self:
-        # Groups and cards replace a few private methods. What callers give is checked here, once.
-        spread = Group._of(settings.get("group")).size > 1
-        variant = _VARIANTS.get((spread, "cuda" in str(settings.get("device"))))
-        if variant is None or cls is not EmbeddingTable:
-            return object.__new__(cls)
-        return object.__new__(pkgutil.resolve_name(f"{__package__}.{variant}"))
-
+    @takes(TableSettings)
     def __init__(self, dim: int = 16, optimizer: Optimizer | None = None, **settings: Any) -> None:
+        self._specialize(settings)
         super().__init__(Adagrad() if optimizer is None else optimizer, dim=dim, **settings)
+
+    def _specialize(self, settings: Mapping[str, Any]) -> None:
+        """Groups and GPUs replace a few private methods. Input is checked here, once."""
+        sharded = Group._of(settings.get("group")).size > 1
+        if variant := _VARIANTS.get((sharded, "cuda" in str(settings.get("device")))):
+            self.__class__ = pkgutil.resolve_name(f"{__package__}.{variant}")
 
     def _keys(self, keys: Any) -> Any:
         """Checked keys, where pulls and pushes want them."""
@@ -248,24 +248,39 @@ class EmbeddingTable(TableState):
         return counts, slots
 
     def _push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
-        counts, slots, threads = push.counts, push.slots, self._settings.threads
+        self._step(push, self.optimizer, releasing)
+
+    def _merged(self, push: Push) -> Push:
+        """The same push with each key once. Raises `UnfitGradientError`."""
+
+        def of_share(share: Share) -> Push:
+            update, repeats = share.update(push), share.repeats(push).astype(np.int64)
+            counts = None if update.shows_and_clicks is None else update.shows_and_clicks.T
+            slots = update.slots
+            if counts is not None and slots is None:
+                slots = np.full(len(share.keys), np.nan)
+            sums = np.ascontiguousarray(update.sums[:, : self.dim])
+            return Push(share.keys, sums, None, None, counts, slots, repeats)
+
+        return Push.joined(merge(push.keys, of_share, self._settings.threads))
+
+    def _to_owners(self, merged: Push) -> Push:
+        """The parts of all ranks' merged pushes whose keys this rank owns."""
+        return merged
+
+    def _step(self, push: Push, optimizer: Optimizer, releasing: Sequence[Hold | None]) -> None:
+        """Steps rows that this rank owns."""
 
         def prepare(share: Share) -> tuple[Update, Array, int]:
-            update = Update(
-                share.keys,
-                share.sum(push),
-                None if counts is None else np.stack([share.total(each) for each in counts], 1),
-                None if slots is None else slots[share.last_positions()],
-            )
-            rows = contents.index.find(share.keys, threaded=False)
+            update, rows = share.update(push), contents.index.find(share.keys, threaded=False)
             if np.count_nonzero(rows) == len(rows):
                 return update, rows, 0
-            repeats = share.counts() if push.repeats is None else share.total(push.repeats)
-            return update, rows, int(repeats[rows == 0].sum())
+            return update, rows, int(share.repeats(push)[rows == 0].sum())
 
         with self._changing() as contents:
-            updates, rows, skips = zip(*merge(push.keys, prepare, threads), strict=True)
-            contents.step(list(updates), list(rows), sum(skips))
+            prepared = merge(push.keys, prepare, self._settings.threads)
+            updates, rows, skips = zip(*prepared, strict=True)
+            contents.step(list(updates), list(rows), sum(skips), optimizer)
             contents.release(releasing)
 
     def _hold(self, keys: Any) -> Hold | None:

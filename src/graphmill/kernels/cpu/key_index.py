@@ -156,3 +156,13 @@ def hash_to_shards(keys: Array, shards: int, out: Array) -> None:
     """By another hash than the index's, or one shard's keys would crowd one stretch of it."""
     for i in range(len(keys)):
         out[i] = below(draw(keys[i], 0), shards)
+
+
+@kernel
+def fnv1a(text: Array, offsets: Array, keys: Array) -> None:
+    """The 64-bit FNV-1a hash (Fowler, Noll and Vo) of each string."""
+    for i in range(len(keys)):
+        key = np.uint64(0xCBF29CE484222325)
+        for at in range(offsets[i], offsets[i + 1]):
+            key = (key ^ np.uint64(text[unsigned(at)])) * np.uint64(0x100000001B3)
+        keys[i] = key

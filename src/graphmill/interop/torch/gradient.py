@@ -1,0 +1,174 @@
+"""A table's gradient between `backward()` and `TableOptimizer.step()`.
+
+Torch's tools act on `parameter.grad`, and a table's rows are no parameter. So each module has a
+proxy parameter of three values, whose gradient is set to the table's gradient norm, a tiny multiple
+of that, and zero. `clip_grad_norm_` then finds the right total, and whatever the loop did can be
+read back: a factor from the second value, a clip by value from the first, and anything else from
+the third. In a group every rank shows the same numbers, so all ranks clip and skip alike.
+"""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError
+from graphmill.table.contents import Hold
+from graphmill.table.keys import Push, UnfitGradientError
+from graphmill.table.optimizers import Optimizer
+from graphmill.table.table import EmbeddingTable
+
+PROXY_SIZE = 3
+# Too small to count in a norm or to be clipped by value, but far above float32's smallest.
+_TINY, _LEAST_NORM = 2.0**-40, 1e-12
+_TOLERANCE = 1e-5
+
+# The gradient that each proxy stands for, if a `TableOptimizer` steps its table.
+OF_PROXY = WeakIdKeyDictionary()
+
+
+class TableGradient:
+    """The sum of a table's gradients since they were cleared, each key once, on the key's rank."""
+
+    def __init__(self, table: EmbeddingTable, proxies: Sequence[torch.Tensor]) -> None:
+        self.table = table
+        # Weakly, or OF_PROXY would keep every model alive.
+        self._proxies = [weakref.ref(proxy) for proxy in proxies]
+        for proxy in proxies:
+            OF_PROXY[proxy] = self
+        self.clear()
+
+    def clear(self) -> None:
+        self._sum: Push | None = None
+        self._finite = True
+        self._holds: list[Hold | None] = []
+        self._shown: list[tuple[Any, list[float]]] = []
+        self._hidden = False
+        self.awaits_step = False
+
+    def add(self, push: Push, holds: Sequence[Hold | None]) -> None:
+        """Adds one backward pass. In a group, this is collective."""
+        table, group, merged = self.table, self.table._group, None
+        with group._together(), contextlib.suppress(UnfitGradientError):
+            merged = table._merged(push)
+        if group._reduce(merged is None) or merged is None:
+            self._finite = False
+        elif self._finite:
+            parts = [each for each in (self._sum, table._to_owners(merged)) if each is not None]
+            if len(parts) > 1 or group.size > 1:
+                merged = None
+                with contextlib.suppress(UnfitGradientError):
+                    merged = table._merged(Push.joined(parts))
+            self._sum, self._finite = merged, not group._reduce(merged is None)
+        self._holds += holds
+        self.awaits_step = True
+        self._show(*self._norms())
+
+    def _values(self) -> torch.Tensor:
+        assert self._sum is not None
+        values: Any = self._sum.gradients
+        return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+
+    def _norms(self) -> tuple[float, float]:
+        """The 2-norm and the largest magnitude, over all ranks."""
+        if not self._finite:
+            return math.inf, math.inf
+        local = [0.0, 0.0]
+        if len(values := self._values()):
+            least, most = values.aminmax()
+            norm = torch.linalg.vector_norm(torch.linalg.vector_norm(values, dim=1).double())
+            local = [float(norm), max(float(most), -float(least))]
+        norms, largest = self.table._group._gather(np.array([local]))[0].T
+        return max(math.hypot(*norms), _LEAST_NORM), largest.max()
+
+    def _show(self, norm: float, largest: float) -> None:
+        """Shares the norm among the modules. The first has enough to notice any clip by value."""
+        proxies = [each for each in self._proxies if getattr(each(), "requires_grad", False)]
+        share = rest = max(norm / math.sqrt(max(len(proxies), 1)), largest)
+        if len(proxies) > 1 and self._finite:
+            rest = math.sqrt(max(norm**2 - share**2, 0) / (len(proxies) - 1))
+        self._shown = [
+            (proxy, np.array([rest if at else share, norm * _TINY, 0], np.float32).tolist())
+            for at, proxy in enumerate(proxies)
+        ]
+        self.reveal()
+
+    def hide(self) -> None:
+        """Shows zeros until `reveal`, so that another optimiser can do no harm."""
+        self.read_changes()
+        self._hidden = True
+        for proxy, _ in self._shown:
+            set_gradient(proxy(), [0.0] * PROXY_SIZE)
+
+    def reveal(self) -> None:
+        self._hidden = False
+        for proxy, values in self._shown:
+            set_gradient(proxy(), values)
+
+    def read_changes(self) -> None:
+        """Does to the table's gradient what the loop has done to the proxies' gradients."""
+        if self._hidden or not self._shown:
+            return None
+        proxies, shown = zip(*self._shown, strict=True)
+        before, now = np.array(shown), np.array([_gradient_of(proxy()) for proxy in proxies])
+        if not now.any():
+            return self.clear()
+        if not self._finite or (now == before).all():
+            return None
+        if np.isfinite(now).all():
+            self._rescale(before, now)
+        else:
+            self._finite = False
+        self._shown = list(zip(proxies, now.tolist(), strict=True))
+        return None
+
+    def _rescale(self, before: Array, now: Array) -> None:
+        factors = now[:, 1] / before[:, 1]
+        expected, found = abs(before[:, 0] * factors), abs(now[:, 0])
+        if now[:, 2].any() or (found > expected * (1 + _TOLERANCE)).any():
+            raise InputError(
+                "The loop changed a table's gradient in a way that the table cannot follow. It can "
+                "be scaled, clipped by norm or by value, and cleared. Leave the modules' `proxy` "
+                "parameters out of anything else."
+            )
+        if not np.allclose(factors, factors[0], rtol=_TOLERANCE, atol=0):
+            raise InputError(
+                "Modules that share a table were clipped or cleared apart, but the table has one "
+                "gradient. Treat them in one call, or give each a table of its own."
+            )
+        values = self._values().mul_(factors[0])
+        if (clipped := found < expected * (1 - _TOLERANCE)).any():
+            values.clamp_(-found[clipped].min(), found[clipped].min())
+
+    def check(self) -> None:
+        """Comes before any table's `step`, so that a refusal changes no row of any."""
+        self.read_changes()
+        if not self._finite:
+            raise UnfitGradientError(
+                "A table's gradient holds NaN, infinity or a value too large to square. No row was "
+                "changed. Call zero_grad() to go on, or step through a GradScaler, which skips."
+            )
+
+    def step(self, optimizer: Optimizer | None) -> None:
+        """Steps the table by `optimizer`; None stands for a learning rate of zero."""
+        if self._sum is not None and optimizer is not None:
+            self.table._step(self._sum, optimizer, self._holds)
+        self._holds, self.awaits_step = [], False
+
+
+def _gradient_of(proxy: torch.Tensor | None) -> list[float]:
+    return [0.0] * PROXY_SIZE if proxy is None or proxy.grad is None else proxy.grad.tolist()
+
+
+def set_gradient(proxy: torch.Tensor | None, values: list[float]) -> None:
+    """In place where there is one, since it may be a view of a bucket of DDP's."""
+    if proxy is not None:
+        if proxy.grad is None:
+            proxy.grad = torch.empty_like(proxy)
+        proxy.grad.detach().copy_(torch.tensor(values))
