@@ -1,12 +1,12 @@
-"""The public names, arguments and options. A line of surface.txt may be added, never removed.
+"""The public names, arguments, options and `--json` keys: the manual shows each, and they stay.
 
-`python -m tests.released.test_surface` adds the new ones.
+`python -m tests.released.test_surface` adds the new ones to surface.txt.
 """
 
 import dataclasses
 import importlib
 import inspect
-import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +14,7 @@ from typer.main import get_command
 
 import graphmill as gm
 from graphmill.cli.app import COMMANDS, make_app
+from tests.released.json_keys import json_keys
 
 LISTED = Path(__file__).with_name("surface.txt")
 MODULES = ["graphmill", *(f"graphmill.interop.{name}" for name in ("pyg", "quiver", "torch"))]
@@ -29,26 +30,17 @@ def arguments(name, function):
         return
     for position, each in enumerate(parameters):
         place = f" at {position}" if each.kind <= each.POSITIONAL_OR_KEYWORD else ""
-        if each.kind == each.VAR_KEYWORD:
-            further = keywords(name) - {known.name for known in parameters}
-            yield from (f"{name}({keyword})" for keyword in further)
-        elif each.kind != each.VAR_POSITIONAL:
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             yield f"{name}({each.name}{place})"
-
-
-def keywords(name):
-    """What a `**` takes. One that FURTHER_KEYWORDS lacks fails the test."""
-    found = FURTHER_KEYWORDS[name.removeprefix("graphmill.")]
-    if not isinstance(found, str):
-        return set(found)
-    return {each.name for each in dataclasses.fields(pkgutil.resolve_name(f"graphmill.{found}"))}
 
 
 def members(name, cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("graphmill")]
     fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     for member in {*fields, *(each for base in ours for each in vars(base))}:
-        if not member.startswith("_"):
+        # What a subclass of torch's overrides is for torch's manual to show.
+        is_torchs = any(hasattr(base, member) for base in cls.__mro__ if base not in ours)
+        if not member.startswith("_") and (member == "forward" or not is_torchs):
             yield f"{name}.{member}"
             value = None if member in fields else getattr(cls, member)
             if inspect.isfunction(value) or inspect.ismethod(value):
@@ -68,6 +60,10 @@ def surface():
         opened = gm.load(LISTED.with_name("format-1") / folder)
         attributes = [each for each in vars(opened) if not each.startswith("_")]
         yield from (f"graphmill.{type(opened).__name__}.{each}" for each in attributes)
+    graph = gm.generate_graph(9, 9)
+    yield from members("Graph.outgoing()", type(graph.outgoing()))
+    yield from members("Batch.blocks()", type(gm.NeighborSampler(graph, [1]).sample([0]).blocks()[0]))
+    yield from (f"$ {name} --json {key}" for name, key in json_keys())
     for name in COMMANDS:
         yield f"$ {name}"
         for position, parameter in enumerate(get_command(make_app([name])).commands[name].params):
@@ -87,18 +83,24 @@ MADE_BY_GRAPHMILL = {
 }
 
 
-FURTHER_KEYWORDS = {
-    "interop.pyg.LinkNeighborLoader": ["*those of PyG"],
-    "interop.pyg.NeighborLoader": ["*those of PyG"],
-    "load": ["*those of EmbeddingTable"],
-}
-
-
 def test_the_public_surface_is_the_one_listed():
     pytest.importorskip("torch_geometric")
     listed, found = set(LISTED.read_text().splitlines()), set(surface())
     assert not listed - found, "programs written against a release would break"
     assert not found - listed, "if these are meant to be public for good, list them"
+
+
+def test_the_manual_shows_every_name_that_is_listed():
+    root = LISTED.parents[2]
+    pages = {root / "README.md", *(root / "docs").glob("*.md")} - {root / "docs/architecture.md"}
+    code = re.findall(r"```.*?```|`[^`]+`", "".join(page.read_text() for page in pages), re.DOTALL)
+    shown = set(re.findall(r"\w+", " ".join(code).replace("-", "_").replace("__", " ")))
+    names = {
+        re.split(r"[.( ]-*(?:no-)?", re.sub(r"( at \d+)?\)$", "", line))[-1].replace("-", "_"): line
+        for line in LISTED.read_text().splitlines()
+        if " argument " not in line and not re.search(r" -\w$", line)
+    }
+    assert not [line for name, line in names.items() if name not in shown], "document or hide them"
 
 
 def test_every_export_resolves():
