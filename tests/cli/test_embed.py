@@ -37,6 +37,16 @@ def test_embed_goes_on_from_its_own_output(cli, edges, tmp_path):
     assert np.array_equal(gm.load(out)["a1"], before)
 
 
+def test_embed_over_its_own_output_keeps_the_nodes_that_new_edges_lack(cli, edges, tmp_path):
+    out = tmp_path / "out"
+    cli("embed", edges, "-o", out)
+    before = np.array(gm.load(out)["b3"])
+    edges.write_text("source,target\nA,a1\n")
+    assert cli("embed", edges, "-o", out, "--init", out, "--json").json["vectors"] == 17
+    assert "same --init" in cli("embed", edges, "-o", out, "--resume", status=2).err
+    assert np.array_equal(gm.load(out)["b3"], before)
+
+
 def test_sinks_are_reported_with_the_remedy(cli, tmp_path):
     (path := tmp_path / "fan.txt").write_text("0 1\n0 2\n0 3\n")
     assert "--undirected" in cli("embed", path, "--directed", "-o", tmp_path / "a").err

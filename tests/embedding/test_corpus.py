@@ -111,3 +111,47 @@ def test_shakespeares_pronouns_lie_together(data):
 def test_a_table_is_not_read_as_the_names_of_its_columns():
     with pytest.raises(gm.InputError, match="column of sentences"):
         gm.Word2Vec(min_count=1).fit({"review text": ["it was good", "it was bad"]})
+
+
+WALK_FORMS = {
+    "batches": iter,
+    "array": np.concatenate,
+    "rows": lambda batches: (walk for batch in batches for walk in batch),
+    "lists": lambda batches: np.concatenate(batches).tolist(),
+    "lines": lambda batches: [" ".join(map(str, walk)) for walk in np.concatenate(batches)],
+    "tensors": lambda batches: map(pytest.importorskip("torch").from_numpy, batches),
+}
+
+
+@pytest.mark.parametrize("form", WALK_FORMS.values(), ids=WALK_FORMS)
+def test_walks_with_dead_ends_train_as_if_cut_off_there(form):
+    graph = gm.Graph.from_edges([0, 1, 2, 2, 4], [1, 2, 0, 3, 0], directed=True, num_nodes=6)
+    batches = list(gm.random_walks(graph, walks_per_node=50, walk_length=8, batch_size=70))
+    cut = [walk[walk >= 0].tolist() for walk in np.concatenate(batches)]
+    assert trained_words(form(batches), subsample=0) == trained_words(cut, subsample=0)
+    model = gm.Word2Vec(dim=4, subsample=0).fit(form(batches))
+    assert model.ids.tolist() == [0, 1, 2, 3, 4, 5]
+    assert model.trained.tolist() == [True] * 5 + [False]
+
+
+@pytest.mark.parametrize(
+    ("sentences", "is_word"),
+    [
+        ([[1, 2, -1]], False),
+        ([["a", "b", -1]], False),
+        ([["1", "2", "-1"]], True),
+        ([[-3, -2, -1]], True),
+        ([[1, -1, -1]] * 9 + [[-1, 2]], True),
+        (["the answer is -1"], True),
+    ],
+)
+def test_minus_one_is_a_word_unless_all_the_text_shows_it_to_be_padding(
+    sentences, is_word, monkeypatch
+):
+    monkeypatch.setattr("graphmill.embedding.corpus._WORDS_PER_BLOCK", 4)
+    assert (-1 in gm.Word2Vec(dim=4, min_count=1).fit(sentences)) == is_word
+
+
+def test_walks_that_never_take_a_step_are_refused():
+    with pytest.raises(gm.InputError, match="No sentence has two words"):
+        gm.Word2Vec().fit(np.array([[0, -1, -1], [1, -1, -1]] * 9))

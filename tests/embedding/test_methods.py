@@ -126,7 +126,6 @@ def test_a_warm_start_matches_old_rows_by_id(trainer, tmp_path):
     assert purity(trainer.fit(data, init=older)) > 0.97
 
 
-@pytest.mark.filterwarnings("ignore:.*ids of the older model")
 def test_a_warm_start_keeps_node_types_apart_and_takes_outside_vectors(tmp_path):
     trainer = gm.DeepWalk(dim=2, learning_rate=1e-20)
     older = gm.DeepWalk(dim=2).fit(gm.read_graph(([1, 2], [1, 3]), bipartite=True))
@@ -137,6 +136,82 @@ def test_a_warm_start_keeps_node_types_apart_and_takes_outside_vectors(tmp_path)
         trainer.fit(plain, init=older)
     (tmp_path / "old.txt").write_text("2 2\n1 0.5 0.25\n9 1 1\n")
     assert trainer.fit(plain, init=tmp_path / "old.txt")["1"].tolist() == [0.5, 0.25]
+
+
+def test_a_warm_start_keeps_the_ids_that_the_new_data_lacks(trainer, tmp_path):
+    older = trainer.fit(planted(trainer, groups=[0, 1, 3]))
+    older.save(tmp_path)
+    trainer.fit(planted(trainer, groups=[1, 2]), init=tmp_path, save_to=tmp_path)
+    newer = gm.load(tmp_path, verify=True)
+    assert newer.ids.tolist() == list(range(4 * SIZE))
+    absent = [*range(SIZE), *range(3 * SIZE, 4 * SIZE)]
+    assert np.array_equal(newer[absent], older[absent])
+    if older._context is not None:
+        assert np.array_equal(newer._context[absent], older._context[older.index_of(absent)])
+    assert not np.array_equal(newer[SIZE], older[SIZE])
+    assert newer.trained.all()
+    assert purity(gm.Embedding(newer.ids[SIZE : 3 * SIZE], newer.vectors[SIZE : 3 * SIZE])) > 0.95
+
+
+@pytest.mark.filterwarnings("ignore:.*kept as text")
+@pytest.mark.parametrize("new_item", [7, "x"])
+def test_kept_ids_stay_with_their_node_types(new_item):
+    trainer = gm.DeepWalk(dim=4)
+    older = trainer.fit(gm.read_graph(([1, 2, 10], [1, 10, 2]), bipartite=True))
+    edges = ["1", "3"], ["1", str(new_item)]
+    newer = trainer.fit(gm.read_graph(edges, bipartite=True), init=older)
+    assert newer.node_types == {"source": range(4), "target": range(4, 8)}
+    for kind in ("source", "target"):
+        found, wanted = (each.vectors[each.index_of([2, 10], kind)] for each in (newer, older))
+        assert np.array_equal(found, wanted)
+
+
+def test_outside_vectors_that_joined_line_keeps_can_start_a_later_run():
+    trainer = gm.LINE(dim=2, order="both", learning_rate=1e-20)
+    older = gm.Embedding(["a", "z"], [[1, 1], [1, -1]])
+    between = trainer.fit(gm.read_graph((["a"], ["b"])), init=older)
+    assert trainer.fit(gm.read_graph((["a"], ["z"])), init=between)["z"].tolist() == [1, -1]
+
+
+def test_a_resume_cannot_lose_the_ids_that_a_warm_start_keeps(tmp_path):
+    trainer, graph = gm.DeepWalk(dim=4), gm.read_graph((["a"], ["b"]))
+    older = gm.Embedding(["a", "z"], np.eye(2, 4))
+    whole = trainer.fit(graph, tmp_path, init=older)
+    with pytest.raises(gm.InputError, match="Resume with the same init"):
+        trainer.fit(graph, tmp_path, resume=True)
+    resumed = trainer.fit(graph, tmp_path, resume=True, init=older)
+    assert np.array_equal(resumed.vectors, whole.vectors)
+    assert resumed.trained.all()
+
+
+@pytest.mark.parametrize(
+    ("trainer", "untrained"),
+    [
+        (gm.DeepWalk(dim=8), [4, 5]),
+        (gm.DeepWalk(dim=8, weighted=False), [5]),
+        (gm.LINE(dim=8, order=1), [4, 5]),
+        (gm.LINE(dim=8, order="both"), [4, 5]),
+        (gm.LINE(dim=8, order=2), [3, 4, 5]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*are sinks")
+def test_a_model_knows_which_vectors_training_never_moved(trainer, untrained, tmp_path):
+    """3 is a sink, 4 has an edge of weight zero, and 5 has none."""
+    edges = {"weight": [1, 1, 1, 1, 0], "directed": True, "num_nodes": 6}
+    graph = gm.Graph.from_edges([0, 1, 2, 2, 4], [1, 2, 0, 3, 0], **edges)
+    trainer.fit(graph, tmp_path / "checkpoints", save_to=tmp_path)
+    resumed = trainer.fit(graph, tmp_path / "checkpoints", resume=True)
+    for model in (gm.load(tmp_path), resumed):
+        with pytest.raises(gm.InputError, match='"5" was never trained'):
+            model.most_similar(5)
+        assert np.flatnonzero(~model.trained).tolist() == untrained
+
+
+def test_a_warm_start_remembers_what_either_run_has_trained():
+    trainer, nodes = gm.DeepWalk(dim=4), {"directed": False}
+    older = trainer.fit(gm.Graph.from_edges([0], [1], num_nodes=5, **nodes))
+    newer = trainer.fit(gm.Graph.from_edges([1], [2], num_nodes=4, **nodes), init=older)
+    assert newer.trained.tolist() == [True, True, True, False, False]
 
 
 @pytest.mark.parametrize(

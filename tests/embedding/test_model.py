@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -102,6 +104,8 @@ def test_a_save_keeps_everything(tmp_path, shop):
         {"vectors": np.ones((2, 2), np.float64)},
         {"vectors": np.ones((2, 2), np.float32), "order": np.array([0, 5])},
         {"vectors": np.ones((2, 2), np.float32), "context": np.ones((1, 2), np.float32)},
+        {"vectors": np.ones((2, 2), np.float32), "trained": np.ones(3, bool)},
+        {"vectors": np.ones((2, 2), np.float32), "edges": np.uint64([4])},
     ],
 )
 def test_a_save_that_does_not_add_up_is_called_damaged(tmp_path, arrays):
@@ -132,3 +136,54 @@ def test_bad_vectors_are_refused(ids, vectors, message):
 def test_a_dict_of_vectors_can_be_wrapped():
     vectors = {"b": [1, 0], "a": [0, 1]}
     assert gm.Embedding(vectors.keys(), list(vectors.values()))["b"].tolist() == [1, 0]
+
+
+@pytest.fixture
+def half_trained(tmp_path):
+    """Only the even ones of 60 nodes have edges."""
+    ring = np.arange(0, 60, 2)
+    graph = gm.Graph.from_edges(ring, np.roll(ring, 1), directed=False, num_nodes=60)
+    gm.DeepWalk(dim=4).fit(graph).save(tmp_path)
+    return gm.load(tmp_path)
+
+
+def test_nodes_without_edges_are_nobodys_neighbours(half_trained):
+    model, even = half_trained, list(range(0, 60, 2))
+    plain = gm.Embedding(even, model[even])
+    for k in (3, 100):
+        assert model.most_similar(0, k) == plain.most_similar(0, k)
+        assert model.most_similar(even, k) == plain.most_similar(even, k)
+        for queries in (model[1], model[[1, 2]]):
+            found, wanted = model.nearest(queries, k), plain.nearest(queries, k)
+            assert np.array_equal(model.ids[found[0]], plain.ids[wanted[0]])
+
+
+def test_a_node_without_edges_does_not_fail_a_batch(half_trained):
+    with pytest.warns(gm.GraphmillWarning, match='1 of the 2 ids, such as "1", were never trained'):
+        assert [len(each) for each in half_trained.most_similar([1, 2])] == [0, 10]
+
+
+def test_the_report_shows_no_node_without_edges(half_trained, tmp_path):
+    gm.write_report(half_trained, tmp_path / "page.html", layout="pca")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    assert "30 of 60 vectors" in page
+    shown = re.findall(r">(\d+)<", page.partition("<h2>Neighbours")[2].partition("</section>")[0])
+    assert len(shown) == 8 * 6
+    assert all(int(id) % 2 == 0 for id in shown)
+
+
+def test_labelled_nodes_without_edges_are_left_out_and_counted(half_trained):
+    labels = np.arange(60) // 30
+    with pytest.warns(gm.GraphmillWarning, match=r"30 of the 60 labelled nodes .* never trained"):
+        scores = gm.evaluate(half_trained, labels=labels)
+    assert scores == gm.evaluate(
+        gm.Embedding(range(30), half_trained.vectors[::2]), labels=labels[::2]
+    )
+    with pytest.raises(gm.InputError, match=r"none of the labelled nodes .* never trained"):
+        gm.evaluate(half_trained, labels={1: "a", 3: "b"})
+
+
+def test_word_pairs_that_were_never_trained_are_left_out(half_trained):
+    pairs = {"word1": [0, 0, 0, 1], "word2": [2, 10, 30, 0], "similarity": [3, 2, 1, 0]}
+    with pytest.warns(gm.GraphmillWarning, match="1 of the 4 word pairs"):
+        assert gm.evaluate(half_trained, word_pairs=pairs)["word_pairs"] == 3

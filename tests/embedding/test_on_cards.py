@@ -127,6 +127,15 @@ def test_planted_groups_are_found(card, name, tmp_path):
         assert np.array_equal(again.vectors, model.vectors)
 
 
+def test_a_warm_start_keeps_old_ids_and_knows_the_untrained(card):
+    older = gm.Embedding([-1, 0, 9], np.eye(3, 4))
+    graph = gm.Graph.from_edges([0, 1], [1, 2], directed=False, num_nodes=4)
+    model = gm.DeepWalk(dim=4, walk_length=5, device="cuda").fit(graph, init=older)
+    assert np.array_equal(model[[-1, 9]], older[[-1, 9]])
+    assert not np.array_equal(model[0], older[0])
+    assert model.ids[~model.trained].tolist() == [3]
+
+
 def vectors_on_cards(group, on_shim):
     with plugin.installed_if(on_shim):
         trainer = gm.LINE(dim=9, order="both", samples=700, device="cuda", group=group)

@@ -2,10 +2,12 @@ import gzip
 import io
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from gensim.models import KeyedVectors
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 import graphmill as gm
 from graphmill.io import sources
@@ -128,3 +130,44 @@ def test_damage_gives_sound_vectors_or_a_message(whole, at, cut, noise):
     else:
         assert len(emb.ids) == len(emb.vectors) > 0
         assert np.isfinite(emb.vectors).all()
+
+
+def as_parquet(**columns):
+    parquet.write_table(pa.table(columns), file := io.BytesIO())
+    return file.getvalue()
+
+
+def as_npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"id,v0,v1\n", "holds no vectors"),
+        (b"id,v0,v1\na,1\n", "Expected 3 columns"),
+        (b"id,v0,v1\na,1,\n", "cannot be read as vectors"),
+        (b"id,v0\na,nan\n", '"a" holds NaN'),
+        (as_parquet(source=[1], target=[2]), 'has the columns "source", "target"'),
+        (as_parquet(id=[1, 2], vector=[[1.0], [1.0, 2.0]]), "several lengths"),
+        (as_parquet(id=[1, None], vector=[[1.0], [2.0]]), "missing values"),
+        (as_parquet(id=[1], vector=[[1.0, None]]), "missing values"),
+        (as_parquet(id=[1], vector=["text"]), "cannot be read as vectors"),
+        (as_parquet(id=[1], vector=[[1.0]])[:-9], "cannot be read as vectors"),
+        (as_npy(np.eye(3)), "holds 3 vectors, but .*vectors.ids.txt has 2 lines"),
+        (as_npy(np.eye(2))[:-3], "cut short"),
+        (as_npy(np.ones(2)), "Name a matrix"),
+        (as_npy(np.eye(2) * 1e300), '"a" holds NaN or infinity'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_table_is_named_for_what_it_is(tmp_path, content, message):
+    (tmp_path / "vectors.ids.txt").write_text("a\nb\n")
+    with pytest.raises(gm.InputError, match=message):
+        read(content, tmp_path)
+
+
+def test_a_matrix_needs_its_ids(tmp_path):
+    with pytest.raises(gm.InputError, match=r"v\.ids\.txt beside it"):
+        read(as_npy(np.eye(2)), tmp_path, "v.npy")

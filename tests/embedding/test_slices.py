@@ -159,6 +159,24 @@ def test_a_group_starts_from_an_older_model(ranks, tmp_path):
     np.testing.assert_allclose(ranks(3, warm, tmp_path)[1], gm.load(tmp_path).vectors, atol=1e-6)
 
 
+def keeping(group, folder):
+    trainer = gm.LINE(dim=5, order="both", samples=500, group=group)
+    graph = gm.Graph.from_edges([0, 1], [1, 2], directed=False, num_nodes=4)
+    trainer.fit(graph, init=folder / "old", save_to=folder / "new")
+    return trainer.fit(graph, init=folder / "old").vectors
+
+
+def test_a_group_keeps_the_ids_that_the_new_data_lacks(ranks, tmp_path):
+    older = gm.LINE(dim=5, order="both").fit(gm.read_graph(([-5, 1, 7], [1, 7, 9])))
+    older.save(tmp_path / "old")
+    returned, saved = ranks(3, keeping, tmp_path)[2], gm.load(tmp_path / "new", verify=True)
+    assert saved.ids.tolist() == [-5, 0, 1, 2, 3, 7, 9]
+    assert saved.ids[~saved.trained].tolist() == [3]
+    assert np.array_equal(saved.vectors, returned)
+    assert np.array_equal(saved[[-5, 7, 9]], older[[-5, 7, 9]])
+    assert np.array_equal(saved._context[[0, 5, 6]], older._context[[0, 2, 3]])
+
+
 def failure(group, fault):
     trainer = dataclasses.replace(
         METHODS["deepwalk"], group=group, learning_rate=50 if fault == "step" else 0.03

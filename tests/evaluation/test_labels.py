@@ -69,9 +69,10 @@ def test_a_matrix_counts_nodes_as_the_model_does(tmp_path, first):
         assert read(tmp_path / name, IdMap(np.arange(4) + first)) == expected
 
 
-def test_ids_that_look_shifted_by_one_are_pointed_out():
-    with pytest.warns(gm.GraphmillWarning, match="count from 1, and the model's ids from 0"):
+def test_ids_that_look_shifted_by_one_are_refused():
+    with pytest.raises(gm.InputError, match=r"from 1, and the model's ids from 0.*remove the id 4"):
         read({1: "a", 2: "b", 3: "a", 4: "c"}, IdMap(4))
+    assert len(read({1: "a", 2: "b", 3: "a"}, IdMap(4))) == 3
 
 
 def test_ids_without_a_vector_are_counted():

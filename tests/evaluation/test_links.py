@@ -119,3 +119,66 @@ def test_a_bipartite_split_is_matched_by_node_type():
 def test_a_file_of_self_loops_has_nothing_to_predict():
     with pytest.raises(gm.InputError, match="no held-out edges between two nodes"):
         gm.evaluate(gm.Embedding([0, 1], np.eye(2)), edges={"source": [1], "target": [1]})
+
+
+QUICK = gm.DeepWalk(dim=8, walks_per_node=2, walk_length=10)
+
+
+@pytest.fixture
+def split():
+    graph = gm.read_graph(tuple(np.random.default_rng(0).integers(0, 100, (2, 600)) * 3))
+    return graph, *gm.split_edges(graph)
+
+
+@pytest.mark.parametrize("trainer", [QUICK, gm.LINE(dim=8, samples=20_000)])
+def test_a_model_that_has_seen_the_held_out_edges_says_so(split, trainer, tmp_path):
+    whole, train, test = split
+    trainer.fit(whole, save_to=tmp_path)
+    count = f"{test.num_edges} of the {test.num_edges} held-out edges were trained on"
+    with pytest.warns(gm.GraphmillWarning, match=f"seen other edges than those of graph.*{count}"):
+        gm.evaluate(gm.load(tmp_path), edges=test, graph=train)
+    with pytest.warns(gm.GraphmillWarning, match=f"seen held-out edges.*{count}"):
+        gm.evaluate(gm.load(tmp_path), edges=test)
+
+
+def test_the_same_edges_in_another_form_are_no_leak(split, tmp_path):
+    _, train, test = split
+    ends = [train.ids[list(arc)].tolist() for arc in reversed(arcs(train)) if arc[0] > arc[1]]
+    (path := tmp_path / "train.csv").write_text("".join(f"{a},{b},2\n" for a, b in ends * 2))
+    forms = [train, gm.read_graph(path, directed=True, keep_repeats=True)]
+    for model in (QUICK.fit(train), QUICK.fit(gm.read_graph(path, keep_repeats=True))):
+        scores = [gm.evaluate(model, edges=test, graph=graph) for graph in (*forms, path)]
+        assert scores[0] == scores[1] == scores[2]
+        gm.evaluate(model, edges=test)
+
+
+def test_a_warm_start_inherits_the_edges_that_were_seen(split):
+    whole, train, test = split
+    with pytest.warns(gm.GraphmillWarning, match="held-out edges were trained on"):
+        gm.evaluate(QUICK.fit(train, init=QUICK.fit(whole)), edges=test, graph=train)
+    older = QUICK.fit(gm.read_graph(train.ids[np.array(arcs(train)[-200:])]))
+    assert len(older) < train.num_nodes
+    gm.evaluate(QUICK.fit(train, init=older), edges=test, graph=train)
+    newer = QUICK.fit(gm.read_graph(([0, 1], [1, 2])), init=QUICK.fit(train))
+    with pytest.warns(gm.GraphmillWarning, match='such as "0" to "1". If any are held out'):
+        gm.evaluate(newer, edges=test, graph=train)
+
+
+def test_a_large_graph_is_recorded_by_a_sample_that_still_shows_a_leak(split, monkeypatch):
+    monkeypatch.setattr(links, "_FEWEST_SAMPLED", 1)
+    whole, train, test = split
+    model = QUICK.fit(train, init=QUICK.fit(whole))
+    assert len(model._edges) <= len(model)
+    with pytest.warns(gm.GraphmillWarning, match="were trained on"):
+        gm.evaluate(model, edges=test, graph=train)
+
+
+def test_nodes_without_edges_make_no_easy_negatives():
+    ends = np.random.default_rng(0).integers(0, 100, (2, 600))
+    train, test = gm.split_edges(gm.Graph.from_edges(*ends, directed=False, num_nodes=1000))
+    model = QUICK.fit(train)
+    wanted = gm.evaluate(gm.Embedding(range(100), model.vectors[:100]), edges=test, graph=train)
+    assert gm.evaluate(model, edges=test, graph=train) == wanted
+    with pytest.warns(gm.GraphmillWarning, match='1 of the .* "500" were never trained'):
+        more = np.array([*arcs(test), (0, 500)])
+        assert gm.evaluate(model, edges=more, graph=train) == wanted

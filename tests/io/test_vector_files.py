@@ -145,3 +145,62 @@ def test_exports_do_not_import_pandas(tmp_path):
     )
     ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert ran.stdout.split() == [b"False"], ran.stderr
+
+
+@pytest.mark.parametrize("format", vector_files.FORMATS)
+@pytest.mark.parametrize(
+    "ids", [[*WORDS[2:], "@ann", "-x9"], [*range(94, -5, -1), 2**62], range(100)]
+)
+def test_every_export_reads_back(emb, tmp_path, format, ids):
+    ids, options = list(ids), {"slices": 120} if format == "angel" else {}
+    gm.Embedding(ids, VECTORS).export(tmp_path / "out", format, **options)
+    back = gm.read_vectors(tmp_path / "out")
+    assert back.ids[back._order].tolist() == ids
+    np.testing.assert_array_equal(back[ids], VECTORS)
+    assert set(gm.read_vectors(tmp_path / "out", limit=30)) == set(ids[:30])
+
+
+@pytest.mark.parametrize("name", ["v.csv", "v.csv.gz", "v.parquet"])
+def test_tables_give_back_any_id(tmp_path, name):
+    ids = ["", " a ", "a\r\nb", "'tis", "'-5", "-5", "\t=x", "null", "1.0", "#c", "New York"]
+    (path,) = gm.Embedding(ids, VECTORS[: len(ids), :1]).export(tmp_path / name)
+    np.testing.assert_array_equal(gm.read_vectors(path)[ids], VECTORS[: len(ids), :1])
+
+
+def test_parquet_gives_back_node_types(tmp_path):
+    graph = gm.read_graph(([2, 10], ["y", "x"]), bipartite=True)
+    model = gm.DeepWalk(dim=4).fit(graph)
+    back = gm.read_vectors(model.export(tmp_path / "v.parquet")[0])
+    assert (back.node_types, list(back)) == (model.node_types, list(model))
+    np.testing.assert_array_equal(back.vectors, model.vectors)
+
+
+def test_one_file_of_a_folder_is_not_taken_for_gloves(emb, tmp_path):
+    for format, options in (("tensorboard", {}), ("angel", {"slices": 1})):
+        path = emb.export(tmp_path / format, format, **options)[0]
+        np.testing.assert_array_equal(gm.read_vectors(path)[WORDS], VECTORS)
+        model = gm.DeepWalk(dim=6).fit(gm.read_graph((["the"], ["new"])), init=path.parent)
+        assert len(model) == 101
+    (tmp_path / "part-00000").write_text("user:1 1 2\nuser:2 3 4\n")
+    assert list(gm.read_vectors(tmp_path / "part-00000")) == ["user:1", "user:2"]
+
+
+def test_harps_factors_read_back(tmp_path):
+    ratings = {"user": [1, 1, 2], "item": [7, 8, 9], "rating": [1.0, 3, 5]}
+    model = gm.MatrixFactorization(rank=3, epochs=1, biases=False).fit(ratings)
+    model.export(tmp_path, "harp", slices=2)
+    np.testing.assert_array_equal(gm.read_vectors(tmp_path / "H-*")[[7, 8, 9]], model.item_factors)
+
+
+@pytest.mark.parametrize("format", vector_files.FORMATS)
+def test_untrained_vectors_are_marked_or_counted_or_left_out(tmp_path, format):
+    model = gm.DeepWalk(dim=4).fit(gm.Graph.from_edges([0, 2], [2, 3], directed=False))
+    if format == "parquet":
+        back = gm.read_vectors(model.export(tmp_path / "all", format)[0])
+        assert back.trained.tolist() == [True, False, True, True]
+    else:
+        with pytest.warns(gm.GraphmillWarning, match="1 of the 4 .* never trained.*trained_only"):
+            model.export(tmp_path / "all", format)
+    np.testing.assert_array_equal(gm.read_vectors(tmp_path / "all").vectors, model.vectors)
+    model.export(tmp_path / "some", format, trained_only=True)
+    np.testing.assert_array_equal(gm.read_vectors(tmp_path / "some").vectors, model[[0, 2, 3]])

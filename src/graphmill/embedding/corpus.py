@@ -23,7 +23,7 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log, progress_bar
 from graphmill.base.paths import as_path
 from graphmill.base.streams import stream
-from graphmill.base.threads import ordered_map
+from graphmill.base.threads import ordered_map, spans
 from graphmill.cluster.group import Group
 from graphmill.embedding.examples import Examples, Negatives, Source, chunk_size
 from graphmill.embedding.model import Embedding
@@ -43,6 +43,30 @@ class _Block:
 
     tokens: Array
     words: list[str]
+    # Whether -1 was among them as an integer, rather than as text.
+    has_minus_one: bool = False
+
+
+@dataclass
+class _Padding:
+    """Tells the -1 that `random_walks` puts after a dead end from a word, by all of the text."""
+
+    precedes_a_word: bool = False
+    repeats: bool = False
+    is_integer: bool = False
+
+    def observe(self, block: _Block, tokens: Array, number: int) -> None:
+        if not self.precedes_a_word:
+            following = tokens[1:][tokens[:-1] == number]
+            self.precedes_a_word = bool(((following != number) & (following != _END)).any())
+            self.repeats |= bool((following == number).any())
+            self.is_integer |= block.has_minus_one
+
+    def is_padding(self, words: Iterable[str]) -> bool:
+        negatives = (word for word in words if word[:1] == "-" and word != "-1")
+        return not self.precedes_a_word and (
+            self.repeats or (self.is_integer and not any(negatives))
+        )
 
 
 class Corpus(Source):
@@ -70,6 +94,7 @@ class Corpus(Source):
         known = [] if older is None else [arrow.as_text(older._id_map.to_arrow())]
         if older is not None:
             kept |= older._find(spelled) >= 0
+        kept &= counts > 0
         if not kept.any():
             raise InputError(
                 f"No word occurs {settings.min_count:,} times; the most frequent, "
@@ -97,15 +122,16 @@ class Corpus(Source):
         self._per_chunk = max(64, chunk_size(self._tokens, settings.dim, settings.negative, inputs))
         self.chunks = -(-self._tokens // self._per_chunk)
         log.info(
-            f"Read {counts.sum():,} words, {len(counts):,} of them distinct. "
+            f"Read {counts.sum():,} words, {np.count_nonzero(counts):,} of them distinct. "
             f"{len(self.id_map):,} get vectors."
         )
 
     def _spool(self, blocks: Iterable[_Block]) -> tuple[list[str], Array, int, bool]:
         """Writes the tokens, with words numbered by first appearance. Returns the words, their
-        counts, a checksum, and whether any word has another beside it."""
+        counts (0 for padding), a checksum, and whether any word has another beside it."""
         number_of: dict[str, int] = defaultdict(itertools.count().__next__)
-        counts, checksum, pairs, self._tokens = np.zeros(0, np.int64), 0, False, 0
+        counts, checksum, sentences, self._tokens = np.zeros(0, np.int64), 0, 0, 0
+        padding = _Padding()
         with progress_bar("Reading", None) as show:
             for block in blocks:
                 numbers = np.fromiter(map(number_of.__getitem__, block.words), np.int32)
@@ -113,12 +139,17 @@ class Corpus(Source):
                     counts = np.pad(counts, (0, len(number_of)))
                 counts[numbers] += np.bincount(block.tokens + 1, minlength=1)[1:]
                 tokens = np.append(numbers, np.int32(_END)).take(block.tokens)
-                pairs = pairs or bool(((tokens[1:] | tokens[:-1]) >= 0).any())
+                sentences += int(np.count_nonzero(tokens == _END))
+                if "-1" in number_of:
+                    padding.observe(block, tokens, number_of["-1"])
                 checksum = zlib.crc32(tokens.data, checksum)
                 self._file.write(tokens.data)
                 self._tokens += len(tokens)
                 show(0, f"{self._tokens:,} words")
-        return list(number_of), counts[: len(number_of)], checksum, pairs
+        if "-1" in number_of and padding.is_padding(number_of):
+            counts[number_of["-1"]] = 0
+            log.info("-1 only ends sentences, so it is taken for padding and gets no vector.")
+        return list(number_of), counts[: len(number_of)], checksum, int(counts.sum()) > sentences
 
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         rows = np.concatenate([self._rows(key, each) for each in range(chunk, chunk + count)])
@@ -170,7 +201,7 @@ def _blocks(text: Any, settings: TextTrainer) -> Iterator[_Block]:
         raise InputError(
             f"The text is a {type(text).__name__}, but must be a path, or an iterable of sentences."
         )
-    return _sentence_blocks(text)
+    return _sentence_blocks([text] if getattr(text, "ndim", None) == 2 else text)
 
 
 def _split(data: bytes) -> _Block:
@@ -191,6 +222,12 @@ def _sentence_blocks(sentences: Iterable[Any]) -> Iterator[_Block]:
     words: list[Any] = []
     ends: list[int] = []
     for number, sentence in enumerate(sentences, 1):
+        if getattr(sentence, "ndim", None) == 2:
+            if words:
+                yield _numbered(words, ends)
+                words, ends = [], []
+            yield from _batch_blocks(sentence)
+            continue
         if isinstance(sentence, str):
             sentence = [word.decode() for word in sentence.encode(errors="replace").split()]
         elif not isinstance(sentence, Iterable) or isinstance(sentence, bytes):
@@ -208,6 +245,19 @@ def _sentence_blocks(sentences: Iterable[Any]) -> Iterator[_Block]:
         yield _numbered(words, ends)
 
 
+def _batch_blocks(batch: Any) -> Iterator[_Block]:
+    """An array or a tensor with a sentence in each row, as `random_walks` yields."""
+    rows = np.asarray(batch.cpu() if hasattr(batch, "cpu") else batch)
+    if rows.dtype.kind not in "iu" or not rows.size:
+        yield from _sentence_blocks(rows)
+        return
+    length = rows.shape[1]
+    for span in spans(len(rows), _WORDS_PER_BLOCK // length + 1):
+        words = rows[slice(*span)].ravel()
+        ends = np.arange(length, len(words) + 1, length)
+        yield _encoded(arrow.from_numbers(words), ends, -1 in words)
+
+
 def _numbered(words: list[Any], ends: list[int]) -> _Block:
     import pyarrow as pa
 
@@ -215,10 +265,16 @@ def _numbered(words: list[Any], ends: list[int]) -> _Block:
         column = pa.array(words, pa.large_string())
     except (pa.ArrowException, UnicodeError):
         column = None
-    if column is None or column.null_count:
-        column = pa.array(list(map(_written, words)), pa.large_string())
-    encoded = column.dictionary_encode()
-    return _Block(np.insert(encoded.indices.to_numpy(), ends, _END), encoded.dictionary.tolist())
+    if column is not None and not column.null_count:
+        return _encoded(column, ends, False)
+    column = pa.array(list(map(_written, words)), pa.large_string())
+    return _encoded(column, ends, -1 in words)
+
+
+def _encoded(words: Any, ends: Any, has_minus_one: bool) -> _Block:
+    encoded = words.dictionary_encode()
+    tokens = np.insert(arrow.to_numbers(encoded.indices), ends, _END)
+    return _Block(tokens, arrow.as_text(encoded.dictionary).tolist(), has_minus_one)
 
 
 def _written(word: Any) -> str:

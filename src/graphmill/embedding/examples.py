@@ -49,6 +49,8 @@ class Source(ABC):
     chunks: int
     # Rows in the order that exports should list them, if not by id.
     order: Array | None = None
+    # A sample of the edges that examples come from, as pair keys.
+    edges: Array | None = None
 
     @abstractmethod
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:

@@ -11,6 +11,7 @@ from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, spans
 from graphmill.embedding.examples import AliasTable, Examples, Negatives, Source, chunk_size
 from graphmill.embedding.settings import EmbeddingTrainer, WalkTrainer
+from graphmill.evaluation.links import sample_edges
 from graphmill.graph.adjacency import row_spans
 from graphmill.graph.graph import Graph
 from graphmill.graph.walks import Walker
@@ -25,7 +26,7 @@ _TOKENS_PER_TASK = 1 << 19
 class WalkSource(Source):
     def __init__(self, graph: Graph, walker: Walker, settings: WalkTrainer) -> None:
         self.id_map, self.fingerprint = graph._id_map, graph._fingerprint()
-        self._walker, self._settings = walker, settings
+        self._walker, self._settings, self.edges = walker, settings, sample_edges(walker.rows)
         self._walks, length = settings.walks_per_node * graph.num_nodes, settings.walk_length
         self._window = min(settings.window, length)
         _check_dead_ends(graph, walker)
@@ -71,7 +72,7 @@ class EdgeSource(Source):
         self, graph: Graph, walker: Walker, settings: EmbeddingTrainer, samples: int
     ) -> None:
         self.id_map, self.fingerprint = graph._id_map, graph._fingerprint()
-        self._walker, self._samples = walker, samples
+        self._walker, self._samples, self.edges = walker, samples, sample_edges(walker.rows)
         _check_dead_ends(graph, walker)
         leaving, arriving = _strengths(walker, graph.directed)
         self._sources = AliasTable(leaving, 1, walker.card)
@@ -116,4 +117,4 @@ def _check_dead_ends(graph: Graph, walker: Walker) -> None:
                 f"matters, read the graph with {option('directed', False)}."
             )
     if isolated:
-        log.info(f"{isolated:,} of {nodes:,} nodes are isolated. Their vectors stay as they start.")
+        log.info(f"{isolated:,} of {nodes:,} nodes are isolated, so training passes them by.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.errors import option
+from graphmill.base.errors import InputError, option, printable
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map, parallel_map, thread_count
 from graphmill.cluster.group import Group
@@ -38,8 +38,15 @@ class EmbeddingJob(Job):
     """
 
     def __init__(
-        self, trainer: EmbeddingTrainer, source: Source, matrices: Matrices, averaged: bool
+        self,
+        trainer: EmbeddingTrainer,
+        source: Source,
+        matrices: Matrices,
+        averaged: bool,
+        kept: int,
     ) -> None:
+        """`kept` counts the vectors of an older model that will join the result untouched."""
+        self._kept = kept
         self._trainer, self._source, self._matrices = trainer, source, matrices
         self._averaged, self._card, self._rows = averaged, trainer._card(), len(source.id_map)
         self._group = None if trainer.group is None else Group._of(trainer.group)
@@ -67,10 +74,17 @@ class EmbeddingJob(Job):
 
     def save(self, writer: Writer) -> None:
         self.arrays()
+        writer.meta["kept"] = self._kept
         for name, matrix in self._matrices.by_name().items():
             matrix.write(writer, name)
 
     def restore(self, stored: Stored) -> None:
+        # A checkpoint does not hold those vectors, so without the older model they would be lost.
+        if (kept := stored.meta.get("kept")) and kept != self._kept:
+            raise InputError(
+                f"{printable(stored.folder)} is of a run that keeps vectors of an older model. "
+                f"Resume with the same {option('init')}."
+            )
         for name, matrix in self._matrices.by_name().items():
             matrix.read(stored, name)
         if self._card:

@@ -4,6 +4,7 @@ In a group, each rank holds a slice of the columns of every row. Saves and resul
 without padding, so they do not depend on the number of ranks.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -57,10 +58,21 @@ class SlicedMatrix:
             self.held.append(slice(self.width, self.width + len(own)))
             self.width += padded_width(len(own))
         self._rows_per_block = _FLOATS_PER_BLOCK // max(self.dim, 1) + 1
-        self.blocks = [slice(*span) for span in spans(rows, self._rows_per_block)]
+
+    @property
+    def blocks(self) -> list[slice]:
+        return [slice(*span) for span in spans(self.rows, self._rows_per_block)]
 
     def allocate(self) -> None:
         self.values = aligned_zeros((self.rows, self.width))
+
+    def grown(self, rows: int, places: Array) -> "SlicedMatrix":
+        """A matrix of more rows, with these at `places` and zeros between."""
+        grown = copy.copy(self)
+        grown.rows = rows
+        grown.allocate()
+        grown.values[places] = self.values
+        return grown
 
     def draw(self, key: np.uint64, section: int, columns: int, reach: float, block: slice) -> None:
         """Fills those of a section's columns that come before column `columns` of a whole row."""
@@ -145,8 +157,7 @@ class Matrices:
         self._context_dim = sum(part.dim for part in parts if part.has_context)
         self.vectors = SlicedMatrix(rows, [part.dim for part in parts], 0, group)
         self.context = SlicedMatrix(rows, [self._context_dim], len(parts) * self._joined, group)
-        size = 4 * rows * (self.vectors.width + self.context.width)
-        check_fits(size, f"{rows:,} vectors", f"Lower {option('dim')}, or use more hosts.")
+        self.check_room(rows)
         self.vectors.allocate()
         self.context.allocate()
 
@@ -158,6 +169,23 @@ class Matrices:
                     self.context.draw(stream(seed, "contexts"), 0, part.dim, reach, block)
 
         parallel_map(draw, self.vectors.blocks, threads)
+
+    def check_room(self, rows: int) -> None:
+        size = 4 * rows * (self.vectors.width + self.context.width)
+        check_fits(size, f"{rows:,} vectors", f"Lower {option('dim')}, or use more hosts.")
+
+    def checksums(self) -> Array:
+        """Of this rank's slice of each vector, for `changed_since`."""
+        values = self.vectors.values.view(np.uint64)
+        sums = parallel_map(
+            lambda rows: values[rows].sum(axis=1), self.vectors.blocks, self._threads
+        )
+        return np.concatenate(sums)
+
+    def changed_since(self, checksums: Array) -> Array:
+        """The rows whose vector training has moved, on any rank."""
+        changed = (self.checksums() != checksums).astype(np.float32)
+        return self._group._start_reduce(changed)() > 0
 
     def by_name(self) -> dict[str, SlicedMatrix]:
         both = {"vectors": self.vectors, "context": self.context}
@@ -183,6 +211,19 @@ class Matrices:
                 vectors = vectors * np.repeat(context[:, self._context_dim :], dims, axis=1)
                 context[:, self._context_dim :] = 0
             self.context.put(rows, context)
+        self.vectors.put(rows, vectors)
+
+    def grow(self, rows: int, places: Array) -> None:
+        """Moves the finished rows to `places` among more, which `keep` then fills."""
+        self.vectors = self.vectors.grown(rows, places)
+        self.context = self.context.grown(rows, places)
+
+    def keep(self, rows: Array, vectors: Array, context: Array | None) -> None:
+        """Sets some rows to an older model's finished ones."""
+        if context is None or context.shape[1] != self.context.dim:
+            context = np.zeros((len(rows), self.context.dim), np.float32)
+            context[:, self._context_dim :] = 1  # the former lengths of joined parts
+        self.context.put(rows, context)
         self.vectors.put(rows, vectors)
 
     def finish(self) -> None:

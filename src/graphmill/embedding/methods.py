@@ -78,7 +78,8 @@ class Word2Vec(TextTrainer, Method):
     """Skip-gram or CBOW over text (Mikolov et al., 2013).
 
     The text is a file, folder, glob or list of `Path`s with a sentence on each line, or any
-    iterable of sentences, each a list of words or one string. It is read once.
+    iterable of sentences, each a list of words or one string, or of batches from `random_walks`.
+    It is read once.
 
     >>> sentences = [["new york", "is", "large"], "so is paris"]
     >>> gm.Word2Vec(dim=16, min_count=1).fit(sentences).ids.tolist()

@@ -9,11 +9,12 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_array, read_only
 from graphmill.base.errors import InputError, UnknownIdError, quote
+from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM
 from graphmill.base.threads import parallel_map, spans
 from graphmill.evaluation.matching import rows_of
-from graphmill.evaluation.nearest import inverse_norms, top_k
+from graphmill.evaluation.nearest import inverse_norms, only, top_k
 from graphmill.io import store
 from graphmill.io.ids import IdMap, is_one_id
 from graphmill.io.output import File
@@ -40,6 +41,10 @@ class Embedding(Model):
     _context: Array | None = None
     # The rows as exports should list them, such as frequent words first.
     _order: Array | None = None
+    # Which rows were trained, unless all were.
+    _trained: Array | None = None
+    # A sample of the edges that training saw, as sorted pair keys, by which `evaluate` finds leaks.
+    _edges: Array | None = None
 
     def __init__(self, ids: Any, vectors: Any) -> None:
         super().__init__(Record())
@@ -63,11 +68,13 @@ class Embedding(Model):
         context: Array | None = None,
         order: Array | None = None,
         record: Record | None = None,
+        trained: Array | None = None,
+        edges: Array | None = None,
     ) -> Self:
         """From rows that are in the map's order already. Nothing is copied."""
         made = cls(id_map, vectors)
         Model.__init__(made, record or Record())
-        made._context, made._order = context, order
+        made._context, made._order, made._trained, made._edges = context, order, trained, edges
         return made
 
     @property
@@ -79,6 +86,12 @@ class Embedding(Model):
     def vectors(self) -> Array:
         """A read-only float32 array of shape (len(ids), dim)."""
         return self._vectors
+
+    @property
+    def trained(self) -> Array:
+        """A boolean for each row: False where the vector is still its random start, as for a node
+        without edges."""
+        return read_only(np.ones(len(self), bool) if self._trained is None else self._trained)
 
     @property
     def dim(self) -> int:
@@ -128,6 +141,10 @@ class Embedding(Model):
     def _inverse_norms(self) -> Array:
         return inverse_norms(self._vectors)
 
+    @functools.cached_property
+    def _bias(self) -> Array | None:
+        return only(self._trained)
+
     def most_similar(
         self,
         ids: Any,
@@ -140,12 +157,15 @@ class Embedding(Model):
         """The k other ids nearest by cosine, as (id, cosine) pairs; for many ids, a list each.
 
         With several node types, answers are of the query's own type, or of the type `among`.
+        An id that was never trained is nobody's neighbour. Asked for alone it is an error, and
+        among many its list is empty.
         """
         rows = np.atleast_1d(self.index_of(ids, node_type))
-        answers: list[Any] = [None] * len(rows)
+        is_trained = self._check_trained(rows, is_one_id(ids))
+        answers: list[Any] = [[] for _ in rows]
         spaces: list[tuple[str | None, range]] = [*self.node_types.items()]
         for space, members in spaces or [(None, range(len(self)))]:
-            asked = np.flatnonzero((rows >= members.start) & (rows < members.stop))
+            asked = np.flatnonzero(is_trained & (rows >= members.start) & (rows < members.stop))
             if not len(asked):
                 continue
             own = rows[asked]
@@ -156,10 +176,26 @@ class Embedding(Model):
                 answers[position] = ranked
         return answers[0] if is_one_id(ids) else answers
 
+    def _check_trained(self, rows: Array, alone: bool) -> Array:
+        is_trained = np.ones(len(rows), bool) if self._trained is None else self._trained[rows]
+        if len(untrained := rows[~is_trained]):
+            example = quote(self._id_map.take(untrained[:1])[0])
+            if alone:
+                raise InputError(
+                    f"The id {example} was never trained, so it has no neighbours: its vector is "
+                    "still random. Train on data that gives it an outgoing edge, or a sentence "
+                    "with other words."
+                )
+            warn(
+                f"{len(untrained):,} of the {len(rows):,} ids, such as {example}, were never "
+                "trained, so their lists are empty."
+            )
+        return is_trained
+
     def nearest(
         self, vectors: Any, k: int = 10, *, among: str | None = None, threads: int | None = None
     ) -> tuple[Array, Array]:
-        """The rows nearest by cosine to any vector, or to each of many, and those cosines."""
+        """The trained rows nearest by cosine to any vector, or to each of many, and the cosines."""
         given = as_array(vectors, "vectors")
         queries = _as_vectors(np.atleast_2d(given))
         if not np.isfinite(queries).all():
@@ -179,9 +215,13 @@ class Embedding(Model):
             self._vectors[start:stop],
             k,
             scale=self._inverse_norms[start:stop],
+            bias=None if self._bias is None else self._bias[start:stop],
             excluded=excluded,
             threads=threads,
         )
+        if self._trained is not None:  # else `nearest` could end in -1, which indexes a last row
+            most = np.count_nonzero(self._trained[start:stop])
+            found, cosines = found[:, :most], cosines[:, :most]
         return np.where(found < 0, -1, found + start), cosines.clip(-1, 1)
 
     def export(
@@ -192,13 +232,15 @@ class Embedding(Model):
         node_type: str | None = None,
         replace_spaces: str | None = None,
         slices: int | None = None,
+        trained_only: bool = False,
         threads: int | None = None,
     ) -> list[Path]:
         """Writes the vectors for another tool, and returns the files written.
 
         `format` is word2vec, word2vec-binary, glove, parquet, csv, npy, angel or tensorboard; by
         default the path's ending decides. Several node types are told apart as `type/id`, or by a
-        column in Parquet; `node_type` writes one of them with its plain ids.
+        column in Parquet; `node_type` writes one of them with its plain ids. `trained_only` leaves
+        out the vectors that were never trained.
         """
         start, stop = (0, len(self)) if node_type is None else self._id_map.bounds(node_type)
         rows = self._order
@@ -209,6 +251,8 @@ class Embedding(Model):
             self._vectors[start:stop],
             types=self._id_map.spaces if node_type is None else None,
             rows=None if rows is None else rows[(rows >= start) & (rows < stop)] - start,
+            trained=None if self._trained is None else self._trained[start:stop],
+            trained_only=trained_only,
             replace_spaces=replace_spaces,
             slices=slices,
             threads=threads,
@@ -223,10 +267,9 @@ class Embedding(Model):
             writer.meta.update(self._record().meta())
             self._id_map.write(writer, "ids")
             writer.array("vectors", self._vectors)
-            if self._context is not None:
-                writer.array("context", self._context)
-            if self._order is not None:
-                writer.array("order", self._order)
+            for name in ("context", "order", "trained", "edges"):
+                if (array := getattr(self, f"_{name}")) is not None:
+                    writer.array(name, array)
 
     @classmethod
     def _load(cls, stored: store.Stored) -> Self:
@@ -239,14 +282,18 @@ class Embedding(Model):
             order = stored.array("order", (np.int32, np.int64), shape[:1])
             if not np.array_equal(np.sort(order), np.arange(len(order))):
                 raise stored.damaged("order does not list each row once")
-        return cls._of(id_map, vectors, context, order, Record.read(stored))
+        trained = stored.array("trained", np.bool_, shape[:1]) if "trained" in stored else None
+        edges = stored.array("edges", np.uint64, (None,)) if "edges" in stored else None
+        if edges is not None and len(edges) and int(edges.max()) >= len(id_map) ** 2:
+            raise stored.damaged("edges names a row that does not exist")
+        return cls._of(id_map, vectors, context, order, Record.read(stored), trained, edges)
 
     @classmethod
     def _open(cls, path: store.Folder) -> Any:
-        """A file of vectors will do too."""
-        from graphmill.embedding.read import read_vectors
+        """Whatever `read_vectors` reads will do too."""
+        from graphmill.embedding.read import holds_vectors, read_vectors
 
-        return read_vectors(path) if as_path(path).is_file() else super()._open(path)
+        return read_vectors(path) if holds_vectors(as_path(path)) else super()._open(path)
 
     def _describe(self) -> dict[str, Any]:
         described = {
@@ -255,7 +302,12 @@ class Embedding(Model):
             "ids": "text" if self._id_map.is_text else "integers",
             "settings": self.settings,
         }
-        optional = {"node_types": self._id_map.spaces, "scores": self.scores}
+        untrained = len(self) - int(np.count_nonzero(self.trained))
+        optional = {
+            "untrained": untrained,
+            "node_types": self._id_map.spaces,
+            "scores": self.scores,
+        }
         return described | {name: value for name, value in optional.items() if value}
 
     def __repr__(self) -> str:

@@ -1,14 +1,17 @@
-"""Reads other tools' vectors: word2vec's text and binary files, and GloVe's, which has no header.
+"""Reads vectors: word2vec's text and binary files, GloVe's, and every other format of `export`.
 
-Content decides the format. The sizes in a header are checked against what follows, and never used
-to allocate.
+Content decides the format, except that Angel's and the projector's files look like GloVe's, and so
+need their names too. The sizes in a header are checked against what follows, and never used to
+allocate.
 """
 
 import contextlib
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +19,12 @@ import numpy as np
 from graphmill.base.arrays import Array, check_fits
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import log, warn
+from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM, setting, threads_setting
 from graphmill.base.threads import ordered_map
+from graphmill.embedding import read_tables
 from graphmill.embedding.model import Embedding
+from graphmill.embedding.read_tables import Marks, Rows
 from graphmill.io import arrow, parts, sources
 from graphmill.io.ids import IdMap
 from graphmill.io.reading import MAX_ID_BYTES, Reading, counted
@@ -27,7 +33,10 @@ _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?[ \t]*(\d{1,30})[ \t]+(\d{1,30})[ \t\r]
 _NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:[-+]?(nan|inf|infinity))")
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _SAMPLE_BYTES = 1 << 19
-_FORMS = "word2vec's text or binary format, or GloVe's"
+_FORMS = "word2vec's format, GloVe's, or another that export writes"
+# Angel's and Harp's files, with lines `id:v1 v2 ...`.
+_SLICE_NAME = re.compile(r"(^|[/\\])(part|W|H)-\d+$")
+_SLICE_LINE = re.compile(rb"([^\s:]+) ?: ?[-+]?\.?\d[^:]*")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,14 +45,10 @@ class _Opening(Reading):
     threads: int | None = threads_setting()
 
 
-# Arrow text, and a row of float32 for each.
-_Rows = tuple[Any, Array]
-
-
 def read_vectors(
     path: Any, *, limit: int | None = None, encoding: str | None = None, threads: int | None = None
 ) -> Embedding:
-    """Reads a file of vectors, compressed or not. `limit` keeps the first so many.
+    """Reads vectors in any format of `Embedding.export`. `limit` keeps the first so many.
 
     Rows are sorted by id, as in every `Embedding`; `export` writes them in the file's order again.
 
@@ -52,20 +57,19 @@ def read_vectors(
     ['b']
     """
     settings = _Opening(limit=limit, encoding=encoding, threads=threads)
+    if isinstance(path, str | os.PathLike) and _is_projector(as_path(path) / "vectors.tsv"):
+        path = as_path(path) / "vectors.tsv"
     with contextlib.closing(parts.open_all(path, _only_file)) as files:
-        opened = next(files)
-        stream, name, head = opened.stream, opened.name, opened.stream.peek(_SAMPLE_BYTES)
-        if opened.kind != "text":
-            raise InputError(
-                f"{name} is {opened.kind}, but must be in {_FORMS}. "
-                "In Python, Embedding(ids, vectors) takes any arrays."
-            )
-        is_binary = _is_binary(head, name)
-        declared, blocks = (_open_binary if is_binary else _open_text)(stream, settings)
+        name = (opened := next(files)).name
+        if opened.kind == "parquet":
+            blocks, marks = read_tables.open_parquet(opened, limit)
+            form, declared, blocks = "Parquet", None, _checked(blocks, name)
+        else:
+            (form, declared, blocks), marks = _open(path, opened, files, settings), Marks()
         wanted = min(limit or 2**63, 2**63 if declared is None else declared + 1)
         kept = list(_first_rows(blocks, wanted))
-        if next(files, None):
-            raise InputError(f"{parts.name_of(path)} names several files. Name one of them.")
+        if form != "slices" and next(files, None):
+            raise _several_files(path)
     count = sum(len(vectors) for _, vectors in kept)
     if declared is not None and count != min(declared, limit or declared):
         found = "more" if count > declared else f"{count:,}"
@@ -75,14 +79,53 @@ def read_vectors(
         )
     if not count:
         raise InputError(f"{name} holds no vectors. Name a file in {_FORMS}.")
-    embedding = _sorted(kept, name)
-    form = "word2vec binary" if is_binary else "text" if declared is None else "word2vec text"
+    embedding = _sorted(kept, name, *marks)
     log.info(f"Read {name} ({form}): {counted(len(embedding), 'vector')} of {embedding.dim}.")
     return embedding
 
 
+def holds_vectors(path: Path) -> bool:
+    """Whether it is a file, or a folder that `export` wrote, rather than a saved model."""
+    return path.is_file() or (path / "part-00000").is_file() or _is_projector(path / "vectors.tsv")
+
+
+def _is_projector(path: Path) -> bool:
+    return path.name == "vectors.tsv" and os.path.isfile(path.with_name("metadata.tsv"))  # noqa: PTH113  # Path's raises for a name that is too long
+
+
+def _open(
+    path: Any, opened: parts.Opened, rest: Iterator[parts.Opened], settings: _Opening
+) -> tuple[str, int | None, Iterator[Rows]]:
+    """The format's name, the number of vectors that the file declares, and its blocks."""
+    stream, name, head = opened.stream, opened.name, opened.stream.peek(_SAMPLE_BYTES)
+    file = as_path(path) if isinstance(path, str | os.PathLike) else None
+    if opened.kind == "npy":
+        form, blocks = "npy", read_tables.npy_blocks(file, name, settings.encoding)
+    elif opened.kind != "text":
+        raise InputError(
+            f"{name} is {opened.kind}, but must be in {_FORMS}. "
+            "In Python, Embedding(ids, vectors) takes any arrays."
+        )
+    elif file and _is_projector(file):
+        form, blocks = "projector", read_tables.projector_blocks(file, stream, settings.encoding)
+    elif read_tables.CSV_HEADER.match(head):
+        form, blocks = "CSV", read_tables.csv_blocks(stream, settings.encoding)
+    elif _is_slice(head, name):
+        return "slices", None, _slice_blocks(path, itertools.chain([opened], rest), settings)
+    elif _is_binary(head, name):
+        return "word2vec binary", *_open_binary(stream, settings)
+    else:
+        declared, blocks = _open_text(stream, settings)
+        return "text" if declared is None else "word2vec text", declared, blocks
+    return form, None, _checked(blocks, name)
+
+
+def _several_files(path: Any) -> InputError:
+    return InputError(f"{parts.name_of(path)} names several files. Name one of them.")
+
+
 def _only_file(name: str, files: dict[str, parts.Part]) -> list[parts.Part]:
-    if len(files) > 1:
+    if len(files) > 1 and not all(re.fullmatch(r"part-\d+", Path(each).name) for each in files):
         example = printable(f"{name}/{next(iter(files))}")
         raise InputError(f"{name} holds {len(files):,} files. Name one of them, like {example}.")
     return list(files.values())
@@ -119,18 +162,34 @@ def _check_dim(dim: int, name: str) -> None:
         )
 
 
-def _first_rows(blocks: Iterator[_Rows], wanted: int) -> Iterator[_Rows]:
+def _first_rows(blocks: Iterator[Rows], wanted: int) -> Iterator[Rows]:
     for ids, vectors in blocks:
         yield ids[:wanted], vectors[:wanted]
         if (wanted := wanted - len(vectors)) <= 0:
             return
 
 
-def _sorted(blocks: list[_Rows], name: str) -> Embedding:
+def _numbered(ids: Any, types: Any) -> tuple[IdMap, Array]:
+    """The map of the ids, and the row of each. Node types come in the order of the file."""
+    if types is None:
+        id_map, (rows,) = IdMap.of(ids)
+        return id_map, rows
+    encoded = types.dictionary_encode()
+    numbers, names = arrow.to_numbers(encoded.indices), encoded.dictionary.tolist()
+    members = [np.flatnonzero(numbers == number) for number in range(len(names))]
+    found = IdMap.of_each(*(arrow.take(ids, each) for each in members))
+    id_map = IdMap.joined({name: each for name, (each, _) in zip(names, found, strict=True)})
+    rows = np.empty(len(ids), np.int64)
+    for name, places, (_, indices) in zip(names, members, found, strict=True):
+        rows[places] = id_map.bounds(name)[0] + indices
+    return id_map, rows
+
+
+def _sorted(blocks: list[Rows], name: str, types: Any, trained: Array | None) -> Embedding:
     """Empties `blocks` as it goes, so that their memory can be used again."""
     import pyarrow as pa
 
-    id_map, (rows,) = IdMap.of(pa.concat_arrays([ids for ids, _ in blocks]))
+    id_map, rows = _numbered(pa.concat_arrays([ids for ids, _ in blocks]), types)
     is_first = np.zeros(len(rows), bool)
     is_first[np.unique(rows, return_index=True)[1]] = True
     if repeats := len(rows) - len(id_map):
@@ -145,10 +204,18 @@ def _sorted(blocks: list[_Rows], name: str) -> Embedding:
         own = slice(stop - len(block), stop)
         vectors[rows[own][is_first[own]]] = block[is_first[own]]
         stop = own.start
-    return Embedding._of(id_map, vectors, order=rows[is_first])
+    order = rows[is_first]
+    trained = None if trained is None else trained[is_first][np.argsort(order)]
+    return Embedding._of(id_map, vectors, order=order, trained=trained)
 
 
-def _check_finite(rows: _Rows, where: str) -> _Rows:
+def _checked(blocks: Iterator[Rows], name: str) -> Iterator[Rows]:
+    for rows in blocks:
+        _check_dim(rows[1].shape[1], name)
+        yield _check_finite(rows, name)
+
+
+def _check_finite(rows: Rows, where: str) -> Rows:
     ids, vectors = rows
     if not (is_finite := np.isfinite(vectors).all(axis=1)).all():
         raise InputError(
@@ -161,7 +228,7 @@ def _check_finite(rows: _Rows, where: str) -> _Rows:
 # Text
 
 
-def _open_text(stream: parts.Stream, settings: _Opening) -> tuple[int | None, Iterator[_Rows]]:
+def _open_text(stream: parts.Stream, settings: _Opening) -> tuple[int | None, Iterator[Rows]]:
     blocks = sources.line_blocks(stream, settings.encoding)
     first = next((block for block in blocks if not block.data.isspace()), None)
     if first is None:
@@ -184,6 +251,26 @@ def _open_text(stream: parts.Stream, settings: _Opening) -> tuple[int | None, It
     return count, ordered_map(lambda block: _parse(block, dim), rest, settings.threads)
 
 
+def _is_slice(head: bytes, name: str) -> bool:
+    """GloVe's lines can look the same, with ids like user:1, but then "user" comes again."""
+    if not _SLICE_NAME.search(name):
+        return False
+    lines = [_SLICE_LINE.fullmatch(line) for line in head.split(b"\n")[:-1]]
+    return 0 < len({line[1] for line in lines if line}) == len(lines)
+
+
+def _slice_blocks(path: Any, files: Iterator[parts.Opened], settings: _Opening) -> Iterator[Rows]:
+    dim = 0
+    for opened in files:
+        if not _SLICE_NAME.search(opened.name):
+            raise _several_files(path)
+        for block in sources.line_blocks(opened.stream, settings.encoding):
+            data = block.data.replace(b":", b" ")
+            dim = dim or len(data[: data.index(b"\n")].split()) - 1
+            _check_dim(dim, opened.name)
+            yield _parse(replace(block, data=data), dim)
+
+
 def _numbers_at_end(words: list[bytes]) -> int:
     return sum(1 for _ in itertools.takewhile(_NUMBER.fullmatch, reversed(words[1:])))
 
@@ -198,7 +285,7 @@ def _split_line(line: bytes, dim: int) -> list[bytes] | None:
     return None if any(re.match(rb"[-+]?\.?\d[\d.,eE+-]*.?$", word) for word in inner) else words
 
 
-def _parse(block: sources.Block, dim: int) -> _Rows:
+def _parse(block: sources.Block, dim: int) -> Rows:
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -214,7 +301,7 @@ def _parse(block: sources.Block, dim: int) -> _Rows:
     return _parse_by_line(block, dim)
 
 
-def _parse_by_line(block: sources.Block, dim: int) -> _Rows:
+def _parse_by_line(block: sources.Block, dim: int) -> Rows:
     """For a block with something odd in it, which this either accepts or names."""
     import pyarrow as pa
 
@@ -238,7 +325,7 @@ def _parse_by_line(block: sources.Block, dim: int) -> _Rows:
 # Binary
 
 
-def _open_binary(stream: parts.Stream, settings: _Opening) -> tuple[int | None, Iterator[_Rows]]:
+def _open_binary(stream: parts.Stream, settings: _Opening) -> tuple[int | None, Iterator[Rows]]:
     header = _HEADER.match(stream.peek(_SAMPLE_BYTES))
     assert header is not None
     count, dim = _declared_sizes(header, stream.name, settings)
@@ -246,7 +333,7 @@ def _open_binary(stream: parts.Stream, settings: _Opening) -> tuple[int | None, 
     return count, _binary_blocks(stream, dim, settings.encoding)
 
 
-def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iterator[_Rows]:
+def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iterator[Rows]:
     """A record is an id, a space and raw floats. Only some writers add a newline."""
     data, size, done = b"", 4 * dim, 0
     while more := stream.read(sources.BLOCK_BYTES):

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, overload
 
+from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.cluster.group import Group
 from graphmill.cluster.saving import saving_together
@@ -12,7 +13,8 @@ from graphmill.embedding.job import EmbeddingJob
 from graphmill.embedding.matrices import Matrices, Part
 from graphmill.embedding.model import KIND, Embedding
 from graphmill.embedding.settings import EmbeddingTrainer
-from graphmill.embedding.warm_start import check_dim, copy_known_rows
+from graphmill.embedding.warm_start import WarmStart, check_dim
+from graphmill.io.ids import IdMap
 from graphmill.io.store import Folder
 from graphmill.training.loop import train
 from graphmill.training.model import History, Record
@@ -66,9 +68,9 @@ class Method(EmbeddingTrainer):
         """A vector for each node, in the order of `graph.ids`, or for each word.
 
         `checkpoint` names a folder to save progress to, and `resume` goes on from there. Ids that
-        the model `init` knows start from its vectors. In a group, every rank gives the same data
-        and gets the whole model; with `save_to` the model is saved instead, without any rank
-        holding it, and the history is returned.
+        the model `init` knows start from its vectors, and those that the data lacks are kept too.
+        In a group, every rank gives the same data and gets the whole model; with `save_to` the
+        model is saved instead, without any rank holding it, and the history is returned.
         """
         group = Group._of(self.group)
         older = self._begin(Embedding, checkpoint, resume, init, save_to)
@@ -81,27 +83,48 @@ class Method(EmbeddingTrainer):
                 )
                 rows = len(source.id_map)
                 matrices = Matrices(rows, self._parts(), self.seed, self.threads, group)
-                if older is not None:
-                    copy_known_rows(older, source.id_map, matrices, self.threads)
-                job = EmbeddingJob(self, source, matrices, getattr(self, "cbow", False))
+                warm = None if older is None else WarmStart(older, source.id_map, self.threads)
+                if warm:
+                    warm.start(matrices)
+                at_start, kept = matrices.checksums(), warm.kept if warm else 0
+                job = EmbeddingJob(self, source, matrices, getattr(self, "cbow", False), kept)
             history = train(self, job, checkpoint, resume)
         job.arrays()
+        id_map, trained, edges = source.id_map, matrices.changed_since(at_start), source.edges
         matrices.finish()
+        if warm:
+            warm.finish(matrices)
+            id_map, trained, edges = warm.id_map, warm.trained(trained), warm.edges(edges)
+        arrays = {
+            "order": source.order,
+            "trained": None if trained.all() else trained,
+            "edges": edges,
+        }
         record = Record(history, {"method": type(self).__name__.lower(), **self._stored()})
         if save_to is not None:
-            _save(group, save_to, source, matrices, record)
+            _save(group, save_to, id_map, matrices, arrays, record)
             return history
         whole = {name: matrix.gathered() for name, matrix in matrices.by_name().items()}
-        return Embedding._of(source.id_map, order=source.order, record=record, **whole)
+        return Embedding._of(
+            id_map, whole["vectors"], whole.get("context"), record=record, **arrays
+        )
 
 
-def _save(group: Group, folder: Folder, source: Source, matrices: Matrices, record: Record) -> None:
+def _save(
+    group: Group,
+    folder: Folder,
+    id_map: IdMap,
+    matrices: Matrices,
+    arrays: dict[str, Array | None],
+    record: Record,
+) -> None:
     """What `Embedding.save` writes, with each rank's band of rows as a part."""
     with saving_together(group, folder, KIND) as writer:
         writer.meta.update(record.meta())
         for name, matrix in matrices.by_name().items():
             matrix.write(writer, name)
         if group.rank == 0:
-            source.id_map.write(writer, "ids")
-            if source.order is not None:
-                writer.array("order", source.order)
+            id_map.write(writer, "ids")
+            for name, array in arrays.items():
+                if array is not None:
+                    writer.array(name, array)

@@ -1,13 +1,19 @@
-"""Starts training from an older model, whose rows are matched by id."""
+"""Starts training from an older model, whose rows are matched by id.
+
+Ids that only the older model has take no part in training, and join the result as they were.
+"""
+
+from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
-from graphmill.base.messages import log, warn
+from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
 from graphmill.embedding.matrices import Matrices
 from graphmill.embedding.model import Embedding
+from graphmill.evaluation import links
 from graphmill.io.ids import IdMap
 
 
@@ -19,36 +25,96 @@ def check_dim(older: Embedding, dim: int) -> None:
         )
 
 
-def copy_known_rows(
-    older: Embedding, id_map: IdMap, matrices: Matrices, threads: int | None
-) -> None:
-    found = _rows_in(older._id_map, id_map)
-    matched = int((found >= 0).sum())
-    if not matched:
-        raise InputError(
-            f"The model given as {option('init')} has none of these ids. Leave it out."
+class WarmStart:
+    """`id_map` has the older model's ids and the data's; the data lacks `kept` of them."""
+
+    def __init__(self, older: Embedding, newer: IdMap, threads: int | None) -> None:
+        self._older, self._threads = older, threads
+        self._found = _rows_in(older._id_map, newer)
+        matched = int((self._found >= 0).sum())
+        if not matched:
+            raise InputError(
+                f"The model given as {option('init')} has none of these ids. Leave it out."
+            )
+        self.kept = len(older) - matched
+        self.id_map = _union(older._id_map, newer) if self.kept else newer
+        # Where the data's rows and the older model's lie in the result.
+        self._new_rows = _rows_in(self.id_map, newer) if self.kept else np.arange(len(newer))
+        self._old_rows = _rows_in(self.id_map, older._id_map)
+        log.info(
+            f"{matched:,} vectors start from the older model, and {len(newer) - matched:,} anew."
+            + (f" {self.kept:,} more are kept as they are." if self.kept else "")
         )
 
-    def copy(block: slice) -> None:
-        rows = block.start + np.flatnonzero(found[block] >= 0)
-        vectors = older.vectors[found[rows]]
-        context = None if older._context is None else older._context[found[rows]]
-        if not all(each is None or np.isfinite(each).all() for each in (vectors, context)):
-            raise InputError(f"The model given as {option('init')} holds NaN or infinity.")
-        matrices.start_from(rows, vectors, context)
+    def start(self, matrices: Matrices) -> None:
+        if self.kept:
+            matrices.check_room(len(self._found) + len(self.id_map))
 
-    parallel_map(copy, matrices.vectors.blocks, threads)
-    log.info(f"{matched:,} vectors start from the older model, and {len(found) - matched:,} anew.")
-    if left := len(older) - matched:
-        warn(f"{left:,} ids of the older model are not in this data, and are left out.")
+        def copy(block: slice) -> None:
+            rows = block.start + np.flatnonzero(self._found[block] >= 0)
+            older = self._older_rows(self._found[rows])
+            if not all(each is None or np.isfinite(each).all() for each in older):
+                raise InputError(f"The model given as {option('init')} holds NaN or infinity.")
+            matrices.start_from(rows, *older)
+
+        parallel_map(copy, matrices.vectors.blocks, self._threads)
+
+    def finish(self, matrices: Matrices) -> None:
+        """Adds the rows that only the older model has."""
+        if not self.kept:
+            return
+        matrices.grow(len(self.id_map), self._new_rows)
+        sources = np.full(len(self.id_map), -1)
+        sources[self._old_rows] = np.arange(len(self._older))
+        sources[self._new_rows] = -1
+
+        def copy(block: slice) -> None:
+            rows = block.start + np.flatnonzero(sources[block] >= 0)
+            matrices.keep(rows, *self._older_rows(sources[rows]))
+
+        parallel_map(copy, matrices.vectors.blocks, self._threads)
+
+    def _older_rows(self, rows: Array) -> tuple[Array, Array | None]:
+        context = self._older._context
+        return self._older.vectors[rows], None if context is None else context[rows]
+
+    def trained(self, newly: Array) -> Array:
+        """The rows of the result that either run has trained."""
+        trained = np.zeros(len(self.id_map), bool)
+        trained[self._new_rows] = newly
+        trained[self._old_rows] |= self._older.trained
+        return trained
+
+    def edges(self, newly: Array | None) -> Array | None:
+        """A sample of the edges that either run has seen."""
+        runs = ((self._older._edges, self._old_rows), (newly, self._new_rows))
+        pairs = [rows[links.pairs_of(keys, len(rows))] for keys, rows in runs if keys is not None]
+        if not pairs:
+            return None
+        keys = links.distinct_keys(np.hstack(pairs), len(self.id_map))
+        return keys[links.sample_positions(len(keys), len(self.id_map))]
 
 
-def _rows_in(older: IdMap, newer: IdMap) -> Array:
-    """For each newer id, its row among the older ones of the same node type, or -1."""
-    if set(older.spaces) != set(newer.spaces) and max(len(older.spaces), len(newer.spaces)) > 1:
+def _ids_by_type(id_map: IdMap) -> dict[str | None, Any]:
+    ids = id_map.to_arrow()
+    spaces: list[str | None] = [*id_map.spaces] if len(id_map.spaces) > 1 else [None]
+    return {space: ids[slice(*id_map.bounds(space))] for space in spaces}
+
+
+def _rows_in(id_map: IdMap, other: IdMap) -> Array:
+    """For each of the other ids, its row among those of the same node type in `id_map`, or -1."""
+    if set(id_map.spaces) != set(other.spaces) and max(len(id_map.spaces), len(other.spaces)) > 1:
         raise InputError(
             f"The model given as {option('init')} has other node types than this data, so their "
             f"ids cannot be matched. Read both graphs with the same {option('bipartite')}."
         )
-    ids, spaces = newer.to_arrow(), list(newer.spaces) if len(newer.spaces) > 1 else [None]
-    return np.concatenate([older.find(ids[slice(*newer.bounds(each))], each) for each in spaces])
+    return np.concatenate([id_map.find(ids, space) for space, ids in _ids_by_type(other).items()])
+
+
+def _union(older: IdMap, newer: IdMap) -> IdMap:
+    old = _ids_by_type(older)
+    maps = [IdMap.of(old[space], ids)[0] for space, ids in _ids_by_type(newer).items()]
+    if not newer.spaces:
+        return maps[0]
+    alike = (id_map for id_map, _ in IdMap.of_one_type(maps))
+    return IdMap.joined(dict(zip(newer.spaces, alike, strict=True)))

@@ -7,13 +7,13 @@ from typing import Any, Literal
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, option
+from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log, warn
 from graphmill.base.settings import setting, takes, threads_setting
 from graphmill.evaluation import links, metrics
 from graphmill.evaluation.classification import classify_nodes
 from graphmill.evaluation.labels import LabelReading, read_labels
-from graphmill.evaluation.matching import check_matched, rows_of
+from graphmill.evaluation.matching import are_trained, check_matched, rows_of
 from graphmill.evaluation.nearest import checked_count
 from graphmill.evaluation.pairs import read_pairs
 from graphmill.io import reader
@@ -83,19 +83,21 @@ def evaluate(
             f"There is nothing to score against. Pass {option('labels')}, {option('edges')} or "
             f"{option('word_pairs')}."
         )
-    id_map, vectors = model._map_points()
+    (id_map, vectors), trained = model._map_points(), getattr(model, "_trained", None)
     scores: dict[str, Any] = {}
     if labels is not None:
-        scores |= _on_labels(id_map, vectors, labels, settings)
+        scores |= _on_labels(id_map, vectors, trained, labels, settings)
     if edges is not None:
-        scores |= _on_edges(id_map, vectors, edges, graph, negatives, settings)
+        scores |= _on_edges(model, edges, graph, negatives, settings)
     if word_pairs is not None:
-        scores |= _on_word_pairs(id_map, vectors, word_pairs, settings)
+        scores |= _on_word_pairs(id_map, vectors, trained, word_pairs, settings)
     return scores
 
 
-def _on_labels(id_map: IdMap, vectors: Array, source: Any, settings: Evaluating) -> dict[str, Any]:
-    labels = read_labels(source, id_map, settings)
+def _on_labels(
+    id_map: IdMap, vectors: Array, trained: Array | None, source: Any, settings: Evaluating
+) -> dict[str, Any]:
+    labels = read_labels(source, id_map, settings, trained)
     scores = classify_nodes(
         vectors if len(labels.rows) == len(vectors) else vectors[labels.rows],
         labels.membership,
@@ -107,15 +109,19 @@ def _on_labels(id_map: IdMap, vectors: Array, source: Any, settings: Evaluating)
 
 
 def _on_edges(
-    id_map: IdMap, vectors: Array, edges: Any, graph: Any, negatives: Any, settings: Evaluating
+    model: Any, edges: Any, graph: Any, negatives: Any, settings: Evaluating
 ) -> dict[str, Any]:
-    count = len(vectors)
+    (id_map, vectors), trained, count = model._map_points(), model._trained, len(model)
     read = functools.partial(read_pairs, id_map, settings, settings.threads)
-    positive, negative = read(edges, "held-out edges", marked=True)
+    positive, negative = read(edges, "held-out edges", marked=True, trained=trained)
     linked = links.pair_keys(positive[0], positive[1], count)
+    trained_on = None
     if graph is not None:
         known = read(graph, "training edges")[0]
         trained_on = links.pair_keys(known[0], known[1], count)
+    if model._edges is not None:
+        _warn_of_other_edges(model._edges, linked, trained_on, id_map)
+    if trained_on is not None:
         if seen := int(links.is_among(linked, trained_on).sum()):
             warn(
                 f"{seen:,} of the {len(linked):,} held-out edges are in {option('graph')} too. "
@@ -123,12 +129,12 @@ def _on_edges(
             )
         linked = np.union1d(linked, trained_on)
     if negatives is not None:
-        negative = read(negatives, "negatives")[0]
+        negative = read(negatives, "negatives", trained=trained)[0]
     elif not negative.size:
         if graph is None:
             log.info(f"Without {option('graph')}, some random negatives may be training edges.")
         type_ends = np.cumsum(list(id_map.spaces.values()) or [count])
-        negative = links.draw_unlinked(positive, linked, type_ends, settings.seed)
+        negative = links.draw_unlinked(positive, linked, type_ends, settings.seed, trained)
     high, low = (
         links.pair_scores(vectors, pairs, settings.similarity == "cosine", settings.threads)
         for pairs in (positive, negative)
@@ -142,8 +148,26 @@ def _on_edges(
     }
 
 
+def _warn_of_other_edges(seen: Array, held_out: Array, graph: Array | None, id_map: IdMap) -> None:
+    """Holds the model's sample of its training edges against the test. All are pair keys."""
+    others = seen if graph is None else seen[~links.is_among(seen, graph)]
+    leaked = others[links.is_among(others, held_out)]
+    if not len(others if graph is not None else leaked):
+        return
+    pair = links.pairs_of((leaked if len(leaked) else others)[:1], len(id_map))
+    example = " to ".join(map(quote, id_map.take(pair[:, 0])))
+    fault = "held-out edges" if graph is None else f"other edges than those of {option('graph')}"
+    effect = (
+        f"At least {len(leaked):,} of the {len(held_out):,} held-out edges were trained on, so "
+        "the scores are too high. Train a new model on the training edges alone."
+        if len(leaked)
+        else f"If any are held out, the scores are too high; if not, add them to {option('graph')}."
+    )
+    warn(f"The model has seen {fault}, such as {example}. {effect}")
+
+
 def _on_word_pairs(
-    id_map: IdMap, vectors: Array, source: Any, settings: Evaluating
+    id_map: IdMap, vectors: Array, trained: Array | None, source: Any, settings: Evaluating
 ) -> dict[str, Any]:
     import pyarrow as pa
     import pyarrow.compute as pc
@@ -157,10 +181,12 @@ def _on_word_pairs(
     is_known = (pairs[0] >= 0) & (pairs[1] >= 0)
     unknown = words.take(np.flatnonzero(pairs < 0)[:1])
     check_matched(is_known, unknown, id_map, rated.table.name, "word pairs", expected=True)
+    known = np.flatnonzero(is_known)
+    known = known[are_trained(pairs[:, known], trained, id_map, rated.table.name, "word pairs")]
     cosine = settings.similarity == "cosine"
-    ours = links.pair_scores(vectors, pairs[:, is_known], cosine, settings.threads)
+    ours = links.pair_scores(vectors, pairs[:, known], cosine, settings.threads)
     return {
-        "spearman": metrics.spearman(ours, rated["similarity"][is_known]),
+        "spearman": metrics.spearman(ours, rated["similarity"][known]),
         "word_pairs": len(ours),
         "unknown_word_pairs": len(rated) - len(ours),
     }

@@ -8,9 +8,8 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
-from graphmill.base.messages import warn
 from graphmill.base.settings import setting
-from graphmill.evaluation.matching import check_matched, rows_of
+from graphmill.evaluation.matching import are_trained, check_matched, rows_of
 from graphmill.io import headers, reader, roles
 from graphmill.io.ids import IdMap, is_one_id
 from graphmill.io.reading import Field, Reading, Role, counted
@@ -39,7 +38,9 @@ class Labels:
     names: list[str]
 
 
-def read_labels(source: Any, id_map: IdMap, reading: LabelReading) -> Labels:
+def read_labels(
+    source: Any, id_map: IdMap, reading: LabelReading, trained: Array | None = None
+) -> Labels:
     from scipy import sparse
 
     with reader.open_table(
@@ -58,8 +59,11 @@ def read_labels(source: Any, id_map: IdMap, reading: LabelReading) -> Labels:
     table.say(f"{counted(len(nodes), 'labelled node')}, {counted(len(classes), 'label')}")
     row_of = rows_of(id_map, nodes.to_arrow(), reading.node_type)
     unknown = nodes.to_arrow().take(np.flatnonzero(row_of < 0)[:1])
-    if not _warn_if_shifted(nodes, id_map, table.name):
-        check_matched(row_of >= 0, unknown, id_map, table.name, "labelled nodes")
+    if count is None:
+        _refuse_shifted(nodes, id_map, table.name)
+    check_matched(row_of >= 0, unknown, id_map, table.name, "labelled nodes")
+    found = np.flatnonzero(row_of >= 0)
+    row_of[found[~are_trained(row_of[found], trained, id_map, table.name, "labelled nodes")]] = -1
     is_known = row_of[node_of] >= 0
     rows, at_row = np.unique(row_of[node_of][is_known], return_inverse=True)
     used, at_class = np.unique(class_of[is_known], return_inverse=True)
@@ -184,16 +188,14 @@ def _one_label_each(ids: Any, labels: Any) -> tuple[Any, Any]:
     return ids.take(owners), labels.filter(is_filled)
 
 
-def _warn_if_shifted(nodes: IdMap, id_map: IdMap, name: str) -> bool:
+def _refuse_shifted(nodes: IdMap, id_map: IdMap, name: str) -> None:
     """All but one id would match, and every label would go to the wrong node."""
     if nodes.is_text or id_map.is_text or id_map.spaces or len(nodes) < 2:
-        return False
+        return
     (first, last), ours = nodes.take([0, len(nodes) - 1]), id_map.take([0, len(id_map) - 1])
-    shift = first - ours[0]
-    if {first, ours[0]} != {0, 1} or last != ours[1] + shift:
-        return False
-    warn(
-        f"The ids in {name} count from {first}, and the model's ids from {ours[0]}. If both mean "
-        "the same nodes, every label is on the wrong one: use labels numbered as the graph was."
-    )
-    return True
+    if {first, ours[0]} == {0, 1} and last - first == ours[1] - ours[0]:
+        raise InputError(
+            f"The ids in {name} count from {first}, and the model's ids from {ours[0]}, so every "
+            "label would go to the wrong node. Number the labels as the graph was; or if they are "
+            f"right, remove the id {last if first else first}, which has no vector."
+        )

@@ -7,8 +7,11 @@ from graphmill.base.errors import InputError, option
 from graphmill.base.threads import parallel_map, spans
 from graphmill.evaluation.draws import random_bits
 from graphmill.evaluation.nearest import inverse_norms
+from graphmill.graph.adjacency import Adjacency
+from graphmill.io.numbering import sorted_distinct
 
 _DRAWING_ROUNDS = 2_000
+_FEWEST_SAMPLED = 1 << 16
 
 
 def pair_keys(first: Array, second: Array, nodes: int) -> Array:
@@ -17,10 +20,34 @@ def pair_keys(first: Array, second: Array, nodes: int) -> Array:
     return low.astype(np.uint64) * np.uint64(nodes) + high.astype(np.uint64)
 
 
-def distinct_pairs(pairs: Array, nodes: int) -> Array:
-    """The columns of a (2, n) array of rows, each unordered pair once, without self-loops."""
-    keys = np.unique(pair_keys(pairs[0], pairs[1], nodes)[pairs[0] != pairs[1]])
+def pairs_of(keys: Array, nodes: int) -> Array:
+    """The reverse of `pair_keys`, as a (2, n) array."""
     return np.stack(np.divmod(keys, np.uint64(nodes))).astype(np.int64)
+
+
+def distinct_keys(pairs: Array, nodes: int) -> Array:
+    """The sorted keys of a (2, n) array of rows, each pair once, without self-loops."""
+    return sorted_distinct(pair_keys(pairs[0], pairs[1], nodes)[pairs[0] != pairs[1]])
+
+
+def distinct_pairs(pairs: Array, nodes: int) -> Array:
+    return pairs_of(distinct_keys(pairs, nodes), nodes)
+
+
+def sample_positions(count: int, nodes: int) -> Array:
+    """Which of `count` edges a model keeps as a record of its training: all of a small graph's,
+    else one a node, evenly spread."""
+    size = min(count, max(_FEWEST_SAMPLED, nodes))
+    return np.linspace(0, count - 1, size).round().astype(np.int64)
+
+
+def sample_edges(rows: Adjacency) -> Array:
+    """The keys of a sample of the edges that walks can take."""
+    nodes = len(rows.indptr) - 1
+    arcs = sample_positions(len(rows.indices), nodes)
+    arcs = arcs if rows.weight is None else arcs[rows.weight[arcs] > 0]
+    sources = np.searchsorted(rows.indptr, arcs, side="right") - 1
+    return distinct_keys(np.stack([sources, rows.indices[arcs]]), nodes)
 
 
 def is_among(keys: Array, ordered: Array) -> Array:
@@ -29,18 +56,22 @@ def is_among(keys: Array, ordered: Array) -> Array:
     return ordered[np.searchsorted(ordered, keys).clip(max=len(ordered) - 1)] == keys
 
 
-def draw_unlinked(positive: Array, linked: Array, type_ends: Array, seed: int) -> Array:
+def draw_unlinked(
+    positive: Array, linked: Array, type_ends: Array, seed: int, trained: Array | None = None
+) -> Array:
     """For each positive pair, a uniform pair of the same node types that is not linked.
 
     `linked` holds sorted pair keys, and `type_ends` the row after each node type's last.
+    With the mask `trained`, only those rows are drawn.
     """
+    rows = np.arange(type_ends[-1]) if trained is None else np.flatnonzero(trained)
+    bounds = np.searchsorted(rows, np.append(0, type_ends))
     types = np.searchsorted(type_ends, positive, side="right")
-    starts = np.append(0, type_ends)[types]
-    sizes = (type_ends[types] - starts).astype(np.uint64)
+    starts, sizes = bounds[types], np.diff(bounds)[types].astype(np.uint64)
     pairs, pending = np.empty_like(positive), np.arange(positive.shape[1])
     for turn in range(_DRAWING_ROUNDS):
         bits = random_bits(2 * len(pending), seed, "unlinked", turn).reshape(2, -1)
-        drawn = starts[:, pending] + (bits % sizes[:, pending]).astype(np.int64)
+        drawn = rows[starts[:, pending] + (bits % sizes[:, pending]).astype(np.int64)]
         pairs[:, pending] = drawn
         keys = pair_keys(drawn[0], drawn[1], type_ends[-1])
         remaining = pending[(drawn[0] == drawn[1]) | is_among(keys, linked)]

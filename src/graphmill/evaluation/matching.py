@@ -44,3 +44,26 @@ def check_matched(
         f"{where}: {(~is_known).sum():,} of the {len(is_known):,} {things} are left out, because "
         f"ids such as {example} have no vector."
     )
+
+
+def are_trained(
+    rows: Array, trained: Array | None, id_map: IdMap, where: str, things: str
+) -> Array:
+    """Which rows, or which pairs of a (2, n) array, have trained vectors. Warns of the others."""
+    rows = np.atleast_2d(rows)
+    if trained is None:
+        return np.ones(rows.shape[1], bool)
+    is_trained = np.logical_and.reduce(trained[rows])
+    if not is_trained.all():
+        (example,) = id_map.take(rows[~trained[rows]][:1])
+        cause = f"ids such as {quote(example)} were never trained"
+        if not is_trained.any():
+            raise InputError(
+                f"{where}: none of the {things} can be scored, because {cause}. "
+                "Train on data that links them to others."
+            )
+        warn(
+            f"{where}: {(~is_trained).sum():,} of the {len(is_trained):,} {things} are left out, "
+            f"because {cause}."
+        )
+    return is_trained

@@ -36,6 +36,11 @@ def inverse_norms(vectors: Array, threads: int | None = None) -> Array:
     return out
 
 
+def only(allowed: Array | None) -> Array | None:
+    """A mask of candidates as a `bias`, which keeps all others out of the answers."""
+    return None if allowed is None else np.where(allowed, np.float32(0), np.float32(-np.inf))
+
+
 def _rows_per_block(vectors: Array) -> int:
     return max(1, _BLOCK_VALUES // max(1, vectors.shape[1]))
 

@@ -9,7 +9,7 @@ from graphmill.base.errors import InputError
 from graphmill.base.messages import log
 from graphmill.base.settings import settings_of
 from graphmill.evaluation.links import distinct_pairs
-from graphmill.evaluation.matching import check_matched, rows_of
+from graphmill.evaluation.matching import are_trained, check_matched, rows_of
 from graphmill.graph.graph import Graph
 from graphmill.graph.read import read_graph
 from graphmill.graph.stream import GraphReading, open_edges
@@ -32,8 +32,12 @@ def read_pairs(
     source: Any,
     things: str,
     marked: bool = False,
+    trained: Array | None = None,
 ) -> tuple[Array, Array]:
-    """The distinct pairs, as sorted (2, n) rows; and, if `marked`, those marked 0 apart."""
+    """The distinct pairs, as sorted (2, n) rows; and, if `marked`, those marked 0 apart.
+
+    With the mask `trained`, pairs with any other row are left out.
+    """
     where = parts.name_of(source) if parts.names_files(source) else "The data"
     if isinstance(source, Graph) or store.is_store(source):
         found, unknown, marks = _of_graph(read_graph(source, threads=threads), id_map)
@@ -41,6 +45,8 @@ def read_pairs(
         found, unknown, marks = _of_file(source, id_map, reading, threads, things)
     is_known = (found[0] >= 0) & (found[1] >= 0)
     check_matched(is_known, unknown, id_map, where, things)
+    if trained is not None:
+        is_known[is_known.copy()] = are_trained(found[:, is_known], trained, id_map, where, things)
     is_edge = np.ones(len(is_known), bool)
     if marked and marks is not None and np.isin(marks, (-1, 0, 1)).all() and marks.min() < 1:
         is_edge = marks > 0

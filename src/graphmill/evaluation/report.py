@@ -48,16 +48,18 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
     output.check_file(path)
     scores, pictures = dict(model.scores), []
     if hasattr(model, "_map_points"):
-        id_map, vectors = model._map_points()
-        known = None if labels is None else read_labels(labels, id_map, settings)
+        (id_map, vectors), trained = model._map_points(), getattr(model, "_trained", None)
+        known = None if labels is None else read_labels(labels, id_map, settings, trained)
         scores |= _label_scores(vectors, known, settings.seed)
         ranked = getattr(model, "_order", None)
-        rows = vector_map.sample_rows(len(vectors), known, ranked, settings.points, settings.seed)
+        rows = vector_map.sample_rows(
+            len(vectors), known, ranked, trained, settings.points, settings.seed
+        )
         if len(rows) > 1:
             picture = vector_map.map_html(
                 id_map, vectors, rows, known, settings.layout, settings.seed
             )
-            nearest = vector_map.neighbours_html(id_map, vectors, rows)
+            nearest = vector_map.neighbours_html(id_map, vectors, trained, rows)
             pictures = [_row(_section("Map", picture)), _row(_section("Neighbours", nearest))]
     elif labels is not None:
         raise InputError(f"This model has no vectors to colour. Leave out {option('labels')}.")

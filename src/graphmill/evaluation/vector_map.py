@@ -10,7 +10,7 @@ from graphmill.base.messages import log
 from graphmill.evaluation import charts
 from graphmill.evaluation.draws import random_order
 from graphmill.evaluation.labels import Labels
-from graphmill.evaluation.nearest import inverse_norms, top_k
+from graphmill.evaluation.nearest import inverse_norms, only, top_k
 from graphmill.io.ids import IdMap
 
 _FEWEST_FOR_TSNE = 30
@@ -20,13 +20,19 @@ _EXAMPLES, _NEIGHBOURS = 8, 5
 
 
 def sample_rows(
-    count: int, labels: Labels | None, ranked: Array | None, size: int, seed: int
+    count: int,
+    labels: Labels | None,
+    ranked: Array | None,
+    trained: Array | None,
+    size: int,
+    seed: int,
 ) -> Array:
-    """Labelled rows at random; else the first that `ranked` lists; else any at random."""
+    """Labelled rows at random; else trained ones: the first that `ranked` lists, or any."""
     if labels is not None:
         return labels.rows[random_order(len(labels.rows), seed, "map")[:size]]
     rows = random_order(count, seed, "map") if ranked is None else ranked
-    return rows[:size][random_order(min(size, count), seed, "names")]
+    rows = (rows if trained is None else rows[trained[rows]])[:size]
+    return rows[random_order(len(rows), seed, "names")]
 
 
 def laid_out(vectors: Array, layout: str | None, seed: int) -> tuple[Array, str]:
@@ -100,7 +106,7 @@ def _colours(groups: list[Any], names: list[str]) -> tuple[Array, list[tuple[str
     return colour_of[commonest], entries
 
 
-def neighbours_html(id_map: IdMap, vectors: Array, rows: Array) -> str:
+def neighbours_html(id_map: IdMap, vectors: Array, trained: Array | None, rows: Array) -> str:
     """The nearest others of the same type, for the first few rows."""
     scale, cards = inverse_norms(vectors), []
     bounds = np.cumsum([0, *(id_map.spaces.values() or [len(vectors)])])
@@ -112,6 +118,7 @@ def neighbours_html(id_map: IdMap, vectors: Array, rows: Array) -> str:
             vectors[own],
             _NEIGHBOURS,
             scale=scale[own],
+            bias=None if trained is None else only(trained[own]),
             excluded=(np.arange(2), np.array([row - own.start])),
         )
         name, *others = map(str, id_map.take([row, *(found[found >= 0] + own.start)]))

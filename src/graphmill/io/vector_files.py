@@ -9,6 +9,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import Settings, setting, threads_setting
 from graphmill.base.threads import spans
@@ -42,6 +43,7 @@ class Exporting(Settings):
         at_least=1,
         at_most=100_000,
     )
+    trained_only: bool = setting(False, "Leave out vectors that were never trained.")
     threads: int | None = threads_setting()
 
 
@@ -51,6 +53,8 @@ class _Source:
     vectors: Array
     # The node type of each id, as Arrow text, if there are several.
     types: Any
+    # Which vectors were trained, if some of `rows` were not.
+    trained: Array | None
     rows: Array
     settings: Exporting
 
@@ -84,11 +88,13 @@ def write_vectors(
     *,
     types: dict[str, int] | None = None,
     rows: Array | None = None,
+    trained: Array | None = None,
     **options: Any,
 ) -> list[Path]:
     """Writes a vector per id of an Arrow column, in the order `rows`, and returns the files.
 
     `types` gives the name and size of each run of ids that has a node type of its own.
+    `trained` is False for each vector that is still random.
     """
     settings, format = Exporting(**options), _chosen_format(path, format)
     if settings.slices is not None and format != "angel":
@@ -100,7 +106,15 @@ def write_vectors(
     if settings.replace_spaces is not None:
         ids = _without_spaces(ids, settings.replace_spaces)
     rows = np.arange(len(vectors)) if rows is None else rows
-    source = _Source(ids, np.asarray(vectors, np.float32), type_of_id, rows, settings)
+    if trained is not None and (settings.trained_only or trained.all()):
+        rows, trained = rows[trained[rows]], None
+    if trained is not None and format != "parquet":
+        warn(
+            f"{(~trained).sum():,} of the {len(rows):,} vectors were never trained, and this "
+            f"format cannot mark them. Pass {option('trained_only', True)} to leave them out, "
+            f"or {option('format', 'parquet')}."
+        )
+    source = _Source(ids, np.asarray(vectors, np.float32), type_of_id, trained, rows, settings)
     return FORMATS[format](as_path(path), source)
 
 
@@ -149,7 +163,7 @@ def _words(source: _Source) -> Any:
 def _word2vec(path: Path, source: _Source) -> list[Path]:
     words = _words(source)
     with output.writing(path) as file:
-        file.write(f"{len(words)} {source.dim}\n".encode())
+        file.write(f"{len(source.rows)} {source.dim}\n".encode())
         source.write_lines(file, words)
     return [path]
 
@@ -173,7 +187,7 @@ def _word2vec_binary(path: Path, source: _Source) -> list[Path]:
     heads, binary = arrow.joined(_words(source), " ").cast(pa.large_binary()), pa.large_binary()
     ends = arrow.from_strings(["\n", ""]).cast(binary)
     with output.writing(path) as file:
-        file.write(f"{len(heads)} {source.dim}\n".encode())
+        file.write(f"{len(source.rows)} {source.dim}\n".encode())
         for rows in source.blocks():
             data = pa.py_buffer(np.ascontiguousarray(source.vectors[rows], "<f4"))
             values = pa.Array.from_buffers(pa.binary(4 * source.dim), len(rows), [None, data])
@@ -205,7 +219,10 @@ def _parquet(path: Path, source: _Source) -> list[Path]:
         types = {} if source.types is None else {"node_type": arrow.take(source.types, rows)}
         values = arrow.from_numbers(source.vectors[rows].ravel())
         vectors = pa.FixedSizeListArray.from_arrays(values, source.dim)
-        return pa.table({"id": arrow.take(source.ids, rows), **types, "vector": vectors})
+        columns = {"id": arrow.take(source.ids, rows), **types, "vector": vectors}
+        if source.trained is not None:
+            columns["trained"] = arrow.from_numbers(source.trained[rows])
+        return pa.table(columns)
 
     schema = table(source.rows[:0]).schema
     with (
@@ -228,7 +245,7 @@ def _npy(path: Path, source: _Source) -> list[Path]:
     with output.writing(ids_path) as ids_file, output.writing(path) as file:
         _write_values(ids_file, names)
         ids_file.flush()  # so that a full disk stops both files before either is replaced
-        header = {"descr": "<f4", "fortran_order": False, "shape": source.vectors.shape}
+        header = {"descr": "<f4", "fortran_order": False, "shape": (len(source.rows), source.dim)}
         np.lib.format.write_array_header_1_0(file, header)
         for rows in source.blocks():
             file.write(np.ascontiguousarray(source.vectors[rows], "<f4").data)
@@ -237,7 +254,7 @@ def _npy(path: Path, source: _Source) -> list[Path]:
 
 def _angel(path: Path, source: _Source) -> list[Path]:
     names = source.names(r"^$|[\x00-\x20:]", "a blank or a colon")
-    slices = source.settings.slices or max(1, -(-len(names) // _ROWS_PER_SLICE))
+    slices = source.settings.slices or max(1, -(-len(source.rows) // _ROWS_PER_SLICE))
     files = [f"part-{number:05}" for number in range(slices)]
     with output.writing_folder(path) as folder:
         for name, rows in zip(files, np.array_split(source.rows, slices), strict=True):
