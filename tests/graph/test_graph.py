@@ -109,6 +109,18 @@ def test_from_csr_copies_nothing(dtype):
     assert sorted(gm.NeighborSampler(graph, [-1]).sample([0]).nodes) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("first_row", [[1, 2], [2, 1]])
+def test_an_undirected_edge_has_one_weight(first_row):
+    def graph(back):
+        weight = [*first_row, back, 2]
+        return gm.Graph.from_csr([0, 2, 3, 4], [*first_row, 0, 0], directed=False, weight=weight)
+
+    assert graph(1).outgoing().weight.tolist() == [1, 2, 1, 2]
+    assert graph(np.nextafter(np.float32(1), 2)).num_edges == 2
+    with pytest.raises(gm.InputError, match="0 to 1 has 1 and 1 to 0 has 9"):
+        graph(9)
+
+
 def test_unsorted_rows_are_sorted_and_keep_their_positions_as_edge_ids():
     rows = gm.Graph.from_csr([0, 2, 2, 3], [2, 1, 0], directed=True, weight=[7, 8, 9]).outgoing(
         True

@@ -174,6 +174,30 @@ def test_adjacency_lists_keep_nodes_without_edges(text, settings):
     assert set(arcs(graph)) == {(1, 2), (2, 1), (1, 3), (3, 1)}
 
 
+class Record:
+    """Yields its attributes, as PyG's and pydantic's objects do."""
+
+    def __iter__(self):
+        return iter([("left", "a"), ("right", "b")])
+
+    def __len__(self):
+        return 2
+
+
+@pytest.mark.parametrize("source", [Record(), [Record()] * 3, (Record(), Record())])
+@pytest.mark.parametrize("reader", [gm.read_graph, gm.read_ratings, gm.ClickTrainer().fit])
+def test_an_unknown_object_is_not_read_as_rows(reader, source):
+    with pytest.raises(gm.InputError, match=r"Record cannot be read|is not a row"):
+        reader(source)
+
+
+def test_collections_and_iterators_of_rows():
+    pairs = [(0, 1), (1, 2), (2, 3)]
+    view = nx.path_graph(4).edges(data="weight", default=1)
+    for source in (iter(pairs), set(pairs), dict(pairs).items(), list(np.array(pairs)), view):
+        assert arcs(gm.read_graph(source, directed=True)).keys() == set(pairs)
+
+
 def test_networkx_graphs_and_files(tmp_path):
     source = nx.gnm_random_graph(30, 80, seed=0, directed=True)
     for at, (_, _, attributes) in enumerate(source.edges(data=True)):

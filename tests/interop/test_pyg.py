@@ -283,6 +283,73 @@ def test_every_kind_of_attribute():
     assert first(loader).halved.max() <= 0
 
 
+@pytest.mark.parametrize("kind", [NeighborLoader, LinkNeighborLoader])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "filter_per_worker": False}])
+def test_attributes_written_during_the_epoch_are_current(kind, options):
+    graph = Data(x=torch.zeros(300, 1), edge_index=PLAIN.edge_index, edge_attr=torch.zeros(900))
+    for step, batch in enumerate(kind(graph, [2], batch_size=30, **options)):
+        assert (batch.x == step).all()
+        assert (batch.edge_attr == step).all()
+        graph.x.numpy()[:] += 1  # which torch's version counter does not see
+        graph.edge_attr = graph.edge_attr + 1
+
+
+def arcs_of(graph, *columns):
+    rows = graph.outgoing(edge_ids=True)
+    return list(zip(rows.rows(), rows.indices, *(getattr(rows, c) for c in columns), strict=True))
+
+
+def test_read_graph_takes_a_data():
+    graph = gm.read_graph(Data(edge_index=torch.tensor([[3, 0], [1, 3]])))
+    assert (graph.ids.tolist(), graph.directed) == ([0, 1, 2, 3], True)
+    assert arcs_of(graph, "edge_id") == [(0, 3, 1), (3, 1, 0)]
+
+    both_ways = Data(x=torch.ones(5, 1), edge_index=EdgeIndex([[0, 2], [2, 0]]))
+    both_ways.edge_weight, both_ways.time = torch.tensor([4.0, 4]), torch.arange(5)
+    graph = gm.read_graph(both_ways)
+    assert (graph.num_nodes, graph.num_edges, graph.directed) == (5, 1, False)
+    assert arcs_of(graph, "weight") == [(0, 2, 4), (2, 0, 4)]
+    assert arcs_of(gm.read_graph(both_ways, keep_repeats=True)) == [(0, 2), (2, 0)]
+    both_ways.edge_weight[1] = 9
+    assert arcs_of(gm.read_graph(both_ways), "weight") == [(0, 2, 4), (2, 0, 9)]
+    both_ways.time, both_ways.edge_type = torch.tensor([7, 8]), torch.tensor([1, 0])
+    assert arcs_of(gm.read_graph(both_ways), "time", "edge_type") == [(0, 2, 7, 1), (2, 0, 8, 0)]
+
+
+def test_read_graph_takes_a_heterodata(tmp_path):
+    gm.convert_graph(SHOP, tmp_path / "shop", memory="1G")
+    expected = Counter(
+        (kind, *pair) for kind, store in SHOP.edge_items() for pair in store.edge_index.T.tolist()
+    )
+    for graph in (gm.read_graph(SHOP), gm.load(tmp_path / "shop")):
+        nodes = graph.node_types
+        assert {kind: len(nodes[kind]) for kind in nodes} == SHOP.num_nodes_dict
+        found = Counter()
+        for source, target, number in arcs_of(graph, "edge_type"):
+            kind = graph.edge_types[number]
+            found[kind, nodes[kind[0]].index(source), nodes[kind[2]].index(target)] += 1
+        assert found == expected
+    bare = HeteroData({BUYS: {"edge_index": torch.tensor([[1], [2]])}})
+    assert gm.read_graph(bare).node_types == {"user": range(2), "item": range(2, 5)}
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: gm.read_graph(Data(x=torch.ones(2))), "lacks an edge_index"),
+        (lambda: gm.read_graph(Data(edge_index=torch.ones(3, 2).long())), r"\(2, edges\)"),
+        (lambda: gm.read_graph(Data(edge_index=PLAIN.edge_index, num_nodes=2)), "are 2 nodes"),
+        (lambda: gm.read_graph(PLAIN, bipartite=True), "cannot apply"),
+        (lambda: gm.read_graph([PLAIN, PLAIN]), "is not a row"),
+        (lambda: gm.read_graph(list(PLAIN)), "whole matrix"),
+        (lambda: gm.read_ratings(PLAIN), "Data cannot be read"),
+    ],
+)
+def test_data_that_cannot_be_read(call, message):
+    with pytest.raises(gm.InputError, match=message):
+        call()
+
+
 def test_trainable_features_are_read_in_step():
     graph = Data(x=torch.nn.Parameter(torch.zeros(300, 1)), edge_index=PLAIN.edge_index)
     for step, batch in enumerate(NeighborLoader(graph, [0], batch_size=50)):

@@ -101,6 +101,27 @@ def test_link_batches_with_hidden_links_equal_the_cpus(card, kind, fanout, optio
     assert_same(card, *(each.batches(*links, 20, time=time) for each in samplers))
 
 
+@pytest.mark.parametrize("options", [{}, {"disjoint": True}, {"temporal": "uniform"}])
+@pytest.mark.parametrize("typed", [False, True])
+def test_induced_batches_with_hubs_searched_equal_those_read(card, monkeypatch, options, typed):
+    graph = make_graph(time="int64" if "temporal" in options else None, typed=typed)
+    rows, arcs = graph.incoming(), np.arange(0, 400, 20)
+    time = rows.time[arcs].clip(0) if "temporal" in options else None
+
+    def batches(device):
+        sampler = gm.NeighborSampler(
+            graph, [2], induced=True, edge_ids=True, device=device, **options
+        )
+        return list(
+            gm.LinkSampler(sampler).batches(rows.indices[arcs], rows.rows()[arcs], 7, time=time)
+        )
+
+    expected = batches("cpu")
+    monkeypatch.setattr("graphmill.sampling.hubs.LONG_WINDOW", 8)
+    monkeypatch.setattr(card_hops, "_ARCS_PER_SEARCH", 0)
+    assert_same(card, batches("cuda"), expected)
+
+
 @pytest.mark.parametrize("fanout", [1, 31, 64, 198, 199, 200])
 @pytest.mark.parametrize("index", [np.int32, np.int64])
 def test_floyds_collisions_resolve_as_on_the_cpu(card, fanout, index):

@@ -14,6 +14,7 @@ import graphmill as gm
 from graphmill.sampling import features as module
 
 ROWS = np.random.default_rng(0).random((3000, 50), np.float32)
+ROWS.setflags(write=False)
 ROW = ROWS[0].nbytes
 # Nothing, under one row, one row, some, exact, and larger than the data.
 BUDGETS = {0: 0, ROW - 1: 0, ROW: 1, 700 * ROW + 7: 700, ROWS.nbytes: 3000, "1G": 3000}
@@ -62,6 +63,7 @@ def test_every_row_width(monkeypatch, streaming):
     rng = np.random.default_rng(0)
     for width in [*range(70), 400, 5732]:
         rows = rng.integers(256, size=(67, width), dtype=np.uint8)
+        rows.setflags(write=False)
         store = gm.FeatureStore(rows, cache_size=20 * width, cache_by=rng.random(67), threads=3)
         for wanted in (np.r_[66, 0, rng.integers(67, size=90), 66], np.array([66], np.int32)):
             np.testing.assert_array_equal(store.gather(wanted), rows[wanted])
@@ -70,10 +72,12 @@ def test_every_row_width(monkeypatch, streaming):
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=100), st.integers(0, 110))
 def test_the_cache_holds_the_rows_of_highest_score(scores, count):
     rows = np.arange(len(scores))
+    rows.setflags(write=False)
     store = gm.FeatureStore(rows, cache_size=8 * count, cache_by=scores)
     best = sorted(rows.tolist(), key=lambda row: -scores[row])[:count]
     assert store.cached.tolist() == sorted(best)
     # Only rows outside the cache can show a later change.
+    rows.setflags(write=True)
     rows += 1000
     assert (store[:] < 1000).nonzero()[0].tolist() == sorted(best)
 
@@ -81,15 +85,82 @@ def test_the_cache_holds_the_rows_of_highest_score(scores, count):
 def test_caching_by_degree_and_by_trial_epoch():
     graph = gm.Graph.from_edges([3, 3, 3, 1, 1, 4], [0, 1, 2, 0, 2, 4], directed=True)
     rows = np.arange(5)
+    rows.setflags(write=False)
     assert gm.FeatureStore(rows, cache_size=16, cache_by=graph).cached.tolist() == [1, 3]
     trial = gm.NeighborSampler(graph, [-1]).batches([4, 4, 4, 1, 1, 0], batch_size=1)
     assert gm.FeatureStore(rows, cache_size=24, cache_by=trial).cached.tolist() == [1, 3, 4]
     assert gm.FeatureStore(rows, cache_size=8, cache_by=[[2], [2, 0]]).cached.tolist() == [2]
 
 
+def test_rows_by_id_are_not_taken_for_rows_by_index():
+    graph, by_id = gm.read_graph([(0, 2), (2, 3)]), np.arange(4)
+    sampler = gm.NeighborSampler(graph, [-1])
+    for call in (
+        lambda: sampler.batches(features=by_id),
+        lambda: gm.LinkSampler(sampler).batches([0], [1], features=gm.FeatureStore(by_id)),
+        lambda: gm.FeatureStore(by_id, cache_by=graph),
+        lambda: sampler.sample(by_id == 2),
+    ):
+        with pytest.raises(gm.InputError, match=r"4 rows.* not 0 to 2.*\[graph.ids\]"):
+            call()
+    (batch,) = sampler.batches((by_id == 2)[graph.ids], features=by_id[graph.ids])
+    assert batch.features.tolist() == [2, 0, 3]
+
+
+def test_spare_rows_are_fine_only_where_ids_are_indices():
+    def rows_of(edges, **settings):
+        sampler = gm.NeighborSampler(gm.read_graph(edges, **settings), [])
+        return next(sampler.batches(shuffle=False, features=np.arange(9))).features.tolist()
+
+    assert rows_of([(0, 1), (1, 2)]) == [0, 1, 2]
+    for edges, settings in (([("a", "b")], {}), ([(0, 1), (5, 3)], {"bipartite": True})):
+        with pytest.raises(gm.InputError, match="index_of"):
+            rows_of(edges, **settings)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda rows: rows,
+        torch.from_numpy,
+        lambda rows: np.broadcast_to(rows, rows.shape),  # a read-only view
+        lambda rows: gm.FeatureStore(rows, cache_size=800),
+    ],
+)
+def test_batches_have_what_was_written_during_the_epoch(given):
+    rows, sampler = np.zeros(200), gm.NeighborSampler(gm.generate_graph(200, 900), [2])
+    for step, batch in enumerate(sampler.batches(batch_size=10, features=given(rows))):
+        assert (batch.features == step).all()
+        rows += 1
+
+
+def test_a_file_mapped_for_writing_is_not_cached(tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", np.float32, (10,))
+    with pytest.warns(gm.GraphmillWarning, match="mapped for writing"):
+        store = gm.FeatureStore(rows, cache_size=20)
+    rows += 1
+    assert store[:].tolist() == [1] * 10
+
+
+def test_read_only_rows_are_gathered_ahead(file, monkeypatch):
+    threads, gather = set(), gm.FeatureStore.gather
+
+    def noting(*given, **options):
+        threads.add(threading.current_thread())
+        return gather(*given, **options)
+
+    monkeypatch.setattr(gm.FeatureStore, "gather", noting)
+    sampler = gm.NeighborSampler(gm.generate_graph(3000, 9000), [2])
+    for source in (ROWS, file):
+        for batch in sampler.batches(features=source):
+            np.testing.assert_array_equal(batch.features, ROWS[batch.nodes])
+    assert threading.current_thread() not in threads
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", ">f4", "i1", "u2", "i4", "i8", "?"])
 def test_arrays_keep_their_type_and_shape(dtype):
-    rows = (ROWS * 3).astype(dtype).reshape(3000, 5, 10)
+    rows = (ROWS * 3).astype(dtype).reshape(3000, 5, 10).copy()
+    rows.setflags(write=False)
     found = gm.FeatureStore(rows, cache_size="10K")[WANTED]
     assert found.dtype == rows.dtype
     np.testing.assert_array_equal(found, rows[WANTED])
@@ -105,7 +176,7 @@ def test_tensors_give_tensors(dtype):
 
 
 def test_bfloat16_bits_in_a_file(tmp_path):
-    rows = torch.from_numpy(ROWS).bfloat16()
+    rows = torch.tensor(ROWS).bfloat16()
     np.save(tmp_path / "bits.npy", rows.view(torch.int16).numpy())
     assert torch.equal(gm.FeatureStore(tmp_path / "bits.npy", bfloat16=True)[WANTED], rows[WANTED])
 

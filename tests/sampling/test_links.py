@@ -75,6 +75,30 @@ def test_hiding_links_equals_sampling_a_graph_without_them(settings, columns):
     assert pairs_of(ours, ours.edge_index) == pairs_of(expected, expected.edge_index)
 
 
+@pytest.mark.parametrize("temporal", [None, "latest"])
+def test_by_default_no_link_is_in_its_own_sample(temporal):
+    graph = gm.Graph.from_edges(SOURCE, TARGET, directed=False, time=np.arange(150))
+    sampler = gm.NeighborSampler(graph, [-1], temporal=temporal, edge_ids=True)
+    links = (SOURCE[100:120], TARGET[100:120])
+    time = np.arange(100, 120) if temporal else None
+    hidden, shown = (
+        set(gm.LinkSampler(sampler, **given).sample(*links, time=time).edge_ids)
+        for given in ({}, {"hide_links": False})
+    )
+    assert shown >= set(range(100, 120))
+    assert len(hidden) > 50
+    assert not hidden & set(range(100, 120))
+
+
+def test_links_of_a_hub_with_times_are_hidden_and_are_no_negatives():
+    leaves = np.arange(1, 3000)
+    graph = gm.Graph.from_edges(leaves, 0 * leaves, directed=False, num_nodes=3001, time=-leaves)
+    sampler = gm.NeighborSampler(graph, [-1], edge_ids=True)
+    batch = gm.LinkSampler(sampler, mode="triplet", check_negatives=True).sample([0, 0], [7, 2000])
+    assert pairs_of(batch, batch.link_index)[2:] == [(0, 3000)] * 2
+    assert set(batch.edge_ids) == set(range(2999)) - {6, 1999}
+
+
 def test_hiding_spares_earlier_edges_and_other_types_between_the_same_nodes():
     graph = gm.Graph.from_edges(
         [0, 0, 0, 1, 0],

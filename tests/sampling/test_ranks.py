@@ -99,6 +99,23 @@ def test_batches_are_those_of_one_process(ranks, size, options):
     ranks(size, compare_with_one_process, options)
 
 
+def spare_rows(group, folder):
+    def batches(name):
+        sampler = gm.NeighborSampler(gm.partition_graph(folder / name, group), [1])
+        return list(sampler.batches(features=np.arange(9)))
+
+    (batch,) = batches("indices.csv")
+    assert batch.features.tolist() == batch.nodes.tolist()
+    with pytest.raises(gm.InputError, match="ids are not 0 to 3"):
+        batches("gap.csv")
+
+
+def test_spare_feature_rows_need_ids_that_are_indices(ranks, tmp_path):
+    (tmp_path / "indices.csv").write_text("0,1\n1,2\n2,3\n")
+    (tmp_path / "gap.csv").write_text("0,1\n1,2\n2,4\n")
+    ranks(2, spare_rows, tmp_path)
+
+
 def own_edge_ids(group, replicate):
     ids = 2**40 + 3 * np.arange(EDGES)
     graph = spread_graph(group, True, {"edge_id": ids}, keep_repeats=True, replicate=replicate)

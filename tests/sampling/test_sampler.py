@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 import graphmill as gm
+from graphmill.kernels import cpu
 from graphmill.sampling import numbering
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:These seeds have outgoing")]
@@ -118,13 +119,17 @@ def test_every_edge_exists_and_fanouts_are_exact(scenario, hashed):
     assert not disjoint or batch.seed_of.tolist() == [tree for _, tree in known]
 
 
-@given(scenarios())
-def test_an_induced_batch_has_every_edge_between_its_nodes(scenario):
+@given(scenarios(), st.sampled_from([0, 4, 1000]))
+def test_an_induced_batch_has_every_edge_between_its_nodes(scenario, long_window):
     nodes, edges, directed, settings, seeds, time = scenario
     graph = gm.Graph.from_edges(**edges, directed=directed, num_nodes=nodes, keep_repeats=True)
     plain = gm.NeighborSampler(graph, **settings).sample(seeds, 0, time=time)
-    sampler = gm.NeighborSampler(graph, induced=True, edge_ids=True, **settings)
-    batch = sampler.sample(seeds, 0, time=time)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("graphmill.sampling.hubs.LONG_WINDOW", long_window)
+        patch.setattr("graphmill.sampling.hubs._SEARCHES_AT_ONCE", 9)
+        patch.setattr("graphmill.sampling.hops._ARCS_PER_SEARCH", 0)
+        sampler = gm.NeighborSampler(graph, induced=True, edge_ids=True, **settings)
+        batch = sampler.sample(seeds, 0, time=time)
     np.testing.assert_array_equal(batch.nodes, plain.nodes)
     trees = [0] * len(batch.nodes) if batch.seed_of is None else batch.seed_of
     known = list(zip(batch.nodes, trees, strict=True))
@@ -137,6 +142,31 @@ def test_an_induced_batch_has_every_edge_between_its_nodes(scenario):
         if (neighbor, tree) in known
     ]
     assert list(zip(*batch.edge_index, batch.edge_ids, strict=True)) == expected
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_induced_subgraphs_beside_a_hub_do_not_read_its_row(timed, monkeypatch):
+    leaves, read = np.arange(1, 100_001), []
+    graph = gm.Graph.from_edges(leaves, 0 * leaves, directed=False, time=-leaves if timed else None)
+    how = {"temporal": "uniform"} if timed else {"disjoint": True}
+    sampler = gm.NeighborSampler(graph, [1], induced=True, edge_ids=True, **how)
+    choose, find_arcs = cpu.neighbors.choose, cpu.windows.find_arcs
+
+    def choosing(*given):
+        read.append(choose(*given))
+        return read[-1]
+
+    def finding(indices, is_sorted, start, stop, *rest):
+        read.append(len(start) if is_sorted else (stop - start).sum())
+        return find_arcs(indices, is_sorted, start, stop, *rest)
+
+    monkeypatch.setattr(cpu.neighbors, "choose", choosing)
+    monkeypatch.setattr(cpu.windows, "find_arcs", finding)
+    batch = sampler.sample(leaves[::1000], time=0 if timed else None)
+    seeds, hubs = list(range(100)), list(range(100, 200))
+    assert batch.edge_index.tolist() == [hubs + seeds, seeds + hubs]
+    assert batch.edge_ids.tolist() == list(range(0, 100_000, 1000)) * 2
+    assert sum(read) < 1000
 
 
 @pytest.mark.parametrize(("degree", "fanout"), [(6, 3), (5, 4), (64, 2), (70, 2), (66, 65)])
@@ -234,6 +264,71 @@ def test_batches_are_identical_in_a_forked_child(graph):
     for pair in zip(expected, queue.get(timeout=300), strict=True):
         assert_same(*pair)
     child.join()
+
+
+def epochs_in_workers(draw, seed, persistent):
+    """For each of two epochs, what each of two workers gets from `draw()`."""
+    torch = pytest.importorskip("torch")
+    draw()  # compiles once, for all the children
+    torch.manual_seed(seed)
+    options = {"persistent_workers": persistent, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(
+        range(2), num_workers=2, collate_fn=lambda _: draw(), **options
+    )
+    return [list(loader), list(loader)]
+
+
+def drawing(graph, kind, **given):
+    """A function that gives a call's order of inputs, if it has one, and its draws."""
+    sampler, hubs = gm.NeighborSampler(graph, [5]), [graph.outgoing().degrees().argmax()] * 50
+    links = gm.LinkSampler(sampler)
+
+    def draw():
+        if kind == "walks":  # each from the same node, so that only the draws can differ
+            shuffled, walks = (
+                next(gm.random_walks(graph, starts, walks_per_node=1, walk_length=2, **given))
+                for starts in (None, hubs)
+            )
+            return shuffled[:, 0].tobytes(), walks.tobytes()
+        if kind in ("sample", "negatives"):
+            batch = (
+                sampler.sample(hubs, **given)
+                if kind == "sample"
+                else links.sample([1], [2], **given)
+            )
+            return None, batch.nodes.tobytes()
+        batches = (
+            sampler.batches(hubs, **given)
+            if kind == "batches"
+            else links.batches(hubs, hubs, **given)
+        )
+        (batch,) = batches
+        return batch.input_positions.tobytes(), batch.nodes.tobytes()
+
+    return draw
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("kind", ["sample", "negatives", "batches", "link batches", "walks"])
+def test_dataloader_workers_and_epochs_differ_and_torchs_seed_repeats_them(graph, kind, persistent):
+    first, again, other = (
+        epochs_in_workers(drawing(graph, kind), seed, persistent) for seed in (0, 0, 1)
+    )
+    assert first == again
+    assert len({draws for epoch in first + other for _, draws in epoch}) == 8
+    orders = [{order for order, _ in epoch} for epoch in first + other]
+    assert [len(each) for each in orders] == [1] * 4
+    assert len(set.union(*orders)) == (1 if kind in ("sample", "negatives") else 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("kind", "name"), [("sample", "key"), ("batches", "epoch"), ("walks", "epoch")]
+)
+def test_a_given_key_or_epoch_means_the_same_in_a_dataloader_worker(graph, kind, name):
+    draw = drawing(graph, kind, **{name: 0})
+    assert epochs_in_workers(draw, 0, False) == [[draw()] * 2] * 2
 
 
 def test_a_seed_gives_these_very_draws():

@@ -104,6 +104,19 @@ def survey(rows: Adjacency, threads: int | None) -> tuple[int, bool, bool]:
     return loops, descents == 0, asymmetry % 2**64 == 0
 
 
+def weights_mirror(rows: Adjacency, threads: int | None) -> bool:
+    """Whether every arc has exactly the weight of its mirror, or there are no weights."""
+    if rows.weight is None:
+        return True
+    bits = rows.weight.view(np.uint32)
+    found = parallel_map(
+        lambda span: int(cpu.csr.weight_asymmetry(rows.indptr, rows.indices, bits, *span)),
+        row_spans(rows.indptr),
+        threads,
+    )
+    return sum(found) % 2**64 == 0
+
+
 def check_probabilities(rows: Adjacency, remedy: str) -> None:
     """Refuses weights that cannot become probabilities."""
     weight = rows.weight

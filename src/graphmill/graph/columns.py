@@ -1,4 +1,4 @@
-"""Checks the arrays given to `Graph.from_edges` and gives them the types that kernels expect."""
+"""Checks arrays with an entry per edge or node, and gives them the types that kernels expect."""
 
 import operator
 from collections.abc import Mapping
@@ -88,3 +88,23 @@ def counted_ids(num_nodes: int | Mapping[str, int]) -> IdMap:
         spaces = {name: IdMap(int(count)) for name, count in num_nodes.items()}
         return IdMap.joined(spaces) if spaces else IdMap(0)
     return IdMap(operator.index(num_nodes))
+
+
+def counts_from(ids: IdMap, first: int = 0) -> bool:
+    """Whether the ids are first, first + 1 and so on. They are sorted, so the two ends tell."""
+    last = len(ids) - 1
+    return len(ids.spaces) < 2 and (last < 0 or ids.take([0, last]) == [first, first + last])
+
+
+def check_row_per_node(graph: Any, rows: int, name: str) -> None:
+    """Rows go by index. Spare ones mean that they go by id, which is right only if ids are indices.
+    `graph` is whole or partitioned."""
+    sizes = f"{name} has {rows:,} rows, but the graph has {graph.num_nodes:,} nodes"
+    if rows < graph.num_nodes:
+        raise InputError(f"{sizes}. Give a row for each node.")
+    if rows > graph.num_nodes and not graph._ids_are_indices:
+        by_id = "" if graph.node_types else f" If the rows go by id, pass {name}[graph.ids]."
+        raise InputError(
+            f"{sizes}, whose ids are not 0 to {graph.num_nodes - 1:,}, so nodes would get the rows "
+            f"of others. Give each node one row, at graph.index_of(its id).{by_id}"
+        )

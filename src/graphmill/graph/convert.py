@@ -19,7 +19,7 @@ from graphmill.base.errors import InputError, option
 from graphmill.base.messages import in_bytes, progress_bar
 from graphmill.base.settings import parse_size, takes
 from graphmill.base.threads import checked_threads, ordered_map, thread_count
-from graphmill.graph import bands, read, storage
+from graphmill.graph import bands, pyg, read, storage
 from graphmill.graph.adjacency import EdgeList, row_spans
 from graphmill.graph.build import warn_of_disagreements
 from graphmill.graph.graph import Graph
@@ -57,7 +57,7 @@ def convert_graph(
     store.check_destination(folder, storage.KIND)
     budget = None if memory is None else parse_size(memory, "memory")
     threads = checked_threads(threads)
-    if budget is None or store.is_store(source) or isinstance(source, Graph):
+    if budget is None or store.is_store(source) or isinstance(source, Graph) or pyg.is_data(source):
         graph = read.read_graph(source, edge_ids=edge_ids, threads=threads, **settings)
         if budget is None:  # a built graph is saved as it is, since a transpose is built in memory
             graph.incoming()

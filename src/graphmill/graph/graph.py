@@ -18,7 +18,7 @@ from graphmill.base.arrays import (
 from graphmill.base.errors import InputError, option
 from graphmill.base.threads import checked_threads
 from graphmill.graph import columns, storage
-from graphmill.graph.adjacency import Adjacency, EdgeList, structure_fault, survey
+from graphmill.graph.adjacency import Adjacency, EdgeList, structure_fault, survey, weights_mirror
 from graphmill.graph.build import build_rows, transpose, warn_of_disagreements
 from graphmill.io import arrow, store
 from graphmill.io.ids import IdMap
@@ -170,6 +170,8 @@ class Graph(sharing.Shareable):
                 edges, nodes, mirror=False, merge=False, edge_ids=True, threads=threads
             ).rows
             rows = rows if directed else _with_shared_edge_ids(rows, threads)
+        if not (directed or weights_mirror(rows, threads)):
+            _refuse_two_weights(rows, threads)
         count = len(indices) if directed else (len(indices) + loops) // 2
         contents = storage.Contents(IdMap(nodes), directed, count, rows, None, (), is_sorted)
         return cls(contents, threads)
@@ -198,6 +200,10 @@ class Graph(sharing.Shareable):
     def ids(self) -> Array:
         """Each node's id as the input wrote it, by index."""
         return self._id_map.array
+
+    @property
+    def _ids_are_indices(self) -> bool:
+        return columns.counts_from(self._id_map)
 
     @property
     def node_types(self) -> dict[str, range]:
@@ -359,6 +365,20 @@ class _SharedIds(IdMap, sharing.Shareable):
 def _take_edge_ids(rows: Adjacency, same_rows: Adjacency) -> None:
     """In place, so that the graph and its samplers go on holding, and sharing, one object."""
     object.__setattr__(rows, "edge_id", same_rows.edge_id)
+
+
+def _refuse_two_weights(rows: Adjacency, threads: int | None) -> None:
+    """Rounding alone, as after normalising by degree, is no second weight."""
+    ours, theirs = rows.weight, transpose(rows, threads).weight
+    assert ours is not None and theirs is not None
+    if not (same := np.isclose(ours, theirs, rtol=1e-6, atol=0)).all():
+        arc = int(same.argmin())
+        source, target = np.searchsorted(rows.indptr, arc, "right") - 1, rows.indices[arc]
+        raise InputError(
+            f"directed=False needs one weight for each edge, but {source} to {target} has "
+            f"{ours[arc]:.7g} and {target} to {source} has {theirs[arc]:.7g}. "
+            "Pass directed=True, or make them equal."
+        )
 
 
 def _with_shared_edge_ids(rows: Adjacency, threads: int | None) -> Adjacency:

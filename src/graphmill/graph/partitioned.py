@@ -21,6 +21,7 @@ from graphmill.cluster.routes import Route
 from graphmill.graph import bands
 from graphmill.graph.adjacency import Adjacency, EdgeList
 from graphmill.graph.build import Built, warn_of_disagreements
+from graphmill.graph.columns import counts_from
 from graphmill.io.ids import IdMap, is_one_id, unknown_space
 from graphmill.io.reading import counted
 
@@ -65,6 +66,7 @@ class PartitionedGraph:
         self.group, self.grid = group, checked_grid(grid, group.size)
         self.directed, self.edge_types, self._ids = share.directed, share.edge_types, share.ids
         self.num_nodes = sum(map(len, share.ids.values()))
+        self._ids_are_indices = _are_indices(list(share.ids.values()), group)
         self.weighted = share.edges.weight is not None
         arrays, loops = _gathered_rows(self._bands(share, edge_ids, threads))
         arcs, loops = group._reduce([len(arrays["indices"]), loops]).tolist()
@@ -163,6 +165,14 @@ class PartitionedGraph:
             "edge_ids": self._rows.edge_id if edge_ids else None,
         }
         return {name: route.answer(each[places]) for name, each in held.items() if each is not None}
+
+
+def _are_indices(spaces: list[SpreadIds | IdMap], group: Group) -> bool:
+    if len(spaces) != 1:
+        return False
+    if isinstance(ids := spaces[0], IdMap):
+        return counts_from(ids)
+    return not group._reduce(not counts_from(IdMap(ids.own), int(ids.starts[group.rank])), "max")
 
 
 def _gathered_rows(built_bands: Iterator[tuple[Built, int]]) -> tuple[dict[str, Array], int]:

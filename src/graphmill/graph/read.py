@@ -7,7 +7,7 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log, warn
 from graphmill.base.settings import settings_of, takes
 from graphmill.base.threads import checked_threads
-from graphmill.graph import storage
+from graphmill.graph import pyg, storage
 from graphmill.graph.adjacency import EdgeList
 from graphmill.graph.graph import Graph
 from graphmill.graph.numbering import numbered_ends, numbered_types
@@ -31,7 +31,8 @@ def read_graph(
     **settings: Any,
 ) -> Graph:
     """Reads a graph from a file, folder, glob, "-" for standard input, DataFrame, Arrow table,
-    array, SciPy matrix or NetworkX graph, or opens a saved one. docs/files.md has the rules.
+    array, SciPy matrix, NetworkX graph, or PyG's `Data` or `HeteroData`, or opens a saved one.
+    docs/files.md has the rules.
 
     `edge_ids` is as in `Graph.from_edges`.
 
@@ -42,6 +43,8 @@ def read_graph(
     threads = checked_threads(threads)
     if isinstance(source, Graph):
         return _unchanged(source, reading, "This")
+    if pyg.is_data(source):
+        return pyg.graph_of(source, reading, edge_ids, threads)
     if store.is_store(source):
         graph = Graph(storage.read(store.open_store(source, storage.KIND)), threads)
         name, kind = parts.name_of(source), "directed edge" if graph.directed else "undirected edge"

@@ -66,9 +66,7 @@ def write(writer: Writer, graph: Contents) -> None:
 def read(stored: Stored) -> Contents:
     id_map, meta = IdMap.read(stored, "ids"), stored.meta
     with stored.understood():
-        types = tuple(meta["edge_types"])
-        if not all(isinstance(name, int | str) for name in types):
-            raise TypeError
+        types = tuple(map(_edge_type, meta["edge_types"]))
         outgoing = _read_rows(stored, "outgoing", len(id_map), len(types))
         has_incoming = "incoming.indptr" in stored
         return Contents(
@@ -80,6 +78,15 @@ def read(stored: Stored) -> Contents:
             types,
             bool(meta["edge_ids_are_positions"]),
         )
+
+
+def _edge_type(name: Any) -> Any:
+    """A number, a name, or PyG's triple of names, which JSON holds as a list."""
+    if isinstance(name, list) and all(isinstance(part, str) for part in name):
+        return tuple(name)
+    if not isinstance(name, int | str):
+        raise TypeError
+    return name
 
 
 def _read_rows(stored: Stored, side: str, nodes: int, types: int) -> Adjacency:

@@ -101,7 +101,8 @@ class EdgeStream:
             if self.id_ranges and not facts.shape:
                 self._check_declared(batch)
             if facts.shape and undecided and facts.directed is None and not self.bipartite:
-                self.asymmetry = (self.asymmetry + _asymmetry(batch)) % 2**64
+                more = asymmetry(batch["source"], batch["target"], batch.get("weight"))
+                self.asymmetry = (self.asymmetry + more) % 2**64
             yield batch
         self.refuse_counts_as_edge()
 
@@ -220,11 +221,11 @@ def _read_neo4j(table: reader.Table) -> None:
         table.facts.directed, table.facts.bipartite = True, groups[0] != groups[1]
 
 
-def _asymmetry(batch: Batch) -> int:
+def asymmetry(source: Array, target: Array, weight: Array | None) -> int:
     """A hash of the entries less that of their mirror images: over a symmetric matrix, zero."""
-    ends = [batch[end].astype(np.uint64) for end in ("source", "target")]
+    ends = [end.astype(np.uint64) for end in (source, target)]
     # Adding zero turns -0.0 into 0.0.
-    values = (batch.get("weight", np.float32(0)) + np.float32(0)).view(np.uint32)
+    values = np.uint32(0) if weight is None else (weight + np.float32(0)).view(np.uint32)
 
     def mixed(bits: Array) -> Array:
         bits *= np.uint64(0x9E3779B97F4A7C15)

@@ -14,11 +14,13 @@ from graphmill.base.threads import ordered_map, parallel_map, thread_count
 from graphmill.graph.adjacency import Adjacency, EdgeList, check_probabilities, row_spans
 from graphmill.graph.build import build_rows
 from graphmill.graph.graph import Graph
+from graphmill.graph.workers import Counter, worker_seeds
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda.card import Card, open_card
 
 _STEPS_PER_TASK = 1 << 19
 _STEPS_PER_LAUNCH = 1 << 25
+_epochs_in_worker = Counter()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +49,12 @@ class BiasedWalks(Walks):
 @dataclass(frozen=True, kw_only=True)
 class _Batches(BiasedWalks):
     batch_size: int | None = setting(None, "Walks in a batch.", at_least=1)
-    epoch: int = setting(0, "Another epoch gives other walks.", at_least=0)
+    epoch: int | None = setting(
+        None,
+        "Another epoch gives other walks; by default 0, but in a DataLoader's worker a new one for "
+        "each call.",
+        at_least=0,
+    )
 
 
 class Walker:
@@ -113,13 +120,15 @@ class Walker:
         length: int,
         starts: Array | None = None,
         padding: int = 0,
+        order_key: np.uint64 | None = None,
     ) -> Array:
         """A span of the endless series of walks that cycles through `starts`, or else through all
-        nodes in a new order each time."""
+        nodes in a new order each time. That order comes from `order_key`, if there is one."""
         first, stop = numbers
         if starts is None:
             chosen = self.empty(stop - first, np.int64)
-            given = (stream(int(key), "starts"), first, len(self.rows.indptr) - 1, chosen)
+            order = stream(int(key if order_key is None else order_key), "starts")
+            given = (order, first, len(self.rows.indptr) - 1, chosen)
             if self.card:
                 self.kernels.fill_starts(*given, len(chosen), threads=len(chosen))
             else:
@@ -151,10 +160,14 @@ def random_walks(graph: Graph, starts: Any = None, **settings: Any) -> Iterator[
         f"Batches of {size:,} walks",
         f"Lower {option('batch_size')}.",
     )
-    key = stream(asked.seed, "walks", asked.epoch)
+    in_worker = bool(worker_seeds().own)
+    epoch, worker = _epochs_in_worker.epoch(asked.epoch if in_worker else asked.epoch or 0)
+    key = stream(asked.seed, "walks", *worker.own, epoch)
+    order_key = stream(asked.seed, "walks", *worker.shared, epoch)
 
     def batch(first: int) -> Array:
-        return walker.numbered(key, (first, min(first + size, total)), asked.walk_length, starts)
+        span = (first, min(first + size, total))
+        return walker.numbered(key, span, asked.walk_length, starts, order_key=order_key)
 
     def batches_on(card: Card) -> Iterator[Array]:
         for first in range(0, total, size):

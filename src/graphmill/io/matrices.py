@@ -3,7 +3,7 @@
 import contextlib
 import math
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
 from typing import IO, Any
 
 import numpy as np
@@ -79,15 +79,20 @@ def of_array(name: str, array: Array, roles: Sequence[Role]) -> ColumnSheet:
 def of_object(source: Any, roles: Sequence[Role]) -> ColumnSheet | None:
     if hasattr(source, "tocoo"):
         return of_sparse("the matrix", source)
-    if hasattr(source, "is_directed") and hasattr(source, "adj"):
+    if all(hasattr(source, name) for name in ("is_directed", "adj", "edges")):
         return _of_networkx(source)
     if isinstance(source, tuple) and all(map(_is_column, source)):
         return of_columns("the columns", None, source, Facts("columns"))
     if hasattr(source, "shape"):
         return of_array("the array", as_array(source, "the array"), roles)
-    if isinstance(source, bytes) or not hasattr(source, "__iter__"):
-        return None
-    return _of_rows(list(source))
+    return _of_rows(list(source)) if _holds_rows(source) else None
+
+
+def _holds_rows(source: Any) -> bool:
+    """Not whatever can be iterated: many objects yield their attributes, which look like rows."""
+    if isinstance(source, Sequence | Set | MappingView | Iterator):
+        return not isinstance(source, bytes)
+    return type(source).__module__ == "networkx.classes.reportviews"
 
 
 def _of_rows(rows: list[Any]) -> ColumnSheet:
@@ -111,17 +116,24 @@ def _of_rows(rows: list[Any]) -> ColumnSheet:
             f"the list, row 1: {quote(first)} holds a dict. Give each of its values a place in "
             "the row, or pass the NetworkX graph itself."
         )
+    elif any(getattr(cell, "ndim", 0) > 1 for cell in first):
+        raise InputError("the list, row 1 holds a whole matrix. Give each cell a single value.")
     else:
         columns = list(zip(*rows, strict=True))
     return of_columns("the list", names, columns, Facts("rows"))
 
 
 def _is_row(row: Any) -> bool:
-    return hasattr(row, "__len__") and not isinstance(row, str | Mapping)
+    if isinstance(row, tuple | list):  # by far the commonest, and the quickest to tell
+        return True
+    if isinstance(row, Sequence | Set | np.void):
+        return not isinstance(row, str | bytes)
+    return getattr(row, "ndim", 0) == 1
 
 
 def _is_column(values: Any) -> bool:
-    return hasattr(values, "__len__") and not isinstance(values, tuple | str)
+    is_known = hasattr(values, "__array__") or _holds_rows(values)
+    return is_known and hasattr(values, "__len__") and not isinstance(values, tuple | str)
 
 
 def _of_networkx(graph: Any) -> ColumnSheet:

@@ -275,7 +275,8 @@ def open_table(
         if sheet is None:
             raise InputError(
                 f"A {printable(type(source).__name__)} cannot be read. Give a path, a DataFrame, "
-                "an Arrow table, arrays, a SciPy matrix or a NetworkX graph."
+                "an Arrow table, arrays, a SciPy matrix, a NetworkX graph, or a list or iterator "
+                "of rows."
             )
         yield Table(sheet.name, iter([(sheet, share)]), reading, threads)
         return

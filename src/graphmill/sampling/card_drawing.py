@@ -13,8 +13,11 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import option
 from graphmill.kernels.cuda.card import Card, Tensor
 from graphmill.sampling.drawing import Plan
+from graphmill.sampling.hubs import ranges
 
 REQUEST_WORDS, _WINDOW_WORDS = 5, 8
+# Some of a window's words.
+START, STOP, REQUEST, _FIRST_HIDDEN, _LAST_HIDDEN = 1, 2, 4, 5, 6
 
 # Samplers of one graph share its arrays. Each keeps its rows alive, so the id cannot be reused.
 _placed: weakref.WeakValueDictionary[tuple[int, str, Card, bool], Any] = (
@@ -44,6 +47,19 @@ class Windows:
         """Where the edges of these requests begin. One past the last request gives the total."""
         starts = self.window_starts
         return self.edge_starts[requests if starts is None else starts[requests]]
+
+    def narrowed(self, card: Card, some: Tensor, arcs: Array, window: Array) -> "Windows":
+        """As the CPU's `Windows.narrowed`. None of `arcs` may be hidden."""
+        counts, found = card.full(len(self.rows), 1, np.int64), np.bincount(window, None, len(some))
+        counts[some] = card.upload(found)
+        starts = running_starts(card, counts)
+        origin = card.arange(len(counts)).repeat_interleave(counts)
+        rows, edges = self.rows[origin], self.edge_starts.diff()[origin]
+        replaced = card.upload(ranges(card.download(starts[some]), found))
+        rows[replaced, START], rows[replaced, STOP] = card.upload(arcs), card.upload(arcs + 1)
+        rows[replaced, _LAST_HIDDEN], edges[replaced] = rows[replaced, _FIRST_HIDDEN], 1
+        starts = starts if self.window_starts is None else starts[self.window_starts]
+        return Windows(self.requests, rows, self.hidden, running_starts(card, edges), starts)
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,26 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.streams import stream
 from graphmill.kernels.cuda.card import Tensor, open_card
+from graphmill.sampling import hubs
 from graphmill.sampling.batch import Batch, Order
-from graphmill.sampling.card_drawing import REQUEST_WORDS, CardRows, Edges, Hidden, running_starts
+from graphmill.sampling.card_drawing import (
+    REQUEST,
+    REQUEST_WORDS,
+    START,
+    STOP,
+    CardRows,
+    Edges,
+    Hidden,
+    Windows,
+    running_starts,
+)
 from graphmill.sampling.drawing import check_batch_size
 
 # Items and slots are numbered in 32 bits.
 MOST_ITEMS = 2**31 - 1
 _INDUCED_AT_ONCE = 1 << 25
+# The card reads about so many arcs while the host searches for one node.
+_ARCS_PER_SEARCH = 1 << 11
 
 
 class TooManyError(InputError):
@@ -127,7 +140,7 @@ class CardBatches:
         """Every edge between each batch's nodes. Rows are read some at a time, to bound memory."""
         card, torch, batches = self.card, self.card.torch, len(self._orders)
         requests, request_starts = self.requests(-1)
-        windows = self.rows.windows(requests, -1, self._hidden)
+        windows = self._with_hubs_searched(self.rows.windows(requests, -1, self._hidden))
         starts, zeros = windows.first_edges(request_starts), card.zeros(batches + 1, np.int64)
         slots = card.full(2 * len(self._nodes), -1, np.int32)
         known = (request_starts, zeros, batches, slots)
@@ -145,6 +158,23 @@ class CardBatches:
         sources, targets, *rest = map(torch.cat, zip(*parts, strict=True))
         columns = self.rows.columns(*rest) if rest else {}
         return sources, Edges(None, targets, columns, card.download(kept_starts))
+
+    def _with_hubs_searched(self, windows: Windows) -> Windows:
+        """Of a row that is far longer than its subgraph, keeps the arcs that the host finds."""
+        card, rows, tags = self.card, windows.rows, self._nodes >> self._bits
+        lengths, sizes = rows[:, STOP] - rows[:, START], tags.bincount()[tags[rows[:, REQUEST]]]
+        long = (lengths > (_ARCS_PER_SEARCH * sizes).clamp(min=hubs.LONG_WINDOW)).nonzero().view(-1)
+        if self._plan.hubs is None or not len(long):
+            return windows
+        start, stop, owner = card.download(rows[long]).T[[START, STOP, REQUEST]]
+        tags, nodes = np.divmod(card.download(self._nodes), 1 << self._bits)
+        found = self._plan.hubs.arcs_among(start, stop, tags[owner], nodes, tags)
+        by_batch = np.split(found, owner[found[1]].searchsorted(self._counts.cumsum()[:-1]), axis=1)
+        shown = [
+            part[:, ~np.isin(part[0], order.hidden)]
+            for part, order in zip(by_batch, self._orders, strict=True)
+        ]
+        return windows.narrowed(card, long, *np.concatenate(shown, axis=1))
 
     def finish(self) -> list[Batch]:
         """The batches, whose tensors are views of a few that they share."""

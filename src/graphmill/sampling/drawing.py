@@ -11,6 +11,7 @@ from graphmill.base.errors import InputError, option
 from graphmill.base.sharing import Shareable
 from graphmill.graph.adjacency import Adjacency
 from graphmill.kernels import cpu
+from graphmill.sampling.hubs import Hubs
 from graphmill.sampling.numbering import MAX_BATCH_NODES
 from graphmill.sampling.windows import Windows
 
@@ -35,6 +36,8 @@ class Plan(Shareable):
     latest: bool
     disjoint: bool
     induced: bool
+    # For an induced batch's edges.
+    hubs: Hubs | None
     edge_ids: bool
 
     def columns(self) -> dict[str, Array]:

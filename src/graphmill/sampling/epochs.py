@@ -10,10 +10,13 @@ import numpy as np
 from graphmill.base.arrays import Array, fingerprint
 from graphmill.base.errors import InputError, quote
 from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, Settings, setting
-from graphmill.base.sharing import Lock
 from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map
 from graphmill.cluster.group import Group
+from graphmill.graph.columns import check_row_per_node
+from graphmill.graph.graph import Graph
+from graphmill.graph.partitioned import PartitionedGraph
+from graphmill.graph.workers import WorkerSeeds
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.features import FeatureStore
@@ -24,18 +27,6 @@ Key = int | tuple[int, ...]
 AnyBatch = TypeVar("AnyBatch", bound=Batch)
 # A batch's positions among the inputs, and its key.
 Step = tuple[Array, Key]
-
-
-class Counter:
-    """The key or epoch to use when the caller gives none."""
-
-    def __init__(self) -> None:
-        self._next, self._lock = 0, Lock()
-
-    def take(self) -> int:
-        with self._lock:
-            self._next += 1
-            return self._next - 1
 
 
 def key_path(key: Key) -> tuple[int, ...]:
@@ -70,16 +61,18 @@ class Epoch(Settings):
         sample: Callable[[list[Step]], list[AnyBatch]],
         features: Any,
         bulk: int | None,
+        worker: WorkerSeeds,
     ) -> Iterator[AnyBatch]:
         """This rank's batches of `inputs`, in order.
 
         Without a `bulk`, pool threads sample ahead, a step each. With one, the caller's thread
         samples so many steps at a time: a card's stream and collective calls belong to it.
+        Features that may yet be written are gathered when their batch is taken.
         """
         group = Group._of(sampler.group)
-        steps = self._steps(group, sampler.seed, inputs)
+        steps = self._steps(group, sampler.seed, inputs, worker)
         on_host = isinstance(features, FeatureStore) and features.device == "cpu"
-        gathers_ahead = on_host and bulk is None
+        gathers_ahead = on_host and bulk is None and not features._may_change()
 
         def made(some: list[Step]) -> list[AnyBatch]:
             pairs = zip(sample(some), some, strict=True)
@@ -102,11 +95,11 @@ class Epoch(Settings):
             batches = (replace(b, features=features.gather(b.nodes, **how)) for b in batches)
         return in_step(group, batches) if group.size > 1 else batches
 
-    def _steps(self, group: Group, seed: int, inputs: Array) -> Iterator[Step]:
+    def _steps(self, group: Group, seed: int, inputs: Array, worker: WorkerSeeds) -> Iterator[Step]:
         """A rank that runs short gets steps with no inputs."""
         count, order = self.count(len(inputs)), np.arange(len(inputs))
         if self.shuffle:
-            cpu.random.fill_permutation(stream(seed, "shuffle", self.epoch), order)
+            cpu.random.fill_permutation(stream(seed, "shuffle", *worker.shared, self.epoch), order)
         if group.size > 1:
             shared = {} if self.own_seeds else {"the list of seeds": fingerprint(inputs)}
             group._agree(self._stored() | shared, "Give all the same, or pass own_seeds=True.")
@@ -115,15 +108,14 @@ class Epoch(Settings):
         else:
             numbers = range(group.rank, -(-count // group.size) * group.size, group.size)
         order, size = order[: count * self.batch_size], self.batch_size
-        return ((order[b * size : (b + 1) * size], (self.epoch, b)) for b in numbers)
+        return ((order[b * size : (b + 1) * size], (*worker.own, self.epoch, b)) for b in numbers)
 
 
-def checked_features(features: Any, nodes: int, threads: int | None) -> Any:
+def checked_features(features: Any, graph: Graph | PartitionedGraph, threads: int | None) -> Any:
     """A store of features with a row per node, from one or from an array; or None."""
     if features is None:
         return None
     is_store = isinstance(features, FeatureStore | PartitionedFeatures)
     store = features if is_store else FeatureStore(features, threads=threads)
-    if len(store) < nodes:
-        raise InputError(f"features has {len(store):,} rows, but the graph has {nodes:,} nodes.")
+    check_row_per_node(graph, len(store), "features")
     return store

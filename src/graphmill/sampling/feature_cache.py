@@ -7,6 +7,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_array, as_indices
 from graphmill.base.errors import InputError, quote
+from graphmill.graph.columns import check_row_per_node
 from graphmill.graph.graph import Graph
 
 # The index counts cached rows in 32 bits.
@@ -16,8 +17,9 @@ MAX_CACHED_ROWS = 2**32 - 1
 def expected_uses(source: Any, rows: int) -> Array:
     """A score per row, from a graph, the batches of a trial epoch, or the scores themselves."""
     if isinstance(source, Graph):
+        check_row_per_node(source, rows, "features")
         # Sampling follows incoming edges, so a node is drawn through the edges that leave it.
-        scores = source.outgoing().degrees()
+        scores = np.pad(source.outgoing().degrees(), (0, rows - source.num_nodes))
     elif hasattr(source, "__array__") or _is_list_of_numbers(source):
         scores = as_array(source, "cache_by")
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes):

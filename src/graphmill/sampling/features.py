@@ -13,7 +13,7 @@ import numpy as np
 from graphmill.base import sharing
 from graphmill.base.arrays import Array, as_array, as_indices, check_fits, memory_limit, read_only
 from graphmill.base.errors import InputError, printable, quote, require
-from graphmill.base.messages import in_bytes
+from graphmill.base.messages import in_bytes, warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import DeviceSetting, parse_size
 from graphmill.base.threads import checked_threads, parallel_map, spans
@@ -46,7 +46,7 @@ class FeatureStore(sharing.Shareable):
 
     `cache_size` (bytes, or text such as "2G") keeps the most used rows in memory. `cache_by` tells
     which those are: a `Graph` (by degree), the batches of a trial epoch, or a number for each row.
-    Without it they are the first rows.
+    Without it they are the first rows. On the CPU, only rows that are read-only are cached.
 
     `bfloat16=True` reads 16-bit integers as the bits of that type, which .npy cannot name, and
     gives tensors.
@@ -82,6 +82,13 @@ class FeatureStore(sharing.Shareable):
         self._cache, self._index, self._buffers = _NO_BYTES, _NO_INDEX, BufferPool()
         self._from_disk = _outgrows_memory(self._rows)
         count = min(budget // max(self._width, 1), len(self), feature_cache.MAX_CACHED_ROWS)
+        if count and self._device == "cpu" and self._may_change():
+            count = 0  # a cache would miss later writes
+            if sharing.is_mapped_file(self._rows):
+                warn(
+                    "The features are mapped for writing, so cache_size has no effect. "
+                    'To cache them, pass the path, or map them with mode "r".'
+                )
         check_fits(count * self._width, "The cache", "Lower cache_size.")
         scores = None if cache_by is None else feature_cache.expected_uses(cache_by, len(self))
         if self._device != "cpu":
@@ -179,6 +186,13 @@ class FeatureStore(sharing.Shareable):
             view = self._bytes()
             moved = sharing.shared(view)
             self._rows, self._tensor = read_only(view.copy()) if moved is view else moved, None
+
+    def _may_change(self) -> bool:
+        """Whether the caller can write to the rows, or to an array that they are a view of."""
+        array: Any = self._rows
+        while isinstance(array, np.ndarray) and not array.flags.writeable:
+            array = array.base
+        return self._tensor is not None or isinstance(array, np.ndarray)
 
     def _bytes(self) -> Array:
         tensor = self._tensor

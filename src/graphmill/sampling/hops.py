@@ -11,10 +11,15 @@ from graphmill.base.arrays import Array
 from graphmill.base.streams import stream
 from graphmill.graph.adjacency import row_spans
 from graphmill.kernels import cpu
+from graphmill.sampling import hubs
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.buffers import BufferPool
 from graphmill.sampling.drawing import NO_ARCS, Plan
 from graphmill.sampling.numbering import Numbering, Slots
+from graphmill.sampling.windows import Windows
+
+# A search for one node costs as much as reading so many arcs.
+_ARCS_PER_SEARCH = 32
 
 
 class Growing:
@@ -92,12 +97,10 @@ def sample_here(
 def _induced(plan: Plan, batch: Growing, slots: Slots, hidden: Array) -> Batch:
     """With every edge between the batch's nodes. Rows are read some at a time, to bound memory."""
     plan, numbering = dataclasses.replace(plan, sums=None), batch.numbering
-    degrees = plan.rows.indptr[numbering.nodes + 1] - plan.rows.indptr[numbering.nodes]
     table = numbering.hashed(slots, len(numbering.nodes))
-    everything, kept = np.full(plan.fanouts.shape[1], -1), [np.empty((3, 0), np.int64)]
-    for first, last in row_spans(np.concatenate([[0], np.cumsum(degrees)]), 1 << 18):
-        nodes, limits = numbering.nodes[first:last], batch.limits(slice(first, last))
-        windows = plan.windows(nodes, first, everything, np.uint64(0), limits, hidden, batch.empty)
+    every, kept = _induced_windows(plan, batch), [np.empty((3, 0), np.int64)]
+    for span in row_spans(np.append(0, np.cumsum(every.stop - every.start)), 1 << 18):
+        windows = every.take(slice(*span))
         edges = batch.empty(3, plan.most_arcs(windows))
         edges = edges[:, : plan.draw(windows, hidden, edges[2], edges[0], edges[1])]
         numbering.look_up(table, edges[0], edges[1])
@@ -112,3 +115,18 @@ def _induced(plan: Plan, batch: Growing, slots: Slots, hidden: Array) -> Batch:
         edge_types=columns.get("edge_types"),
         _edges_are="induced",
     )
+
+
+def _induced_windows(plan: Plan, batch: Growing) -> Windows:
+    """All the nodes' arcs, but of a row that is far longer than its subgraph, just those within."""
+    nodes, trees = batch.numbering.nodes, batch.numbering.trees
+    everything, limits = np.full(plan.fanouts.shape[1], -1), batch.limits(slice(None))
+    windows = plan.windows(nodes, 0, everything, np.uint64(0), limits, NO_ARCS, batch.empty)
+    trees, lengths = np.zeros_like(nodes) if trees is None else trees, windows.stop - windows.start
+    long = np.flatnonzero(lengths > hubs.LONG_WINDOW)
+    long = long[lengths[long] > _ARCS_PER_SEARCH * np.bincount(trees)[trees[windows.owner[long]]]]
+    if plan.hubs is None or not len(long):
+        return windows
+    some = windows.take(long)
+    found = plan.hubs.arcs_among(some.start, some.stop, trees[some.owner], nodes, trees)
+    return windows.narrowed(long, *found)

@@ -14,12 +14,14 @@ from graphmill.base.settings import Settings, setting
 from graphmill.base.streams import stream
 from graphmill.cluster.group import Group
 from graphmill.graph.graph import Graph
+from graphmill.graph.workers import Counter
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch, Order
 from graphmill.sampling.drawing import NO_ARCS
-from graphmill.sampling.epochs import Counter, Epoch, Key, Step, checked_features, key_path
+from graphmill.sampling.epochs import Epoch, Key, Step, checked_features, key_path
+from graphmill.sampling.hubs import Hubs
 from graphmill.sampling.sampler import NeighborSampler
-from graphmill.sampling.windows import Windows
+from graphmill.sampling.windows import Windows, find_arcs
 
 _REDRAWS = 24
 
@@ -39,6 +41,7 @@ class LinkBatch(Batch):
 class LinkSampler(Settings):
     """Draws negatives for a batch of links, then the neighbours of all their ends.
 
+    The links are hidden from their own sample, or a network would learn to look for them there.
     A negative's ends have the node types of its link's ends, and a temporal one has its time.
 
     >>> sampler = gm.NeighborSampler(gm.generate_graph(1000, 8000), fanout=[10, 5])
@@ -56,12 +59,13 @@ class LinkSampler(Settings):
     check_negatives: bool = setting(
         False, "Draw again if a negative is an edge, a link of the batch or a node with itself."
     )
-    hide_links: bool = setting(False, "Sample as if the links and their mirrors were not edges.")
+    hide_links: bool = setting(True, "Sample as if the links and their mirrors were not edges.")
     link_types: Sequence[Any] | None = setting(
         None, "The edge types that are checked and hidden; by default, all."
     )
     _keys: Counter = field(default_factory=Counter, init=False, repr=False)
     _epochs: Counter = field(default_factory=Counter, init=False, repr=False)
+    _hubs: Hubs | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,6 +83,9 @@ class LinkSampler(Settings):
             )
         for kind in set(self.link_types or ()) - set(self.sampler.graph.edge_types):
             raise InputError(f"link_types names {quote(kind)}, which is not in graph.edge_types.")
+        if self.check_negatives or (self.hide_links and self.sampler.temporal is None):
+            plan = self.sampler._state.plan
+            object.__setattr__(self, "_hubs", plan.hubs or Hubs(plan.rows, self.sampler.threads))
 
     def sample(
         self, source: Any, target: Any, key: Key | None = None, *, time: Any = None
@@ -86,7 +93,7 @@ class LinkSampler(Settings):
         """One batch for the links from `source` to `target`, as in `NeighborSampler.sample`."""
         links = self._checked_links(source, target)
         time = self.sampler._checked_time(time, links.shape[1])
-        key = self._keys.take() if key is None else key
+        key = self._keys.key() if key is None else key
         return self._sample_steps(links, time, [(np.arange(links.shape[1]), key)])[0]
 
     def batches(
@@ -104,11 +111,11 @@ class LinkSampler(Settings):
     ) -> Iterator[LinkBatch]:
         """One epoch over the links, as in `NeighborSampler.batches`. With `own_seeds`, each rank
         of a group brings its own links."""
-        sampler, epoch = self.sampler, self._epochs.take() if epoch is None else epoch
+        sampler, (epoch, worker) = self.sampler, self._epochs.epoch(epoch)
         with Group._of(sampler.group)._together():
             links = self._checked_links(source, target)
             time = sampler._checked_time(time, links.shape[1])
-            features = checked_features(features, sampler.graph.num_nodes, sampler.threads)
+            features = checked_features(features, sampler.graph, sampler.threads)
             cutting = Epoch(
                 batch_size=batch_size,
                 shuffle=shuffle,
@@ -117,7 +124,7 @@ class LinkSampler(Settings):
                 own_seeds=own_seeds,
             )
         sample = functools.partial(self._sample_steps, links, time)
-        return cutting.batches(sampler, links.T, sample, features, sampler._steps_at_once())
+        return cutting.batches(sampler, links.T, sample, features, sampler._steps_at_once(), worker)
 
     def _checked_links(self, source: Any, target: Any) -> Array:
         nodes = self.sampler.graph.num_nodes
@@ -175,10 +182,13 @@ class LinkSampler(Settings):
         counted = [self.link_types is None or kind in self.link_types for kind in types] or [True]
         targets = np.ascontiguousarray(pairs[1])
         windows = Windows.of(rows, targets, 0, np.array(counted, np.int64), np.uint64(0))
+        sources = pairs[0, windows.owner]
         if time is not None and rows.time is not None:
-            windows.keep_at(rows.time, time[windows.owner])
-        by_neighbor = rows.time is None or time is not None
-        arcs, window = windows.arcs_from(rows.indices, pairs[0, windows.owner], by_neighbor)
+            windows.keep_at(rows.time, time[windows.owner])  # which leaves them sorted by neighbour
+            arcs, window = find_arcs(rows.indices, True, windows.start, windows.stop, sources)
+        else:
+            assert self._hubs is not None
+            arcs, window = self._hubs.arcs_from(windows.start, windows.stop, sources)
         return arcs, windows.owner[window]
 
     def _negatives(self, links: Array, origin: Array, seed: int) -> Array:

@@ -10,6 +10,7 @@ from graphmill.base.settings import parse_size
 from graphmill.base.threads import checked_threads
 from graphmill.cluster.group import Group
 from graphmill.cluster.routes import Route
+from graphmill.graph.columns import check_row_per_node
 from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.sampling import feature_cache
@@ -78,6 +79,7 @@ class PartitionedFeatures:
         """How much each of this rank's rows is used."""
         own = np.arange(self._first, self._first + len(self._own))
         if isinstance(cache_by, PartitionedGraph):
+            check_row_per_node(cache_by, len(self), "features")
             if cache_by.num_nodes != len(self):
                 raise InputError(
                     f"The ranks have {len(self):,} rows for {cache_by.num_nodes:,} nodes."

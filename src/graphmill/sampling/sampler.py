@@ -18,9 +18,10 @@ from graphmill.base.streams import stream
 from graphmill.base.threads import ScratchPool, parallel_map, thread_count
 from graphmill.cluster.group import Group
 from graphmill.graph.adjacency import Adjacency, check_probabilities, row_spans
-from graphmill.graph.columns import as_times
+from graphmill.graph.columns import as_times, check_row_per_node
 from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
+from graphmill.graph.workers import Counter
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda.card import open_card
 from graphmill.sampling.batch import Batch, Order
@@ -31,7 +32,6 @@ from graphmill.sampling.card_drawing import CardRows
 from graphmill.sampling.card_hops import sample_on_card
 from graphmill.sampling.drawing import NO_ARCS, Plan
 from graphmill.sampling.epochs import (
-    Counter,
     Epoch,
     Key,
     SamplerSettings,
@@ -40,6 +40,7 @@ from graphmill.sampling.epochs import (
     key_path,
 )
 from graphmill.sampling.hops import Growing, sample_here
+from graphmill.sampling.hubs import Hubs
 from graphmill.sampling.numbering import MAX_BATCH_NODES, Slots
 
 
@@ -141,6 +142,7 @@ class NeighborSampler(SamplerSettings):
             # Seeds with different times cannot share a neighbourhood.
             disjoint=self.disjoint or self.temporal is not None,
             induced=self.induced,
+            hubs=Hubs(rows, self.threads) if self.induced else None,
             edge_ids=self.edge_ids,
         )
 
@@ -179,15 +181,15 @@ class NeighborSampler(SamplerSettings):
     def sample(self, seeds: Any, key: Key | None = None, *, time: Any = None) -> Batch:
         """One batch around `seeds`, which are node indices or a mask over the nodes.
 
-        The same `key` repeats a batch; without one, each call takes the next number. A temporal
-        sampler needs a `time` for each seed, or one for all. On a partitioned graph, all ranks
-        must call it together.
+        The same `key` repeats a batch; without one, each call takes the next number, and in a
+        DataLoader's worker that worker's seed too. A temporal sampler needs a `time` for each seed,
+        or one for all. On a partitioned graph, all ranks must call it together.
         """
         partitioned = isinstance(self.graph, PartitionedGraph)
         with Group._of(self.group if partitioned else None)._together():
             seeds = self._checked_seeds(seeds)
             time = self._checked_time(time, len(seeds))
-            key = key_path(self._state.keys.take() if key is None else key)
+            key = key_path(self._state.keys.key() if key is None else key)
         return self._sample_steps(seeds, time, [(np.arange(len(seeds)), key)])[0]
 
     def batches(
@@ -205,16 +207,17 @@ class NeighborSampler(SamplerSettings):
         """One epoch over `seeds`, by default all nodes. Threads work a few batches ahead.
 
         Batch b equals `sample(its seeds, key=(epoch, b))`. Without an `epoch`, each call takes the
-        next number. With `features`, a `FeatureStore` or an array, each batch brings its rows.
+        next number; a DataLoader's workers then shuffle alike, and draw by their own seeds. With
+        `features`, a `FeatureStore` or an array, each batch brings its rows.
 
         In a group, the ranks share one list and batch b goes to rank b mod N, or with `own_seeds`
         each brings its own. A rank that runs short gets empty batches.
         """
-        epoch = self._state.epochs.take() if epoch is None else epoch
+        epoch, worker = self._state.epochs.epoch(epoch)
         with Group._of(self.group)._together():
             seeds = self._checked_seeds(np.arange(self.graph.num_nodes) if seeds is None else seeds)
             time = self._checked_time(time, len(seeds))
-            features = checked_features(features, self.graph.num_nodes, self.threads)
+            features = checked_features(features, self.graph, self.threads)
             cutting = Epoch(
                 batch_size=batch_size,
                 shuffle=shuffle,
@@ -223,7 +226,7 @@ class NeighborSampler(SamplerSettings):
                 own_seeds=own_seeds,
             )
         sample = functools.partial(self._sample_steps, seeds, time)
-        return cutting.batches(self, seeds, sample, features, self._steps_at_once())
+        return cutting.batches(self, seeds, sample, features, self._steps_at_once(), worker)
 
     def _steps_at_once(self) -> int | None:
         """`bulk`, where batches share launches or exchanges."""
@@ -259,7 +262,8 @@ class NeighborSampler(SamplerSettings):
     def _checked_seeds(self, seeds: Any) -> Array:
         """A copy, so that the caller cannot change the seeds once they are checked."""
         given = as_array(seeds, "seeds")
-        if given.dtype == bool and given.shape == (self.graph.num_nodes,):
+        if given.dtype == bool and given.ndim == 1:
+            check_row_per_node(self.graph, len(given), "seeds")
             given = np.flatnonzero(given)
         checked = np.array(as_indices(given, self.graph.num_nodes, "seeds"), np.int64)
         if isinstance(self.graph, Graph) and self.graph.directed:

@@ -61,12 +61,25 @@ class Windows:
         cpu.windows.cut_at_time(time, just_before, earlier, self.start)
         self.keep_until(time, moment)
 
-    def arcs_from(self, indices: Array, neighbor: Array, is_sorted: bool) -> Array:
-        """Two rows: the arcs that come from their window's `neighbor`, and those windows."""
-        room = len(self.start)
-        while True:
-            out = np.empty((2, room), np.int64)
-            count = cpu.windows.find_arcs(indices, is_sorted, self.start, self.stop, neighbor, out)
-            if count <= room:
-                return out[:, :count]
-            room = count
+    def take(self, which: Array | slice) -> Self:
+        return type(self)(*(column[which] for column in vars(self).values()))
+
+    def narrowed(self, some: Array, arcs: Array, window: Array) -> Self:
+        """With `some` windows replaced by one for each of `arcs`, which lies in `some[window]`."""
+        counts = np.ones(len(self.start), np.int64)
+        counts[some] = np.bincount(window, minlength=len(some))
+        origin = np.arange(len(counts)).repeat(counts)
+        windows, replaced = self.take(origin), np.isin(origin, some)
+        windows.start[replaced], windows.stop[replaced] = arcs, arcs + 1
+        return windows
+
+
+def find_arcs(indices: Array, is_sorted: bool, start: Array, stop: Array, neighbor: Array) -> Array:
+    """Two rows: the arcs that come from their window's `neighbor`, and those windows."""
+    room = len(start)
+    while True:
+        out = np.empty((2, room), np.int64)
+        count = cpu.windows.find_arcs(indices, is_sorted, start, stop, neighbor, out)
+        if count <= room:
+            return out[:, :count]
+        room = count

@@ -1,6 +1,7 @@
 """Makes a batch's `Data` or `HeteroData`, with every attribute cut down to its nodes and edges."""
 
 import copy
+import functools
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class Attributes:
     def __reduce__(self) -> tuple[Any, ...]:
         return Attributes, ()
 
-    def batch(self, data: Any, sampled: Any) -> Any:
+    def batch(self, data: Any, sampled: Any, threads: int) -> Any:
         """`sampled` is a `SamplerOutput` or a `HeteroSamplerOutput`."""
 
         def part(name: str, kind: Any) -> Any:
@@ -31,13 +32,14 @@ class Attributes:
             return value if kind is None or value is None else value.get(kind)
 
         out, nothing = copy.copy(data), torch.empty(0, dtype=torch.int64)
+        select = functools.partial(self._select, data, threads)
         for (kind, store), into in zip(node_stores(data).items(), out.node_stores, strict=True):
             nodes = nothing if part("node", kind) is None else part("node", kind)
             for key, value in store.items():
                 if key == "num_nodes":
                     into.num_nodes = len(nodes)
                 elif _is_per(store, key, "node"):
-                    into[key] = self._select(data, kind, store, key, value, nodes)
+                    into[key] = select(kind, store, key, value, nodes)
             into.n_id = into.get("n_id", nodes)
             if part("batch", kind) is not None or kind is None:
                 into.batch = part("batch", kind)
@@ -50,17 +52,16 @@ class Attributes:
                 if key == "edge_index":
                     into.edge_index = _stacked(row, col).to(value.device)
                 elif _is_per(store, key, "edge"):
-                    known = edges is not None
-                    into[key] = (
-                        self._select(data, kind, store, key, value, edges) if known else None
-                    )
+                    into[key] = None if edges is None else select(kind, store, key, value, edges)
             into.e_id = into.get("e_id", edges)
             into.num_sampled_edges = part("num_sampled_edges", kind)
         return out
 
-    def _select(self, data: Any, kind: Any, store: Any, key: str, value: Any, index: Any) -> Any:
+    def _select(
+        self, data: Any, threads: int, kind: Any, store: Any, key: str, value: Any, index: Any
+    ) -> Any:
         if isinstance(value, FeatureStore):
-            return torch.as_tensor(value.gather(index, threads=1))
+            return torch.as_tensor(value.gather(index, threads=threads))
         if isinstance(value, list | tuple):
             return [value[i] for i in index.tolist()]
         dim = data.__cat_dim__(key, value, store)
@@ -74,7 +75,7 @@ class Attributes:
         if rows is None or known != identity:
             rows = FeatureStore(value)
             self._stores[kind, key] = identity, rows
-        return torch.as_tensor(rows.gather(index, threads=1))
+        return torch.as_tensor(rows.gather(index, threads=threads))
 
 
 def can_be_read_ahead(data: Any) -> bool:

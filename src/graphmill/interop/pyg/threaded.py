@@ -65,14 +65,20 @@ class ThreadedLoader(DataLoader[Any]):
 
     def __call__(self, index: Any) -> Any:
         """The batch for some positions among the inputs."""
-        return self._transformed(self._filled(self._sampled(index, (next_seed(self.generator), 0))))
+        sampled = self._sampled(index, (next_seed(self.generator), 0))
+        return self._transformed(self._filled(sampled, 1))
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        """The user's transforms run on the caller's thread, so their random draws repeat too."""
+        """The user's transforms run on the caller's thread, so their random draws repeat too.
+
+        Without workers, PyG shows what was written to `data` up to the last step. So then only
+        the sampling runs ahead, and attributes are gathered when their batch is taken.
+        """
         seed = next_seed(self.generator)
         threads = self.num_workers or min(thread_count(None), _DEFAULT_THREADS)
         fill_ahead = (
-            self.filter_per_worker is not False
+            self.num_workers > 0
+            and self.filter_per_worker is not False
             and self.transform_sampler_output is None
             and can_be_read_ahead(self.data)
         )
@@ -82,10 +88,10 @@ class ThreadedLoader(DataLoader[Any]):
 
         def prepare(numbered: tuple[int, Any]) -> Any:
             sampled = self._sampled(numbered[1], (seed, numbered[0]))
-            return self._filled(sampled) if fill_ahead else sampled
+            return self._filled(sampled, 1) if fill_ahead else sampled
 
         def finish(prepared: Any) -> Any:
-            batch = self._transformed(prepared if fill_ahead else self._filled(prepared))
+            batch = self._transformed(prepared if fill_ahead else self._filled(prepared, threads))
             return torch.utils.data._utils.pin_memory.pin_memory(batch) if pin else batch
 
         ahead = self.prefetch_factor and self.prefetch_factor * threads
@@ -96,10 +102,10 @@ class ThreadedLoader(DataLoader[Any]):
         sampled = self._draw(positions, key)
         return sampled.to_bidirectional() if self._sampling.bidirectional else sampled
 
-    def _filled(self, sampled: Any) -> Any:
+    def _filled(self, sampled: Any, threads: int) -> Any:
         if self.transform_sampler_output is not None:
             sampled = self.transform_sampler_output(sampled)
-        batch = self._attributes.batch(self.data, sampled)
+        batch = self._attributes.batch(self.data, sampled, threads)
         self._add_input_fields(batch, sampled.metadata)
         return batch
 

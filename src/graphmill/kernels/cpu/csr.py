@@ -128,6 +128,17 @@ def survey(indptr: Array, indices: Array, start: int, stop: int) -> tuple[int, i
 
 
 @kernel
+def weight_asymmetry(indptr: Array, indices: Array, bits: Array, start: int, stop: int) -> Any:
+    """As `survey`'s digest, where a mirror must also have the same `bits` of its weight."""
+    asymmetry = np.uint64(0)
+    for row in range(start, stop):
+        for arc in range(indptr[row], indptr[row + 1]):
+            neighbor, weight = indices[unsigned(arc)], bits[unsigned(arc)]
+            asymmetry += draw(draw(row, neighbor), weight) - draw(draw(neighbor, row), weight)
+    return asymmetry
+
+
+@kernel
 def select_arcs(
     source: Array, target: Array, mirror: bool, first: int, stop: int, out: Array
 ) -> int:
