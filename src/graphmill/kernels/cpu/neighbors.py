@@ -21,8 +21,22 @@ _AHEAD = 64
 
 @inline
 def hidden_between(hidden: Array, start: Any, stop: Any) -> tuple[Any, Any]:
-    first = first_above(hidden, 0, len(hidden), start - 1)
-    return first, first_above(hidden, first, len(hidden), stop - 1)
+    first = last = first_above(hidden, 0, len(hidden), start - 1)
+    while last < len(hidden) and hidden[unsigned(last)] < stop:  # most windows have none
+        last += 1
+    return first, last
+
+
+@inline
+def _step_over(hidden: Array, first: Any, last: Any, arcs: Array, start: Any, stop: Any) -> None:
+    """Moves arcs[start:stop], which were drawn as if hidden[first:last] were absent, past those."""
+    passed = first
+    for j in range(start, stop):
+        if passed > first and arcs[j] + passed - first <= hidden[passed - 1]:
+            passed = first  # only where arcs do not ascend, so a whole row takes one pass
+        while passed < last and hidden[passed] <= arcs[j] + passed - first:
+            passed += 1
+        arcs[j] += passed - first
 
 
 @kernel
@@ -106,9 +120,8 @@ def choose(
                 pick = below(draw(stream, j), degree) if at_random else j
                 _prefetch(indices, begin + pick)
                 arcs[unsigned(written + j)], targets[unsigned(written + j)] = begin + pick, target
-        for skipped in range(first, last):
-            for j in range(written, written + count):
-                arcs[j] += arcs[j] >= hidden[skipped]
+        if first < last:
+            _step_over(hidden, first, last, arcs, written, written + count)
         written += count
         if written - gathered >= 3 * _AHEAD:
             _read(indices, arcs, gathered, written - _AHEAD, found)
