@@ -59,3 +59,29 @@ def test_code_is_reused_until_a_callee_changes_or_the_cache_is_damaged(run, tmp_
 def test_kernels_run_where_nothing_is_writable(run):
     out, err = run(3, cache=Path(os.devnull) / "cache")
     assert out == "3 30" and "GRAPHMILL_CACHE_DIR" in err
+
+
+WITHOUT_ROOM = """
+import re, resource
+import numpy as np
+from graphmill.kernels.cpu.random import fill_permutation
+
+used = int(re.search(r"VmData:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+limits = resource.getrlimit(resource.RLIMIT_DATA)
+resource.setrlimit(resource.RLIMIT_DATA, (used + (16 << 20), limits[1]))
+try:
+    fill_permutation(np.uint64(1), order := np.zeros(3, np.int64))
+except MemoryError as error:
+    print(error)
+resource.setrlimit(resource.RLIMIT_DATA, limits)
+fill_permutation(np.uint64(1), order)
+print(np.sort(order))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_without_room_to_compile_a_kernel_raises_and_works_later(tmp_path):
+    environment = os.environ | {"GRAPHMILL_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", WITHOUT_ROOM]
+    printed = subprocess.check_output(command, env=environment, text=True, timeout=120)
+    assert printed == "A kernel cannot be loaded. Raise the limit on memory.\n[0 1 2]\n"

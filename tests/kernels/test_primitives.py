@@ -1,3 +1,8 @@
+import os
+import platform
+import subprocess
+import sys
+
 import numba
 import numpy as np
 import pytest
@@ -72,3 +77,64 @@ def test_every_permutation_is_equally_likely():
     distinct, counts = np.unique(orders, axis=0, return_counts=True)
     assert len(distinct) == 24 and (np.sort(distinct) == np.arange(4)).all()
     assert chisquare(counts).pvalue > 1e-4
+
+
+HALVES = """
+import numpy as np
+import graphmill as gm
+from graphmill.kernels.cpu.compiler import kernel
+from graphmill.kernels.cpu.lanes import load_some, store_some
+from graphmill.kernels.cpu.primitives import load, store
+
+@kernel
+def whole(source, target):
+    for at in range(0, len(source), 16):
+        store(target, at, load(source, at))
+
+@kernel
+def pieces(source, target):
+    for at in range(0, len(source), 5):
+        count = min(5, len(source) - at)
+        store_some(target, at, count, load_some(source, at, count))
+
+def check(source, kind, quiet):
+    with np.errstate(all="ignore"):
+        expected = source.astype(kind)
+    bits = expected.view(f"u{expected.itemsize}")
+    nan = np.isnan(expected)
+    for copy in (whole, pieces):
+        found = np.zeros_like(expected)
+        copy(*(a.view(np.uint16) if a.itemsize == 2 else a for a in (source, found)))
+        found = found.view(bits.dtype)
+        np.testing.assert_array_equal(found[~nan], bits[~nan])
+        # Processors make every NaN quiet. NumPy may not, and then sets the last bit of an empty one.
+        np.testing.assert_array_equal(found[nan] | 1, bits[nan] | quiet | 1)
+
+halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+check(halves, np.float32, 1 << 22)
+
+# Every sign, exponent and 13 leading bits: exactly, which holds all ties, and one unit either side.
+edges = np.arange(1 << 22, dtype=np.uint32) << 10
+for floats in (edges, edges + 1, edges - 1):
+    check(floats.view(np.float32), np.float16, 1 << 9)
+
+rows = halves[np.isfinite(halves)].astype(np.float32).reshape(-1, 31)
+table, keys = gm.EmbeddingTable(31, gm.SGD(0.5), dtype="float16"), np.arange(len(rows))
+table.assign(keys, rows)
+np.testing.assert_array_equal(table.pull(keys), rows)
+table.push(keys, 4 * rows)
+np.testing.assert_array_equal(table.pull(keys), -rows)
+print("vcvtph2ps" in whole.inspect_asm(whole.signatures[0]))
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize("processor", ["x86-64-v2", "generic", "x86-64-v3"])
+def test_float16_is_exact_with_f16c_and_without(processor, tmp_path):
+    has_f16c = processor == "x86-64-v3"
+    if has_f16c and "+avx2" not in numba.core.codegen.get_host_cpu_features():
+        pytest.skip("this processor is older")
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": ""}
+    environment = os.environ | target | {"GRAPHMILL_CACHE_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", HALVES], env=environment, text=True)
+    assert printed == f"{has_f16c}\n"

@@ -11,6 +11,7 @@ by a digest of everything that went into it.
 import contextlib
 import functools
 import hashlib
+import mmap
 import os
 import pickle
 import re
@@ -34,6 +35,7 @@ Kernel = Callable[..., Any]
 # Sums may be reordered and fused, but NaN and infinity keep their meaning.
 _FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
 _TURN_SECONDS = 30
+_ROOM_TO_LOAD, _ROOM_TO_COMPILE = 8 << 20, 64 << 20
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 if hasattr(os, "register_at_fork"):
@@ -111,8 +113,10 @@ class _CodeCache(NullCache):
         # Numba's own cache first imports every implementation it has, which takes half a second.
         # Kernels that do not allocate need none of them.
         path = self._path(signature, context.codegen())
+        _check_room(_ROOM_TO_LOAD)
         if loaded := _load(path, context):
             return loaded
+        _check_room(_ROOM_TO_COMPILE)
         announce_wait("Compiling kernels. This takes some seconds, the first time only.")
         import filelock
 
@@ -134,6 +138,14 @@ class _CodeCache(NullCache):
             warn_of_unwritable(path.parent)
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def _check_room(size: int) -> None:
+    """Under a cap on memory, LLVM would abort the process where Python raises."""
+    try:
+        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        raise MemoryError("A kernel cannot be loaded. Raise the limit on memory.") from None
 
 
 def _load(path: Path, context: Any) -> Any:

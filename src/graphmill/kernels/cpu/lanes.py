@@ -10,21 +10,22 @@ from numba import types
 from numba.core import cgutils
 
 from graphmill.kernels.cpu.primitives import (
-    _HALVES,
     _I32,
     _I64,
+    _SHORTS,
     _VECTOR,
+    _WORDS,
     LANES,
     _address,
     _call,
     _is_contiguous,
+    _narrowed,
     _primitive,
     _shuffled,
     _vector,
+    _widened,
+    _words,
 )
-
-_WORDS = ir.VectorType(_I32, LANES)
-_SHORTS = ir.VectorType(ir.IntType(16), LANES)
 
 
 def _spread(builder: Any, word: Any) -> Any:
@@ -60,7 +61,7 @@ def load_some(typing: Any, array: Any, offset: Any, count: Any) -> Any:
                 masked = _call(builder, f"llvm.masked.load.v16{name}.p0", kind, arguments)
                 builder.store(masked, lanes)
         found = builder.load(lanes)
-        return found if name == "f32" else builder.fpext(builder.bitcast(found, _HALVES), _VECTOR)
+        return found if name == "f32" else _widened(context, builder, found)
 
     fits = _is_contiguous(array, types.float32, types.uint16)
     return (_vector(array, types.int64, types.int64), emit) if fits else None
@@ -72,9 +73,7 @@ def store_some(typing: Any, array: Any, offset: Any, count: Any, value: Any) -> 
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address, whole, mask, name = _piece(context, builder, signature, values)
-        lanes = values[3]
-        if name != "f32":
-            lanes = builder.bitcast(builder.fptrunc(lanes, _HALVES), _SHORTS)
+        lanes = values[3] if name == "f32" else _narrowed(context, builder, values[3])
         with builder.if_else(whole) as (all_lanes, some_lanes):
             with all_lanes:
                 builder.store(lanes, address, align=2)
@@ -183,8 +182,8 @@ def rounded_for(typing: Any, array: Any, value: Any, bits: Any) -> Any:
         odd = _WORDS([(2 * lane + 1) * 0x9E3779B1 % 2**31 for lane in range(LANES)])
         noise = builder.mul(_spread(builder, builder.trunc(values[2], _I32)), odd)
         # float32 has 13 more bits of mantissa than float16.
-        noise = builder.lshr(noise, _WORDS([32 - 13] * LANES))
+        noise = builder.lshr(noise, _words(32 - 13))
         words = builder.add(builder.bitcast(lanes, _WORDS), noise)
-        return builder.bitcast(builder.and_(words, _WORDS([-(1 << 13)] * LANES)), _VECTOR)
+        return builder.bitcast(builder.and_(words, _words(-(1 << 13))), _VECTOR)
 
     return _vector(array, _vector, types.uint64), emit

@@ -4,11 +4,13 @@ Each is a few LLVM instructions. An offset counts elements from the start of a C
 of any shape. With NUMBA_BOUNDSCHECK=1, loads, stores and atomics are checked like indexing.
 """
 
+import functools
 import operator
+import re
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
@@ -17,6 +19,8 @@ LANES = 16
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
+_WORDS = ir.VectorType(_I32, LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), LANES)
 
 
 class _VectorType(types.Type):
@@ -142,6 +146,84 @@ def compare_and_swap(typing: Any, array: Any, offset: Any, expected: Any, wanted
     return (kind(array, offset, kind, kind), emit) if _is_contiguous(array) else None
 
 
+# float16. Without an instruction for it (x86 before F16C, and many VMs), LLVM calls a C runtime
+# function that Numba does not link. There we convert by integer arithmetic, to the same bits.
+
+_ROUND_TRIP = """
+define void @probe(ptr %half, ptr %full) {
+  %old = load half, ptr %half
+  %new = load float, ptr %full
+  %wide = fpext half %old to float
+  %narrow = fptrunc float %new to half
+  store float %wide, ptr %full
+  store half %narrow, ptr %half
+  ret void
+}
+"""
+# The exponents' biases differ by 127 - 15.
+_REBIAS = 112 << 23
+
+
+@functools.cache
+def _converts_halves(codegen: Any) -> bool:
+    """Asks LLVM, since a processor's name may imply features that are not listed."""
+    assembly = codegen._tm.emit_assembly(binding.parse_assembly(_ROUND_TRIP))
+    return not re.search(r"__\w*(hfsf|sfhf|h2f|f2h)", assembly)
+
+
+def _words(value: int) -> Any:
+    return _WORDS([value] * LANES)
+
+
+def _by_range(builder: Any, size: Any, lowest: Any, *ranges: tuple[int, Any]) -> Any:
+    """In each lane, the value of the last (start, value) whose start `size` reaches."""
+    for start, value in ranges:
+        lowest = builder.select(builder.icmp_signed(">=", size, _words(start)), value, lowest)
+    return lowest
+
+
+def _widened(context: Any, builder: Any, shorts: Any) -> Any:
+    """The bits of 16 float16, as float32."""
+    if _converts_halves(context.codegen()):
+        return builder.fpext(builder.bitcast(shorts, _HALVES), _VECTOR)
+    bits = builder.zext(shorts, _WORDS)
+    size = builder.and_(bits, _words(0x7FFF))
+    moved = builder.shl(size, _words(13))
+    subnormal = builder.fmul(builder.sitofp(size, _VECTOR), _VECTOR([2.0**-24] * LANES))
+    wide = _by_range(
+        builder,
+        size,
+        builder.bitcast(subnormal, _WORDS),
+        (0x0400, builder.add(moved, _words(_REBIAS))),
+        (0x7C00, _words(0x7F800000)),  # infinity
+        (0x7C01, builder.or_(moved, _words(0x7FC00000))),  # NaN
+    )
+    sign = builder.shl(builder.xor(bits, size), _words(16))
+    return builder.bitcast(builder.or_(wide, sign), _VECTOR)
+
+
+def _narrowed(context: Any, builder: Any, floats: Any) -> Any:
+    """The reverse of `_widened`. Rounds to nearest, and ties to even."""
+    if _converts_halves(context.codegen()):
+        return builder.bitcast(builder.fptrunc(floats, _HALVES), _SHORTS)
+    bits = builder.bitcast(floats, _WORDS)
+    size = builder.and_(bits, _words(0x7FFFFFFF))
+    moved = builder.lshr(size, _words(13))
+    # The last place of 0.5 is worth 2^-24, so the sum is rounded as a subnormal float16 is.
+    subnormal = builder.fadd(builder.bitcast(size, _VECTOR), _VECTOR([0.5] * LANES))
+    normal = builder.add(builder.add(size, _words(0xFFF - _REBIAS)), builder.and_(moved, _words(1)))
+    narrow = _by_range(
+        builder,
+        size,
+        builder.bitcast(subnormal, _WORDS),
+        (0x38800000, builder.lshr(normal, _words(13))),  # from 2^-14
+        (0x47800000, _words(0x7C00)),  # from 2^16: infinity
+        (0x7F800001, builder.or_(builder.and_(moved, _words(0x3FF)), _words(0x7E00))),  # NaN
+    )
+    sign = builder.lshr(builder.xor(bits, size), _words(16))
+    return builder.trunc(builder.or_(narrow, sign), _SHORTS)
+
+
 # Vectors. They take + - * / with each other and with numbers.
 
 
@@ -153,8 +235,8 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
         address = _address(context, builder, signature, values, checked_span=LANES)
         if array.dtype == types.float32:
             return builder.load(builder.bitcast(address, _VECTOR.as_pointer()), align=4)
-        halves = builder.load(builder.bitcast(address, _HALVES.as_pointer()), align=2)
-        return builder.fpext(halves, _VECTOR)
+        shorts = builder.load(builder.bitcast(address, _SHORTS.as_pointer()), align=2)
+        return _widened(context, builder, shorts)
 
     fits = _is_contiguous(array, types.float32, types.uint16)
     return (_vector(array, offset), emit) if fits else None
@@ -167,7 +249,7 @@ def store(typing: Any, array: Any, offset: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address = _address(context, builder, signature, values, checked_span=LANES)
         full = array.dtype == types.float32
-        lanes = values[2] if full else builder.fptrunc(values[2], _HALVES)
+        lanes = values[2] if full else _narrowed(context, builder, values[2])
         builder.store(lanes, builder.bitcast(address, lanes.type.as_pointer()), align=2)
 
     fits = _is_contiguous(array, types.float32, types.uint16) and array.mutable
