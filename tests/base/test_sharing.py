@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.base import sharing
+from graphmill.base import arrays, sharing
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -118,6 +119,35 @@ def test_a_map_is_sent_as_its_holder_sees_it(tmp_path):
     np.testing.assert_array_equal(sharing.shared(old), values)
 
 
+@pytest.fixture
+def without_proc(monkeypatch):
+    read = Path.read_bytes
+
+    def read_bytes(path):
+        if path.is_relative_to("/proc"):
+            raise FileNotFoundError(path)
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)
+
+
+def test_without_proc_a_replaced_file_is_not_mapped_again(tmp_path, without_proc, monkeypatch):
+    path, rows = tmp_path / "a.npy", np.arange(600_000.0).reshape(-1, 3)
+    rows[0] = np.nan
+    np.save(path, rows)
+    early, late, too_large = (gm.FeatureStore(path) for _ in range(3))
+    assert "mapped" in repr(sent(early)[0])
+    changed = rows.copy()
+    changed[-1, -1] = -1
+    np.save(tmp_path / "b.npy", changed)
+    (tmp_path / "b.npy").replace(path)
+    for store in (early, late):
+        np.testing.assert_array_equal(sent(store)[0][np.arange(len(rows))], rows)
+    monkeypatch.setattr(arrays, "memory_limit", lambda: rows.nbytes // 2)
+    with pytest.raises(gm.InputError, match="replaced"):
+        sent(too_large)
+
+
 def test_tensors_outlive_torch_moving_them():
     """Torch frees a tensor's old memory when it shares it. Here that memory is overwritten."""
     torch = pytest.importorskip("torch")
@@ -137,8 +167,19 @@ def test_tensors_outlive_torch_moving_them():
     assert received[[2]].tolist() == [[5] * 4]
 
 
-def test_without_memory_files_a_nameless_temporary_file_serves(monkeypatch):
+@on_linux
+def test_a_python_without_memfd_create_still_shares_through_memory(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
+    before = memory_files()
+    moved = sharing.shared(np.arange(300_000))
+    assert len(memory_files() - before) == 1
+    assert not os.get_inheritable(sharing._owner(moved).descriptor)
+    np.testing.assert_array_equal(moved, np.arange(300_000))
+
+
+@pytest.mark.parametrize("create", [None, lambda name, flags: -1], ids=["absent", "failing"])
+def test_without_memory_files_a_nameless_temporary_file_serves(monkeypatch, create):
+    monkeypatch.setattr(ctypes.CDLL, "memfd_create", staticmethod(create), raising=False)
     rows = np.arange(300_000).reshape(-1, 3)
     received, size = sent(gm.FeatureStore(rows))
     assert size < 2000

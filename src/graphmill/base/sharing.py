@@ -21,13 +21,13 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, read_only
+from graphmill.base.arrays import Array, check_fits, read_only
 from graphmill.base.threads import parallel_map, spans
 
 # Below this, sending the bytes is cheaper than a descriptor.
 _SMALL = 1 << 18
 _HUGE_PAGE = 1 << 21
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_MAP_FIXED, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 25, 1
 
 
 class Shareable:
@@ -89,6 +89,9 @@ def shared(array: Array) -> Array:
             return array
         if (again := _mapped_again(array)) is not None:
             return again
+    if is_mapped_file(array):
+        what = "Another process cannot map this array's file, and a copy"
+        check_fits(array.nbytes, what, "If the file was replaced or deleted, open the new one.")
     return _copied_to_memory_file(array)
 
 
@@ -203,12 +206,18 @@ def _owner(array: Array) -> Any:
     return owner
 
 
+def _nameless_file() -> int:
+    """A memfd where there are such: unlike /dev/shm, it is not cut to 64 MB in a container."""
+    # A Python built against an old C library, as conda's are, lacks `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create and (descriptor := create(b"graphmill", _MFD_CLOEXEC)) >= 0:
+        return descriptor
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
 def _copied_to_memory_file(array: Array) -> Array:
-    if hasattr(os, "memfd_create"):  # unlike /dev/shm, not cut to 64 MB in a container
-        descriptor = os.memfd_create("graphmill")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
+    descriptor = _nameless_file()
     os.ftruncate(descriptor, array.nbytes)
     segment = _map(descriptor, on_disk=False, writable=True)
     raw = np.ndarray(array.nbytes, np.uint8, segment, segment.start)
@@ -226,13 +235,11 @@ def _copied_to_memory_file(array: Array) -> Array:
 
 
 def _mapped_again(array: Array) -> Array | None:
-    """The same bytes of the file behind a `numpy.memmap`, if that file can still be opened."""
+    """The same bytes of the file behind a `numpy.memmap`, if its name still leads to them."""
     whole: Any = array
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
     if not isinstance(whole, np.memmap) or whole.filename is None or whole.mode == "c":
-        return None
-    if _was_replaced(array.ctypes.data, whole.filename):
         return None
     try:
         segment = _map(os.open(whole.filename, os.O_RDONLY), on_disk=True)
@@ -241,15 +248,23 @@ def _mapped_again(array: Array) -> Array | None:
     offset = whole.offset + array.ctypes.data - whole.ctypes.data
     if offset + array.nbytes > len(segment):
         return None
-    return _view(segment, offset, array.shape, array.dtype)
+    again = _view(segment, offset, array.shape, array.dtype)
+    if _has_name(array.ctypes.data, whole.filename) or _same_bytes(array, again):
+        return again
+    return None
 
 
-def _was_replaced(address: int, name: Any) -> bool:
-    """Whether the file mapped at an address has lost its name, as far as the system tells."""
+def _same_bytes(left: Array, right: Array) -> bool:
+    left, right = (array.reshape(-1).view(np.uint8) for array in (left, right))
+    return all(np.array_equal(left[a:b], right[a:b]) for a, b in spans(len(left), 1 << 20))
+
+
+def _has_name(address: int, name: Any) -> bool:
+    """Whether the file mapped at an address is known to have that name. Only /proc tells."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             fields = line.split(maxsplit=5)
             start, stop = (int(bound, 16) for bound in fields[0].split(b"-"))
             if start <= address < stop:
-                return fields[-1] != os.fsencode(Path(name).resolve())
+                return fields[-1] == os.fsencode(Path(name).resolve())
     return False
