@@ -143,3 +143,46 @@ def test_scratch_is_reused_unless_its_task_failed():
     assert again is first
     with pool.borrow() as last:
         assert last is second
+
+
+# No stack of this size fits under the cap, and all else does.
+FEW_THREADS = """
+import resource, sys, threading
+from graphmill.base.threads import ordered_map, parallel_map
+from graphmill.cli.app import main
+
+def allow_no_more_threads():
+    threading.stack_size(64 << 30)
+    resource.setrlimit(resource.RLIMIT_AS, (32 << 30, 32 << 30))
+"""
+
+
+def with_few_threads(script, *words):
+    if sys.platform != "linux":
+        pytest.skip("caps the address space")
+    command = [sys.executable, "-c", FEW_THREADS + script, *words]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_command_that_can_start_no_thread_is_out_of_memory(tmp_path):
+    log = tmp_path / "clicks.csv"
+    log.write_text("clicked,user\n" + "1,ann\n0,bob\n" * 50)
+    words = ["ctr", log, "--label", "clicked", "-o", tmp_path / "model", "-q"]
+    done = with_few_threads("allow_no_more_threads(); main()", *words)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1), done.stderr
+    assert done.stderr.startswith("Error: Out of memory. A thread cannot start.")
+
+
+def test_the_threads_that_did_start_do_all_the_work():
+    script = """
+def items():
+    yield 0
+    allow_no_more_threads()
+    yield from range(1, 5)
+    all_given.set()
+all_given = threading.Event()
+print(list(ordered_map(lambda n: all_given.wait() * n, items(), 8)))
+print(parallel_map(abs, range(5), 8))
+"""
+    done = with_few_threads(script)
+    assert done.stdout == "[0, 1, 2, 3, 4]\n" * 2, done.stderr

@@ -5,12 +5,12 @@ import ctypes
 import math
 import os
 import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from graphmill.base import cgroups
 from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import in_bytes
 
@@ -105,14 +105,11 @@ def fingerprint(*arrays: Array | None) -> str:
 
 
 def memory_limit() -> int | None:
-    """The bytes of memory that this machine, or this container, has; None if unknown."""
+    """The bytes of memory that this machine has, or that a cgroup allows; None if unknown."""
     if not hasattr(os, "sysconf"):
         return None
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    try:
-        return min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return installed
+    return min(installed, cgroups.memory() or installed)
 
 
 def release_freed_memory() -> None:
@@ -125,8 +122,11 @@ def check_fits(size: float, what: str, remedy: str) -> None:
     """Refuses at once what would otherwise be killed for memory much later."""
     limit = memory_limit()
     if limit is not None and size > limit:
+        holder = (
+            "this container or job may use" if limit == cgroups.memory() else "this machine has"
+        )
         raise InputError(
-            f"{what} would take {in_bytes(size)}, but this machine has {in_bytes(limit)} "
+            f"{what} would take {in_bytes(size)}, but {holder} {in_bytes(limit)} "
             f"of memory. {remedy}"
         )
 

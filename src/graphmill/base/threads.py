@@ -14,13 +14,25 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from graphmill.base import cgroups
+from graphmill.base.errors import option
 from graphmill.base.settings import JobSettings, settings_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def start_thread(target: Callable[[], None]) -> None:
+    """Starts a daemon thread. Under a cap on memory, its stack is often what does not fit."""
+    try:
+        threading.Thread(target=target, name="graphmill", daemon=True).start()
+    except RuntimeError as error:
+        raise MemoryError(
+            "A thread cannot start. Raise the limit on memory or on processes, "
+            f"or lower {option('threads')}."
+        ) from error
 
 
 class _Pool:
@@ -49,7 +61,7 @@ class _Pool:
         try:
             self._free.pop()
         except IndexError:
-            threading.Thread(target=self._serve, name="graphmill", daemon=True).start()
+            start_thread(self._serve)
         self._tasks.put(task)
 
     def _serve(self) -> None:
@@ -71,17 +83,6 @@ class _Pool:
 
 
 _pool = _Pool()
-
-
-def _container_cores() -> int | None:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return -(-int(quota) // int(period))
-    except (OSError, ValueError):
-        return None
-
-
-_CONTAINER_CORES = _container_cores()
 _THREADS = settings_of(JobSettings)["threads"]
 
 
@@ -95,13 +96,12 @@ def thread_count(threads: int | None) -> int:
     if threads is not None:
         return threads
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(cores or 1, _CONTAINER_CORES or 1 << 16)
+    allowed = cgroups.cores() or 1 << 16
+    cores = min(cores or 1, allowed)
     # Ranks on one host share its cores, unless each has been pinned to its own.
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     if ranks.isdigit() and int(ranks) > 1:
-        cores = min(
-            cores, max(1, min(os.cpu_count() or 1, _CONTAINER_CORES or 1 << 16) // int(ranks))
-        )
+        cores = min(cores, max(1, min(os.cpu_count() or 1, allowed) // int(ranks)))
     return cores
 
 
@@ -143,7 +143,8 @@ def parallel_map(
 
     turns = [threading.Lock() for _ in range(helpers)]
     try:
-        with contextlib.suppress(RuntimeError):  # at exit no thread starts: the caller does it all
+        # Where no thread can start, at exit or under a limit, the caller does it all.
+        with contextlib.suppress(RuntimeError, MemoryError):
             for turn in turns:
                 _pool.start(functools.partial(assist, turn))
         work()
@@ -198,8 +199,12 @@ def ordered_map(
             with lock:
                 unstarted.append((window[-1], item))
                 if running < workers:
-                    running += 1
-                    _pool.start(work)
+                    try:
+                        _pool.start(work)
+                        running += 1
+                    except MemoryError:
+                        if not running:  # else the threads that did start do it all
+                            raise
 
     try:
         submit(ahead or workers + 1)

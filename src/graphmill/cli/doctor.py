@@ -85,7 +85,7 @@ def _machine() -> Iterator[Check]:
     except Exception as error:
         yield _failed("processor", error, "Run: pip install --force-reinstall numba llvmlite")
     usable, cores, memory = thread_count(None), os.cpu_count() or 1, memory_limit()
-    remedy = "This process is limited by its affinity or its container. Lift that to use them all."
+    remedy = "This process is limited by its affinity, container or job. Lift that to use them all."
     yield Check("threads", "ok", f"{usable} of {cores} cores", remedy if usable < cores else None)
     yield Check("memory", "ok", "unknown" if memory is None else in_bytes(memory))
 
