@@ -107,7 +107,7 @@ def check(source, kind, quiet):
         copy(*(a.view(np.uint16) if a.itemsize == 2 else a for a in (source, found)))
         found = found.view(bits.dtype)
         np.testing.assert_array_equal(found[~nan], bits[~nan])
-        # Processors make every NaN quiet. NumPy may not, and then sets the last bit of an empty one.
+        # Processors make every NaN quiet. NumPy may instead set its last bit.
         np.testing.assert_array_equal(found[nan] | 1, bits[nan] | quiet | 1)
 
 halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)

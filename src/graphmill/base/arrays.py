@@ -122,12 +122,9 @@ def check_fits(size: float, what: str, remedy: str) -> None:
     """Refuses at once what would otherwise be killed for memory much later."""
     limit = memory_limit()
     if limit is not None and size > limit:
-        holder = (
-            "this container or job may use" if limit == cgroups.memory() else "this machine has"
-        )
+        has = "this container or job may use" if limit == cgroups.memory() else "this machine has"
         raise InputError(
-            f"{what} would take {in_bytes(size)}, but {holder} {in_bytes(limit)} "
-            f"of memory. {remedy}"
+            f"{what} would take {in_bytes(size)}, but {has} {in_bytes(limit)} of memory. {remedy}"
         )
 
 

@@ -35,7 +35,6 @@ Kernel = Callable[..., Any]
 # Sums may be reordered and fused, but NaN and infinity keep their meaning.
 _FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
 _TURN_SECONDS = 30
-_ROOM_TO_LOAD, _ROOM_TO_COMPILE = 8 << 20, 64 << 20
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 if hasattr(os, "register_at_fork"):
@@ -113,10 +112,11 @@ class _CodeCache(NullCache):
         # Numba's own cache first imports every implementation it has, which takes half a second.
         # Kernels that do not allocate need none of them.
         path = self._path(signature, context.codegen())
-        _check_room(_ROOM_TO_LOAD)
+        _check_room(megabytes=8)
         if loaded := _load(path, context):
             return loaded
-        _check_room(_ROOM_TO_COMPILE)
+        # The first compile loads SciPy's BLAS, which can hang where its buffers do not fit.
+        _check_room(megabytes=16 if "scipy.linalg" in sys.modules else 64)
         announce_wait("Compiling kernels. This takes some seconds, the first time only.")
         import filelock
 
@@ -140,10 +140,10 @@ class _CodeCache(NullCache):
                 draft.unlink()
 
 
-def _check_room(size: int) -> None:
+def _check_room(megabytes: int) -> None:
     """Under a cap on memory, LLVM would abort the process where Python raises."""
     try:
-        mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
+        mmap.mmap(-1, megabytes << 20, access=mmap.ACCESS_COPY).close()
     except OSError:
         raise MemoryError("A kernel cannot be loaded. Raise the limit on memory.") from None
 
