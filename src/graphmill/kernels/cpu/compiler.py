@@ -11,6 +11,7 @@ by a digest of everything that went into it.
 import contextlib
 import functools
 import hashlib
+import mmap
 import os
 import pickle
 import re
@@ -111,8 +112,11 @@ class _CodeCache(NullCache):
         # Numba's own cache first imports every implementation it has, which takes half a second.
         # Kernels that do not allocate need none of them.
         path = self._path(signature, context.codegen())
+        _check_room(megabytes=8)
         if loaded := _load(path, context):
             return loaded
+        # The first compile loads SciPy's BLAS, which can hang where its buffers do not fit.
+        _check_room(megabytes=16 if "scipy.linalg" in sys.modules else 64)
         announce_wait("Compiling kernels. This takes some seconds, the first time only.")
         import filelock
 
@@ -134,6 +138,14 @@ class _CodeCache(NullCache):
             warn_of_unwritable(path.parent)
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def _check_room(megabytes: int) -> None:
+    """Under a cap on memory, LLVM would abort the process where Python raises."""
+    try:
+        mmap.mmap(-1, megabytes << 20, access=mmap.ACCESS_COPY).close()
+    except OSError:
+        raise MemoryError("A kernel cannot be loaded. Raise the limit on memory.") from None
 
 
 def _load(path: Path, context: Any) -> Any:
