@@ -220,6 +220,8 @@ def test_text_keys_are_hashed_by_fnv_1a():
     for wrong in (["a", 1], ["a", None], ["a", float("nan")], ["\ud800"], [["a"], ["b", "c"]]):
         with pytest.raises(gm.InputError, match="where text is expected"):
             module(wrong)
+    with pytest.raises(gm.InputError, match="keys are text"):
+        Embedding(module.table, padding_idx=0)(words)
     with pytest.raises(gm.InputError, match="hash_keys"):
         module.table.pull(["ann"])
 
@@ -261,9 +263,18 @@ def test_a_shared_table_is_stored_once():
     assert torch.equal(third["a"].eval()(ALL), first["a"](ALL))
 
 
-def test_the_proxy_stays_float32():
+def test_rows_follow_half_but_the_proxy_stays_float32():
     model = torch.nn.Sequential(Embedding(gm.EmbeddingTable(3)), torch.nn.Linear(3, 1)).half()
     assert [each.dtype for each in model.parameters()] == [torch.float32, torch.half, torch.half]
+    model(ALL).sum().backward()
+    assert model[0](ALL).dtype == torch.half
+
+
+def test_averaging_a_table_that_trains_is_refused():
+    module = Embedding(gm.EmbeddingTable(3))
+    with pytest.raises(gm.InputError, match="dense part"):
+        torch.optim.swa_utils.AveragedModel(torch.nn.Sequential(module))
+    torch.optim.swa_utils.AveragedModel(module.requires_grad_(False))
 
 
 @pytest.mark.parametrize("real", [False, True])

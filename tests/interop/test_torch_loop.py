@@ -1,5 +1,6 @@
 """Tables in a training loop, beside the same loop on `torch.nn.Embedding`."""
 
+import copy
 import gc
 import io
 import weakref
@@ -121,6 +122,12 @@ BETWEEN_PASSES = {
     "nothing": lambda model: None,
     "clip by value": lambda model: clip_grad_value_(model.parameters(), 0.05),
     "clip by norm": lambda model: clip_grad_norm_(model.parameters(), 0.1),
+    "clip by value, then norm": lambda model: (
+        clip_grad_value_(model.parameters(), 0.05),
+        clip_grad_norm_(model.parameters(), 0.2),
+    ),
+    "clip by 1-norm": lambda model: clip_grad_norm_(model.parameters(), 1, norm_type=1),
+    "clip by largest": lambda model: clip_grad_norm_(model.parameters(), 0.05, norm_type="inf"),
     "clip one table": lambda model: clip_grad_norm_(model.user.parameters(), 0.1),
     "scale by hand": scaled,
     "clear": lambda model: model.zero_grad(),
@@ -231,6 +238,58 @@ def test_a_table_that_steps_by_itself_refuses_a_scaler_and_clipping():
         optimizer.step()
 
 
+def one_row():
+    return modules.Embedding(gm.EmbeddingTable(1, gm.SGD(1.0), initial_scale=0))
+
+
+def test_an_ordinary_zero_grad_discards_a_bad_batch():
+    model = one_row()
+    dense, tables = torch.optim.SGD(model.parameters(), 1), modules.TableOptimizer(model)
+    for factor, steps in [(1, [dense, tables]), (100, []), (torch.inf, [dense]), (1, [tables])]:
+        (model([1]).sum() * factor).backward()
+        for optimizer in steps:
+            optimizer.step()
+        dense.zero_grad()
+    assert model.table.pull(1) == -2
+
+
+def test_a_table_waits_for_as_long_as_any_optimizer_has_it():
+    model = one_row()
+    outsider, first = modules.Embedding(model.table), modules.TableOptimizer(model)
+    modules.TableOptimizer(model)
+    twin, twins_optimizer = copy.deepcopy((model, first))
+    (model([1]) + outsider([1]) + twin([1])).sum().backward()
+    assert model.table.pull(1) == twin.table.pull(1) == 0
+    first.step(), twins_optimizer.step()
+    assert (model.table.pull(1), twin.table.pull(1)) == (-2, -1)
+    model.table = one_row().table
+    with pytest.raises(gm.InputError, match="replaced"):
+        model([1]).sum().backward()
+    del first
+    gc.collect()
+    model([1]).sum().backward()
+    assert model.table.pull(1) == -1
+
+
+def stepping_alone_under_ddp(group):
+    model = TwoTowers(gm.SGD(0.5), group=group)
+    model.history.eval()
+    options = {"process_group": group._process_group, "gradient_as_bucket_view": True}
+    wrapped, optimizer = (
+        DistributedDataParallel(model, **options),
+        torch.optim.SGD(model.parameters()),
+    )
+    for keys in batches(3):
+        wrapped(keys.chunk(group.size)[group.rank]).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.results()
+
+
+def test_tables_step_by_themselves_under_ddp_beside_a_module_in_eval(ranks):
+    assert_close(ranks(2, stepping_alone_under_ddp)[1], ranks(1, stepping_alone_under_ddp)[0])
+
+
 def test_a_model_that_is_dropped_is_freed():
     model = TwoTowers(gm.SGD(0.5))
     train(model)
@@ -316,3 +375,16 @@ def test_a_state_dict_gives_all_rows_or_an_error(ranks):
         *ranks(1, rows_after_loading, [first]),
     ]:
         assert "1 of the 2 ranks" in found
+
+
+def as_released(file):
+    """Format 1's release stored a rank's rows as plain tensors."""
+    tensors = next(iter(torch.load(io.BytesIO(file))["_extra_state"].values()))[2]
+    torch.save({f"table.{name}": each for name, each in tensors}, file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_so_does_a_state_dict_of_the_first_release(ranks):
+    first, second = map(as_released, ranks(2, own_state))
+    assert ranks(2, rows_after_loading, [first, second]) == [10, 10]
+    assert all("one rank alone" in each for each in ranks(2, rows_after_loading, [first, first]))

@@ -62,7 +62,9 @@ def surface():
         yield from (f"graphmill.{type(opened).__name__}.{each}" for each in attributes)
     graph = gm.generate_graph(9, 9)
     yield from members("Graph.outgoing()", type(graph.outgoing()))
-    yield from members("Batch.blocks()", type(gm.NeighborSampler(graph, [1]).sample([0]).blocks()[0]))
+    yield from members(
+        "Batch.blocks()", type(gm.NeighborSampler(graph, [1]).sample([0]).blocks()[0])
+    )
     yield from (f"$ {name} --json {key}" for name, key in json_keys())
     for name in COMMANDS:
         yield f"$ {name}"

@@ -31,7 +31,7 @@ def hash_keys(text: Any) -> Array:
         odd = next(each for each in flat if not _is_text(each))
         raise InputError(
             f"The keys hold the {type(odd).__name__} {quote(odd)} where text is expected. "
-            "Give valid text for every key, in lists of equal length."
+            "Give valid text for every key, and pad lists to one length."
         )
     offsets, data = arrow.to_packed(packed)
     keys = np.empty(len(flat), np.uint64)

@@ -13,7 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from graphmill.base.errors import InputError
-from graphmill.interop.torch.gradient import OF_PROXY, PROXY_SIZE, TableGradient, set_gradient
+from graphmill.interop.torch.gradient import GRADIENTS, PROXY_SIZE, TableGradient, set_gradient
 from graphmill.table.contents import Hold
 from graphmill.table.keys import Push
 from graphmill.table.table import EmbeddingTable
@@ -60,7 +60,7 @@ class BackwardPass:
     def add(
         self, table: EmbeddingTable, proxy: torch.Tensor, push: Push, hold: Hold | None
     ) -> None:
-        gradient = OF_PROXY.get(proxy)
+        gradient = GRADIENTS.get(id(table))
         with _lock:
             if gradient is not None and (table, gradient) not in self._lookups:
                 gradient.read_changes()  # now, before autograd writes to the proxies
@@ -85,14 +85,21 @@ class BackwardPass:
                 "A GradScaler has scaled this loss, and a table that steps at the end of backward "
                 f"can neither unscale nor skip. No row was changed. {_REMEDY}"
             )
+        alone = [lookups for (_, gradient), lookups in reached.items() if gradient is None]
+        proxies = [proxy for lookups in alone for proxy, _ in lookups.proxies.values()]
+        if any(id(proxy) in each.proxies for each in GRADIENTS.values() for proxy in proxies):
+            raise InputError(
+                "A module's table was replaced after its TableOptimizer was made. Make a new one."
+            )
         for (table, gradient), lookups in reached.items():
-            if gradient is not None:
+            if gradient is None:
+                table._push(Push.joined(lookups.pushes), releasing=lookups.holds)
+            else:
                 gradient.add(Push.joined(lookups.pushes), lookups.holds)
-                continue
-            table._push(Push.joined(lookups.pushes), releasing=lookups.holds)
-            for proxy, _ in lookups.proxies.values():
-                set_gradient(proxy, _MARK)
-                _stepped[proxy] = _state_of_gradient(proxy)
+        for proxy in proxies:
+            set_gradient(proxy, _MARK)
+        for proxy in proxies:  # only now, since views of one bucket of DDP's share a version
+            _stepped[proxy] = _state_of_gradient(proxy)
 
 
 def _state_of_gradient(proxy: torch.Tensor) -> tuple[int, int] | None:
@@ -106,7 +113,7 @@ def refuse_late_changes() -> None:
     _stepped.clear()
     for proxy, before in stepped:
         now = _state_of_gradient(proxy)
-        if now is not None and now[1] != before[1] and proxy.grad.any() and proxy not in OF_PROXY:
+        if now is not None and now[1] != before[1] and proxy.grad.any():
             raise InputError(
                 "The loop clips or scales gradients, but a table steps at the end of backward, "
                 f"before that. {_REMEDY}"

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
@@ -28,29 +27,39 @@ PROXY_SIZE = 3
 # Too small to count in a norm or to be clipped by value, but far above float32's smallest.
 _TINY, _LEAST_NORM = 2.0**-40, 1e-12
 _TOLERANCE = 1e-5
+_LARGEST_NORM = 1e18
 
-# The gradient that each proxy stands for, if a `TableOptimizer` steps its table.
-OF_PROXY = WeakIdKeyDictionary()
+# By the id of its table. Only a `TableOptimizer` keeps one alive.
+GRADIENTS: "weakref.WeakValueDictionary[int, TableGradient]" = weakref.WeakValueDictionary()
 
 
 class TableGradient:
     """The sum of a table's gradients since they were cleared, each key once, on the key's rank."""
 
-    def __init__(self, table: EmbeddingTable, proxies: Sequence[torch.Tensor]) -> None:
+    def __init__(self, table: EmbeddingTable) -> None:
         self.table = table
-        # Weakly, or OF_PROXY would keep every model alive.
-        self._proxies = [weakref.ref(proxy) for proxy in proxies]
-        for proxy in proxies:
-            OF_PROXY[proxy] = self
+        # By id, since tensors compare by value.
+        self.proxies: dict[int, torch.Tensor] = {}
         self.clear()
+
+    @staticmethod
+    def of(table: EmbeddingTable, proxies: Sequence[torch.Tensor]) -> "TableGradient":
+        """The table's one gradient, which these proxies show too."""
+        gradient = GRADIENTS.setdefault(id(table), TableGradient(table))
+        gradient.proxies |= {id(proxy): proxy for proxy in proxies}
+        return gradient
 
     def clear(self) -> None:
         self._sum: Push | None = None
         self._finite = True
         self._holds: list[Hold | None] = []
-        self._shown: list[tuple[Any, list[float]]] = []
+        self._shown: list[tuple[torch.Tensor, list[float]]] = []
+        # The p of the p-norm that the proxies show, or None once a clip by value has spoilt it.
+        self._order: float | None = 2.0
         self._hidden = False
-        self.awaits_step = False
+        self._awaits_step = False
+        # Whether another optimiser has had its turn, so that its `zero_grad` must spare this.
+        self.is_shielded = False
 
     def add(self, push: Push, holds: Sequence[Hold | None]) -> None:
         """Adds one backward pass. In a group, this is collective."""
@@ -67,61 +76,72 @@ class TableGradient:
                     merged = table._merged(Push.joined(parts))
             self._sum, self._finite = merged, not group._reduce(merged is None)
         self._holds += holds
-        self.awaits_step = True
-        self._show(*self._norms())
+        self._awaits_step, self.is_shielded = True, False
+        self._show(2.0)
 
     def _values(self) -> torch.Tensor:
         assert self._sum is not None
         values: Any = self._sum.gradients
         return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
 
-    def _norms(self) -> tuple[float, float]:
-        """The 2-norm and the largest magnitude, over all ranks."""
+    def _norms(self, order: float) -> tuple[float, float]:
+        """The norm and the largest magnitude, over all ranks."""
         if not self._finite:
             return math.inf, math.inf
         local = [0.0, 0.0]
         if len(values := self._values()):
             least, most = values.aminmax()
-            norm = torch.linalg.vector_norm(torch.linalg.vector_norm(values, dim=1).double())
-            local = [float(norm), max(float(most), -float(least))]
+            of_rows = torch.linalg.vector_norm(values, order, dim=1).double()
+            local = [float(torch.linalg.vector_norm(of_rows, order)), float(max(most, -least))]
         norms, largest = self.table._group._gather(np.array([local]))[0].T
-        return max(math.hypot(*norms), _LEAST_NORM), largest.max()
+        return max(float(np.linalg.norm(norms, order)), _LEAST_NORM), largest.max()
 
-    def _show(self, norm: float, largest: float) -> None:
+    def _show(self, order: float) -> None:
         """Shares the norm among the modules. The first has enough to notice any clip by value."""
-        proxies = [each for each in self._proxies if getattr(each(), "requires_grad", False)]
-        share = rest = max(norm / math.sqrt(max(len(proxies), 1)), largest)
-        if len(proxies) > 1 and self._finite:
-            rest = math.sqrt(max(norm**2 - share**2, 0) / (len(proxies) - 1))
+        proxies = [proxy for proxy in self.proxies.values() if proxy.requires_grad]
+        (norm, largest), others = self._norms(order), max(len(proxies) - 1, 0)
+        first = rest = max(norm / (others + 1) ** (1 / order), largest)
+        if others and self._finite and order < math.inf:
+            rest = norm * (max(1 - (first / norm) ** order, 0) / others) ** (1 / order)
+        self._order = order
         self._shown = [
-            (proxy, np.array([rest if at else share, norm * _TINY, 0], np.float32).tolist())
+            (proxy, np.array([rest if at else first, norm * _TINY, 0], np.float32).tolist())
             for at, proxy in enumerate(proxies)
         ]
         self.reveal()
+
+    def show_norm(self, order: float) -> None:
+        """Makes the proxies right for a p-norm that torch is about to take."""
+        self.read_changes()
+        if self._shown and order != self._order:
+            self._show(order)
+
+    def shield(self) -> None:
+        self.is_shielded = self._awaits_step and self._finite
 
     def hide(self) -> None:
         """Shows zeros until `reveal`, so that another optimiser can do no harm."""
         self.read_changes()
         self._hidden = True
         for proxy, _ in self._shown:
-            set_gradient(proxy(), [0.0] * PROXY_SIZE)
+            set_gradient(proxy, [0.0] * PROXY_SIZE)
 
     def reveal(self) -> None:
         self._hidden = False
         for proxy, values in self._shown:
-            set_gradient(proxy(), values)
+            set_gradient(proxy, values)
 
     def read_changes(self) -> None:
         """Does to the table's gradient what the loop has done to the proxies' gradients."""
-        if self._hidden or not self._shown:
+        if not self._shown or (self._hidden and self._shown[0][0].grad is not None):
             return None
         proxies, shown = zip(*self._shown, strict=True)
-        before, now = np.array(shown), np.array([_gradient_of(proxy()) for proxy in proxies])
+        before, now = np.array(shown), np.array([_gradient_of(proxy) for proxy in proxies])
         if not now.any():
             return self.clear()
         if not self._finite or (now == before).all():
             return None
-        if np.isfinite(now).all():
+        if (abs(now) < _LARGEST_NORM).all():
             self._rescale(before, now)
         else:
             self._finite = False
@@ -145,6 +165,7 @@ class TableGradient:
         values = self._values().mul_(factors[0])
         if (clipped := found < expected * (1 - _TOLERANCE)).any():
             values.clamp_(-found[clipped].min(), found[clipped].min())
+            self._order = None
 
     def check(self) -> None:
         """Comes before any table's `step`, so that a refusal changes no row of any."""
@@ -159,16 +180,15 @@ class TableGradient:
         """Steps the table by `optimizer`; None stands for a learning rate of zero."""
         if self._sum is not None and optimizer is not None:
             self.table._step(self._sum, optimizer, self._holds)
-        self._holds, self.awaits_step = [], False
+        self._holds, self._awaits_step, self.is_shielded = [], False, False
 
 
-def _gradient_of(proxy: torch.Tensor | None) -> list[float]:
-    return [0.0] * PROXY_SIZE if proxy is None or proxy.grad is None else proxy.grad.tolist()
+def _gradient_of(proxy: torch.Tensor) -> list[float]:
+    return [0.0] * PROXY_SIZE if proxy.grad is None else proxy.grad.tolist()
 
 
-def set_gradient(proxy: torch.Tensor | None, values: list[float]) -> None:
+def set_gradient(proxy: torch.Tensor, values: list[float]) -> None:
     """In place where there is one, since it may be a view of a bucket of DDP's."""
-    if proxy is not None:
-        if proxy.grad is None:
-            proxy.grad = torch.empty_like(proxy)
-        proxy.grad.detach().copy_(torch.tensor(values))
+    if proxy.grad is None:
+        proxy.grad = torch.empty_like(proxy)
+    proxy.grad.detach().copy_(torch.tensor(values))

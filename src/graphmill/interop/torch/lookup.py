@@ -20,13 +20,17 @@ class Lookup:
     """It has its own copy of the keys, since a loader may reuse their buffer."""
 
     def __init__(
-        self, table: EmbeddingTable, proxy: torch.Tensor | None, keys: Any, events: tuple[Any, ...]
+        self, table: EmbeddingTable, proxy: torch.Tensor, training: bool, keys: Any, events: Any
     ) -> None:
-        """`proxy` is None unless the module is in training. `events` are show, click and slot."""
-        self._table, self._proxy = table, proxy if torch.is_grad_enabled() else None
+        """`events` are show, click and slot."""
+        trains = training and proxy.requires_grad
+        self._table, self._proxy = table, proxy if trains and torch.is_grad_enabled() else None
+        # DDP waits for a gradient from every parameter, even from that of a module in `eval()`.
+        in_ddp = DistributedDataParallel._get_active_ddp_module() is not None
+        self._idle_proxy = proxy if in_ddp and proxy.requires_grad and not training else None
         # Set if an activation checkpoint is repeating the call during a backward pass.
         self._repeated_in = BackwardPass.current()
-        first_of_two = proxy is not None and _in_autograd_function()
+        first_of_two = trains and _in_autograd_function()
         self._creates = (self._proxy is not None or first_of_two) and not self._repeated_in
         if self._creates:
             _check_loop(table)
@@ -53,7 +57,8 @@ class Lookup:
         """A row for each key, or for each of the `bags`, which hold those keys."""
         self._bags = bags
         if self._proxy is None:
-            return self.pull()
+            idle = self._idle_proxy
+            return self.pull() if idle is None else self.pull() + idle[:0].sum()
         self._hold = self._table._hold(self.keys)
         return _Function.apply(self._proxy, self)  # type: ignore[no-untyped-call]
 

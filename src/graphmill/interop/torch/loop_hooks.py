@@ -1,4 +1,4 @@
-"""Hooks into torch's optimisers and `GradScaler`, for what a module cannot see by itself.
+"""Hooks into torch's optimisers, clipping and `GradScaler`, for what a module cannot see by itself.
 
 `Adam(model.parameters())` holds the proxies too. It must not unscale or clear a gradient that a
 `TableOptimizer` has yet to use, so those gradients are hidden from it while it works.
@@ -10,11 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.utils import clip_grad
 from torch.optim import optimizer as optimizers
 from torch.utils._pytree import tree_leaves
 
 from graphmill.interop.torch.backward import BackwardPass, refuse_late_changes
-from graphmill.interop.torch.gradient import OF_PROXY, TableGradient
+from graphmill.interop.torch.gradient import GRADIENTS, TableGradient
 
 # A key that only the parameter groups of a `TableOptimizer` have.
 TABLE_GROUP = "table_rule"
@@ -25,7 +26,8 @@ def install() -> None:
     """Called by the first lookup that trains."""
     optimizers.register_optimizer_step_pre_hook(_before_step)
     optimizers.register_optimizer_step_post_hook(_after_step)
-    # GradScaler has no hooks.
+    # GradScaler and clipping have no hooks.
+    clip_grad._get_total_norm = _showing(clip_grad._get_total_norm)
     scaler: Any = torch.amp.GradScaler
     scaler.scale, scaler.unscale_ = _marking(scaler.scale), _hiding(scaler.unscale_)
 
@@ -34,7 +36,7 @@ def _gradients_in(optimizer: Any) -> set[TableGradient]:
     """The tables' gradients whose proxies are in an ordinary optimiser."""
     groups = [group for group in optimizer.param_groups if TABLE_GROUP not in group]
     held = {id(parameter) for group in groups for parameter in group["params"]}
-    return {gradient for proxy, gradient in list(OF_PROXY.items()) if id(proxy) in held}
+    return {each for each in list(GRADIENTS.values()) if not held.isdisjoint(each.proxies)}
 
 
 def _hide_from(optimizer: Any) -> None:
@@ -48,12 +50,13 @@ def _hide_from(optimizer: Any) -> None:
 def _reveal_to(optimizer: Any) -> None:
     for gradient in _gradients_in(optimizer):
         gradient.reveal()
+        gradient.shield()
 
 
 @torch.compiler.disable
 def _zero_grad(reference: Any, *arguments: Any, **keywords: Any) -> None:
     optimizer = reference()
-    waiting = [gradient for gradient in _gradients_in(optimizer) if gradient.awaits_step]
+    waiting = [gradient for gradient in _gradients_in(optimizer) if gradient.is_shielded]
     for gradient in waiting:
         gradient.hide()
     type(optimizer).zero_grad(optimizer, *arguments, **keywords)
@@ -98,6 +101,19 @@ def _hiding(unscale: Callable[..., None]) -> Callable[..., None]:
             _reveal_to(optimizer)
 
     return hiding
+
+
+def _showing(total_norm: Callable[..., Any]) -> Callable[..., Any]:
+    @torch.compiler.disable
+    @functools.wraps(total_norm)
+    def showing(tensors: Any, norm_type: Any = 2.0, *others: Any, **keywords: Any) -> Any:
+        given = set(map(id, tensors))
+        for gradient in list(GRADIENTS.values()):
+            if any(id(proxy.grad) in given for proxy in gradient.proxies.values()):
+                gradient.show_norm(float(norm_type))
+        return total_norm(tensors, norm_type, *others, **keywords)
+
+    return showing
 
 
 def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:

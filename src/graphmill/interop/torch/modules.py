@@ -27,6 +27,8 @@ class TableModule(torch.nn.Module):
     """`proxy` is the one parameter. It stands for the rows: freezing it freezes them."""
 
     padding_idx: int | str | None = None
+    # Of what it returns, which follows `half()` and the like.
+    _dtype = torch.float32
 
     def __init__(self, table: EmbeddingTable, padding_idx: int | str | None = None) -> None:
         super().__init__()
@@ -50,6 +52,7 @@ class TableModule(torch.nn.Module):
             self._add_proxy()
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        self._dtype = fn(self.proxy.new_empty(0, dtype=self._dtype)).dtype
         # The proxy follows `to(device)`, but float16 could not hold a gradient's norm.
         moved = functools.partial(_moved_only, fn)
         return super()._apply(moved, recurse)  # type: ignore[no-untyped-call]
@@ -63,8 +66,12 @@ class TableModule(torch.nn.Module):
         return repr(self.table)
 
     def _lookup(self, keys: Any, *events: Any) -> Lookup:
-        trains = self.training and self.proxy.requires_grad
-        return Lookup(self.table, self.proxy if trains else None, keys, events)
+        if isinstance(self.padding_idx, int) and abs(self.padding_idx) < 2**32 and holds_text(keys):
+            raise InputError(
+                f"padding_idx is {self.padding_idx}, but the keys are text. Give the text that "
+                'pads them, such as padding_idx="".'
+            )
+        return Lookup(self.table, self.proxy, self.training, keys, events)
 
     def get_extra_state(self) -> dict[str, Any]:
         """This rank's rows, as `state_dict` stores them for a table with a group."""
@@ -85,16 +92,13 @@ class TableModule(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        own.pop("proxy", None)
         unexpected_keys += [prefix + name for name in own if not state_dicts.is_entry(name)]
         call, missing = _loading.get(self.table, (None, None))
         is_shared = call is missing_keys
         if is_shared and missing is None:
             return
         try:
-            found = state_dicts.load(
-                self.table, {k: v for k, v in own.items() if state_dicts.is_entry(k)}
-            )
+            found = state_dicts.load(self.table, own)
         except InputError as error:
             found = True
             error_msgs.append(f"{prefix}table: {error}")
@@ -105,6 +109,17 @@ class TableModule(torch.nn.Module):
         elif not is_shared:
             missing_keys.append(f"{prefix}table.keys")
             _loading[self.table] = missing_keys, missing_keys[-1]
+
+
+@torch.nn.modules.module.register_module_module_registration_hook
+def _refuse_averaging(parent: torch.nn.Module, name: str, child: Any) -> None:
+    if isinstance(parent, torch.optim.swa_utils.AveragedModel) and any(
+        isinstance(each, TableModule) and each.proxy.requires_grad for each in child.modules()
+    ):
+        raise InputError(
+            "AveragedModel would never see a table's rows change. Average the dense part of the "
+            "model alone, and use it with the live tables."
+        )
 
 
 def _moved_only(fn: Any, tensor: torch.Tensor) -> torch.Tensor:
@@ -141,11 +156,11 @@ class Embedding(TableModule):
         """A row for each key. `show`, `click` and `slot` are as in `EmbeddingTable.push`."""
         lookup = self._lookup(input, show, click, slot)
         if self.padding_idx is None:
-            return lookup.rows()
+            return lookup.rows().to(self._dtype)
         # Each place is a bag of one key, or of none.
         shape, kept = lookup.keys.shape, lookup.drop(_as_key(self.padding_idx))
         bags = as_bags(lookup.keys, np.append(0, kept.cumsum()), "sum", None)
-        return lookup.rows(bags).reshape(*shape, self.table.dim)
+        return lookup.rows(bags).reshape(*shape, self.table.dim).to(self._dtype)
 
 
 class EmbeddingBag(TableModule):
@@ -196,8 +211,9 @@ class EmbeddingBag(TableModule):
         if self.mode != "max" and not (
             torch.is_grad_enabled() and getattr(weights, "requires_grad", False)
         ):
-            return lookup.rows(bags)
-        return self._pooled_by_torch(lookup.rows().reshape(-1, self.table.dim), bags, weights, kept)
+            return lookup.rows(bags).to(self._dtype)
+        rows = lookup.rows().reshape(-1, self.table.dim)
+        return self._pooled_by_torch(rows, bags, weights, kept).to(self._dtype)
 
     def _pooled_by_torch(
         self, rows: torch.Tensor, bags: Bags, weights: Any, kept: Any

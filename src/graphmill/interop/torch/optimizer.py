@@ -56,7 +56,17 @@ class TableOptimizer(torch.optim.Optimizer):
             name: groups[0][name] for name in ("lr", "betas") if all(name in g for g in groups)
         }
         super().__init__(groups, common)
-        self._gradients = [TableGradient(table, shared) for table, shared in proxies.items()]
+        self._gradients = [TableGradient.of(table, shared) for table, shared in proxies.items()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        tables = [gradient.table for gradient in self._gradients]
+        return super().__getstate__() | {"_rules": self._rules, "_tables": tables}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if tables := vars(self).pop("_tables", None):  # `load_state_dict` comes here without them
+            shared = (group["params"] for group in self.param_groups)
+            self._gradients = list(map(TableGradient.of, tables, shared))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refuses other parameters, which this would never step."""

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from graphmill.base.arrays import Array, as_array
+from graphmill.base.errors import InputError
 from graphmill.table.resharding import RankState
 from graphmill.table.table import EmbeddingTable
 
@@ -61,7 +62,7 @@ def _as_tensor(array: Array) -> torch.Tensor:
 
 
 def is_entry(name: str) -> bool:
-    return name == EXTRA_STATE or name.startswith("table.")
+    return name in ("proxy", EXTRA_STATE) or name.startswith("table.")
 
 
 def load(table: EmbeddingTable, entries: Mapping[str, Any]) -> bool:
@@ -72,7 +73,9 @@ def load(table: EmbeddingTable, entries: Mapping[str, Any]) -> bool:
         table._from_rank_states(states)
         return True
     arrays = _as_arrays(
-        (name.removeprefix("table."), each) for name, each in entries.items() if name != EXTRA_STATE
+        (name.removeprefix("table."), each)
+        for name, each in entries.items()
+        if name.startswith("table.")
     )
     if not arrays:
         return False
@@ -83,6 +86,10 @@ def load(table: EmbeddingTable, entries: Mapping[str, Any]) -> bool:
     # Plain tensors are one whole table if every rank has the same, and else each rank's own part.
     digest = hashlib.sha256(np.ascontiguousarray(arrays.get("keys", ())).data).hexdigest()
     is_whole = len(set(group._gather_json(digest))) == 1
+    # Format 1's release, which had no proxy, stored one rank's rows just as it did a whole table.
+    owners = table.shard_of(arrays.get("keys", [])) % group.size
+    if is_whole and "proxy" not in entries and len(owners) > 1 and not np.ptp(owners):
+        raise InputError("The state holds one rank alone. Give each rank the state that it saved.")
     table._from_rank_states(
         [RankState(*((0, 1) if is_whole else (group.rank, group.size)), arrays)]
     )
