@@ -19,8 +19,9 @@ _CLASS_OF_KIND = {
 def load(folder: store.Folder, *, verify: bool = False, **options: Any) -> Any:
     """Opens a saved graph, model or table. Large arrays are mapped, not read.
 
-    Sizes and index arrays are always checked; `verify=True` checks every byte. A table takes
-    further options, such as another number of `shards`.
+    Sizes and index arrays are always checked, and so is all of a table or a click model;
+    `verify=True` checks every byte of any save. A table takes further options, such as another
+    number of `shards`.
 
     >>> gm.read_graph([(1, 2), (2, 3)]).save("saved-graph")
     >>> gm.load("saved-graph")

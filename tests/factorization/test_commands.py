@@ -2,11 +2,15 @@
 
 import csv
 import io
+import json
+import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import graphmill as gm
+from graphmill.cli.app import make_app
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +102,80 @@ def test_predict_keeps_every_row_in_order_and_scores_them(cli, folder, tmp_path)
     assert (
         cli("predict", folder / "model", "-", "--json", stdin=pairs).json["predictions"] == expected
     )
+
+
+def read_rows(path):
+    return list(csv.DictReader(io.StringIO(path.read_text())))
+
+
+def test_ids_that_a_spreadsheet_would_run_come_back_as_they_were(cli, tmp_path):
+    users, items = ["@ann", "'@ann", "'tis", "-5", "'-5", "bo"], ["-x9", "'-x9", "=1", "a"]
+    pairs = [(user, item) for user in users for item in items]
+    lines = [f"{user},{item},{n % 5}" for n, (user, item) in enumerate(pairs)]
+    (tmp_path / "raw.csv").write_text("\n".join(["user,item,rating", *lines]))
+    cli("factorize", tmp_path / "raw.csv", "--rank", 4, "-o", model := tmp_path / "m")
+    for name in ("a.csv", "a.parquet"):
+        cli("recommend", model, "--all", "--include-seen", "-o", tmp_path / name)
+    cli("predict", model, tmp_path / "a.csv", "-o", tmp_path / "b.csv")
+    listed, predicted = read_rows(tmp_path / "a.csv"), read_rows(tmp_path / "b.csv")
+    for row, again in zip(listed, predicted, strict=True):
+        assert (again["user"], again["item"], again["cold"]) == (row["user"], row["item"], "false")
+        assert row["item"][0] in "'a" and row["user"][0] != "@"
+    scores = [float(row["score"]) for row in listed]
+    for name, expected in {
+        "a.csv": scores,
+        "a.parquet": scores,
+        "b.csv": scores,
+        "raw.csv": gm.load(model).predict(*map(list, zip(*pairs, strict=True))).tolist(),
+    }.items():
+        found = cli("predict", model, tmp_path / name, "--json").json["predictions"]
+        assert found == pytest.approx(expected, abs=1e-5)
+    cut = cli("predict", model, "-", "--json", stdin="user,item\nbo,'=1\n").json
+    assert cut["cold_pairs"] == 0
+
+
+def test_printed_recommendations_are_aligned_and_safe_for_a_terminal(cli, tmp_path):
+    users, items = ["é", "a\x1b[1m", "long name"] * 2, ["x", "yy", "z\u200b"] + ["w"] * 3
+    for scale in (1e-5, 1, 1e18):
+        model = gm.MatrixFactorization(rank=2).fit((users, items, scale * (np.arange(6) - 2.5)))
+        model.save(tmp_path)
+        shown = {"a\x1b[1m": r"a\x1b[1m", "z\u200b": r"z\u200b"}
+        assert cli("recommend", tmp_path, "--all").out.splitlines() == [
+            f"{shown.get(user, user):9}  {shown.get(item, item):7}  {score:.4f}"
+            for user, best in zip(model.user_ids, model.recommend(model.user_ids), strict=True)
+            for item, score in best
+        ]
+
+
+@pytest.mark.parametrize("as_json", [(), ("--json",)])
+@pytest.mark.parametrize("name", ["recommend", "predict"])
+def test_a_long_result_is_printed_a_block_at_a_time(cli, tmp_path, monkeypatch, name, as_json):
+    users = np.arange(4000)
+    ratings = users, users % 101, users % 5
+    gm.MatrixFactorization(rank=2, epochs=1).fit(ratings, save_to=tmp_path / "m")
+    listing = ["recommend", tmp_path / "m", "--all", "-k", 100]
+    cli(*listing, "-o", tmp_path / "all.parquet")
+    words = listing if name == "recommend" else [name, tmp_path / "m", tmp_path / "all.parquet"]
+
+    def peak(*words):
+        words = list(map(str, words))
+        with (tmp_path / "out").open("w") as out, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", out)
+            app = make_app(words)
+            tracemalloc.start()
+            try:
+                app(words, standalone_mode=False)
+                return tracemalloc.get_traced_memory()[1]
+            finally:
+                tracemalloc.stop()
+
+    assert peak(*words, "-o", tmp_path / "out.csv") + 20e6 > peak(*words, *as_json)
+    text = (tmp_path / "out").read_text()
+    if as_json:
+        key = "predictions" if name == "predict" else "recommendations"
+        assert len(json.loads(text)[key]) == 400_000
+    else:
+        assert text.count("\n") == 400_000 + (name == "predict")
 
 
 def test_other_kinds_of_folder_are_refused(cli, folder, tmp_path):

@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -41,6 +42,19 @@ class Counting(Job):
 
     def arrays(self):
         return {"first": self.numbers[0], "second": self.numbers[1]}
+
+
+class Filling(Counting):
+    """Something else fills the disk in the second epoch."""
+
+    def __init__(self, disk):
+        super().__init__()
+        self.numbers, self.disk = self.numbers[:, :15_000], disk
+
+    def train(self, epoch, chunks):
+        if epoch:
+            (self.disk / "other").write_bytes(bytes(shutil.disk_usage(self.disk).free - 50_000))
+        return super().train(epoch, chunks)
 
 
 def kill_during(work, seconds):
@@ -117,6 +131,70 @@ def test_a_disk_that_really_fills(small_disk, cli):
     assert "No space left" in cli("generate", "-o", small_disk / "graph", status=1).err
     assert not (small_disk / "graph").exists()
     with pytest.raises(OSError, match="No space"):
-        train(Trainer(epochs=9, checkpoint_epochs=1), Counting(), small_disk / "run", False)
+        train(
+            Trainer(epochs=9, checkpoint_epochs=1), Filling(small_disk), small_disk / "run", False
+        )
     (kept,) = (small_disk / "run").iterdir()
     assert (store.open_store(kept, verify=True).array("second") == 1).all()
+
+
+@pytest.mark.parametrize("more", [(), ("--checkpoint-seconds", 1e-9)])
+@pytest.mark.parametrize(
+    ("name", "header", "options"),
+    [
+        ("embed", "source,target,weight", ("--dim", 64, "--walks-per-node", 1)),
+        ("factorize", "user,item,rating", ("--rank", 128)),
+        ("ctr", "user,item,label", ("--rank", 127)),
+    ],
+)
+def test_a_model_that_fits_the_disk_once_is_saved(
+    small_disk, tmp_path_factory, cli, name, header, options, more
+):
+    data = tmp_path_factory.mktemp("data") / "rows.csv"
+    last = 1 if name == "embed" else 0
+    data.write_text("\n".join([header, *(f"{i},{600 + i},{last + i % 2}" for i in range(600))]))
+    ran = cli(name, data, *options, *more, "--epochs", 2, "-o", small_disk / "m")
+    assert "too little for a checkpoint" in ran.err
+    assert len(gm.load(small_disk / "m", verify=True).history) == 2
+    assert shutil.disk_usage(small_disk).used > 600_000
+
+
+def test_what_a_killed_save_left_makes_room_for_the_retry(small_disk):
+    (small_disk / "vectors.0-0.gm-0123456789abcdef.npy").write_bytes(bytes(700_000))
+    model(1, rows=8000).save(small_disk)
+    assert value_of(small_disk) == 1
+
+
+# Runs a command, which gets a signal just as it would have given its output its name.
+SIGNALLED = """
+import os, pathlib, sys
+from graphmill.cli.app import main
+number = int(sys.argv.pop(1))
+pathlib.Path.replace = pathlib.Path.rename = lambda *paths: os.kill(os.getpid(), number)
+main()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, getattr(signal, "SIGKILL", None)])
+@pytest.mark.parametrize(
+    ("words", "exists"),
+    [
+        (("export", "vectors", "--format", "npy"), False),
+        (("export", "vectors", "--format", "angel"), True),
+        (("sample", "graph", "--fanout", "2"), False),
+        (("sample", "graph", "--fanout", "2"), True),
+    ],
+)
+def test_a_stopped_output_does_not_block_the_retry(
+    tmp_path, monkeypatch, cli, number, words, exists
+):
+    monkeypatch.chdir(tmp_path)
+    model(1).save("vectors")
+    gm.generate_graph(20, 60).save("graph")
+    (tmp_path / ("new/out" if exists else "new")).mkdir(parents=True)
+    words = [*words, "-o", "new/out"]
+    stopped = subprocess.run([sys.executable, "-c", SIGNALLED, str(int(number)), *words])
+    assert stopped.returncode in (-number, 128 + number)
+    assert bool(list(tmp_path.glob("new/**/.*"))) == (number == signal.SIGKILL)
+    cli(*words)
+    assert (tmp_path / "new" / "out").exists() and not list(tmp_path.glob("new/**/.*"))

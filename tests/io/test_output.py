@@ -1,11 +1,14 @@
 import csv
 import errno
 import gzip
+import math
 import os
 import threading
 
 import pyarrow as pa
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from pyarrow import parquet
 
 import graphmill as gm
@@ -70,6 +73,15 @@ def test_csv_keeps_formulas_as_text_and_parquet_keeps_ids_exactly(tmp_path):
     assert rows == [[id, "-0.5"] for id in [*("'" + id for id in risky), *plain]]
     output.write_table(tmp_path / "t.parquet", table)
     assert parquet.read_table(tmp_path / "t.parquet") == table
+
+
+@given(st.lists(st.text("'=-+@ \t\r5.a", max_size=5), min_size=1))
+@example(["@ann", "'@ann", "''@ann", "'tis", "'", "-5", "'-5", "-x9", "' =1", ""])
+def test_escaping_has_an_inverse(ids):
+    escaped = output.inert(pa.array(ids))
+    assert output.unescaped(escaped).to_pylist() == ids
+    for cell in escaped.to_pylist():
+        assert not cell.lstrip().startswith(tuple("=+-@")) or math.isfinite(float(cell))
 
 
 def test_a_tables_ending_is_true_to_its_content(tmp_path):

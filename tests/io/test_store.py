@@ -33,6 +33,14 @@ def value_in(folder):
     return value
 
 
+def flip_a_bit(folder, *names):
+    """The lowest of the last 4-byte value, in the first file of these arrays."""
+    path = next(path for name in names for path in sorted(folder.glob(f"{name}.*.npy")))
+    data = bytearray(path.read_bytes())
+    data[-4] ^= 1
+    path.write_bytes(data)
+
+
 def data_files(folder):
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
@@ -122,6 +130,50 @@ def test_verify_finds_any_altered_byte(tmp_path):
                 store.open_store(tmp_path, verify=True)
         path.write_bytes(whole)
     assert value_in(tmp_path) == 1
+
+
+def test_parts_are_checked_as_they_are_joined_and_one_part_is_only_mapped(tmp_path):
+    with store.saving(tmp_path, "thing") as writer:
+        for name in ("joined", "joined", "mapped"):
+            writer.array(name, np.zeros(4, np.int32))
+    flip_a_bit(tmp_path, "joined")
+    flip_a_bit(tmp_path, "mapped")
+    stored = store.open_store(tmp_path)
+    assert stored.array("mapped").tolist() == [0, 0, 0, 1]
+    with pytest.raises(gm.InputError, match=r"joined.*does not match its checksum"):
+        stored.array("joined")
+
+
+@pytest.mark.parametrize("name", ["rows", "keys", "state.sum"])
+@pytest.mark.parametrize("delta", [False, True])
+def test_a_table_is_checked_as_it_loads(tmp_path, name, delta):
+    table = gm.EmbeddingTable(4, gm.Adagrad(0.1))
+    table.push([1, 2], table.pull([1, 2]) + 1)
+    table.save(tmp_path)
+    flip_a_bit(tmp_path, name)
+    if delta:
+        table.pull([3])
+        table.save(tmp_path, delta=True)
+    with pytest.raises(gm.InputError, match=rf"{name}.*does not match its checksum"):
+        gm.load(tmp_path)
+
+
+def test_damage_is_not_converted_exported_or_folded_in(tmp_path, cli):
+    gm.Graph.from_edges([0, 1], [1, 2], directed=True, weight=[1, 2]).save(tmp_path / "graph")
+    gm.Embedding([1], [[1]]).save(tmp_path / "vectors")
+    gm.MatrixFactorization(rank=2).fit(([1, 2], [1, 2], [5, 1]), save_to=tmp_path / "model")
+    for folder in list(tmp_path.iterdir()):
+        flip_a_bit(folder, "outgoing.weight", "vectors", "user_factors")
+    for words in (
+        ("convert", tmp_path / "graph"),
+        ("export", tmp_path / "vectors"),
+        ("recommend", tmp_path / "model", "--all"),
+    ):
+        assert "checksum" in cli(*words, "-o", tmp_path / "out.csv", status=2).err
+    model = gm.load(tmp_path / "model")
+    for attempt in (lambda: model.export(tmp_path / "harp"), lambda: model.fold_in({3: {1: 5}})):
+        with pytest.raises(gm.InputError, match="checksum"):
+            attempt()
 
 
 def test_a_short_or_missing_file_is_named_on_opening(tmp_path):

@@ -177,6 +177,72 @@ def test_resuming_equals_an_unbroken_run(streamed, tmp_path, monkeypatch, reques
     assert_same(trainer.fit(TRAIN, checkpoint=tmp_path, resume=True), expected)
 
 
+@pytest.mark.parametrize("epochs", [1, 2])
+@pytest.mark.parametrize("change", ["new file", "last label", "pairs"])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_log_that_changed_anywhere_is_not_resumed(
+    cli, tmp_path, request, streamed, change, epochs
+):
+    if streamed:
+        request.getfixturevalue("long_logs")
+    (logs := tmp_path / "logs").mkdir()
+    write(logs / "day-1.csv", TRAIN)
+    (last := logs / "day-2.csv").write_text(rows := "user,clicked,item,price\n1,1,a,1\n2,1,b,1\n")
+    words = ["ctr", logs, "-o", tmp_path / "m", "--epochs"]
+    cli(*words, 1)
+    if change == "new file":
+        (logs / "day-3.csv").write_text(rows)
+    else:
+        swapped = rows.replace("1,1,a", "2,1,a").replace("2,1,b", "1,1,b")
+        last.write_text(swapped if change == "pairs" else rows.replace("2,1", "2,0"))
+    refusal = cli(*words, epochs, "--resume", status=2).err
+    assert "other data" in refusal and "--init" in refusal
+    (logs / "day-3.csv").unlink(missing_ok=True)
+    last.write_text(rows)
+    assert cli(*words, epochs, "--resume", "--json").json["samples"] == 4002 * epochs
+    (logs / "day-3.csv").write_text(rows)
+    assert cli(*words, 1, "--init", tmp_path / "m", "--json").json["samples"] == 4004
+
+
+def test_a_file_that_joins_a_long_log_in_its_first_pass_is_noticed(
+    long_logs, tmp_path, monkeypatch
+):
+    (logs := tmp_path / "logs").mkdir()
+    for day in (1, 2):
+        write(logs / f"day-{day}.csv", TRAIN)
+    monkeypatch.setattr("graphmill.training.loop._ROUND_SECONDS", 0)
+    trainer = gm.ClickTrainer(checkpoint_seconds=1e-9, threads=1)
+    calls, train_chunk = itertools.count(), ClickJob._train_chunk
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            ClickJob, "_train_chunk", lambda *a: 1 / 0 if next(calls) else train_chunk(*a)
+        )
+        trainer.fit(logs, checkpoint=tmp_path / "run")
+    write(logs / "day-3.csv", TRAIN)
+    with pytest.raises(gm.InputError, match=r"other data.*init"):
+        trainer.fit(logs, checkpoint=tmp_path / "run", resume=True)
+    (logs / "day-3.csv").unlink()
+    assert_same(trainer.fit(logs, checkpoint=tmp_path / "run", resume=True), trainer.fit(logs))
+
+
+def test_a_checkpoint_without_a_checksum_is_told_apart_by_its_rows(
+    long_logs, tmp_path, monkeypatch
+):
+    save = ClickJob.save
+
+    def as_released(job, writer):
+        save(job, writer)
+        writer.meta["click"] = {
+            k: writer.meta["click"][k] for k in ("digests", "best", "best_loss")
+        }
+
+    monkeypatch.setattr(ClickJob, "save", as_released)
+    gm.ClickTrainer().fit(TRAIN, checkpoint=tmp_path)
+    with pytest.raises(gm.InputError, match="other data"):
+        QUICK.fit({k: v[:-1] for k, v in TRAIN.items()}, checkpoint=tmp_path, resume=True)
+    assert_same(QUICK.fit(TRAIN, checkpoint=tmp_path, resume=True), QUICK.fit(TRAIN))
+
+
 def test_a_long_log_gets_one_pass_and_a_pipe_no_more(long_logs, tmp_path):
     streamed = gm.ClickTrainer().fit(TRAIN)
     assert [epoch["samples"] for epoch in streamed.history] == [4000]

@@ -1,7 +1,9 @@
 """The loop, driving a job whose state is a record of the chunks that it was given."""
 
+import shutil
 import signal
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,13 +76,34 @@ def test_a_signal_writes_a_checkpoint_that_resumes_exactly(tmp_path, number, rai
     assert timeless(history) == timeless(train(Settings(epochs=3), Recorder(), None, False))
 
 
-def test_forgetting_to_resume_loses_nothing(tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "data"),
+    [({}, "data"), ({"epochs": 5}, "data"), ({"dim": 2}, "data"), ({}, "other")],
+)
+def test_forgetting_to_resume_loses_nothing(tmp_path, settings, data):
     with pytest.raises(KeyboardInterrupt):
         train(Settings(), Recorder({(0, 0): lambda job: signal.raise_signal(2)}), tmp_path, False)
     with pytest.raises(gm.InputError, match=r"unfinished run.*resume=True"):
-        train(Settings(), Recorder(), tmp_path, False)
-    for _ in range(2):  # other settings, and then a finished run, may be started over
-        assert len(train(Settings(dim=2), Recorder(), tmp_path, False)) == 1
+        train(Settings(**settings), Recorder(fingerprint=data), tmp_path, False)
+    job = Recorder({(0, 0): lambda job: pytest.fail("started again")})
+    train(Settings(), job, tmp_path, True)
+    assert (job.visits[0] == 1).all()
+    train(Settings(**settings), Recorder(fingerprint=data), tmp_path, False)  # now it has finished
+
+
+@pytest.mark.parametrize(
+    ("settings", "resume"), [({}, False), ({}, True), ({"dim": 2, "epochs": 5}, True)]
+)
+def test_deleting_what_a_refusal_names_lets_a_new_run_start(tmp_path, settings, resume):
+    stopped = Settings(epochs=5, checkpoint_epochs=1, keep_checkpoints=3)
+    with pytest.raises(ZeroDivisionError):
+        train(stopped, Recorder({(3, 0): lambda job: 1 / 0}), tmp_path, False)
+    with pytest.raises(gm.InputError, match=r"delete \S+\.$") as refusal:
+        train(Settings(**settings), Recorder(), tmp_path, resume)
+    named = Path(str(refusal.value).split()[-1][:-1])
+    for path in named.parent.glob(named.name):
+        shutil.rmtree(path)
+    assert train(Settings(**settings), Recorder(), tmp_path, resume)
 
 
 def test_checkpoints_by_time_survive_a_crash_in_mid_epoch(tmp_path, caplog):

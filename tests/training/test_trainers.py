@@ -1,9 +1,16 @@
 """What every trainer and its model have in common."""
 
+import errno
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 import graphmill as gm
+from graphmill.io.store import writing
+from tests.io.test_store import flip_a_bit
 
 ROWS = np.arange(200)
 USERS, ITEMS = ROWS % 20, ROWS // 20
@@ -54,8 +61,92 @@ def test_wrong_arguments_are_refused_before_the_data_is_read(job, tmp_path):
             job[0].fit(tmp_path / "missing.csv", **arguments)
 
 
+def test_a_damaged_model_is_not_started_from_or_saved_again(job, tmp_path):
+    trainer, data = job
+    trainer.fit(data, save_to=tmp_path / "m")
+    flip_a_bit(tmp_path / "m", "rows", "item_factors", "vectors")
+    for attempt in (
+        lambda: trainer.fit(data, init=tmp_path / "m"),
+        lambda: trainer.fit(data, init=gm.load(tmp_path / "m")),
+        lambda: gm.load(tmp_path / "m").save(tmp_path / "copy"),
+        lambda: gm.load(tmp_path / "m").save(tmp_path / "m"),
+    ):
+        with pytest.raises(gm.InputError, match="does not match its checksum"):
+            attempt()
+    assert not (tmp_path / "copy").exists()
+
+
+@pytest.fixture(params=["embed", "word2vec", "factorize", "ctr"])
+def command(request, tmp_path):
+    """A quick command that trains, without its output."""
+    rows = [f"{row % 2},{row % 20},{1 + row // 20}" for row in ROWS]
+    lines = {"ctr": ["label,a,b", *rows], "word2vec": [row.replace(",", " ") for row in rows]}
+    pairs = ["source,target" if request.param == "embed" else "user,item", *(r[2:] for r in rows)]
+    (tmp_path / "data").write_text("\n".join(lines.get(request.param, pairs)))
+    return [request.param, tmp_path / "data", "--epochs", 1]
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_a_run_whose_model_was_not_saved_is_not_replaced(
+    cli, command, tmp_path, monkeypatch, replacing
+):
+    words, commit = [*command, "-o", tmp_path / "m"], writing._commit
+
+    def only_checkpoints(writer, kind, parents):
+        if kind != "checkpoint":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        commit(writer, kind, parents)
+
+    if replacing:
+        cli(*words)
+    with monkeypatch.context() as patch:
+        patch.setattr(writing, "_commit", only_checkpoints)
+        cli(*words, status=1)
+    assert "--resume" in cli(*words, "--seed", 1, status=2).err
+    assert "Epoch" not in cli(*words, "--resume").err
+    os.utime(next(tmp_path.glob("m/checkpoints/*/graphmill.json")))  # as a copy of the folder may
+    cli(*words, "--seed", 1)
+
+
 def test_factorisation_takes_the_readers_options(tmp_path):
     (path := tmp_path / "a.csv").write_text("stars,a,b\n5,1,1\nbad,1,2\n3,2,2\n")
     with pytest.warns(gm.GraphmillWarning, match="bad rows? skipped"):
         model = gm.MatrixFactorization(rank=16).fit(path, columns="a,b,stars", skip_bad_rows=True)
     assert model.mean == 4
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_second_run_is_refused_before_it_reads_and_a_killed_one_blocks_nothing(
+    cli, command, tmp_path
+):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    name, output = command[0], ("-o", tmp_path / "m")
+    with subprocess.Popen([sys.executable, "-m", "graphmill", name, pipe, *output]) as first:
+        with pipe.open("w"):  # returns once the first run is reading
+            try:
+                for more in ((), ("--resume",)):
+                    refused = cli(name, tmp_path / "missing", *output, *more, status=2)
+                    assert "Another run is training" in refused.err
+            finally:
+                first.kill()
+    cli(*command, *output)
+    assert [path.name for path in tmp_path.glob("m/checkpoints/*")] == ["checkpoint-000001"]
+
+
+def test_a_warm_start_in_place_keeps_what_the_new_data_lacks(cli, tmp_path):
+    (tmp_path / "old.csv").write_text("user,item,rating\nann,1,5\nann,2,1\nbo,2,4\nbo,3,2\n")
+    (tmp_path / "new.csv").write_text("user,item,rating\nbo,3,1\ncy,3,5\ncy,x,2\n")
+    (tmp_path / "old.log").write_text("label,site\n1,a\n0,b\n")
+    (tmp_path / "new.log").write_text("label,site\n1,c\n0,b\n")
+    models = []
+    for name, ending in (("factorize", "csv"), ("ctr", "log")):
+        cli(name, tmp_path / f"old.{ending}", "-o", folder := tmp_path / name)
+        models.append(gm.load(folder))
+        cli(name, tmp_path / f"new.{ending}", "--init", folder, "-o", folder)
+        models.append(gm.load(folder))
+    old, new, old_clicks, new_clicks = models
+    np.testing.assert_allclose(new.predict("ann", [1, 2]), old.predict("ann", [1, 2]), rtol=1e-6)
+    assert {item for item, _ in new.recommend("ann")} == {"3", "x"}
+    keys = old_clicks.table.keys()
+    same = (new_clicks.table.pull(keys, create=False) == old_clicks.table.pull(keys)).all(axis=1)
+    assert (len(new_clicks.table), same.sum()) == (3, 1)

@@ -27,7 +27,8 @@ from graphmill.base.threads import checked_threads
 from graphmill.cli import ranks
 from graphmill.cli.options import From, keyword
 from graphmill.cli.result import Result
-from graphmill.cluster.group import DEFAULT_TIMEOUT, started_as_rank
+from graphmill.cluster.group import DEFAULT_TIMEOUT, Group, started_as_rank
+from graphmill.io.store import CHECKPOINTS
 
 _PRINTING = [
     keyword("as_json", bool, typer.Option("--json", help="Print the result as JSON."), False),
@@ -69,7 +70,8 @@ def as_command(run: Callable[..., Result], words: list[str]) -> Callable[..., No
                 _exit_with(*ranks.launch(words, spreading.workers))
             elif not speaks:  # one rank does a job that cannot be spread
                 return
-            result = run(**arguments, **given)
+            with _claiming_output(arguments, group):
+                result = run(**arguments, **given)
             if speaks and as_json:
                 result.print_json(**{"output": output} if output else {})
             elif speaks:
@@ -82,6 +84,18 @@ def as_command(run: Callable[..., Result], words: list[str]) -> Callable[..., No
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
+
+
+def _claiming_output(
+    arguments: dict[str, Any], group: Group | None
+) -> contextlib.AbstractContextManager[None]:
+    """A command that trains has its output to itself, from before it reads until it has saved."""
+    if "resume" not in arguments:
+        return contextlib.nullcontext()
+    from graphmill.training.checkpoints import claimed
+
+    output = arguments["output"]
+    return claimed(output / CHECKPOINTS, arguments["resume"], output, Group._of(group))
 
 
 def _declared_by(run: Callable[..., Result]) -> tuple[list[inspect.Parameter], dict[str, From]]:

@@ -25,6 +25,7 @@ def run(
 ) -> Result:
     """Example: graphmill export vectors -o vectors.parquet"""
     check_not_input(output, model)
-    files = open_model(model, *WITH_VECTORS).export(output, format=format, **settings) or [output]
+    opened = open_model(model, *WITH_VECTORS, verify=True)
+    files = opened.export(output, format=format, **settings) or [output]
     lines = [f"Wrote {printable(file)}" for file in files if str(file) != "-"]
     return Result({"files": files}, lines)

@@ -14,7 +14,7 @@ Model = Annotated[Path, typer.Argument(help="A saved model, or a word2vec or Glo
 WITH_VECTORS = ("embedding", "recommender")
 
 
-def open_model(path: Path, *kinds: str) -> Any:
+def open_model(path: Path, *kinds: str, verify: bool = False) -> Any:
     """The model at `path`. One of another kind is refused before it is loaded."""
     if "embedding" in kinds and not path.is_dir():
         return read_vectors(path)
@@ -24,4 +24,4 @@ def open_model(path: Path, *kinds: str) -> Any:
             f"{printable(path)} holds a saved {printable(found)}. "
             f"Name a saved {' or '.join(kinds)}."
         )
-    return load(path)
+    return load(path, verify=verify)

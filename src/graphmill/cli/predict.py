@@ -1,4 +1,3 @@
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +10,7 @@ from graphmill.cli.models import open_model
 from graphmill.cli.options import From, Given, check_not_input, output_file
 from graphmill.cli.result import Result
 from graphmill.evaluation.charts import shown
-from graphmill.io.output import check_table_file, write_csv, write_table
+from graphmill.io.output import check_table_file, csv_blocks, write_table
 from graphmill.io.reading import Reading
 
 
@@ -39,11 +38,14 @@ def run(
     for line in said:
         log.info(line)
     lines = _csv_lines(table) if output is None else ()
-    return Result(fields | {"predictions": table["prediction"].to_numpy()}, lines)
+    return Result(fields | {"predictions": table["prediction"]}, lines)
 
 
 def _csv_lines(table: Any) -> Iterator[str]:
     """Made only if they are printed, and safe for a terminal."""
-    write_csv(text := io.BytesIO(), [table])
-    for line in text.getvalue().decode().split("\n")[:-1]:
-        yield line if line.isprintable() else printable(line)
+    for block in csv_blocks(table):
+        text = block.decode().removesuffix("\n")
+        if text.replace("\n", "").isprintable():
+            yield text
+        else:
+            yield "\n".join(x if x.isprintable() else printable(x) for x in text.split("\n"))

@@ -6,7 +6,7 @@ import typer
 from graphmill.base.errors import InputError, printable
 from graphmill.cli.models import open_model
 from graphmill.cli.options import From, Given, Threads, check_not_input, file_option, output_file
-from graphmill.cli.result import Result, scored_lines
+from graphmill.cli.result import Result, scored_table
 from graphmill.factorization.ratings import read_ratings
 from graphmill.io.output import check_table_file, write_table
 from graphmill.io.reading import Reading
@@ -40,7 +40,7 @@ def run(
     if output is not None:
         check_table_file(output)
     check_not_input(output, fold_in)
-    recommender = open_model(model, "recommender")
+    recommender = open_model(model, "recommender", verify=everyone)
     if fold_in is not None:
         new = read_ratings(fold_in, threads=threads, **reading)
         recommender = recommender.fold_in(new, keep_others=bool(users) or everyone)
@@ -49,9 +49,7 @@ def run(
         write_table(output, table)
         wrote = f"Wrote {len(table):,} recommendations to {printable(output)}."
         return Result({"rows": len(table)}, [] if str(output) == "-" else [wrote])
-    rows = table.to_pylist()
     columns = ["item", "score"] if users and len(users) == 1 else ["user", "item", "score"]
-    lines = scored_lines([[row[name] for name in columns] for row in rows])
-    return Result(
-        {"recommendations": rows}, lines if rows else ["No unseen item is left to recommend."]
-    )
+    lines = scored_table(table.select(columns))
+    nothing = ["No unseen item is left to recommend."]
+    return Result({"recommendations": table}, lines if len(table) else nothing)

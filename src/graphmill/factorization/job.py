@@ -148,6 +148,12 @@ class FactorJob(Job):
         names = ("users", "user_state", "items", "item_state", "noise")
         return dict(zip(names, (*self.users, *self.items, self.noise), strict=True))
 
+    def saved_bytes(self) -> tuple[int, int]:
+        seen, rows = self.seen, len(self.users[0]) + len(self.items[0])
+        ids = seen._users.nbytes + (0 if self.group.rank else seen._items.nbytes)
+        model = 4 * rows * (self.trainer.rank + 1) + seen._indptr.nbytes + seen._columns.nbytes
+        return super().saved_bytes()[0], model + ids
+
     def read_arrays(self, stored: Stored, arrays: dict[str, Array], prefix: str) -> None:
         users, items = (self.split.first, self.split.users), (self.home.start, len(self.counts[1]))
         with self.group._together():

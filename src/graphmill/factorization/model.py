@@ -21,14 +21,21 @@ from graphmill.factorization.ratings import ROLES, Ratings, as_ratings, merged_c
 from graphmill.factorization.rule import Rule
 from graphmill.factorization.scoring import Errors, Piece, Rankings, scored
 from graphmill.factorization.storage import KIND
-from graphmill.io import headers, reader, store
+from graphmill.io import arrow, headers, reader, store
 from graphmill.io.ids import IdMap, is_one_id
-from graphmill.io.output import File
+from graphmill.io.output import File, unescaped
 from graphmill.io.reading import Reading
 from graphmill.io.vector_files import Exporting
 from graphmill.training.model import Model, Record, ranked_lists
 
 __all__ = ["KIND", "Recommender"]
+
+# Of the files that `recommend` and `predict` write.
+_WRITTEN_HEADERS = (
+    ["user", "rank", "item", "score"],
+    ["user", "item", "prediction", "cold"],
+    ["user", "item", "rating", "prediction", "cold"],
+)
 
 
 class Recommender(Model):
@@ -202,6 +209,8 @@ class Recommender(Model):
         takes. A known user's ratings replace the old ones. `keep_others=False` gives a model of
         these users alone, which saves copying the rest.
         """
+        if keep_others:  # they are copied
+            self._verify()
         new = self._on_known_items(self._fitting(_as_columns(ratings), None))
         users, seen, old = new._users, new, self._factors
         if keep_others:
@@ -244,6 +253,10 @@ class Recommender(Model):
 
         given = reader.read(source, ROLES, reading)
         given.table.say(f"{len(given):,} pairs")
+        is_text = given.table.facts.format not in ("Parquet", "Arrow")
+        is_ours = is_text and given.table.names in _WRITTEN_HEADERS
+        for name, known in (("user", self._users), ("item", self._items)) if is_text else ():
+            given[name] = _without_escapes(given[name], known, is_ours)
         rows, columns = self._users.find(given["user"]), self._items.find(given["item"])
         found, cold = self._factors.predict(rows, columns, None), (rows < 0) | (columns < 0)
         scores: dict[str, float] = {"pairs": len(rows), "cold_pairs": int(cold.sum())}
@@ -271,6 +284,7 @@ class Recommender(Model):
         settings = Exporting(
             node_type=node_type, replace_spaces=replace_spaces, slices=slices, threads=threads
         )
+        self._verify()
         return export(self, as_path(path), format, settings)
 
     def save(self, folder: store.Folder) -> None:
@@ -278,6 +292,9 @@ class Recommender(Model):
         with store.saving(folder, KIND) as writer:
             storage.write(writer, self._factors, self._seen)
             writer.meta.update(self._meta())
+
+    def _verify(self) -> None:
+        store.verify_mapped(*vars(self._factors).values(), self._seen._indptr, self._seen._columns)
 
     def _meta(self) -> dict[str, Any]:
         return self._record().meta() | {"spread": self._rule.spread, "noise": self._noise}
@@ -297,6 +314,20 @@ class Recommender(Model):
 
     def _map_points(self) -> tuple[IdMap, Array]:
         return self._items, self.item_factors
+
+
+def _without_escapes(ids: Any, known: IdMap, is_ours: bool) -> Any:
+    """Undoes the apostrophes that keep our CSV safe in a spreadsheet. In any other file one may be
+    part of the id, so it goes only where that makes an unknown id a known one."""
+    import pyarrow.compute as pc
+
+    if isinstance(ids, np.ndarray) or not pc.any(pc.starts_with(ids, "'")).as_py():
+        return ids
+    bare = unescaped(ids)
+    if is_ours:
+        return bare
+    better = (known.find(ids) < 0) & (known.find(bare) >= 0)
+    return pc.if_else(arrow.from_numbers(better), bare, ids)
 
 
 def _as_columns(source: Any) -> Any:

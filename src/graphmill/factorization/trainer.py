@@ -20,6 +20,7 @@ from graphmill.factorization.rule import Rule
 from graphmill.factorization.split import UserSplit
 from graphmill.io import store
 from graphmill.io.reading import Reading
+from graphmill.training.checkpoints import claimed
 from graphmill.training.loop import train
 from graphmill.training.model import History, Record
 from graphmill.training.trainer import GpuTrainer
@@ -143,10 +144,13 @@ class MatrixFactorization(GpuTrainer):
         reading: dict[str, Any],
     ) -> Trained:
         older = self._begin(Recommender, checkpoint, resume, init, save_to)
-        inputs = read_inputs(Group._of(self.group), ratings, test, older, reading, self.threads)
-        trained = self._with_loss(inputs.ratings, older)._train(inputs, checkpoint, resume, older)
-        if save_to is not None:
-            trained.save(save_to)
+        group = Group._of(self.group)
+        with claimed(checkpoint, resume, save_to, group):
+            inputs = read_inputs(group, ratings, test, older, reading, self.threads)
+            settled = self._with_loss(inputs.ratings, older)
+            trained = settled._train(inputs, checkpoint, resume, older)
+            if save_to is not None:
+                trained.save(save_to)
         return trained
 
     def _with_loss(self, ratings: Ratings, init: Recommender | None) -> "MatrixFactorization":

@@ -113,6 +113,10 @@ class IdMap:
         return not isinstance(self._values, int | np.ndarray)
 
     @property
+    def nbytes(self) -> int:
+        return 0 if isinstance(self._values, int) else self._values.nbytes
+
+    @property
     def values(self) -> Any:
         """Every id, by index: an integer array, or Arrow text."""
         return np.arange(self._values) if isinstance(self._values, int) else self._values

@@ -3,10 +3,12 @@
 import contextlib
 import gzip
 import os
-import secrets
 import shutil
+import signal
 import sys
-from collections.abc import Iterable, Iterator
+import threading
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -16,9 +18,11 @@ from graphmill.io import arrow, store
 
 File = str | os.PathLike[str]
 
-# What a spreadsheet would run as a formula. A signed number is harmless.
-_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+# What a spreadsheet would run as a formula, or what looks like one that has been escaped already.
+# A signed number is harmless.
+_FORMULA = r"^('*(?:\s*[=+\-@]|[\t\r]))"
 _SIGNED_NUMBER = r"^[+-]\d+(\.\d+)?$"
+_LOCK_SECONDS = 60
 _ROWS_PER_BATCH = 1 << 16
 _NOT_WRITTEN = ".xlsx .xls .json .jsonl .npy .npz .feather .arrow .zip .bz2 .xz .zst".split()  # noqa: SIM905
 
@@ -68,9 +72,7 @@ def _replacing(path: File) -> Iterator[IO[bytes]]:
             yield stream
         return
     target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(target)
-    try:
+    with _drafting(_draft_of(target), path) as draft:
         with draft.open("xb") as file:
             if target.exists():
                 draft.chmod(target.stat().st_mode & 0o777)
@@ -78,17 +80,12 @@ def _replacing(path: File) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(draft)):
-            error.filename = os.fspath(path)
-        raise
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def check_new_folder(path: File) -> None:
     target = as_path(path)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    draft = _draft_of(target / "files")
+    if target.exists() and (not target.is_dir() or {*target.iterdir()} - {draft, _lock_of(draft)}):
         raise InputError(f"{printable(path)} exists already. Name a new or empty folder.")
     check_file(target / "file")
 
@@ -100,21 +97,64 @@ def writing_folder(path: File) -> Iterator[Path]:
     target = as_path(path).resolve()
     # A folder that is there may be a mount or someone's working folder, so it is filled in place.
     in_place = target.exists()
-    draft = _draft_of(target / "files" if in_place else target)
-    draft.mkdir(parents=True)
-    try:
+    with _drafting(_draft_of(target / "files" if in_place else target), path) as draft:
+        check_new_folder(path)  # another writer may have had its turn first
+        draft.mkdir()
         yield draft
         if in_place:
             for entry in list(draft.iterdir()):
                 entry.rename(target / entry.name)
         else:
             draft.rename(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _draft_of(target: Path) -> Path:
-    return target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
+    """Always the same, so that a retry finds what a killed writer left."""
+    return target.with_name(f".{target.name[:50]}.{zlib.crc32(os.fsencode(target.name)):08x}.tmp")
+
+
+def _lock_of(draft: Path) -> Path:
+    return draft.with_suffix(".lock")
+
+
+@contextlib.contextmanager
+def _drafting(draft: Path, path: File) -> Iterator[Path]:
+    """Gives the name `draft` to this writer of `path` alone, and clears it before and after."""
+
+    def clear() -> None:
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            draft.unlink(missing_ok=True)
+
+    lock = _lock_of(draft)
+    refusal = f"Another process is writing {printable(path)}. Wait, or name another path."
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with _unwinding_on_sigterm(), store.locked(lock, _LOCK_SECONDS, refusal, keep=False):
+            try:
+                clear()
+                yield draft
+            finally:
+                clear()
+    except OSError as error:
+        if error.errno and str(error.filename or draft) in (str(draft), str(lock)):
+            error.filename = os.fspath(path)
+        raise
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Left to itself, SIGTERM ends the process without running `finally`."""
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def inert(text: Any) -> Any:
@@ -125,21 +165,30 @@ def inert(text: Any) -> Any:
     return pc.if_else(pc.match_substring_regex(text, _SIGNED_NUMBER), text, marked)
 
 
-def write_csv(file: IO[bytes], tables: Iterable[Any], delimiter: str = ",") -> None:
-    """Writes Arrow tables of one schema under one header, safe to open in a spreadsheet."""
+def unescaped(text: Any) -> Any:
+    """The inverse of `inert`."""
+    import pyarrow.compute as pc
+
+    bare = pc.replace_substring_regex(text, "^'", "", max_replacements=1)
+    return pc.if_else(pc.equal(inert(bare), text), bare, text)
+
+
+def csv_blocks(table: Any, delimiter: str = ",") -> Iterator[bytes]:
+    """An Arrow table as whole lines of CSV, safe to open in a spreadsheet."""
     import pyarrow as pa
     from pyarrow import csv
 
-    for number, table in enumerate(tables):
+    names = inert(arrow.from_strings(table.column_names)).to_pylist()
+    for start in range(0, max(1, len(table)), _ROWS_PER_BATCH):
         columns = []
-        for column in table.columns:
+        for column in table.slice(start, _ROWS_PER_BATCH).columns:
             if pa.types.is_dictionary(column.type):
                 column = column.cast(column.type.value_type)
             is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
             columns.append(inert(column) if is_text else column)
-        names = inert(arrow.from_strings(table.column_names)).to_pylist()
-        options = csv.WriteOptions(include_header=number == 0, delimiter=delimiter)
-        csv.write_csv(pa.table(columns, names=names), file, options)
+        options = csv.WriteOptions(include_header=start == 0, delimiter=delimiter)
+        csv.write_csv(pa.table(columns, names=names), block := pa.BufferOutputStream(), options)
+        yield block.getvalue().to_pybytes()
 
 
 def check_table_file(path: File) -> str:
@@ -164,6 +213,5 @@ def write_table(path: File, table: Any) -> None:
 
             parquet.write_table(table, file)
         else:
-            starts = range(0, max(1, len(table)), _ROWS_PER_BATCH)
-            batches = (table.slice(start, _ROWS_PER_BATCH) for start in starts)
-            write_csv(file, batches, "\t" if suffix == ".tsv" else ",")
+            for block in csv_blocks(table, "\t" if suffix == ".tsv" else ","):
+                file.write(block)

@@ -119,6 +119,8 @@ class Part:
     # The array, sheet or member within it that was asked for.
     inner: str | None = None
     depth: int = 0
+    # Where it lies, if it is not a stream or in an archive.
+    path: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -314,6 +316,15 @@ def _chosen(name: str, parts: dict[str, Part], choose: Chooser) -> list[Part]:
     return choose(name, {path: parts[path] for path in sorted(parts, key=_natural)})
 
 
+def bytes_on_disk(source: Any, choose: Chooser) -> int | None:
+    """The size of the files that a source names; None unless all of it is in ordinary files."""
+    if not names_files(source):
+        return None
+    paths = [part.path for part in _parts_of(source, choose)]
+    sizes = [path.stat().st_size for path in paths if path and path.is_file()]
+    return sum(sizes) if len(sizes) == len(paths) else None
+
+
 def _parts_of(source: Any, choose: Chooser) -> list[Part]:
     name = name_of(source)
     if isinstance(source, list | tuple):
@@ -376,4 +387,4 @@ def file_part(path: Path) -> Part:
         except OSError as error:
             raise InputError(f"{name} cannot be read: {error.strerror}. Check the path.") from None
 
-    return Part(name, open_file)
+    return Part(name, open_file, path=path)

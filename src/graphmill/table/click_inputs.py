@@ -15,6 +15,8 @@ from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.streams import stream
 from graphmill.cluster.group import Group
+from graphmill.io.folders import Picker
+from graphmill.io.parts import bytes_on_disk
 from graphmill.kernels import cpu
 from graphmill.table.click_columns import ClickReading
 from graphmill.table.click_log import ClickLog, Samples, open_log
@@ -36,6 +38,8 @@ class Inputs:
     rest: Callable[[], Generator[Samples, None, None]] | None
     validation: Samples | None
     fingerprint: str
+    # Of a long log's files, which shows a change in the part that has not been read yet.
+    size: int | None
 
 
 def permutation(count: int, seed: int, *path: int | str) -> Array:
@@ -85,7 +89,9 @@ def read_inputs(
             f"{option('validation', trainer.validation)} holds out none of these {rows:,} rows. "
             "Raise it, or leave it out."
         )
-    return Inputs(head, rest if is_long else None, validation, fingerprint)
+    with group._together():
+        size = bytes_on_disk(source, Picker(()).choose) if is_long else None
+    return Inputs(head, rest if is_long else None, validation, fingerprint, size)
 
 
 def _read_head(samples: Iterator[Samples]) -> tuple[Samples, Iterator[Samples] | None]:

@@ -5,6 +5,7 @@ in order, so the result is the same at any thread count. In a group, a step take
 every rank's part of the log.
 """
 
+import contextlib
 import itertools
 import math
 import zlib
@@ -25,9 +26,11 @@ from graphmill.table.click_model import gathered, predicted, scores_of
 from graphmill.table.keys import UnfitGradientError
 from graphmill.table.machine import Machine, Minibatch
 from graphmill.table.rows import Update
+from graphmill.table.storage import saved_bytes
 from graphmill.table.table import EmbeddingTable
-from graphmill.table.together import in_step
+from graphmill.table.together import in_step, total
 from graphmill.training.job import Job, Tally
+from graphmill.training.model import History
 
 if TYPE_CHECKING:
     from graphmill.table.click_trainer import ClickTrainer
@@ -79,6 +82,9 @@ class ClickJob(Job):
         self._best_loss = math.inf
         # A digest of the epoch so far, which lets a resumed run tell that a long log is the same.
         self._digest = 0
+        # The checksum of the whole log, once it has been read; until then, those of its chunks.
+        self._checksum: int | None = None
+        self._checksums: dict[int, int] = {}
         self._chunks: Generator[_Chunk, None, None] | None = None
         self._position: tuple[int, int] | None = None
 
@@ -98,6 +104,8 @@ class ClickJob(Job):
         def prepare(numbered: tuple[int, Samples | None]) -> _Chunk:
             samples = samples_of(*numbered)
             digest = zlib.crc32(samples.keys.sum().tobytes() + samples.labels.tobytes())
+            if self._checksum is None:
+                self._checksums[numbered[0]] = samples.checksum()
             skipped = numbered[0] < first
             return _Chunk([] if skipped else Minibatch.all_of(samples, trainer.batch_size), digest)
 
@@ -107,8 +115,9 @@ class ClickJob(Job):
             chunks = ordered_map(prepare, enumerate(pieces), trainer.threads)
             if sum(chunk.digest for chunk in itertools.islice(chunks, first)) != self._digest:
                 raise InputError(
-                    "The checkpoint was trained on other data. Resume with the same log, or start "
-                    f"a new run from a saved model with {option('init')}."
+                    "The checkpoint was trained on other data. Resume with the same log. Once it "
+                    f"ends, {option('init')} starts from its model. To start again, name another "
+                    "folder."
                 )
             yield from chunks
         finally:
@@ -190,6 +199,8 @@ class ClickJob(Job):
         pairs, ordered = misses.sum() * clicks.sum(), clicks @ (misses.cumsum() - misses / 2)
         scores = {"train_auc": float(ordered / pairs) if pairs else math.nan}
         self._histogram[:], self._digest = 0, 0
+        if self._checksum is None:
+            self._checksum = self._of_whole_log(sum(self._checksums.values()))
         if (held_out := self._inputs.validation) is not None:
             chances = predicted(self.table, self._machine, float(self.bias[0]), held_out)
             for name, value in scores_of(*gathered(self._group, held_out.labels, chances)).items():
@@ -197,6 +208,35 @@ class ClickJob(Job):
             if scores["validation_logloss"] < self._best_loss:
                 self._best_loss, self._best = scores["validation_logloss"], self.table._to_arrays()
         return scores
+
+    def _of_whole_log(self, checksum: int) -> int:
+        """From the checksum of the rows that this rank trains on."""
+        held_out = (self._inputs.validation or NO_SAMPLES).checksum()
+        return sum(self._group._gather_json(checksum + held_out)) % 2**64
+
+    def has_data_of(self, stored: Stored, history: History) -> bool:
+        """Reads the log through, if the checkpoint's run had. `_epoch` checks a part of a pass."""
+        inputs, group = self._inputs, self._group
+        with stored.understood():
+            size, checksum = (stored.meta["click"].get(name) for name in ("size", "checksum"))
+        if group._reduce(None not in (size, inputs.size) and size != inputs.size, "max"):
+            return False
+        if not history:
+            return True
+        rows, summed = 0, 0
+        with group._together(), contextlib.closing((inputs.rest or _nothing)()) as rest:
+            for samples in itertools.chain([inputs.head], rest):
+                rows, summed = rows + len(samples), summed + samples.checksum()
+        self._checksum = self._of_whole_log(summed)
+        if checksum is not None:
+            return checksum == self._checksum
+        # Release 0.1 kept only the count of rows. Those held out vary with the number of ranks.
+        comparable = not total(group, inputs.validation is not None)
+        return not comparable or total(group, rows) == history[-1]["samples"]
+
+    def saved_bytes(self) -> tuple[int, int]:
+        table, best = saved_bytes(self.table._contents), self._best.values()
+        return table + sum(array.nbytes for array in best) + self._histogram.nbytes, table
 
     def return_to_best(self) -> None:
         """The loop does this for `arrays()`, but a table's size changes."""
@@ -219,6 +259,8 @@ class ClickJob(Job):
                 writer.array(f"best_table.{name}", array)
         writer.meta["click"] = {
             "digests": self._group._gather_json(self._digest),
+            "size": self._inputs.size,
+            "checksum": self._checksum,
             "best": list(self._best),
             "best_loss": self._best_loss if self._best else None,
         }

@@ -57,6 +57,17 @@ class Samples:
             self.labels[start:stop], offsets - offsets[0], self.keys[span], self.values[span]
         )
 
+    def checksum(self) -> int:
+        """A sum of a hash of each row, so it is the same however rows are ordered or shared out."""
+        features = self.keys + 1
+        if len(self.values):
+            features *= self.values.view(np.uint32).astype(np.uint64) * 2 + 1
+        rows = self.labels.astype(np.uint64)
+        filled = np.diff(self.offsets) > 0
+        rows[filled] += np.add.reduceat(features, self.offsets[:-1][filled])
+        rows *= np.uint64(0x9E3779B97F4A7C15)
+        return int(((rows ^ (rows >> 32)) * (rows | 1)).sum())
+
     @classmethod
     def joined(cls, pieces: Sequence["Samples"]) -> "Samples":
         pieces = pieces or [NO_SAMPLES]

@@ -22,6 +22,7 @@ from graphmill.table.machine import Machine
 from graphmill.table.optimizers import Adagrad
 from graphmill.table.table import EmbeddingTable
 from graphmill.table.together import total
+from graphmill.training.checkpoints import claimed
 from graphmill.training.loop import train
 from graphmill.training.model import History, Record
 from graphmill.training.trainer import Trainer
@@ -164,7 +165,7 @@ class ClickTrainer(Trainer):
         group, testing = Group._of(self.group), None
         older = self._begin(ClickModel, checkpoint, resume, init, save_to)
         columns = older._columns if older else None
-        with contextlib.ExitStack() as stack:
+        with claimed(checkpoint, resume, save_to, group), contextlib.ExitStack() as stack:
             with group._together():
                 if older:
                     self._refuse_other_shape(older)
@@ -181,8 +182,8 @@ class ClickTrainer(Trainer):
                 opened.say(group)
             if testing is not None:
                 _score(model, testing, group)
-        if save_to is not None:
-            model.save(save_to)
+            if save_to is not None:
+                model.save(save_to)
         return model
 
     def _refuse_other_shape(self, older: ClickModel) -> None:

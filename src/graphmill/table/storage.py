@@ -5,6 +5,7 @@ arrays. A delta has the same arrays for the rows that changed, and the keys `rem
 """
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -117,6 +118,12 @@ def write(contents: Contents, writer: Writer, delta: bool = False) -> None:
     writer.meta["table"] = describe(contents)
 
 
+def saved_bytes(contents: Contents) -> int:
+    """The size of the arrays that `write` saves for this rank."""
+    row = sum(dtype.itemsize * math.prod(shape) for dtype, shape in contents.layout().values())
+    return len(contents.index) * (8 + row) + 12 * len(contents.admission.waiting)
+
+
 def to_arrays(contents: Contents) -> dict[str, Array]:
     """Everything but the settings, as arrays in memory."""
     keys, rows = _in_saved_order(contents, contents.index.entries()[0])
@@ -139,6 +146,8 @@ def from_arrays(contents: Contents, arrays: Mapping[str, Array]) -> None:
 def read(contents: Contents, stored: Stored) -> None:
     """Fills an empty table from a save and the saves that it builds on."""
     with contents.group._together(), stored.understood():
+        if contents.group.rank == 0:
+            stored.verify()
         counters, rows = stored.meta["table"]["counters"], int(stored.meta["table"]["rows"])
         for name in COUNTERS if contents.group.rank == 0 else _CLOCKS:
             contents.counters[name] = abs(int(counters[name]))

@@ -1,9 +1,13 @@
 """A folder of numbered checkpoints. Each is a save of the job's state and the loop's cursor."""
 
+import contextlib
 import copy
 import dataclasses
 import json
 import re
+import shutil
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +16,12 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable
+from graphmill.base.messages import in_bytes, warn
 from graphmill.base.paths import as_path
 from graphmill.cluster.group import Group
 from graphmill.cluster.saving import saving_together
 from graphmill.io import store
+from graphmill.io.store.manifest import read_manifest
 from graphmill.training.job import Job, Tally
 from graphmill.training.model import History
 from graphmill.training.trainer import Trainer
@@ -24,6 +30,11 @@ KIND = "checkpoint"
 # A longer run, or a smaller step after a divergence, may go on from a checkpoint.
 _MAY_CHANGE = ("epochs", "learning_rate")
 _MAX_BINS = 32
+_LOCK = ".graphmill.run"
+# The ranks of a run that was just killed need a moment to end.
+_LOCK_SECONDS = 1
+# Each thread's claims, so that `fit` can run within a command's, and the loop within `fit`'s.
+_claims: set[tuple[threading.Thread, Path]] = set()
 
 
 @dataclass
@@ -70,27 +81,98 @@ class Cursor:
         self.scored += int(tally.scored)
 
 
+def _path(folder: Path, number: int) -> Path:
+    return folder / f"checkpoint-{number:06}"
+
+
+def _numbers(folder: Path) -> list[int]:
+    names = (path.name for path in folder.glob("checkpoint-*"))
+    return sorted(int(name[11:]) for name in names if re.fullmatch(r"checkpoint-\d{6,}", name))
+
+
+def _whole(folder: Path) -> list[int]:
+    return [number for number in _numbers(folder) if store.is_store(_path(folder, number))]
+
+
+def _next_number(folder: Path) -> int:
+    return max(_numbers(folder), default=0) + 1
+
+
+@contextlib.contextmanager
+def claimed(
+    checkpoint: store.Folder | None, resume: bool, save_to: store.Folder | None, group: Group
+) -> Iterator[None]:
+    """Keeps other runs out of a folder of checkpoints. Without `resume`, it refuses a folder whose
+    checkpoint is the only copy of some work. Enter it before reading, and leave it after saving."""
+    with contextlib.ExitStack() as stack:
+        with group._together():
+            if checkpoint is not None and group.rank == 0:
+                _claim(stack, as_path(checkpoint), resume, save_to)
+        yield
+
+
+def _claim(
+    stack: contextlib.ExitStack, folder: Path, resume: bool, save_to: store.Folder | None
+) -> None:
+    if (claim := (threading.current_thread(), folder.resolve())) in _claims:
+        return
+    store.check_destination(_path(folder, _next_number(folder)), KIND)
+    for new in reversed([each for each in (folder, *folder.parents) if not each.exists()]):
+        new.mkdir(exist_ok=True)
+        stack.callback(_remove_if_empty, new)
+    refusal = (
+        f"Another run is training with the checkpoints in {printable(folder)}. "
+        "Wait for it to end, or name another folder."
+    )
+    stack.enter_context(store.locked(folder / _LOCK, _LOCK_SECONDS, refusal, keep=False))
+    _claims.add(claim)
+    stack.callback(_claims.discard, claim)
+    whole = _whole(folder)
+    if whole and not resume and _is_only_copy(latest := _path(folder, whole[-1]), save_to):
+        raise InputError(
+            f"{printable(latest)} is an unfinished run. Go on with {option('resume', True)} and "
+            f"its data and settings. To start again, {_ways_to_start_again(latest)}."
+        )
+    for torn in set(_numbers(folder)) - set(whole):
+        store.remove(_path(folder, torn))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _is_only_copy(path: Path, save_to: store.Folder | None) -> bool:
+    """A run whose checkpoints lie in its model's folder is not over until that model is saved."""
+    stored = store.open_store(path, KIND)
+    if save_to is None or as_path(save_to).resolve() != path.parent.parent.resolve():
+        return not stored.meta.get("finished")
+    if not store.is_store(save_to):
+        return True
+    with stored.understood():
+        histories = stored.meta["cursor"], read_manifest(as_path(save_to))["meta"]
+        ours, saved = (json.dumps(each.get("history")) for each in histories)
+        if ours == saved and not stored.meta["cursor"]["chunk"]:
+            return False
+    written = [(each / store.MANIFEST).stat().st_mtime_ns for each in (path, as_path(save_to))]
+    return not stored.meta.get("finished") or written[0] >= written[1]
+
+
+def _ways_to_start_again(path: Path) -> str:
+    return f"name another folder, or delete {printable(path.with_name('checkpoint-*'))}"
+
+
 class Checkpoints:
+    """Of a folder that this run has `claimed`."""
+
     def __init__(self, folder: store.Folder, trainer: Trainer, job: Job, group: Group) -> None:
         self._folder, self._trainer, self._job, self._group = as_path(folder), trainer, job, group
-        with group._together():
-            store.check_destination(self._path(self._last_number() + 1), KIND)
-
-    def _path(self, number: int) -> Path:
-        return self._folder / f"checkpoint-{number:06}"
-
-    def _numbers(self) -> list[int]:
-        names = (path.name for path in self._folder.glob("checkpoint-*"))
-        return sorted(int(name[11:]) for name in names if re.fullmatch(r"checkpoint-\d{6,}", name))
-
-    def _last_number(self) -> int:
-        return max(self._numbers(), default=0)
+        self._warned = False
 
     def latest(self) -> Path | None:
         """The last whole checkpoint, as rank 0 sees the folder."""
-        whole = (n for n in reversed(self._numbers()) if store.is_store(self._path(n)))
-        number = self._group._gather_json(next(whole, None))[0]
-        return None if number is None else self._path(number)
+        number = self._group._gather_json(max(_whole(self._folder), default=None))[0]
+        return None if number is None else _path(self._folder, number)
 
     def _identity(self) -> dict[str, Any]:
         return {
@@ -99,24 +181,26 @@ class Checkpoints:
             "fingerprint": self._job.fingerprint,
         }
 
-    def refuse_to_abandon(self, path: Path) -> None:
-        """Starting the very same run again, over its unfinished self, is a forgotten `resume`."""
-        with self._group._together():
-            try:
-                saved = store.open_store(path, KIND).meta
-            except InputError:
-                return
-            if not saved.get("finished") and all(
-                saved.get(k) == v for k, v in self._identity().items()
-            ):
-                raise InputError(
-                    f"{printable(path)} is an unfinished run on the same data and settings. Go on "
-                    f"with {option('resume', True)}, or delete it to start again."
-                )
+    def would_crowd_out_model(self) -> bool:
+        """Whether the disk has room for the model, but would not after one more checkpoint."""
+        group = self._group
+        checkpoint, model = group._reduce(self._job.saved_bytes()).tolist()
+        free = shutil.disk_usage(self._folder).free if group.rank == 0 else 0
+        replaces = len(_whole(self._folder)) >= self._trainer.keep_checkpoints
+        needed = checkpoint if replaces else checkpoint + model
+        crowded = group._gather_json(model <= free < needed)[0]
+        if crowded and not self._warned and group.rank == 0:
+            self._warned = True
+            warn(
+                f"{printable(self._folder)} has {in_bytes(free)} free, too little for a checkpoint "
+                f"of {in_bytes(checkpoint)} and a model of {in_bytes(model)}. Until there is more, "
+                "only Ctrl-C or SIGTERM writes a checkpoint."
+            )
+        return crowded
 
     def save(self, cursor: Cursor, best: dict[str, Array], finished: bool) -> None:
         group = self._group
-        path = self._path(group._gather_json(self._last_number())[0] + 1)
+        path = _path(self._folder, group._gather_json(_next_number(self._folder))[0])
         with saving_together(group, path, KIND) as writer:
             self._job.save(writer)
             if best:
@@ -124,11 +208,10 @@ class Checkpoints:
             writer.meta.update(self._identity(), cursor=dataclasses.asdict(cursor))
             writer.meta.update(ranks=group.size, has_best=bool(best), finished=finished)
         with group._together():
-            paths = list(map(self._path, self._numbers())) if group.rank == 0 else []
-            kept = list(filter(store.is_store, paths))[-self._trainer.keep_checkpoints :]
-            for old in paths:
+            kept = _whole(self._folder)[-self._trainer.keep_checkpoints :]
+            for old in _numbers(self._folder) if group.rank == 0 else ():
                 if old not in kept:
-                    store.remove(old)
+                    store.remove(_path(self._folder, old))
 
     def restore(self, path: Path) -> tuple[Cursor, dict[str, Array]]:
         with self._group._together():
@@ -139,8 +222,10 @@ class Checkpoints:
         if (cursor.epoch, cursor.chunk) > (self._trainer.epochs, 0):
             raise InputError(
                 f"{printable(path)} is already past {option('epochs', self._trainer.epochs)}. "
-                f"Ask for more epochs, or start again without {option('resume', True)}."
+                f"Ask for more epochs. To start again, {_ways_to_start_again(path)}."
             )
+        if not self._job.has_data_of(stored, cursor.history):
+            raise _trained_otherwise(path, stored.meta, "on other data")
         self._job.restore(stored)
         if not has_best:
             return cursor, {}
@@ -177,7 +262,18 @@ class Checkpoints:
             difference = "on other data"
         else:
             return
-        raise InputError(
-            f"{printable(path)} was trained {printable(difference)}. Resume with the same data and "
-            f"settings, or start a new run from a saved model with {option('init')}."
-        )
+        raise _trained_otherwise(path, saved, difference)
+
+
+def _trained_otherwise(path: Path, saved: dict[str, Any], difference: str) -> InputError:
+    # Until the run has finished there is no model to start from, and its folder is refused.
+    anew = (
+        f"Or leave out {option('resume', True)}, and start from a saved model with {option('init')}"
+        if saved.get("finished")
+        else f"Once it ends, {option('init')} starts from its model. To start again, "
+        + _ways_to_start_again(path)
+    )
+    return InputError(
+        f"{printable(path)} was trained {printable(difference)}. Resume with the same data and "
+        f"settings. {anew}."
+    )

@@ -9,6 +9,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.threads import parallel_map, spans
 from graphmill.io.store import Stored, Writer
+from graphmill.training.model import History
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,16 @@ class Job(ABC):
 
     def restore(self, stored: Stored) -> None:
         self.read_arrays(stored, self.arrays(), "")
+
+    def has_data_of(self, stored: Stored, history: History) -> bool:
+        """Whether a checkpoint with our fingerprint is of this data, where the fingerprint cannot
+        cover it all. All ranks must give the same answer."""
+        return True
+
+    def saved_bytes(self) -> tuple[int, int]:
+        """About how much this rank would write now for a checkpoint, and for the model."""
+        size = sum(array.nbytes for array in self.arrays().values())
+        return size * (2 if self.watched else 1), size
 
     def is_finite(self, threads: int | None) -> bool:
         flat = [array.reshape(-1) for array in self.arrays().values()]

@@ -15,7 +15,7 @@ from graphmill.base.messages import log, progress_bar
 from graphmill.base.threads import thread_count
 from graphmill.cluster.group import Group
 from graphmill.io.store import Folder
-from graphmill.training.checkpoints import Checkpoints, Cursor
+from graphmill.training.checkpoints import Checkpoints, Cursor, claimed
 from graphmill.training.job import Job, Tally
 from graphmill.training.model import History
 from graphmill.training.trainer import Trainer
@@ -25,7 +25,8 @@ _ROUND_SECONDS = 0.3
 
 
 def train(trainer: Trainer, job: Job, checkpoint: Folder | None, resume: bool) -> History:
-    """Runs the job to its end. With a `checkpoint` folder, the last checkpoint is of that end."""
+    """Runs the job to its end. With a `checkpoint` folder, the last checkpoint is of that end,
+    unless the model needs its room."""
     group = Group._of(trainer.group)
     if group.size > 1:
         saving = {
@@ -37,11 +38,16 @@ def train(trainer: Trainer, job: Job, checkpoint: Folder | None, resume: bool) -
         group._agree(trainer._stored() | saving | what)
     checkpoints = None if checkpoint is None else Checkpoints(checkpoint, trainer, job, group)
     loop = _Loop(trainer, job, checkpoints, group)
-    loop.begin(resume)
     title = type(trainer).__name__
     total = None if job.chunks_per_epoch is None else trainer.epochs * job.chunks_per_epoch
-    with _deferred_signals(checkpoint is not None) as caught, progress_bar(title, total) as show:
-        loop.run(caught, show)
+    with claimed(checkpoint, resume, None, group):
+        if resume:
+            loop.resume()
+        with (
+            _deferred_signals(checkpoint is not None) as caught,
+            progress_bar(title, total) as show,
+        ):
+            loop.run(caught, show)
     return loop.cursor.history
 
 
@@ -86,16 +92,14 @@ class _Loop:
         self.saved_at = perf_counter()
         self.saved_position: tuple[int, int] | None = None
 
-    def begin(self, resume: bool) -> None:
+    def resume(self) -> None:
         latest = self.checkpoints.latest() if self.checkpoints else None
-        if resume and self.checkpoints and latest:
+        if self.checkpoints and latest:
             self.cursor, self.best = self.checkpoints.restore(latest)
             self.saved_position = (self.cursor.epoch, self.cursor.chunk)
             log.info(f"Resuming from {printable(latest)}, {self._place()}.")
-        elif resume:
+        else:
             log.info("There is no checkpoint yet, so training starts from the beginning.")
-        elif self.checkpoints and latest:
-            self.checkpoints.refuse_to_abandon(latest)
 
     def _place(self) -> str:
         cursor, chunks = self.cursor, self.job.chunks_per_epoch
@@ -122,12 +126,12 @@ class _Loop:
             stop, overdue, self.round_size = self.group._reduce(wishes, "max").tolist()
             every = trainer.checkpoint_epochs
             if stop or overdue or (epoch_ended and every and self.cursor.epoch % every == 0):
-                self._checkpoint()
+                self._checkpoint(stopping=bool(stop))
             if stop:
                 caught[:] = [stop]
                 log.info(f"Stopped at a checkpoint. Go on with {option('resume', True)}.")
                 return
-        self._checkpoint()
+        self._checkpoint(stopping=False)
         if not self.checkpoints:
             self._check_finite()
         for name, array in self.best.items():
@@ -198,12 +202,13 @@ class _Loop:
     def _out_of_patience(self) -> bool:
         return bool(self.job.watched) and self._epochs_since_best() >= max(self.job.patience, 1)
 
-    def _checkpoint(self) -> None:
+    def _checkpoint(self, stopping: bool) -> None:
         position = (self.cursor.epoch, self.cursor.chunk)
         if self.checkpoints and position != self.saved_position:
             self._check_finite()
-            self.checkpoints.save(self.cursor, self.best, self._is_done())
-            self.saved_position = position
+            if stopping or not self.checkpoints.would_crowd_out_model():
+                self.checkpoints.save(self.cursor, self.best, self._is_done())
+                self.saved_position = position
         self.saved_at = perf_counter()
 
     def _check_finite(self) -> None:
@@ -213,7 +218,10 @@ class _Loop:
     def _diverged(self) -> NoReturn:
         latest = self.checkpoints.latest() if self.checkpoints and self.saved_position else None
         kept = (
-            f"The last good checkpoint is {printable(latest)}." if latest else "Nothing was saved."
+            f"With {option('resume', True)} it goes on from the last good checkpoint, "
+            f"{printable(latest)}."
+            if latest
+            else "Nothing was saved."
         )
         epoch = min(self.cursor.epoch + 1, self.trainer.epochs)
         raise DivergedError(

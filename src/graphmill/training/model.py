@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from graphmill.base.arrays import Array
 from graphmill.io.ids import IdMap
-from graphmill.io.store import Folder, Stored, open_store
+from graphmill.io.store import Folder, Stored, open_store, verify_mapped
 
 # One dict per epoch: epoch, loss, samples, seconds, phases (seconds by name), trace (the loss
 # through the epoch), and any scores.
@@ -63,6 +63,10 @@ class Model(ABC):
     def _open(cls, path: Folder) -> Any:
         """The model that `init` names."""
         return cls._load(open_store(path, cls._kind))
+
+    def _verify(self) -> None:
+        """Checks the arrays that are still mapped from a save, before they are copied."""
+        verify_mapped(*vars(self).values())
 
 
 def ranked_lists(ids: IdMap, found: Array, scores: Array) -> list[Ranked]:

@@ -54,6 +54,8 @@ class Trainer(GroupSetting, JobSettings):
                 raise InputError(
                     f"init is {quote(older)}, but must be a gm.{model.__name__} or its folder."
                 )
+            if older is not None:
+                older._verify()
         given = {"init": init is not None, "save_to": save_to is not None}
         group._agree(self._stored() | given | {"device": device})
         return older

@@ -3,8 +3,9 @@
 docs/storage.md describes the format.
 """
 
+from graphmill.io.store.locking import locked
 from graphmill.io.store.manifest import CHECKPOINTS, FORMAT, MANIFEST, Folder, is_store
-from graphmill.io.store.opening import Stored, open_store
+from graphmill.io.store.opening import Stored, open_store, verify_mapped
 from graphmill.io.store.writing import Writer, check_destination, remove, saving
 
 __all__ = [
@@ -16,7 +17,9 @@ __all__ = [
     "Writer",
     "check_destination",
     "is_store",
+    "locked",
     "open_store",
     "remove",
     "saving",
+    "verify_mapped",
 ]

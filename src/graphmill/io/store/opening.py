@@ -1,11 +1,13 @@
 """Opens a save, and names any damage before it can reach a kernel."""
 
 import contextlib
+import mmap
 import os
+import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,6 +26,27 @@ from graphmill.io.store.manifest import (
     manifest_bytes,
     read_manifest,
 )
+
+# The path and checksum of each mapped file that has not been checked yet.
+_unverified: weakref.WeakKeyDictionary[mmap.mmap, tuple[Path, int]] = weakref.WeakKeyDictionary()
+
+
+def verify_mapped(*arrays: Any) -> None:
+    """Checks, once, the saved files that these arrays are views of. Anything else is passed over.
+
+    Opening only maps, so whatever copies a whole array elsewhere calls this first.
+    """
+    for owner in arrays:
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap) and (expected := _unverified.get(owner)):
+            (path, crc), found = expected, 0
+            # The map is read, since a later save may have deleted the file.
+            for start in range(0, len(owner), BLOCK_BYTES):
+                found = zlib.crc32(memoryview(owner)[start : start + BLOCK_BYTES], found)
+            if found != crc:
+                raise damaged(path.parent, f"{path.name} does not match its checksum")
+            _unverified.pop(owner, None)
 
 
 class Stored:
@@ -46,6 +69,12 @@ class Stored:
 
     def damaged(self, fault: str) -> InputError:
         return damaged(self.folder, fault)
+
+    def verify(self) -> None:
+        """Checks every byte, for a caller that is about to read them all."""
+        for save in (*self.parents, self):
+            for parts in save._parts.values():
+                verify_mapped(*parts)
 
     @contextlib.contextmanager
     def understood(self) -> Iterator[None]:
@@ -76,6 +105,8 @@ class Stored:
         allowed = dtypes if isinstance(dtypes, tuple) else (dtypes,)
         if not all(isinstance(part, np.ndarray) for part in parts):
             raise self.damaged(f"{name} is not an array")
+        if len(parts) > 1:
+            verify_mapped(*parts)
         array = parts[0] if len(parts) == 1 else read_only(np.concatenate(parts))
         sizes = zip(shape, array.shape, strict=False)
         if (dtypes is not None and array.dtype not in allowed) or (
@@ -120,6 +151,8 @@ class Stored:
         described = (array.dtype.str, list(array.shape), array.offset + array.nbytes)
         if described != (part["dtype"], part["shape"], size) or not array.flags.c_contiguous:
             raise self.damaged(f"{name} is not the array that the manifest describes")
+        if not verify:
+            _unverified[cast(mmap.mmap, array.base)] = path, part["crc32"]
         return np.asarray(array)
 
 

@@ -21,6 +21,7 @@ from graphmill.base.errors import InputError, printable, quote
 from graphmill.base.paths import as_path
 from graphmill.base.threads import spans
 from graphmill.base.version import VERSION
+from graphmill.io.store.locking import locked
 from graphmill.io.store.manifest import (
     BLOCK_BYTES,
     CHECKPOINTS,
@@ -34,6 +35,7 @@ from graphmill.io.store.manifest import (
     manifest_bytes,
     read_manifest,
 )
+from graphmill.io.store.opening import verify_mapped
 
 _LOCK = ".graphmill.lock"
 _LOCK_SECONDS = 60
@@ -87,6 +89,7 @@ class Writer:
         self.parts: dict[str, list[dict[str, Any]]] = {}
 
     def array(self, name: str, array: Array) -> None:
+        verify_mapped(array)  # or damage would get a fresh checksum
         rows = max(1, BLOCK_BYTES * len(array) // max(1, array.nbytes))
         blocks = (array[start:stop] for start, stop in spans(len(array), rows))
         self.blocks(name, array.dtype, array.shape, blocks)
@@ -139,6 +142,7 @@ def saving(folder: Folder, kind: str, parent: str | None = None) -> Iterator[Wri
         with _locked(path):
             check_destination(path, kind)
             parents = [] if parent is None else _chain_ending_in(path, parent)
+            _remove_unlisted(path)  # what a killed save left may be the room that this one needs
             try:
                 yield (writer := Writer(path, secrets.token_hex(8)))
                 _commit(writer, kind, parents)
@@ -167,18 +171,9 @@ def _remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    import filelock
-
-    try:
-        held = filelock.FileLock(folder / _LOCK).acquire(timeout=_LOCK_SECONDS)
-    except filelock.Timeout:
-        raise InputError(
-            f"Another process is saving to {printable(folder)}. Wait, or name another folder."
-        ) from None
-    with held:
-        yield
+def _locked(folder: Path) -> contextlib.AbstractContextManager[None]:
+    refusal = f"Another process is saving to {printable(folder)}. Wait, or name another folder."
+    return locked(folder / _LOCK, _LOCK_SECONDS, refusal)
 
 
 def _chain_ending_in(folder: Path, parent: str) -> list[dict[str, Any]]:

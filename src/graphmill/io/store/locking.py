@@ -1,0 +1,30 @@
+"""Locks between processes. The system frees one when its holder ends, however that ends."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from graphmill.base.errors import InputError
+
+
+@contextlib.contextmanager
+def locked(path: Path, seconds: float, refusal: str, *, keep: bool = True) -> Iterator[None]:
+    """Holds the lock file `path`, or raises `refusal` after `seconds`. Without `keep`, the file is
+    deleted afterwards."""
+    import filelock
+
+    while True:
+        try:
+            held = filelock.FileLock(path).acquire(timeout=seconds)
+        except filelock.Timeout:
+            raise InputError(refusal) from None
+        with held:
+            if not path.exists():  # its last holder deleted it as we opened it
+                continue
+            try:
+                yield
+            finally:
+                if not keep:
+                    with contextlib.suppress(OSError):  # Windows keeps an open file
+                        path.unlink()
+            return
