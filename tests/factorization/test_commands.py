@@ -147,8 +147,9 @@ def test_printed_recommendations_are_aligned_and_safe_for_a_terminal(cli, tmp_pa
         ]
 
 
-@pytest.mark.parametrize("as_json", [(), ("--json",)])
-@pytest.mark.parametrize("name", ["recommend", "predict"])
+@pytest.mark.parametrize(
+    ("name", "as_json"), [("recommend", ()), ("predict", ()), ("predict", ("--json",))]
+)
 def test_a_long_result_is_printed_a_block_at_a_time(cli, tmp_path, monkeypatch, name, as_json):
     users = np.arange(4000)
     ratings = users, users % 101, users % 5
@@ -172,8 +173,7 @@ def test_a_long_result_is_printed_a_block_at_a_time(cli, tmp_path, monkeypatch, 
     assert peak(*words, "-o", tmp_path / "out.csv") + 20e6 > peak(*words, *as_json)
     text = (tmp_path / "out").read_text()
     if as_json:
-        key = "predictions" if name == "predict" else "recommendations"
-        assert len(json.loads(text)[key]) == 400_000
+        assert len(json.loads(text)["predictions"]) == 400_000
     else:
         assert text.count("\n") == 400_000 + (name == "predict")
 

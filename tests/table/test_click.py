@@ -232,9 +232,8 @@ def test_a_checkpoint_without_a_checksum_is_told_apart_by_its_rows(
 
     def as_released(job, writer):
         save(job, writer)
-        writer.meta["click"] = {
-            k: writer.meta["click"][k] for k in ("digests", "best", "best_loss")
-        }
+        for name in ("size", "checksum"):
+            writer.meta["click"].pop(name, None)
 
     monkeypatch.setattr(ClickJob, "save", as_released)
     gm.ClickTrainer().fit(TRAIN, checkpoint=tmp_path)

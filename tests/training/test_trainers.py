@@ -121,14 +121,14 @@ def test_a_second_run_is_refused_before_it_reads_and_a_killed_one_blocks_nothing
 ):
     os.mkfifo(pipe := tmp_path / "pipe")
     name, output = command[0], ("-o", tmp_path / "m")
-    with subprocess.Popen([sys.executable, "-m", "graphmill", name, pipe, *output]) as first:
-        with pipe.open("w"):  # returns once the first run is reading
-            try:
-                for more in ((), ("--resume",)):
-                    refused = cli(name, tmp_path / "missing", *output, *more, status=2)
-                    assert "Another run is training" in refused.err
-            finally:
-                first.kill()
+    first = subprocess.Popen([sys.executable, "-m", "graphmill", name, pipe, *output])
+    with first, pipe.open("w"):  # the pipe opens once the first run is reading
+        try:
+            for more in ((), ("--resume",)):
+                refused = cli(name, tmp_path / "missing", *output, *more, status=2)
+                assert "Another run is training" in refused.err
+        finally:
+            first.kill()
     cli(*command, *output)
     assert [path.name for path in tmp_path.glob("m/checkpoints/*")] == ["checkpoint-000001"]
 

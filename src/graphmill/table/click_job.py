@@ -230,7 +230,7 @@ class ClickJob(Job):
         self._checksum = self._of_whole_log(summed)
         if checksum is not None:
             return checksum == self._checksum
-        # Release 0.1 kept only the count of rows. Those held out vary with the number of ranks.
+        # Saves of 0.1 have only a count of rows, which held-out ones make vary with the ranks.
         comparable = not total(group, inputs.validation is not None)
         return not comparable or total(group, rows) == history[-1]["samples"]
 
