@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphmill.base.errors import GraphmillWarning
@@ -61,7 +61,7 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable[[float, s
     from rich.table import Column
 
     # In a narrow window, the bar and the detail give way to the figures.
-    with progress.Progress(
+    bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.TaskProgressColumn(),
@@ -70,6 +70,11 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable[[float, s
         console=Console(stderr=True),
         redirect_stdout=False,
         transient=True,
-    ) as bar:
+    )
+    try:
+        with suppress(RuntimeError):  # no thread to redraw it: the work matters more
+            bar.start()
         task = bar.add_task(title, total=total, detail="")
         yield lambda done, detail: bar.update(task, completed=done, detail=detail)
+    finally:
+        bar.stop()

@@ -158,6 +158,10 @@ def _errors_as_messages() -> Iterator[None]:
         _exit_with(1, f"{where}{error.strerror or error}.", error)
     except MemoryError as error:
         _exit_with(1, f"Out of memory. {error}", error)
+    except ImportError as error:
+        if not any(words in str(error) for words in ("failed to map segment", "cannot map zero")):
+            raise
+        _exit_with(1, f"Out of memory. A library cannot be loaded: {error}.", error)
 
 
 def _exit_with(status: int, message: str | None, error: Exception | None = None) -> NoReturn:

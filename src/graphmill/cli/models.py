@@ -6,17 +6,17 @@ from typing import Annotated, Any
 import typer
 
 from graphmill.base.errors import InputError, printable
-from graphmill.embedding.read import read_vectors
+from graphmill.embedding.read import holds_vectors, read_vectors
 from graphmill.io import store
 from graphmill.loading import load
 
-Model = Annotated[Path, typer.Argument(help="A saved model, or a word2vec or GloVe file.")]
+Model = Annotated[Path, typer.Argument(help="A saved model, or a file of vectors.")]
 WITH_VECTORS = ("embedding", "recommender")
 
 
 def open_model(path: Path, *kinds: str, verify: bool = False) -> Any:
     """The model at `path`. One of another kind is refused before it is loaded."""
-    if "embedding" in kinds and not path.is_dir():
+    if "embedding" in kinds and (not path.is_dir() or holds_vectors(path)):
         return read_vectors(path)
     found = store.open_store(path).kind
     if found not in (*kinds, "checkpoint"):  # `load` says what to do with a checkpoint

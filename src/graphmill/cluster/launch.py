@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from graphmill.base.threads import start_thread
 from graphmill.cluster.group import RENDEZVOUS
 
 _LIFELINE = "GRAPHMILL_LIFELINE"
@@ -93,7 +94,7 @@ def end_with_launcher() -> None:
         os._exit(1)
 
     if lifeline := os.environ.pop(_LIFELINE, None):
-        threading.Thread(target=watch, args=(int(lifeline),), daemon=True).start()
+        start_thread(lambda: watch(int(lifeline)))
 
 
 def report_to_launcher(message: str) -> bool:

@@ -72,6 +72,11 @@ class EmbeddingJob(Job):
                     host[block] = self._card.download(working[block])
         return {name: matrix.values for name, matrix in self._matrices.by_name().items()}
 
+    def saved_bytes(self) -> tuple[int, int]:
+        ranks = self._group.size if self._group else 1
+        size = sum(4 * self._rows * each.dim for each in self._matrices.by_name().values()) // ranks
+        return size, size + self._source.id_map.nbytes // ranks
+
     def save(self, writer: Writer) -> None:
         self.arrays()
         writer.meta["kept"] = self._kept

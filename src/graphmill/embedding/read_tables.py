@@ -115,21 +115,13 @@ def _matrix(columns: list[Any]) -> Array:
     return np.column_stack([arrow.to_numbers(column) for column in columns])
 
 
-def _unescaped(text: Any) -> Any:
-    """The inverse of `inert`."""
-    import pyarrow.compute as pc
-
-    bare = pc.replace_substring_regex(text, "^'", "", max_replacements=1)
-    return pc.if_else(pc.equal(output.inert(bare), text), bare, text)
-
-
 def csv_blocks(stream: parts.Stream, encoding: str | None) -> Iterator[Rows]:
     import pyarrow as pa
 
     dim = stream.peek(_BLOCK_BYTES).partition(b"\n")[0].count(b",")
     types = {"id": pa.large_string(), **_floats(dim)}
     for batch in _text_table(stream, types, encoding, newlines_in_values=True).to_batches():
-        yield _unescaped(batch["id"]), _matrix(batch.columns[1:])
+        yield output.unescaped(batch["id"]), _matrix(batch.columns[1:])
 
 
 def projector_blocks(path: Path, stream: parts.Stream, encoding: str | None) -> Iterator[Rows]:

@@ -16,6 +16,7 @@ from graphmill.embedding.settings import EmbeddingTrainer
 from graphmill.embedding.warm_start import WarmStart, check_dim
 from graphmill.io.ids import IdMap
 from graphmill.io.store import Folder
+from graphmill.training.checkpoints import claimed
 from graphmill.training.loop import train
 from graphmill.training.model import History, Record
 
@@ -74,6 +75,18 @@ class Method(EmbeddingTrainer):
         """
         group = Group._of(self.group)
         older = self._begin(Embedding, checkpoint, resume, init, save_to)
+        with claimed(checkpoint, resume, save_to, group):
+            return self._fit(data, checkpoint, resume, older, save_to, group)
+
+    def _fit(
+        self,
+        data: Any,
+        checkpoint: Folder | None,
+        resume: bool,
+        older: Embedding | None,
+        save_to: Folder | None,
+        group: Group,
+    ) -> Embedding | History:
         with contextlib.ExitStack() as opened:
             with group._together():
                 if older is not None:

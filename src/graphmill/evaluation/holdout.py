@@ -12,6 +12,7 @@ from graphmill.evaluation.draws import random_order
 from graphmill.evaluation.links import pair_keys
 from graphmill.graph.adjacency import EdgeList
 from graphmill.graph.graph import Graph
+from graphmill.io.store import verify_mapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,7 @@ def split_edges(
 
 def _each_edge_once(graph: Graph) -> EdgeList:
     rows = graph.outgoing()
+    verify_mapped(*vars(rows).values())
     arcs = EdgeList(rows.rows(), rows.indices, rows.weight, rows.time, rows.edge_type)
     return arcs if graph.directed else arcs.take(arcs.source <= arcs.target)
 

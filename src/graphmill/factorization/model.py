@@ -274,12 +274,14 @@ class Recommender(Model):
         node_type: str | None = None,
         replace_spaces: str | None = None,
         slices: int | None = None,
+        trained_only: bool = False,
         threads: int | None = None,
     ) -> list[Path]:
         """Writes the factors for another tool, and returns the files written.
 
         `format` is harp, which a path with no ending means too, or one of `Embedding.export`'s.
-        Those hold the items' factors, or with `node_type="user"` the users'.
+        Those hold the items' factors, or with `node_type="user"` the users'. Every row is trained,
+        so `trained_only` changes nothing.
         """
         settings = Exporting(
             node_type=node_type, replace_spaces=replace_spaces, slices=slices, threads=threads

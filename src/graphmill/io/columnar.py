@@ -1,6 +1,7 @@
 """Reads typed columns: Parquet, Arrow, DataFrames and arrays. Text in them follows text's rules."""
 
 import contextlib
+import errno
 import functools
 import itertools
 import math
@@ -85,9 +86,11 @@ def library_faults(name: str, format: str) -> Iterator[None]:
     """Another library's parser may fail on a damaged file in any way."""
     try:
         yield
-    except (InputError, ImportError):
+    except (InputError, ImportError, MemoryError):
         raise
     except Exception as error:
+        if getattr(error, "errno", None) == errno.ENOMEM:
+            raise MemoryError from error
         raise InputError(
             f"{name} cannot be read as {format}: {printable(error)[:200] or type(error).__name__}. "
             "If it is cut short or damaged, fetch or make it again."

@@ -13,7 +13,7 @@ from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import Settings, setting, threads_setting
 from graphmill.base.threads import spans
-from graphmill.io import arrow, output
+from graphmill.io import arrow, output, store
 from graphmill.io.vector_lines import as_text, refuse_ids, row_blocks, write_vector_lines
 
 _FORMAT_OF_ENDING = {
@@ -99,6 +99,7 @@ def write_vectors(
     settings, format = Exporting(**options), _chosen_format(path, format)
     if settings.slices is not None and format != "angel":
         raise InputError(f"{option('slices')} applies only to {option('format', 'angel')}.")
+    store.verify_mapped(vectors)
     type_of_id = None
     if types and len(types) > 1:
         numbers = np.repeat(np.arange(len(types)), list(types.values()))

@@ -274,6 +274,8 @@ def _read_file(path: Path, count: int, wanted: range) -> Iterator[Batch]:
                 nodes = slice(*(node_ends[b : b + 2] - node_ends[0]))
                 ends = hop_ends[b * hops : (b + 1) * hops + 1] - hop_ends[0]
                 yield _batch(columns, b, nodes, ends, per_hop)
+    except MemoryError:  # Arrow's is an ArrowException too
+        raise
     except (pa.ArrowException, OSError, ValueError, IndexError) as error:
         raise InputError(
             f"{printable(path)} is damaged: {printable(error)}. Sample it again."

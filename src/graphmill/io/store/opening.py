@@ -122,6 +122,8 @@ class Stored:
             tables = [pa.ipc.open_file(part).read_all() for part in self.parts(name)]
             column = pa.concat_tables(tables).column(0)
             column.validate(full=True)
+        except MemoryError:  # Arrow's is an ArrowException too
+            raise
         except (pa.ArrowException, OSError, TypeError, IndexError, UnicodeError):
             raise self.damaged(f"{name} is not a valid Arrow file") from None
         if column.null_count:
