@@ -28,11 +28,24 @@ TRAINED = {
 }
 
 
+# Checkpoints hold the trainer's class name, and a digest of the data and of any model in `init`.
+RESUMED = TRAINED | {
+    "node2vec": ("Node2Vec", {"dim": 3, "walks_per_node": 2, "walk_length": 5, "q": 2}, EDGES),
+    "line": ("LINE", {"dim": 4, "order": "both", "samples": 500}, EDGES),
+    "word2vec": ("Word2Vec", {"dim": 3, "min_count": 1}, list(zip(*EDGES.values(), strict=True))),
+    "warm-recommender": TRAINED["recommender"],
+    "warm-click-model": TRAINED["click-model"],
+}
+
+
 def train(name, checkpoint, epochs=2):
-    trainer, settings, data = TRAINED[name]
-    data = gm.read_graph(data) if name == "embedding" else data
+    trainer, settings, data = RESUMED[name]
+    init = HERE / "format-1" / name.removeprefix("warm-") if name.startswith("warm-") else None
     return getattr(gm, trainer)(epochs=epochs, **settings).fit(
-        data, checkpoint=checkpoint, resume=True
+        gm.read_graph(data) if data is EDGES else data,
+        checkpoint=checkpoint,
+        resume=True,
+        init=init,
     )
 
 
@@ -46,6 +59,8 @@ def make(folder):
     gm.generate_graph(9, 20).save(folder / "plain-graph")
     for name in TRAINED:
         train(name, folder / f"{name}-checkpoints").save(folder / name)
+    for name in RESUMED.keys() - TRAINED:
+        train(name, folder / f"{name}-checkpoints")
     for name, optimizer in {
         "table": gm.Adam(0.1),
         "click-table": gm.ClickRule(threshold=0.15),

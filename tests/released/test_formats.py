@@ -9,6 +9,7 @@ import pytest
 import graphmill as gm
 from graphmill import loading
 from graphmill.io import store
+from graphmill.table.optimizers import OPTIMIZERS
 from tests.released import saves
 
 FORMATS = sorted(saves.HERE.glob("format-*"))
@@ -31,9 +32,21 @@ def test_a_released_save_opens_whole(path):
             assert seen[name] == value, name
 
 
-@pytest.mark.parametrize("name", saves.TRAINED)
+@pytest.mark.parametrize("name", saves.RESUMED)
 @pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
 def test_a_released_checkpoint_resumes(folder, name, tmp_path):
     copy = shutil.copytree(folder / f"{name}-checkpoints", tmp_path / "checkpoints")
+    before = store.open_store(next(copy.glob("checkpoint-*"))).meta["cursor"]["history"]
     history = saves.train(name, copy, epochs=3).history
-    assert len(history) == 3 and history[:2] == gm.load(folder / name).history
+    assert len(history) == 3 and history[:2] == before
+
+
+def test_optimizers_keep_the_names_that_saves_hold():
+    assert set(OPTIMIZERS) >= {"SGD", "Adagrad", "Adam", "FTRL", "ClickRule"}
+
+
+def test_a_released_pickle_of_a_torch_model_trains():
+    torch = pytest.importorskip("torch")
+    model = torch.load(saves.HERE / "format-1" / "torch-model.pt", weights_only=False)
+    model(torch.tensor([[7, 8]])).sum().backward()
+    assert model.table.pull([7, 8]).tolist() == [[1.0], [2.0]]
