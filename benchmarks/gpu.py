@@ -1,8 +1,8 @@
-"""`python -m benchmarks.gpu`: every GPU test, then every GPU benchmark, on a real card.
+"""`python -m benchmarks.gpu`: every GPU test, then every GPU benchmark, on a real GPU.
 
-It needs no network and no data set. Without a card, all of it is shown as skipped.
+It needs no network and no data set. Without a GPU, all of it is shown as skipped.
 
-Each file `gpu_<job>.py` has a generator `benchmarks(card, small)`, which verifies its outputs and
+Each file `gpu_<job>.py` has a generator `benchmarks(gpu, small)`, which verifies its outputs and
 yields a `Figure` per measurement. The tests run each with `small=True`, so that it stays working.
 """
 
@@ -36,14 +36,14 @@ class Figure:
         return f"  {self.title:<52}{rate / 1e6:>12,.1f}M {self.unit}/s  {self.seconds:.3f} s{aim}"
 
 
-def timed(card: Any, work: Callable[[], object], rounds: int = 3) -> float:
-    """Median seconds of `work` until the card is idle, after one run that compiles and warms."""
+def timed(gpu: Any, work: Callable[[], object], rounds: int = 3) -> float:
+    """Median seconds of `work` until the GPU is idle, after one run that compiles and warms."""
     seconds = []
     for _ in range(rounds + 1):
-        card.synchronize()
+        gpu.synchronize()
         start = time.perf_counter()
         work()
-        card.synchronize()
+        gpu.synchronize()
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds[1:])
 
@@ -52,21 +52,21 @@ def jobs() -> list[str]:
     return sorted(path.stem.removeprefix("gpu_") for path in Path(__file__).parent.glob("gpu_*.py"))
 
 
-def run_job(job: str, card: Any) -> bool:
+def run_job(job: str, gpu: Any) -> bool:
     try:
-        for figure in importlib.import_module(f"benchmarks.gpu_{job}").benchmarks(card, False):
+        for figure in importlib.import_module(f"benchmarks.gpu_{job}").benchmarks(gpu, False):
             print(figure, flush=True)
-    except (Exception, SystemExit):  # time on a card is scarce, so the other jobs still run
+    except (Exception, SystemExit):  # time on a GPU is scarce, so the other jobs still run
         traceback.print_exc()
         return False
     finally:
-        card.torch.cuda.empty_cache()
+        gpu.torch.cuda.empty_cache()
     return True
 
 
 def main(arguments: list[str] | None = None) -> int:
     from graphmill.base.errors import InputError, MissingExtraError
-    from graphmill.kernels.cuda.card import open_card
+    from graphmill.kernels.cuda.device import get_device
 
     known = ["tests", *jobs()]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
@@ -74,21 +74,21 @@ def main(arguments: list[str] | None = None) -> int:
     names = parser.parse_args(arguments).names or known
     if unknown := set(names) - set(known):
         parser.error(f"nothing is called {', '.join(unknown)}")
-    start, failed, card = time.perf_counter(), [], None
+    start, failed, gpu = time.perf_counter(), [], None
     try:
-        card = open_card("cuda:0")
-        print(f"{card.description.name}, torch {card.torch.__version__}; {hardware()}", flush=True)
+        gpu = get_device("cuda:0")
+        print(f"{gpu.description.name}, torch {gpu.torch.__version__}; {hardware()}", flush=True)
     except (InputError, MissingExtraError) as error:
         print(error, flush=True)
     for name in names:
-        print(f"\n{name}:" if card or name == "tests" else f"{name}: skipped", flush=True)
+        print(f"\n{name}:" if gpu or name == "tests" else f"{name}: skipped", flush=True)
         if name == "tests":
             command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--timeout=120"]
             passed = subprocess.run(command, cwd=ROOT, check=False).returncode == 0
         else:
-            passed = card is None or run_job(name, card)
+            passed = gpu is None or run_job(name, gpu)
         failed += [] if passed else [name]
-    outcome = f"Failed: {', '.join(failed)}" if failed else "Passed" if card else "Skipped: no GPU"
+    outcome = f"Failed: {', '.join(failed)}" if failed else "Passed" if gpu else "Skipped: no GPU"
     print(f"\n{outcome} ({time.perf_counter() - start:.0f} s)")
     return len(failed)
 

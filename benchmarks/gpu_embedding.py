@@ -1,4 +1,4 @@
-"""Walks, DeepWalk and LINE on a card, on a generated graph of YouTube's size."""
+"""Walks, DeepWalk and LINE on a GPU, on a generated graph of YouTube's size."""
 
 import numpy as np
 
@@ -7,26 +7,26 @@ from benchmarks.gpu import Figure, timed
 from benchmarks.harness import verify
 
 
-def benchmarks(card, small):
+def benchmarks(gpu, small):
     graph = gm.generate_graph(*((100, 500) if small else (1_100_000, 5_000_000)))
-    on_card, length = {"device": card.name}, 4 if small else 80
+    on_gpu, length = {"device": gpu.name}, 4 if small else 80
     movers = int((graph.outgoing().degrees() > 0).sum())
     for p, q in ((1, 1), (0.25, 4)):
         walks = {"p": p, "q": q, "walk_length": length, "walks_per_node": 1 if small else 10}
-        ours = card.download(next(gm.random_walks(graph, batch_size=1000, **walks, **on_card)))
+        ours = gpu.download(next(gm.random_walks(graph, batch_size=1000, **walks, **on_gpu)))
         theirs = next(gm.random_walks(graph, batch_size=1000, **walks))
         verify(np.array_equal(ours, theirs), "the walks are the CPU's")
 
         def walk(walks=walks):
-            for _ in gm.random_walks(graph, **walks, **on_card):
+            for _ in gm.random_walks(graph, **walks, **on_gpu):
                 pass
 
         steps = movers * walks["walks_per_node"] * (length - 1)
-        yield Figure(f"Walks, p={p}, q={q}, upload included", "steps", steps, timed(card, walk, 1))
+        yield Figure(f"Walks, p={p}, q={q}, upload included", "steps", steps, timed(gpu, walk, 1))
 
     def seconds(method, brief, **settings):
-        method(**settings | brief, **on_card).fit(gm.generate_graph(100, 500))  # compiles
-        (epoch,) = method(**settings, **on_card).fit(graph).history
+        method(**settings | brief, **on_gpu).fit(gm.generate_graph(100, 500))  # compiles
+        (epoch,) = method(**settings, **on_gpu).fit(graph).history
         untrained = (1 + settings["negative"]) * np.log(2)
         verify(epoch["loss"] < (1.01 if small else 0.9) * untrained, "the loss fell")
         return epoch["seconds"]

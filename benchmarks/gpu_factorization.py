@@ -1,4 +1,4 @@
-"""Factorisation on a card, on generated ratings with the users and items of the Netflix prize."""
+"""Factorisation on a GPU, on generated ratings with the users and items of the Netflix prize."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from benchmarks.gpu import Figure
 from benchmarks.harness import verify
 
 
-def benchmarks(card, small):
+def benchmarks(gpu, small):
     users, items, each = (100, 80, 10) if small else (480_000, 17_700, 100)
     random = np.random.default_rng(0)
     user = np.repeat(np.arange(users, dtype=np.int32), each)
@@ -17,7 +17,7 @@ def benchmarks(card, small):
     tastes, traits = (random.standard_normal(size, np.float32) for size in (users, items))
     ratings = gm.read_ratings((user, item, 3 + tastes[user] * traits[item] + traits[item]))
     for loss, name, aim in (("squared", "Factorisation", 1e9), ("bpr", "BPR", None)):
-        trainer = gm.MatrixFactorization(rank=128, epochs=6, loss=loss, device=card.name)
+        trainer = gm.MatrixFactorization(rank=128, epochs=6, loss=loss, device=gpu.name)
         first, *later = trainer.fit(ratings).history
         verify(later[-1]["loss"] < 0.9 * first["loss"], "the loss fell")
         work = sum(epoch["samples"] for epoch in later)

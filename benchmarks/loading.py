@@ -184,11 +184,11 @@ def gather(rounds):
 def from_disk(ours):
     """Rows of a file that the system has not cached, as when it is far larger than memory."""
     import graphmill as gm
-    from graphmill.sampling import features
+    from graphmill.features import store
 
     path = WORKLOADS / "products" / "features.npy"
     wanted = np.random.default_rng(0).permutation(NODES)[:20_000]
-    features.memory_limit = lambda: 1 << 28
+    store.memory_limit = lambda: 1 << 28
     gm.FeatureStore(path).gather(wanted[:1])  # loads the kernels
     with path.open("rb") as file:
         os.fsync(file.fileno())

@@ -13,7 +13,7 @@ from benchmarks.harness import peak_memory
 
 def on_ranks(count, function, **arguments):
     """The figures that `function(group, **arguments)` returns on each rank, with `peak_bytes`."""
-    from graphmill.cluster.launch import run_workers
+    from graphmill.distributed.launch import run_workers
 
     with tempfile.TemporaryDirectory() as folder:
         call = [

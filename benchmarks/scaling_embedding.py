@@ -11,7 +11,7 @@ from benchmarks.ranks import on_ranks
 def train(group, graph, folder, split=True, **settings):
     import graphmill as gm
 
-    group = gm.Group._of(group)
+    group = gm.Group.of(group)
     fixed = {"threads": 1, "group": group if split else None}
     gm.DeepWalk(walks_per_node=1, walk_length=5, **fixed).fit(gm.generate_graph(100, 500))
     interpreter = peak_memory()

@@ -16,7 +16,7 @@ from benchmarks.ranks import on_ranks
 def fit(group, folder, train, test=None, slowed=False, **settings):
     import graphmill as gm
 
-    group = gm.Group._of(group)
+    group = gm.Group.of(group)
     fixed = {"rank": RANK, "threads": 1, "group": group}
     # Once on a little data, so that `idle` includes every import and kernel.
     little = Path(folder) / f"little-{group.size}.txt"

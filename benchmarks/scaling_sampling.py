@@ -96,7 +96,7 @@ def load_on_rank(group, grid):
         head = b"".join(file.readlines(1 << 23))
     if group.rank == 0:
         small.write_bytes(head)
-    group._reduce(0)
+    group.all_reduce(0)
     load(small)
     before = resident_memory(reset_peak=True)
     graph = load(edge_file())

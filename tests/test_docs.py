@@ -42,7 +42,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     run_examples(page, tmp_path, monkeypatch)
 
 
-def test_gpu_examples_run(card, tmp_path, monkeypatch):
+def test_gpu_examples_run(gpu, tmp_path, monkeypatch):
     run_examples(ROOT / "docs" / "gpu.md", tmp_path, monkeypatch)
 
 

@@ -3,16 +3,16 @@
 import importlib
 from typing import Any
 
+from graphmill import store
 from graphmill.base.errors import InputError, option, printable, quote
-from graphmill.io import store
 
-# Each class has `_load(stored, **options)`, and `_describe()` for the `info` command.
+# Each class has `from_store(stored, **options)`, and `describe()` for the `info` command.
 _CLASS_OF_KIND = {
     "graph": "graph.graph.Graph",
     "embedding": "embedding.model.Embedding",
     "recommender": "factorization.model.Recommender",
     "table": "table.table.EmbeddingTable",
-    "click model": "table.click_model.ClickModel",
+    "click model": "ctr.model.ClickModel",
 }
 
 
@@ -41,4 +41,6 @@ def load(folder: store.Folder, *, verify: bool = False, **options: Any) -> Any:
     if options and stored.kind not in ("table", "click model"):
         raise InputError(f"{option(min(options))} does not apply to a {stored.kind}. Leave it out.")
     module, _, name = _CLASS_OF_KIND[stored.kind].rpartition(".")
-    return getattr(importlib.import_module(f"graphmill.{module}"), name)._load(stored, **options)
+    return getattr(importlib.import_module(f"graphmill.{module}"), name).from_store(
+        stored, **options
+    )

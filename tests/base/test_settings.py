@@ -25,10 +25,10 @@ class Example(DeviceSetting, JobSettings):
 
 def test_values_take_their_declared_types():
     example = Example(dim=np.int64(3), rate=1, order="1", biases=np.False_, threads=3)
-    stored = example._stored()
+    stored = example.stored_values()
     assert stored == {"seed": 0, "dim": 3, "rate": 1.0, "order": 1, "biases": False}
     assert [type(value) for value in stored.values()] == [int, int, float, int, bool]
-    assert Example._from_stored(stored | {"from_a_later_release": 1}, threads=3) == example
+    assert Example.from_stored(stored | {"from_a_later_release": 1}, threads=3) == example
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.base import arrays, sharing
+from graphmill.base import arrays, shared_memory
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -107,16 +107,16 @@ def test_a_saved_graph_is_mapped_again_unless_a_later_save_replaced_it(tmp_path)
 def test_a_map_is_sent_as_its_holder_sees_it(tmp_path):
     path, values = tmp_path / "a.npy", np.arange(300_000)
     np.save(path, values)
-    part = sharing.shared(np.load(path, mmap_mode="r")[70_001:])
-    assert sharing.is_mapped_file(part)
+    part = shared_memory.shared(np.load(path, mmap_mode="r")[70_001:])
+    assert shared_memory.is_mapped_file(part)
     np.testing.assert_array_equal(part, values[70_001:])
     private = np.load(path, mmap_mode="c")
     private[5] = -1
-    assert sharing.shared(private)[5] == -1
+    assert shared_memory.shared(private)[5] == -1
     old = np.load(path, mmap_mode="r")
     np.save(tmp_path / "b.npy", -values)
     (tmp_path / "b.npy").replace(path)
-    np.testing.assert_array_equal(sharing.shared(old), values)
+    np.testing.assert_array_equal(shared_memory.shared(old), values)
 
 
 @pytest.fixture
@@ -171,9 +171,9 @@ def test_tensors_outlive_torch_moving_them():
 def test_a_python_without_memfd_create_still_shares_through_memory(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     before = memory_files()
-    moved = sharing.shared(np.arange(300_000))
+    moved = shared_memory.shared(np.arange(300_000))
     assert len(memory_files() - before) == 1
-    assert not os.get_inheritable(sharing._owner(moved).descriptor)
+    assert not os.get_inheritable(shared_memory._owner(moved).descriptor)
     np.testing.assert_array_equal(moved, np.arange(300_000))
 
 

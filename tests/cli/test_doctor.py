@@ -29,10 +29,10 @@ def test_without_a_gpu_kernels_still_compile(cli):
     assert "missing  GPU" in cli("doctor").out
 
 
-def test_a_card_is_tried(card, cli):
+def test_a_gpu_is_tried(gpu, cli):
     found = checks(cli)["cuda:0"]
     assert found["status"] == "ok"
-    assert card.description.name in found["detail"]
+    assert gpu.description.name in found["detail"]
 
 
 def test_a_failure_to_pin_is_named(shim, cli):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import graphmill as gm
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 from graphmill.embedding.examples import AliasTable, Negatives
 from graphmill.embedding.graph_sources import EdgeSource
 from graphmill.embedding.matrices import Matrices, Part
@@ -48,7 +48,7 @@ def reference(inputs, outputs, examples, rate, averaged, piece):
 
 
 def random_matrices(parts, scale=1.0):
-    matrices, random = Matrices(30, parts, 0, 1, Group._of(None)), np.random.default_rng(0)
+    matrices, random = Matrices(30, parts, 0, 1, Group.of(None)), np.random.default_rng(0)
     values = matrices.vectors.values, matrices.context.values
     for matrix in values:
         matrix[:] = random.normal(0, scale * parts[0].dim ** -0.25, matrix.shape)

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 import graphmill as gm
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 from graphmill.embedding.examples import Negatives
 from graphmill.embedding.job import EmbeddingJob
 from graphmill.embedding.matrices import Matrices, Part
@@ -31,7 +31,7 @@ def test_the_three_passes_step_as_numpy_does(averaged):
     random = np.random.default_rng(0)
     tokens = random.integers(-1, 30, size=60, dtype=np.int32)
     examples = Negatives(np.ones(30), 1, 7, None).for_windows(np.uint64(1), tokens, 4)
-    matrices = Matrices(30, [Part(32)], 0, 1, Group._of(None))
+    matrices = Matrices(30, [Part(32)], 0, 1, Group.of(None))
     values = matrices.vectors.values, matrices.context.values
     for matrix in values:
         matrix[:] = random.normal(0, 0.3, matrix.shape)

@@ -5,8 +5,8 @@ import pytest
 from scipy import io, sparse
 
 import graphmill as gm
-from graphmill.evaluation.labels import LabelReading, read_labels
-from graphmill.io.ids import IdMap
+from graphmill.evaluation.labels import LabelReadOptions, read_labels
+from graphmill.ids.id_map import IdMap
 
 FROM_ONE = IdMap(np.arange(1, 5))
 SINGLE = {1: {"a"}, 2: {"b"}, 3: {"a"}, 4: {"c"}}
@@ -15,7 +15,7 @@ MATRIX = np.array([[1, 0, 1], [0, 1, 0], [0, 0, 0], [1, 1, 1]])
 
 
 def read(source, id_map=FROM_ONE, **options):
-    labels = read_labels(source, id_map, LabelReading(**options))
+    labels = read_labels(source, id_map, LabelReadOptions(**options))
     rows = zip(id_map.take(labels.rows), labels.membership.toarray(), strict=True)
     return {id: {labels.names[i] for i in np.flatnonzero(row)} for id, row in rows}
 
@@ -108,7 +108,7 @@ def test_blogcatalogs_two_label_files_agree(data):
 
 def test_cora_and_tolokers(data):
     cora = read(
-        data / "cora" / "cora.content.gz", gm.read_graph(data / "cora" / "cora.cites")._id_map
+        data / "cora" / "cora.content.gz", gm.read_graph(data / "cora" / "cora.cites").id_map
     )
     assert (len(cora), len(set().union(*cora.values())), cora[31336]) == (
         2708,

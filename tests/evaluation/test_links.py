@@ -5,7 +5,8 @@ from sklearn.metrics import roc_auc_score
 
 import graphmill as gm
 from graphmill.evaluation import links
-from graphmill.io.ids import IdMap
+from graphmill.graph.pair_keys import pair_keys
+from graphmill.ids.id_map import IdMap
 
 
 def arcs(graph):
@@ -45,7 +46,7 @@ def test_a_graph_too_thin_to_split_says_so():
 
 
 def test_negatives_are_uniform_over_unlinked_pairs_of_the_same_types():
-    linked = links.pair_keys(np.array([0, 1]), np.array([3, 5]), 7)
+    linked = pair_keys(np.array([0, 1]), np.array([3, 5]), 7)
     drawn = links.draw_unlinked(np.tile([[0], [3]], 5000), linked, np.array([3, 7]), seed=0)
     found, counts = np.unique(drawn, axis=1, return_counts=True)
     expected = {(a, b) for a in range(3) for b in range(3, 7)} - {(0, 3), (1, 5)}
@@ -111,7 +112,7 @@ def test_a_bipartite_split_is_matched_by_node_type():
     users, items = np.nonzero(np.arange(12)[:, None] % 2 == np.arange(12) % 2)
     sizes = {"user": 12, "item": 12}
     graph = gm.Graph.from_edges(users, items + 12, directed=False, num_nodes=sizes)
-    emb = gm.Embedding(graph._id_map, np.eye(2, dtype=np.float32)[np.arange(24) % 2])
+    emb = gm.Embedding(graph.id_map, np.eye(2, dtype=np.float32)[np.arange(24) % 2])
     train, test = gm.split_edges(graph, 0.5)
     assert gm.evaluate(emb, edges=test, graph=train)["auc"] == 1
 
@@ -165,7 +166,7 @@ def test_a_warm_start_inherits_the_edges_that_were_seen(split):
 
 
 def test_a_large_graph_is_recorded_by_a_sample_that_still_shows_a_leak(split, monkeypatch):
-    monkeypatch.setattr(links, "_FEWEST_SAMPLED", 1)
+    monkeypatch.setattr("graphmill.graph.pair_keys._FEWEST_SAMPLED", 1)
     whole, train, test = split
     model = QUICK.fit(train, init=QUICK.fit(whole))
     assert len(model._edges) <= len(model)

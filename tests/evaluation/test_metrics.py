@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import spearmanr
 from sklearn import metrics as reference
 
-from graphmill.evaluation import metrics
+from graphmill.scoring import metrics
 
 
 @pytest.mark.parametrize("seed", range(3))

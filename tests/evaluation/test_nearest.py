@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphmill import InputError
-from graphmill.evaluation import nearest
-from graphmill.evaluation.nearest import inverse_norms, top_k
+from graphmill.scoring.top_k import inverse_norms, top_k
 
 
 def sorted_by_numpy(scores, k):
@@ -39,7 +38,9 @@ def test_equals_a_full_sort_ties_included(queries, count, dim, k, padding, adjus
         indptr = np.append(0, hidden.sum(axis=1).cumsum())
         options = {"scale": scale, "bias": bias, "excluded": (indptr, unsorted)}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nearest, "_TASK_WORK", 1)  # so that the candidates come in several pieces
+        patch.setattr(
+            "graphmill.scoring.top_k._TASK_WORK", 1
+        )  # so that the candidates come in several pieces
         found, best = top_k(asked, rows, k, threads=threads, **options)
     expected, expected_best = sorted_by_numpy(scores, k)
     np.testing.assert_array_equal(found, expected)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.io.ids import IdMap
+from graphmill.ids.id_map import IdMap
 
 MARKUP = '</title></svg><script>alert(1)</script><img src="x" onerror="a">&amp;'
 

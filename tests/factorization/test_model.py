@@ -3,7 +3,7 @@ import pytest
 from scipy import optimize, special
 
 import graphmill as gm
-from graphmill.io import store
+from graphmill import store
 
 
 def every_prediction(model):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.factorization.inputs import read_inputs
 from graphmill.factorization.job import FactorJob
 from graphmill.factorization.schedule import shuffled
@@ -24,15 +24,15 @@ def numbers(model):
 
 
 def job_for(settings, source):
-    inputs = read_inputs(gm.Group._of(None), source, None, None, {}, None)
+    inputs = read_inputs(gm.Group.of(None), source, None, None, {}, None)
     return settings._with_loss(inputs.ratings, None)._job(inputs, None)
 
 
 def blocks_in_order(job):
     """The first epoch's blocks: their bands, rows, columns and values."""
-    for band in shuffled(stream(0, "rows", 0), job.row_bands):
+    for band in shuffled(rng_key(0, "rows", 0), job.row_bands):
         starts, cuts, places, values = job.kernels.grid.blocks(band)
-        for at in shuffled(stream(0, "columns", 0), len(cuts) - 1):
+        for at in shuffled(rng_key(0, "columns", 0), len(cuts) - 1):
             part = slice(starts[at], starts[at + 1])
             rows, columns = places[part] >> 16, places[part] & 0xFFFF
             yield (band, at), job.kernels.row_cuts[band] + rows, cuts[at] + columns, values[part]
@@ -105,7 +105,9 @@ def test_one_epoch_of_bpr_equals_numpy(clicks):
     clicked = gm.read_ratings(clicks[0]).to_scipy().toarray()[:, job.columns.item_at]
     for (band, at), rows, columns, _ in blocks_in_order(job):
         for n, (u, i) in enumerate(zip(rows, columns, strict=True)):
-            draws = (int(stream(0, "rivals", 0, band, at, 8 * n + attempt)) for attempt in range(8))
+            draws = (
+                int(rng_key(0, "rivals", 0, band, at, 8 * n + attempt)) for attempt in range(8)
+            )
             rivals = (cuts[at] + (bits * (cuts[at + 1] - cuts[at]) >> 64) for bits in draws)
             j = next(rival for rival in rivals if not clicked[u, rival])
             step = 0.1 / (1 + np.exp(w[u] @ (h[i] - h[j]) + bias[i] - bias[j]))

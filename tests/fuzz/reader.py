@@ -32,9 +32,9 @@ from scipy import sparse
 
 import graphmill as gm
 from graphmill.base import arrays
-from graphmill.graph.adjacency import structure_fault
+from graphmill.graph.csr import structure_fault
 from graphmill.io import layout, reader, rows, sources
-from graphmill.io.reading import Field
+from graphmill.io.options import Field
 
 MEMORY_CAP = 4 << 30
 # Processor time catches a loop. The clock, which also runs while we are paused, catches a deadlock.
@@ -154,7 +154,7 @@ def read_as_graph(path: Path, settings: dict) -> None:
 
 
 def read_every_column(path: Path, chance: random.Random) -> None:
-    with reader.open_table(path, threads=1, part=chance.choice([None, (1, 2)])) as table:
+    with reader.open_source(path, threads=1, part=chance.choice([None, (1, 2)])) as table:
         kinds = ["id", "text", "float32", "time"]
         fields = {str(at): Field(at, chance.choice(kinds), True) for at in range(table.width)}
         for batch in table.batches(fields):

@@ -24,8 +24,8 @@ os.environ["NUMBA_BOUNDSCHECK"] = "1"
 import numpy as np
 
 import graphmill as gm
-from graphmill.io import store
-from graphmill.io.store.manifest import checksum, listed_parts, manifest_bytes
+from graphmill import store
+from graphmill.store.manifest import checksum, listed_parts, manifest_bytes
 from tests.released import saves
 
 MEMORY_CAP = 4 << 30
@@ -90,7 +90,7 @@ def use(folder):
         saves.train(folder.name.removesuffix("-checkpoints"), folder, epochs=3)
     else:
         opened = gm.load(folder)
-        opened._describe()
+        opened.describe()
         saves.seen_in(opened)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.graph import convert
+from graphmill.graph import out_of_core
 from graphmill.io import sources
 
 pytestmark = pytest.mark.kernels
@@ -34,7 +34,7 @@ def write(path, table):
 
 
 def assert_same_graph(ours, expected):
-    assert ours._describe() == expected._describe()
+    assert ours.describe() == expected.describe()
     assert (ours.ids.tolist(), ours.edge_types) == (expected.ids.tolist(), expected.edge_types)
     for side in ("outgoing", "incoming"):
         rows, wanted = getattr(ours, side)(True), getattr(expected, side)(True)
@@ -49,12 +49,12 @@ def assert_same_graph(ours, expected):
 @pytest.mark.parametrize("table", TABLES)
 def test_converting_in_small_pieces_changes_nothing(tmp_path, monkeypatch, table, settings):
     monkeypatch.setattr(sources, "BLOCK_BYTES", 1 << 14)
-    bands, build = [], convert.bands.build_band
-    monkeypatch.setattr(convert.bands, "build_band", lambda *a: bands.append(1) or build(*a))
+    bands, build = [], out_of_core.bands.build_band
+    monkeypatch.setattr(out_of_core.bands, "build_band", lambda *a: bands.append(1) or build(*a))
     path = write(tmp_path / "edges.csv", TABLES[table])
     described = gm.convert_graph(path, tmp_path / "graph", memory="1M", **settings)
     expected = gm.read_graph(path, **settings)
-    assert described == expected._describe() and len(bands) > 3
+    assert described == expected.describe() and len(bands) > 3
     assert_same_graph(gm.load(tmp_path / "graph", verify=True), expected)
 
 

@@ -53,7 +53,7 @@ def arcs(graph):
     ],
 )
 def test_public_graphs_read_with_their_true_counts(data, path, nodes, edges, traits):
-    described = gm.read_graph(data / path)._describe()
+    described = gm.read_graph(data / path).describe()
     assert (described.pop("nodes"), described.pop("edges")) == (nodes, edges)
     assert {name for name in described if described[name]} - {"ids"} == set(traits.split())
 

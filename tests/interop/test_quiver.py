@@ -18,7 +18,7 @@ ROWS = torch.arange(200.0)[:, None].repeat(1, 7)
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
-    """These tests are of a machine without one; test_quiver_on_card.py has the others."""
+    """These tests are of a machine without one; test_quiver_on_gpu.py has the others."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 

@@ -101,7 +101,7 @@ def test_a_full_loop_equals_torch_when_compiled():
 def under_ddp(group, views):
     def wrap(model):
         return DistributedDataParallel(
-            model, process_group=group._process_group, gradient_as_bucket_view=views
+            model, process_group=group.process_group, gradient_as_bucket_view=views
         )
 
     return train(TwoTowers(gm.SGD(0.5), group=group), wrap, group.rank, group.size)
@@ -185,7 +185,7 @@ def test_the_rate_comes_from_the_caller_a_saved_state_or_a_new_rule():
 
 @pytest.mark.parametrize("rule", [gm.Adagrad(), gm.FTRL(), gm.ClickRule(threshold=0)])
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
-def test_accumulating_equals_one_pass_by_any_rule(rule, place, card):
+def test_accumulating_equals_one_pass_by_any_rule(rule, place, gpu):
     def run(passes):
         module = modules.Embedding(gm.EmbeddingTable(3, rule, max_rows=4, device=place))
         optimizer = modules.TableOptimizer(module) if len(passes) > 1 else None
@@ -274,7 +274,7 @@ def test_a_table_waits_for_as_long_as_any_optimizer_has_it():
 def stepping_alone_under_ddp(group):
     model = TwoTowers(gm.SGD(0.5), group=group)
     model.history.eval()
-    options = {"process_group": group._process_group, "gradient_as_bucket_view": True}
+    options = {"process_group": group.process_group, "gradient_as_bucket_view": True}
     wrapped, optimizer = (
         DistributedDataParallel(model, **options),
         torch.optim.SGD(model.parameters()),
@@ -300,7 +300,7 @@ def test_a_model_that_is_dropped_is_freed():
 
 
 def ddp_without_a_group(group):
-    model = DistributedDataParallel(TwoTowers(gm.SGD()), process_group=group._process_group)
+    model = DistributedDataParallel(TwoTowers(gm.SGD()), process_group=group.process_group)
     with pytest.raises(gm.InputError, match=r"group=gm\.Group\(\)"):
         model(batches(1)[0])
     model.module.user.eval(), model.module.item.eval(), model.module.history.eval()
@@ -317,7 +317,7 @@ def checkpointed(group, folder, saves):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint import state_dict as states
 
-    model, on = TwoTowers(gm.Adam(0.1), group=group, min_count=2), group._process_group
+    model, on = TwoTowers(gm.Adam(0.1), group=group, min_count=2), group.process_group
     wrapped, optimizers = DistributedDataParallel(model, process_group=on), model.optimizers()
 
     def step(keys):

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.io import store
-from graphmill.training.job import Job, Tally
-from graphmill.training.loop import train
-from graphmill.training.trainer import Trainer
+from graphmill import store
+from graphmill.training.job import ChunkResult, Job
+from graphmill.training.loop import run
+from graphmill.training.settings import TrainingSettings
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
@@ -33,12 +33,12 @@ class Counting(Job):
     def __init__(self, stop_at_once=False):
         self.numbers, self.stop_at_once = np.zeros((2, 30_000)), stop_at_once
 
-    def train(self, epoch, chunks):
+    def run(self, epoch, chunks):
         assert (self.numbers == epoch).all()
         if self.stop_at_once:
             raise EOFError
         self.numbers += 1
-        return [Tally(1, 1.0, 1)]
+        return [ChunkResult(1, 1.0, 1)]
 
     def arrays(self):
         return {"first": self.numbers[0], "second": self.numbers[1]}
@@ -51,7 +51,7 @@ class Filling(Counting):
         super().__init__()
         self.numbers, self.disk = self.numbers[:, :15_000], disk
 
-    def train(self, epoch, chunks):
+    def run(self, epoch, chunks):
         if epoch:
             (self.disk / "other").write_bytes(bytes(shutil.disk_usage(self.disk).free - 50_000))
         return super().train(epoch, chunks)
@@ -102,13 +102,13 @@ def test_kill_9_during_saves(tmp_path):
 
 
 def test_kill_9_during_checkpoints(tmp_path):
-    endless, rng, reached = Trainer(epochs=10**9, checkpoint_epochs=1), random.Random(1), 1
-    train(Trainer(), Counting(), tmp_path, False)
+    endless, rng, reached = TrainingSettings(epochs=10**9, checkpoint_epochs=1), random.Random(1), 1
+    run(TrainingSettings(), Counting(), tmp_path, False)
     for _ in range(100):
-        kill_during(lambda: train(endless, Counting(), tmp_path, True), rng.uniform(0, 0.06))
+        kill_during(lambda: run(endless, Counting(), tmp_path, True), rng.uniform(0, 0.06))
         job = Counting(stop_at_once=True)
         with pytest.raises(EOFError):
-            train(endless, job, tmp_path, True)
+            run(endless, job, tmp_path, True)
         assert job.numbers[0, 0] >= reached
         reached = job.numbers[0, 0]
     assert reached > 1
@@ -131,8 +131,11 @@ def test_a_disk_that_really_fills(small_disk, cli):
     assert "No space left" in cli("generate", "-o", small_disk / "graph", status=1).err
     assert not (small_disk / "graph").exists()
     with pytest.raises(OSError, match="No space"):
-        train(
-            Trainer(epochs=9, checkpoint_epochs=1), Filling(small_disk), small_disk / "run", False
+        run(
+            TrainingSettings(epochs=9, checkpoint_epochs=1),
+            Filling(small_disk),
+            small_disk / "run",
+            False,
         )
     (kept,) = (small_disk / "run").iterdir()
     assert (store.open_store(kept, verify=True).array("second") == 1).all()

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 import graphmill as gm
 from graphmill.io import libsvm
-from graphmill.io.reading import Tally
-from graphmill.io.sources import Block
+from graphmill.io.options import ReadStats
+from graphmill.io.sources import TextBlock
 
 pytestmark = pytest.mark.kernels
 
 
 def parsed(text):
-    rows = libsvm.parse(Block(text if isinstance(text, bytes) else text.encode(), "log", 11))
+    rows = libsvm.parse(TextBlock(text if isinstance(text, bytes) else text.encode(), "log", 11))
     pairs = list(zip(rows.keys.tolist(), rows.values.tolist(), strict=True))
     features = [pairs[a:b] for a, b in zip(rows.offsets[:-1], rows.offsets[1:], strict=True)]
     return rows, features
@@ -26,7 +26,7 @@ def test_the_forms_that_tools_write():
     np.testing.assert_equal(rows.labels, [1, -1, 0, np.nan])
     assert features == [[(1, 0.5), (7, -20)], [], [(0, 0.25), (2**64 - 1, 3)], [(5, 1)]]
     assert [rows.where(row) for row in (0, 3)] == ["log, line 12", "log, line 16"]
-    rows.report_faults(Tally(False))
+    rows.report_faults(ReadStats(False))
 
 
 @pytest.mark.parametrize(
@@ -49,8 +49,8 @@ def test_the_forms_that_tools_write():
 def test_a_bad_word_is_named_or_its_line_skipped(word):
     rows, features = parsed(f"1 1:1\n0 2:1 {word} 4:1\n1 5:1\n")
     with pytest.raises(gm.InputError, match=f'log, line 12: "{word}" is not'):
-        rows.report_faults(Tally(False))
-    rows.report_faults(tally := Tally(True))
+        rows.report_faults(ReadStats(False))
+    rows.report_faults(tally := ReadStats(True))
     assert (features, tally.skipped) == ([[(1, 1)], [(5, 1)]], 1)
 
 
@@ -63,7 +63,7 @@ def test_values_equal_pythons(value, form):
 @given(st.lists(st.sampled_from([*"01:.-e #\n\tq", "qid", "9" * 25, "é"]), max_size=60))
 def test_any_text_gives_rows_or_faults(pieces):
     rows, features = parsed(text := "".join(pieces))
-    rows.report_faults(tally := Tally(True))
+    rows.report_faults(tally := ReadStats(True))
     filled = [line for line in text.split("\n") if line.split("#")[0].strip()]
     assert len(features) + tally.skipped == len(filled)
     assert np.isfinite(rows.values).all()

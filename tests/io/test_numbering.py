@@ -2,8 +2,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from graphmill.io.ids import IdMap
-from graphmill.io.numbering import Locator
+from graphmill.ids.id_map import IdMap
+from graphmill.ids.remap import Locator
 
 RANGES = {
     "dense": (0, 1000, np.int32),
@@ -60,7 +60,7 @@ def test_ids_are_integers_only_if_all_read_back(written, ids):
 
 
 def test_text_is_numbered_alike_on_any_number_of_threads(monkeypatch):
-    monkeypatch.setattr("graphmill.io.numbering._STRETCH_ROWS", 10)
+    monkeypatch.setattr("graphmill.ids.remap._STRETCH_ROWS", 10)
     words = np.array([f"n{each}" for each in np.random.default_rng(0).integers(40, size=100)])
     known, expected = np.unique(words, return_inverse=True)
     for threads in (1, 2, 7):

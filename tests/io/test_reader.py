@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from graphmill import InputError, generate_graph
 from graphmill.base.errors import GraphmillWarning
 from graphmill.io import parts, reader, sources
-from graphmill.io.reading import Field, Reading, Role
+from graphmill.io.options import Field, ReadOptions, Role
 
 ROLES = (
     Role("user", "id"),
@@ -44,7 +44,7 @@ def as_rows(columns):
 def rows_of(source, roles=ROLES, threads=None, **settings):
     if isinstance(source, bytes) or (isinstance(source, str) and "\n" in source):
         source = io.BytesIO(source.encode() if isinstance(source, str) else source)
-    return as_rows(reader.read(source, roles, Reading(**settings), threads))
+    return as_rows(reader.read(source, roles, ReadOptions(**settings), threads))
 
 
 def archive(kind, members):
@@ -198,7 +198,7 @@ def test_a_bad_row_is_named_or_skipped_on_any_line(line, at, small_blocks):
     text, plain = with_line(line, at)
     with pytest.raises(InputError, match=f"line {at + 1}: .*{FAULTS[line]}.*skip_bad_rows"):
         rows_of(text)
-    rows = reader.read(io.StringIO(text), ROLES, Reading(skip_bad_rows=True))
+    rows = reader.read(io.StringIO(text), ROLES, ReadOptions(skip_bad_rows=True))
     assert as_rows(rows) == plain
     assert np.concatenate(rows.table.tally.gaps).tolist() == [at]
     with pytest.warns(GraphmillWarning, match=rf"1 bad row skipped \(first: .*, line {at + 1}"):
@@ -208,7 +208,7 @@ def test_a_bad_row_is_named_or_skipped_on_any_line(line, at, small_blocks):
 def test_skipped_rows_leave_their_places():
     text = "user,item,rating\n1,2,x\n1,2,3\n1,,3\n1\n1,2,3\n1,2,\n"
     for source in (io.StringIO(text), pd.read_csv(io.StringIO(text))):
-        rows = reader.read(source, ROLES, Reading(skip_bad_rows=True))
+        rows = reader.read(source, ROLES, ReadOptions(skip_bad_rows=True))
         assert np.concatenate(rows.table.tally.gaps).tolist() == [0, 1, 1, 2]
 
 
@@ -432,7 +432,7 @@ def test_a_date_that_may_be_either_way_round_is_not_guessed():
 
 
 def test_all_columns_stream_with_their_gaps():
-    with reader.open_table(io.StringIO("1\t\t\n0\t5\tab\n\n1\t\t\n")) as table:
+    with reader.open_source(io.StringIO("1\t\t\n0\t5\tab\n\n1\t\t\n")) as table:
         fields = {
             "y": Field(0, "float32"),
             "n": Field(1, "float64", True),
@@ -446,7 +446,7 @@ def test_all_columns_stream_with_their_gaps():
 
 def test_a_stream_is_not_read_far_ahead(small_blocks):
     stream = io.BytesIO(b"1,2\n" * 100_000)
-    with reader.open_table(stream, threads=2) as table:
+    with reader.open_source(stream, threads=2) as table:
         next(table.batches(table.choose(ROLES)))
         assert stream.tell() < 10_000
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, floating_dtypes, integer_dtypes
 
 import graphmill as gm
-from graphmill.io import store
+from graphmill import store
 
 
 def save(folder, value, kind="thing", parent=None):

@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphmill.io import arrow, rows
+from graphmill.base import arrow
+from graphmill.io import rows
 from graphmill.io.cells import Cells, Style, convert, number
-from graphmill.io.reading import Field
+from graphmill.io.options import Field
 from graphmill.io.rows import Dialect, SplitRows
 
 pytestmark = pytest.mark.kernels

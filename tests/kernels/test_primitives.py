@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map
 from graphmill.kernels import cpu
 from graphmill.kernels.cpu import primitives as p
@@ -66,14 +66,14 @@ def child(parent, number):
 
 
 def test_streams_are_splitmix64_in_python_and_in_kernels():
-    assert stream(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output from the state 0
-    assert child(stream(2**64 - 1, "walks"), 5) == stream(2**64 - 1, "walks", 5)
+    assert rng_key(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output from the state 0
+    assert child(rng_key(2**64 - 1, "walks"), 5) == rng_key(2**64 - 1, "walks", 5)
 
 
 def test_every_permutation_is_equally_likely():
     orders = np.zeros((6000, 4), np.int64)
     for number, order in enumerate(orders):
-        cpu.random.fill_permutation(stream(1, number), order)
+        cpu.random.fill_permutation(rng_key(1, number), order)
     distinct, counts = np.unique(orders, axis=0, return_counts=True)
     assert len(distinct) == 24 and (np.sort(distinct) == np.arange(4)).all()
     assert chisquare(counts).pvalue > 1e-4

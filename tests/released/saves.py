@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import graphmill as gm
-from graphmill.io import store
+from graphmill import store
 
 HERE = Path(__file__).parent
 ROWS = np.arange(60)

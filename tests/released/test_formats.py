@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill import loading
-from graphmill.io import store
+from graphmill import loading, store
 from graphmill.table.optimizers import OPTIMIZERS
 from tests.released import saves
 

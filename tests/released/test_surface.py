@@ -1,6 +1,7 @@
 """The public names, arguments, options and `--json` keys: the manual shows each, and they stay.
 
-`python -m tests.released.test_surface` adds the new ones to surface.txt.
+`python -m tests.released.test_surface` adds the new ones to surface.txt. A class's members are
+promised only once the manual shows them, so add such a line by hand; the others are internal.
 """
 
 import dataclasses
@@ -85,11 +86,19 @@ MADE_BY_GRAPHMILL = {
 }
 
 
+def promised(found, listed):
+    """All but the members of classes that are not listed."""
+    member = re.compile(r"graphmill(\.interop\.\w+)?\.[A-Z]\w*\.\w+")
+    return {line for line in found if not (at := member.match(line)) or at[0] in listed}
+
+
 def test_the_public_surface_is_the_one_listed():
     pytest.importorskip("torch_geometric")
     listed, found = set(LISTED.read_text().splitlines()), set(surface())
     assert not listed - found, "programs written against a release would break"
-    assert not found - listed, "if these are meant to be public for good, list them"
+    assert not promised(found, listed) - listed, (
+        "if these are meant to be public for good, list them"
+    )
 
 
 def test_the_manual_shows_every_name_that_is_listed():
@@ -111,4 +120,4 @@ def test_every_export_resolves():
 
 if __name__ == "__main__":
     before = LISTED.read_text().splitlines() if LISTED.exists() else []
-    LISTED.write_text("\n".join(sorted({*before, *surface()})) + "\n")
+    LISTED.write_text("\n".join(sorted({*before, *promised(set(surface()), before)})) + "\n")

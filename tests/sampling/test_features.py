@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphmill as gm
-from graphmill.sampling import features as module
+from graphmill.features import store as module
 
 ROWS = np.random.default_rng(0).random((3000, 50), np.float32)
 ROWS.setflags(write=False)

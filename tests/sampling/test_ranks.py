@@ -173,7 +173,7 @@ def step_with_ddp(group, own_seeds):
     graph = gm.generate_graph(5000, 20_000)
     seeds = np.arange(4097)[slice_of(group, 4097) if own_seeds else slice(None)]
     model = torch.nn.parallel.DistributedDataParallel(
-        torch.nn.Linear(1, 1), process_group=group._process_group
+        torch.nn.Linear(1, 1), process_group=group.process_group
     )
     seen = []
     for batch in gm.NeighborSampler(graph, [2], group=group).batches(
@@ -324,7 +324,7 @@ def test_cugraphs_files_are_read_and_damage_is_named(tmp_path):
 def run_example(group, folder):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "graphsage_ddp.py"))
     data = example["cora"](folder, group) if folder else example["made_up"](group)
-    return example["train"](group, *data, group._process_group)
+    return example["train"](group, *data, group.process_group)
 
 
 def test_the_ddp_example_learns_cora(ranks, data):

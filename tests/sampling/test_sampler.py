@@ -333,9 +333,9 @@ def test_a_given_key_or_epoch_means_the_same_in_a_dataloader_worker(graph, kind,
 
 def test_a_seed_gives_these_very_draws():
     """Users repeat experiments across releases, so the arithmetic is pinned by a plain copy."""
-    from graphmill.base.streams import _child, stream
+    from graphmill.base.rng import _child, rng_key
 
-    window = _child(_child(int(stream(int(stream(7, "neighbors", 3)), 0)), 0), 0)
+    window = _child(_child(int(rng_key(int(rng_key(7, "neighbors", 3)), 0)), 0), 0)
     picks = []
     for j, top in enumerate(range(96, 100)):
         pick = _child(window, j) * (top + 1) >> 64

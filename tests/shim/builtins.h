@@ -4,7 +4,7 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-// One block runs at a time. As on a card, it finds whatever the last one left.
+// One block runs at a time. As on a GPU, it finds whatever the last one left.
 #define __shared__ static
 
 #define HERE shim::Site site = {__builtin_FILE(), __builtin_LINE()}

@@ -1,4 +1,4 @@
-"""Stands in for `kernels/cuda/driver.py`: two cards, whose kernels g++ compiles for the host."""
+"""Stands in for `kernels/cuda/driver.py`: two GPUs, whose kernels g++ compiles for the host."""
 
 import contextlib
 import ctypes
@@ -17,8 +17,8 @@ from pathlib import Path
 import platformdirs
 import torch
 
-from graphmill.kernels.cuda import card, driver, pinning
-from tests.shim.tensors import OnCard0, OnCard1
+from graphmill.kernels.cuda import device, driver, pinning
+from tests.shim.tensors import OnGpu0, OnGpu1
 
 HERE = Path(__file__).parent
 # Not a multiple of the page size, so that the stacks' tops fall in different cache sets.
@@ -50,7 +50,7 @@ class HostDriver:
     current = staticmethod(lambda: 0)
 
     def __init__(self, index):
-        self._type = (OnCard0, OnCard1)[index]
+        self._type = (OnGpu0, OnGpu1)[index]
         self.description = driver.Description("host shim", 0, Faults.memory, resident_threads=512)
 
     def empty(self, shape, dtype):
@@ -147,17 +147,17 @@ def _library(kernels):
     return ctypes.CDLL(str(path))
 
 
-_shim_cards = {}
+_shim_gpus = {}
 
 
 @contextlib.contextmanager
 def installed():
     """Within this block `device="cuda"` means the shim. It yields fresh `Faults`."""
-    before = driver.Driver, card._cards, card._opened_by, pinning._regions
-    driver.Driver, card._cards, card._opened_by = HostDriver, _shim_cards, os.getpid()
+    before = driver.Driver, device._gpus, device._opened_by, pinning._regions
+    driver.Driver, device._gpus, device._opened_by = HostDriver, _shim_gpus, os.getpid()
     pinning._regions = type(pinning._regions)()
     HostDriver.faults = Faults(pinned=HostDriver.faults.pinned)
     try:
         yield HostDriver.faults
     finally:
-        driver.Driver, card._cards, card._opened_by, pinning._regions = before
+        driver.Driver, device._gpus, device._opened_by, pinning._regions = before

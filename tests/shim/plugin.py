@@ -1,6 +1,6 @@
 """The fixtures through which `device="cuda"` works in tests.
 
-A test that takes `card` runs twice: on the shim, and on a real card (marked `gpu`) if there is one.
+A test that takes `gpu` runs twice: on the shim, and on a real GPU (marked `gpu`) if there is one.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import shutil
 import pytest
 
 from graphmill.base.errors import InputError, MissingExtraError
-from graphmill.kernels.cuda.card import open_card
+from graphmill.kernels.cuda.device import get_device
 
 _VARIABLE = "GRAPHMILL_TESTS_USE_SHIM"
 _for_life = contextlib.ExitStack()
@@ -37,7 +37,7 @@ def installed_if(on_shim):
 @functools.cache
 def _why_no_gpu():
     try:
-        open_card("cuda:0")
+        get_device("cuda:0")
     except (InputError, MissingExtraError) as error:
         return str(error).partition(". ")[0]
     return None
@@ -46,7 +46,7 @@ def _why_no_gpu():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        chosen = getattr(getattr(item, "callspec", None), "params", {}).get("card")
+        chosen = getattr(getattr(item, "callspec", None), "params", {}).get("gpu")
         if chosen == "shim" or "shim" in getattr(item, "fixturenames", ()):
             item.add_marker("shim")
 
@@ -74,22 +74,22 @@ def shim(monkeypatch):
 
 
 @pytest.fixture(params=["shim", pytest.param("gpu", marks=pytest.mark.gpu)])
-def card(request):
-    """The `Card` of "cuda"."""
+def gpu(request):
+    """The `CudaDevice` of "cuda"."""
     if request.param == "shim":
         request.getfixturevalue("shim")
-    yield (opened := open_card("cuda"))
+    yield (opened := get_device("cuda"))
     opened.synchronize()  # a kernel's fault belongs to the test that launched it
 
 
 @pytest.fixture
-def on_shim(card):
+def on_shim(gpu):
     return _VARIABLE in os.environ
 
 
 @pytest.fixture
-def two_cards(card):
-    """["cuda:0", "cuda:1"]; on a machine with one real card, that card twice."""
+def two_gpus(gpu):
+    """["cuda:0", "cuda:1"]; on a machine with one real GPU, that GPU twice."""
     from graphmill.kernels.cuda import driver
 
     return ["cuda:0", f"cuda:{min(1, driver.Driver.count() - 1)}"]

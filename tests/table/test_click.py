@@ -9,10 +9,10 @@ import pytest
 from pyarrow import csv
 
 import graphmill as gm
-from graphmill.evaluation.metrics import auc
-from graphmill.table.click_job import ClickJob
-from graphmill.table.click_log import Samples
-from graphmill.table.machine import Machine, Minibatch
+from graphmill.ctr.fm import Machine, Minibatch
+from graphmill.ctr.job import ClickJob
+from graphmill.ctr.log import Samples
+from graphmill.scoring.metrics import auc
 
 
 def planted(rows, seed=0):
@@ -51,7 +51,7 @@ def model():
 @pytest.fixture
 def long_logs(monkeypatch):
     """Makes a few thousand rows a log that is streamed, in many batches."""
-    monkeypatch.setattr("graphmill.table.click_inputs._IN_MEMORY", 3000)
+    monkeypatch.setattr("graphmill.ctr.inputs._IN_MEMORY", 3000)
     monkeypatch.setattr("graphmill.io.columnar._CELLS_PER_BATCH", 1600)
 
 
@@ -90,7 +90,7 @@ def test_the_machine_finds_what_regression_cannot(model):
     chances = model.predict(TEST)
     assert chances.mean() == pytest.approx(TEST["clicked"].mean(), abs=0.03)
     assert model.evaluate(TEST)["auc"] == model.scores["test_auc"] == auc(TEST["clicked"], chances)
-    assert model._describe()["numeric_columns"] == ["price"]
+    assert model.describe()["numeric_columns"] == ["price"]
 
 
 def test_early_stopping_returns_the_best_epoch_and_never_reads_the_test():
@@ -156,12 +156,12 @@ def test_libsvm_values_count_at_any_scale(tmp_path):
 def test_resuming_equals_an_unbroken_run(streamed, tmp_path, monkeypatch, request):
     if streamed:
         request.getfixturevalue("long_logs")
-    monkeypatch.setattr("graphmill.table.click_job._CHUNK_ROWS", 512)
+    monkeypatch.setattr("graphmill.ctr.job._CHUNK_ROWS", 512)
     monkeypatch.setattr("graphmill.training.loop._ROUND_SECONDS", 0)
     monkeypatch.setattr("os.fsync", lambda file: None)
     trainer = gm.ClickTrainer(epochs=3, validation=0.1, min_count=2, checkpoint_seconds=1e-9)
     expected, calls, train_chunk = trainer.fit(TRAIN), itertools.count(), ClickJob._train_chunk
-    assert expected._describe()["rows"] == 4000
+    assert expected.describe()["rows"] == 4000
     with monkeypatch.context() as patch:
         patch.setattr(
             ClickJob,
@@ -407,7 +407,7 @@ def test_criteo_and_its_other_layouts(data):
     folder = data / "criteo"
     model = gm.ClickTrainer().fit(folder / "sample.train.gz", folder / "sample.holdout.gz")
     assert model.scores["test_auc"] >= 0.735
-    assert len(model._describe()["numeric_columns"]) == 13
+    assert len(model.describe()["numeric_columns"]) == 13
     lines = gzip.decompress((folder / "criteo_sample.csv.gz").read_bytes()).splitlines()[1:]
     unlabelled = b"\n".join(b"\t".join(line.split(b",")[2:]) for line in lines)
     chances = model.predict(folder / "criteo_sample.csv.gz")

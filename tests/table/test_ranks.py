@@ -88,13 +88,13 @@ def test_ranks_equal_one_process_and_go_on_as_another_number(ranks, case, sizes,
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_ranks_with_cards(ranks, on_shim, case, tmp_path):
+def test_ranks_with_gpus(ranks, on_shim, case, tmp_path):
     alone = gm.EmbeddingTable(5, CASES[case][0], **CASES[case][1])
     results = ranks(2, spread_training, case, tmp_path, range(4), "cuda", on_shim)
     assert_matches(results, alone, train(alone, 0, 1, range(4)), tmp_path)
 
 
-def faults_on_cards(group, on_shim):
+def faults_on_gpus(group, on_shim):
     from tests.shim import plugin
 
     with plugin.installed_if(on_shim) as shim:
@@ -115,8 +115,8 @@ def faults_on_cards(group, on_shim):
         assert (table._to_arrays()["rows"] < before["rows"]).all()
 
 
-def test_one_ranks_fault_on_a_card_stops_all_and_changes_nothing(ranks, on_shim):
-    ranks(2, faults_on_cards, on_shim)
+def test_one_ranks_fault_on_a_gpu_stops_all_and_changes_nothing(ranks, on_shim):
+    ranks(2, faults_on_gpus, on_shim)
 
 
 def every_exchange(table, keys, weights):
@@ -134,34 +134,34 @@ def every_exchange(table, keys, weights):
     return weights.grad.cpu().numpy() / table._group.size
 
 
-def exchanges_on_cards(group, keys, weights, on_shim):
-    from graphmill.kernels.cuda.card import open_card
+def exchanges_on_gpus(group, keys, weights, on_shim):
+    from graphmill.kernels.cuda.device import get_device
     from tests.shim import plugin
 
     with plugin.installed_if(on_shim):
-        card, start, sent = open_card("cuda"), group._start_all_to_all, []
+        gpu, start, sent = get_device("cuda"), group.start_all_to_all, []
         table = gm.EmbeddingTable(5, gm.SGD(0.01), initial_scale=1.0, group=group, device="cuda")
 
         def recorded(rows, *others):
-            sent.append((card.holds(rows), tuple(rows.shape)))
+            sent.append((gpu.holds(rows), tuple(rows.shape)))
             return start(rows, *others)
 
-        group._start_all_to_all = recorded
-        mine = (card.upload(np.split(each, group.size)[group.rank]) for each in (keys, weights))
+        group.start_all_to_all = recorded
+        mine = (gpu.upload(np.split(each, group.size)[group.rank]) for each in (keys, weights))
         gradient = every_exchange(table, *mine)
-        return sent, gradient, card.download(table.pull(keys))
+        return sent, gradient, gpu.download(table.pull(keys))
 
 
-def test_keys_rows_and_gradients_travel_as_card_tensors(ranks, on_shim):
+def test_keys_rows_and_gradients_travel_as_gpu_tensors(ranks, on_shim):
     torch, random = pytest.importorskip("torch"), np.random.default_rng(0)
     keys, weights = random.integers(-9, 9, (40, 3)), random.random((40, 3), np.float32)
     alone = gm.EmbeddingTable(5, gm.SGD(0.01), initial_scale=1.0)
-    sent, gradients, rows = zip(*ranks(2, exchanges_on_cards, keys, weights, on_shim), strict=True)
+    sent, gradients, rows = zip(*ranks(2, exchanges_on_gpus, keys, weights, on_shim), strict=True)
     expected = every_exchange(alone, torch.from_numpy(keys), torch.from_numpy(weights))
     np.testing.assert_allclose(np.concatenate(gradients), expected, atol=1e-5, equal_nan=False)
     for own, pulled, asked in zip(sent, rows, np.split(keys, 2), strict=True):
         np.testing.assert_allclose(pulled, alone.pull(keys), atol=1e-5, equal_nan=False)
-        assert {shape for on_card, shape in own if not on_card} == {(2,)}  # a count for each rank
+        assert {shape for on_gpu, shape in own if not on_gpu} == {(2,)}  # a count for each rank
         assert own.count((True, (len(np.unique(asked)), 5))) >= 3  # each push, with repeats merged
 
 
@@ -209,7 +209,7 @@ def beside_ddp(group):
         def forward(self, keys):
             return self.out(self.one(keys[:, 0]) * self.bag(keys) + self.one(keys[:, 1]))
 
-    model = torch.nn.parallel.DistributedDataParallel(Model(), process_group=group._process_group)
+    model = torch.nn.parallel.DistributedDataParallel(Model(), process_group=group.process_group)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for keys in torch.randint(20, (3, 12, 4)):
         optimizer.zero_grad()
@@ -233,14 +233,14 @@ def write_log(path, rows, seed):
 
 
 def click_training(group, log, test, folder, epochs, in_memory):
-    from graphmill.table import click_inputs
+    from graphmill.ctr import inputs
 
-    usual, click_inputs._IN_MEMORY = click_inputs._IN_MEMORY, in_memory
+    usual, inputs._IN_MEMORY = inputs._IN_MEMORY, in_memory
     try:
         trainer = gm.ClickTrainer(epochs=epochs, validation=0.1, batch_size=64, group=group)
         model = trainer.fit(log, test, checkpoint=folder, resume=True)
     finally:
-        click_inputs._IN_MEMORY = usual
+        inputs._IN_MEMORY = usual
     alone = model.evaluate(test)["auc"]  # no longer collective
     return model.scores["test_auc"], alone, model._rows, len(model.table), len(model.history)
 

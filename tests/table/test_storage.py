@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.io import store
+from graphmill import store
 from graphmill.table import storage
 
 RULES = [gm.SGD(), gm.Adagrad(), gm.Adam(), gm.FTRL(l1=0.1), gm.ClickRule(threshold=0.3)]
@@ -86,7 +86,7 @@ def test_a_failed_save_forgets_no_change(tmp_path, monkeypatch):
     (table := train(gm.EmbeddingTable(4), 0)).save(tmp_path)
     train(table, 1).remove([1, 2, 3])
     with monkeypatch.context() as patch:
-        patch.setattr("graphmill.io.store.writing._commit", lambda *arguments: 1 / 0)
+        patch.setattr("graphmill.store.write._commit", lambda *arguments: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             table.save(tmp_path, delta=True)
     table.save(tmp_path, delta=True)

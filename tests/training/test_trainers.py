@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.io.store import writing
+from graphmill.store import write
 from tests.io.test_store import flip_a_bit
 
 ROWS = np.arange(200)
@@ -90,7 +90,7 @@ def command(request, tmp_path):
 def test_a_run_whose_model_was_not_saved_is_not_replaced(
     cli, command, tmp_path, monkeypatch, replacing
 ):
-    words, commit = [*command, "-o", tmp_path / "m"], writing._commit
+    words, commit = [*command, "-o", tmp_path / "m"], write._commit
 
     def only_checkpoints(writer, kind, parents):
         if kind != "checkpoint":
@@ -100,7 +100,7 @@ def test_a_run_whose_model_was_not_saved_is_not_replaced(
     if replacing:
         cli(*words)
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "_commit", only_checkpoints)
+        patch.setattr(write, "_commit", only_checkpoints)
         cli(*words, status=1)
     assert "--resume" in cli(*words, "--seed", 1, status=2).err
     assert "Epoch" not in cli(*words, "--resume").err

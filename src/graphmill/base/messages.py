@@ -78,3 +78,7 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable[[float, s
         yield lambda done, detail: bar.update(task, completed=done, detail=detail)
     finally:
         bar.stop()
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"

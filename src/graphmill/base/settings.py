@@ -135,7 +135,7 @@ def _with_help(docstring: str, fields: Iterable["dataclasses.Field[Any]"]) -> st
         for field in fields
         if "declared" in field.metadata
     )
-    return f"{inspect.cleandoc(docstring)}\n\nSettings:\n{lines}".lstrip()
+    return (inspect.cleandoc(docstring) + (f"\n\nSettings:\n{lines}" if lines else "")).lstrip()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -160,13 +160,13 @@ class Settings:
         for name, declared in settings_of(type(self)).items():
             object.__setattr__(self, name, declared.checked(getattr(self, name)))
 
-    def _stored(self) -> dict[str, Any]:
+    def stored_values(self) -> dict[str, Any]:
         """The settings that decide the result, for a manifest."""
         declared = settings_of(type(self))
         return {name: getattr(self, name) for name in declared if declared[name].declared.stored}
 
     @classmethod
-    def _from_stored(cls, values: dict[str, Any], **others: Any) -> Self:
+    def from_stored(cls, values: dict[str, Any], **others: Any) -> Self:
         known = settings_of(cls)
         return cls(**{name: values[name] for name in values if name in known} | others)
 
@@ -201,21 +201,21 @@ class GroupSetting(Settings):
     group: Any = setting(None, "Processes to spread over.", stored=False, on_command_line=False)
 
 
-def takes(cls: type[Settings], without: Collection[str] = ()) -> Callable[[Function], Function]:
+def takes(
+    cls: type[Settings], without: Collection[str] = (), name: str | None = None
+) -> Callable[[Function], Function]:
     """For a public function whose `**keywords` are the settings of `cls`.
 
-    Its signature and docstring then list them, and a mistyped one is refused in its own name.
+    Its signature and docstring then list them, and a mistyped one is refused in its own `name`.
+    `without` leaves out settings, or arguments of the function's own.
     """
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
         *own, _ = signature.parameters.values()
-        added = [
-            field
-            for field in dataclasses.fields(cls)
-            if field.name not in signature.parameters and field.name not in without
-        ]
-        own += [
+        added = [each for each in dataclasses.fields(cls) if each.name not in signature.parameters]
+        added = [field for field in added if field.name not in without]
+        keywords_only = [
             inspect.Parameter(
                 field.name,
                 inspect.Parameter.KEYWORD_ONLY,
@@ -224,20 +224,24 @@ def takes(cls: type[Settings], without: Collection[str] = ()) -> Callable[[Funct
             )
             for field in added
         ]
-        known = {each.name for each in own} - {"self"}
-        public_name = function.__qualname__.removesuffix(".__init__")
+        kept = [each for each in own if each.name not in without]
+        signature = signature.replace(parameters=kept + keywords_only)
+        known = signature.parameters.keys() - {"self"}
+        public_name = name or function.__qualname__.removesuffix(".__init__")
 
         @functools.wraps(function)
         def checked(*arguments: Any, **keywords: Any) -> Any:
-            for name in keywords.keys() - known:
-                near = difflib.get_close_matches(name, known, 1)
+            for unknown in keywords.keys() - known:
+                near = difflib.get_close_matches(unknown, known, 1)
                 raise TypeError(
-                    f"{public_name}() got an unexpected keyword argument {name!r}"
+                    f"{public_name}() got an unexpected keyword argument {unknown!r}"
                     + (f". Did you mean {near[0]!r}?" if near else "")
                 )
+            if len(kept) < len(own):  # positions have moved
+                return function(**signature.bind(*arguments, **keywords).arguments)
             return function(*arguments, **keywords)
 
-        checked.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+        checked.__signature__ = signature  # type: ignore[attr-defined]
         checked.__doc__ = _with_help(function.__doc__ or "", added)
         return typing.cast(Function, checked)
 

@@ -27,8 +27,8 @@ from graphmill.base.threads import checked_threads
 from graphmill.cli import ranks
 from graphmill.cli.options import From, keyword
 from graphmill.cli.result import Result
-from graphmill.cluster.group import DEFAULT_TIMEOUT, Group, started_as_rank
-from graphmill.io.store import CHECKPOINTS
+from graphmill.distributed.group import DEFAULT_TIMEOUT, Group, started_as_rank
+from graphmill.store import CHECKPOINTS
 
 _PRINTING = [
     keyword("as_json", bool, typer.Option("--json", help="Print the result as JSON."), False),
@@ -39,7 +39,7 @@ _PRINTING = [
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Spreading(Settings):
+class _WorkerOptions(Settings):
     workers: int = setting(1, "Processes to start on this machine.", at_least=1, at_most=1024)
     timeout: float = setting(
         DEFAULT_TIMEOUT, "Seconds that one process waits for the others.", above=0
@@ -51,13 +51,13 @@ def as_command(run: Callable[..., Result], words: list[str]) -> Callable[..., No
     parameters, groups = _declared_by(run)
     # The argument whose settings take a group of processes, if the command can be spread.
     spread = next((name for name, group in groups.items() if group.distributed), None)
-    spreading_options = From(_Spreading) if spread else From()
+    spreading_options = From(_WorkerOptions) if spread else From()
     parameters += [*spreading_options.parameters(), *_PRINTING]
 
     def command(as_json: bool, quiet: bool, **arguments: Any) -> None:
         speaks = not started_as_rank() or os.environ["RANK"] == "0"
         with _talking_on_stderr(quiet or not speaks, speaks), _errors_as_messages():
-            spreading = _Spreading(**spreading_options.take(arguments))
+            spreading = _WorkerOptions(**spreading_options.take(arguments))
             given = {name: group.take(arguments) for name, group in groups.items()}
             checked_threads(arguments.get("threads"))
             output = arguments.get("output")
@@ -95,7 +95,7 @@ def _claiming_output(
     from graphmill.training.checkpoints import claimed
 
     output = arguments["output"]
-    return claimed(output / CHECKPOINTS, arguments["resume"], output, Group._of(group))
+    return claimed(output / CHECKPOINTS, arguments["resume"], output, Group.of(group))
 
 
 def _declared_by(run: Callable[..., Result]) -> tuple[list[inspect.Parameter], dict[str, From]]:

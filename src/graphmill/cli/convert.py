@@ -4,14 +4,14 @@ import typer
 
 from graphmill.cli.options import From, Given, GraphSource, Output, Threads
 from graphmill.cli.result import Result
-from graphmill.graph.convert import convert_graph
-from graphmill.graph.stream import GraphReading
+from graphmill.graph.out_of_core import convert_graph
+from graphmill.graph.stream import GraphReadOptions
 
 
 def run(
     graph: GraphSource,
     output: Output,
-    reading: Annotated[Given, From(GraphReading)],
+    reading: Annotated[Given, From(GraphReadOptions)],
     memory: Annotated[
         str | None,
         typer.Option(

@@ -3,13 +3,13 @@ from typing import Annotated
 
 import typer
 
+from graphmill import store
 from graphmill.base.errors import InputError, option, printable
+from graphmill.base.messages import counted
 from graphmill.cli.options import From, Given, Init, Output, Resume, file_option
 from graphmill.cli.result import Result, training_fields
-from graphmill.io import store
-from graphmill.io.reading import counted
-from graphmill.table.click_columns import ClickReading
-from graphmill.table.click_trainer import ClickTrainer
+from graphmill.ctr.columns import ClickReadOptions
+from graphmill.ctr.trainer import ClickTrainer
 
 
 def run(
@@ -19,7 +19,7 @@ def run(
     ],
     output: Output,
     settings: Annotated[Given, From(ClickTrainer)],
-    reading: Annotated[Given, From(ClickReading, without=("columns",))],
+    reading: Annotated[Given, From(ClickReadOptions, without=("columns",))],
     test: Annotated[str | None, file_option("Rows to score, and never to learn from.")] = None,
     resume: Resume = False,
     init: Init = None,
@@ -29,7 +29,7 @@ def run(
     if "regularization" in settings and trainer.method == "lr":
         raise InputError(f"{option('regularization')} does not apply to --method lr. Leave it out.")
     checkpoints = output / store.CHECKPOINTS
-    model = trainer._fit(log, test, checkpoints, resume, init, output, ClickReading(**reading))
+    model = trainer.fit_shard(log, test, checkpoints, resume, init, output, reading).own
     training, scores = training_fields(model.history, perf_counter() - started), model.scores
     fields = {
         "rows": model._rows,

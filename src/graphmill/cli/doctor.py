@@ -11,13 +11,13 @@ import numpy as np
 from graphmill.base.arrays import memory_limit
 from graphmill.base.errors import InputError, MissingExtraError, printable
 from graphmill.base.messages import in_bytes
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, thread_count
 from graphmill.base.version import VERSION
 from graphmill.cli.result import Result
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda import compiler, driver, source
-from graphmill.kernels.cuda.card import Card, open_card
+from graphmill.kernels.cuda.device import CudaDevice, get_device
 
 # Each extra, the package that shows it to be there, and what it is for.
 _EXTRAS = {
@@ -93,7 +93,7 @@ def _machine() -> Iterator[Check]:
 def _cpu_kernels() -> Check:
     try:
         order = np.empty(100, np.int64)
-        cpu.random.fill_permutation(stream(0), order)
+        cpu.random.fill_permutation(rng_key(0), order)
         if sorted(order) != list(range(100)):
             raise RuntimeError("a kernel gave a wrong result")
     except Exception as error:
@@ -131,9 +131,9 @@ def _gpus() -> Iterator[Check]:
         yield _failed("GPU", error, "torch does not load. Install it again.")
     for name in (f"cuda:{index}" for index in range(count)):
         try:
-            card = open_card(name)
-            architectures.add(card.description.architecture)
-            yield _tried(card)
+            gpu = get_device(name)
+            architectures.add(gpu.description.architecture)
+            yield _tried(gpu)
         except (InputError, MissingExtraError) as error:
             fault, _, remedy = str(error).partition(". ")
             yield Check(name, "failed", fault, remedy)
@@ -147,17 +147,17 @@ def _gpus() -> Iterator[Check]:
         yield _failed("CUDA kernels", error, compiler.INSTALL)
 
 
-def _tried(card: Card) -> Check:
-    """Runs a kernel that reads pinned host memory and writes the card's."""
-    rows, out = np.arange(64, dtype=np.int32), card.empty(64, np.int32)
-    pinned = card.pin(rows, "a trial", "Without it, graphs and features must fit the card.")
-    gather = card.kernels("gather", WORD="u32").gather
-    gather(pinned, None, None, 1, card.upload(rows[::-1], np.int64), 64, out, threads=64)
-    if not np.array_equal(card.download(out), rows[::-1]):
+def _tried(gpu: CudaDevice) -> Check:
+    """Runs a kernel that reads pinned host memory and writes the GPU's."""
+    rows, out = np.arange(64, dtype=np.int32), gpu.empty(64, np.int32)
+    pinned = gpu.pin(rows, "a trial", "Without it, graphs and features must fit the GPU.")
+    gather = gpu.kernels("gather", WORD="u32").gather
+    gather(pinned, None, None, 1, gpu.upload(rows[::-1], np.int64), 64, out, threads=64)
+    if not np.array_equal(gpu.download(out), rows[::-1]):
         raise RuntimeError("a kernel gave a wrong result")
-    found = card.description
-    memory = f"{in_bytes(card.free_memory())} of {in_bytes(found.memory)} free"
-    return Check(card.name, "ok", f"{found.name}, sm_{found.architecture}, {memory}, runs kernels")
+    found = gpu.description
+    memory = f"{in_bytes(gpu.free_memory())} of {in_bytes(found.memory)} free"
+    return Check(gpu.name, "ok", f"{found.name}, sm_{found.architecture}, {memory}, runs kernels")
 
 
 def _cuda_kernels(architectures: set[int]) -> Check:

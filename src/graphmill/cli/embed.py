@@ -4,18 +4,18 @@ from typing import Annotated, Any
 
 import typer
 
+from graphmill import store
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.settings import settings_of
 from graphmill.cli.options import From, Given, GraphSource, Init, Output, Resume, completing
 from graphmill.cli.result import Result, training_fields
 from graphmill.embedding.methods import LINE, DeepWalk, Node2Vec
 from graphmill.embedding.model import KIND
-from graphmill.embedding.trainer import Method
-from graphmill.graph.spread import read_replicated
-from graphmill.graph.stream import GraphReading
-from graphmill.io import store
+from graphmill.embedding.trainer import EmbeddingTrainer
+from graphmill.graph.partition import read_replicated
+from graphmill.graph.stream import GraphReadOptions
 
-_METHODS: dict[str, type[Method]] = {
+_METHODS: dict[str, type[EmbeddingTrainer]] = {
     "deepwalk": DeepWalk,
     "node2vec": Node2Vec,
     "line": LINE,
@@ -31,7 +31,7 @@ def run(
     *,
     method: Annotated[str, _METHOD] = "deepwalk",
     settings: Annotated[Given, From(*_METHODS.values())],
-    reading: Annotated[Given, From(GraphReading)],
+    reading: Annotated[Given, From(GraphReadOptions)],
     resume: Resume = False,
     init: Init = None,
 ) -> Result:
@@ -42,7 +42,7 @@ def run(
     return fitted(trainer, read, output, resume, init, started)
 
 
-def _trainer(method: str, settings: Given) -> Method:
+def _trainer(method: str, settings: Given) -> EmbeddingTrainer:
     """An option that belongs to another method is refused, not ignored."""
     if (chosen := _METHODS.get(method.lower())) is None:
         raise InputError(f"--method is {quote(method)}, but must be one of {', '.join(_METHODS)}.")
@@ -57,7 +57,12 @@ def _trainer(method: str, settings: Given) -> Method:
 
 
 def fitted(
-    trainer: Method, data: Any, output: Path, resume: bool, init: Path | None, started: float
+    trainer: EmbeddingTrainer,
+    data: Any,
+    output: Path,
+    resume: bool,
+    init: Path | None,
+    started: float,
 ) -> Result:
     """Trains and saves a model, and describes a run that began at the time `started`."""
     history = trainer.fit(data, output / store.CHECKPOINTS, resume, init, save_to=output)

@@ -3,7 +3,7 @@ from typing import Annotated
 from graphmill.cli.models import WITH_VECTORS, Model, open_model
 from graphmill.cli.options import From, Given, file_option
 from graphmill.cli.result import Result
-from graphmill.evaluation.evaluate import Evaluating, evaluate
+from graphmill.evaluation.evaluate import EvaluateOptions, evaluate
 
 File = str | None
 
@@ -18,7 +18,7 @@ def run(
     ] = None,
     negatives: Annotated[File, file_option("Unlinked pairs, instead of random ones.")] = None,
     word_pairs: Annotated[File, file_option("Two words and a similarity a line.")] = None,
-    settings: Annotated[Given, From(Evaluating)],
+    settings: Annotated[Given, From(EvaluateOptions)],
 ) -> Result:
     """Example: graphmill evaluate vectors --labels labels.csv"""
     opened = open_model(model, *WITH_VECTORS)

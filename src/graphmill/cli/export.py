@@ -7,7 +7,7 @@ from graphmill.base.errors import printable
 from graphmill.cli.models import WITH_VECTORS, Model, open_model
 from graphmill.cli.options import From, Given, check_not_input, completing, output_file
 from graphmill.cli.result import Result
-from graphmill.io.vector_files import FORMATS, Exporting
+from graphmill.io.vector_files import FORMATS, ExportOptions
 
 _FORMAT = typer.Option(
     metavar="NAME",
@@ -21,7 +21,7 @@ def run(
     output: Annotated[Path, output_file("File or folder to write", "PATH")],
     *,
     format: Annotated[str | None, _FORMAT] = None,
-    settings: Annotated[Given, From(Exporting)],
+    settings: Annotated[Given, From(ExportOptions)],
 ) -> Result:
     """Example: graphmill export vectors -o vectors.parquet"""
     check_not_input(output, model)

@@ -3,13 +3,14 @@ from typing import Annotated
 
 import typer
 
+from graphmill import store
 from graphmill.base.errors import printable
+from graphmill.base.messages import counted
 from graphmill.cli.options import From, Given, Init, Output, Resume, file_option
 from graphmill.cli.result import Result, training_fields
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.trainer import MatrixFactorization
-from graphmill.io import store
-from graphmill.io.reading import Reading, counted
+from graphmill.io.options import ReadOptions
 
 
 def run(
@@ -19,7 +20,7 @@ def run(
     ],
     output: Output,
     settings: Annotated[Given, From(MatrixFactorization)],
-    reading: Annotated[Given, From(Reading)],
+    reading: Annotated[Given, From(ReadOptions)],
     test: Annotated[str | None, file_option("Ratings to score, and never to learn from.")] = None,
     resume: Resume = False,
     init: Init = None,
@@ -27,7 +28,7 @@ def run(
     """Example: graphmill factorize ratings.csv --test held-out.csv -o model"""
     started, trainer = perf_counter(), MatrixFactorization(**settings)
     checkpoints = output / store.CHECKPOINTS
-    trained = trainer._fit(ratings, test, checkpoints, resume, init, output, reading)
+    trained = trainer.fit_shard(ratings, test, checkpoints, resume, init, output, reading)
     model, seconds = trained.own, perf_counter() - started
     fields = {
         **trained.sizes,

@@ -5,7 +5,7 @@ from graphmill.cli.options import From, Given, Output
 from graphmill.cli.result import Result
 from graphmill.graph import storage
 from graphmill.graph.generate import PowerLaw, generate_graph
-from graphmill.io.store import check_destination
+from graphmill.store import check_destination
 
 
 def run(output: Output, settings: Annotated[Given, From(PowerLaw)]) -> Result:
@@ -14,4 +14,4 @@ def run(output: Output, settings: Annotated[Given, From(PowerLaw)]) -> Result:
     check_destination(output, storage.KIND)
     graph = generate_graph(**asdict(recipe))
     graph.save(output)
-    return Result(graph._describe())
+    return Result(graph.describe())

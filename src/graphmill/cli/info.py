@@ -4,12 +4,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from graphmill import store
 from graphmill.base.errors import InputError, option, printable
 from graphmill.cli.options import From, Given, Threads
 from graphmill.cli.result import Result
 from graphmill.graph.graph import Graph
-from graphmill.graph.read import GraphReading, read_graph
-from graphmill.io import store
+from graphmill.graph.read import read_graph
+from graphmill.graph.stream import GraphReadOptions
 from graphmill.loading import load
 
 
@@ -17,7 +18,7 @@ def run(
     path: Annotated[
         str, typer.Argument(help="A saved folder; or an edge file, folder or glob; - is stdin.")
     ],
-    reading: Annotated[Given, From(GraphReading)],
+    reading: Annotated[Given, From(GraphReadOptions)],
     verify: Annotated[bool, typer.Option("--verify", help="Check every saved byte.")] = False,
     threads: Threads = None,
 ) -> Result:
@@ -40,7 +41,7 @@ def run(
             f"{option(next(iter(reading)))} does not apply. Leave it out."
         )
     elif stored.kind != "checkpoint":
-        described |= load(path)._describe()
+        described |= load(path).describe()
     return Result(described | ({"verified": True} if verify else {}))
 
 
@@ -49,7 +50,7 @@ def _of_graph(graph: Graph) -> dict[str, Any]:
     side, empty = ("out_degree", "sinks") if graph.directed else ("degree", "isolated")
     return {
         "kind": "graph",
-        **graph._describe(),
+        **graph.describe(),
         f"mean_{side}": float(degrees.mean()) if len(degrees) else 0.0,
         f"max_{side}": int(degrees.max(initial=0)),
         empty: int(np.count_nonzero(degrees == 0)),

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from graphmill import store
 from graphmill.base.errors import InputError, printable
 from graphmill.embedding.read import holds_vectors, read_vectors
-from graphmill.io import store
 from graphmill.loading import load
 
 Model = Annotated[Path, typer.Argument(help="A saved model, or a file of vectors.")]

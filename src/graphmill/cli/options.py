@@ -15,7 +15,7 @@ import typer
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.paths import as_path
 from graphmill.base.settings import GroupSetting, JobSettings, Setting, Settings, settings_of
-from graphmill.io.store import is_store
+from graphmill.store import is_store
 
 Given = dict[str, Any]
 

@@ -9,26 +9,26 @@ from graphmill.base.messages import log
 from graphmill.cli.models import open_model
 from graphmill.cli.options import From, Given, check_not_input, output_file
 from graphmill.cli.result import Result
-from graphmill.evaluation.charts import shown
+from graphmill.io.options import ReadOptions
 from graphmill.io.output import check_table_file, csv_blocks, write_table
-from graphmill.io.reading import Reading
+from graphmill.report.charts import shown
 
 
 def run(
     model: Annotated[Path, typer.Argument(help="A folder that factorize or ctr saved.")],
     file: Annotated[str, typer.Argument(help="Rows like those it learned from; - is stdin.")],
-    reading: Annotated[Given, From(Reading)],
+    reading: Annotated[Given, From(ReadOptions)],
     output: Annotated[Path | None, output_file("A CSV, TSV or Parquet file to write")] = None,
 ) -> Result:
     """Rows that hold their ratings or labels are scored too. Without -o, CSV is shown.
 
     Example: graphmill predict model pairs.csv -o predictions.csv
     """
-    settings = Reading(**reading)
+    settings = ReadOptions(**reading)
     if output is not None:
         check_table_file(output)
     check_not_input(output, file)
-    table, scores = open_model(model, "recommender", "click model")._predict_file(file, settings)
+    table, scores = open_model(model, "recommender", "click model").predict_file(file, settings)
     fields, said = {"rows": len(table), **scores}, [shown(scores)] if scores else []
     if output is not None:
         write_table(output, table)

@@ -6,9 +6,9 @@ import sys
 from typing import NoReturn
 
 from graphmill.base.errors import InputError, require
-from graphmill.cluster import failures
-from graphmill.cluster import launch as launcher
-from graphmill.cluster.group import Group
+from graphmill.distributed import failures
+from graphmill.distributed import launch as launcher
+from graphmill.distributed.group import Group
 
 
 def launch(words: list[str], workers: int) -> tuple[int, str | None]:
@@ -27,8 +27,8 @@ def join(workers: int, timeout: float) -> Group:
 
 
 def leave(group: Group) -> None:
-    group._reduce(0)  # nobody hangs up on a rank that is still receiving
-    group._dist.destroy_process_group()
+    group.all_reduce(0)  # nobody hangs up on a rank that is still receiving
+    require("torch.distributed", "torch").destroy_process_group()
 
 
 def fail(status: int, message: str, error: Exception) -> NoReturn:

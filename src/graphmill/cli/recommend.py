@@ -8,13 +8,13 @@ from graphmill.cli.models import open_model
 from graphmill.cli.options import From, Given, Threads, check_not_input, file_option, output_file
 from graphmill.cli.result import Result, scored_table
 from graphmill.factorization.ratings import read_ratings
+from graphmill.io.options import ReadOptions
 from graphmill.io.output import check_table_file, write_table
-from graphmill.io.reading import Reading
 
 
 def run(
     model: Annotated[Path, typer.Argument(help="A folder that factorize saved.")],
-    reading: Annotated[Given, From(Reading)],
+    reading: Annotated[Given, From(ReadOptions)],
     users: Annotated[
         list[str] | None, typer.Argument(help="Users, as the input wrote them.")
     ] = None,
@@ -44,7 +44,7 @@ def run(
     if fold_in is not None:
         new = read_ratings(fold_in, threads=threads, **reading)
         recommender = recommender.fold_in(new, keep_others=bool(users) or everyone)
-    table = recommender._recommendation_table(users or None, k, include_seen, threads)
+    table = recommender.recommendation_table(users or None, k, include_seen, threads)
     if output is not None:
         write_table(output, table)
         wrote = f"Wrote {len(table):,} recommendations to {printable(output)}."

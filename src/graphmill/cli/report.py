@@ -5,7 +5,7 @@ from graphmill.base.errors import printable
 from graphmill.cli.models import WITH_VECTORS, Model, open_model
 from graphmill.cli.options import From, Given, check_not_input, file_option, output_file
 from graphmill.cli.result import Result
-from graphmill.evaluation.report import Reporting, write_report
+from graphmill.report.page import ReportOptions, write_report
 
 
 def run(
@@ -13,7 +13,7 @@ def run(
     output: Annotated[Path, output_file("The HTML file to write")],
     *,
     labels: Annotated[str | None, file_option("Labels that colour the map.")] = None,
-    settings: Annotated[Given, From(Reporting)],
+    settings: Annotated[Given, From(ReportOptions)],
 ) -> Result:
     """Example: graphmill report vectors --labels labels.csv -o report.html"""
     check_not_input(output, model, labels)

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.errors import printable
 from graphmill.base.threads import spans
-from graphmill.evaluation.charts import shown
-from graphmill.io import arrow
+from graphmill.report.charts import shown
 
 _ROWS_AT_ONCE = 1 << 15
 

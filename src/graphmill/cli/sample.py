@@ -11,12 +11,12 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import progress_bar
 from graphmill.cli.options import From, Given, GraphSource, file_option, output_folder
 from graphmill.cli.result import Result
-from graphmill.cluster.group import Group
-from graphmill.graph.spread import partition_graph
-from graphmill.graph.stream import GraphReading
+from graphmill.distributed.group import Group
+from graphmill.graph.partition import partition_graph
+from graphmill.graph.stream import GraphReadOptions
 from graphmill.io import output as files
 from graphmill.io import reader
-from graphmill.io.reading import Reading, Role
+from graphmill.io.options import ReadOptions, Role
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.batch_files import save_batches
 from graphmill.sampling.epochs import Epoch
@@ -27,7 +27,7 @@ def run(
     graph: GraphSource,
     settings: Annotated[Given, From(NeighborSampler)],
     cutting: Annotated[Given, From(Epoch)],
-    reading: Annotated[Given, From(GraphReading)],
+    reading: Annotated[Given, From(GraphReadOptions)],
     seeds: Annotated[
         str | None, file_option("The ids of the seeds, one per line; by default, all nodes.")
     ] = None,
@@ -44,8 +44,8 @@ def run(
     ] = None,
 ) -> Result:
     """Example: graphmill sample edges.csv --fanout 15,10,5 --batch-size 1024"""
-    epoch, group = Epoch(**cutting), Group._of(settings.get("group"))
-    with group._together():
+    epoch, group = Epoch(**cutting), Group.of(settings.get("group"))
+    with group.raise_on_all():
         if output is not None:
             files.check_new_folder(output)
     read = partition_graph(
@@ -76,7 +76,7 @@ def run(
                 del batch
         else:
             save_batches(batches, output, graph=read, group=group)
-    totals, seconds = group._reduce(counts).tolist(), perf_counter() - started
+    totals, seconds = group.all_reduce(counts).tolist(), perf_counter() - started
     fields = dict(zip(("batches", "nodes", "edges"), totals, strict=True))
     return Result(fields | {"seconds": seconds, "seps": totals[2] / seconds})
 
@@ -93,8 +93,8 @@ def _shape(grid: str | None) -> Any:
 
 
 def _read_seeds(source: str, graph: Any, group: Group) -> Any:
-    with group._together():
-        rows = reader.read(source, [Role("seed", "id", "id node")], Reading())
+    with group.raise_on_all():
+        rows = reader.read(source, [Role("seed", "id", "id node")], ReadOptions())
         rows.table.say(f"{len(rows):,} seeds")
     # A bipartite graph's seeds are taken from its second column, to which edges flow.
     return graph.index_of(rows["seed"], "target" if "target" in graph.node_types else None)

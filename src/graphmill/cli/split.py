@@ -4,15 +4,16 @@ from graphmill.cli.options import From, Given, GraphSource, Output, check_not_in
 from graphmill.cli.result import Result
 from graphmill.evaluation.holdout import Holdout, split_edges
 from graphmill.graph import storage
-from graphmill.graph.read import GraphReading, read_graph
-from graphmill.io.store import check_destination
+from graphmill.graph.read import read_graph
+from graphmill.graph.stream import GraphReadOptions
+from graphmill.store import check_destination
 
 
 def run(
     graph: GraphSource,
     output: Output,
     settings: Annotated[Given, From(Holdout)],
-    reading: Annotated[Given, From(GraphReading)],
+    reading: Annotated[Given, From(GraphReadOptions)],
 ) -> Result:
     """Saves two graphs, FOLDER/train and FOLDER/test.
 

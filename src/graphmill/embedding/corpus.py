@@ -18,20 +18,21 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, fingerprint
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log, progress_bar
 from graphmill.base.paths import as_path
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import ordered_map, spans
-from graphmill.cluster.group import Group
-from graphmill.embedding.examples import Examples, Negatives, Source, chunk_size
+from graphmill.distributed.group import Group
+from graphmill.embedding.examples import Examples, ExampleSource, Negatives, chunk_size
 from graphmill.embedding.model import Embedding
-from graphmill.embedding.settings import TextTrainer
-from graphmill.io import arrow
-from graphmill.io.ids import IdMap
-from graphmill.io.store import Folder
+from graphmill.embedding.settings import TextSettings
+from graphmill.ids.id_map import IdMap
 from graphmill.kernels import cpu
+from graphmill.kernels.cuda.device import gpu_of
+from graphmill.store import Folder
 
 _END, _CERTAIN = -1, 2**30
 _WORDS_PER_BLOCK = 1 << 18
@@ -69,11 +70,11 @@ class _Padding:
         )
 
 
-class Corpus(Source):
+class Corpus(ExampleSource):
     def __init__(
-        self, text: Any, settings: TextTrainer, older: Embedding | None, near: Folder | None
+        self, text: Any, settings: TextSettings, older: Embedding | None, near: Folder | None
     ) -> None:
-        self._settings, self._card, self._lock = settings, settings._card(), threading.Lock()
+        self._settings, self._gpu, self._lock = settings, gpu_of(settings.device), threading.Lock()
         self._file = tempfile.TemporaryFile(dir=_folder_near(near))  # noqa: SIM115
         try:
             self._prepare(text, older)
@@ -91,7 +92,7 @@ class Corpus(Source):
             raise InputError("The text has no words. Give it a sentence on each line.")
         spelled, kept = arrow.from_strings(words), counts >= settings.min_count
         del words
-        known = [] if older is None else [arrow.as_text(older._id_map.to_arrow())]
+        known = [] if older is None else [arrow.as_text(older.id_map.to_arrow())]
         if older is not None:
             kept |= older._find(spelled) >= 0
         kept &= counts > 0
@@ -112,7 +113,7 @@ class Corpus(Source):
         self.order = np.argsort(-frequencies, kind="stable")
         self.fingerprint = f"{checksum:08x}{fingerprint(rows, frequencies)}"
         self._negatives = Negatives(
-            frequencies, settings.negative_power, settings.negative, self._card
+            frequencies, settings.negative_power, settings.negative, self._gpu
         )
 
         self._fates = np.zeros((1 + len(counts), 2), np.int32)
@@ -153,18 +154,18 @@ class Corpus(Source):
 
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         rows = np.concatenate([self._rows(key, each) for each in range(chunk, chunk + count)])
-        rows = self._card.upload(rows) if self._card else rows
-        return self._negatives.for_windows(stream(int(key), chunk), rows, self._settings.window)
+        rows = self._gpu.upload(rows) if self._gpu else rows
+        return self._negatives.for_windows(rng_key(int(key), chunk), rows, self._settings.window)
 
     def _rows(self, key: np.uint64, chunk: int) -> Array:
         # Chunks come in a new order each epoch, in case the text is sorted by topic.
         place = np.empty(1, np.int64)
-        cpu.walks.fill_starts(stream(int(key), "chunks"), chunk, self.chunks, place)
+        cpu.walks.fill_starts(rng_key(int(key), "chunks"), chunk, self.chunks, place)
         with self._lock:
             self._file.seek(4 * self._per_chunk * int(place[0]))
             tokens = np.frombuffer(self._file.read(4 * self._per_chunk), np.int32)
         rows = np.empty(len(tokens) + 1, np.int32)
-        kept = cpu.words.thin_out(tokens, self._fates, stream(int(key), chunk, "thinning"), rows)
+        kept = cpu.words.thin_out(tokens, self._fates, rng_key(int(key), chunk, "thinning"), rows)
         rows[kept] = _END
         return rows[: kept + 1]
 
@@ -184,14 +185,14 @@ def _folder_near(checkpoint: Folder | None) -> Path | None:
     return nearest if os.access(nearest, os.W_OK | os.X_OK) else None
 
 
-def _blocks(text: Any, settings: TextTrainer) -> Iterator[_Block]:
+def _blocks(text: Any, settings: TextSettings) -> Iterator[_Block]:
     is_paths = (
         isinstance(text, list | tuple) and text and all(isinstance(x, os.PathLike) for x in text)
     )
     if isinstance(text, str | os.PathLike) or is_paths:
         from graphmill.io import sources
 
-        if text == "-" and Group._of(settings.group).size > 1:
+        if text == "-" and Group.of(settings.group).size > 1:
             raise InputError("Several processes cannot share standard input. Name a file.")
         lines = sources.line_blocks(text, encoding=settings.encoding, long_lines=True)
         return ordered_map(lambda block: _split(block.data), lines, settings.threads)

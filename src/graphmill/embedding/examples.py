@@ -8,10 +8,10 @@ import numpy as np
 
 from graphmill.base.arrays import Array, padded_width
 from graphmill.base.errors import InputError, option
-from graphmill.base.streams import stream
-from graphmill.io.ids import IdMap
+from graphmill.base.rng import rng_key
+from graphmill.ids.id_map import IdMap
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.card import Card
+from graphmill.kernels.cuda.device import CudaDevice
 
 _BUCKET = 2**31
 # Negatives are most of the rows that training fetches, so a draw serves several examples while its
@@ -41,7 +41,7 @@ class Examples:
         return (self.window or 1) + 2
 
 
-class Source(ABC):
+class ExampleSource(ABC):
     """Data as numbered chunks of examples. A chunk is a pure function of its stream and number."""
 
     id_map: IdMap
@@ -63,7 +63,7 @@ class Source(ABC):
 class AliasTable:
     """Draws rows in proportion to their weights raised to a power. A weight of 0 is never drawn."""
 
-    def __init__(self, weights: Array, power: float, card: Card | None) -> None:
+    def __init__(self, weights: Array, power: float, gpu: CudaDevice | None) -> None:
         count = len(weights)
         if count >= 2**32:
             raise InputError(f"There are {count:,} ids, but a model holds fewer than 2^32.")
@@ -75,40 +75,42 @@ class AliasTable:
         masses[masses.argmax()] += count * _BUCKET - int(masses.sum())
         self._table = np.empty((count, 2), np.uint32)
         cpu.alias.fill_table(masses, _BUCKET, self._table)
-        self._card = card
-        if card:
-            with card.memory_for("a table of nodes", f"Use {option('device', 'cpu')}."):
-                self._table = card.upload(self._table.view(np.int32))
+        self._gpu = gpu
+        if gpu:
+            with gpu.memory_for("a table of nodes", f"Use {option('device', 'cpu')}."):
+                self._table = gpu.upload(self._table.view(np.int32))
 
     def fill(
         self, key: np.uint64, out: Array, first: int, stop: int, reuse: tuple[int, int] = (1, 1)
     ) -> None:
         """Draws columns first..stop-1 of `out`. `reuse` is (period, uses) for each draw."""
-        if self._card:
+        if self._gpu:
             given = (self._table, len(self._table), key, out, *out.shape, first, stop, *reuse)
-            self._card.kernels("alias", NODE=out.dtype).fill_columns(*given, threads=len(out))
+            self._gpu.kernels("alias", NODE=out.dtype).fill_columns(*given, threads=len(out))
         else:
             cpu.alias.fill_columns(self._table, key, out, first, stop, *reuse)
 
 
 class Negatives:
-    """Makes examples with `count` negatives each, on the card if there is one."""
+    """Makes examples with `count` negatives each, on the GPU if there is one."""
 
-    def __init__(self, frequencies: Array, power: float, count: int, card: Card | None) -> None:
-        self._table, self._count, self._card = AliasTable(frequencies, power, card), count, card
+    def __init__(
+        self, frequencies: Array, power: float, count: int, gpu: CudaDevice | None
+    ) -> None:
+        self._table, self._count, self._gpu = AliasTable(frequencies, power, gpu), count, gpu
         self._slots = slots_for(count)
 
     def _room_for(self, count: int, like: Array) -> tuple[Any, Any]:
-        empty = (self._card or np).empty
+        empty = (self._gpu or np).empty
         return empty((count, 3), np.int32), empty((count, self._slots), like.dtype)
 
     def for_windows(self, key: np.uint64, tokens: Array, window: int) -> Examples:
         """An example for each token of sentences that end in -1, with the tokens around it."""
-        found, reach = len(tokens), stream(int(key), "reach")
+        found, reach = len(tokens), rng_key(int(key), "reach")
         spans, targets = self._room_for(found, tokens)
-        if self._card:
+        if self._gpu:
             given = (tokens, found, window, reach, spans, targets, self._slots)
-            self._card.kernels("examples", NODE=tokens.dtype).find_windows(*given, threads=found)
+            self._gpu.kernels("examples", NODE=tokens.dtype).find_windows(*given, threads=found)
         else:
             found = cpu.examples.find_windows(tokens, window, reach, spans, targets)
         return self._with(key, tokens, spans[:found], targets[:found], window)
@@ -116,9 +118,9 @@ class Negatives:
     def for_pairs(self, key: np.uint64, pairs: Array) -> Examples:
         """An example for each (input, output) row."""
         spans, targets = self._room_for(len(pairs), pairs)
-        if self._card:
+        if self._gpu:
             given = (pairs, len(pairs), spans, targets, self._slots)
-            self._card.kernels("examples", NODE=pairs.dtype).find_pairs(*given, threads=len(pairs))
+            self._gpu.kernels("examples", NODE=pairs.dtype).find_pairs(*given, threads=len(pairs))
         else:
             cpu.examples.find_pairs(pairs, spans, targets)
         return self._with(key, pairs.reshape(-1), spans, targets, None)
@@ -127,7 +129,7 @@ class Negatives:
         self, key: np.uint64, tokens: Array, spans: Array, targets: Array, window: int | None
     ) -> Examples:
         reuse = (max(_WINDOW_PERIOD, 2 * window + 1), _WINDOW_USES) if window else _PAIR_REUSE
-        self._table.fill(stream(int(key), "negatives"), targets, 1, 1 + self._count, reuse)
+        self._table.fill(rng_key(int(key), "negatives"), targets, 1, 1 + self._count, reuse)
         repeats = self._count * self._table.top_share
         return Examples(tokens, spans, targets, self._count, window, repeats)
 

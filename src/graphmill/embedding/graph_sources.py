@@ -7,13 +7,13 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import log, warn
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans
-from graphmill.embedding.examples import AliasTable, Examples, Negatives, Source, chunk_size
-from graphmill.embedding.settings import EmbeddingTrainer, WalkTrainer
-from graphmill.evaluation.links import sample_edges
-from graphmill.graph.adjacency import row_spans
+from graphmill.embedding.examples import AliasTable, Examples, ExampleSource, Negatives, chunk_size
+from graphmill.embedding.settings import EmbeddingSettings, WalkEmbeddingSettings
+from graphmill.graph.csr import row_spans
 from graphmill.graph.graph import Graph
+from graphmill.graph.pair_keys import sample_edges
 from graphmill.graph.walks import Walker
 from graphmill.kernels import cpu
 
@@ -23,15 +23,15 @@ _PILOT_TOKENS = 1 << 22
 _TOKENS_PER_TASK = 1 << 19
 
 
-class WalkSource(Source):
-    def __init__(self, graph: Graph, walker: Walker, settings: WalkTrainer) -> None:
-        self.id_map, self.fingerprint = graph._id_map, graph._fingerprint()
+class WalkSource(ExampleSource):
+    def __init__(self, graph: Graph, walker: Walker, settings: WalkEmbeddingSettings) -> None:
+        self.id_map, self.fingerprint = graph.id_map, graph.fingerprint()
         self._walker, self._settings, self.edges = walker, settings, sample_edges(walker.rows)
         self._walks, length = settings.walks_per_node * graph.num_nodes, settings.walk_length
         self._window = min(settings.window, length)
         _check_dead_ends(graph, walker)
         visits = self._visits(graph.num_nodes)
-        self._negatives = Negatives(visits, settings.negative_power, settings.negative, walker.card)
+        self._negatives = Negatives(visits, settings.negative_power, settings.negative, walker.gpu)
         tokens = chunk_size(self._walks * length, settings.dim, settings.negative, self._window)
         self._walks_per_chunk = max(1, tokens // length)
         self.chunks = -(-self._walks // self._walks_per_chunk)
@@ -40,17 +40,17 @@ class WalkSource(Source):
         """How often walks meet each node. Degree would tell only in a connected, undirected graph,
         so a pilot takes one walk from every node, or more from those of a small graph."""
         settings, visits = self._settings, np.zeros(nodes, np.int64)
-        key, length = stream(settings.seed, "pilot"), settings.walk_length
+        key, length = rng_key(settings.seed, "pilot"), settings.walk_length
         walks = min(self._walks, nodes * max(1, _PILOT_TOKENS // (nodes * length)))
-        if card := self._walker.card:
-            with card.memory_for("the walks", f"Use {option('device', 'cpu')}."):
-                counts = card.upload(visits)
+        if gpu := self._walker.gpu:
+            with gpu.memory_for("the walks", f"Use {option('device', 'cpu')}."):
+                counts = gpu.upload(visits)
                 for span in spans(walks, max(1, 64 * _TOKENS_PER_TASK // length)):
                     made: Any = self._walker.numbered(key, span, length)
                     self._walker.kernels.count_visits(
                         made, *made.shape, counts, threads=made.numel()
                     )
-            return card.download(counts)
+            return gpu.download(counts)
         parallel_map(
             lambda span: cpu.walks.count_visits(self._walker.numbered(key, span, length), visits),
             spans(walks, max(1, _TOKENS_PER_TASK // length)),
@@ -62,22 +62,24 @@ class WalkSource(Source):
         first = chunk * self._walks_per_chunk
         numbers = (first, min(first + count * self._walks_per_chunk, self._walks))
         walks = self._walker.numbered(key, numbers, self._settings.walk_length, padding=1)
-        return self._negatives.for_windows(stream(int(key), chunk), walks.reshape(-1), self._window)
+        return self._negatives.for_windows(
+            rng_key(int(key), chunk), walks.reshape(-1), self._window
+        )
 
 
-class EdgeSource(Source):
+class EdgeSource(ExampleSource):
     """Draws an arc by weight in two steps: a node by its total weight, then one step of a walk."""
 
     def __init__(
-        self, graph: Graph, walker: Walker, settings: EmbeddingTrainer, samples: int
+        self, graph: Graph, walker: Walker, settings: EmbeddingSettings, samples: int
     ) -> None:
-        self.id_map, self.fingerprint = graph._id_map, graph._fingerprint()
+        self.id_map, self.fingerprint = graph.id_map, graph.fingerprint()
         self._walker, self._samples, self.edges = walker, samples, sample_edges(walker.rows)
         _check_dead_ends(graph, walker)
         leaving, arriving = _strengths(walker, graph.directed)
-        self._sources = AliasTable(leaving, 1, walker.card)
+        self._sources = AliasTable(leaving, 1, walker.gpu)
         self._negatives = Negatives(
-            leaving + arriving, settings.negative_power, settings.negative, walker.card
+            leaving + arriving, settings.negative_power, settings.negative, walker.gpu
         )
         self._per_chunk = chunk_size(samples, settings.dim, settings.negative, 1)
         self.chunks = -(-samples // self._per_chunk)
@@ -85,9 +87,9 @@ class EdgeSource(Source):
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         first = chunk * self._per_chunk
         starts = self._walker.empty((min(count * self._per_chunk, self._samples - first), 1))
-        self._sources.fill(stream(int(key), chunk, "sources"), starts, 0, 1)
-        pairs = self._walker.walk(stream(int(key), "edges"), first, starts[:, 0], 1, 2)
-        return self._negatives.for_pairs(stream(int(key), chunk), pairs)
+        self._sources.fill(rng_key(int(key), chunk, "sources"), starts, 0, 1)
+        pairs = self._walker.walk(rng_key(int(key), "edges"), first, starts[:, 0], 1, 2)
+        return self._negatives.for_pairs(rng_key(int(key), chunk), pairs)
 
 
 def _strengths(walker: Walker, directed: bool) -> tuple[Array, Array]:

@@ -10,21 +10,22 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import ordered_map, parallel_map, thread_count
-from graphmill.cluster.group import Group
-from graphmill.embedding.examples import Examples, Source
+from graphmill.distributed.group import Group
+from graphmill.embedding.examples import Examples, ExampleSource
 from graphmill.embedding.matrices import Matrices
-from graphmill.embedding.settings import EmbeddingTrainer
-from graphmill.embedding.slices import CardPasses, HostPasses, step_in_slices
-from graphmill.embedding.steps import Sums, step, step_on_card
-from graphmill.io.store import Stored, Writer
-from graphmill.training.job import Job, Tally
+from graphmill.embedding.settings import EmbeddingSettings
+from graphmill.embedding.slices import CudaPasses, HostPasses, step_in_slices
+from graphmill.embedding.steps import Sums, step, step_on_gpu
+from graphmill.kernels.cuda.device import gpu_of
+from graphmill.store import Stored, Writer
+from graphmill.training.job import ChunkResult, Job
 
 _LAST_RATE = 1e-4
 # With fewer rows each, threads spend their time taking rows from one another's caches.
 _ROWS_PER_THREAD = 64
-# A card takes this many chunks in one launch, unless the rate would then fall in too few steps.
+# A GPU takes this many chunks in one launch, unless the rate would then fall in too few steps.
 _CHUNKS_PER_LAUNCH = 64
 
 # A chunk's number, its examples for each part, and the seconds that making them took.
@@ -39,8 +40,8 @@ class EmbeddingJob(Job):
 
     def __init__(
         self,
-        trainer: EmbeddingTrainer,
-        source: Source,
+        trainer: EmbeddingSettings,
+        source: ExampleSource,
         matrices: Matrices,
         averaged: bool,
         kept: int,
@@ -48,28 +49,28 @@ class EmbeddingJob(Job):
         """`kept` counts the vectors of an older model that will join the result untouched."""
         self._kept = kept
         self._trainer, self._source, self._matrices = trainer, source, matrices
-        self._averaged, self._card, self._rows = averaged, trainer._card(), len(source.id_map)
-        self._group = None if trainer.group is None else Group._of(trainer.group)
+        self._averaged, self._gpu, self._rows = averaged, gpu_of(trainer.device), len(source.id_map)
+        self._group = None if trainer.group is None else Group.of(trainer.group)
         self.chunks_per_epoch, self.fingerprint = source.chunks, source.fingerprint
         # Vectors of zeros score log 2 on every output.
         self.loss_limit = 10 * math.log(2) * (1 + trainer.negative)
         self._threads = min(thread_count(trainer.threads), 1 + self._rows // _ROWS_PER_THREAD)
         self._on_host = [matrices.vectors.values, matrices.context.values]
         self._working: list[Any] = self._on_host
-        if self._card:
+        if self._gpu:
             size = sum(matrix.nbytes for matrix in self._on_host)
-            remedy = f"Lower {option('dim')}, or use more cards, or {option('device', 'cpu')}."
-            with self._card.memory_for("the vectors", remedy, size):
-                self._working = [self._card.upload(matrix) for matrix in self._on_host]
+            remedy = f"Lower {option('dim')}, or use more GPUs, or {option('device', 'cpu')}."
+            with self._gpu.memory_for("the vectors", remedy, size):
+                self._working = [self._gpu.upload(matrix) for matrix in self._on_host]
         parts = range(len(matrices.parts))
         self._parts = [matrices.for_kernel(part, *self._working) for part in parts]
 
     def arrays(self) -> dict[str, Array]:
         """The matrices in host memory, brought up to date."""
-        if self._card:
+        if self._gpu:
             for host, working in zip(self._on_host, self._working, strict=True):
                 for block in self._matrices.vectors.blocks:
-                    host[block] = self._card.download(working[block])
+                    host[block] = self._gpu.download(working[block])
         return {name: matrix.values for name, matrix in self._matrices.by_name().items()}
 
     def saved_bytes(self) -> tuple[int, int]:
@@ -92,17 +93,17 @@ class EmbeddingJob(Job):
             )
         for name, matrix in self._matrices.by_name().items():
             matrix.read(stored, name)
-        if self._card:
+        if self._gpu:
             for host, working in zip(self._on_host, self._working, strict=True):
                 for block in self._matrices.vectors.blocks:
-                    working[block] = self._card.upload(host[block])
+                    working[block] = self._gpu.upload(host[block])
 
-    def train(self, epoch: int, chunks: range) -> Iterable[Tally]:
-        if self._card:
-            with self._card.memory_for("the examples", f"Use {option('device', 'cpu')}."):
+    def train(self, epoch: int, chunks: range) -> Iterable[ChunkResult]:
+        if self._gpu:
+            with self._gpu.memory_for("the examples", f"Use {option('device', 'cpu')}."):
                 if self._group:
                     return [self._learn(epoch, self._prepare(epoch, chunk)) for chunk in chunks]
-                return self._train_on_card(epoch, chunks)
+                return self._train_on_gpu(epoch, chunks)
         if self._group or self._trainer.deterministic:
             return [self._learn(epoch, each) for each in self._prepared_ahead(epoch, chunks)]
         return parallel_map(
@@ -111,7 +112,7 @@ class EmbeddingJob(Job):
 
     def _prepare(self, epoch: int, chunk: int, count: int = 1) -> Prepared:
         started, seed = perf_counter(), self._trainer.seed
-        keys = [stream(seed, name, epoch) for name in ("walks", "second part")[: len(self._parts)]]
+        keys = [rng_key(seed, name, epoch) for name in ("walks", "second part")[: len(self._parts)]]
         examples = [self._source.examples(key, chunk, count) for key in keys]
         return chunk, examples, perf_counter() - started
 
@@ -126,7 +127,7 @@ class EmbeddingJob(Job):
         left = 1 - (epoch + chunk / self._source.chunks) / self._trainer.epochs
         return min(max(self._trainer.learning_rate * max(left, _LAST_RATE), 1e-30), 1e30)
 
-    def _learn(self, epoch: int, prepared: Prepared) -> Tally:
+    def _learn(self, epoch: int, prepared: Prepared) -> ChunkResult:
         chunk, examples, sampling = prepared
         rates, started = (self._rate(epoch, chunk), self._rate(epoch, chunk + 1)), perf_counter()
         phases: Counter[str] = Counter()
@@ -136,29 +137,29 @@ class EmbeddingJob(Job):
                 results.append(step(part, own, rates, self._averaged))
                 continue
             passes = (
-                CardPasses(part, own, self._averaged, self._card)
-                if self._card
+                CudaPasses(part, own, self._averaged, self._gpu)
+                if self._gpu
                 else HostPasses(part, own, self._averaged, self._trainer.threads)
             )
             results.append(step_in_slices(self._group, passes, self._rows, rates, phases))
         spent = {"sample": sampling, **(phases or {"train": perf_counter() - started})}
         if self._group and self._group.rank:  # every rank has the sums of all
-            return Tally(0, 0.0, 0, spent)
+            return ChunkResult(0, 0.0, 0, spent)
         pairs, loss, scored = map(sum, zip(*results, strict=True))
-        return Tally(pairs, loss, scored, spent)
+        return ChunkResult(pairs, loss, scored, spent)
 
-    def _train_on_card(self, epoch: int, chunks: range) -> list[Tally]:
+    def _train_on_gpu(self, epoch: int, chunks: range) -> list[ChunkResult]:
         """Launches the whole round before it waits. A launch's sums go to its first chunk."""
-        card: Any = self._card
-        sums = card.zeros((len(chunks), 3), np.float64)
+        gpu: Any = self._gpu
+        sums = gpu.zeros((len(chunks), 3), np.float64)
         at_once = max(1, min(_CHUNKS_PER_LAUNCH, self._source.chunks // 64))
         for at in range(0, len(chunks), at_once):
             count = min(at_once, len(chunks) - at)
             _, examples, _ = self._prepare(epoch, chunks[at], count)
             rate = self._rate(epoch, chunks[at] + count / 2)
             for part, own in zip(self._parts, examples, strict=True):
-                step_on_card(card, part, own, rate, self._averaged, sums[at])
+                step_on_gpu(gpu, part, own, rate, self._averaged, sums[at])
         return [
-            Tally(int(pairs), loss, int(scored))
-            for pairs, loss, scored in card.download(sums).tolist()
+            ChunkResult(int(pairs), loss, int(scored))
+            for pairs, loss, scored in gpu.download(sums).tolist()
         ]

@@ -12,11 +12,11 @@ import numpy as np
 
 from graphmill.base.arrays import Array, aligned_zeros, check_fits, padded_width
 from graphmill.base.errors import option
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans
-from graphmill.cluster.group import Group
-from graphmill.io.store import Stored, Writer
+from graphmill.distributed.group import Group
 from graphmill.kernels import cpu
+from graphmill.store import Stored, Writer
 
 _FLOATS_PER_BLOCK = 1 << 20
 
@@ -115,7 +115,7 @@ class SlicedMatrix:
                 yield (
                     sent
                     if group.size == 1
-                    else self._joined(group._all_to_all(sent, sizes, arriving))
+                    else self._joined(group.all_to_all(sent, sizes, arriving))
                 )
 
         writer.blocks(
@@ -137,7 +137,7 @@ class SlicedMatrix:
         if self._group.size > 1:
             out = np.empty((self.rows, self.dim), np.float32)
             for block in self.blocks:
-                out[block] = self._joined(self._group._gather(self._own(block).reshape(-1))[0])
+                out[block] = self._joined(self._group.all_gather(self._own(block).reshape(-1))[0])
             return out
         out = self.values.reshape(-1)[: self.rows * self.dim].reshape(-1, self.dim)
         for block in self.blocks if self.dim < self.width else ():
@@ -164,9 +164,9 @@ class Matrices:
         def draw(block: slice) -> None:
             for number, part in enumerate(parts):
                 dim = self.vectors.dim
-                self.vectors.draw(stream(seed, "vectors"), number, dim, 0.5 / part.dim, block)
+                self.vectors.draw(rng_key(seed, "vectors"), number, dim, 0.5 / part.dim, block)
                 if reach := part.context_length * (3 / part.dim) ** 0.5:
-                    self.context.draw(stream(seed, "contexts"), 0, part.dim, reach, block)
+                    self.context.draw(rng_key(seed, "contexts"), 0, part.dim, reach, block)
 
         parallel_map(draw, self.vectors.blocks, threads)
 
@@ -185,14 +185,14 @@ class Matrices:
     def changed_since(self, checksums: Array) -> Array:
         """The rows whose vector training has moved, on any rank."""
         changed = (self.checksums() != checksums).astype(np.float32)
-        return self._group._start_reduce(changed)() > 0
+        return self._group.start_all_reduce(changed)() > 0
 
     def by_name(self) -> dict[str, SlicedMatrix]:
         both = {"vectors": self.vectors, "context": self.context}
         return {name: matrix for name, matrix in both.items() if matrix.dim}
 
     def for_kernel(self, number: int, vectors: Array, context: Array) -> "Operands":
-        """One part of `vectors` and `context`: these matrices, or their copies on a card."""
+        """One part of `vectors` and `context`: these matrices, or their copies on a GPU."""
         held, apart = self.vectors.held[number], self.parts[number].has_context
         inputs = vectors.reshape(-1)[held.start :]
         return Operands(
@@ -230,7 +230,7 @@ class Matrices:
         for block in self.vectors.blocks if self._joined else ():
             halves = [self.vectors.values[block, held] for held in self.vectors.held]
             squares = np.column_stack([np.einsum("ij,ij->i", half, half) for half in halves])
-            lengths = np.sqrt(self._group._start_reduce(squares)())
+            lengths = np.sqrt(self._group.start_all_reduce(squares)())
             for half, length in zip(halves, lengths.T, strict=True):
                 half /= np.where(length > 0, length, 1)[:, None]
             if self._group.rank == self._group.size - 1:

@@ -6,20 +6,20 @@ from typing import Any, Literal
 from graphmill.base.errors import InputError, option
 from graphmill.base.settings import MAX_DIM, setting
 from graphmill.embedding.corpus import Corpus
-from graphmill.embedding.examples import Source
+from graphmill.embedding.examples import ExampleSource
 from graphmill.embedding.graph_sources import EdgeSource, WalkSource
 from graphmill.embedding.matrices import Part
 from graphmill.embedding.model import Embedding
-from graphmill.embedding.settings import TextTrainer, WalkTrainer, step_setting
-from graphmill.embedding.trainer import Method
+from graphmill.embedding.settings import TextSettings, WalkEmbeddingSettings, step_setting
+from graphmill.embedding.trainer import EmbeddingTrainer
 from graphmill.graph.walks import BiasedWalks, Walker, Weighted
-from graphmill.io.store import Folder
+from graphmill.store import Folder
 
 _SAMPLES_PER_NODE = 2_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepWalk(WalkTrainer, Method):
+class DeepWalk(WalkEmbeddingSettings, EmbeddingTrainer):
     """Skip-gram over the random walks of a `Graph` (Perozzi, Al-Rfou and Skiena, 2014).
 
     >>> graph = gm.generate_graph(nodes=100, edges=500)
@@ -27,7 +27,7 @@ class DeepWalk(WalkTrainer, Method):
     <Embedding: 100 vectors of 16, by deepwalk>
     """
 
-    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> Source:
+    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> ExampleSource:
         return WalkSource(data, Walker(data, self), self)
 
     def _parts(self) -> list[Part]:
@@ -38,12 +38,12 @@ class DeepWalk(WalkTrainer, Method):
 class Node2Vec(DeepWalk, BiasedWalks):
     """DeepWalk with walks that remember their last node (Grover and Leskovec, 2016)."""
 
-    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> Source:
+    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> ExampleSource:
         return WalkSource(data, Walker(data, self, self.p, self.q), self)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LINE(Weighted, Method):
+class LINE(Weighted, EmbeddingTrainer):
     """Negative sampling over the edges of a `Graph`, drawn by weight (Tang et al., 2015)."""
 
     learning_rate: float = step_setting(0.025)
@@ -63,7 +63,7 @@ class LINE(Weighted, Method):
         if self.order == "both" and self.dim < 2:
             raise InputError(f"{option('order', 'both')} needs {option('dim')} to be at least 2.")
 
-    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> Source:
+    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> ExampleSource:
         walker = Walker(data, self)
         return EdgeSource(data, walker, self, self.samples or _SAMPLES_PER_NODE * data.num_nodes)
 
@@ -74,7 +74,7 @@ class LINE(Weighted, Method):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Word2Vec(TextTrainer, Method):
+class Word2Vec(TextSettings, EmbeddingTrainer):
     """Skip-gram or CBOW over text (Mikolov et al., 2013).
 
     The text is a file, folder, glob or list of `Path`s with a sentence on each line, or any
@@ -89,7 +89,7 @@ class Word2Vec(TextTrainer, Method):
     dim: int = setting(100, "Length of each vector.", at_least=1, at_most=MAX_DIM)
     epochs: int = setting(5, "Passes over the data.", at_least=1)
 
-    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> Source:
+    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> ExampleSource:
         return Corpus(data, self, older, near)
 
     def _parts(self) -> list[Part]:

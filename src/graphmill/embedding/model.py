@@ -7,18 +7,18 @@ from typing import Any, Self
 
 import numpy as np
 
+from graphmill import store
 from graphmill.base.arrays import Array, as_array, read_only
 from graphmill.base.errors import InputError, UnknownIdError, quote
 from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM
 from graphmill.base.threads import parallel_map, spans
-from graphmill.evaluation.matching import rows_of
-from graphmill.evaluation.nearest import inverse_norms, only, top_k
-from graphmill.io import store
-from graphmill.io.ids import IdMap, is_one_id
+from graphmill.ids.id_map import IdMap, is_one_id
+from graphmill.ids.matching import rows_of
 from graphmill.io.output import File
 from graphmill.io.vector_files import write_vectors
+from graphmill.scoring.top_k import inverse_norms, only, top_k
 from graphmill.training.model import Model, Record, ranked_lists
 
 KIND = "embedding"
@@ -36,7 +36,7 @@ class Embedding(Model):
     ['dog', 'car']
     """
 
-    _kind = KIND
+    kind = KIND
     # A trainer's second matrix, for warm starts.
     _context: Array | None = None
     # The rows as exports should list them, such as frequent words first.
@@ -57,7 +57,7 @@ class Embedding(Model):
             _check_finite(vectors, ids, positions)
             if (positions != np.arange(len(positions))).any():
                 vectors, self._order = vectors[np.argsort(positions)], positions
-        self._id_map: IdMap = ids
+        self.id_map: IdMap = ids
         self._vectors = read_only(vectors)
 
     @classmethod
@@ -80,7 +80,7 @@ class Embedding(Model):
     @property
     def ids(self) -> Array:
         """Each row's id, as the input wrote it."""
-        return self._id_map.array
+        return self.id_map.array
 
     @property
     def vectors(self) -> Array:
@@ -101,19 +101,19 @@ class Embedding(Model):
     @property
     def node_types(self) -> dict[str, range]:
         """The rows of each node type; empty if the ids are all of one kind."""
-        return {name: range(*self._id_map.bounds(name)) for name in self._id_map.spaces}
+        return {name: range(*self.id_map.bounds(name)) for name in self.id_map.spaces}
 
     def __len__(self) -> int:
         return len(self._vectors)
 
     def __iter__(self) -> Iterator[Any]:
         for start, stop in spans(len(self), 1 << 16):
-            yield from self._id_map.take(np.arange(start, stop))
+            yield from self.id_map.take(np.arange(start, stop))
 
     def __contains__(self, id: object) -> bool:
-        spaces: list[str | None] = [*self._id_map.spaces] or [None]
+        spaces: list[str | None] = [*self.id_map.spaces] or [None]
         is_id = is_one_id(id) and id == id
-        return is_id and any(self._id_map.find([id], space)[0] >= 0 for space in spaces)
+        return is_id and any(self.id_map.find([id], space)[0] >= 0 for space in spaces)
 
     def __getitem__(self, ids: Any) -> Array:
         """The vector of one id, or a row for each of many."""
@@ -124,8 +124,8 @@ class Embedding(Model):
 
         `node_type` is needed only for an id that several types have.
         """
-        if node_type is not None or len(self._id_map.spaces) <= 1:
-            return self._id_map.index_of(ids, node_type)
+        if node_type is not None or len(self.id_map.spaces) <= 1:
+            return self.id_map.index_of(ids, node_type)
         many = [ids] if is_one_id(ids) else ids
         found = self._find(many)
         if len(found) and found.min() < 0:
@@ -135,7 +135,7 @@ class Embedding(Model):
 
     def _find(self, ids: Any, node_type: str | None = None) -> Array:
         """The row of each id, or -1 where it is unknown."""
-        return rows_of(self._id_map, ids, node_type)
+        return rows_of(self.id_map, ids, node_type)
 
     @functools.cached_property
     def _inverse_norms(self) -> Array:
@@ -171,7 +171,7 @@ class Embedding(Model):
             own = rows[asked]
             found, cosines = self._search(self._vectors[own], own, k, among or space, threads)
             for position, ranked in zip(
-                asked, ranked_lists(self._id_map, found, cosines), strict=True
+                asked, ranked_lists(self.id_map, found, cosines), strict=True
             ):
                 answers[position] = ranked
         return answers[0] if is_one_id(ids) else answers
@@ -179,7 +179,7 @@ class Embedding(Model):
     def _check_trained(self, rows: Array, alone: bool) -> Array:
         is_trained = np.ones(len(rows), bool) if self._trained is None else self._trained[rows]
         if len(untrained := rows[~is_trained]):
-            example = quote(self._id_map.take(untrained[:1])[0])
+            example = quote(self.id_map.take(untrained[:1])[0])
             if alone:
                 raise InputError(
                     f"The id {example} was never trained, so it has no neighbours: its vector is "
@@ -206,7 +206,7 @@ class Embedding(Model):
     def _search(
         self, queries: Array, own: Array | None, k: int, among: str | None, threads: int | None
     ) -> tuple[Array, Array]:
-        start, stop = (0, len(self)) if among is None else self._id_map.bounds(among)
+        start, stop = (0, len(self)) if among is None else self.id_map.bounds(among)
         excluded = None
         if own is not None and start <= own[0] < stop:
             excluded = (np.arange(len(own) + 1), own - start)
@@ -242,14 +242,14 @@ class Embedding(Model):
         column in Parquet; `node_type` writes one of them with its plain ids. `trained_only` leaves
         out the vectors that were never trained.
         """
-        start, stop = (0, len(self)) if node_type is None else self._id_map.bounds(node_type)
+        start, stop = (0, len(self)) if node_type is None else self.id_map.bounds(node_type)
         rows = self._order
         return write_vectors(
             path,
             format,
-            self._id_map.to_arrow()[start:stop],
+            self.id_map.to_arrow()[start:stop],
             self._vectors[start:stop],
-            types=self._id_map.spaces if node_type is None else None,
+            types=self.id_map.spaces if node_type is None else None,
             rows=None if rows is None else rows[(rows >= start) & (rows < stop)] - start,
             trained=None if self._trained is None else self._trained[start:stop],
             trained_only=trained_only,
@@ -258,21 +258,21 @@ class Embedding(Model):
             threads=threads,
         )
 
-    def _map_points(self) -> tuple[IdMap, Array]:
-        return self._id_map, self._vectors
+    def vectors_by_id(self) -> tuple[IdMap, Array]:
+        return self.id_map, self._vectors
 
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens without reading it into memory."""
         with store.saving(folder, KIND) as writer:
-            writer.meta.update(self._record().meta())
-            self._id_map.write(writer, "ids")
+            writer.meta.update(self.record().meta())
+            self.id_map.write(writer, "ids")
             writer.array("vectors", self._vectors)
             for name in ("context", "order", "trained", "edges"):
                 if (array := getattr(self, f"_{name}")) is not None:
                     writer.array(name, array)
 
     @classmethod
-    def _load(cls, stored: store.Stored) -> Self:
+    def from_store(cls, stored: store.Stored) -> Self:
         id_map = IdMap.read(stored, "ids")
         shape, context, order = (len(id_map), None), None, None
         vectors = stored.array("vectors", np.float32, shape)
@@ -289,23 +289,23 @@ class Embedding(Model):
         return cls._of(id_map, vectors, context, order, Record.read(stored), trained, edges)
 
     @classmethod
-    def _open(cls, path: store.Folder) -> Any:
+    def open(cls, path: store.Folder) -> Any:
         """Whatever `read_vectors` reads will do too."""
         from graphmill.embedding.read import holds_vectors, read_vectors
 
-        return read_vectors(path) if holds_vectors(as_path(path)) else super()._open(path)
+        return read_vectors(path) if holds_vectors(as_path(path)) else super().open(path)
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         described = {
             "vectors": len(self),
             "dim": self.dim,
-            "ids": "text" if self._id_map.is_text else "integers",
+            "ids": "text" if self.id_map.is_text else "integers",
             "settings": self.settings,
         }
         untrained = len(self) - int(np.count_nonzero(self.trained))
         optional = {
             "untrained": untrained,
-            "node_types": self._id_map.spaces,
+            "node_types": self.id_map.spaces,
             "scores": self.scores,
         }
         return described | {name: value for name, value in optional.items() if value}

@@ -16,18 +16,19 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, check_fits
 from graphmill.base.errors import InputError, option, printable, quote
-from graphmill.base.messages import log, warn
+from graphmill.base.messages import counted, log, warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM, setting, threads_setting
 from graphmill.base.threads import ordered_map
 from graphmill.embedding import read_tables
 from graphmill.embedding.model import Embedding
 from graphmill.embedding.read_tables import Marks, Rows
-from graphmill.io import arrow, parts, sources
-from graphmill.io.ids import IdMap
-from graphmill.io.reading import MAX_ID_BYTES, Reading, counted
+from graphmill.ids.id_map import IdMap
+from graphmill.io import parts, sources
+from graphmill.io.options import MAX_ID_BYTES, ReadOptions
 
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?[ \t]*(\d{1,30})[ \t]+(\d{1,30})[ \t\r]*\n")
 _NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:[-+]?(nan|inf|infinity))")
@@ -40,7 +41,7 @@ _SLICE_LINE = re.compile(rb"([^\s:]+) ?: ?[-+]?\.?\d[^:]*")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Opening(Reading):
+class _VectorReadOptions(ReadOptions):
     limit: int | None = setting(None, "Read only the first so many vectors.", at_least=1)
     threads: int | None = threads_setting()
 
@@ -56,7 +57,7 @@ def read_vectors(
     >>> gm.read_vectors("vectors.txt", limit=1).ids.tolist()
     ['b']
     """
-    settings = _Opening(limit=limit, encoding=encoding, threads=threads)
+    settings = _VectorReadOptions(limit=limit, encoding=encoding, threads=threads)
     if isinstance(path, str | os.PathLike) and _is_projector(as_path(path) / "vectors.tsv"):
         path = as_path(path) / "vectors.tsv"
     with contextlib.closing(parts.open_all(path, _only_file)) as files:
@@ -94,7 +95,7 @@ def _is_projector(path: Path) -> bool:
 
 
 def _open(
-    path: Any, opened: parts.Opened, rest: Iterator[parts.Opened], settings: _Opening
+    path: Any, opened: parts.Opened, rest: Iterator[parts.Opened], settings: _VectorReadOptions
 ) -> tuple[str, int | None, Iterator[Rows]]:
     """The format's name, the number of vectors that the file declares, and its blocks."""
     stream, name, head = opened.stream, opened.name, opened.stream.peek(_SAMPLE_BYTES)
@@ -124,7 +125,7 @@ def _several_files(path: Any) -> InputError:
     return InputError(f"{parts.name_of(path)} names several files. Name one of them.")
 
 
-def _only_file(name: str, files: dict[str, parts.Part]) -> list[parts.Part]:
+def _only_file(name: str, files: dict[str, parts.FilePart]) -> list[parts.FilePart]:
     if len(files) > 1 and not all(re.fullmatch(r"part-\d+", Path(each).name) for each in files):
         example = printable(f"{name}/{next(iter(files))}")
         raise InputError(f"{name} holds {len(files):,} files. Name one of them, like {example}.")
@@ -143,7 +144,9 @@ def _is_binary(head: bytes, name: str) -> bool:
     return bool(has_raw_bytes) or ".bin" in name[-9:].lower()
 
 
-def _declared_sizes(header: re.Match[bytes], name: str, settings: _Opening) -> tuple[int, int]:
+def _declared_sizes(
+    header: re.Match[bytes], name: str, settings: _VectorReadOptions
+) -> tuple[int, int]:
     count, dim = int(header[1]), int(header[2])
     _check_dim(dim, name)
     check_fits(
@@ -228,7 +231,9 @@ def _check_finite(rows: Rows, where: str) -> Rows:
 # Text
 
 
-def _open_text(stream: parts.Stream, settings: _Opening) -> tuple[int | None, Iterator[Rows]]:
+def _open_text(
+    stream: parts.Stream, settings: _VectorReadOptions
+) -> tuple[int | None, Iterator[Rows]]:
     blocks = sources.line_blocks(stream, settings.encoding)
     first = next((block for block in blocks if not block.data.isspace()), None)
     if first is None:
@@ -259,7 +264,9 @@ def _is_slice(head: bytes, name: str) -> bool:
     return 0 < len({line[1] for line in lines if line}) == len(lines)
 
 
-def _slice_blocks(path: Any, files: Iterator[parts.Opened], settings: _Opening) -> Iterator[Rows]:
+def _slice_blocks(
+    path: Any, files: Iterator[parts.Opened], settings: _VectorReadOptions
+) -> Iterator[Rows]:
     dim = 0
     for opened in files:
         if not _SLICE_NAME.search(opened.name):
@@ -285,7 +292,7 @@ def _split_line(line: bytes, dim: int) -> list[bytes] | None:
     return None if any(re.match(rb"[-+]?\.?\d[\d.,eE+-]*.?$", word) for word in inner) else words
 
 
-def _parse(block: sources.Block, dim: int) -> Rows:
+def _parse(block: sources.TextBlock, dim: int) -> Rows:
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -301,7 +308,7 @@ def _parse(block: sources.Block, dim: int) -> Rows:
     return _parse_by_line(block, dim)
 
 
-def _parse_by_line(block: sources.Block, dim: int) -> Rows:
+def _parse_by_line(block: sources.TextBlock, dim: int) -> Rows:
     """For a block with something odd in it, which this either accepts or names."""
     import pyarrow as pa
 
@@ -325,7 +332,9 @@ def _parse_by_line(block: sources.Block, dim: int) -> Rows:
 # Binary
 
 
-def _open_binary(stream: parts.Stream, settings: _Opening) -> tuple[int | None, Iterator[Rows]]:
+def _open_binary(
+    stream: parts.Stream, settings: _VectorReadOptions
+) -> tuple[int | None, Iterator[Rows]]:
     header = _HEADER.match(stream.peek(_SAMPLE_BYTES))
     assert header is not None
     count, dim = _declared_sizes(header, stream.name, settings)

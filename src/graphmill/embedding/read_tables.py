@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable
-from graphmill.io import arrow, output, parts
+from graphmill.io import output, parts
 from graphmill.io.vector_lines import as_text, row_blocks
 
 CSV_HEADER = re.compile(rb'(?:\xef\xbb\xbf)?"?id"?(,"?v\d+"?)+\r?\n')

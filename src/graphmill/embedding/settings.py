@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from graphmill.base.settings import MAX_DIM, setting
-from graphmill.graph.walks import OnCards, Walks
-from graphmill.training.trainer import GpuTrainer
+from graphmill.graph.walks import Walks
+from graphmill.training.settings import GpuTrainingSettings
 
 
 def step_setting(default: float) -> float:
@@ -12,7 +12,7 @@ def step_setting(default: float) -> float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbeddingTrainer(GpuTrainer, OnCards):
+class EmbeddingSettings(GpuTrainingSettings):
     dim: int = setting(128, "Length of each vector.", at_least=1, at_most=MAX_DIM)
     negative: int = setting(5, "Negative samples for each true one.", at_least=1, at_most=1_000)
     negative_power: float = setting(
@@ -22,13 +22,13 @@ class EmbeddingTrainer(GpuTrainer, OnCards):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WalkTrainer(Walks, EmbeddingTrainer):
+class WalkEmbeddingSettings(Walks, EmbeddingSettings):
     walk_length: int = setting(80, "Nodes in a walk, at most.", at_least=2, at_most=10**6)
     window: int = setting(10, "How far each way a node's context reaches, at most.", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextTrainer(EmbeddingTrainer):
+class TextSettings(EmbeddingSettings):
     learning_rate: float = step_setting(0.05)
     window: int = setting(
         5, "How far each way a word's context reaches, at most.", at_least=1, at_most=10_000

@@ -14,12 +14,12 @@ import numpy as np
 
 from graphmill.base.arrays import LANES, Array, aligned_zeros
 from graphmill.base.threads import parallel_map, thread_count
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 from graphmill.embedding.examples import Examples
 from graphmill.embedding.matrices import Operands
 from graphmill.embedding.steps import Sums
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.card import Card
+from graphmill.kernels.cuda.device import CudaDevice
 
 _BINS = 1 << 16
 # About the most that a batch may move a dot product. That is a row's summed stiffness times the
@@ -36,7 +36,7 @@ _PRODUCTS_PER_TASK = 1 << 22
 
 def step_in_slices(
     group: Group,
-    passes: "HostPasses | CardPasses",
+    passes: "HostPasses | CudaPasses",
     rows: int,
     rates: tuple[float, float],
     phases: Counter[str],
@@ -63,7 +63,7 @@ def step_in_slices(
     for batch in map(slice, cuts, cuts[1:]):
         dots = timed("dot", passes.find_dots, batch)
         dots[-1] = passes.squared_length(batch)
-        pending.append((batch, timed("wait", group._start_reduce, dots)))
+        pending.append((batch, timed("wait", group.start_all_reduce, dots)))
         if len(pending) > 1:
             finish(*pending.pop(0))
     for each in pending:
@@ -171,18 +171,20 @@ class HostPasses(_Passes):
         return int(pairs), loss, int(scored)
 
 
-class CardPasses(_Passes):
-    """The same passes on a card. The dot products stay there, for NCCL to sum."""
+class CudaPasses(_Passes):
+    """The same passes on a GPU. The dot products stay there, for NCCL to sum."""
 
-    def __init__(self, matrices: Operands, examples: Examples, averaged: bool, card: Card) -> None:
+    def __init__(
+        self, matrices: Operands, examples: Examples, averaged: bool, gpu: CudaDevice
+    ) -> None:
         self._matrices, self._examples, self._averaged = matrices, examples, averaged
-        self._card, self._kernels = card, card.kernels("slices", NODE=examples.tokens.dtype)
+        self._gpu, self._kernels = gpu, gpu.kernels("slices", NODE=examples.tokens.dtype)
         members = (examples.spans[:, 2] - examples.spans[:, 0] - 1).long()
-        self._offsets = card.zeros(len(members) + 1, np.int64)
+        self._offsets = gpu.zeros(len(members) + 1, np.int64)
         self._offsets[1:] = (members.clamp(max=1) if averaged else members).cumsum(0)
-        self.offsets = card.download(self._offsets)
-        self._columns = card.arange(matrices.width)
-        self._loads, self._sums = card.empty(_BINS, np.float32), card.zeros(3, np.float64)
+        self.offsets = gpu.download(self._offsets)
+        self._columns = gpu.arange(matrices.width)
+        self._loads, self._sums = gpu.empty(_BINS, np.float32), gpu.zeros(3, np.float64)
 
     def _operands(self) -> tuple[Any, ...]:
         matrices = self._matrices
@@ -196,7 +198,7 @@ class CardPasses(_Passes):
 
     def find_dots(self, batch: slice) -> Any:
         pairs = self.offsets[batch.stop] - self.offsets[batch.start]
-        dots = self._card.zeros(int(pairs) * self._examples.targets.shape[1] + LANES, np.float32)
+        dots = self._gpu.zeros(int(pairs) * self._examples.targets.shape[1] + LANES, np.float32)
         given = (*self._operands(), *self._of(batch), self._averaged, dots)
         self._kernels.find_dots(*given, threads=32 * (batch.stop - batch.start))
         return dots
@@ -215,5 +217,5 @@ class CardPasses(_Passes):
         )
 
     def sums(self) -> Sums:
-        pairs, loss, scored = self._card.download(self._sums).tolist()
+        pairs, loss, scored = self._gpu.download(self._sums).tolist()
         return int(pairs), loss, int(scored)

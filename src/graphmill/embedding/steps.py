@@ -1,4 +1,4 @@
-"""Trains whole rows on examples, in host memory or on a card."""
+"""Trains whole rows on examples, in host memory or on a GPU."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from graphmill.base.arrays import aligned_zeros
 from graphmill.embedding.examples import Examples
 from graphmill.embedding.matrices import Operands
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.card import Card, Tensor
+from graphmill.kernels.cuda.device import CudaDevice, Tensor
 
 # The pairs trained, a sum of losses, and the pairs in that sum.
 Sums = tuple[int, float, int]
@@ -33,15 +33,20 @@ def step(
     return cpu.skip_gram.train(*given, *data, np.empty(at_once + 1, np.int64), gains)
 
 
-def step_on_card(
-    card: Card, matrices: Operands, examples: Examples, rate: float, averaged: bool, sums: Tensor
+def step_on_gpu(
+    gpu: CudaDevice,
+    matrices: Operands,
+    examples: Examples,
+    rate: float,
+    averaged: bool,
+    sums: Tensor,
 ) -> None:
-    """Adds to `sums`, three float64 on the card, and does not wait."""
+    """Adds to `sums`, three float64 on the GPU, and does not wait."""
     (count, slots), used = examples.targets.shape, 1 + examples.negatives
     rows = len(matrices.outputs) // matrices.strides[1]
-    warps = max(1, min(count, rows // _ROWS_PER_WARP, card.description.resident_threads // 32))
+    warps = max(1, min(count, rows // _ROWS_PER_WARP, gpu.description.resident_threads // 32))
     constants = {"NODE": examples.tokens.dtype, "WIDTH": matrices.width, "GROUP": min(used, 6)}
-    card.kernels("skip_gram", **constants).train(
+    gpu.kernels("skip_gram", **constants).train(
         matrices.inputs,
         matrices.outputs,
         *matrices.strides,

@@ -13,8 +13,8 @@ from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
 from graphmill.embedding.matrices import Matrices
 from graphmill.embedding.model import Embedding
-from graphmill.evaluation import links
-from graphmill.io.ids import IdMap
+from graphmill.graph.pair_keys import distinct_keys, pairs_of, sample_positions
+from graphmill.ids.id_map import IdMap
 
 
 def check_dim(older: Embedding, dim: int) -> None:
@@ -30,17 +30,17 @@ class WarmStart:
 
     def __init__(self, older: Embedding, newer: IdMap, threads: int | None) -> None:
         self._older, self._threads = older, threads
-        self._found = _rows_in(older._id_map, newer)
+        self._found = _rows_in(older.id_map, newer)
         matched = int((self._found >= 0).sum())
         if not matched:
             raise InputError(
                 f"The model given as {option('init')} has none of these ids. Leave it out."
             )
         self.kept = len(older) - matched
-        self.id_map = _union(older._id_map, newer) if self.kept else newer
+        self.id_map = _union(older.id_map, newer) if self.kept else newer
         # Where the data's rows and the older model's lie in the result.
         self._new_rows = _rows_in(self.id_map, newer) if self.kept else np.arange(len(newer))
-        self._old_rows = _rows_in(self.id_map, older._id_map)
+        self._old_rows = _rows_in(self.id_map, older.id_map)
         log.info(
             f"{matched:,} vectors start from the older model, and {len(newer) - matched:,} anew."
             + (f" {self.kept:,} more are kept as they are." if self.kept else "")
@@ -88,11 +88,11 @@ class WarmStart:
     def edges(self, newly: Array | None) -> Array | None:
         """A sample of the edges that either run has seen."""
         runs = ((self._older._edges, self._old_rows), (newly, self._new_rows))
-        pairs = [rows[links.pairs_of(keys, len(rows))] for keys, rows in runs if keys is not None]
+        pairs = [rows[pairs_of(keys, len(rows))] for keys, rows in runs if keys is not None]
         if not pairs:
             return None
-        keys = links.distinct_keys(np.hstack(pairs), len(self.id_map))
-        return keys[links.sample_positions(len(keys), len(self.id_map))]
+        keys = distinct_keys(np.hstack(pairs), len(self.id_map))
+        return keys[sample_positions(len(keys), len(self.id_map))]
 
 
 def _ids_by_type(id_map: IdMap) -> dict[str | None, Any]:

@@ -13,7 +13,7 @@ from graphmill.base.errors import InputError, option
 from graphmill.base.messages import progress_bar, warn
 from graphmill.base.threads import spans
 from graphmill.evaluation.draws import random_order
-from graphmill.evaluation.metrics import f1_scores
+from graphmill.scoring.metrics import f1_scores
 
 # Entries of a (nodes, classes) array that are held at once.
 _BLOCK_VALUES = 1 << 24

@@ -6,11 +6,11 @@ NumPy keeps a bit generator's output the same across versions, but not its shuff
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 
 
 def random_bits(count: int, seed: int, *path: int | str) -> Array:
-    return np.asarray(np.random.PCG64(int(stream(seed, *path))).random_raw(count))
+    return np.asarray(np.random.PCG64(int(rng_key(seed, *path))).random_raw(count))
 
 
 def random_order(count: int, seed: int, *path: int | str) -> Array:

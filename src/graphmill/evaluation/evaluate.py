@@ -8,18 +8,20 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import log, warn
+from graphmill.base.messages import counted, log, warn
 from graphmill.base.settings import setting, takes, threads_setting
-from graphmill.evaluation import links, metrics
+from graphmill.evaluation import links
 from graphmill.evaluation.classification import classify_nodes
-from graphmill.evaluation.labels import LabelReading, read_labels
-from graphmill.evaluation.matching import are_trained, check_matched, rows_of
-from graphmill.evaluation.nearest import checked_count
+from graphmill.evaluation.labels import LabelReadOptions, read_labels
 from graphmill.evaluation.pairs import read_pairs
+from graphmill.graph.pair_keys import is_among, pair_keys, pairs_of
+from graphmill.ids.id_map import IdMap
+from graphmill.ids.matching import are_trained, check_matched, rows_of
 from graphmill.io import reader
-from graphmill.io.ids import IdMap
-from graphmill.io.reading import Role, counted
+from graphmill.io.options import Role
 from graphmill.io.vector_lines import as_text
+from graphmill.scoring import metrics
+from graphmill.scoring.top_k import checked_count
 
 _WORD_PAIR = (
     Role("word1", "text", "word_1 first"),
@@ -29,7 +31,7 @@ _WORD_PAIR = (
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Evaluating(LabelReading):
+class EvaluateOptions(LabelReadOptions):
     train_share: float = setting(0.5, "Share of labelled nodes to train on.", above=0, at_most=1)
     splits: int = setting(3, "Random splits of the labelled nodes to average over.", at_least=1)
     similarity: Literal["cosine", "dot"] = setting("cosine", "How to score a pair of vectors.")
@@ -43,7 +45,7 @@ class Evaluating(LabelReading):
         object.__setattr__(self, "hits", tuple(checked_count(k, "hits") for k in ks))
 
 
-@takes(Evaluating)
+@takes(EvaluateOptions)
 def evaluate(
     model: Any,
     *,
@@ -64,8 +66,8 @@ def evaluate(
     >>> gm.evaluate(vectors, labels=["even", "odd"] * 20)
     {'micro_f1': 1.0, 'macro_f1': 1.0, 'labelled_nodes': 40, 'classes': 2}
     """
-    settings = Evaluating(**options)
-    if not hasattr(model, "_map_points"):
+    settings = EvaluateOptions(**options)
+    if not hasattr(model, "vectors_by_id"):
         raise InputError(
             f"A {type(model).__name__} has no vectors to score. "
             "Pass an Embedding; load opens a saved one."
@@ -83,7 +85,7 @@ def evaluate(
             f"There is nothing to score against. Pass {option('labels')}, {option('edges')} or "
             f"{option('word_pairs')}."
         )
-    (id_map, vectors), trained = model._map_points(), getattr(model, "_trained", None)
+    (id_map, vectors), trained = model.vectors_by_id(), getattr(model, "_trained", None)
     scores: dict[str, Any] = {}
     if labels is not None:
         scores |= _on_labels(id_map, vectors, trained, labels, settings)
@@ -95,7 +97,7 @@ def evaluate(
 
 
 def _on_labels(
-    id_map: IdMap, vectors: Array, trained: Array | None, source: Any, settings: Evaluating
+    id_map: IdMap, vectors: Array, trained: Array | None, source: Any, settings: EvaluateOptions
 ) -> dict[str, Any]:
     labels = read_labels(source, id_map, settings, trained)
     scores = classify_nodes(
@@ -109,20 +111,20 @@ def _on_labels(
 
 
 def _on_edges(
-    model: Any, edges: Any, graph: Any, negatives: Any, settings: Evaluating
+    model: Any, edges: Any, graph: Any, negatives: Any, settings: EvaluateOptions
 ) -> dict[str, Any]:
-    (id_map, vectors), trained, count = model._map_points(), model._trained, len(model)
+    (id_map, vectors), trained, count = model.vectors_by_id(), model._trained, len(model)
     read = functools.partial(read_pairs, id_map, settings, settings.threads)
     positive, negative = read(edges, "held-out edges", marked=True, trained=trained)
-    linked = links.pair_keys(positive[0], positive[1], count)
+    linked = pair_keys(positive[0], positive[1], count)
     trained_on = None
     if graph is not None:
         known = read(graph, "training edges")[0]
-        trained_on = links.pair_keys(known[0], known[1], count)
+        trained_on = pair_keys(known[0], known[1], count)
     if model._edges is not None:
         _warn_of_other_edges(model._edges, linked, trained_on, id_map)
     if trained_on is not None:
-        if seen := int(links.is_among(linked, trained_on).sum()):
+        if seen := int(is_among(linked, trained_on).sum()):
             warn(
                 f"{seen:,} of the {len(linked):,} held-out edges are in {option('graph')} too. "
                 "If training saw them, the scores are too high."
@@ -150,11 +152,11 @@ def _on_edges(
 
 def _warn_of_other_edges(seen: Array, held_out: Array, graph: Array | None, id_map: IdMap) -> None:
     """Holds the model's sample of its training edges against the test. All are pair keys."""
-    others = seen if graph is None else seen[~links.is_among(seen, graph)]
-    leaked = others[links.is_among(others, held_out)]
+    others = seen if graph is None else seen[~is_among(seen, graph)]
+    leaked = others[is_among(others, held_out)]
     if not len(others if graph is not None else leaked):
         return
-    pair = links.pairs_of((leaked if len(leaked) else others)[:1], len(id_map))
+    pair = pairs_of((leaked if len(leaked) else others)[:1], len(id_map))
     example = " to ".join(map(quote, id_map.take(pair[:, 0])))
     fault = "held-out edges" if graph is None else f"other edges than those of {option('graph')}"
     effect = (
@@ -167,7 +169,7 @@ def _warn_of_other_edges(seen: Array, held_out: Array, graph: Array | None, id_m
 
 
 def _on_word_pairs(
-    id_map: IdMap, vectors: Array, trained: Array | None, source: Any, settings: Evaluating
+    id_map: IdMap, vectors: Array, trained: Array | None, source: Any, settings: EvaluateOptions
 ) -> dict[str, Any]:
     import pyarrow as pa
     import pyarrow.compute as pc

@@ -9,10 +9,10 @@ from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
 from graphmill.base.settings import Settings, setting, threads_setting
 from graphmill.evaluation.draws import random_order
-from graphmill.evaluation.links import pair_keys
-from graphmill.graph.adjacency import EdgeList
+from graphmill.graph.csr import EdgeList
 from graphmill.graph.graph import Graph
-from graphmill.io.store import verify_mapped
+from graphmill.graph.pair_keys import pair_keys
+from graphmill.store import verify_mapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,9 +75,9 @@ def _chosen(pairs: Array, nodes: int, settings: Holdout) -> Array:
 
 
 def _part(graph: Graph, edges: EdgeList, kept: Array, threads: int | None) -> Graph:
-    return Graph._build(
+    return Graph.from_edge_list(
         edges.take(kept),
-        graph._id_map,
+        graph.id_map,
         graph.edge_types,
         graph.directed,
         keep_repeats=True,

@@ -8,11 +8,12 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
+from graphmill.base.messages import counted
 from graphmill.base.settings import setting
-from graphmill.evaluation.matching import are_trained, check_matched, rows_of
+from graphmill.ids.id_map import IdMap, is_one_id
+from graphmill.ids.matching import are_trained, check_matched, rows_of
 from graphmill.io import headers, reader, roles
-from graphmill.io.ids import IdMap, is_one_id
-from graphmill.io.reading import Field, Reading, Role, counted
+from graphmill.io.options import Field, ReadOptions, Role
 from graphmill.io.vector_lines import as_text
 
 _ID = Role("id", "id", "node vertex paper user item movie word name")
@@ -22,7 +23,7 @@ _NUMERIC = ("integer", "number", "empty")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LabelReading(Reading):
+class LabelReadOptions(ReadOptions):
     label_lists: bool | None = setting(
         None, "Whether each line of the labels is an id and then all of its labels."
     )
@@ -39,11 +40,11 @@ class Labels:
 
 
 def read_labels(
-    source: Any, id_map: IdMap, reading: LabelReading, trained: Array | None = None
+    source: Any, id_map: IdMap, reading: LabelReadOptions, trained: Array | None = None
 ) -> Labels:
     from scipy import sparse
 
-    with reader.open_table(
+    with reader.open_source(
         _as_table(source),
         reading,
         (_ID, _LABEL),
@@ -94,7 +95,7 @@ def _has_columns(source: Mapping[Any, Any]) -> bool:
     return names_a_label and not any(map(_is_one_label, source.values()))
 
 
-def _read_pairs(table: reader.Table, reading: LabelReading) -> tuple[Any, Any, int | None]:
+def _read_pairs(table: reader.Source, reading: LabelReadOptions) -> tuple[Any, Any, int | None]:
     """Ids and labels. Where rows have no ids, their positions instead, and the number of rows."""
     if table.facts.shape:
         found = table.read(
@@ -113,13 +114,13 @@ def _read_pairs(table: reader.Table, reading: LabelReading) -> tuple[Any, Any, i
     return found["id"], found["label"], None
 
 
-def _label_columns(table: reader.Table) -> list[int]:
+def _label_columns(table: reader.Source) -> list[int]:
     """The columns whose names suit a label, best first."""
     ranks = [(headers.rank(name, _LABEL), at) for at, name in enumerate(table.names or ())]
     return [at for _, at in sorted((rank, at) for rank, at in ranks if rank)]
 
 
-def _first_indicator(table: reader.Table) -> int | None:
+def _first_indicator(table: reader.Source) -> int | None:
     """Where the columns begin, if there is one of 0 and 1 for each class."""
     has_ids = not table.facts.format.endswith("array")
     if has_ids and (not table.names or table.width < 3 or _label_columns(table)):
@@ -128,7 +129,7 @@ def _first_indicator(table: reader.Table) -> int | None:
     return int(has_ids) if values <= {"0", "1", "0.0", "1.0", "True", "False"} else None
 
 
-def _read_indicators(table: reader.Table, first: int) -> tuple[Any, Any, int | None]:
+def _read_indicators(table: reader.Source, first: int) -> tuple[Any, Any, int | None]:
     columns = range(first, table.width)
     fields = {str(at): Field(at, "float32") for at in columns}
     found = table.read(fields | ({"id": Field(0, "id")} if first else {}))
@@ -139,7 +140,7 @@ def _read_indicators(table: reader.Table, first: int) -> tuple[Any, Any, int | N
     return (found["id"].take(positions), labels, None) if first else (positions, labels, len(found))
 
 
-def _evident_columns(table: reader.Table) -> dict[str, int]:
+def _evident_columns(table: reader.Source) -> dict[str, int]:
     """In a table of more than two columns, a guess by position would too often be wrong."""
     if named := _label_columns(table):
         # Gephi's "Label" is a display name: one that never repeats is no class.
@@ -160,7 +161,7 @@ def _evident_columns(table: reader.Table) -> dict[str, int]:
     )
 
 
-def _first_id(table: reader.Table, count: int, id_map: IdMap, node_type: str | None) -> int:
+def _first_id(table: reader.Source, count: int, id_map: IdMap, node_type: str | None) -> int:
     """The id of the first row of labels that come without ids."""
     has_zero, has_one, has_last = (rows_of(id_map, [0, 1, count], node_type) >= 0).tolist()
     if id_map.is_text or not (has_zero or has_one):

@@ -4,18 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from graphmill import store
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
-from graphmill.base.messages import log
+from graphmill.base.messages import counted, log
 from graphmill.base.settings import settings_of
-from graphmill.evaluation.links import distinct_pairs
-from graphmill.evaluation.matching import are_trained, check_matched, rows_of
 from graphmill.graph.graph import Graph
+from graphmill.graph.pair_keys import distinct_pairs
 from graphmill.graph.read import read_graph
-from graphmill.graph.stream import GraphReading, open_edges
-from graphmill.io import headers, parts, reader, store
-from graphmill.io.ids import IdMap
-from graphmill.io.reading import Field, Reading, counted
+from graphmill.graph.stream import GraphReadOptions, open_edges
+from graphmill.ids.id_map import IdMap
+from graphmill.ids.matching import are_trained, check_matched, rows_of
+from graphmill.io import headers, parts, reader
+from graphmill.io.options import Field, ReadOptions
 from graphmill.io.vector_lines import as_text
 
 _MARK_NAMES = ("label", "y", "isedge", "linked", "exists", "class")
@@ -27,7 +28,7 @@ _Found = tuple[Array, Any, Array | None]
 
 def read_pairs(
     id_map: IdMap,
-    reading: Reading,
+    reading: ReadOptions,
     threads: int | None,
     source: Any,
     things: str,
@@ -58,7 +59,7 @@ def read_pairs(
 
 
 def _of_graph(graph: Graph, id_map: IdMap) -> _Found:
-    own, rows = graph._id_map, graph.outgoing()
+    own, rows = graph.id_map, graph.outgoing()
     ids, spaces = own.to_arrow(), list(id_map.spaces)
     if len(spaces) > 1 and len(own.spaces) == len(spaces):
         # Another file may have named its columns differently, and then their order decides.
@@ -74,10 +75,10 @@ def _of_graph(graph: Graph, id_map: IdMap) -> _Found:
 
 
 def _of_file(
-    source: Any, id_map: IdMap, reading: Reading, threads: int | None, things: str
+    source: Any, id_map: IdMap, reading: ReadOptions, threads: int | None, things: str
 ) -> _Found:
-    given = {name: getattr(reading, name) for name in settings_of(Reading)}
-    with open_edges(source, GraphReading(**given), threads) as stream:
+    given = {name: getattr(reading, name) for name in settings_of(ReadOptions)}
+    with open_edges(source, GraphReadOptions(**given), threads) as stream:
         table, fields = stream.table, stream.fields
         used = {field.position for field in fields.values()}
         for at, name in enumerate(table.names or ()):

@@ -6,16 +6,16 @@ import numpy as np
 
 from graphmill.base.arrays import Array, index_type, release_freed_memory
 from graphmill.base.threads import spans
-from graphmill.cluster.group import Group
-from graphmill.cluster.numbering import SpreadIds, number_ids
-from graphmill.cluster.reading import add_up_tallies, part_of
-from graphmill.cluster.routes import send_text
+from graphmill.distributed.group import Group
+from graphmill.distributed.id_map import DistributedIdMap, number_ids
+from graphmill.distributed.reading import add_up_tallies, part_of
+from graphmill.distributed.route import send_text
 from graphmill.factorization.factors import Matched
 from graphmill.factorization.ratings import ROLES, Ratings, from_indices, no_ratings, say_read
 from graphmill.factorization.split import UserSplit
+from graphmill.ids.id_map import IdMap
 from graphmill.io import reader
-from graphmill.io.ids import IdMap
-from graphmill.io.reading import Reading
+from graphmill.io.options import ReadOptions
 
 # Users are counted in this many ranges a rank, to find cuts that balance the ranks.
 _RANGES_PER_RANK = 1 << 10
@@ -31,12 +31,12 @@ class Part:
         self,
         group: Group,
         source: Any,
-        reading: Reading,
+        reading: ReadOptions,
         threads: int | None,
         known: tuple[IdMap, IdMap] | None = None,
     ) -> None:
         self._group, self._threads = group, threads
-        with group._together():
+        with group.raise_on_all():
             rows = reader.read(source, ROLES, reading, threads, part=part_of(group))
             local = [
                 IdMap.of(rows.pop(name), threads=threads, in_place=True)
@@ -70,7 +70,7 @@ class Part:
         for span in spans(len(self._columns["user"]), 1 << 18):
             ranges = self._columns["user"][slice(*span)] // width
             counts[1:] += np.bincount(ranges, minlength=len(edges) - 1)
-        split = UserSplit.balanced(group, edges, np.cumsum(group._reduce(counts)))
+        split = UserSplit.balanced(group, edges, np.cumsum(group.all_reduce(counts)))
         self._send("user", split.starts)
         self._columns["user"] -= split.first
         return split, self._built(IdMap(_moved(self._users, split.starts).own))
@@ -78,7 +78,7 @@ class Part:
     def matched(self, split: UserSplit, ratings: Ratings) -> Matched:
         """Deals test ratings to the ranks that train their users. Cold users go to any."""
         group, ours = self._group, ratings._users.values
-        found = SpreadIds(group, ours, split.starts).find(self._users.own)
+        found = DistributedIdMap(group, ours, split.starts).find(self._users.own)
         found = np.where(found < 0, split.starts[np.arange(len(found)) % group.size], -1 - found)
         # Now a known user is -1 less its index, and a cold one is some rank's first.
         rows = _looked_up(self._users, found, self._columns["user"])
@@ -104,23 +104,23 @@ class Part:
                 column[rows] = column[rows][order]
         listed = np.column_stack([np.tile(runs[:, 0], group.size), counts.T.ravel()])
         each = [len(runs)] * group.size
-        coming = group._all_to_all(listed, each, group._counts_to_receive(each))
-        received = group._counts_to_receive(counts.sum(axis=0))
+        coming = group.all_to_all(listed, each, group.exchange_counts(each))
+        received = group.exchange_counts(counts.sum(axis=0))
         by_owner = np.arange(counts.size).reshape(counts.shape).T.ravel()
         for name in list(columns):
             moving = _reordered(columns.pop(name), counts.ravel(), by_owner)
-            moving = group._all_to_all(moving, counts.sum(axis=0), received)
+            moving = group.all_to_all(moving, counts.sum(axis=0), received)
             columns[name] = _reordered(moving, coming[:, 1], np.argsort(coming[:, 0]))
 
     def _built(self, users: IdMap) -> Ratings:
         columns, self._columns = self._columns, {}
         release_freed_memory()
-        with self._group._together():
+        with self._group.raise_on_all():
             rows = columns.pop("user").astype(index_type(len(users)), copy=False)
             ratings = from_indices(
                 users, self._items, rows, columns["item"], columns.get("rating"), self._threads
             )
-        count, repeats = self._group._reduce([len(ratings), ratings.repeats]).tolist()
+        count, repeats = self._group.all_reduce([len(ratings), ratings.repeats]).tolist()
         say_read(self._table, len(self._users), len(self._items), count, repeats, self.has_values)
         return ratings
 
@@ -131,20 +131,20 @@ def _reordered(values: Array, lengths: Array, order: Array) -> Array:
     return np.concatenate([values[:0], *(values[ends[i] - lengths[i] : ends[i]] for i in order)])
 
 
-def _moved(ids: SpreadIds, starts: Array) -> SpreadIds:
+def _moved(ids: DistributedIdMap, starts: Array) -> DistributedIdMap:
     """The same ids, cut at other places."""
     group, rank = ids.group, ids.group.rank
     counts = np.diff(np.clip(starts, *ids.starts[rank : rank + 2]))
     received = np.diff(np.clip(ids.starts, *starts[rank : rank + 2]))
     if ids.is_text:
-        return SpreadIds(group, send_text(group, ids.own, counts, received), starts)
-    return SpreadIds(group, group._all_to_all(ids.own, counts, received), starts)
+        return DistributedIdMap(group, send_text(group, ids.own, counts, received), starts)
+    return DistributedIdMap(group, group.all_to_all(ids.own, counts, received), starts)
 
 
-def _looked_up(ids: SpreadIds, values: Array, indices: Array) -> Array:
+def _looked_up(ids: DistributedIdMap, values: Array, indices: Array) -> Array:
     """The value at each index, where each rank has the `values` of its own ids."""
     group, (asked, places) = ids.group, np.unique(indices, return_inverse=True)
     counts = np.diff(np.searchsorted(asked, ids.starts))
-    received = group._counts_to_receive(counts)
-    answers = values[group._all_to_all(asked, counts, received) - ids.starts[group.rank]]
-    return group._all_to_all(answers, received, counts)[places]
+    received = group.exchange_counts(counts)
+    answers = values[group.all_to_all(asked, counts, received) - ids.starts[group.rank]]
+    return group.all_to_all(answers, received, counts)[places]

@@ -9,7 +9,7 @@ import numpy as np
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.threads import spans
 from graphmill.io import output
-from graphmill.io.vector_files import FORMATS, Exporting, write_vectors
+from graphmill.io.vector_files import FORMATS, ExportOptions, write_vectors
 from graphmill.io.vector_lines import refuse_ids, write_vector_lines
 
 if TYPE_CHECKING:
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 _VALUES_AT_ONCE = 1 << 24
 
 
-def export(model: "Recommender", path: Path, format: str | None, settings: Exporting) -> list[Path]:
+def export(
+    model: "Recommender", path: Path, format: str | None, settings: ExportOptions
+) -> list[Path]:
     if format not in (None, "harp", *FORMATS):
         choices = ", ".join(["harp", *FORMATS])
         raise InputError(f"{option('format')} is {quote(format)}, but must be one of {choices}.")

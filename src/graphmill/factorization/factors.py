@@ -7,9 +7,9 @@ import numpy as np
 
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.threads import parallel_map, spans
-from graphmill.evaluation.nearest import top_k
 from graphmill.factorization.ratings import Ratings
-from graphmill.io.ids import IdMap
+from graphmill.ids.id_map import IdMap
+from graphmill.scoring.top_k import top_k
 
 _PAIRS_PER_TASK = 1 << 11
 USERS_AT_ONCE = 1 << 14

@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.rule import Rule
 from graphmill.factorization.schedule import shuffled
@@ -21,7 +21,7 @@ class UserSolver:
         self._factors, self._rule, self._noise = factors, rule, noise
         self._usual_count = usual_count
         self._rivals = (
-            shuffled(stream(0, "rivals"), len(factors.items))[:_RIVALS] if rule.clicks else None
+            shuffled(rng_key(0, "rivals"), len(factors.items))[:_RIVALS] if rule.clicks else None
         )
 
     def solve(self, columns: Array, values: Array | None) -> tuple[Array, float]:

@@ -10,14 +10,14 @@ import numpy as np
 
 from graphmill.base.arrays import release_freed_memory
 from graphmill.base.errors import InputError
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 from graphmill.factorization.dealing import Part
 from graphmill.factorization.factors import Matched
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.ratings import Ratings, joined_ids, merged_clicks, read_ratings
 from graphmill.factorization.split import UserSplit
+from graphmill.io.options import ReadOptions
 from graphmill.io.parts import names_files
-from graphmill.io.reading import Reading
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,19 +41,19 @@ def read_inputs(
 ) -> Inputs:
     if group.size > 1:
         kinds = [None if each is None else names_files(each) for each in (source, test)]
-        group._agree({"the kind of data": kinds, "the reading": reading})
+        group.check_same({"the kind of data": kinds, "the reading": reading})
     known = None if init is None else (init._users, init._items)
 
     def read(source: Any, name: str, known: Any) -> Ratings | Part:
         if group.size > 1 and names_files(source):
-            return Part(group, source, Reading(**reading), threads, known)
-        with group._together():
+            return Part(group, source, ReadOptions(**reading), threads, known)
+        with group.raise_on_all():
             if not isinstance(source, Ratings):
                 source = read_ratings(source, threads=threads, **reading)
             if not len(source):
                 raise InputError(f"The {name} is empty. Give it at least one row.")
         if group.size > 1:
-            group._agree({f"the {name}": UserSplit.alone(source).fingerprint(source, threads)})
+            group.check_same({f"the {name}": UserSplit.alone(source).fingerprint(source, threads)})
         return source
 
     # The test data is the smaller, so a fault in it shows before the long read.
@@ -62,8 +62,8 @@ def read_inputs(
     if isinstance(given, Part):
         split, ratings = given.deal()
         users = int(np.count_nonzero(np.diff(ratings._indptr)))
-        users, count, repeats = group._reduce([users, len(ratings), ratings.repeats]).tolist()
-        items = int(np.count_nonzero(group._reduce(ratings._item_counts)))
+        users, count, repeats = group.all_reduce([users, len(ratings), ratings.repeats]).tolist()
+        items = int(np.count_nonzero(group.all_reduce(ratings._item_counts)))
     else:
         users, items, count, repeats = given.num_users, given.num_items, len(given), given.repeats
         if known is not None:

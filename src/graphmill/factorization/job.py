@@ -4,32 +4,29 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphmill.base.arrays import Array, aligned_zeros, padded_width
 from graphmill.base.errors import option
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans, thread_count
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 from graphmill.factorization.factors import Factors, Matched
 from graphmill.factorization.grid import Columns, column_bands
-from graphmill.factorization.on_card import OnCard
+from graphmill.factorization.on_gpu import OnGpu
 from graphmill.factorization.on_host import OnHost
 from graphmill.factorization.ratings import Ratings, skipping
 from graphmill.factorization.rule import Rule
 from graphmill.factorization.schedule import Step, StepTimer, shuffled
 from graphmill.factorization.scoring import Errors, Piece, Rankings, scored
+from graphmill.factorization.settings import FactorizationSettings
 from graphmill.factorization.slices import Rows, Slices
 from graphmill.factorization.split import UserSplit
-from graphmill.io.store import Stored
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.card import open_card
-from graphmill.training.job import Job, Tally
-
-if TYPE_CHECKING:
-    from graphmill.factorization.trainer import MatrixFactorization
+from graphmill.kernels.cuda.device import get_device
+from graphmill.store import Stored
+from graphmill.training.job import ChunkResult, Job
 
 _ROWS_PER_TASK = 1 << 14
 # Ranking every user after every epoch could cost far more than the epoch.
@@ -50,7 +47,7 @@ class FactorJob(Job):
 
     def __init__(
         self,
-        trainer: "MatrixFactorization",
+        trainer: FactorizationSettings,
         rule: Rule,
         ratings: Ratings,
         seen: Ratings,
@@ -65,12 +62,12 @@ class FactorJob(Job):
             self.watched = "validation_ndcg" if rule.clicks else "validation_rmse"
         # How much of the ratings' spread is noise, as far as the last epoch could tell.
         self.noise = np.ones(1)
-        item_counts = self.group._reduce(ratings._item_counts)
+        item_counts = self.group.all_reduce(ratings._item_counts)
         self.total = int(item_counts.sum())
         threads = None if trainer.deterministic else thread_count(trainer.threads)
         self.columns, firsts = self._arranged(item_counts, threads)
         self.counts = np.diff(ratings._indptr), item_counts[self.columns.item_at]
-        with self.group._together():
+        with self.group.raise_on_all():
             self._prepare(firsts)
 
     def _arranged(self, item_counts: Array, threads: int | None) -> tuple[Columns, Array]:
@@ -81,35 +78,35 @@ class FactorJob(Job):
 
     def _prepare(self, firsts: Array) -> None:
         trainer, group, cuts = self.trainer, self.group, self.columns.cuts[firsts]
-        self._card = card = None if trainer.device == "cpu" else open_card(trainer.device)
+        self._gpu = gpu = None if trainer.device == "cpu" else get_device(trainer.device)
         # The first column of each rank's own items, and those of this rank.
         homes = cuts[:: (len(cuts) - 1) // group.size]
         self.home = slice(*homes[group.rank : group.rank + 2].tolist())
         data = trainer, self.rule, self.trained_on, self.columns, firsts
         with self.on_device():
-            self.kernels: OnHost | OnCard = OnCard(*data, card) if card else OnHost(*data)
+            self.kernels: OnHost | OnGpu = OnGpu(*data, gpu) if gpu else OnHost(*data)
         self.row_bands = self.chunks_per_epoch = len(self.kernels.row_cuts) - 1
         users = self._start("users", self.counts[0], self.split.first, self.split.users)
         items = self._start("items", self.counts[1][self.home], self.home.start, int(cuts[-1]))
-        self.user_rows = Slices(Group._of(None), np.array([0, len(users[0])]), users, card)
-        self.item_rows = Slices(group, cuts, items, card)
-        if card:
+        self.user_rows = Slices(Group.of(None), np.array([0, len(users[0])]), users, gpu)
+        self.item_rows = Slices(group, cuts, items, gpu)
+        if gpu:
             with self.on_device():  # a lack of memory should show before training begins
                 self.user_rows.leave_home()
                 self.item_rows.leave_home()
 
     def on_device(self) -> contextlib.AbstractContextManager[None]:
-        if self._card is None:
+        if self._gpu is None:
             return contextlib.nullcontext()
-        remedy = f"Lower {option('rank')}, or use more cards, or {option('device', 'cpu')}."
-        return self._card.memory_for("the ratings and their factors", remedy)
+        remedy = f"Lower {option('rank')}, or use more GPUs, or {option('device', 'cpu')}."
+        return self._gpu.memory_for("the ratings and their factors", remedy)
 
     def _start(self, side: str, counts: Array, first: int, of: int) -> Rows:
         """Factors and state for the users or the items from `first` on, `of` so many in all."""
         rank, rule = self.trainer.rank, self.rule
         factors = aligned_zeros((len(counts), padded_width(rank)))
         state = aligned_zeros((len(counts), 4))
-        drawn, bounds = skipping(stream(self.trainer.seed, side), first), rule.start_bounds(rank)
+        drawn, bounds = skipping(rng_key(self.trainer.seed, side), first), rule.start_bounds(rank)
         parallel_map(
             lambda span: cpu.random.fill_uniform(drawn, factors, *span, rank, *bounds),
             spans(len(counts), _ROWS_PER_TASK),
@@ -156,7 +153,7 @@ class FactorJob(Job):
 
     def read_arrays(self, stored: Stored, arrays: dict[str, Array], prefix: str) -> None:
         users, items = (self.split.first, self.split.users), (self.home.start, len(self.counts[1]))
-        with self.group._together():
+        with self.group.raise_on_all():
             for name, array in arrays.items():
                 first, count = {"user": users, "item": items}.get(name[:4], (0, 1))
                 _read_rows(stored, prefix + name, array, first, count)
@@ -173,14 +170,16 @@ class FactorJob(Job):
         """The model as it stands."""
         return self._factors(self.users, self.items, self.columns.column_of)
 
-    def train(self, epoch: int, chunks: range) -> Iterable[Tally]:
-        bands = shuffled(stream(self.trainer.seed, "rows", epoch), self.row_bands)[chunks]
+    def train(self, epoch: int, chunks: range) -> Iterable[ChunkResult]:
+        bands = shuffled(rng_key(self.trainer.seed, "rows", epoch), self.row_bands)[chunks]
         size = np.diff(self.trained_on._indptr[self.kernels.row_cuts])[bands].sum()
         started = perf_counter()
         with self.on_device():
             sums = self._train_slice(0, bands, (epoch,), self.timer.allow(int(size)))
         self.timer.record(int(sums[:, 0].sum()), perf_counter() - started)
-        return [Tally(int(samples), loss, int(count)) for samples, loss, count in sums.tolist()]
+        return [
+            ChunkResult(int(samples), loss, int(count)) for samples, loss, count in sums.tolist()
+        ]
 
     def _train_slice(self, ring: int, bands: Array, key: tuple[int, ...], seconds: float) -> Array:
         (_, users), (number, items) = self.user_rows.take(0), self.item_rows.take(ring)
@@ -206,7 +205,7 @@ class FactorJob(Job):
         for number, (factors, state) in map(slices.read, range(slices.rings)):
             lengths = np.einsum("ij,ij->i", factors, factors) * state[:, _PENALTY]
             weighted += np.sum(lengths * self.counts[1][slice(*slices.cuts[number : number + 2])])
-        penalty = rule.penalty(self.noise.item()) * self.group._reduce(weighted) / self.total
+        penalty = rule.penalty(self.noise.item()) * self.group.all_reduce(weighted) / self.total
         return min(math.sqrt(loss + penalty * rule.scale**2) / rule.spread, 1)
 
     def final_scores(self) -> dict[str, float]:

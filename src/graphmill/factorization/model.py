@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from graphmill import store
+from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.threads import checked_threads, spans
-from graphmill.evaluation.nearest import checked_count, inverse_norms, top_k
 from graphmill.factorization import storage
 from graphmill.factorization.export import export
 from graphmill.factorization.factors import USERS_AT_ONCE, Factors, Matched
@@ -21,11 +22,12 @@ from graphmill.factorization.ratings import ROLES, Ratings, as_ratings, merged_c
 from graphmill.factorization.rule import Rule
 from graphmill.factorization.scoring import Errors, Piece, Rankings, scored
 from graphmill.factorization.storage import KIND
-from graphmill.io import arrow, headers, reader, store
-from graphmill.io.ids import IdMap, is_one_id
+from graphmill.ids.id_map import IdMap, is_one_id
+from graphmill.io import headers, reader
+from graphmill.io.options import ReadOptions
 from graphmill.io.output import File, unescaped
-from graphmill.io.reading import Reading
-from graphmill.io.vector_files import Exporting
+from graphmill.io.vector_files import ExportOptions
+from graphmill.scoring.top_k import checked_count, inverse_norms, top_k
 from graphmill.training.model import Model, Record, ranked_lists
 
 __all__ = ["KIND", "Recommender"]
@@ -45,7 +47,7 @@ class Recommender(Model):
     Without, it is the product alone.
     """
 
-    _kind = KIND
+    kind = KIND
 
     def __init__(
         self, factors: Factors, seen: Ratings, rule: Rule, noise: float, record: Record
@@ -145,7 +147,7 @@ class Recommender(Model):
         for start, stop in spans(len(rows), min(USERS_AT_ONCE, 1 + (1 << 22) // k)):
             yield start, *self._factors.best_items(rows[start:stop], k, seen, threads)
 
-    def _recommendation_table(
+    def recommendation_table(
         self, users: list[str] | None, k: int, include_seen: bool, threads: int | None
     ) -> Any:
         """An Arrow table with a row per recommendation; without `users`, for all of them."""
@@ -210,7 +212,7 @@ class Recommender(Model):
         these users alone, which saves copying the rest.
         """
         if keep_others:  # they are copied
-            self._verify()
+            self.verify()
         new = self._on_known_items(self._fitting(_as_columns(ratings), None))
         users, seen, old = new._users, new, self._factors
         if keep_others:
@@ -231,7 +233,7 @@ class Recommender(Model):
         factors = Factors(
             vectors, old.items, biases, old.item_biases, old.rank, old.mean, old.offset
         )
-        return Recommender(factors, seen._without_values(), self._rule, self._noise, self._record())
+        return Recommender(factors, seen._without_values(), self._rule, self._noise, self.record())
 
     def _on_known_items(self, ratings: Ratings) -> Ratings:
         columns = self._items.find(ratings._items.to_arrow())
@@ -247,7 +249,7 @@ class Recommender(Model):
         known = known._without_unused_ids()
         return known._under(known._users, self._items, None)
 
-    def _predict_file(self, source: Any, reading: Reading) -> tuple[Any, dict[str, float]]:
+    def predict_file(self, source: Any, reading: ReadOptions) -> tuple[Any, dict[str, float]]:
         """A row of prediction for each row of the file, and scores if it has ratings."""
         import pyarrow as pa
 
@@ -283,10 +285,10 @@ class Recommender(Model):
         Those hold the items' factors, or with `node_type="user"` the users'. Every row is trained,
         so `trained_only` changes nothing.
         """
-        settings = Exporting(
+        settings = ExportOptions(
             node_type=node_type, replace_spaces=replace_spaces, slices=slices, threads=threads
         )
-        self._verify()
+        self.verify()
         return export(self, as_path(path), format, settings)
 
     def save(self, folder: store.Folder) -> None:
@@ -295,14 +297,14 @@ class Recommender(Model):
             storage.write(writer, self._factors, self._seen)
             writer.meta.update(self._meta())
 
-    def _verify(self) -> None:
+    def verify(self) -> None:
         store.verify_mapped(*vars(self._factors).values(), self._seen._indptr, self._seen._columns)
 
     def _meta(self) -> dict[str, Any]:
-        return self._record().meta() | {"spread": self._rule.spread, "noise": self._noise}
+        return self.record().meta() | {"spread": self._rule.spread, "noise": self._noise}
 
     @classmethod
-    def _load(cls, stored: store.Stored) -> Self:
+    def from_store(cls, stored: store.Stored) -> Self:
         (factors, seen), record = storage.read(stored), Record.read(stored)
         with stored.understood():
             rule = Rule.of(record.settings, factors.mean, float(stored.meta["spread"]))
@@ -310,11 +312,11 @@ class Recommender(Model):
                 raise stored.damaged("its factors do not have the rank in its settings")
             return cls(factors, seen, rule, float(stored.meta["noise"]), record)
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         sizes = {"users": len(self._users), "items": len(self._items), "ratings": len(self._seen)}
         return {**sizes, "settings": self.settings, "scores": self.scores}
 
-    def _map_points(self) -> tuple[IdMap, Array]:
+    def vectors_by_id(self) -> tuple[IdMap, Array]:
         return self._items, self.item_factors
 
 

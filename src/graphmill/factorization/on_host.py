@@ -1,20 +1,18 @@
 """Trains some bands of users against one slice of the items, on threads."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array, padded_width
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import ScratchPool, thread_count
 from graphmill.factorization.grid import Columns, Grid
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.rule import Rule
 from graphmill.factorization.schedule import Step, Turn, run_step, shuffled
+from graphmill.factorization.settings import FactorizationSettings
 from graphmill.kernels import cpu
-
-if TYPE_CHECKING:
-    from graphmill.factorization.trainer import MatrixFactorization
 
 
 class OnHost:
@@ -22,7 +20,7 @@ class OnHost:
 
     def __init__(
         self,
-        trainer: "MatrixFactorization",
+        trainer: FactorizationSettings,
         rule: Rule,
         ratings: Ratings,
         columns: Columns,
@@ -54,13 +52,13 @@ class OnHost:
             if not self._clicks:
                 return self._kernel(*work, grid.decoding, tally)
             with self._scratch.borrow() as clicked:
-                rivals = stream(trainer.seed, "rivals", *step.key, band)
+                rivals = rng_key(trainer.seed, "rivals", *step.key, band)
                 return self._kernel(*work, rivals, clicked, tally)
 
         trained = run_step(
             train_band,
             step.bands,
-            first + shuffled(stream(trainer.seed, "columns", *step.key), last - first),
+            first + shuffled(rng_key(trainer.seed, "columns", *step.key), last - first),
             ordered=trainer.deterministic,
             threads=min(thread_count(trainer.threads), int(last - first)),
             seconds=step.seconds,

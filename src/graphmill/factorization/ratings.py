@@ -10,14 +10,14 @@ import numpy as np
 from graphmill.base.arrays import Array, index_type, read_only
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
+from graphmill.base.rng import rng_key
 from graphmill.base.settings import JobSettings, takes
-from graphmill.base.streams import stream
 from graphmill.base.threads import checked_threads, parallel_map, spans
-from graphmill.graph.adjacency import EdgeList
 from graphmill.graph.build import build_rows
+from graphmill.graph.csr import EdgeList
+from graphmill.ids.id_map import IdMap
 from graphmill.io import reader
-from graphmill.io.ids import IdMap
-from graphmill.io.reading import Reading, Role
+from graphmill.io.options import ReadOptions, Role
 from graphmill.kernels import cpu
 
 ROLES = (
@@ -112,7 +112,7 @@ class Ratings:
         which is counted down."""
         held = np.empty(len(self), np.bool_)
         cpu.blocks.hold_out(
-            skipping(stream(seed, "held out"), before),
+            skipping(rng_key(seed, "held out"), before),
             share,
             self._indptr,
             self._columns,
@@ -188,7 +188,7 @@ def _summary(users: int, items: int, count: int, has_values: bool) -> str:
     return f"{users:,} users, {items:,} items, {count:,} {'ratings' if has_values else 'clicks'}"
 
 
-@takes(Reading)
+@takes(ReadOptions)
 def read_ratings(
     source: Any, columns: Any = None, *, threads: int | None = None, **reading: Any
 ) -> Ratings:
@@ -201,7 +201,7 @@ def read_ratings(
     <Ratings: 2 users, 2 items, 3 ratings>
     """
     threads = checked_threads(threads)
-    rows = reader.read(source, ROLES, Reading(columns=columns, **reading), threads=threads)
+    rows = reader.read(source, ROLES, ReadOptions(columns=columns, **reading), threads=threads)
     table, values = rows.table, rows.get("rating")
     if not len(rows):
         raise no_ratings(table)
@@ -214,14 +214,14 @@ def read_ratings(
     return ratings
 
 
-def no_ratings(table: reader.Table) -> InputError:
+def no_ratings(table: reader.Source) -> InputError:
     if table.tally.skipped:
         return InputError(f"No row of {table.name} can be read. {table.tally.first_skipped}.")
     return InputError(f"{table.name} holds no ratings. Give rows of user, item and rating.")
 
 
 def say_read(
-    table: reader.Table, users: int, items: int, count: int, repeats: int, has_values: bool
+    table: reader.Source, users: int, items: int, count: int, repeats: int, has_values: bool
 ) -> None:
     table.say(_summary(users, items, count, has_values))
     if repeats and has_values:

@@ -11,14 +11,14 @@ from time import perf_counter
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.streams import stream
-from graphmill.cluster.routes import Route
+from graphmill.base.rng import rng_key
+from graphmill.distributed.route import Route
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.grid import Columns, column_bands
 from graphmill.factorization.job import FactorJob
 from graphmill.factorization.schedule import shuffled
-from graphmill.io.store import Writer
-from graphmill.training.job import Tally
+from graphmill.store import Writer
+from graphmill.training.job import ChunkResult
 
 _RINGS = 2
 
@@ -29,7 +29,7 @@ class RotatingJob(FactorJob):
         if threads is None:
             each = column_bands(self.total // slices**2, None)
         else:
-            most = int(self.group._reduce(threads, "max"))
+            most = int(self.group.all_reduce(threads, "max"))
             each = max(-(-column_bands(self.total, 1) // slices), 2 * most if most > 1 else 1)
         columns = Columns.of(item_counts, each * slices, clicks=self.rule.clicks)
         # Slices are whole bands, and as equal in their ratings as that allows.
@@ -47,11 +47,11 @@ class RotatingJob(FactorJob):
         size = self.group.size
         epoch, step = epoch + step // size, step % size
         seats, order = (
-            shuffled(stream(self.trainer.seed, name, epoch), size) for name in ("ranks", "slices")
+            shuffled(rng_key(self.trainer.seed, name, epoch), size) for name in ("ranks", "slices")
         )
         return order[(seats + step) % size]
 
-    def train(self, epoch: int, chunks: range) -> Iterable[Tally]:
+    def train(self, epoch: int, chunks: range) -> Iterable[ChunkResult]:
         size = self.group.size
         # All ranks get the same time for a slice, so a slow one trains less and delays nobody.
         seconds = self.timer.allow(self.total * len(chunks) // size) / (_RINGS * size * len(chunks))
@@ -59,12 +59,12 @@ class RotatingJob(FactorJob):
             tallies = [self._step(epoch, step, seconds) for step in chunks]
         started = perf_counter()
         done = [[tally.samples, tally.phases["train"]] for tally in tallies]
-        samples, spent = self.group._reduce(np.sum(done, axis=0)).tolist()
+        samples, spent = self.group.all_reduce(np.sum(done, axis=0)).tolist()
         self.timer.record(int(samples), spent)
         tallies[-1].phases["wait"] += perf_counter() - started
         return tallies
 
-    def _step(self, epoch: int, step: int, seconds: float) -> Tally:
+    def _step(self, epoch: int, step: int, seconds: float) -> ChunkResult:
         slices, sums, computing, began = self.item_rows, np.zeros(3), 0.0, perf_counter()
         now, then = self._homes(epoch, step), self._homes(epoch, step + 1)
         for ring in range(_RINGS):
@@ -72,12 +72,12 @@ class RotatingJob(FactorJob):
         for ring in range(_RINGS):
             slices.take(ring)
             started, key = perf_counter(), (epoch, step, ring, self.group.rank)
-            bands = shuffled(stream(self.trainer.seed, "rows", *key), self.row_bands)
+            bands = shuffled(rng_key(self.trainer.seed, "rows", *key), self.row_bands)
             sums += self._train_slice(ring, bands, key, seconds).sum(axis=0)
             computing += perf_counter() - started
             slices.send(ring, then)
         phases = {"train": computing, "wait": perf_counter() - began - computing}
-        return Tally(int(sums[0]), sums[1], int(sums[2]), phases)
+        return ChunkResult(int(sums[0]), sums[1], int(sums[2]), phases)
 
     def write_arrays(self, writer: Writer, arrays: dict[str, Array], prefix: str) -> None:
         own = {name: a for name, a in arrays.items() if name != "noise" or self.group.rank == 0}

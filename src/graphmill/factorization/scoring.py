@@ -8,12 +8,12 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.threads import parallel_map, spans
-from graphmill.cluster.group import Group
-from graphmill.evaluation.metrics import ndcg_at_k, recall_at_k
+from graphmill.distributed.group import Group
 from graphmill.factorization.factors import USERS_AT_ONCE, Factors, Matched, rows_of
 from graphmill.factorization.ratings import Ratings
-from graphmill.graph.adjacency import row_spans
+from graphmill.graph.csr import row_spans
 from graphmill.kernels import cpu
+from graphmill.scoring.metrics import ndcg_at_k, recall_at_k
 
 # As in kernels/cpu/factorize.py.
 _COLD, _ELSEWHERE = -1, -2
@@ -129,5 +129,5 @@ def scored(
     for piece in pieces:
         for scorer in scorers:
             scorer.add(piece)
-    totals = Group._of(group)._reduce([scorer.sums for scorer in scorers]).tolist()
+    totals = Group.of(group).all_reduce([scorer.sums for scorer in scorers]).tolist()
     return [scorer.scores(*sums) for scorer, sums in zip(scorers, totals, strict=True)]

@@ -6,16 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 from graphmill.factorization.factors import Matched
 from graphmill.factorization.ratings import Ratings
-from graphmill.graph.adjacency import row_spans
-from graphmill.io import arrow
-from graphmill.io.ids import IdMap
+from graphmill.graph.csr import row_spans
+from graphmill.ids.id_map import IdMap
 from graphmill.kernels import cpu
 
 # A user's row costs time and memory too: about as much as so many ratings.
@@ -32,7 +32,7 @@ class UserSplit:
 
     @classmethod
     def alone(cls, ratings: Ratings) -> Self:
-        return cls(Group._of(None), np.array([0, ratings.num_users]))
+        return cls(Group.of(None), np.array([0, ratings.num_users]))
 
     @classmethod
     def balanced(cls, group: Group, users: Array, ratings: Array) -> Self:
@@ -54,11 +54,11 @@ class UserSplit:
         return int(self.starts[-1])
 
     def count(self, ratings: Ratings) -> int:
-        return int(self.group._reduce(len(ratings)))
+        return int(self.group.all_reduce(len(ratings)))
 
     def before(self, ratings: Ratings) -> int:
         """How many ratings the lower ranks hold."""
-        counts = self.group._counts_to_receive([len(ratings)] * self.group.size)
+        counts = self.group.exchange_counts([len(ratings)] * self.group.size)
         return int(counts[: self.group.rank].sum())
 
     def own(self, whole: Ratings) -> Ratings:
@@ -76,7 +76,7 @@ class UserSplit:
         found = Matched.of(whole, ratings._users, ratings._items)
         if self.group.size == 1:
             return found
-        known = self.group._reduce(found.rows >= 0, "max") > 0
+        known = self.group.all_reduce(found.rows >= 0, "max") > 0
         ours = (found.rows >= 0) | (~known & (self.group.rank == 0))
         kept = whole._only(np.repeat(ours, np.diff(whole._indptr)))
         return Matched(kept, found.rows, found.columns)
@@ -85,7 +85,7 @@ class UserSplit:
         own = ratings._mean_and_deviation(threads) if len(ratings) else (0.0, 0.0)
         if self.group.size == 1:
             return own
-        counts, means, deviations = self.group._gather(np.array([[len(ratings), *own]]))[0].T
+        counts, means, deviations = self.group.all_gather(np.array([[len(ratings), *own]]))[0].T
         origin = means[counts.argmax()]  # so that equal ratings have no spread at all
         mean = origin + np.average(means - origin, weights=counts)
         return float(mean), math.sqrt(
@@ -97,11 +97,11 @@ class UserSplit:
 
         The ranks take turns, since an item's last rating must stay.
         """
-        left, before = self.group._reduce(ratings._item_counts), self.before(ratings)
+        left, before = self.group.all_reduce(ratings._item_counts), self.before(ratings)
         for rank in range(self.group.size):
             if rank == self.group.rank:
                 parts = ratings._split(share, seed, before, left)
-            left = self.group._reduce(left, "min")
+            left = self.group.all_reduce(left, "min")
         return parts
 
     def fingerprint(self, ratings: Ratings, threads: int | None) -> str:
@@ -119,10 +119,10 @@ class UserSplit:
             name, start, stop = task
             first, indptr, words = tables[name]
             rows = read_only(indptr[start : stop + 1]), read_only(words)
-            return int(cpu.blocks.digest(stream(0, name), first + start, *rows))
+            return int(cpu.blocks.digest(rng_key(0, name), first + start, *rows))
 
         tasks = [(name, *span) for name in tables for span in row_spans(tables[name][1], 1 << 20)]
-        total = sum(self.group._gather_json(sum(parallel_map(digest, tasks, threads))))
+        total = sum(self.group.all_gather_json(sum(parallel_map(digest, tasks, threads))))
         return f"{total % 2**64:016x}"
 
 

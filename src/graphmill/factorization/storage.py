@@ -5,8 +5,8 @@ import numpy as np
 from graphmill.base.threads import spans
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.ratings import Ratings
-from graphmill.io.ids import IdMap
-from graphmill.io.store import Stored, Writer
+from graphmill.ids.id_map import IdMap
+from graphmill.store import Stored, Writer
 
 KIND = "recommender"
 

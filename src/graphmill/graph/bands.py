@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array, read_only, stable_order
-from graphmill.graph.adjacency import EdgeList
 from graphmill.graph.build import Built, build_rows
+from graphmill.graph.csr import EdgeList
 from graphmill.kernels import cpu
 
 _COLUMNS = ("weight", "time", "edge_type")

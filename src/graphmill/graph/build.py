@@ -6,10 +6,9 @@ import numpy as np
 
 from graphmill.base.arrays import Array, index_type, read_only, stable_order
 from graphmill.base.errors import option
-from graphmill.base.messages import warn
+from graphmill.base.messages import counted, warn
 from graphmill.base.threads import parallel_map, spans
-from graphmill.graph.adjacency import Adjacency, EdgeList
-from graphmill.io.reading import counted
+from graphmill.graph.csr import CSR, EdgeList
 from graphmill.kernels import cpu
 
 _ARCS_PER_BUCKET = 1 << 16
@@ -19,7 +18,7 @@ _ROWS_PER_TASK = 1 << 21
 
 @dataclass(frozen=True)
 class Built:
-    rows: Adjacency
+    rows: CSR
     # Arcs of undirected pairs that were given both ways, with different weights.
     disagreements: int
 
@@ -77,7 +76,7 @@ def build_rows(
     edge_id = None
     if edge_ids:
         edge_id = row if origins is None else by_arc(origins >> 1)
-    rows = Adjacency(
+    rows = CSR(
         indptr,
         buckets.indices,
         weight=merged_weight if adds_weights else by_arc(edges.weight),
@@ -96,7 +95,7 @@ def warn_of_disagreements(arcs: int) -> None:
         )
 
 
-def transpose(rows: Adjacency, threads: int | None) -> Adjacency:
+def transpose(rows: CSR, threads: int | None) -> CSR:
     """The rows of the reversed graph."""
     reversed_edges = EdgeList(rows.indices, rows.rows(), rows.weight, rows.time, rows.edge_type)
     built = build_rows(
@@ -109,7 +108,7 @@ def transpose(rows: Adjacency, threads: int | None) -> Adjacency:
     ).rows
     if rows.edge_id is None or built.edge_id is None:
         return built
-    return Adjacency(**built._arrays() | {"edge_id": _take(rows.edge_id, built.edge_id, threads)})
+    return CSR(**built._arrays() | {"edge_id": _take(rows.edge_id, built.edge_id, threads)})
 
 
 def _take(column: Array, positions: Array, threads: int | None) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_array, as_indices, as_integers, check_fits
 from graphmill.base.errors import InputError, quote
-from graphmill.io.ids import IdMap
+from graphmill.ids.id_map import IdMap
 
 MAX_EDGE_TYPES = 1 << 20
 # What 64 bits of nanoseconds can hold.
@@ -102,7 +102,7 @@ def check_row_per_node(graph: Any, rows: int, name: str) -> None:
     sizes = f"{name} has {rows:,} rows, but the graph has {graph.num_nodes:,} nodes"
     if rows < graph.num_nodes:
         raise InputError(f"{sizes}. Give a row for each node.")
-    if rows > graph.num_nodes and not graph._ids_are_indices:
+    if rows > graph.num_nodes and not graph.ids_are_indices:
         by_id = "" if graph.node_types else f" If the rows go by id, pass {name}[graph.ids]."
         raise InputError(
             f"{sizes}, whose ids are not 0 to {graph.num_nodes - 1:,}, so nodes would get the rows "

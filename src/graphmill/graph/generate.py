@@ -7,8 +7,8 @@ import numpy as np
 
 from graphmill.base.arrays import Array, check_fits, index_type
 from graphmill.base.errors import option
+from graphmill.base.rng import rng_key
 from graphmill.base.settings import Settings, setting, takes, threads_setting
-from graphmill.base.streams import stream
 from graphmill.base.threads import parallel_map, spans
 from graphmill.graph.graph import Graph
 from graphmill.kernels import cpu
@@ -35,8 +35,8 @@ class PowerLaw(Settings):
             f"Lower {option('nodes')} or {option('edges')}.",
         )
         node_of_rank, ends = np.empty(self.nodes, dtype), np.empty(2 * self.edges, dtype)
-        cpu.random.fill_permutation(stream(self.seed, "ranks"), node_of_rank)
-        ends_stream, slope = stream(self.seed, "ends"), 1 / (self.exponent - 1)
+        cpu.random.fill_permutation(rng_key(self.seed, "ranks"), node_of_rank)
+        ends_stream, slope = rng_key(self.seed, "ends"), 1 / (self.exponent - 1)
 
         def draw_span(span: tuple[int, int]) -> None:
             out = ends[slice(*span)]

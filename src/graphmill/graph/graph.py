@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from graphmill.base import sharing
+from graphmill import store
+from graphmill.base import arrow, shared_memory
 from graphmill.base.arrays import (
     Array,
     as_array,
@@ -16,18 +17,17 @@ from graphmill.base.arrays import (
     index_type,
 )
 from graphmill.base.errors import InputError, option
+from graphmill.base.messages import counted
 from graphmill.base.threads import checked_threads
 from graphmill.graph import columns, storage
-from graphmill.graph.adjacency import Adjacency, EdgeList, structure_fault, survey, weights_mirror
 from graphmill.graph.build import build_rows, transpose, warn_of_disagreements
-from graphmill.io import arrow, store
-from graphmill.io.ids import IdMap
-from graphmill.io.reading import counted
+from graphmill.graph.csr import CSR, EdgeList, structure_fault, survey, weights_mirror
+from graphmill.ids.id_map import IdMap
 
-sharing.register(Adjacency)
+shared_memory.register(CSR)
 
 
-class Graph(sharing.Shareable):
+class Graph(shared_memory.Shareable):
     """A graph that does not change. Make one with `read_graph`, `from_edges` or `from_csr`.
 
     Its nodes are the indices 0..n-1. `ids` and `index_of` map them to and from the user's ids.
@@ -37,13 +37,13 @@ class Graph(sharing.Shareable):
     ['ann', 'cy']
     """
 
-    def __init__(self, contents: storage.Contents, threads: int | None = None) -> None:
-        if not isinstance(contents, storage.Contents):
+    def __init__(self, contents: storage.GraphData, threads: int | None = None) -> None:
+        if not isinstance(contents, storage.GraphData):
             raise TypeError("Make a Graph with read_graph, Graph.from_edges or Graph.from_csr.")
-        self._id_map, self._directed = contents.id_map, contents.directed
+        self.id_map, self._directed = contents.id_map, contents.directed
         self._outgoing, self._incoming = contents.outgoing, contents.incoming
         self._num_edges, self._edge_types = contents.num_edges, contents.edge_types
-        self._threads, self._lock = threads, sharing.Lock()
+        self._threads, self._lock = threads, shared_memory.Lock()
         # Where edge ids can be built from: the input and whether it was merged, or arc positions.
         self._edge_id_source: tuple[EdgeList, bool] | Literal["positions"] | None = (
             "positions" if contents.edge_ids_are_positions else None
@@ -89,16 +89,18 @@ class Graph(sharing.Shareable):
             None if time is None else columns.as_times(time, len(source)),
             types[0],
         )
-        graph = cls._build(edges, id_map, types[1], directed, keep_repeats, edge_ids, threads)
+        graph = cls.from_edge_list(
+            edges, id_map, types[1], directed, keep_repeats, edge_ids, threads
+        )
         if isinstance(graph._edge_id_source, tuple):
             tensors = {
-                name: each.detach() for name, each in given.items() if sharing.may_move(each)
+                name: each.detach() for name, each in given.items() if shared_memory.may_move(each)
             }
             graph._edge_id_source = dataclasses.replace(edges, **tensors), graph._edge_id_source[1]
         return graph
 
     @classmethod
-    def _build(
+    def from_edge_list(
         cls,
         edges: EdgeList,
         id_map: IdMap,
@@ -122,7 +124,7 @@ class Graph(sharing.Shareable):
         arcs = len(built.rows.indices)
         count = arcs if directed else (arcs + survey(built.rows, threads)[0]) // 2
         graph = cls(
-            storage.Contents(id_map, directed, count, built.rows, None, edge_types), threads
+            storage.GraphData(id_map, directed, count, built.rows, None, edge_types), threads
         )
         if edge_ids is None:
             graph._edge_id_source = (edges, merge)
@@ -148,7 +150,7 @@ class Graph(sharing.Shareable):
         [1, 2]
         """
         indptr, indices, weight = (
-            as_array(each, "rows").copy() if sharing.may_move(each) else each
+            as_array(each, "rows").copy() if shared_memory.may_move(each) else each
             for each in (indptr, indices, weight)
         )
         directed, threads = columns.checked_direction(directed), checked_threads(threads)
@@ -157,7 +159,7 @@ class Graph(sharing.Shareable):
         if fault := structure_fault(indptr, indices, threads):
             raise InputError(f"These are not compressed rows: {fault}.")
         weight = None if weight is None else columns.as_weights(weight, len(indices))
-        rows, nodes = Adjacency(indptr, indices, weight), len(indptr) - 1
+        rows, nodes = CSR(indptr, indices, weight), len(indptr) - 1
         loops, is_sorted, is_symmetric = survey(rows, threads)
         if not (directed or is_symmetric):
             raise InputError(
@@ -173,13 +175,13 @@ class Graph(sharing.Shareable):
         if not (directed or weights_mirror(rows, threads)):
             _refuse_two_weights(rows, threads)
         count = len(indices) if directed else (len(indices) + loops) // 2
-        contents = storage.Contents(IdMap(nodes), directed, count, rows, None, (), is_sorted)
+        contents = storage.GraphData(IdMap(nodes), directed, count, rows, None, (), is_sorted)
         return cls(contents, threads)
 
     @property
     def num_nodes(self) -> int:
         """The number of nodes, of all types."""
-        return len(self._id_map)
+        return len(self.id_map)
 
     @property
     def num_edges(self) -> int:
@@ -199,16 +201,16 @@ class Graph(sharing.Shareable):
     @property
     def ids(self) -> Array:
         """Each node's id as the input wrote it, by index."""
-        return self._id_map.array
+        return self.id_map.array
 
     @property
-    def _ids_are_indices(self) -> bool:
-        return columns.counts_from(self._id_map)
+    def ids_are_indices(self) -> bool:
+        return columns.counts_from(self.id_map)
 
     @property
     def node_types(self) -> dict[str, range]:
         """The indices of each node type; empty if the nodes are all of one kind."""
-        return {name: range(*self._id_map.bounds(name)) for name in self._id_map.spaces}
+        return {name: range(*self.id_map.bounds(name)) for name in self.id_map.spaces}
 
     @property
     def edge_types(self) -> tuple[Any, ...]:
@@ -217,7 +219,7 @@ class Graph(sharing.Shareable):
 
     def index_of(self, ids: Any, node_type: str | None = None) -> Any:
         """The index of one id, or an array of indices for many."""
-        return self._id_map.index_of(ids, node_type, "node")
+        return self.id_map.index_of(ids, node_type, "node")
 
     def neighbors(self, index: int) -> Array:
         """The indices that a node's edges lead to. For an id, take `index_of` first."""
@@ -225,7 +227,7 @@ class Graph(sharing.Shareable):
         rows = self._outgoing
         return rows.indices[rows.indptr[index] : rows.indptr[index + 1]]
 
-    def outgoing(self, edge_ids: bool = False) -> Adjacency:
+    def outgoing(self, edge_ids: bool = False) -> CSR:
         """The rows by source: `indptr`, `indices`, `weight`, `time`, `edge_type` and `edge_id`."""
         if edge_ids:
             with self._lock:
@@ -234,7 +236,7 @@ class Graph(sharing.Shareable):
                     self._edge_id_source = None
         return self._outgoing
 
-    def incoming(self, edge_ids: bool = False) -> Adjacency:
+    def incoming(self, edge_ids: bool = False) -> CSR:
         """The rows by target. A directed graph builds them when first asked."""
         if not self.directed:
             return self.outgoing(edge_ids)
@@ -245,7 +247,7 @@ class Graph(sharing.Shareable):
                 _take_edge_ids(self._incoming, transpose(self.outgoing(True), self._threads))
             return self._incoming
 
-    def _with_edge_ids(self) -> Adjacency:
+    def _with_edge_ids(self) -> CSR:
         rows = self._outgoing
         if self._edge_id_source is None:
             raise InputError(
@@ -281,10 +283,10 @@ class Graph(sharing.Shareable):
             )
         return dataclasses.replace(rows, edge_id=again.edge_id)
 
-    def _contents(self) -> storage.Contents:
+    def _contents(self) -> storage.GraphData:
         """Everything that a save or another process needs, edge ids included if there are any."""
-        return storage.Contents(
-            self._id_map,
+        return storage.GraphData(
+            self.id_map,
             self.directed,
             self.num_edges,
             self.outgoing(edge_ids=isinstance(self._edge_id_source, tuple)),
@@ -293,32 +295,32 @@ class Graph(sharing.Shareable):
             self._edge_id_source == "positions",
         )
 
-    def _for_sampling_forwards(self, edge_ids: bool) -> "Graph":
+    def for_sampling_forwards(self, edge_ids: bool) -> "Graph":
         """A stand-in, for samplers alone, whose incoming rows are this graph's outgoing ones.
 
         It claims to be undirected, so that no transpose is ever built or sent.
         """
         rows = self.outgoing(edge_ids)
-        contents = storage.Contents(
-            self._id_map, False, self.num_edges, rows, None, self.edge_types
+        contents = storage.GraphData(
+            self.id_map, False, self.num_edges, rows, None, self.edge_types
         )
         return Graph(contents, self._threads)
 
-    def _prepare_to_share(self) -> None:
+    def prepare_to_share(self) -> None:
         with self._lock:
             self.incoming(edge_ids=isinstance(self._edge_id_source, tuple))
-            if not isinstance(self._id_map, _SharedIds):
-                self._id_map = _SharedIds(self._id_map._values, self._id_map.spaces)
+            if not isinstance(self.id_map, _SharedIds):
+                self.id_map = _SharedIds(self.id_map._values, self.id_map.spaces)
 
-    def __getstate__(self) -> tuple[storage.Contents, int | None]:
+    def __getstate__(self) -> tuple[storage.GraphData, int | None]:
         return self._contents(), self._threads
 
-    def __setstate__(self, state: tuple[storage.Contents, int | None]) -> None:
+    def __setstate__(self, state: tuple[storage.GraphData, int | None]) -> None:
         Graph.__init__(self, *state)
         for rows in filter(None, (self._outgoing, self._incoming)):
             rows.__post_init__()  # a copy of a read-only array can be written
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         rows = self._outgoing
         return fingerprint(rows.indptr, rows.indices, rows.weight)
 
@@ -328,11 +330,11 @@ class Graph(sharing.Shareable):
             storage.write(writer, self._contents())
 
     @classmethod
-    def _load(cls, stored: store.Stored) -> Self:
+    def from_store(cls, stored: store.Stored) -> Self:
         return cls(storage.read(stored))
 
-    def _describe(self) -> dict[str, Any]:
-        sizes = (self._id_map, self.directed, self.num_edges, self.edge_types)
+    def describe(self) -> dict[str, Any]:
+        sizes = (self.id_map, self.directed, self.num_edges, self.edge_types)
         return storage.describe(*sizes, self._outgoing._arrays())
 
     def __repr__(self) -> str:
@@ -342,7 +344,7 @@ class Graph(sharing.Shareable):
         )
 
 
-class _SharedIds(IdMap, sharing.Shareable):
+class _SharedIds(IdMap, shared_memory.Shareable):
     """An id map kept as plain arrays, which is what can be shared. Text is its Arrow buffers."""
 
     _plain: Any
@@ -362,12 +364,12 @@ class _SharedIds(IdMap, sharing.Shareable):
         IdMap.__init__(self, *state)
 
 
-def _take_edge_ids(rows: Adjacency, same_rows: Adjacency) -> None:
+def _take_edge_ids(rows: CSR, same_rows: CSR) -> None:
     """In place, so that the graph and its samplers go on holding, and sharing, one object."""
     object.__setattr__(rows, "edge_id", same_rows.edge_id)
 
 
-def _refuse_two_weights(rows: Adjacency, threads: int | None) -> None:
+def _refuse_two_weights(rows: CSR, threads: int | None) -> None:
     """Rounding alone, as after normalising by degree, is no second weight."""
     ours, theirs = rows.weight, transpose(rows, threads).weight
     assert ours is not None and theirs is not None
@@ -381,7 +383,7 @@ def _refuse_two_weights(rows: Adjacency, threads: int | None) -> None:
         )
 
 
-def _with_shared_edge_ids(rows: Adjacency, threads: int | None) -> Adjacency:
+def _with_shared_edge_ids(rows: CSR, threads: int | None) -> CSR:
     """Gives both arcs of each undirected edge the smaller of their two ids."""
     mirrored = transpose(rows, threads)
     return dataclasses.replace(rows, edge_id=np.minimum(rows.edge_id, mirrored.edge_id))  # type: ignore[arg-type]

@@ -14,16 +14,16 @@ import numpy as np
 
 from graphmill.base.arrays import Array, index_type, release_freed_memory
 from graphmill.base.errors import InputError, UnknownIdError, option, quote
+from graphmill.base.messages import counted
 from graphmill.base.threads import spans
-from graphmill.cluster.group import Group
-from graphmill.cluster.numbering import SpreadIds
-from graphmill.cluster.routes import Route
+from graphmill.distributed.group import Group
+from graphmill.distributed.id_map import DistributedIdMap
+from graphmill.distributed.route import Route
 from graphmill.graph import bands
-from graphmill.graph.adjacency import Adjacency, EdgeList
 from graphmill.graph.build import Built, warn_of_disagreements
 from graphmill.graph.columns import counts_from
-from graphmill.io.ids import IdMap, is_one_id, unknown_space
-from graphmill.io.reading import counted
+from graphmill.graph.csr import CSR, EdgeList
+from graphmill.ids.id_map import IdMap, is_one_id, unknown_space
 
 _STRIPE = 64
 # The build holds one band's worth of arcs beyond the input and the result.
@@ -41,7 +41,7 @@ class EdgeShare:
     # Each edge's id; or (position, id) where each run of consecutive ids begins.
     edge_id: Array
     # The ids of each node type, under the name None if there are no types.
-    ids: dict[Any, SpreadIds | IdMap]
+    ids: dict[Any, DistributedIdMap | IdMap]
     edge_types: tuple[Any, ...]
     directed: bool
     keep_repeats: bool
@@ -66,16 +66,16 @@ class PartitionedGraph:
         self.group, self.grid = group, checked_grid(grid, group.size)
         self.directed, self.edge_types, self._ids = share.directed, share.edge_types, share.ids
         self.num_nodes = sum(map(len, share.ids.values()))
-        self._ids_are_indices = _are_indices(list(share.ids.values()), group)
+        self.ids_are_indices = _are_indices(list(share.ids.values()), group)
         self.weighted = share.edges.weight is not None
         arrays, loops = _gathered_rows(self._bands(share, edge_ids, threads))
-        arcs, loops = group._reduce([len(arrays["indices"]), loops]).tolist()
+        arcs, loops = group.all_reduce([len(arrays["indices"]), loops]).tolist()
         self.num_edges: int = arcs if self.directed else (arcs + loops) // 2
         self._first_in_row = group.rank - group.rank % self.grid[1]
         for name in ("indices", "edge_id") if self.grid[1] > 1 else ():
             if name in arrays:
                 arrays[name] = self._dealt_along_grid_row(arrays[name])
-        self._rows = Adjacency(**arrays)
+        self._rows = CSR(**arrays)
 
     @property
     def node_types(self) -> dict[str, range]:
@@ -90,7 +90,7 @@ class PartitionedGraph:
             raise unknown_space(node_type, self.node_types)
         many = [ids] if is_one_id(ids) else ids
         found = self._ids[node_type].find(many)
-        with self.group._together():
+        with self.group.raise_on_all():
             if len(found) and found.min() < 0:
                 missing = quote(list(many)[int(found.argmin())])
                 raise UnknownIdError(f"There is no node {missing}. Write it as the input did.")
@@ -111,11 +111,11 @@ class PartitionedGraph:
         with_origin = edge_ids or bool(columns)
         chunks = spans(count, _EDGES_PER_CHUNK) or [(0, 0)]
         largest = max(int(share.ids_of(*chunk).max(initial=0)) for chunk in chunks)
-        origin = index_type(2 * int(group._reduce(largest, "max")) + 2)
+        origin = index_type(2 * int(group.all_reduce(largest, "max")) + 2)
         record = bands.record_type(index_type(nodes), origin if with_origin else None, columns)
         own_rows, disagreements = len(range(group.rank, nodes, group.size)), 0
         deepest = -(-nodes // group.size)
-        passes = min(_MAX_BANDS, int(group._reduce(len(chunks), "max")))
+        passes = min(_MAX_BANDS, int(group.all_reduce(len(chunks), "max")))
 
         def arcs_in(band: range, chunk: tuple[int, int]) -> Array:
             ids = share.ids_of(*chunk) if with_origin else _NO_IDS
@@ -130,13 +130,13 @@ class PartitionedGraph:
             node_of_arc = (built.rows.rows() + first) * group.size + group.rank
             disagreements += built.disagreements
             yield built, int((node_of_arc == built.rows.indices).sum())
-        warn_of_disagreements(int(group._reduce(disagreements)))
+        warn_of_disagreements(int(group.all_reduce(disagreements)))
 
     def _dealt_along_grid_row(self, whole: Array) -> Array:
         """This rank's stripes of all its grid row. `whole` is sent from its end, and shrinks."""
         group, columns = self.group, self.grid[1]
         in_row = np.arange(group.size) // columns == group.rank // columns
-        turns = group._gather(np.array([-(-len(whole) // (_STRIPE * columns))]))[0]
+        turns = group.all_gather(np.array([-(-len(whole) // (_STRIPE * columns))]))[0]
         steps = spans(int(turns.max()), int(turns.max()) // _MAX_BANDS + _MIN_TURNS)
         turns = turns * in_row
         starts = np.cumsum(turns) - turns
@@ -150,7 +150,7 @@ class PartitionedGraph:
             piece.reshape(-1)[: len(whole) - kept] = whole[kept:]
             whole.resize(kept, refcheck=False)
             piece = piece.transpose(1, 0, 2).reshape(-1, _STRIPE)
-            arrived = group._all_to_all(piece, counts[group.rank] * in_row, counts)
+            arrived = group.all_to_all(piece, counts[group.rank] * in_row, counts)
             for start, part in zip(starts, np.split(arrived, np.cumsum(counts)[:-1]), strict=True):
                 dealt[start + first :][: len(part)] = part
         return dealt.reshape(-1)
@@ -167,12 +167,12 @@ class PartitionedGraph:
         return {name: route.answer(each[places]) for name, each in held.items() if each is not None}
 
 
-def _are_indices(spaces: list[SpreadIds | IdMap], group: Group) -> bool:
+def _are_indices(spaces: list[DistributedIdMap | IdMap], group: Group) -> bool:
     if len(spaces) != 1:
         return False
     if isinstance(ids := spaces[0], IdMap):
         return counts_from(ids)
-    return not group._reduce(not counts_from(IdMap(ids.own), int(ids.starts[group.rank])), "max")
+    return not group.all_reduce(not counts_from(IdMap(ids.own), int(ids.starts[group.rank])), "max")
 
 
 def _gathered_rows(built_bands: Iterator[tuple[Built, int]]) -> tuple[dict[str, Array], int]:

@@ -9,13 +9,12 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_array, as_indices
 from graphmill.base.errors import InputError, option
-from graphmill.base.messages import log
+from graphmill.base.messages import counted, log
 from graphmill.base.settings import settings_of
 from graphmill.graph import columns
-from graphmill.graph.adjacency import EdgeList
+from graphmill.graph.csr import EdgeList
 from graphmill.graph.graph import Graph
-from graphmill.graph.stream import GraphReading, asymmetry
-from graphmill.io.reading import counted
+from graphmill.graph.stream import GraphReadOptions, asymmetry
 
 _SETTINGS = ("directed", "keep_repeats", "skip_bad_rows")
 _ATTRIBUTES = {"weight": ("edge_weight", "weight"), "time": ("edge_time", "time")}
@@ -26,10 +25,12 @@ def is_data(source: Any) -> bool:
     return pyg is not None and isinstance(source, pyg.Data | pyg.HeteroData)
 
 
-def graph_of(data: Any, reading: GraphReading, edge_ids: bool | None, threads: int | None) -> Graph:
+def graph_of(
+    data: Any, reading: GraphReadOptions, edge_ids: bool | None, threads: int | None
+) -> Graph:
     """Nodes keep their indices as ids. An edge's id is its column, counted on from type to type."""
     name, typed = type(data).__name__, hasattr(data, "edge_items")
-    for key, declared in settings_of(GraphReading).items():
+    for key, declared in settings_of(GraphReadOptions).items():
         if key not in _SETTINGS and (value := getattr(reading, key)) is not declared.default:
             raise InputError(f"{option(key, value)} cannot apply to a {name}. Leave it out.")
     # A Data has one node type, None.
@@ -64,7 +65,9 @@ def graph_of(data: Any, reading: GraphReading, edge_ids: bool | None, threads: i
         # PyG lists an undirected edge both ways, which would make two unless repeats merge.
         merges = not (reading.keep_repeats or types or edges.time is not None)
         directed = not merges or asymmetry(source, target, edges.weight) != 0
-    graph = Graph._build(edges, id_map, types, directed, reading.keep_repeats, edge_ids, threads)
+    graph = Graph.from_edge_list(
+        edges, id_map, types, directed, reading.keep_repeats, edge_ids, threads
+    )
     log.info(
         f"Read the {name}: {counted(graph.num_nodes, 'node')}, "
         f"{counted(graph.num_edges, 'directed edge' if directed else 'undirected edge')}."

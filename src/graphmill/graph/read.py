@@ -2,24 +2,24 @@
 
 from typing import Any
 
+from graphmill import store
 from graphmill.base.arrays import check_fits
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import log, warn
+from graphmill.base.messages import counted, log, warn
 from graphmill.base.settings import settings_of, takes
 from graphmill.base.threads import checked_threads
 from graphmill.graph import pyg, storage
-from graphmill.graph.adjacency import EdgeList
+from graphmill.graph.csr import EdgeList
 from graphmill.graph.graph import Graph
-from graphmill.graph.numbering import numbered_ends, numbered_types
-from graphmill.graph.stream import EdgeStream, GraphReading, open_edges
-from graphmill.io import parts, reader, store
-from graphmill.io.ids import IdMap
-from graphmill.io.reading import counted
+from graphmill.graph.number_edges import numbered_ends, numbered_types
+from graphmill.graph.stream import EdgeStream, GraphReadOptions, open_edges
+from graphmill.ids.id_map import IdMap
+from graphmill.io import parts, reader
 
-__all__ = ["GraphReading", "read_graph"]
+__all__ = ["GraphReadOptions", "read_graph"]
 
 
-@takes(GraphReading)
+@takes(GraphReadOptions)
 def read_graph(
     source: Any,
     directed: bool | None = None,
@@ -39,7 +39,7 @@ def read_graph(
     >>> gm.read_graph({"from": ["ann", "bob"], "to": ["bob", "007"], "weight": [2, 0.5]})
     <Graph: 3 nodes, 2 edges, undirected, weighted>
     """
-    reading = GraphReading(directed=directed, columns=columns, bipartite=bipartite, **settings)
+    reading = GraphReadOptions(directed=directed, columns=columns, bipartite=bipartite, **settings)
     threads = checked_threads(threads)
     if isinstance(source, Graph):
         return _unchanged(source, reading, "This")
@@ -66,17 +66,17 @@ def read_graph(
         f"Building a graph from the {len(rows):,} rows of {stream.table.name}",
         f"Run graphmill convert with {option('memory')}.",
     )
-    graph = Graph._build(
+    graph = Graph.from_edge_list(
         edges, id_map, types, stream.directed, stream.keep_repeats, edge_ids, threads
     )
     stream.say(graph.num_nodes, graph.num_edges, id_map.spaces)
     return graph
 
 
-def _unchanged(graph: Graph, reading: GraphReading, name: str) -> Graph:
+def _unchanged(graph: Graph, reading: GraphReadOptions, name: str) -> Graph:
     """A graph that is already built, unless a setting asks for it to be something else."""
     holds = {"directed": graph.directed, "bipartite": len(graph.node_types) == 2}
-    for key, declared in settings_of(GraphReading).items():
+    for key, declared in settings_of(GraphReadOptions).items():
         value = getattr(reading, key)
         if key != "skip_bad_rows" and value is not declared.default and value is not holds.get(key):
             raise InputError(

@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, index_type
 from graphmill.base.messages import progress_bar
 from graphmill.base.threads import spans
-from graphmill.graph.adjacency import EdgeList
-from graphmill.graph.numbering import declared_ends, declared_ids, joined_ids, type_names
+from graphmill.graph.csr import EdgeList
+from graphmill.graph.number_edges import declared_ends, declared_ids, joined_ids, type_names
 from graphmill.graph.stream import EdgeStream
-from graphmill.io import arrow, reader
-from graphmill.io.ids import IdMap
-from graphmill.io.reading import Batch
+from graphmill.ids.id_map import IdMap
+from graphmill.io import reader
+from graphmill.io.options import RowChunk
 
 
 class Place(NamedTuple):
@@ -59,7 +60,7 @@ class Spill:
 
 
 @dataclass
-class _Chunk:
+class _SpilledChunk:
     first_row: int
     columns: dict[str, Place]
     # The chunk's own ids in each id space: integers, or the offsets and the bytes of text.
@@ -90,7 +91,7 @@ class SpilledEdges:
     ) -> None:
         """`check_fit` is told how many ids there are at least, as they grow."""
         self._stream, self._spill = stream, spill
-        self._chunks: list[_Chunk] = []
+        self._chunks: list[_SpilledChunk] = []
         self._spaces: dict[str, _IdSpace] = {}
         if stream.bipartite and not stream.id_ranges:
             self._spaces = {"source": _IdSpace("source"), "target": _IdSpace("target")}
@@ -106,7 +107,7 @@ class SpilledEdges:
                 show(self.rows, f"{self.rows:,} rows")
         self.id_map, self.edge_types = self._number()
 
-    def _add(self, rows: reader.Rows) -> None:
+    def _add(self, rows: reader.WholeColumns) -> None:
         if self._stream.id_ranges:
             ends = declared_ends(self._stream, rows["source"], rows["target"])
             rows["source"], rows["target"] = ends
@@ -118,7 +119,7 @@ class SpilledEdges:
             arrays = arrow.to_packed(ids.values) if ids.is_text else [ids.values]
             kept[name] = [self._spill.write(array) for array in arrays]
         columns = {name: self._spill.write(column) for name, column in rows.items()}
-        self._chunks.append(_Chunk(self.rows, columns, kept))
+        self._chunks.append(_SpilledChunk(self.rows, columns, kept))
         self.rows += len(rows)
 
     def _number(self) -> tuple[IdMap, tuple[Any, ...]]:
@@ -165,7 +166,7 @@ class SpilledEdges:
                 yield chunk.first_row + span[0], EdgeList(**columns)
 
 
-def _some(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
+def _some(batches: Iterator[RowChunk], size: int) -> Iterator[RowChunk]:
     """The next batches, up to about `size` bytes."""
     for batch in batches:
         yield batch

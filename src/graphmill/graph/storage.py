@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.graph.adjacency import Adjacency, structure_fault
-from graphmill.io.ids import IdMap
-from graphmill.io.store import Stored, Writer
+from graphmill.graph.csr import CSR, structure_fault
+from graphmill.ids.id_map import IdMap
+from graphmill.store import Stored, Writer
 
 KIND = "graph"
 _INDEX = (np.int32, np.int64)
@@ -21,12 +21,12 @@ _PER_ARC = {
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
+class GraphData:
     id_map: IdMap
     directed: bool
     num_edges: int
-    outgoing: Adjacency
-    incoming: Adjacency | None = None
+    outgoing: CSR
+    incoming: CSR | None = None
     edge_types: tuple[Any, ...] = ()
     edge_ids_are_positions: bool = False
 
@@ -55,7 +55,7 @@ def write_header(
     id_map.write(writer, "ids")
 
 
-def write(writer: Writer, graph: Contents) -> None:
+def write(writer: Writer, graph: GraphData) -> None:
     write_header(writer, graph.id_map, graph.directed, graph.num_edges, graph.edge_types)
     writer.meta["edge_ids_are_positions"] = graph.edge_ids_are_positions
     for side, rows in (("outgoing", graph.outgoing), ("incoming", graph.incoming)):
@@ -63,13 +63,13 @@ def write(writer: Writer, graph: Contents) -> None:
             writer.array(f"{side}.{name}", array)
 
 
-def read(stored: Stored) -> Contents:
+def read(stored: Stored) -> GraphData:
     id_map, meta = IdMap.read(stored, "ids"), stored.meta
     with stored.understood():
         types = tuple(map(_edge_type, meta["edge_types"]))
         outgoing = _read_rows(stored, "outgoing", len(id_map), len(types))
         has_incoming = "incoming.indptr" in stored
-        return Contents(
+        return GraphData(
             id_map,
             bool(meta["directed"]),
             int(meta["edges"]),
@@ -89,7 +89,7 @@ def _edge_type(name: Any) -> Any:
     return name
 
 
-def _read_rows(stored: Stored, side: str, nodes: int, types: int) -> Adjacency:
+def _read_rows(stored: Stored, side: str, nodes: int, types: int) -> CSR:
     indptr = stored.array(f"{side}.indptr", np.int64, (nodes + 1,))
     indices = stored.array(f"{side}.indices", _INDEX, (None,))
     if fault := structure_fault(indptr, indices, None):
@@ -102,4 +102,4 @@ def _read_rows(stored: Stored, side: str, nodes: int, types: int) -> Adjacency:
     numbers = columns.get("edge_type", indices[:0])
     if len(numbers) and not 0 <= numbers.min() <= numbers.max() < types:
         raise stored.damaged(f"its {side} rows have an edge type beyond the {types} it names")
-    return Adjacency(indptr, indices, **columns)
+    return CSR(indptr, indices, **columns)

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
+from graphmill.base.messages import counted
 from graphmill.base.settings import setting
-from graphmill.graph.roles import ROLES, choose_fields
-from graphmill.io import arrow, headers, reader
-from graphmill.io.reading import Batch, Field, Reading, counted
+from graphmill.graph.edge_columns import ROLES, choose_fields
+from graphmill.io import headers, reader
+from graphmill.io.options import Field, ReadOptions, RowChunk
 
 _USUAL_NAMES = "edges edge edge_index edge_list relationships links network graph adj adjacency A"
 _ITEMS = ("item", "movie", "product", "book", "song", "track", "artist")
@@ -21,7 +23,7 @@ _DIRECTION = "direction"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class GraphReading(Reading):
+class GraphReadOptions(ReadOptions):
     """What to say about a graph's file where its content does not."""
 
     directed: bool | None = setting(
@@ -45,7 +47,7 @@ class EdgeStream:
     Ids are as the reader gives them. `directed` and `extra_ids` are final once all have been read.
     """
 
-    def __init__(self, table: reader.Table, reading: GraphReading) -> None:
+    def __init__(self, table: reader.Source, reading: GraphReadOptions) -> None:
         self.table, self._reading, facts = table, reading, table.facts
         self._direction_at = _gephi_direction(table)
         _read_neo4j(table)
@@ -88,7 +90,7 @@ class EdgeStream:
         listed = isinstance(nodes, list) and not self.bipartite
         return self.table.facts.lone_keys + ([arrow.from_strings(nodes)] if listed else [])
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RowChunk]:
         """Can be read once, in bounded memory."""
         facts, fields = self.table.facts, dict(self.fields)
         undecided = self._reading.directed is None
@@ -124,7 +126,7 @@ class EdgeStream:
                     f"edge, {option('header', False)}."
                 )
 
-    def _check_direction(self, batch: Batch) -> None:
+    def _check_direction(self, batch: RowChunk) -> None:
         column = batch.pop(_DIRECTION)
         stated = "directed" if self.table.facts.directed else "undirected"
         for value in column.unique().to_pylist():
@@ -135,7 +137,7 @@ class EdgeStream:
                     f"{option('directed', False)}."
                 )
 
-    def _check_declared(self, batch: Batch) -> None:
+    def _check_declared(self, batch: RowChunk) -> None:
         nodes = self.table.facts.nodes
         for ids in (batch["source"], batch["target"]):
             if not isinstance(ids, np.ndarray):
@@ -182,12 +184,12 @@ class EdgeStream:
 @contextlib.contextmanager
 def open_edges(
     source: Any,
-    reading: GraphReading,
+    reading: GraphReadOptions,
     threads: int | None = None,
     part: tuple[int, int] | None = None,
 ) -> Iterator[EdgeStream]:
     names = _USUAL_NAMES.split()
-    with reader.open_table(
+    with reader.open_source(
         source,
         reading,
         ROLES,
@@ -200,7 +202,7 @@ def open_edges(
         yield EdgeStream(table, reading)
 
 
-def _gephi_direction(table: reader.Table) -> int | None:
+def _gephi_direction(table: reader.Source) -> int | None:
     """Gephi's column Type holds Directed or Undirected, not a type of edge."""
     for at, name in enumerate(table.names or ()):
         if headers.key(name) == "type":
@@ -211,7 +213,7 @@ def _gephi_direction(table: reader.Table) -> int | None:
     return None
 
 
-def _read_neo4j(table: reader.Table) -> None:
+def _read_neo4j(table: reader.Source) -> None:
     """Relationships have a direction, and ends in two id groups have two id spaces."""
     found = (
         re.search(r"(?i):(?:START|END)_ID(?:\((.*)\))?$|^_(start|end)$", name)

@@ -8,15 +8,15 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_indices, check_fits, index_type, read_only
 from graphmill.base.errors import InputError, option
+from graphmill.base.rng import rng_key
 from graphmill.base.settings import DeviceSetting, JobSettings, setting, takes
-from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map, parallel_map, thread_count
-from graphmill.graph.adjacency import Adjacency, EdgeList, check_probabilities, row_spans
 from graphmill.graph.build import build_rows
+from graphmill.graph.csr import CSR, EdgeList, check_probabilities, row_spans
 from graphmill.graph.graph import Graph
 from graphmill.graph.workers import Counter, worker_seeds
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.card import Card, open_card
+from graphmill.kernels.cuda.device import CudaDevice, gpu_of
 
 _STEPS_PER_TASK = 1 << 19
 _STEPS_PER_LAUNCH = 1 << 25
@@ -24,13 +24,7 @@ _epochs_in_worker = Counter()
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnCards(DeviceSetting, JobSettings):
-    def _card(self) -> Card | None:
-        return None if self.device == "cpu" else open_card(self.device)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Weighted(OnCards):
+class Weighted(DeviceSetting, JobSettings):
     weighted: bool = setting(True, "Follow edges in proportion to their weights, if they have any.")
 
 
@@ -60,7 +54,7 @@ class _Batches(BiasedWalks):
 class Walker:
     """A graph made ready for walking. It costs 4 bytes an arc if weighted, and else nothing.
 
-    With a card, the graph is copied to it, and walks are tensors there.
+    With a GPU, the graph is copied to it, and walks are tensors there.
     """
 
     def __init__(self, graph: Graph, settings: Weighted, p: float = 1.0, q: float = 1.0) -> None:
@@ -69,25 +63,23 @@ class Walker:
                 f"This needs a whole Graph, not a {type(graph).__name__}. Make one with read_graph."
             )
         rows, threads = graph.outgoing(), settings.threads
-        rows = Adjacency(rows.indptr, rows.indices, rows.weight if settings.weighted else None)
+        rows = CSR(rows.indptr, rows.indices, rows.weight if settings.weighted else None)
         check_probabilities(rows, f"Change the weights, or pass {option('weighted', False)}.")
         self._biases = None if p == q == 1 else _as_integers(1 / p, 1.0, 1 / q)
         self.rows = rows = rows if self._biases is None else _ascending(rows, threads)
         self._sums = None if rows.weight is None else _running_sums(rows, threads)
         self._symmetric = not graph.directed
-        self.dtype, self.card = index_type(graph.num_nodes), settings._card()
+        self.dtype, self.gpu = index_type(graph.num_nodes), gpu_of(settings.device)
         self._arrays: list[Any] = [rows.indptr, rows.indices, self._sums]
-        if card := self.card:
-            self.kernels = card.kernels("walks", INDEX=rows.indices.dtype, NODE=self.dtype)
+        if gpu := self.gpu:
+            self.kernels = gpu.kernels("walks", INDEX=rows.indices.dtype, NODE=self.dtype)
             self._arrays[2] = None if self._sums is None else self._sums.view(np.int32)
-            with card.memory_for("the graph", f"Use {option('device', 'cpu')}."):
-                self._arrays = [
-                    each if each is None else card.upload(each) for each in self._arrays
-                ]
+            with gpu.memory_for("the graph", f"Use {option('device', 'cpu')}."):
+                self._arrays = [each if each is None else gpu.upload(each) for each in self._arrays]
 
     def empty(self, shape: Any, dtype: Any = None) -> Any:
         """An array where the walks are; by default, of node indices."""
-        return (self.card or np).empty(shape, dtype or self.dtype)
+        return (self.gpu or np).empty(shape, dtype or self.dtype)
 
     def can_leave(self) -> Array:
         """For each node, whether a walk can go on from it."""
@@ -101,7 +93,7 @@ class Walker:
         """A row of `width` for each start: the start, up to `steps` further nodes, then -1."""
         out, graph = self.empty((len(starts), width)), self._arrays
         out[:, 0] = starts
-        if self.card:
+        if self.gpu:
             kernel = self.kernels.walk_with_memory if self._biases else self.kernels.walk
             given = (*(self._biases or ()), key, first_walk, out, *out.shape, steps)
             kernel(*graph, *given, threads=len(starts))
@@ -127,15 +119,15 @@ class Walker:
         first, stop = numbers
         if starts is None:
             chosen = self.empty(stop - first, np.int64)
-            order = stream(int(key if order_key is None else order_key), "starts")
+            order = rng_key(int(key if order_key is None else order_key), "starts")
             given = (order, first, len(self.rows.indptr) - 1, chosen)
-            if self.card:
+            if self.gpu:
                 self.kernels.fill_starts(*given, len(chosen), threads=len(chosen))
             else:
                 cpu.walks.fill_starts(*given)
         else:
             chosen = starts[np.arange(first, stop) % len(starts)]
-            chosen = self.card.upload(chosen) if self.card else chosen
+            chosen = self.gpu.upload(chosen) if self.gpu else chosen
         return self.walk(key, first, chosen, length - 1, length + padding)
 
 
@@ -145,14 +137,14 @@ def random_walks(graph: Graph, starts: Any = None, **settings: Any) -> Iterator[
 
     `walks_per_node` times over, a walk leaves each of `starts` in the order given, or every node in
     a shuffled order. `batch_size`, `threads` and `device` do not change the walks; with
-    `device="cuda"` they are tensors on the card.
+    `device="cuda"` they are tensors on the GPU.
     """
     asked = _Batches(**settings)
     walker = Walker(graph, asked, asked.p, asked.q)
     if starts is not None:
         starts = as_indices(starts, graph.num_nodes, "starts").copy()
     total = asked.walks_per_node * (graph.num_nodes if starts is None else len(starts))
-    steps = _STEPS_PER_LAUNCH if walker.card else _STEPS_PER_TASK
+    steps = _STEPS_PER_LAUNCH if walker.gpu else _STEPS_PER_TASK
     size = max(1, min(total, asked.batch_size or steps // asked.walk_length))
     at_once = min(total, size * (thread_count(asked.threads) + 2))
     check_fits(
@@ -162,21 +154,21 @@ def random_walks(graph: Graph, starts: Any = None, **settings: Any) -> Iterator[
     )
     in_worker = bool(worker_seeds().own)
     epoch, worker = _epochs_in_worker.epoch(asked.epoch if in_worker else asked.epoch or 0)
-    key = stream(asked.seed, "walks", *worker.own, epoch)
-    order_key = stream(asked.seed, "walks", *worker.shared, epoch)
+    key = rng_key(asked.seed, "walks", *worker.own, epoch)
+    order_key = rng_key(asked.seed, "walks", *worker.shared, epoch)
 
     def batch(first: int) -> Array:
         span = (first, min(first + size, total))
         return walker.numbered(key, span, asked.walk_length, starts, order_key=order_key)
 
-    def batches_on(card: Card) -> Iterator[Array]:
+    def batches_on(gpu: CudaDevice) -> Iterator[Array]:
         for first in range(0, total, size):
-            with card.memory_for("a batch of walks", f"Lower {option('batch_size')}."):
+            with gpu.memory_for("a batch of walks", f"Lower {option('batch_size')}."):
                 walks = batch(first)
             yield walks
 
-    if walker.card:
-        return batches_on(walker.card)
+    if walker.gpu:
+        return batches_on(walker.gpu)
     return ordered_map(batch, range(0, total, size), asked.threads)
 
 
@@ -186,7 +178,7 @@ def _as_integers(*biases: float) -> tuple[int, ...]:
     return tuple(max(1, round(bias / max(finite) * 2**31)) for bias in finite)
 
 
-def _running_sums(rows: Adjacency, threads: int | None) -> Array:
+def _running_sums(rows: CSR, threads: int | None) -> Array:
     sums = np.empty(len(rows.indices), np.uint32)
     parallel_map(
         lambda span: cpu.walks.accumulate(rows.indptr, rows.weight, *span, sums),
@@ -196,7 +188,7 @@ def _running_sums(rows: Adjacency, threads: int | None) -> Array:
     return read_only(sums)
 
 
-def _ascending(rows: Adjacency, threads: int | None) -> Adjacency:
+def _ascending(rows: CSR, threads: int | None) -> CSR:
     """The rows sorted by neighbour, with repeats merged into weights and without arcs of weight
     zero. They are copied only if they are not so already."""
     ascend = parallel_map(

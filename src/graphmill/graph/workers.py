@@ -7,7 +7,7 @@ calls alone would give all of them the same draws, every time.
 import sys
 from typing import NamedTuple
 
-from graphmill.base.sharing import Lock
+from graphmill.base.shared_memory import Lock
 
 
 class WorkerSeeds(NamedTuple):

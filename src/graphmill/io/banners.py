@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from graphmill.base.errors import InputError, option, quote
-from graphmill.io.reading import MAX_DECLARED_SIZE, Facts
+from graphmill.io.options import MAX_DECLARED_SIZE, SourceInfo
 
 LIBSVM = re.compile(
     rb"[ \t]*+[-+]?[\d.]++([eE][-+]?\d++)?([ \t]++(\w++:){1,2}[-+\d.eE]++)++[ \t]*+(#.*)?$"
@@ -37,7 +37,7 @@ def refuse_other_formats(name: str, body: bytes) -> None:
 
 def matrix_market(
     name: str, comments: list[str], body: bytes
-) -> tuple[Facts, int, int, int] | None:
+) -> tuple[SourceInfo, int, int, int] | None:
     """The facts, the columns and entries that are declared, and the length of the size line."""
     first = next((line for line in comments if line.strip()), "")
     if not re.match(r"(?i)\s*%+ ?MatrixMarket", first):
@@ -70,13 +70,13 @@ def matrix_market(
     symmetric = symmetry == "symmetric"
     if symmetric and rows != columns:
         raise InputError(f"{where}: {rows} x {columns} cannot be symmetric. Fix that line.")
-    facts = Facts("Matrix Market", shape=(rows, columns), first_index=1, fixed_columns=True)
+    facts = SourceInfo("Matrix Market", shape=(rows, columns), first_index=1, fixed_columns=True)
     facts.symmetric, facts.bipartite = symmetric, rows != columns
     facts.directed = False if symmetric else None
     return facts, 2 if values == "pattern" else 3, entries, len(line)
 
 
-def read_comments(comments: list[str], facts: Facts) -> list[str] | None:
+def read_comments(comments: list[str], facts: SourceInfo) -> list[str] | None:
     """Notes what SNAP's or KONECT's first lines say. Returns KONECT's columns."""
     for line in comments[:50]:
         if snap := re.match(r"(?i)\s*#\s*(un)?directed (\w+ )?(multi)?(graph|network)\b", line):

@@ -14,10 +14,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import option, quote
-from graphmill.io import arrow, dates
-from graphmill.io.reading import MAX_ID_BYTES, Field
+from graphmill.io import dates
+from graphmill.io.options import MAX_ID_BYTES, Field
 from graphmill.kernels import cpu
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "<na>", "nat"}

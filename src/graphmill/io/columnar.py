@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, printable, quote
 from graphmill.base.threads import spans
-from graphmill.io import arrow, cells
+from graphmill.io import cells
 from graphmill.io.cells import Cells, Fault
 from graphmill.io.layout import SAMPLE_ROWS
+from graphmill.io.options import ReadStats, RowChunk, SourceInfo
 from graphmill.io.parts import Opened
-from graphmill.io.reading import Batch, Facts, Tally
-from graphmill.io.shares import Share
+from graphmill.io.shares import RankShare
 from graphmill.io.sheet import Task, Wanted, without_faults
 
 _CELLS_PER_BATCH = 1 << 19
@@ -30,7 +31,7 @@ Slices = Callable[[list[int], int], Iterator[dict[int, Any]]]
 
 class ColumnSheet:
     def __init__(
-        self, name: str, names: list[str] | None, width: int, slices: Slices, facts: Facts
+        self, name: str, names: list[str] | None, width: int, slices: Slices, facts: SourceInfo
     ) -> None:
         self.name, self.names, self.width, self.facts = name, names, width, facts
         # Each stretch that can be read alone, after how many rows it starts.
@@ -42,7 +43,7 @@ class ColumnSheet:
             columns = [_shown(column) for column in first.values()]
         self.sample = [list(row) for row in zip(*columns, strict=True)]
 
-    def tasks(self, wanted: dict[str, Wanted], share: Share) -> Iterator[tuple[int, Task]]:
+    def tasks(self, wanted: dict[str, Wanted], share: RankShare) -> Iterator[tuple[int, Task]]:
         positions = sorted({each.field.position for each in wanted.values()})
         rows = max(64, _CELLS_PER_BATCH // len(positions))
         by_group = share.cuts_files and len(self.groups) >= share.size
@@ -58,7 +59,7 @@ class ColumnSheet:
 
     def _task(
         self, given: dict[int, Any], start: int, wanted: dict[str, Wanted]
-    ) -> Callable[[Tally], Batch]:
+    ) -> Callable[[ReadStats], RowChunk]:
         columns, faults, rows = {}, [], len(next(iter(given.values())))
         with library_faults(self.name, self.facts.format):
             for name, each in wanted.items():
@@ -70,13 +71,13 @@ class ColumnSheet:
         def where(row: int) -> str:
             return f"{self.name}, row {1 + start + int(row if kept is None else kept[row])}"
 
-        def finish(tally: Tally) -> Batch:
+        def finish(tally: ReadStats) -> RowChunk:
             if first:
                 place = f"{self.name}, row {1 + start + first[0]}"
                 tally.bad_rows(rows - left, place, first[1].text, first[1].remedy)
                 bad = np.delete(np.arange(rows), kept)
                 tally.gaps.append(tally.rows + np.searchsorted(kept, bad))
-            return Batch(columns, left, where)
+            return RowChunk(columns, left, where)
 
         return finish
 
@@ -207,7 +208,7 @@ def of_parquet(opened: Opened) -> ColumnSheet:
         for batch in file.iter_batches(rows, groups, [names[at] for at in positions]):
             yield {at: batch.column(names[at]) for at in positions}
 
-    sheet = ColumnSheet(opened.name, _named(names), len(names), slices, Facts("Parquet"))
+    sheet = ColumnSheet(opened.name, _named(names), len(names), slices, SourceInfo("Parquet"))
     starts = itertools.accumulate(sizes[:-1], initial=0)
     sheet.groups = [
         (start, functools.partial(slices, groups=[at])) for at, start in enumerate(starts)
@@ -236,11 +237,11 @@ def of_arrow_file(opened: Opened) -> ColumnSheet:
 
     with library_faults(opened.name, "Arrow"):
         names: list[str] = next((batch.schema.names for batch in batches()), [])
-    return ColumnSheet(opened.name, _named(names), len(names), slices, Facts("Arrow"))
+    return ColumnSheet(opened.name, _named(names), len(names), slices, SourceInfo("Arrow"))
 
 
 def of_columns(
-    name: str, names: Sequence[Any] | None, columns: Sequence[Any], facts: Facts
+    name: str, names: Sequence[Any] | None, columns: Sequence[Any], facts: SourceInfo
 ) -> ColumnSheet:
     """Columns in memory: arrays, lists, Series or Arrow arrays."""
     import pyarrow as pa
@@ -305,7 +306,7 @@ def of_object(source: Any) -> ColumnSheet | None:
         if named or (source.index.equals(source.columns) and _named(source.columns)):
             source = source.reset_index(allow_duplicates=True)
         columns = [source.iloc[:, at] for at in range(source.shape[1])]
-        sheet = of_columns("the DataFrame", list(source.columns), columns, Facts("columns"))
+        sheet = of_columns("the DataFrame", list(source.columns), columns, SourceInfo("columns"))
         sheet.facts.first_column = 1 if sheet.names else 0
         return sheet
     if isinstance(source, Mapping):
@@ -314,9 +315,9 @@ def of_object(source: Any) -> ColumnSheet | None:
                 "The keys of a dict must be the names of columns. Give one pair to a row instead, "
                 "as in [(key, each) for key in lists for each in lists[key]]."
             )
-        return of_columns("the mapping", list(source), list(source.values()), Facts("columns"))
+        return of_columns("the mapping", list(source), list(source.values()), SourceInfo("columns"))
     if isinstance(source, pa.RecordBatch) or hasattr(source, "__arrow_c_stream__"):
         with library_faults("the table", "columns"):
             table = source if isinstance(source, pa.Table | pa.RecordBatch) else pa.table(source)
-        return of_columns("the table", table.schema.names, table.columns, Facts("columns"))
+        return of_columns("the table", table.schema.names, table.columns, SourceInfo("columns"))
     return None

@@ -15,18 +15,19 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
+from graphmill.base.messages import counted
 from graphmill.base.threads import ScratchPool
 from graphmill.io import layout, sources
 from graphmill.io.cells import Cells, Fault, convert
 from graphmill.io.headers import is_integer
-from graphmill.io.reading import MAX_LINE_BYTES, Batch, Tally, counted
+from graphmill.io.options import MAX_LINE_BYTES, ReadStats, RowChunk
 from graphmill.io.rows import Scratch, SplitRows, cell_numbers
-from graphmill.io.shares import Share, blocks_by_seeking
+from graphmill.io.shares import RankShare, blocks_by_seeking
 from graphmill.io.sheet import Task, Wanted, without_faults
 
 
 @dataclass
-class _Piece:
+class _ParsedBlock:
     """One block's rows. Lines count from the block's start."""
 
     columns: dict[str, Any]
@@ -79,11 +80,11 @@ class TextSheet:
                 raise layout.no_rows(f"The start of {self.name}", header=False)
         return head or b"\n", western
 
-    def line_blocks(self, share: Share) -> Iterator[sources.Block]:
+    def line_blocks(self, share: RankShare) -> Iterator[sources.TextBlock]:
         blocks = itertools.chain([self._first] if self._first else [], self._blocks)
         return sources.numbered(self.name, blocks, self._line, share)
 
-    def tasks(self, wanted: dict[str, Wanted], share: Share) -> Iterator[tuple[int, Task]]:
+    def tasks(self, wanted: dict[str, Wanted], share: RankShare) -> Iterator[tuple[int, Task]]:
         if share.cuts_files and self._can_be_cut():
             for piece, raw, line in self._blocks_of(share):
                 yield piece, functools.partial(self._task_apart, raw, line, wanted)
@@ -104,7 +105,7 @@ class TextSheet:
         breaks = any("\n" in cell for row in self.sample for cell in row)
         return not (breaks or self.layout.arrangement == "groups" or self.layout.declared_rows)
 
-    def _blocks_of(self, share: Share) -> Iterator[tuple[int, bytes, Callable[[], int]]]:
+    def _blocks_of(self, share: RankShare) -> Iterator[tuple[int, bytes, Callable[[], int]]]:
         if self._path is None:
             for block in self.line_blocks(share):
                 yield block.order - share.order(0), block.data, functools.partial(int, block.line)
@@ -120,11 +121,11 @@ class TextSheet:
 
     def _task(
         self, raw: bytes, wanted: dict[str, Wanted], keep: bool
-    ) -> Callable[[Tally], Batch | None]:
+    ) -> Callable[[ReadStats], RowChunk | None]:
         data = self._prepared(raw)
         piece = self._parse(data, wanted, final=self.layout.arrangement == "groups")
 
-        def finish(tally: Tally) -> Batch | None:
+        def finish(tally: ReadStats) -> RowChunk | None:
             if not self._unfinished:
                 return self._next(piece, keep, tally)
             joined = self._unfinished + data
@@ -136,7 +137,7 @@ class TextSheet:
 
     def _task_apart(
         self, raw: bytes, line: Callable[[], int], wanted: dict[str, Wanted]
-    ) -> Callable[[Tally], Batch]:
+    ) -> Callable[[ReadStats], RowChunk]:
         """A block whose neighbours belong to other processes."""
         piece = self._parse(self._prepared(raw), wanted, final=False)
         if piece.unfinished:
@@ -146,7 +147,7 @@ class TextSheet:
             )
         return functools.partial(self._batch, piece, line)
 
-    def _end(self, wanted: dict[str, Wanted], keep: bool, tally: Tally) -> Batch | None:
+    def _end(self, wanted: dict[str, Wanted], keep: bool, tally: ReadStats) -> RowChunk | None:
         batch = None
         if self._unfinished:
             batch = self._next(self._parse(self._unfinished, wanted, final=True), keep, tally)
@@ -159,13 +160,13 @@ class TextSheet:
             )
         return batch
 
-    def _next(self, piece: _Piece, keep: bool, tally: Tally) -> Batch | None:
+    def _next(self, piece: _ParsedBlock, keep: bool, tally: ReadStats) -> RowChunk | None:
         start = self._line - (self.layout.arrangement == "groups")
         self._line, self._unfinished = start + piece.lines, piece.unfinished
         self._rows_met += len(piece.line_of_row) + len(piece.bad_lines)
         return self._batch(piece, lambda: start, tally) if keep else None
 
-    def _batch(self, piece: _Piece, start: Callable[[], int], tally: Tally) -> Batch:
+    def _batch(self, piece: _ParsedBlock, start: Callable[[], int], tally: ReadStats) -> RowChunk:
         prefix, lines = f"{self.name}, {self._unit}", piece.line_of_row
         tally.comments += piece.comments
         if self._western and sources.western_remark() not in tally.remarks:
@@ -175,9 +176,11 @@ class TextSheet:
             where = "" if tally.skipped else f"{prefix} {start() + line}"
             tally.bad_rows(len(piece.bad_lines), where, fault, remedy)
             tally.gaps.append(tally.rows + np.searchsorted(lines, np.sort(piece.bad_lines)))
-        return Batch(piece.columns, len(lines), lambda row: f"{prefix} {start() + int(lines[row])}")
+        return RowChunk(
+            piece.columns, len(lines), lambda row: f"{prefix} {start() + int(lines[row])}"
+        )
 
-    def _parse(self, data: bytes, wanted: dict[str, Wanted], final: bool) -> _Piece:
+    def _parse(self, data: bytes, wanted: dict[str, Wanted], final: bool) -> _ParsedBlock:
         with self._scratch.borrow() as scratch:
             rows = SplitRows(data, self.layout.dialect, final, scratch)
             misshapen, lines, cells_at = getattr(self, f"_{self.layout.arrangement}")(rows)
@@ -198,7 +201,7 @@ class TextSheet:
                 found.append((int(lines[first[0]]), first[1].text, first[1].remedy))
                 bad_lines, left = np.append(bad_lines, np.delete(lines, kept)), lines[kept]
             earliest, rest = min(found, default=None), data[rows.done :]
-            return _Piece(columns, left, rows.lines, rows.comments, rest, bad_lines, earliest)
+            return _ParsedBlock(columns, left, rows.lines, rows.comments, rest, bad_lines, earliest)
 
     # Each arrangement gives the rows of a wrong shape, the others' lines, and a column's cells.
 

@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 
 from graphmill.base.errors import InputError, printable
 from graphmill.io import headers
-from graphmill.io.parts import Part, listed, unpacked
-from graphmill.io.reading import MAX_DECLARED_SIZE, Facts
-from graphmill.io.store import MANIFEST
+from graphmill.io.options import MAX_DECLARED_SIZE, SourceInfo
+from graphmill.io.parts import FilePart, listed, unpacked
+from graphmill.store import MANIFEST
 
 _HELD_OUT = {"test", "valid", "validation", "val", "dev", "holdout", "te", "probe", "qualifying"}
 _BESIDE = re.compile(r"node|label|feat|meta|vert|group|test|valid|holdout|\.te\.")
@@ -27,7 +27,7 @@ def _family(path: str) -> str:
     return re.sub(r"^x[a-z]{2}$|(?<![a-z])[a-z]{1,2}(?![a-z])", "", name.lower())
 
 
-def _without_saves(name: str, parts: dict[str, Part]) -> dict[str, Part]:
+def _without_saves(name: str, parts: dict[str, FilePart]) -> dict[str, FilePart]:
     saves = [path.removesuffix(MANIFEST) for path in parts if path.endswith(f"/{MANIFEST}")]
     others = {path: part for path, part in parts.items() if not path.startswith(tuple(saves))}
     if not others:
@@ -44,7 +44,7 @@ class Picker:
         self._remarks: list[str] = []
         self._nodes: int | None = None
 
-    def choose(self, name: str, parts: dict[str, Part]) -> list[Part]:
+    def choose(self, name: str, parts: dict[str, FilePart]) -> list[FilePart]:
         if MANIFEST in parts:
             raise InputError(
                 f"{name} was saved by graphmill, and is not a table. Name a data file."
@@ -63,7 +63,7 @@ class Picker:
                 )
         return [parts[path] for path in paths]
 
-    def add_to(self, facts: Facts) -> None:
+    def add_to(self, facts: SourceInfo) -> None:
         facts.remarks += self._remarks
         if self._nodes is not None:
             facts.format, facts.nodes = "OGB", self._nodes
@@ -82,7 +82,7 @@ class Picker:
         held_out = any(words[path] & _HELD_OUT for path in paths if path not in training)
         return training if held_out and len({*map(_family, training)}) == 1 else paths
 
-    def _of_ogb(self, name: str, parts: dict[str, Part]) -> list[str]:
+    def _of_ogb(self, name: str, parts: dict[str, FilePart]) -> list[str]:
         counts = [path for path in parts if _stem(path) == "num-node-list"]
         edges = [path for path in parts if _stem(path) == "edge" and "raw" in (name + path)]
         if not (counts and "edge" in self.prefer):

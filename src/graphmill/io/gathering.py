@@ -5,23 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, check_fits
 from graphmill.base.errors import option
-from graphmill.io import arrow
-from graphmill.io.reading import Batch, Field
+from graphmill.io.options import Field, RowChunk
 
 if TYPE_CHECKING:
-    from graphmill.io.reader import Table
+    from graphmill.io.reader import Source
 
 _SEGMENT_ROWS = 1 << 23
 _NARROWEST = {"id": "int32", "text": "int32", "time": "int64"}
 
 
-class Rows(dict[str, Any]):
+class WholeColumns(dict[str, Any]):
     """Whole columns by role, which the caller now owns. `len` is the number of rows."""
 
     def __init__(
-        self, table: "Table", columns: dict[str, Any], runs: list[tuple[int, int]]
+        self, table: "Source", columns: dict[str, Any], runs: list[tuple[int, int]]
     ) -> None:
         super().__init__(columns)
         # Each batch's order and rows, from which processes can number the rows of all their parts.
@@ -32,7 +32,7 @@ class Rows(dict[str, Any]):
         return self._rows
 
 
-class _Column:
+class _ColumnBuilder:
     """Fills segments and frees each as it joins them, so a column is never in memory twice."""
 
     def __init__(self, kind: str) -> None:
@@ -74,8 +74,8 @@ class _Column:
         return out
 
 
-def gather(table: "Table", fields: dict[str, Field], batches: Iterator[Batch]) -> Rows:
-    columns = {name: _Column(field.kind) for name, field in fields.items()}
+def gather(table: "Source", fields: dict[str, Field], batches: Iterator[RowChunk]) -> WholeColumns:
+    columns = {name: _ColumnBuilder(field.kind) for name, field in fields.items()}
     runs, checked = [], 0
     for batch in batches:
         runs.append((batch.order, len(batch)))
@@ -86,4 +86,4 @@ def gather(table: "Table", fields: dict[str, Field], batches: Iterator[Batch]) -
             check_fits(
                 checked := size, f"The first {table.tally.rows:,} rows of {table.name}", remedy
             )
-    return Rows(table, {name: column.finish() for name, column in columns.items()}, runs)
+    return WholeColumns(table, {name: column.finish() for name, column in columns.items()}, runs)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from graphmill.io import dates
 from graphmill.io.cells import MISSING, is_number, number
-from graphmill.io.reading import Role
+from graphmill.io.options import Role
 
 _ENDINGS = ("", "id", "ids", "nodeid", "nid", "node", "idx", "index", "key", "no", "name", "label")
 # Names that mark a header without saying which column is which.

@@ -9,7 +9,7 @@ from typing import Literal
 from graphmill.base.errors import InputError, option, quote
 from graphmill.io import banners, headers
 from graphmill.io.cells import is_number
-from graphmill.io.reading import MAX_COLUMNS, SEPARATORS, Facts, Reading, Role
+from graphmill.io.options import MAX_COLUMNS, SEPARATORS, ReadOptions, Role, SourceInfo
 from graphmill.io.rows import Dialect, SplitRows
 
 SAMPLE_ROWS = 1000
@@ -26,7 +26,7 @@ _DESCRIBED = {mark: f"{name}-separated" for name, mark in SEPARATORS.items()}
 @dataclass
 class Layout:
     dialect: Dialect
-    facts: Facts
+    facts: SourceInfo
     # Where the rows start, in bytes.
     start: int = 0
     names: list[str] | None = None
@@ -40,7 +40,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Hints:
-    reading: Reading
+    reading: ReadOptions
     roles: Sequence[Role] = ()
     lists: bool | None = False
     # The caller's setting for `lists`, if it has one, for messages to name.
@@ -105,7 +105,7 @@ def _first_lines(head: bytes, start: int, count: int) -> bytes:
 def _special(name: str, body: bytes, hints: Hints) -> Layout | None:
     lines = [line for line in body.split(b"\n", 40)[:40] if line.strip()]
     if lines and 2 * sum(bool(banners.LIBSVM.match(line)) for line in lines) > len(lines):
-        return Layout(Dialect(" "), Facts("libSVM"), width=1)
+        return Layout(Dialect(" "), SourceInfo("libSVM"), width=1)
     if re.match(rb"\d+:\n(\d+:\n)*+\d+(,|\n)", body) or (
         hints.like and hints.like.arrangement == "groups" and re.match(rb"\d+:\n", body)
     ):
@@ -116,7 +116,7 @@ def _special(name: str, body: bytes, hints: Hints) -> Layout | None:
         sample = [[row[0], lines[0][:-1].decode(), *row[1:]] for row in rows if len(row) == width]
         dated = width == 2 and headers.kind_of([row[2] for row in sample]) == "date"
         names = ["user", "item", *(["time"] if dated else ["rating", "time"]), *[""] * width]
-        facts = Facts("Netflix's layout", bipartite=True, fixed_columns=True)
+        facts = SourceInfo("Netflix's layout", bipartite=True, fixed_columns=True)
         dialect = Dialect(",", width, numeric=True)
         return Layout(dialect, facts, 0, names[: width + 1], width + 1, sample, "groups")
     if lines and 2 * sum(bool(banners.NETWORKX.match(line)) for line in lines) > len(lines):
@@ -129,7 +129,7 @@ def _special(name: str, body: bytes, hints: Hints) -> Layout | None:
         sample = [
             row for row in SplitRows(rewrite(body), dialect).strings() if len(row) == len(names)
         ]
-        facts = Facts("NetworkX edge list", fixed_columns=True)
+        facts = SourceInfo("NetworkX edge list", fixed_columns=True)
         return Layout(dialect, facts, 0, names, len(names), sample, rewrite=rewrite)
     return None
 
@@ -200,7 +200,7 @@ def _delimited(name: str, body: bytes, separator: str, hints: Hints) -> Layout:
         (row, line) for row, line in zip(split.strings(), split.line.tolist(), strict=True) if row
     ]
     rows, lines = [row for row, _ in kept], [line for _, line in kept]
-    facts = Facts(_DESCRIBED.get(separator, "delimited"))
+    facts = SourceInfo(_DESCRIBED.get(separator, "delimited"))
     if not rows:
         # An open quote is left for the parser to report, with its line.
         width = (hints.like.width if hints.like else 2) if len(split.count) else 0
@@ -341,7 +341,7 @@ def _as_lists(
         return None
     sample = [[row[0].rstrip(":"), cell] for row in rows for cell in row[1:20]][:SAMPLE_ROWS]
     dialect = Dialect(separator, numeric=numeric)
-    return Layout(dialect, Facts(""), 0, None, 2, sample, "lists", rewrite)
+    return Layout(dialect, SourceInfo(""), 0, None, 2, sample, "lists", rewrite)
 
 
 def _are_lists(rows: list[list[str]]) -> bool:

@@ -7,8 +7,8 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import quote
-from graphmill.io.reading import Tally
-from graphmill.io.sources import Block
+from graphmill.io.options import ReadStats
+from graphmill.io.sources import TextBlock
 from graphmill.kernels import cpu
 
 
@@ -20,7 +20,7 @@ class SparseRows:
     offsets: Array
     keys: Array
     values: Array
-    _block: Block
+    _block: TextBlock
     _lines: Array
     _faults: Array
 
@@ -32,7 +32,7 @@ class SparseRows:
         """For each line that could not be read, the number of rows before it."""
         return np.searchsorted(self._lines[: len(self.labels)], self._faults[:, 0])
 
-    def report_faults(self, tally: Tally) -> None:
+    def report_faults(self, tally: ReadStats) -> None:
         """Stops at the first line that could not be read, or counts them all."""
         if not len(self._faults):
             return
@@ -46,10 +46,10 @@ class SparseRows:
         )
 
 
-def parse(block: Block) -> SparseRows:
+def parse(block: TextBlock) -> SparseRows:
     """Lines that cannot be read are left out. Zero values, comments and `qid:` are dropped."""
     if not block.data.endswith(b"\n"):
-        block = Block(block.data + b"\n", block.name, block.line)
+        block = TextBlock(block.data + b"\n", block.name, block.line)
     most_rows, most_features = block.data.count(b"\n"), block.data.count(b":")
     labels, lines = np.empty(most_rows, np.float64), np.empty(most_rows, np.int64)
     keys, values = np.empty(most_features, np.uint64), np.empty(most_features, np.float32)

@@ -12,8 +12,8 @@ from graphmill.base.arrays import Array, as_array, check_fits
 from graphmill.base.errors import InputError, printable, quote
 from graphmill.io import headers
 from graphmill.io.columnar import ColumnSheet, library_faults, of_columns, written
+from graphmill.io.options import MAX_COLUMNS, MAX_DECLARED_SIZE, Role, SourceInfo
 from graphmill.io.parts import Opened, listed
-from graphmill.io.reading import MAX_COLUMNS, MAX_DECLARED_SIZE, Facts, Role
 
 # Rows of pairs have at most a weight and a time beside them.
 _WIDEST_PAIRS = 4
@@ -40,7 +40,7 @@ def _of_entries(name: str, row: Array, column: Array, value: Array, shape: Any) 
     for indices, size in ((row, rows), (column, columns)):
         if len(indices) and not 0 <= indices.min() <= indices.max() < size:
             raise InputError(f"{name} has an entry outside its shape, {shape}. Make it again.")
-    facts = Facts(f"{rows:,} x {columns:,} matrix", shape=(rows, columns), fixed_columns=True)
+    facts = SourceInfo(f"{rows:,} x {columns:,} matrix", shape=(rows, columns), fixed_columns=True)
     facts.bipartite, facts.pattern = rows != columns, bool((value == 1).all())
     return of_columns(name, ["row", "column", "value"], [row, column, value], facts)
 
@@ -49,7 +49,7 @@ def of_array(name: str, array: Array, roles: Sequence[Role]) -> ColumnSheet:
     """Rows of values. Where pairs are wanted, also PyG's 2 x n, or a square matrix."""
     if array.dtype.names and array.ndim == 1:
         columns = [array[each] for each in array.dtype.names]
-        return of_columns(name, array.dtype.names, columns, Facts("array"))
+        return of_columns(name, array.dtype.names, columns, SourceInfo("array"))
     array = array[:, None] if array.ndim == 1 else array
     if array.ndim != 2 or array.dtype.kind in "cV":
         raise InputError(
@@ -57,7 +57,7 @@ def of_array(name: str, array: Array, roles: Sequence[Role]) -> ColumnSheet:
             "real numbers."
         )
     rows, width = array.shape
-    facts = Facts(f"{rows:,} x {width:,} array")
+    facts = SourceInfo(f"{rows:,} x {width:,} array")
     if sum(role.required and role.kind == "id" for role in roles) >= 2:
         if rows == width > 2 and array.dtype.kind in "biuf":
             mirrored = np.array_equal(array, array.T) and not array.diagonal().any()
@@ -82,7 +82,7 @@ def of_object(source: Any, roles: Sequence[Role]) -> ColumnSheet | None:
     if all(hasattr(source, name) for name in ("is_directed", "adj", "edges")):
         return _of_networkx(source)
     if isinstance(source, tuple) and all(map(_is_column, source)):
-        return of_columns("the columns", None, source, Facts("columns"))
+        return of_columns("the columns", None, source, SourceInfo("columns"))
     if hasattr(source, "shape"):
         return of_array("the array", as_array(source, "the array"), roles)
     return _of_rows(list(source)) if _holds_rows(source) else None
@@ -120,13 +120,13 @@ def _of_rows(rows: list[Any]) -> ColumnSheet:
         raise InputError("the list, row 1 holds a whole matrix. Give each cell a single value.")
     else:
         columns = list(zip(*rows, strict=True))
-    return of_columns("the list", names, columns, Facts("rows"))
+    return of_columns("the list", names, columns, SourceInfo("rows"))
 
 
 def _is_row(row: Any) -> bool:
     if isinstance(row, tuple | list):  # by far the commonest, and the quickest to tell
         return True
-    if isinstance(row, Sequence | Set | np.void):
+    if isinstance(row, Sequence | Set | MappingView | np.void):
         return not isinstance(row, str | bytes)
     return getattr(row, "ndim", 0) == 1
 
@@ -149,7 +149,9 @@ def _of_networkx(graph: Any) -> ColumnSheet:
     for key in ("weight", "time", "timestamp", "type"):
         if any(key in data for _, _, data in edges):
             columns[key] = [data.get(key, 1 if key == "weight" else None) for _, _, data in edges]
-    facts = Facts("NetworkX", graph.is_directed(), nodes=list(nodes.values()), fixed_columns=True)
+    facts = SourceInfo(
+        "NetworkX", graph.is_directed(), nodes=list(nodes.values()), fixed_columns=True
+    )
     return of_columns("the graph", list(columns), list(columns.values()), facts)
 
 
@@ -206,7 +208,7 @@ def of_npz(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> Colu
         arrays = {key: load(key) for key in members}
         rows = next(arrays[key].shape for key in members if headers.rank(key, required[0]))
         columns = {key: array for key, array in arrays.items() if array.shape == rows}
-        return of_columns(opened.name, list(columns), list(columns.values()), Facts("arrays"))
+        return of_columns(opened.name, list(columns), list(columns.values()), SourceInfo("arrays"))
     key = pick(opened, list(members), prefer)
     return of_array(f"{opened.name}/{printable(key)}", load(key), roles)
 

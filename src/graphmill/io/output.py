@@ -6,15 +6,16 @@ import os
 import shutil
 import signal
 import sys
-import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
+from graphmill import store
+from graphmill.base import arrow
 from graphmill.base.errors import InputError, printable
 from graphmill.base.paths import as_path
-from graphmill.io import arrow, store
+from graphmill.base.signals import handling
 
 File = str | os.PathLike[str]
 
@@ -143,18 +144,10 @@ def _drafting(draft: Path, path: File) -> Iterator[Path]:
         raise
 
 
-@contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def _unwinding_on_sigterm() -> contextlib.AbstractContextManager[None]:
     """Left to itself, SIGTERM ends the process without running `finally`."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    numbers = [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL else []
+    return handling(numbers, lambda number, frame: sys.exit(128 + number))
 
 
 def inert(text: Any) -> Any:

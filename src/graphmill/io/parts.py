@@ -26,7 +26,7 @@ from typing import IO, Any
 from graphmill.base.errors import InputError, printable, quote
 from graphmill.base.messages import in_bytes
 from graphmill.base.paths import as_path
-from graphmill.io.reading import ALWAYS_UNPACKED, MAX_EXPANSION, MAX_NESTING
+from graphmill.io.options import ALWAYS_UNPACKED, MAX_EXPANSION, MAX_NESTING
 
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
@@ -111,7 +111,7 @@ def _damage_named(name: str, packed: bool = True) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Part:
+class FilePart:
     """One file. `open` gives its bytes as they are stored."""
 
     name: str
@@ -147,10 +147,10 @@ class Opened:
         return copy
 
 
-Chooser = Callable[[str, dict[str, Part]], list[Part]]
+Chooser = Callable[[str, dict[str, FilePart]], list[FilePart]]
 
 
-def every_part(name: str, parts: dict[str, Part]) -> list[Part]:
+def every_part(name: str, parts: dict[str, FilePart]) -> list[FilePart]:
     return list(parts.values())
 
 
@@ -180,7 +180,7 @@ def open_all(source: Any, choose: Chooser = every_part) -> Generator[Opened, Non
             yield from (replace(opened, files=len(found)) for opened in files)
 
 
-def open_part(part: Part, choose: Chooser) -> Generator[Opened, None, None]:
+def open_part(part: FilePart, choose: Chooser) -> Generator[Opened, None, None]:
     with contextlib.ExitStack() as stack:
         stream, depth = unpacked(part, stack)
         opened = Opened(part.name, _kind(stream, _CONTAINERS) or "text", stream, part.inner, stack)
@@ -203,7 +203,7 @@ def open_part(part: Part, choose: Chooser) -> Generator[Opened, None, None]:
                 yield from open_part(member, choose)
 
 
-def unpacked(part: Part, stack: contextlib.ExitStack) -> tuple[Stream, int]:
+def unpacked(part: FilePart, stack: contextlib.ExitStack) -> tuple[Stream, int]:
     """The part with every layer of compression taken off, and how deep that is."""
     stream, depth = part.open(stack), part.depth
     while depth <= MAX_NESTING and (compression := _kind(stream, _COMPRESSIONS)):
@@ -250,7 +250,7 @@ def _decompressor(compression: str, stream: Any) -> Any:
 
 def _members(
     opened: Opened, file: IO[bytes], packed: Callable[[], int], depth: int
-) -> dict[str, Part]:
+) -> dict[str, FilePart]:
     archive: Any
     with _damage_named(opened.name):
         if opened.kind == "zip":
@@ -266,7 +266,7 @@ def _members(
                 raise EOFError("it has no end mark")
     check_expansion(opened.name, sum(sizes), packed())
 
-    def part(path: str) -> Part:
+    def part(path: str) -> FilePart:
         name = f"{opened.name}/{printable(PurePosixPath(path))}"
 
         def open_member(stack: contextlib.ExitStack) -> Stream:
@@ -274,12 +274,12 @@ def _members(
                 extract = archive.open if opened.kind == "zip" else archive.extractfile
                 return Stream(stack.enter_context(extract(found[path])), name, packed)
 
-        return Part(name, open_member, depth=depth)
+        return FilePart(name, open_member, depth=depth)
 
     return {str(PurePosixPath(path)).lstrip("/"): part(path) for path in found}
 
 
-def _within(archive: Part, members: dict[str, Part]) -> dict[str, Part]:
+def _within(archive: FilePart, members: dict[str, FilePart]) -> dict[str, FilePart]:
     if archive.inner is None:
         return {path: part for path, part in members.items() if _is_data(path)}
     inner = f"/{archive.inner}/"
@@ -310,7 +310,7 @@ def _natural(name: str) -> list[Any]:
     return [[int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], name]
 
 
-def _chosen(name: str, parts: dict[str, Part], choose: Chooser) -> list[Part]:
+def _chosen(name: str, parts: dict[str, FilePart], choose: Chooser) -> list[FilePart]:
     if not parts:
         raise InputError(f"{name} holds no data files. Name a file, or a folder of them.")
     return choose(name, {path: parts[path] for path in sorted(parts, key=_natural)})
@@ -325,17 +325,17 @@ def bytes_on_disk(source: Any, choose: Chooser) -> int | None:
     return sum(sizes) if len(sizes) == len(paths) else None
 
 
-def _parts_of(source: Any, choose: Chooser) -> list[Part]:
+def _parts_of(source: Any, choose: Chooser) -> list[FilePart]:
     name = name_of(source)
     if isinstance(source, list | tuple):
         return [part for each in source for part in _parts_of(each, choose)]
     if not isinstance(source, str | os.PathLike):
-        return [Part(name, lambda stack: Stream(source, name))]
+        return [FilePart(name, lambda stack: Stream(source, name))]
     written = os.fsdecode(source)
     if written == "-":
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("Nothing is piped to standard input. Pipe a file in, or name one.")
-        return [Part(name, lambda stack: Stream(getattr(sys.stdin, "buffer", sys.stdin), name))]
+        return [FilePart(name, lambda stack: Stream(getattr(sys.stdin, "buffer", sys.stdin), name))]
     if not written or "\0" in written:
         raise InputError(f"{quote(written)} is not a path. Name a file or a folder.")
     path = as_path(written)
@@ -362,7 +362,7 @@ def _parts_of(source: Any, choose: Chooser) -> list[Part]:
     raise InputError(f"{name} {fault}. Check the path.")
 
 
-def _files_under(folder: Path) -> dict[str, Part]:
+def _files_under(folder: Path) -> dict[str, FilePart]:
     def refuse(error: OSError) -> None:
         raise InputError(f"{printable(error.filename)} cannot be read: {error.strerror}.")
 
@@ -378,7 +378,7 @@ def _files_under(folder: Path) -> dict[str, Part]:
     return found
 
 
-def file_part(path: Path) -> Part:
+def file_part(path: Path) -> FilePart:
     name = printable(path)
 
     def open_file(stack: contextlib.ExitStack) -> Stream:
@@ -387,4 +387,4 @@ def file_part(path: Path) -> Part:
         except OSError as error:
             raise InputError(f"{name} cannot be read: {error.strerror}. Check the path.") from None
 
-    return Part(name, open_file, path=path)
+    return FilePart(name, open_file, path=path)

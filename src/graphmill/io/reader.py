@@ -14,34 +14,35 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.errors import InputError, printable, quote
-from graphmill.base.messages import log, warn
+from graphmill.base.messages import counted, log, warn
 from graphmill.base.threads import ScratchPool, ordered_map
-from graphmill.io import arrow, columnar, dates, headers, layout, matrices, parts, roles, sources
+from graphmill.io import columnar, dates, headers, layout, matrices, parts, roles, sources
 from graphmill.io.cells import Style, decimal_mark
 from graphmill.io.delimited import TextSheet
 from graphmill.io.folders import Picker
-from graphmill.io.gathering import Rows, gather
-from graphmill.io.reading import Batch, Field, Reading, Role, Tally, counted
+from graphmill.io.gathering import WholeColumns, gather
+from graphmill.io.options import Field, ReadOptions, ReadStats, Role, RowChunk
 from graphmill.io.rows import Scratch
-from graphmill.io.shares import Share, plain_path
+from graphmill.io.shares import RankShare, plain_path
 from graphmill.io.sheet import Sheet, Task, Wanted
 
-__all__ = ["Rows", "Table", "gather", "open_table", "read"]
+__all__ = ["Source", "WholeColumns", "gather", "open_source", "read"]
 
 
-class Table:
+class Source:
     """An opened source. Its first rows are known, and the rest can be read once."""
 
     def __init__(
         self,
         name: str,
-        sheets: Iterator[tuple[Sheet, Share]],
-        reading: Reading,
+        sheets: Iterator[tuple[Sheet, RankShare]],
+        reading: ReadOptions,
         threads: int | None,
     ) -> None:
         self._reading, self._threads = reading, threads
-        self.tally = Tally(reading.skip_bad_rows)
+        self.tally = ReadStats(reading.skip_bad_rows)
         self._first, self._share = next(sheets)
         if not (_has_rows(self._first) or self._first.facts.shape or self._first.facts.nodes):
             header = isinstance(self._first, TextSheet) and bool(self._first.names)
@@ -80,7 +81,7 @@ class Table:
             role.name: Field(found[role.name], role.kind) for role in wanted if role.name in found
         }
 
-    def batches(self, fields: dict[str, Field], mirror: bool = True) -> Iterator[Batch]:
+    def batches(self, fields: dict[str, Field], mirror: bool = True) -> Iterator[RowChunk]:
         """Converts on threads and yields in order, in bounded memory. No batch is empty.
 
         With `mirror`, the triangle that a symmetric matrix leaves out is added.
@@ -107,7 +108,7 @@ class Table:
         if not (self.tally.rows or self.facts.shape or self.facts.nodes or self.facts.lone_keys):
             raise layout.no_rows(self._source, header=False)
 
-    def _watch_ids(self, batch: Batch) -> None:
+    def _watch_ids(self, batch: RowChunk) -> None:
         """One odd id among integers makes them all text, and may be a footer or a slip."""
         ids = {name: each for name, each in self._fields.items() if each.kind == "id"}
         kinds = [self.kinds[each.position] for each in ids.values()][:2]
@@ -127,10 +128,10 @@ class Table:
                         f"ids are kept as text, because of {quote(odd)} ({batch.where(row)})"
                     )
 
-    def read(self, fields: dict[str, Field]) -> Rows:
+    def read(self, fields: dict[str, Field]) -> WholeColumns:
         return gather(self, fields, self.batches(fields))
 
-    def line_blocks(self) -> Iterator[sources.Block]:
+    def line_blocks(self) -> Iterator[sources.TextBlock]:
         """The rows as lines, for a format that is not a table."""
         for sheet, share in itertools.chain([(self._first, self._share)], self._later):
             if not isinstance(sheet, TextSheet):
@@ -242,20 +243,20 @@ def _has_rows(sheet: Sheet) -> bool:
     return sheet.has_rows if isinstance(sheet, TextSheet) else bool(sheet.sample)
 
 
-def _mirrored(batch: Batch, fields: dict[str, Field]) -> Batch | None:
+def _mirrored(batch: RowChunk, fields: dict[str, Field]) -> RowChunk | None:
     ends = {field.position: name for name, field in fields.items() if field.position < 2}
     if len(ends) < 2 or not all(isinstance(column, np.ndarray) for column in batch.values()):
         return None
     rows = np.flatnonzero(batch[ends[0]] != batch[ends[1]])
     swap = {ends[0]: ends[1], ends[1]: ends[0]}
     columns = {name: batch[swap.get(name, name)][rows] for name in batch}
-    return Batch(columns, len(rows), lambda row: batch.where(rows[row]))
+    return RowChunk(columns, len(rows), lambda row: batch.where(rows[row]))
 
 
 @contextlib.contextmanager
-def open_table(
+def open_source(
     source: Any,
-    reading: Reading | None = None,
+    reading: ReadOptions | None = None,
     roles: Sequence[Role] = (),
     threads: int | None = None,
     lists: bool | None = False,
@@ -263,12 +264,12 @@ def open_table(
     lists_option: str | None = None,
     prefer: Sequence[str] | None = None,
     part: tuple[int, int] | None = None,
-) -> Iterator[Table]:
+) -> Iterator[Source]:
     """`roles` help to tell a header. With `lists`, rows of `key value value ...` are read as two
     columns; None detects them. `prefer` are the usual names of the file, array or sheet to read.
     With `part`, a process's (rank, size), batches hold only its share, which may be empty."""
-    share = Share.of(part, source)
-    reading = reading or Reading()
+    share = RankShare.of(part, source)
+    reading = reading or ReadOptions()
     hints = layout.Hints(reading, roles, lists, lists_option)
     if not parts.names_files(source):
         sheet = columnar.of_object(source) or matrices.of_object(source, roles)
@@ -278,20 +279,20 @@ def open_table(
                 "an Arrow table, arrays, a SciPy matrix, a NetworkX graph, or a list or iterator "
                 "of rows."
             )
-        yield Table(sheet.name, iter([(sheet, share)]), reading, threads)
+        yield Source(sheet.name, iter([(sheet, share)]), reading, threads)
         return
     picker = Picker(
         [f"{role.name}{s}" for role in roles for s in ("s", "")] if prefer is None else prefer
     )
     with contextlib.closing(_sheets(source, hints, picker, share)) as sheets:
-        table = Table(parts.name_of(source), sheets, reading, threads)
+        table = Source(parts.name_of(source), sheets, reading, threads)
         picker.add_to(table.facts)
         yield table
 
 
 def _sheets(
-    source: Any, hints: layout.Hints, picker: Picker, dealt: Share
-) -> Generator[tuple[Sheet, Share], None, None]:
+    source: Any, hints: layout.Hints, picker: Picker, dealt: RankShare
+) -> Generator[tuple[Sheet, RankShare], None, None]:
     """Every process opens the first file with rows, so that all understand the same."""
     scratch, understood = ScratchPool(Scratch), False
     with contextlib.closing(parts.open_all(source, picker.choose)) as files:
@@ -332,10 +333,10 @@ def _sheet(
 def read(
     source: Any,
     roles: Sequence[Role],
-    reading: Reading | None = None,
+    reading: ReadOptions | None = None,
     threads: int | None = None,
     lists: bool | None = False,
     part: tuple[int, int] | None = None,
-) -> Rows:
-    with open_table(source, reading, roles, threads, lists, part=part) as table:
+) -> WholeColumns:
+    with open_source(source, reading, roles, threads, lists, part=part) as table:
         return table.read(table.choose(roles))

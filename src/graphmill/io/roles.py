@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from graphmill.base.errors import InputError, option, quote
+from graphmill.base.messages import counted
 from graphmill.io import headers
+from graphmill.io.options import Role, SourceInfo
 from graphmill.io.parts import listed
-from graphmill.io.reading import Facts, Role, counted
 
 _SKIP = ("", "-", "_", "skip", "ignore", "none")
 _ROW_NUMBERS = re.compile(
@@ -20,25 +21,25 @@ _FITTING = {
 }
 
 
-class Columns(Protocol):
+class ColumnRoles(Protocol):
     name: str
     names: list[str] | None
     width: int
     sample: list[list[str]]
-    facts: Facts
+    facts: SourceInfo
 
     @property
     def kinds(self) -> list[str]: ...
 
 
-def shown(table: Columns) -> str:
+def shown(table: ColumnRoles) -> str:
     if table.names:
         return f"the columns {listed(table.names, 8)}"
     like = f", like {listed(table.sample[0], 8)}" if table.sample else ""
     return counted(table.width, "column") + like
 
 
-def position(table: Columns, column: Any) -> int:
+def position(table: ColumnRoles, column: Any) -> int:
     """A column's place from 0, given its name or its number from 1."""
     text, names = str(column).strip(), table.names or []
     for form in (str, str.casefold, headers.key) if isinstance(column, str) else ():
@@ -56,7 +57,7 @@ def position(table: Columns, column: Any) -> int:
     )
 
 
-def as_given(table: Columns, roles: Sequence[Role], columns: Any) -> dict[str, int]:
+def as_given(table: ColumnRoles, roles: Sequence[Role], columns: Any) -> dict[str, int]:
     """`columns` is by role (weight=3), in the roles' order (2,1), or each column's role."""
     if isinstance(columns, str):
         columns = [piece.strip() for piece in columns.split(",")]
@@ -92,7 +93,9 @@ def _role_named(word: str, roles: Sequence[Role]) -> Role | None:
     return roles[min(ranked)[1]] if ranked else None
 
 
-def _by_role(table: Columns, roles: Sequence[Role], columns: Mapping[Any, Any]) -> dict[str, int]:
+def _by_role(
+    table: ColumnRoles, roles: Sequence[Role], columns: Mapping[Any, Any]
+) -> dict[str, int]:
     """Required roles that are left out are found as usual. Optional ones stay out."""
     found = {}
     for name, column in columns.items():
@@ -108,7 +111,9 @@ def _by_role(table: Columns, roles: Sequence[Role], columns: Mapping[Any, Any]) 
     return found | detect(table, [role for role in roles if role.required], found)
 
 
-def _in_file_order(table: Columns, roles: Sequence[Role], columns: Sequence[Any]) -> dict[str, int]:
+def _in_file_order(
+    table: ColumnRoles, roles: Sequence[Role], columns: Sequence[Any]
+) -> dict[str, int]:
     named = [(at, _role_named(str(word), roles)) for at, word in enumerate(columns) if word]
     found = {role.name: at for at, role in named if role}
     if len(found) < sum(role is not None for _, role in named):
@@ -127,7 +132,9 @@ def _in_file_order(table: Columns, roles: Sequence[Role], columns: Sequence[Any]
     return found
 
 
-def _in_role_order(table: Columns, roles: Sequence[Role], columns: Sequence[Any]) -> dict[str, int]:
+def _in_role_order(
+    table: ColumnRoles, roles: Sequence[Role], columns: Sequence[Any]
+) -> dict[str, int]:
     """Past the required roles, a column that is plainly a time or a type becomes that."""
     found: dict[str, int] = {}
     free = list(roles)
@@ -149,7 +156,7 @@ def _in_role_order(table: Columns, roles: Sequence[Role], columns: Sequence[Any]
     return found
 
 
-def detect(table: Columns, roles: Sequence[Role], found: dict[str, int]) -> dict[str, int]:
+def detect(table: ColumnRoles, roles: Sequence[Role], found: dict[str, int]) -> dict[str, int]:
     """Adds to the columns already `found`."""
     found = dict(found)
     if table.facts.shape and not found:
@@ -173,14 +180,14 @@ def detect(table: Columns, roles: Sequence[Role], found: dict[str, int]) -> dict
     return {role.name: found[role.name] for role in roles if role.name in found}
 
 
-def _is_other(table: Columns, at: int) -> bool:
+def _is_other(table: ColumnRoles, at: int) -> bool:
     """Whether a column is named as a row number, an id or a time."""
     words = headers.words(table.names[at]) if table.names else []
     timed = {"id", "time", "timestamp", "date", "year", "ts"} & set(words)
     return bool(timed or _ROW_NUMBERS.fullmatch("".join(words)))
 
 
-def _by_name(table: Columns, roles: Sequence[Role], found: dict[str, int]) -> None:
+def _by_name(table: ColumnRoles, roles: Sequence[Role], found: dict[str, int]) -> None:
     names = (table.names or [])[:4096]
     ranked = sorted(
         (rank, order, at)
@@ -207,7 +214,7 @@ def _by_name(table: Columns, roles: Sequence[Role], found: dict[str, int]) -> No
                 found[role.name] = at
 
 
-def _required_by_position(table: Columns, roles: Sequence[Role], found: dict[str, int]) -> None:
+def _required_by_position(table: ColumnRoles, roles: Sequence[Role], found: dict[str, int]) -> None:
     needed = [role for role in roles if role.required and role.name not in found]
     if not needed:
         return
@@ -240,12 +247,12 @@ def _required_by_position(table: Columns, roles: Sequence[Role], found: dict[str
     found.update(zip((role.name for role in needed), free, strict=False))
 
 
-def _counts_up(table: Columns, at: int) -> bool:
+def _counts_up(table: ColumnRoles, at: int) -> bool:
     values = [row[at] for row in table.sample]
     return any(values == [str(base + row) for row in range(len(values))] for base in (0, 1))
 
 
-def _numbers_the_rows(table: Columns, at: int, needed: list[Role]) -> bool:
+def _numbers_the_rows(table: ColumnRoles, at: int, needed: list[Role]) -> bool:
     """A pandas index, say."""
     if table.names:
         return bool(_ROW_NUMBERS.fullmatch(headers.key(table.names[at])))
@@ -253,7 +260,7 @@ def _numbers_the_rows(table: Columns, at: int, needed: list[Role]) -> bool:
     return at == 0 and pairs and table.kinds[1:3] == ["text", "text"] and _counts_up(table, 0)
 
 
-def _is_unclear(table: Columns, needed: list[Role], free: list[int]) -> bool:
+def _is_unclear(table: ColumnRoles, needed: list[Role], free: list[int]) -> bool:
     kinds, taken, rest = table.kinds, free[: len(needed)], free[len(needed) :]
     ids = [at for at, role in zip(taken, needed, strict=True) if role.kind == "id"]
     if any(kinds[at] == "date" or _holds_fractions(table, at) for at in ids):
@@ -280,6 +287,6 @@ def _is_unclear(table: Columns, needed: list[Role], free: list[int]) -> bool:
     return kinds[rest[0]] == kinds[taken[1]] and len({*third}) > 5 and alike and not chain
 
 
-def _holds_fractions(table: Columns, at: int) -> bool:
+def _holds_fractions(table: ColumnRoles, at: int) -> bool:
     fraction = re.compile(r"-?\d*+[.,]0*+[1-9]\d*+")
     return table.kinds[at] == "number" and any(fraction.fullmatch(row[at]) for row in table.sample)

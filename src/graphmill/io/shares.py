@@ -16,13 +16,13 @@ from typing import Any, Self
 from graphmill.base.errors import InputError
 from graphmill.base.messages import in_bytes
 from graphmill.io import parts
-from graphmill.io.reading import MAX_LINE_BYTES
+from graphmill.io.options import MAX_LINE_BYTES
 
 _PIECE_BITS = 40
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """What process `rank` of `size` takes of the source's file number `file`."""
 
     rank: int = 0
@@ -74,7 +74,7 @@ def plain_path(stream: parts.Stream) -> Path | None:
 
 
 def blocks_by_seeking(
-    path: Path, start: int, step: int, share: Share
+    path: Path, start: int, step: int, share: RankShare
 ) -> Iterator[tuple[int, bytes, Callable[[], int]]]:
     """The share's blocks from byte `start` on, numbered from 1, and a way to learn their lines.
 

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from graphmill.io import arrow
+from graphmill.base import arrow
 from graphmill.io.cells import Fault, Style
-from graphmill.io.reading import Batch, Facts, Field, Tally
-from graphmill.io.shares import Share
+from graphmill.io.options import Field, ReadStats, RowChunk, SourceInfo
+from graphmill.io.shares import RankShare
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Wanted:
 
 
 # A task runs on any thread. What it returns then runs on the reader's, in the order of the rows.
-Task = Callable[[], Callable[[Tally], Batch | None]]
+Task = Callable[[], Callable[[ReadStats], RowChunk | None]]
 
 
 class Sheet(Protocol):
@@ -29,9 +29,9 @@ class Sheet(Protocol):
     names: list[str] | None
     width: int
     sample: list[list[str]]
-    facts: Facts
+    facts: SourceInfo
 
-    def tasks(self, wanted: dict[str, Wanted], share: Share) -> Iterator[tuple[int, Task]]:
+    def tasks(self, wanted: dict[str, Wanted], share: RankShare) -> Iterator[tuple[int, Task]]:
         """The share's tasks, each with the number of its piece of the file."""
         ...
 

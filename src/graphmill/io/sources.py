@@ -11,8 +11,8 @@ from typing import Any
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import log
 from graphmill.io import parts
-from graphmill.io.reading import MAX_LINE_BYTES
-from graphmill.io.shares import Share, line_too_long
+from graphmill.io.options import MAX_LINE_BYTES
+from graphmill.io.shares import RankShare, line_too_long
 
 BLOCK_BYTES = 1 << 21
 
@@ -27,7 +27,7 @@ _WESTERN = "".join(bytes([code]).decode("cp1252", "ignore") or chr(code) for cod
 
 
 @dataclass(frozen=True)
-class Block:
+class TextBlock:
     data: bytes
     name: str
     line: int
@@ -40,10 +40,10 @@ def line_blocks(
     encoding: str | None = None,
     long_lines: bool = False,
     part: tuple[int, int] | None = None,
-) -> Iterator[Block]:
+) -> Iterator[TextBlock]:
     """With `long_lines`, a line longer than a block is cut at a space instead of kept whole.
     With `part`, a process's (rank, size), only its share is given."""
-    dealt = Share.of(part, source)
+    dealt = RankShare.of(part, source)
     for file, opened in enumerate(parts.open_all(source)):
         if opened.kind != "text":
             raise InputError(f"{opened.name} is {opened.kind}, not text. Name a text file.")
@@ -54,15 +54,15 @@ def line_blocks(
 
 
 def numbered(
-    name: str, blocks: Iterator[bytes], line: int = 1, share: Share | None = None
-) -> Iterator[Block]:
-    told, share = False, share or Share()
+    name: str, blocks: Iterator[bytes], line: int = 1, share: RankShare | None = None
+) -> Iterator[TextBlock]:
+    told, share = False, share or RankShare()
     for piece, raw in enumerate(blocks):
         data, western = cleaned(raw)
         if western and not told:
             log.info(f"{name}: {western_remark()}.")
         if share.has(piece):
-            yield Block(data, name, line, share.order(piece))
+            yield TextBlock(data, name, line, share.order(piece))
         line, told = line + data.count(b"\n") - raw.endswith(b" "), told or western
 
 

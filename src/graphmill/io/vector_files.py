@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from graphmill import store
+from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import Settings, setting, threads_setting
 from graphmill.base.threads import spans
-from graphmill.io import arrow, output, store
+from graphmill.io import output
 from graphmill.io.vector_lines import as_text, refuse_ids, row_blocks, write_vector_lines
 
 _FORMAT_OF_ENDING = {
@@ -34,7 +36,7 @@ _PROJECTOR_CONFIG = b"""embeddings {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exporting(Settings):
+class ExportOptions(Settings):
     node_type: str | None = setting(None, "Write only the vectors of this node type.")
     replace_spaces: str | None = setting(None, "Write this, such as _, for each blank in an id.")
     slices: int | None = setting(
@@ -48,7 +50,7 @@ class Exporting(Settings):
 
 
 @dataclass(frozen=True, eq=False)
-class _Source:
+class _Exported:
     ids: Any
     vectors: Array
     # The node type of each id, as Arrow text, if there are several.
@@ -56,7 +58,7 @@ class _Source:
     # Which vectors were trained, if some of `rows` were not.
     trained: Array | None
     rows: Array
-    settings: Exporting
+    settings: ExportOptions
 
     @property
     def dim(self) -> int:
@@ -96,7 +98,7 @@ def write_vectors(
     `types` gives the name and size of each run of ids that has a node type of its own.
     `trained` is False for each vector that is still random.
     """
-    settings, format = Exporting(**options), _chosen_format(path, format)
+    settings, format = ExportOptions(**options), _chosen_format(path, format)
     if settings.slices is not None and format != "angel":
         raise InputError(f"{option('slices')} applies only to {option('format', 'angel')}.")
     store.verify_mapped(vectors)
@@ -115,7 +117,7 @@ def write_vectors(
             f"format cannot mark them. Pass {option('trained_only', True)} to leave them out, "
             f"or {option('format', 'parquet')}."
         )
-    source = _Source(ids, np.asarray(vectors, np.float32), type_of_id, trained, rows, settings)
+    source = _Exported(ids, np.asarray(vectors, np.float32), type_of_id, trained, rows, settings)
     return FORMATS[format](as_path(path), source)
 
 
@@ -157,11 +159,11 @@ def _write_values(file: Any, values: Any) -> None:
     file.write(data[offsets[0] : offsets[-1]].data)
 
 
-def _words(source: _Source) -> Any:
+def _words(source: _Exported) -> Any:
     return source.names(r"^$|^\x{feff}|[\x00-\x20]", "a blank or a control character")
 
 
-def _word2vec(path: Path, source: _Source) -> list[Path]:
+def _word2vec(path: Path, source: _Exported) -> list[Path]:
     words = _words(source)
     with output.writing(path) as file:
         file.write(f"{len(source.rows)} {source.dim}\n".encode())
@@ -169,7 +171,7 @@ def _word2vec(path: Path, source: _Source) -> list[Path]:
     return [path]
 
 
-def _glove(path: Path, source: _Source) -> list[Path]:
+def _glove(path: Path, source: _Exported) -> list[Path]:
     if source.dim == 1:
         raise InputError(
             "With one number per vector, a first line could be taken for a header. "
@@ -181,7 +183,7 @@ def _glove(path: Path, source: _Source) -> list[Path]:
     return [path]
 
 
-def _word2vec_binary(path: Path, source: _Source) -> list[Path]:
+def _word2vec_binary(path: Path, source: _Exported) -> list[Path]:
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -199,7 +201,7 @@ def _word2vec_binary(path: Path, source: _Source) -> list[Path]:
     return [path]
 
 
-def _csv(path: Path, source: _Source) -> list[Path]:
+def _csv(path: Path, source: _Exported) -> list[Path]:
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -212,7 +214,7 @@ def _csv(path: Path, source: _Source) -> list[Path]:
     return [path]
 
 
-def _parquet(path: Path, source: _Source) -> list[Path]:
+def _parquet(path: Path, source: _Exported) -> list[Path]:
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -235,13 +237,13 @@ def _parquet(path: Path, source: _Source) -> list[Path]:
     return [path]
 
 
-def _lines_of_names(source: _Source) -> Any:
+def _lines_of_names(source: _Exported) -> Any:
     """A name a line. Readers of such lists skip blank lines, and split at these characters."""
     unfit = r"^\s*$|[\x00-\x1f\x{85}\x{2028}\x{2029}]"
     return arrow.joined(arrow.take(source.names(unfit, "a tab or a line break"), source.rows), "\n")
 
 
-def _npy(path: Path, source: _Source) -> list[Path]:
+def _npy(path: Path, source: _Exported) -> list[Path]:
     names, ids_path = _lines_of_names(source), path.with_suffix(".ids.txt")
     with output.writing(ids_path) as ids_file, output.writing(path) as file:
         _write_values(ids_file, names)
@@ -253,7 +255,7 @@ def _npy(path: Path, source: _Source) -> list[Path]:
     return [path, ids_path]
 
 
-def _angel(path: Path, source: _Source) -> list[Path]:
+def _angel(path: Path, source: _Exported) -> list[Path]:
     names = source.names(r"^$|[\x00-\x20:]", "a blank or a colon")
     slices = source.settings.slices or max(1, -(-len(source.rows) // _ROWS_PER_SLICE))
     files = [f"part-{number:05}" for number in range(slices)]
@@ -264,7 +266,7 @@ def _angel(path: Path, source: _Source) -> list[Path]:
     return [path / name for name in files]
 
 
-def _tensorboard(path: Path, source: _Source) -> list[Path]:
+def _tensorboard(path: Path, source: _Exported) -> list[Path]:
     names = _lines_of_names(source)
     files = ["vectors.tsv", "metadata.tsv", "projector_config.pbtxt"]
     with output.writing_folder(path) as folder:
@@ -277,7 +279,7 @@ def _tensorboard(path: Path, source: _Source) -> list[Path]:
     return [path / name for name in files]
 
 
-FORMATS: dict[str, Callable[[Path, _Source], list[Path]]] = {
+FORMATS: dict[str, Callable[[Path, _Exported], list[Path]]] = {
     "word2vec": _word2vec,
     "word2vec-binary": _word2vec_binary,
     "glove": _glove,

@@ -4,10 +4,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, quote
 from graphmill.base.threads import ordered_map, spans
-from graphmill.io import arrow
 from graphmill.kernels import cpu
 
 _BLOCK_VALUES = 1 << 18

@@ -27,12 +27,12 @@ import numpy as np
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, printable
 from graphmill.base.paths import as_path
-from graphmill.cluster.group import Group
-from graphmill.cluster.numbering import SpreadIds
+from graphmill.distributed.group import Group
+from graphmill.distributed.id_map import DistributedIdMap
 from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
+from graphmill.ids.id_map import IdMap
 from graphmill.io import output
-from graphmill.io.ids import IdMap
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.lockstep import in_step
 
@@ -69,24 +69,24 @@ def save_batches(
     >>> [batch.num_seeds for batch in gm.read_batches("batches")]
     [400, 400, 200]
     """
-    group = Group._of(group)
+    group = Group.of(group)
     with ExitStack() as commit:
-        with group._together():
+        with group.raise_on_all():
             _check_arguments(batches, graph)
             draft = ""
             if group.rank == 0:
                 made = commit.enter_context(output.writing_folder(folder))
                 draft = os.path.relpath(made, as_path(folder).resolve())
         # The draft lies beside the folder or in it, wherever each host has that mounted.
-        draft = group._gather_json(draft)[0]
+        draft = group.all_gather_json(draft)[0]
         path, remaining = Path(os.path.normpath(as_path(folder).resolve() / draft)), iter(batches)
         # Closing the batches first ends the other ranks' loops, should this rank fail.
-        with group._together(), ExitStack() as loop:
+        with group.raise_on_all(), ExitStack() as loop:
             loop.callback(getattr(remaining, "close", lambda: None))
             _write_batches(path, _to_write(remaining), group.rank)
             if graph is not None:
                 _write_ids(path / "ids", graph, group.rank)
-        with group._together():
+        with group.raise_on_all():
             commit.close()
 
 
@@ -122,14 +122,14 @@ def _to_write(batches: Iterable[Batch]) -> Iterator[Batch]:
 def _write_ids(folder: Path, graph: Any, rank: int) -> None:
     import pyarrow as pa
 
-    spaces = graph._ids.values() if isinstance(graph, PartitionedGraph) else [graph._id_map]
+    spaces = graph._ids.values() if isinstance(graph, PartitionedGraph) else [graph.id_map]
     first = 0
     for number, ids in enumerate(spaces):
-        if isinstance(ids, SpreadIds):
+        if isinstance(ids, DistributedIdMap):
             own, start = IdMap(ids.own), first + ids.starts[rank]
         else:
             own, start = ids, first
-        if isinstance(ids, SpreadIds) or rank == 0:
+        if isinstance(ids, DistributedIdMap) or rank == 0:
             table = pa.table({"index": np.arange(start, start + len(own)), "id": own.to_arrow()})
             output.write_table(folder / f"part-{number:03}-{rank:05}.parquet", table)
         first += len(ids)
@@ -203,8 +203,8 @@ def read_batches(folder: output.File, group: Any = None) -> Iterator[Batch]:
 
     In a group of any size, each rank gets a run of them, and one that runs short an empty batch.
     """
-    group = Group._of(group)
-    with group._together():
+    group = Group.of(group)
+    with group.raise_on_all():
         named = sorted(
             (m for p in as_path(folder).glob("batch=*") if (m := _NAME.fullmatch(p.name))),
             key=lambda m: (int(m[1]), int(m[2])),

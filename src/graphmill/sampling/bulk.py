@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphmill.base.arrays import Array, index_type
-from graphmill.base.streams import stream
+from graphmill.base.buffer_pool import BufferPool
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import ScratchPool, parallel_map, spans
-from graphmill.cluster.routes import Route
+from graphmill.distributed.route import Route
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch, Order
-from graphmill.sampling.buffers import BufferPool
 from graphmill.sampling.drawing import NO_ARCS, Plan, check_batch_size
 from graphmill.sampling.hops import Growing
 from graphmill.sampling.numbering import Slots
@@ -36,7 +36,7 @@ class Bulk:
         """A collective call: every rank brings at least one batch, which may have no seeds."""
         batches = [Growing(self.plan, self.buffers, order.seeds, order.time) for order in orders]
         for hop, fanouts in enumerate(self.plan.fanouts):
-            self._hop(batches, [stream(int(order.stream), hop) for order in orders], fanouts)
+            self._hop(batches, [rng_key(int(order.stream), hop) for order in orders], fanouts)
         return [batch.finish() for batch in batches]
 
     def _hop(self, batches: list[Growing], streams: list[np.uint64], fanouts: Array) -> None:
@@ -66,7 +66,7 @@ class Bulk:
         )
         arriving = by_batch.sum(axis=0)
         columns = {
-            name: group._all_to_all(each, sending, arriving) for name, each in columns.items()
+            name: group.all_to_all(each, sending, arriving) for name, each in columns.items()
         }
         # Where those begin: the edges arrive by owner, and within that by batch.
         cursors = np.cumsum(by_batch, axis=0) - by_batch + (np.cumsum(arriving) - arriving)
@@ -84,7 +84,7 @@ class Bulk:
             with self.slots.borrow() as slots:
                 batch.add(count, slots)
 
-        with group._together():
+        with group.raise_on_all():
             parallel_map(grow, range(len(batches)), self.threads)
 
     def _serve(self, requests: Array, fanouts: Array) -> tuple[Array, dict[str, Array]]:
@@ -106,7 +106,7 @@ class Bulk:
             columns = {name: column[arcs[:count]] for name, column in own.items()}
             return columns | {"neighbors": (found if at_hand else arcs)[:count].astype(kind)}
 
-        with graph.group._together():
+        with graph.group.raise_on_all():
             parts = parallel_map(
                 draw, spans(len(requests), _ROWS_PER_TASK) or [(0, 0)], self.threads
             )

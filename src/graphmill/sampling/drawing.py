@@ -8,8 +8,8 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
-from graphmill.base.sharing import Shareable
-from graphmill.graph.adjacency import Adjacency
+from graphmill.base.shared_memory import Shareable
+from graphmill.graph.csr import CSR
 from graphmill.kernels import cpu
 from graphmill.sampling.hubs import Hubs
 from graphmill.sampling.numbering import MAX_BATCH_NODES
@@ -25,7 +25,7 @@ class Plan(Shareable):
     `hidden`, wherever it is taken, is a sorted array of arcs to treat as absent.
     """
 
-    rows: Adjacency
+    rows: CSR
     graph_nodes: int
     # A row per hop and a column per edge type; one column if there are no types.
     fanouts: Array

@@ -9,19 +9,19 @@ import numpy as np
 
 from graphmill.base.arrays import Array, fingerprint
 from graphmill.base.errors import InputError, quote
+from graphmill.base.rng import rng_key
 from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, Settings, setting
-from graphmill.base.streams import stream
 from graphmill.base.threads import ordered_map
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
+from graphmill.features.distributed import PartitionedFeatures
+from graphmill.features.store import FeatureStore
 from graphmill.graph.columns import check_row_per_node
 from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import WorkerSeeds
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.features import FeatureStore
 from graphmill.sampling.lockstep import in_step
-from graphmill.sampling.partitioned_features import PartitionedFeatures
 
 Key = int | tuple[int, ...]
 AnyBatch = TypeVar("AnyBatch", bound=Batch)
@@ -66,13 +66,13 @@ class Epoch(Settings):
         """This rank's batches of `inputs`, in order.
 
         Without a `bulk`, pool threads sample ahead, a step each. With one, the caller's thread
-        samples so many steps at a time: a card's stream and collective calls belong to it.
+        samples so many steps at a time: a GPU's stream and collective calls belong to it.
         Features that may yet be written are gathered when their batch is taken.
         """
-        group = Group._of(sampler.group)
+        group = Group.of(sampler.group)
         steps = self._steps(group, sampler.seed, inputs, worker)
         on_host = isinstance(features, FeatureStore) and features.device == "cpu"
-        gathers_ahead = on_host and bulk is None and not features._may_change()
+        gathers_ahead = on_host and bulk is None and not features.may_change()
 
         def made(some: list[Step]) -> list[AnyBatch]:
             pairs = zip(sample(some), some, strict=True)
@@ -99,12 +99,14 @@ class Epoch(Settings):
         """A rank that runs short gets steps with no inputs."""
         count, order = self.count(len(inputs)), np.arange(len(inputs))
         if self.shuffle:
-            cpu.random.fill_permutation(stream(seed, "shuffle", *worker.shared, self.epoch), order)
+            cpu.random.fill_permutation(rng_key(seed, "shuffle", *worker.shared, self.epoch), order)
         if group.size > 1:
             shared = {} if self.own_seeds else {"the list of seeds": fingerprint(inputs)}
-            group._agree(self._stored() | shared, "Give all the same, or pass own_seeds=True.")
+            group.check_same(
+                self.stored_values() | shared, "Give all the same, or pass own_seeds=True."
+            )
         if self.own_seeds:
-            numbers = range(int(group._reduce(count, "max")))
+            numbers = range(int(group.all_reduce(count, "max")))
         else:
             numbers = range(group.rank, -(-count // group.size) * group.size, group.size)
         order, size = order[: count * self.batch_size], self.batch_size

@@ -8,12 +8,12 @@ import dataclasses
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.streams import stream
-from graphmill.graph.adjacency import row_spans
+from graphmill.base.buffer_pool import BufferPool
+from graphmill.base.rng import rng_key
+from graphmill.graph.csr import row_spans
 from graphmill.kernels import cpu
 from graphmill.sampling import hubs
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.buffers import BufferPool
 from graphmill.sampling.drawing import NO_ARCS, Plan
 from graphmill.sampling.numbering import Numbering, Slots
 from graphmill.sampling.windows import Windows
@@ -81,7 +81,7 @@ def sample_here(
 ) -> Batch:
     """Grows a batch from a graph that this process holds whole."""
     for hop, fanouts in enumerate(plan.fanouts):
-        part, hop_stream = batch.frontier(), stream(int(batch_stream), hop)
+        part, hop_stream = batch.frontier(), rng_key(int(batch_stream), hop)
         nodes, limits = batch.numbering.nodes[part], batch.limits(part)
         windows = plan.windows(nodes, part.start, fanouts, hop_stream, limits, hidden, batch.empty)
         found, targets = batch.room(plan.most_arcs(windows, besides=len(batch)))

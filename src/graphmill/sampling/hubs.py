@@ -7,9 +7,9 @@ times are not, so the long ones get an index.
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.sharing import Shareable
-from graphmill.graph.adjacency import Adjacency, EdgeList, row_spans
+from graphmill.base.shared_memory import Shareable
 from graphmill.graph.build import build_rows
+from graphmill.graph.csr import CSR, EdgeList, row_spans
 from graphmill.sampling.windows import find_arcs
 
 # Up to this many arcs are simply read.
@@ -25,7 +25,7 @@ def ranges(start: Array, count: Array) -> Array:
 class Hubs(Shareable):
     """Windows are given as their `start` and `stop`, and lie within one edge type of a row."""
 
-    def __init__(self, rows: Adjacency, threads: int | None) -> None:
+    def __init__(self, rows: CSR, threads: int | None) -> None:
         self._rows, self._index = rows, None
         if rows.time is None or not len(hubs := np.flatnonzero(rows.degrees() > LONG_WINDOW)):
             return

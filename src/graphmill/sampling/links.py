@@ -10,9 +10,9 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_indices, fingerprint
 from graphmill.base.errors import InputError, quote
+from graphmill.base.rng import rng_key
 from graphmill.base.settings import Settings, setting
-from graphmill.base.streams import stream
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 from graphmill.graph.graph import Graph
 from graphmill.graph.workers import Counter
 from graphmill.kernels import cpu
@@ -112,7 +112,7 @@ class LinkSampler(Settings):
         """One epoch over the links, as in `NeighborSampler.batches`. With `own_seeds`, each rank
         of a group brings its own links."""
         sampler, (epoch, worker) = self.sampler, self._epochs.epoch(epoch)
-        with Group._of(sampler.group)._together():
+        with Group.of(sampler.group).raise_on_all():
             links = self._checked_links(source, target)
             time = sampler._checked_time(time, links.shape[1])
             features = checked_features(features, sampler.graph, sampler.threads)
@@ -139,7 +139,7 @@ class LinkSampler(Settings):
             self._order(links[:, at], key, None if time is None else time[at]) for at, key in steps
         ]
         batches = sampler._sample_all([order for order, _, _ in planned])
-        place = np.asarray if sampler.device == "cpu" else sampler._card_rows().card.upload
+        place = np.asarray if sampler.device == "cpu" else sampler._gpu_rows().gpu.upload
         return [
             LinkBatch(**vars(batch), link_index=place(index), link_label=place(label))
             for batch, (_, index, label) in zip(batches, planned, strict=True)
@@ -152,7 +152,7 @@ class LinkSampler(Settings):
         origin = np.arange(given + math.ceil(given * self.negative)) % max(given, 1)
         # Ranks with their own links use the same keys, and must not draw the same negatives.
         negatives_stream = int(
-            stream(self.sampler.seed, "negatives", fingerprint(links), *key_path(key))
+            rng_key(self.sampler.seed, "negatives", fingerprint(links), *key_path(key))
         )
         negatives = self._negatives(links, origin[given:], negatives_stream)
         pairs = np.concatenate([links, negatives], axis=1)
@@ -200,7 +200,7 @@ class LinkSampler(Settings):
         unsettled = np.arange(len(origin))
         for attempt in range(_REDRAWS):
             for end in (0, 1) if self.mode == "binary" else (1,):
-                offsets = _below(stream(seed, attempt, end), count[end, unsettled])
+                offsets = _below(rng_key(seed, attempt, end), count[end, unsettled])
                 pairs[end, unsettled] = first[end, unsettled] + offsets
             if not self.check_negatives:
                 return pairs
@@ -220,7 +220,7 @@ class LinkSampler(Settings):
             pairs = np.stack([np.full_like(targets, row), targets])
             free = pairs[:, ~self._are_taken(pairs, links)]
             if free.size:
-                return free[:, _below(stream(seed, "free", number), np.array([free.shape[1]]))[0]]
+                return free[:, _below(rng_key(seed, "free", number), np.array([free.shape[1]]))[0]]
         raise InputError(
             f"Node {source} already has an edge to every node that could be its negative. "
             "Leave out its links, or pass check_negatives=False."

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from graphmill.base.errors import GroupError
 from graphmill.base.messages import warn
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 
 Item = TypeVar("Item")
 
@@ -18,7 +18,7 @@ def in_step(group: Group, items: Iterator[Item]) -> Iterator[Item]:
         for item in items:
             yield item
             del item
-            if leaver := int(group._reduce(0, "max")):
+            if leaver := int(group.all_reduce(0, "max")):
                 break
         else:
             return
@@ -26,6 +26,6 @@ def in_step(group: Group, items: Iterator[Item]) -> Iterator[Item]:
         raise
     except (GeneratorExit, Exception):
         with contextlib.suppress(GroupError, ValueError):  # the group may be gone by now
-            group._reduce(group.rank + 1, "max")
+            group.all_reduce(group.rank + 1, "max")
         raise
     warn(f"Rank {leaver - 1} left the loop over batches, so this epoch ends on all ranks.")

@@ -1,6 +1,6 @@
 """`NeighborSampler`: checks settings and seeds once, then hands each batch's `Order` on.
 
-A whole graph is sampled by hops.py or card_hops.py, a partitioned one by bulk.py or card_bulk.py.
+A whole graph is sampled by hops.py or gpu_hops.py, a partitioned one by bulk.py or gpu_bulk.py.
 """
 
 import functools
@@ -11,25 +11,22 @@ from typing import Any, Literal
 import numpy as np
 
 from graphmill.base.arrays import Array, as_array, as_indices, read_only
+from graphmill.base.buffer_pool import BufferPool
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
+from graphmill.base.rng import rng_key
 from graphmill.base.settings import setting
-from graphmill.base.streams import stream
 from graphmill.base.threads import ScratchPool, parallel_map, thread_count
-from graphmill.cluster.group import Group
-from graphmill.graph.adjacency import Adjacency, check_probabilities, row_spans
+from graphmill.distributed.group import Group
 from graphmill.graph.columns import as_times, check_row_per_node
+from graphmill.graph.csr import CSR, check_probabilities, row_spans
 from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.card import open_card
+from graphmill.kernels.cuda.device import get_device
 from graphmill.sampling.batch import Batch, Order
-from graphmill.sampling.buffers import BufferPool
 from graphmill.sampling.bulk import Bulk
-from graphmill.sampling.card_bulk import CardBulk
-from graphmill.sampling.card_drawing import CardRows
-from graphmill.sampling.card_hops import sample_on_card
 from graphmill.sampling.drawing import NO_ARCS, Plan
 from graphmill.sampling.epochs import (
     Epoch,
@@ -39,6 +36,9 @@ from graphmill.sampling.epochs import (
     checked_features,
     key_path,
 )
+from graphmill.sampling.gpu_bulk import CudaBulk
+from graphmill.sampling.gpu_drawing import CudaRows
+from graphmill.sampling.gpu_hops import sample_on_gpu
 from graphmill.sampling.hops import Growing, sample_here
 from graphmill.sampling.hubs import Hubs
 from graphmill.sampling.numbering import MAX_BATCH_NODES, Slots
@@ -51,7 +51,7 @@ class _State:
         self.plan, self.threads, self.keys, self.epochs = plan, threads, keys, epochs
         self.slots, self.buffers = ScratchPool(Slots), BufferPool(keep=8 * threads + 4)
         self.warned_of_direction = False
-        self.card_rows: CardRows | None = None
+        self.gpu_rows: CudaRows | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _State, (self.plan, self.threads, self.keys, self.epochs)
@@ -93,7 +93,7 @@ class NeighborSampler(SamplerSettings):
         8, "Batches sampled at once, on a GPU or a partitioned graph.", at_least=1, at_most=1 << 16
     )
     uva: bool = setting(
-        False, "On a GPU: read the graph from pinned host memory, not the card's.", stored=False
+        False, "On a GPU: read the graph from pinned host memory, not the GPU's.", stored=False
     )
     _state: _State = field(init=False, repr=False)
 
@@ -106,25 +106,25 @@ class NeighborSampler(SamplerSettings):
             )
         if isinstance(self.graph, PartitionedGraph):
             object.__setattr__(self, "group", self.graph.group)
-        group = Group._of(self.group)
-        with group._together():
+        group = Group.of(self.group)
+        with group.raise_on_all():
             plan = self._plan()
         if group.size > 1:
             sizes = {"the graph": [self.graph.num_nodes, self.graph.num_edges]}
-            group._agree(self._stored() | {"fanout": plan.fanouts} | sizes)
+            group.check_same(self.stored_values() | {"fanout": plan.fanouts} | sizes)
         threads = thread_count(self.threads)
         object.__setattr__(self, "_state", _State(plan, threads, Counter(), Counter()))
         if self.device != "cpu":
-            with group._together():
-                self._card_rows()
+            with group.raise_on_all():
+                self._gpu_rows()
 
-    def _card_rows(self) -> CardRows:
-        """The graph as the card reads it. A copy of the sampler places it again."""
+    def _gpu_rows(self) -> CudaRows:
+        """The graph as the GPU reads it. A copy of the sampler places it again."""
         state = self._state
-        if state.card_rows is None:
-            card, timed = open_card(self.device), self.temporal is not None
-            state.card_rows = CardRows(card, state.plan, timed, self.uva)
-        return state.card_rows
+        if state.gpu_rows is None:
+            gpu, timed = get_device(self.device), self.temporal is not None
+            state.gpu_rows = CudaRows(gpu, state.plan, timed, self.uva)
+        return state.gpu_rows
 
     def _plan(self) -> Plan:
         graph = self.graph
@@ -146,7 +146,7 @@ class NeighborSampler(SamplerSettings):
             edge_ids=self.edge_ids,
         )
 
-    def _refuse_contradictions(self, rows: Adjacency) -> None:
+    def _refuse_contradictions(self, rows: CSR) -> None:
         if self.uva and self.device == "cpu":
             raise InputError(f"{option('uva', True)} needs {option('device', 'cuda')}.")
         is_tiled = isinstance(self.graph, PartitionedGraph) and self.graph.grid[1] > 1
@@ -186,7 +186,7 @@ class NeighborSampler(SamplerSettings):
         or one for all. On a partitioned graph, all ranks must call it together.
         """
         partitioned = isinstance(self.graph, PartitionedGraph)
-        with Group._of(self.group if partitioned else None)._together():
+        with Group.of(self.group if partitioned else None).raise_on_all():
             seeds = self._checked_seeds(seeds)
             time = self._checked_time(time, len(seeds))
             key = key_path(self._state.keys.key() if key is None else key)
@@ -214,7 +214,7 @@ class NeighborSampler(SamplerSettings):
         each brings its own. A rank that runs short gets empty batches.
         """
         epoch, worker = self._state.epochs.epoch(epoch)
-        with Group._of(self.group)._together():
+        with Group.of(self.group).raise_on_all():
             seeds = self._checked_seeds(np.arange(self.graph.num_nodes) if seeds is None else seeds)
             time = self._checked_time(time, len(seeds))
             features = checked_features(features, self.graph, self.threads)
@@ -241,17 +241,17 @@ class NeighborSampler(SamplerSettings):
     def _order(
         self, seeds: Array, key: Key, time: Array | None = None, hidden: Array = NO_ARCS
     ) -> Order:
-        return Order(seeds, stream(self.seed, "neighbors", *key_path(key)), time, hidden)
+        return Order(seeds, rng_key(self.seed, "neighbors", *key_path(key)), time, hidden)
 
     def _sample_all(self, orders: list[Order]) -> list[Batch]:
         graph, state = self.graph, self._state
         if isinstance(graph, Graph):
             if self.device == "cpu":
                 return [self._sample(order) for order in orders]
-            return sample_on_card(self._card_rows(), orders)
+            return sample_on_gpu(self._gpu_rows(), orders)
         if self.device == "cpu":
             return Bulk(graph, state.plan, state.slots, state.buffers, state.threads).sample(orders)
-        return CardBulk(self._card_rows(), graph.group).sample(orders)
+        return CudaBulk(self._gpu_rows(), graph.group).sample(orders)
 
     def _sample(self, order: Order) -> Batch:
         state = self._state
@@ -271,7 +271,7 @@ class NeighborSampler(SamplerSettings):
         return checked
 
     def _warn_if_against_direction(self, graph: Graph, seeds: Array) -> None:
-        def have_arcs(rows: Adjacency) -> bool:
+        def have_arcs(rows: CSR) -> bool:
             return bool((rows.indptr[seeds + 1] > rows.indptr[seeds]).any())
 
         state = self._state
@@ -333,7 +333,7 @@ def _checked_hops(fanout: Any) -> Array:
     return hops.astype(np.int64)
 
 
-def _running_sums(rows: Adjacency, threads: int | None) -> Array:
+def _running_sums(rows: CSR, threads: int | None) -> Array:
     check_probabilities(rows, f"Mend the weights, or sample without {option('weighted', True)}.")
     sums = np.empty(rows.indptr[-1], np.int64)
     parallel_map(

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.graph.adjacency import Adjacency
+from graphmill.graph.csr import CSR
 from graphmill.kernels import cpu
 
 
@@ -25,7 +25,7 @@ class Windows:
     @classmethod
     def of(
         cls,
-        rows: Adjacency,
+        rows: CSR,
         nodes: Array,
         first: int,
         fanouts: Array,

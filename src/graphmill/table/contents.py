@@ -13,13 +13,13 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
+from graphmill.base.signals import uninterrupted
 from graphmill.base.threads import parallel_map
-from graphmill.cluster.group import Group
-from graphmill.cluster.routes import Route
+from graphmill.distributed.group import Group
+from graphmill.distributed.route import Route
 from graphmill.kernels import cpu
 from graphmill.table.admission import Admission
 from graphmill.table.index import Index
-from graphmill.table.locks import uninterrupted
 from graphmill.table.memory import Growing, Numbering
 from graphmill.table.merging import Share, distinct
 from graphmill.table.optimizers import ClickRule, Optimizer
@@ -48,7 +48,7 @@ class Hold:
 class Contents:
     def __init__(self, settings: TableSettings, optimizer: Optimizer) -> None:
         self.settings = settings
-        self.group = Group._of(None)
+        self.group = Group.of(None)
         self.index, self.rows, self._numbering = self._make_parts(optimizer)
         self.budget = self._row_budget()
         waiting = self.budget and max(_WAITING_PER_ROW * self.budget, _LEAST_WAITING)

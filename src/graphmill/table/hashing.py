@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, quote
-from graphmill.io import arrow
 from graphmill.kernels import cpu
 
 

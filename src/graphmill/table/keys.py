@@ -95,7 +95,7 @@ class Bags:
 
 
 def as_bags(keys: Any, offsets: Any, mode: str, weights: Any) -> Bags:
-    """`keys` are checked already, and may be a tensor on a card."""
+    """`keys` are checked already, and may be a tensor on a GPU."""
     count = math.prod(keys.shape)
     if mode not in ("sum", "mean"):
         raise InputError(f'mode is {quote(mode)}, but must be "sum" or "mean".')

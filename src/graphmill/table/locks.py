@@ -1,12 +1,10 @@
-"""Lets many lookups run at once, or one change; and keeps Ctrl-C from splitting a change."""
+"""A read-write lock: many lookups at once, or one change."""
 
 import contextlib
 import os
-import signal
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 
 class ReadWriteLock:
@@ -53,21 +51,3 @@ def _reset_locks() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_locks)
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Delivers Ctrl-C after the block, so that a table interrupted in a notebook stays whole."""
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGINT) if on_main_thread else None
-    if not callable(handler):
-        yield
-        return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])

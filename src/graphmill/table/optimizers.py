@@ -33,7 +33,7 @@ class Optimizer(Settings):
 
     def _rule(self) -> tuple[float, ...]:
         """The numbers that the kernel reads."""
-        return tuple(self._stored().values())
+        return tuple(self.stored_values().values())
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
-from graphmill.cluster.routes import Route
+from graphmill.distributed.route import Route
 from graphmill.table import storage
 from graphmill.table.contents import COUNTERS, Contents
 
@@ -24,10 +24,10 @@ def reshard(empty: Contents, states: Sequence[RankState]) -> dict[str, Array]:
     """The arrays of the keys that this rank owns. Any rank may bring any of the old ranks' states,
     but all of those must be there."""
     group, template = empty.group, storage.to_arrays(empty)
-    with group._together():
+    with group.raise_on_all():
         for state in states:
             _check_shapes(state.arrays, template, optional=empty.usage.keys())
-    brought = group._gather_json(
+    brought = group.all_gather_json(
         [(each.rank, each.size, each.arrays["counters"], sorted(each.arrays)) for each in states]
     )
     # Of a state that several ranks bring, the first copy is used.

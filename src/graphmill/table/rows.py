@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphmill.base.arrays import CACHE_LINE, Array, aligned_empty, read_only
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
 from graphmill.table.keys import Bags
@@ -42,7 +42,7 @@ class Rows:
     def __init__(self, settings: TableSettings, optimizer: Optimizer) -> None:
         self._settings, self.optimizer = settings, optimizer
         self.state_type = np.dtype(optimizer._state(settings.dim))
-        self._stream = stream(settings.seed, "rows")
+        self._stream = rng_key(settings.seed, "rows")
         self._values, self._state = self._make_arrays()
         self._fixed = fixed_width(self._values.array.shape[1])
 
@@ -144,7 +144,7 @@ class Rows:
 
     def _rounding(self, push: int) -> np.uint64:
         exact = self._settings.dtype == "float32"
-        return self._stream if exact else stream(self._settings.seed, "rounding", push)
+        return self._stream if exact else rng_key(self._settings.seed, "rounding", push)
 
 
 _CLICK_RECORD = np.dtype(

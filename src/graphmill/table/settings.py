@@ -53,12 +53,12 @@ class TableSettings(GroupSetting, DeviceSetting, JobSettings):
         if len(devices) > 1:
             if "cpu" in devices:
                 raise InputError(
-                    "A list of devices must hold cards alone, such as cuda:0 and cuda:1."
+                    "A list of devices must hold GPUs alone, such as cuda:0 and cuda:1."
                 )
             object.__setattr__(self, "device", tuple(devices))
             object.__setattr__(self, "shards", max(self.shards, len(devices)))
         if self.mapped_in is not None and self.device != "cpu":
-            raise InputError(f"Rows on a card cannot be mapped. Leave {option('mapped_in')} out.")
+            raise InputError(f"Rows on a GPU cannot be mapped. Leave {option('mapped_in')} out.")
         if self.max_memory is not None:
             object.__setattr__(self, "max_memory", parse_size(self.max_memory, "max_memory"))
         if self.mapped_in is not None:
@@ -71,7 +71,7 @@ class TableSettings(GroupSetting, DeviceSetting, JobSettings):
                 )
             object.__setattr__(self, "mapped_in", os.fspath(self.mapped_in))
 
-    def _cards(self) -> list[str]:
+    def _gpus(self) -> list[str]:
         return [self.device] if isinstance(self.device, str) else list(self.device)
 
     def _check_optimizer(self, optimizer: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array, aligned_empty
-from graphmill.cluster.routes import Route
+from graphmill.distributed.route import Route
 from graphmill.kernels import cpu
 from graphmill.table import storage
 from graphmill.table.contents import Contents, Hold
@@ -29,7 +29,7 @@ class _SpreadTable(EmbeddingTable):
         group = self._group
         if self._settings.shards < group.size:
             self._settings = dataclasses.replace(self._settings, shards=group.size)
-        group._agree(self.settings | {"optimizer": repr(optimizer)})
+        group.check_same(self.settings | {"optimizer": repr(optimizer)})
         alone = dataclasses.replace(self._settings, group=None)
         self._local = EmbeddingTable(optimizer=optimizer, **vars(alone))
         self._lock = self._local._lock
@@ -75,7 +75,7 @@ class _SpreadTable(EmbeddingTable):
             local._pull(np.repeat(asked, counts), True)
         rows = local._pull(asked, create and not counting)
         # The answers stay in the order in which they arrive, which spares a copy of them.
-        arrived = self._group._all_to_all(rows, route.received, route.counts)
+        arrived = self._group.all_to_all(rows, route.received, route.counts)
         arrival, places = np.empty(len(distinct), np.uint32), np.empty(len(keys), np.uint32)
         arrival[route.order], first = np.arange(len(distinct)), 0
         for share in shares:
@@ -93,7 +93,7 @@ class _SpreadTable(EmbeddingTable):
         return out
 
     def _push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
-        with self._group._together():
+        with self._group.raise_on_all():
             merged = self._merged(push)
         self._step(self._to_owners(merged), self.optimizer, releasing)
 
@@ -123,7 +123,7 @@ class _SpreadTable(EmbeddingTable):
         return {name: route.answer(values) for name, values in found.items()}
 
     def _assign(self, keys: Array, arrays: Mapping[str, Array]) -> None:
-        self._group._agree({"the state assigned": sorted(arrays)})
+        self._group.check_same({"the state assigned": sorted(arrays)})
         route = self._route(keys)
         arrived = {name: route.send(arrays[name]) for name in sorted(arrays)}
         self._local._assign(route.send(keys), arrived)
@@ -132,12 +132,12 @@ class _SpreadTable(EmbeddingTable):
         return total(self._group, self._local._remove(self._route(keys).send(keys)))
 
     def statistics(self) -> dict[str, Any]:
-        ranks = self._group._gather_json(self._local.statistics())
+        ranks = self._group.all_gather_json(self._local.statistics())
         return {name: np.sum([each[name] for each in ranks], axis=0).tolist() for name in ranks[0]}
 
     def _whole(self) -> EmbeddingTable:
         counters = storage.describe(self._contents)["counters"]
-        arrays = {name: self._group._gather(each)[0] for name, each in self._to_arrays().items()}
+        arrays = {name: self._group.all_gather(each)[0] for name, each in self._to_arrays().items()}
         whole = self._local._empty_copy()
         whole._from_arrays(arrays | {"counters": np.array(list(counters.values()))})
         return whole

@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from graphmill import store
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
-from graphmill.cluster.group import Group
-from graphmill.cluster.saving import saving_together
-from graphmill.io import store
+from graphmill.distributed.group import Group
+from graphmill.distributed.save import distributed_save
 from graphmill.table import storage
 from graphmill.table.contents import Contents
 from graphmill.table.locks import ReadWriteLock
@@ -24,7 +24,7 @@ class TableState:
     def __init__(self, optimizer: Optimizer, **settings: Any) -> None:
         self._settings = TableSettings(**settings)
         self._settings._check_optimizer(optimizer)
-        self._group, self._process = Group._of(self._settings.group), os.getpid()
+        self._group, self._process = Group.of(self._settings.group), os.getpid()
         self._open(optimizer)
 
     def _open(self, optimizer: Optimizer) -> None:
@@ -63,10 +63,10 @@ class TableState:
         this table last wrote or was loaded from.
         """
         with self._changing() as contents:
-            with self._group._together():
+            with self._group.raise_on_all():
                 delta = delta and storage.delta_will_do(contents, folder)
             parent = contents.save_id if delta else None
-            with saving_together(self._group, folder, storage.KIND, parent) as writer:
+            with distributed_save(self._group, folder, storage.KIND, parent) as writer:
                 storage.write(contents, writer, delta)
             contents.mark_saved(writer.save_id)
 
@@ -76,7 +76,7 @@ class TableState:
             storage.write(contents, writer)
 
     @classmethod
-    def _load(cls, stored: store.Stored, **changes: Any) -> Self:
+    def from_store(cls, stored: store.Stored, **changes: Any) -> Self:
         with stored.understood():
             settings, optimizer = storage.configuration(stored.meta["table"], changes)
         table = cls(optimizer=optimizer, **vars(settings))
@@ -101,7 +101,7 @@ class TableState:
     def _from_arrays(self, arrays: Mapping[str, Array]) -> None:
         """Replaces the contents; if the arrays do not fit, nothing changes."""
         with self._changing():
-            with self._group._together():
+            with self._group.raise_on_all():
                 fresh = self._new_contents(self._contents.rows.optimizer)
                 storage.from_arrays(fresh, arrays)
             fresh.trim()

@@ -14,11 +14,11 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.settings import settings_of
+from graphmill.base.signals import uninterrupted
 from graphmill.base.threads import spans
-from graphmill.io.store import Folder, Stored, Writer, is_store, open_store
+from graphmill.store import Folder, Stored, Writer, is_store, open_store
 from graphmill.table.contents import COUNTERS, Contents
 from graphmill.table.keys import check_finite
-from graphmill.table.locks import uninterrupted
 from graphmill.table.merging import Share, distinct
 from graphmill.table.optimizers import OPTIMIZERS, Optimizer
 from graphmill.table.settings import TableSettings
@@ -42,8 +42,8 @@ def blocks_of(contents: Contents, count: int) -> list[slice]:
 def describe(contents: Contents) -> dict[str, Any]:
     optimizer = contents.rows.optimizer
     return {
-        "settings": contents.settings._stored(),
-        "optimizer": {"name": type(optimizer).__name__, **optimizer._stored()},
+        "settings": contents.settings.stored_values(),
+        "optimizer": {"name": type(optimizer).__name__, **optimizer.stored_values()},
         "counters": {
             name: count if name in _CLOCKS else total(contents.group, count)
             for name, count in contents.counters.items()
@@ -56,7 +56,7 @@ def configuration(
     meta: Mapping[str, Any], changes: Mapping[str, Any]
 ) -> tuple[TableSettings, Optimizer]:
     """The settings and optimiser that `describe` wrote, with a caller's changes."""
-    optimizer = OPTIMIZERS[meta["optimizer"]["name"]]._from_stored(meta["optimizer"])
+    optimizer = OPTIMIZERS[meta["optimizer"]["name"]].from_stored(meta["optimizer"])
     changes = dict(changes)
     if type(other := changes.pop("optimizer", optimizer)) is not type(optimizer):
         raise InputError(
@@ -67,7 +67,7 @@ def configuration(
         raise InputError(f"A table has no setting {quote(name)}. Leave it out.")
     if changes.get("dim", dim := meta["settings"]["dim"]) != dim:
         raise InputError(f"The table was saved with {option('dim', dim)}, which cannot change.")
-    return TableSettings._from_stored(meta["settings"], **changes), other
+    return TableSettings.from_stored(meta["settings"], **changes), other
 
 
 def _in_saved_order(contents: Contents, keys: Array) -> tuple[Array, Array]:
@@ -94,7 +94,7 @@ def delta_will_do(contents: Contents, folder: Folder) -> bool:
             "from, so a delta has nothing to build on. Save without delta=True."
         )
     # Loading with other settings may have changed every row.
-    same_settings = base.meta["table"]["settings"] == contents.settings._stored()
+    same_settings = base.meta["table"]["settings"] == contents.settings.stored_values()
     return same_settings and len(base.parents) < _LONGEST_CHAIN
 
 
@@ -145,7 +145,7 @@ def from_arrays(contents: Contents, arrays: Mapping[str, Array]) -> None:
 
 def read(contents: Contents, stored: Stored) -> None:
     """Fills an empty table from a save and the saves that it builds on."""
-    with contents.group._together(), stored.understood():
+    with contents.group.raise_on_all(), stored.understood():
         if contents.group.rank == 0:
             stored.verify()
         counters, rows = stored.meta["table"]["counters"], int(stored.meta["table"]["rows"])

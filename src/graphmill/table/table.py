@@ -10,7 +10,7 @@ import numpy as np
 from graphmill.base.arrays import Array, aligned_empty, as_array
 from graphmill.base.errors import InputError, quote
 from graphmill.base.settings import takes
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 from graphmill.table import storage
 from graphmill.table.contents import Hold
 from graphmill.table.keys import Bags, Push, as_bags, as_floats, as_keys, check_finite
@@ -21,11 +21,11 @@ from graphmill.table.settings import TableSettings
 from graphmill.table.state import TableState
 from graphmill.table.tasks import in_parallel
 
-# The subclass for a table that is (spread over a group, on cards).
+# The subclass for a table that is (spread over a group, on GPUs).
 _VARIANTS = {
     (True, False): "spread:_SpreadTable",
-    (False, True): "card_table:_CardTable",
-    (True, True): "card_spread:_SpreadCardTable",
+    (False, True): "gpu_table:_CudaTable",
+    (True, True): "gpu_spread:_SpreadCudaTable",
 }
 
 
@@ -49,7 +49,7 @@ class EmbeddingTable(TableState):
 
     def _specialize(self, settings: Mapping[str, Any]) -> None:
         """Groups and GPUs replace a few private methods. Input is checked here, once."""
-        sharded = Group._of(settings.get("group")).size > 1
+        sharded = Group.of(settings.get("group")).size > 1
         if variant := _VARIANTS.get((sharded, "cuda" in str(settings.get("device")))):
             self.__class__ = pkgutil.resolve_name(f"{__package__}.{variant}")
 
@@ -73,7 +73,7 @@ class EmbeddingTable(TableState):
     @property
     def settings(self) -> dict[str, Any]:
         """The settings that a save keeps."""
-        return self._settings._stored()
+        return self._settings.stored_values()
 
     @property
     def optimizer(self) -> Optimizer:
@@ -198,7 +198,7 @@ class EmbeddingTable(TableState):
         A key without a row is skipped, and counted in `statistics()`. For `ClickRule`, each
         occurrence adds its `show` (1) and `click` (0), and sets its `slot`.
         """
-        with self._group._together():
+        with self._group.raise_on_all():
             keys = self._keys(keys)
             gradients = self._floats(gradients, (*keys.shape, self.dim), "gradients")
             events = self._events(tuple(keys.shape), show, click, slot)
@@ -217,7 +217,7 @@ class EmbeddingTable(TableState):
         slot: Any = None,
     ) -> None:
         """The push that matches `pull_pooled`: `gradients` has one row per bag."""
-        with self._group._together():
+        with self._group.raise_on_all():
             keys = self._keys(keys)
             bags = as_bags(keys, offsets, mode, weights)
             gradients = self._floats(gradients, (len(bags), self.dim), "gradients")
@@ -299,7 +299,7 @@ class EmbeddingTable(TableState):
 
         `state` sets any of what `state()` gives; the rest stays, or starts afresh in a new row.
         """
-        with self._group._together():
+        with self._group.raise_on_all():
             checked = self._to_assign(keys, rows, state)
         self._assign(*checked)
 
@@ -378,6 +378,6 @@ class EmbeddingTable(TableState):
                 **{name: contents.counters[name] for name in ("skipped", "evicted", "expired")},
             }
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         described = storage.describe(self._contents)
         return self.statistics() | {key: described[key] for key in ("optimizer", "settings")}

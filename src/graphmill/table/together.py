@@ -6,13 +6,13 @@ from typing import TypeVar
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.cluster.group import Group
+from graphmill.distributed.group import Group
 
 Item = TypeVar("Item")
 
 
 def total(group: Group, count: int) -> int:
-    return int(group._reduce(count)) if group.size > 1 else int(count)
+    return int(group.all_reduce(count)) if group.size > 1 else int(count)
 
 
 def kth_smallest(group: Group, values: Array, k: int) -> int:
@@ -23,7 +23,7 @@ def kth_smallest(group: Group, values: Array, k: int) -> int:
     found = 0
     for shift in range(8 * values.itemsize - 8, -8, -8):
         digits = (values >> shift).astype(np.uint8)
-        below = np.cumsum(group._reduce(np.bincount(digits, minlength=256)))
+        below = np.cumsum(group.all_reduce(np.bincount(digits, minlength=256)))
         digit = int(np.searchsorted(below, k))
         k -= int(below[digit - 1]) if digit else 0
         found, values = found << 8 | digit, values[digits == digit]
@@ -34,7 +34,7 @@ def in_step(group: Group, items: Iterable[Item], filler: Item) -> Iterator[Item]
     """This rank's items, then `filler` for as long as any rank has more."""
     remaining = iter(items)
     while True:
-        with group._together():
+        with group.raise_on_all():
             item = next(remaining, None)
         if not total(group, item is not None):
             return

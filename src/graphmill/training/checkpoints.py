@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
+from graphmill import store
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable
 from graphmill.base.messages import in_bytes, warn
 from graphmill.base.paths import as_path
-from graphmill.cluster.group import Group
-from graphmill.cluster.saving import saving_together
-from graphmill.io import store
-from graphmill.io.store.manifest import read_manifest
-from graphmill.training.job import Job, Tally
+from graphmill.distributed.group import Group
+from graphmill.distributed.save import distributed_save
+from graphmill.store.manifest import read_manifest
+from graphmill.training.job import ChunkResult, Job
 from graphmill.training.model import History
-from graphmill.training.trainer import Trainer
+from graphmill.training.settings import TrainingSettings
 
 KIND = "checkpoint"
 # A longer run, or a smaller step after a divergence, may go on from a checkpoint.
@@ -67,7 +67,7 @@ class Cursor:
             and len(self.history) == self.epoch
         )
 
-    def advance(self, tally: Tally) -> None:
+    def advance(self, tally: ChunkResult) -> None:
         if self.chunk == _MAX_BINS * self.bin_chunks:
             self.bins = np.reshape(self.bins, (-1, 2, 2)).sum(axis=1).tolist()
             self.bin_chunks *= 2
@@ -105,7 +105,7 @@ def claimed(
     """Keeps other runs out of a folder of checkpoints. Without `resume`, it refuses a folder whose
     checkpoint is the only copy of some work. Enter it before reading, and leave it after saving."""
     with contextlib.ExitStack() as stack:
-        with group._together():
+        with group.raise_on_all():
             if checkpoint is not None and group.rank == 0:
                 _claim(stack, as_path(checkpoint), resume, save_to)
         yield
@@ -165,30 +165,34 @@ def _ways_to_start_again(path: Path) -> str:
 class Checkpoints:
     """Of a folder that this run has `claimed`."""
 
-    def __init__(self, folder: store.Folder, trainer: Trainer, job: Job, group: Group) -> None:
+    def __init__(
+        self, folder: store.Folder, trainer: TrainingSettings, job: Job, group: Group
+    ) -> None:
         self._folder, self._trainer, self._job, self._group = as_path(folder), trainer, job, group
         self._warned = False
 
     def latest(self) -> Path | None:
         """The last whole checkpoint, as rank 0 sees the folder."""
-        number = self._group._gather_json(max(_whole(self._folder), default=None))[0]
+        number = self._group.all_gather_json(max(_whole(self._folder), default=None))[0]
         return None if number is None else _path(self._folder, number)
 
     def _identity(self) -> dict[str, Any]:
         return {
             "trainer": type(self._trainer).__name__,
-            "settings": json.loads(json.dumps(self._trainer._stored())),
+            "settings": json.loads(json.dumps(self._trainer.stored_values())),
             "fingerprint": self._job.fingerprint,
         }
 
     def would_crowd_out_model(self) -> bool:
         """Whether the disk has room for the model, but would not after one more checkpoint."""
         group = self._group
-        checkpoint, model = group._reduce(self._job.saved_bytes()).tolist()
-        free = shutil.disk_usage(self._folder).free if group.rank == 0 else 0
+        checkpoint, model = group.all_reduce(self._job.saved_bytes()).tolist()
+        free = -1
+        with contextlib.suppress(OSError):  # the next checkpoint makes a deleted folder anew
+            free = shutil.disk_usage(self._folder).free if group.rank == 0 else free
         replaces = len(_whole(self._folder)) >= self._trainer.keep_checkpoints
         needed = checkpoint if replaces else checkpoint + model
-        crowded = group._gather_json(model <= free < needed)[0]
+        crowded = group.all_gather_json(model <= free < needed)[0]
         if crowded and not self._warned and group.rank == 0:
             self._warned = True
             warn(
@@ -200,21 +204,21 @@ class Checkpoints:
 
     def save(self, cursor: Cursor, best: dict[str, Array], finished: bool) -> None:
         group = self._group
-        path = _path(self._folder, group._gather_json(_next_number(self._folder))[0])
-        with saving_together(group, path, KIND) as writer:
+        path = _path(self._folder, group.all_gather_json(_next_number(self._folder))[0])
+        with distributed_save(group, path, KIND) as writer:
             self._job.save(writer)
             if best:
                 self._job.write_arrays(writer, best, "best.")
             writer.meta.update(self._identity(), cursor=dataclasses.asdict(cursor))
             writer.meta.update(ranks=group.size, has_best=bool(best), finished=finished)
-        with group._together():
+        with group.raise_on_all():
             kept = _whole(self._folder)[-self._trainer.keep_checkpoints :]
             for old in _numbers(self._folder) if group.rank == 0 else ():
                 if old not in kept:
                     store.remove(_path(self._folder, old))
 
     def restore(self, path: Path) -> tuple[Cursor, dict[str, Array]]:
-        with self._group._together():
+        with self._group.raise_on_all():
             stored = store.open_store(path, KIND, verify=self._group.rank == 0)
             with stored.understood():
                 self._refuse_if_other(path, stored.meta)

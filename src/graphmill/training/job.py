@@ -8,12 +8,12 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.threads import parallel_map, spans
-from graphmill.io.store import Stored, Writer
+from graphmill.store import Stored, Writer
 from graphmill.training.model import History
 
 
 @dataclass(frozen=True)
-class Tally:
+class ChunkResult:
     """What one chunk did."""
 
     samples: int
@@ -46,7 +46,7 @@ class Job(ABC):
     patience: int = 0
 
     @abstractmethod
-    def train(self, epoch: int, chunks: range) -> Iterable[Tally]:
+    def train(self, epoch: int, chunks: range) -> Iterable[ChunkResult]:
         """Trains the chunks, and gives one tally each, in order. Giving fewer ends the epoch.
 
         In a group, all ranks are asked for the same chunks and must give as many tallies, each of

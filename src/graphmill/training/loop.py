@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, NoReturn
@@ -12,22 +11,23 @@ from typing import Any, NoReturn
 from graphmill.base.arrays import Array
 from graphmill.base.errors import DivergedError, option, printable
 from graphmill.base.messages import log, progress_bar
+from graphmill.base.signals import handling
 from graphmill.base.threads import thread_count
-from graphmill.cluster.group import Group
-from graphmill.io.store import Folder
+from graphmill.distributed.group import Group
+from graphmill.store import Folder
 from graphmill.training.checkpoints import Checkpoints, Cursor, claimed
-from graphmill.training.job import Job, Tally
+from graphmill.training.job import ChunkResult, Job
 from graphmill.training.model import History
-from graphmill.training.trainer import Trainer
+from graphmill.training.settings import TrainingSettings
 
 # Long enough that threads seldom wait for one another, short enough to answer Ctrl-C.
 _ROUND_SECONDS = 0.3
 
 
-def train(trainer: Trainer, job: Job, checkpoint: Folder | None, resume: bool) -> History:
+def run(trainer: TrainingSettings, job: Job, checkpoint: Folder | None, resume: bool) -> History:
     """Runs the job to its end. With a `checkpoint` folder, the last checkpoint is of that end,
     unless the model needs its room."""
-    group = Group._of(trainer.group)
+    group = Group.of(trainer.group)
     if group.size > 1:
         saving = {
             "checkpoint": checkpoint is not None,
@@ -35,7 +35,7 @@ def train(trainer: Trainer, job: Job, checkpoint: Folder | None, resume: bool) -
             "checkpoint_epochs": trainer.checkpoint_epochs,
         }
         what = {"the trainer": type(trainer).__name__, "the data": job.fingerprint}
-        group._agree(trainer._stored() | saving | what)
+        group.check_same(trainer.stored_values() | saving | what)
     checkpoints = None if checkpoint is None else Checkpoints(checkpoint, trainer, job, group)
     loop = _Loop(trainer, job, checkpoints, group)
     title = type(trainer).__name__
@@ -55,12 +55,8 @@ def train(trainer: Trainer, job: Job, checkpoint: Folder | None, resume: bool) -
 def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
     """Holds back Ctrl-C and SIGTERM until a checkpoint is written. A second one acts at once."""
     caught: list[int] = []
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if enabled and on_main_thread else ()
-    previous = {number: signal.getsignal(number) for number in numbers}
-    previous = {
-        n: handler for n, handler in previous.items() if handler not in (None, signal.SIG_IGN)
-    }
+    wanted = (signal.SIGINT, signal.SIGTERM) if enabled else ()
+    numbers = [each for each in wanted if signal.getsignal(each) not in (None, signal.SIG_IGN)]
 
     def stop() -> NoReturn:
         raise KeyboardInterrupt if caught[-1] == signal.SIGINT else SystemExit(128 + caught[-1])
@@ -70,25 +66,20 @@ def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
         if len(caught) > 1:
             stop()
 
-    for number in previous:
-        signal.signal(number, catch)
-    try:
+    with handling(numbers, catch):
         yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
     if caught:
         stop()
 
 
 class _Loop:
     def __init__(
-        self, trainer: Trainer, job: Job, checkpoints: Checkpoints | None, group: Group
+        self, trainer: TrainingSettings, job: Job, checkpoints: Checkpoints | None, group: Group
     ) -> None:
         self.trainer, self.job, self.checkpoints, self.group = trainer, job, checkpoints, group
         self.cursor = Cursor()
         self.best: dict[str, Array] = {}
-        self.round_size = int(group._reduce(thread_count(trainer.threads), "max"))
+        self.round_size = int(group.all_reduce(thread_count(trainer.threads), "max"))
         self.saved_at = perf_counter()
         self.saved_position: tuple[int, int] | None = None
 
@@ -123,7 +114,7 @@ class _Loop:
             # Clocks and signals differ between ranks, and their decisions must not.
             overdue = perf_counter() - self.saved_at > trainer.checkpoint_seconds
             wishes = [max(caught, default=0), overdue, self.round_size]
-            stop, overdue, self.round_size = self.group._reduce(wishes, "max").tolist()
+            stop, overdue, self.round_size = self.group.all_reduce(wishes, "max").tolist()
             every = trainer.checkpoint_epochs
             if stop or overdue or (epoch_ended and every and self.cursor.epoch % every == 0):
                 self._checkpoint(stopping=bool(stop))
@@ -153,11 +144,13 @@ class _Loop:
         self.round_size = max(threads, min(fitting, 8 * self.round_size) // threads * threads)
         return len(tallies) < len(chunks) or cursor.chunk == limit
 
-    def _add(self, tallies: list[Tally], seconds: float) -> None:
+    def _add(self, tallies: list[ChunkResult], seconds: float) -> None:
         cursor = self.cursor
-        sums = self.group._reduce([[float(t.samples), t.loss, t.scored] for t in tallies]).tolist()
+        sums = self.group.all_reduce(
+            [[float(t.samples), t.loss, t.scored] for t in tallies]
+        ).tolist()
         tallies = [
-            Tally(n, loss, scored, t.phases)
+            ChunkResult(n, loss, scored, t.phases)
             for (n, loss, scored), t in zip(sums, tallies, strict=True)
         ]
         loss, scored = sum(tally.loss for tally in tallies), sum(tally.scored for tally in tallies)
@@ -183,7 +176,7 @@ class _Loop:
         entry: dict[str, Any] = {"epoch": cursor.epoch + 1, "loss": loss, **scores}
         entry |= {"samples": cursor.samples, "seconds": seconds, "phases": cursor.phases}
         if self.group.size > 1:
-            entry["phases_by_rank"] = self.group._gather_json(cursor.phases)
+            entry["phases_by_rank"] = self.group.all_gather_json(cursor.phases)
             entry["phases"] = entry["phases_by_rank"][0]
             entry["seconds"] = seconds = sum(entry["phases"].values())
         entry["trace"] = [loss / scored for loss, scored in cursor.bins if scored]
@@ -212,7 +205,7 @@ class _Loop:
         self.saved_at = perf_counter()
 
     def _check_finite(self) -> None:
-        if not self.group._reduce(self.job.is_finite(self.trainer.threads), "min"):
+        if not self.group.all_reduce(self.job.is_finite(self.trainer.threads), "min"):
             self._diverged()
 
     def _diverged(self) -> NoReturn:

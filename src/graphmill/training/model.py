@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from graphmill.base.arrays import Array
-from graphmill.io.ids import IdMap
-from graphmill.io.store import Folder, Stored, open_store, verify_mapped
+from graphmill.ids.id_map import IdMap
+from graphmill.store import Folder, Stored, open_store, verify_mapped
 
 # One dict per epoch: epoch, loss, samples, seconds, phases (seconds by name), trace (the loss
 # through the epoch), and any scores.
@@ -42,14 +42,14 @@ class Record:
 class Model(ABC):
     """What a trainer's `fit` returns, and `graphmill.load` opens."""
 
-    _kind: ClassVar[str]
+    kind: ClassVar[str]
 
     def __init__(self, record: Record) -> None:
         self.history: History = list(record.history)
         self.settings = dict(record.settings)
         self.scores = dict(record.scores)
 
-    def _record(self) -> Record:
+    def record(self) -> Record:
         return Record(self.history, self.settings, self.scores)
 
     @abstractmethod
@@ -57,14 +57,14 @@ class Model(ABC):
 
     @classmethod
     @abstractmethod
-    def _load(cls, stored: Stored) -> Self: ...
+    def from_store(cls, stored: Stored) -> Self: ...
 
     @classmethod
-    def _open(cls, path: Folder) -> Any:
+    def open(cls, path: Folder) -> Any:
         """The model that `init` names."""
-        return cls._load(open_store(path, cls._kind))
+        return cls.from_store(open_store(path, cls.kind))
 
-    def _verify(self) -> None:
+    def verify(self) -> None:
         """Checks the arrays that are still mapped from a save, before they are copied."""
         verify_mapped(*vars(self).values())
 

@@ -1,82 +1,126 @@
-"""What every trainer has: the loop's settings, and the checks with which `fit` begins."""
+"""`fit`, the same for every trainer: check, claim the folders, train, then save or gather."""
 
 import os
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, overload
 
-from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.errors import InputError, printable, quote
 from graphmill.base.paths import as_path
-from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, setting
-from graphmill.cluster.group import Group
-from graphmill.io.store import Folder, check_destination
-from graphmill.kernels.cuda.card import open_card
-from graphmill.training.model import Model
+from graphmill.base.settings import DeviceSetting, Settings, takes
+from graphmill.distributed.group import Group
+from graphmill.kernels.cuda.device import gpu_of
+from graphmill.store import Folder, check_destination
+from graphmill.training.checkpoints import claimed
+from graphmill.training.model import History, Model
+from graphmill.training.settings import TrainingSettings
 
-Trained = TypeVar("Trained", bound=Model)
+AnyModel = TypeVar("AnyModel", bound=Model, covariant=True)
+
+
+@dataclass(frozen=True)
+class FitRequest(Generic[AnyModel]):
+    """The arguments of `fit`, checked, and with `init` opened."""
+
+    data: Any
+    test: Any
+    checkpoint: Folder | None
+    resume: bool
+    init: AnyModel | None
+    read_options: dict[str, Any]
+    group: Group
+
+
+class ModelShard(Protocol[AnyModel]):
+    """What one rank holds when training ends. In one process, that is all of the model."""
+
+    @property
+    def history(self) -> History: ...
+
+    def gather(self) -> AnyModel:
+        """The whole model, on every rank."""
+
+    def save(self, folder: Folder) -> None:
+        """Saves the whole model, with each rank writing its own part."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trainer(GroupSetting, JobSettings):
-    """A trainer declares `epochs` again with its own default."""
+class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
+    """A subclass adds its settings, names its `model_type`, and writes `train`."""
 
-    epochs: int = setting(1, "Passes over the data.", at_least=1)
-    deterministic: bool = setting(False, "Give the same result at any thread count, more slowly.")
-    checkpoint_epochs: int | None = setting(
-        None, "Write a checkpoint after every so many epochs.", at_least=1, stored=False
-    )
-    checkpoint_seconds: float = setting(
-        600.0,
-        "Write a checkpoint after this much training, in mid-epoch too.",
-        above=0,
-        stored=False,
-    )
-    keep_checkpoints: int = setting(1, "How many checkpoints to keep.", at_least=1, stored=False)
+    model_type: ClassVar[type[Model]]
+    # The further keywords of `fit`, and any of its arguments that do not apply.
+    read_options: ClassVar[type[Settings]] = Settings
+    fit_lacks: ClassVar[tuple[str, ...]] = ()
 
-    def _open_device(self) -> str:
-        """Checks that the device can be used, and gives its type."""
-        return "cpu"
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        with_signature = takes(cls.read_options, cls.fit_lacks, f"{cls.__name__}.fit")
+        cls.fit = with_signature(Trainer.fit)  # type: ignore[method-assign]
 
-    def _begin(
+    @abstractmethod
+    def train(self, request: FitRequest[AnyModel]) -> ModelShard[AnyModel]:
+        """Reads the data, makes a `Job`, and runs it with `training.loop.run`."""
+
+    @overload
+    def fit(self, data: Any, *others: Any, save_to: Folder, **keywords: Any) -> History: ...
+
+    @overload
+    def fit(self, data: Any, *others: Any, save_to: None = ..., **keywords: Any) -> AnyModel: ...
+
+    def fit(  # type: ignore[misc]
         self,
-        model: type[Trained],
+        data: Any,
+        test: Any = None,
+        checkpoint: Folder | None = None,
+        resume: bool = False,
+        init: Model | Folder | None = None,
+        *,
+        save_to: Folder | None = None,
+        **read_options: Any,
+    ) -> AnyModel | History:
+        """Trains a model on `data`. Where there is a `test`, it is only scored.
+
+        `checkpoint` names a folder to save progress to, and `resume` goes on from there. `init` is
+        a model, or its folder, to start from: ids that it knows start from its rows, and those that
+        the data lacks are kept. In a group, every rank gives the same arguments and gets the whole
+        model; with `save_to` the model is saved instead, without any rank holding it, and the
+        history is returned.
+        """
+        shard = self.fit_shard(data, test, checkpoint, resume, init, save_to, read_options)
+        return shard.gather() if save_to is None else shard.history
+
+    def fit_shard(
+        self,
+        data: Any,
+        test: Any,
         checkpoint: Folder | None,
         resume: bool,
         init: Any,
         save_to: Folder | None,
-    ) -> Trained | None:
-        """Checks `fit`'s arguments before any data is read, and opens the model `init`."""
-        group = Group._of(self.group)
-        with group._together():
-            _check_folders(checkpoint, resume, save_to, model._kind)
-            device = self._open_device()
-            older = model._open(init) if isinstance(init, str | os.PathLike) else init
+        read_options: dict[str, Any],
+    ) -> Any:
+        """`fit` for a command, which reports from what `train` gave. Arguments are checked before
+        any data is read."""
+        group, model = Group.of(self.group), self.model_type
+        with group.raise_on_all():
+            _check_folders(checkpoint, resume, save_to, model.kind)
+            gpu = gpu_of(self.device) if isinstance(self, DeviceSetting) else None
+            older = model.open(init) if isinstance(init, str | os.PathLike) else init
             if older is not None and not isinstance(older, model):
                 raise InputError(
                     f"init is {quote(older)}, but must be a gm.{model.__name__} or its folder."
                 )
             if older is not None:
-                older._verify()
+                older.verify()
         given = {"init": init is not None, "save_to": save_to is not None}
-        group._agree(self._stored() | given | {"device": device})
-        return older
-
-
-@dataclass(frozen=True, kw_only=True)
-class GpuTrainer(DeviceSetting, Trainer):
-    """A trainer that has CUDA kernels too."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.device != "cpu" and self.deterministic:
-            raise InputError(
-                f"{option('deterministic', True)} needs {option('device', 'cpu')}: on a GPU the "
-                "order of updates varies."
-            )
-
-    def _open_device(self) -> str:
-        if self.device != "cpu":
-            open_card(self.device)
-        return self.device.partition(":")[0]
+        group.check_same(self.stored_values() | given | {"device": "cuda" if gpu else "cpu"})
+        request: Any = FitRequest(data, test, checkpoint, resume, older, read_options, group)
+        with claimed(checkpoint, resume, save_to, group):
+            shard = self.train(request)
+            if save_to is not None:
+                shard.save(save_to)
+        return shard
 
 
 def _check_folders(checkpoint: Any, resume: bool, save_to: Any, kind: str) -> None:

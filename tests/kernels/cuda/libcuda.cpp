@@ -1,4 +1,4 @@
-// A driver library with one card that does nothing, and prints what it is asked to launch and pin.
+// A driver library with one GPU that does nothing, and prints what it is asked to launch and pin.
 #include <cstdint>
 #include <cstdio>
 #include <cstring>

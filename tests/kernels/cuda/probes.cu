@@ -47,7 +47,7 @@ KERNEL count_up(i64* by_adding, i64* by_swapping, i64* collisions) {
     }
 }
 
-// Each of these is wrong on a card.
+// Each of these is wrong on a GPU.
 KERNEL wrong(i32 how, i32* out) {
     __shared__ i32 passed[WARP];
     if (how == 0 && threadIdx.x > 0) __syncthreads();

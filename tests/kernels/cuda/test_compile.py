@@ -35,7 +35,7 @@ def test_code_is_cached_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):
     assert compiler.cached_code(text, "sm_90") == code
 
 
-def test_a_card_newer_than_nvrtc_gets_ptx():
+def test_a_gpu_newer_than_nvrtc_gets_ptx():
     assert compiler.target_for(90) == "sm_90"
     assert compiler.target_for(61) is None
     assert compiler.target_for(990) == f"compute_{compiler.nvrtc()[1][-1]}"

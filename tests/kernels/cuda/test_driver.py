@@ -17,17 +17,17 @@ HERE = Path(__file__).parent
 
 def launch_and_pin():
     from graphmill import InputError
-    from graphmill.kernels.cuda.card import open_card
+    from graphmill.kernels.cuda.device import get_device
 
     torch = sys.modules["torch"] = MagicMock()
     torch.cuda.device_count.return_value = 1
     torch.cuda.device = lambda index: contextlib.nullcontext()
     torch.device.return_value = SimpleNamespace(index=0)
     torch.cuda.get_device_properties.return_value = MagicMock(major=9, minor=0)
-    card = open_card("cuda:0")
-    scale = card.kernels(HERE / "probes.cu", VALUE=np.float32, FACTOR=3).scale
+    gpu = get_device("cuda:0")
+    scale = gpu.kernels(HERE / "probes.cu", VALUE=np.float32, FACTOR=3).scale
     out = MagicMock(device=torch.device(), dtype="torch.float32", data_ptr=lambda: 2**47)
-    values = card.pin(np.zeros(10, np.float32), "a test", "")
+    values = gpu.pin(np.zeros(10, np.float32), "a test", "")
     for handle in (0, 77):  # torch's default stream is the null one
         stream = SimpleNamespace(cuda_stream=handle, __cuda_stream__=lambda at=handle: (0, at))
         torch.cuda.current_stream.return_value = stream
@@ -35,7 +35,7 @@ def launch_and_pin():
         out.record_stream.assert_called_with(stream)
     del values
     with pytest.raises(InputError, match=r"Pinning .* failed: CUDA_ERROR_OUT_OF_MEMORY"):
-        card.pin(np.zeros(1 << 20), "a test", "")
+        gpu.pin(np.zeros(1 << 20), "a test", "")
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")

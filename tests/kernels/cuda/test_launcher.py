@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from graphmill import EmbeddingTable, InputError
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda import pinning
-from graphmill.kernels.cuda.card import open_card
+from graphmill.kernels.cuda.device import get_device
 from tests.shim import plugin
 
 PROBES = Path(__file__).with_name("probes.cu")
@@ -22,68 +22,68 @@ def a_megabyte_is_large(monkeypatch):
     monkeypatch.setattr(pinning, "_IN_PLACE_FROM", 1 << 20)
 
 
-def probes(card, value=np.float32):
-    return card.kernels(PROBES, VALUE=value, FACTOR=3)
+def probes(gpu, value=np.float32):
+    return gpu.kernels(PROBES, VALUE=value, FACTOR=3)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
 @pytest.mark.parametrize("threads", [1, 1000, 5000])
-def test_a_kernel_is_compiled_per_constant_and_runs_on_any_grid(card, dtype, threads):
-    values, out = np.arange(1000, dtype=dtype), card.empty(1000, dtype)
-    probes(card, dtype).scale(card.upload(values), 1000, out, threads=threads)
-    np.testing.assert_array_equal(card.download(out), 3 * values)
+def test_a_kernel_is_compiled_per_constant_and_runs_on_any_grid(gpu, dtype, threads):
+    values, out = np.arange(1000, dtype=dtype), gpu.empty(1000, dtype)
+    probes(gpu, dtype).scale(gpu.upload(values), 1000, out, threads=threads)
+    np.testing.assert_array_equal(gpu.download(out), 3 * values)
 
 
-def test_numbers_arrive_at_their_declared_width(card):
-    out = card.zeros(6, torch.float64)
-    probes(card).scalars(True, -7, -(2**31), np.uint64(2**64 - 1), 0.5, 0.1, out, threads=1)
+def test_numbers_arrive_at_their_declared_width(gpu):
+    out = gpu.zeros(6, torch.float64)
+    probes(gpu).scalars(True, -7, -(2**31), np.uint64(2**64 - 1), 0.5, 0.1, out, threads=1)
     assert out.tolist() == [1, -7, -(2**31), 2**24 - 1, 0.5, 0.1]
 
 
-def test_draws_equal_the_cpus_bit_for_bit(card):
+def test_draws_equal_the_cpus_bit_for_bit(gpu):
     counts = np.random.default_rng(0).integers(1, 2**63, 500) >> np.arange(500) % 63
-    picks, shares = card.empty(500, np.int64), card.empty(500, np.float32)
-    probes(card).draws(stream(5, "x"), card.upload(counts), 500, picks, shares, threads=500)
+    picks, shares = gpu.empty(500, np.int64), gpu.empty(500, np.float32)
+    probes(gpu).draws(rng_key(5, "x"), gpu.upload(counts), 500, picks, shares, threads=500)
     expected, row = np.empty(500, np.int64), np.empty((1, 500), np.float32)
-    cpu.random.fill_below(stream(5, "x"), counts, expected)
-    cpu.random.fill_uniform(stream(5, "x"), row, 0, 1, 500, 0.0, 1.0)
-    np.testing.assert_array_equal(card.download(picks), expected)
-    np.testing.assert_array_equal(card.download(shares), row[0])
+    cpu.random.fill_below(rng_key(5, "x"), counts, expected)
+    cpu.random.fill_uniform(rng_key(5, "x"), row, 0, 1, 500, 0.0, 1.0)
+    np.testing.assert_array_equal(gpu.download(picks), expected)
+    np.testing.assert_array_equal(gpu.download(shares), row[0])
 
 
 @pytest.mark.parametrize("block", [32, 96, 1024])
-def test_warps_and_blocks_share_values(card, block):
+def test_warps_and_blocks_share_values(gpu, block):
     values = np.random.default_rng(1).integers(-(2**40), 2**40, 3 * block)
-    out = card.empty((3, len(values)), np.int64)
-    probes(card).together(card.upload(values), out, threads=len(values), block=block)
+    out = gpu.empty((3, len(values)), np.int64)
+    probes(gpu).together(gpu.upload(values), out, threads=len(values), block=block)
     warps, blocks = values.reshape(-1, 32), values.reshape(-1, block)
     expected = [warps.sum(1).repeat(32), warps[:, ::-1], blocks[:, ::-1]]
-    np.testing.assert_array_equal(card.download(out), [row.ravel() for row in expected])
+    np.testing.assert_array_equal(gpu.download(out), [row.ravel() for row in expected])
 
 
-def test_halves_round_as_numpys_do(card):
+def test_halves_round_as_numpys_do(gpu):
     values = np.float32([0, -0.0, 1 + 2**-11, 1 + 3 * 2**-11, 65504, 6e-8, 1e-9, -np.inf, 0.1])
-    narrowed, again = card.empty(9, np.float16), card.empty(9, np.float32)
-    probes(card).halves(card.upload(values), 9, narrowed, again, threads=9)
-    assert card.download(narrowed).tobytes() == values.astype(np.float16).tobytes()
-    np.testing.assert_array_equal(card.download(again), values.astype(np.float16))
+    narrowed, again = gpu.empty(9, np.float16), gpu.empty(9, np.float32)
+    probes(gpu).halves(gpu.upload(values), 9, narrowed, again, threads=9)
+    assert gpu.download(narrowed).tobytes() == values.astype(np.float16).tobytes()
+    np.testing.assert_array_equal(gpu.download(again), values.astype(np.float16))
 
 
-def test_atomics_count_every_thread_though_they_collide(card):
-    counts = card.zeros(3, np.int64)
-    probes(card).count_up(counts[:1], counts[1:2], counts[2:], threads=128, block=64)
+def test_atomics_count_every_thread_though_they_collide(gpu):
+    counts = gpu.zeros(3, np.int64)
+    probes(gpu).count_up(counts[:1], counts[1:2], counts[2:], threads=128, block=64)
     assert counts.tolist()[:2] == [-128, 128]
     assert counts.tolist()[2] >= 127
 
 
-def test_every_wrong_argument_is_refused_before_the_launch(card):
-    kernels, good = probes(card), card.zeros(8, np.float32)
-    pinned = card.pin(np.zeros(8, np.float32), "a test", "")
+def test_every_wrong_argument_is_refused_before_the_launch(gpu):
+    kernels, good = probes(gpu), gpu.zeros(8, np.float32)
+    pinned = gpu.pin(np.zeros(8, np.float32), "a test", "")
     for arguments, fault in [
         ((good, 8), r"takes \(values, count, out\)"),
         ((good.double(), 8, good), "`values` must hold f32, not float64"),
         ((good[::2], 4, good), "`values` is not contiguous"),
-        ((torch.zeros(8), 8, good), "`values` is not on this card"),
+        ((torch.zeros(8), 8, good), "`values` is not on this GPU"),
         ((np.zeros(8, np.float32), 8, good), "`values` must be a tensor"),
         ((good, 8, pinned), "`out` is written"),
         ((good, 8.0, good), "`count` must be i64, not float"),
@@ -95,13 +95,13 @@ def test_every_wrong_argument_is_refused_before_the_launch(card):
     with pytest.raises(ValueError, match="blocks of 48"):
         kernels.scale(good, 8, good, threads=8, block=48)
     with pytest.raises(TypeError, match="is compiled per"):
-        card.kernels(PROBES, VALUE=np.float32)
+        gpu.kernels(PROBES, VALUE=np.float32)
     with pytest.raises(AttributeError, match="no kernel called absent"):
         kernels.absent(threads=1)
 
 
 @pytest.mark.parametrize("kind", ["empty", "small", "large", "view", "strided", "file", "tensor"])
-def test_kernels_read_pinned_host_memory(card, kind, tmp_path):
+def test_kernels_read_pinned_host_memory(gpu, kind, tmp_path):
     large = np.arange(300_000, dtype=np.float32)
     np.save(tmp_path / "values.npy", large)
     values = {
@@ -113,18 +113,18 @@ def test_kernels_read_pinned_host_memory(card, kind, tmp_path):
         "file": np.load(tmp_path / "values.npy", mmap_mode="r"),
         "tensor": torch.from_numpy(large)[7:].numpy(),
     }[kind]
-    first, second = (card.pin(values, "a test", "") for _ in range(2))
+    first, second = (gpu.pin(values, "a test", "") for _ in range(2))
     del first
-    out = card.empty(len(values), np.float32)
-    probes(card).scale(second, len(values), out, threads=512)
-    np.testing.assert_array_equal(card.download(out), 3 * values)
-    np.testing.assert_array_equal(card.download(card.upload(values)), values)
+    out = gpu.empty(len(values), np.float32)
+    probes(gpu).scale(second, len(values), out, threads=512)
+    np.testing.assert_array_equal(gpu.download(out), 3 * values)
+    np.testing.assert_array_equal(gpu.download(gpu.upload(values)), values)
 
 
 def test_a_large_array_is_pinned_in_place_once_and_released_with_its_last_user(shim):
     gc.collect()
     before, values = set(shim.pinned), np.zeros(1 << 18)
-    users = [open_card(f"cuda:{n}").pin(values[n:], "a test", "") for n in range(2)]
+    users = [get_device(f"cuda:{n}").pin(values[n:], "a test", "") for n in range(2)]
     assert set(shim.pinned) - before == {values.ctypes.data}
     users.pop()
     assert values.ctypes.data in shim.pinned
@@ -135,19 +135,19 @@ def test_a_large_array_is_pinned_in_place_once_and_released_with_its_last_user(s
 def test_a_failure_to_pin_names_pinning_and_the_remedy(shim):
     shim.pinning_fails = True
     with pytest.raises(InputError, match=r"Pinning 8 MB of host memory for the rows .* Do this\."):
-        open_card().pin(np.zeros(10**6), "the rows", "Do this.")
+        get_device().pin(np.zeros(10**6), "the rows", "Do this.")
 
 
-def test_too_little_memory_is_a_clear_error(card):
+def test_too_little_memory_is_a_clear_error(gpu):
     with (
         pytest.raises(InputError, match=r"cuda:0 has too little memory for the rows.* Do this\."),
-        card.memory_for("the rows", "Do this."),
+        gpu.memory_for("the rows", "Do this."),
     ):
-        card.empty(2 * card.description.memory, np.uint8)
-    assert card.zeros(3, np.uint32).tolist() == [0, 0, 0]
+        gpu.empty(2 * gpu.description.memory, np.uint8)
+    assert gpu.zeros(3, np.uint32).tolist() == [0, 0, 0]
 
 
-def test_a_table_that_grew_in_inference_mode_can_still_change(card):
+def test_a_table_that_grew_in_inference_mode_can_still_change(gpu):
     table = EmbeddingTable(4, device="cuda")
     with torch.inference_mode():
         table.pull(np.arange(10))
@@ -156,30 +156,30 @@ def test_a_table_that_grew_in_inference_mode_can_still_change(card):
     assert len(table) == 12
 
 
-def test_an_absent_card_is_named(card):
+def test_an_absent_gpu_is_named(gpu):
     with pytest.raises(InputError, match="cuda:99, but the last GPU is"):
-        open_card("cuda:99")
+        get_device("cuda:99")
 
 
 def test_without_a_gpu_the_error_gives_the_remedy():
     if torch.cuda.is_available():
         pytest.skip("there is a GPU")
     with pytest.raises(InputError, match=r"No GPU.*device='cpu'"):
-        open_card()
+        get_device()
 
 
 def _scale_in_child(pickled, results):
     plugin.inherit()
-    card = pickle.loads(pickled)
-    out = card.empty(4, np.float32)
-    probes(card).scale(card.arange(4, np.float32), 4, out, threads=4)
+    gpu = pickle.loads(pickled)
+    out = gpu.empty(4, np.float32)
+    probes(gpu).scale(gpu.arange(4, np.float32), 4, out, threads=4)
     results.put(out.tolist())
 
 
-def test_a_spawned_process_opens_the_same_card(card):
+def test_a_spawned_process_opens_the_same_gpu(gpu):
     context = multiprocessing.get_context("spawn")
     results = context.Queue()
-    child = context.Process(target=_scale_in_child, args=(pickle.dumps(card), results))
+    child = context.Process(target=_scale_in_child, args=(pickle.dumps(gpu), results))
     child.start()
     child.join()
     assert child.exitcode == 0
@@ -188,12 +188,12 @@ def test_a_spawned_process_opens_the_same_card(card):
 
 @pytest.mark.gpu
 def test_kernels_are_ordered_on_torchs_current_stream():
-    card, side = open_card(), torch.cuda.Stream()
-    kernels, values = probes(card), card.zeros(1 << 20, np.float32)
-    card.synchronize()
+    gpu, side = get_device(), torch.cuda.Stream()
+    kernels, values = probes(gpu), gpu.zeros(1 << 20, np.float32)
+    gpu.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(100_000_000)
         values.fill_(2)
-        out = card.empty(1 << 20, np.float32)
+        out = gpu.empty(1 << 20, np.float32)
         kernels.scale(values, 1 << 20, out, threads=1 << 20)
         assert bool((out == 6).all())

@@ -1,4 +1,4 @@
-"""The shim is only worth something if it fails where a card would."""
+"""The shim is only worth something if it fails where a GPU would."""
 
 import os
 from pathlib import Path
@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from graphmill.kernels.cuda.card import open_card
+from graphmill.kernels.cuda.device import get_device
 from tests.shim import host
 
 
 def probes():
-    return open_card().kernels(Path(__file__).with_name("probes.cu"), VALUE="f32", FACTOR=3)
+    return get_device().kernels(Path(__file__).with_name("probes.cu"), VALUE="f32", FACTOR=3)
 
 
 def wrong(how, out):
@@ -30,17 +30,17 @@ def wrong(how, out):
 )
 def test_divergence_is_reported(shim, how, fault):
     with pytest.raises(RuntimeError, match=fault):
-        wrong(how, open_card().zeros(32, np.int32))
+        wrong(how, get_device().zeros(32, np.int32))
 
 
 def test_lanes_do_not_run_in_lockstep(shim):
-    out = open_card().zeros(32, np.int32)
+    out = get_device().zeros(32, np.int32)
     wrong(4, out)
     assert out.tolist() != [1000 + (lane ^ 1) for lane in range(32)]
 
 
-def test_tensors_are_as_strict_as_a_cards(shim):
-    here, there = (open_card(f"cuda:{n}").arange(4) for n in range(2))
+def test_tensors_are_as_strict_as_a_gpus(shim):
+    here, there = (get_device(f"cuda:{n}").arange(4) for n in range(2))
     for other in (there, torch.arange(4)):
         with pytest.raises(RuntimeError, match="same device"):
             torch.cat([here, other])
@@ -55,17 +55,17 @@ def test_tensors_are_as_strict_as_a_cards(shim):
         np.asarray(here)
     assert here.is_cuda
     assert not here.cpu().is_cuda
-    assert open_card("cuda:0").holds(torch.sort(2 * here[torch.tensor([1, 0])]).values)
-    assert open_card("cuda:1").holds(open_card("cuda:1").upload(here))
-    assert not open_card("cuda:0").holds(torch.zeros(4, dtype=torch.int64).copy_(here))
-    assert open_card().empty(1, np.int64).item() > 2**60
+    assert get_device("cuda:0").holds(torch.sort(2 * here[torch.tensor([1, 0])]).values)
+    assert get_device("cuda:1").holds(get_device("cuda:1").upload(here))
+    assert not get_device("cuda:0").holds(torch.zeros(4, dtype=torch.int64).copy_(here))
+    assert get_device().empty(1, np.int64).item() > 2**60
 
 
 def test_the_sanitizer_sees_a_write_just_past_a_tensor(shim, capfd):
     if not host.is_sanitized():
         pytest.skip("runs under `python -m tests.shim`")
-    kernel, out = probes().wrong, open_card().zeros(32, np.int32)
-    kernel(5, open_card().zeros(33, np.int32), threads=32, block=32)
+    kernel, out = probes().wrong, get_device().zeros(32, np.int32)
+    kernel(5, get_device().zeros(33, np.int32), threads=32, block=32)
     if not (child := os.fork()):
         try:
             kernel(5, out, threads=32, block=32)

@@ -11,7 +11,7 @@ from torch_geometric.sampler.base import NumNeighbors
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError
 from graphmill.base.messages import warn
-from graphmill.base.streams import stream
+from graphmill.base.rng import rng_key
 from graphmill.interop.arguments import check_choice
 from graphmill.interop.pyg.topology import Topology, end_types
 from graphmill.kernels import cpu
@@ -159,7 +159,7 @@ class Negatives:
         def sample(count: int, end: str, nodes: int) -> torch.Tensor:
             sums, out = self._sums.get(end), np.empty(count, np.int64)
             bounds = np.full(count, nodes if sums is None else 2**53)
-            cpu.random.fill_below(stream(key[0], "negatives", *key[1:], next(calls)), bounds, out)
+            cpu.random.fill_below(rng_key(key[0], "negatives", *key[1:], next(calls)), bounds, out)
             return torch.from_numpy(
                 out if sums is None else sums.searchsorted(out / 2**53, "right")
             )

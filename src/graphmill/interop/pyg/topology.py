@@ -47,7 +47,7 @@ class Topology:
             edge_type=np.repeat(numbers, [*sizes.values()]) if self.typed and edges else None,
             keep_repeats=True,
             edge_ids=True,
-        )._for_sampling_forwards(edge_ids=True)
+        ).for_sampling_forwards(edge_ids=True)
 
     def checked_nodes(self, kind: str | None, nodes: Any, name: str) -> Array:
         if kind not in self.counts:

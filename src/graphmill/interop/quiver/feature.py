@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphmill.base import sharing
+from graphmill.base import shared_memory
 from graphmill.base.errors import InputError, quote
 from graphmill.base.settings import parse_size
+from graphmill.features.store import FeatureStore
 from graphmill.interop.arguments import check_choice
 from graphmill.interop.quiver.topology import CSRTopo
-from graphmill.kernels.cuda.card import has_card
-from graphmill.sampling.features import FeatureStore
+from graphmill.kernels.cuda.device import has_gpu
 
 
 class Feature:
-    """Rows by node, read with `feature[ids]` as tensors on the card `rank`.
+    """Rows by node, read with `feature[ids]` as tensors on the GPU `rank`.
 
-    The `device_cache_size` bytes of highest degree lie on the card, and the rest in pinned host
-    memory. In another process, the card is the one that is current there at first use.
+    The `device_cache_size` bytes of highest degree lie on the GPU, and the rest in pinned host
+    memory. In another process, the GPU is the one that is current there at first use.
 
     Without a GPU, or with an empty `device_list`, the tensors are on the CPU, and only a mapped
     file has a cache.
@@ -51,8 +51,8 @@ class Feature:
                     f"{self.csr_topo.node_count:,} nodes. Give a row for each node."
                 )
             degrees = np.pad(self.csr_topo._graph.outgoing().degrees(), (0, isolated))
-        device = f"cuda:{self.rank}" if len(self.device_list) and has_card() else "cpu"
-        if device != "cpu" or sharing.is_mapped_file(store._bytes()):
+        device = f"cuda:{self.rank}" if len(self.device_list) and has_gpu() else "cpu"
+        if device != "cpu" or shared_memory.is_mapped_file(store._bytes()):
             size = self.device_cache_size
             store = FeatureStore(cpu_tensor, cache_size=size, cache_by=degrees, device=device)
         self._store = store

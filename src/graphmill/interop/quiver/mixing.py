@@ -1,4 +1,4 @@
-"""Shares one list of tasks between a card and the CPU's threads, and keeps the results in order."""
+"""Shares one list of tasks between a GPU and the CPU's threads, and keeps the results in order."""
 
 import itertools
 import threading
@@ -23,16 +23,16 @@ class _Ticket:
 
 def mixed_map(
     on_thread: Callable[[Task], Result],
-    on_card: Callable[[list[Task]], list[Result]],
+    on_gpu: Callable[[list[Task]], list[Result]],
     tasks: Iterator[Task],
     threads: int,
     bulk: int,
 ) -> Iterator[Result]:
     """The threads take tasks one by one, in the background. Whenever the next result is not ready,
-    the caller does not wait, but gives the card up to `bulk` tasks that nobody has begun."""
+    the caller does not wait, but gives the GPU up to `bulk` tasks that nobody has begun."""
     if not threads:
         while some := list(itertools.islice(tasks, bulk)):
-            yield from on_card(some)
+            yield from on_gpu(some)
         return
     waiting: deque[_Ticket] = deque()
 
@@ -55,7 +55,7 @@ def mixed_map(
             if waiting[0].result is None:
                 free = (ticket for ticket in waiting if ticket.claim.acquire(blocking=False))
                 if taken := list(itertools.islice(free, bulk)):
-                    results = on_card([ticket.task for ticket in taken])
+                    results = on_gpu([ticket.task for ticket in taken])
                     for ticket, result in zip(taken, results, strict=True):
                         ticket.result = result
             next(done)

@@ -15,7 +15,7 @@ from graphmill.base.threads import ordered_map
 from graphmill.interop.arguments import check_choice, next_seed
 from graphmill.interop.quiver.mixing import mixed_map
 from graphmill.interop.quiver.topology import CSRTopo
-from graphmill.kernels.cuda.card import Card, has_card
+from graphmill.kernels.cuda.device import CudaDevice, has_gpu
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.sampler import NeighborSampler
 
@@ -44,8 +44,8 @@ _Task = tuple[Any, tuple[int, ...]]
 class GraphSageSampler:
     """Draws `sizes[hop]` neighbours for every node so far, at each hop; -1 takes them all.
 
-    Mode "GPU" keeps the graph on the card `device`, and "UVA" in pinned host memory. Both give
-    tensors on the card; in another process, that is the one current there at first use.
+    Mode "GPU" keeps the graph on the GPU `device`, and "UVA" in pinned host memory. Both give
+    tensors on the GPU; in another process, that is the one current there at first use.
     `torch.manual_seed` makes the draws repeat, in every mode alike.
 
     >>> from graphmill.interop import quiver
@@ -66,14 +66,14 @@ class GraphSageSampler:
         self._sampler = NeighborSampler(
             csr_topo._graph, sizes, expand="all", edge_ids=csr_topo._eid is not None
         )
-        self._placed: tuple[NeighborSampler, Card, Any] | None = None
+        self._placed: tuple[NeighborSampler, CudaDevice, Any] | None = None
         if mode != "CPU":
-            if not has_card():
+            if not has_gpu():
                 raise InputError(
                     f'mode="{mode}" needs a GPU, and torch finds none. Pass mode="CPU", '
                     "or run `graphmill doctor`."
                 )
-            self._on_card()
+            self._on_gpu()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_placed": None, "device": "cpu" if self.mode == "CPU" else "cuda"}
@@ -84,7 +84,7 @@ class GraphSageSampler:
     def sample(self, input_nodes: Any) -> _Sample:
         """The nodes, seeds first; the number of seeds; and the layers, outermost first."""
         task = (input_nodes, (next_seed(),))
-        return self._sample(task) if self.mode == "CPU" else self._sample_on_card([task])[0]
+        return self._sample(task) if self.mode == "CPU" else self._sample_on_gpu([task])[0]
 
     def _sample(self, task: _Task) -> _Sample:
         eid = self.csr_topo._eid
@@ -93,38 +93,36 @@ class GraphSageSampler:
             batch, None if eid is None else torch.from_numpy(eid[batch.edge_ids.numpy()])
         )
 
-    def _on_card(self) -> tuple[NeighborSampler, Card, Any]:
-        """The sampler on the card, that card, and the edges' ids as it reads them."""
+    def _on_gpu(self) -> tuple[NeighborSampler, CudaDevice, Any]:
+        """The sampler on the GPU, that GPU, and the edges' ids as it reads them."""
         if self._placed is None:
             device = self.device
             name = f"cuda:{device}" if isinstance(device, int | np.integer) else str(device)
             if name == "cpu":
                 raise InputError(f'mode="{self.mode}" needs a GPU as its device, such as 0.')
             sampler = dataclasses.replace(self._sampler, device=name, uva=self.mode == "UVA")
-            card, ids, eid = sampler._card_rows().card, self.csr_topo._eid, None
+            gpu, ids, eid = sampler._gpu_rows().gpu, self.csr_topo._eid, None
             if ids is not None:
-                with card.memory_for("eid", 'Pass mode="UVA".'):
+                with gpu.memory_for("eid", 'Pass mode="UVA".'):
                     eid = (
-                        card.pin(ids, "eid", "Or leave eid out.")
-                        if sampler.uva
-                        else card.upload(ids)
+                        gpu.pin(ids, "eid", "Or leave eid out.") if sampler.uva else gpu.upload(ids)
                     )
-            self._placed = sampler, card, eid
+            self._placed = sampler, gpu, eid
         return self._placed
 
-    def _sample_on_card(self, tasks: list[_Task]) -> list[_Sample]:
-        sampler, card, eid = self._on_card()
+    def _sample_on_gpu(self, tasks: list[_Task]) -> list[_Sample]:
+        sampler, gpu, eid = self._on_gpu()
         orders = [sampler._order(sampler._checked_seeds(seeds), key) for seeds, key in tasks]
         samples = []
         for batch in sampler._sample_all(orders):
             if (ids := batch.edge_ids) is not None:
-                gather = card.kernels("neighbors", INDEX=np.int64).gather
+                gather = gpu.kernels("neighbors", INDEX=np.int64).gather
                 gather(eid, ids, len(ids), ids, threads=len(ids))
             samples.append(_as_sample(batch, ids))
         return samples
 
-    def _moved_to_card(self, sample: _Sample) -> _Sample:
-        (nodes, seeds, adjs), upload = sample, self._on_card()[1].upload
+    def _moved_to_gpu(self, sample: _Sample) -> _Sample:
+        (nodes, seeds, adjs), upload = sample, self._on_gpu()[1].upload
         return (
             upload(nodes),
             seeds,
@@ -162,7 +160,7 @@ class MixedGraphSageSampler:
     """Iterate once per epoch, for every batch of the job, once and in the job's order.
 
     A worker takes the next batch whenever it is free, so a faster one takes more. No batch depends
-    on which worker drew it. The CPU's `num_workers` are threads. The card samples on the
+    on which worker drew it. The CPU's `num_workers` are threads. The GPU samples on the
     caller's thread, several batches at a time, and every batch arrives on it.
     """
 
@@ -186,7 +184,7 @@ class MixedGraphSageSampler:
         self.sample_job, self.num_workers, self.csr_topo = sample_job, num_workers, csr_topo
         self.sizes, self.device, self.mode = sizes, device, mode
         place = mode[:3]
-        if mode.endswith("MIXED") and not has_card():
+        if mode.endswith("MIXED") and not has_gpu():
             warn(
                 f'torch finds no GPU, so mode="{mode}" goes on without one. '
                 'Pass mode="CPU" to say so.'
@@ -211,7 +209,7 @@ class MixedGraphSageSampler:
         )
         if sampler.mode != "CPU":
             bulk = sampler._sampler.bulk
-            samples = mixed_map(sampler._sample, sampler._sample_on_card, tasks, threads, bulk)
-            return map(sampler._moved_to_card, samples)
+            samples = mixed_map(sampler._sample, sampler._sample_on_gpu, tasks, threads, bulk)
+            return map(sampler._moved_to_gpu, samples)
         # The longer queue lets fast workers go on while a slow one holds the oldest batch.
         return ordered_map(sampler._sample, tasks, threads, ahead=2 * threads + 4)

@@ -6,14 +6,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from graphmill.base import sharing
+from graphmill.base import shared_memory
 from graphmill.base.arrays import Array, as_array, as_integers, check_fits
 from graphmill.base.errors import InputError
 from graphmill.graph.graph import Graph
 from graphmill.interop.arguments import plain
 
 
-class CSRTopo(sharing.Shareable):
+class CSRTopo(shared_memory.Shareable):
     """A graph for Quiver's samplers. Make it from `edge_index`, whose first row gives the rows and
     whose repeats merge, or from `indptr` and `indices`, as in `Graph.from_csr`.
 
@@ -48,7 +48,7 @@ class CSRTopo(sharing.Shareable):
             given = pairs.shape[1]
         if self._eid is not None and len(self._eid) != given:
             raise InputError(f"eid has {len(self._eid):,} entries, but there are {given:,} edges.")
-        self._graph = graph._for_sampling_forwards(edge_ids=eid is not None)
+        self._graph = graph.for_sampling_forwards(edge_ids=eid is not None)
         self._given_as_rows = edge_index is None
 
     # These three are copies, so that writing to one cannot mislead a kernel.
@@ -84,7 +84,7 @@ class CSRTopo(sharing.Shareable):
 
     def share_memory_(self) -> Self:
         """Moves the graph to shared memory now, not when it first goes to a spawned process."""
-        sharing.move(self._graph.outgoing())
+        shared_memory.move(self._graph.outgoing())
         return self
 
     def __getstate__(self) -> dict[str, Any]:

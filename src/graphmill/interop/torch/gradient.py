@@ -64,9 +64,9 @@ class TableGradient:
     def add(self, push: Push, holds: Sequence[Hold | None]) -> None:
         """Adds one backward pass. In a group, this is collective."""
         table, group, merged = self.table, self.table._group, None
-        with group._together(), contextlib.suppress(UnfitGradientError):
+        with group.raise_on_all(), contextlib.suppress(UnfitGradientError):
             merged = table._merged(push)
-        if group._reduce(merged is None) or merged is None:
+        if group.all_reduce(merged is None) or merged is None:
             self._finite = False
         elif self._finite:
             parts = [each for each in (self._sum, table._to_owners(merged)) if each is not None]
@@ -74,7 +74,7 @@ class TableGradient:
                 merged = None
                 with contextlib.suppress(UnfitGradientError):
                     merged = table._merged(Push.joined(parts))
-            self._sum, self._finite = merged, not group._reduce(merged is None)
+            self._sum, self._finite = merged, not group.all_reduce(merged is None)
         self._holds += holds
         self._awaits_step, self.is_shielded = True, False
         self._show(2.0)
@@ -93,7 +93,7 @@ class TableGradient:
             least, most = values.aminmax()
             of_rows = torch.linalg.vector_norm(values, order, dim=1).double()
             local = [float(torch.linalg.vector_norm(of_rows, order)), float(max(most, -least))]
-        norms, largest = self.table._group._gather(np.array([local]))[0].T
+        norms, largest = self.table._group.all_gather(np.array([local]))[0].T
         return max(float(np.linalg.norm(norms, order)), _LEAST_NORM), largest.max()
 
     def _show(self, order: float) -> None:

@@ -85,7 +85,7 @@ def load(table: EmbeddingTable, entries: Mapping[str, Any]) -> bool:
         return True
     # Plain tensors are one whole table if every rank has the same, and else each rank's own part.
     digest = hashlib.sha256(np.ascontiguousarray(arrays.get("keys", ())).data).hexdigest()
-    is_whole = len(set(group._gather_json(digest))) == 1
+    is_whole = len(set(group.all_gather_json(digest))) == 1
     # Format 1's release, which had no proxy, stored one rank's rows just as it did a whole table.
     owners = table.shard_of(arrays.get("keys", [])) % group.size
     if is_whole and "proxy" not in entries and len(owners) > 1 and not np.ptp(owners):

@@ -7,12 +7,13 @@ Logistic regression is the same with no vector.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.kernels.cpu.compiler import Kernel, kernel
+from graphmill.kernels.cpu.compiler import kernel
 from graphmill.kernels.cpu.lanes import load_some, load_word
 from graphmill.kernels.cpu.primitives import LANES, load, splat, store, total, unsigned
 from graphmill.kernels.cpu.random import draw, mix
@@ -68,7 +69,9 @@ def take_samples(
 
 
 @functools.cache
-def machine_of(fixed: int) -> Kernel:
+def machine_of(
+    fixed: int,
+) -> Callable[[Array, Array, Array, Array, float, Array, Array, Array, Array], tuple[float, float]]:
     """For rows of a `fixed` width, or of any with 0."""
 
     @kernel

@@ -19,7 +19,7 @@ import secrets
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import platformdirs
@@ -31,6 +31,7 @@ from numba.core.serialize import dumps
 from graphmill.base.messages import announce_wait, warn
 
 Kernel = Callable[..., Any]
+Typed = TypeVar("Typed", bound=Kernel)
 
 # Sums may be reordered and fused, but NaN and infinity keep their meaning.
 _FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
@@ -46,7 +47,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def kernel(function: Kernel) -> Kernel:
+def kernel(function: Typed) -> Typed:
     """Compiles a function that Python, or another kernel, calls.
 
     To compile per constant (a row width, say), define the kernel inside a `functools.cache`d

@@ -9,13 +9,14 @@ squared errors, and its share of the penalty. Adagrad divides its step by the ro
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.blocks import column_of, release_block, row_of, take_block
-from graphmill.kernels.cpu.compiler import Kernel, inline, kernel
+from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import (
     LANES,
     load,
@@ -72,7 +73,9 @@ def _step(state: Array, row: int, error: Any, rule: Any, adaptive: bool) -> tupl
 
 
 @functools.cache
-def rating_trainer(width: int, adaptive: bool) -> Kernel:
+def rating_trainer(
+    width: int, adaptive: bool
+) -> Callable[[Any, Any, Any, Any, Any, Any, Array], int]:
     @inline
     def train_block(
         places: Array, values: Array, users: Any, items: Any, rule: Any, decoding: Any
@@ -135,7 +138,9 @@ def rating_trainer(width: int, adaptive: bool) -> Kernel:
 
 
 @functools.cache
-def click_trainer(width: int, adaptive: bool) -> Kernel:
+def click_trainer(
+    width: int, adaptive: bool
+) -> Callable[[Any, Any, Any, Any, Any, Any, Array, Array], int]:
     @inline
     def train_pair(users: Any, items: Any, row: int, liked: int, other: int, rule: Any) -> Any:
         (w, w_state), (h, h_state) = users, items

@@ -5,12 +5,13 @@ the batch, which makes every sum the same, bit for bit, for any number of owners
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.kernels.cpu.compiler import Kernel, inline, kernel
+from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.lanes import load_some
 from graphmill.kernels.cpu.primitives import (
     LANES,
@@ -90,7 +91,7 @@ def number(keys: Array, positions: Array, slots: Array, distinct: Array, inverse
 
 
 @functools.cache
-def summer(fixed: int) -> Kernel:
+def summer(fixed: int) -> Callable[[Array, Array, Array, Array, Array], int]:
     @kernel
     def sum_gradients(
         gradients: Array, sources: Array, scales: Array, inverse: Array, sums: Array

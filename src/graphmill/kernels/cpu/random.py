@@ -1,7 +1,7 @@
 """Random draws by hashing a stream and a draw number (SplitMix64; Steele, Lea and Flood, 2014).
 
 A draw is itself a stream, so `draw(draw(stream, node), i)` is the i-th number of that node.
-Integer arithmetic only: any device gives the same bits. Streams come from `base/streams.py`.
+Integer arithmetic only: any device gives the same bits. Streams come from `base/rng.py`.
 """
 
 from typing import Any

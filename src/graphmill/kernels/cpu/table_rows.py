@@ -8,12 +8,13 @@ the compiler the width, so that loops unroll.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.kernels.cpu.compiler import Kernel, inline, kernel
+from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.lanes import load_some, store_past_cache, store_some
 from graphmill.kernels.cpu.moves import drain
 from graphmill.kernels.cpu.primitives import LANES, load, prefetch, splat, unsigned
@@ -68,7 +69,7 @@ def draw_rows(
 
 
 @functools.cache
-def gatherer(fixed: int) -> Kernel:
+def gatherer(fixed: int) -> Callable[[Array, Array, Array, bool], None]:
     @kernel
     def gather(values: Array, rows: Array, out: Array, past_cache: bool) -> None:
         """Copies rows to the last columns of `out`. `past_cache` needs whole, aligned lines."""
@@ -90,7 +91,7 @@ def gatherer(fixed: int) -> Kernel:
 
 
 @functools.cache
-def pooler(fixed: int) -> Kernel:
+def pooler(fixed: int) -> Callable[[Array, Array, Array, Array, Array], None]:
     @kernel
     def pool(values: Array, rows: Array, scales: Array, offsets: Array, out: Array) -> None:
         """Sums each bag's rows times their scales; empty `scales` are ones."""

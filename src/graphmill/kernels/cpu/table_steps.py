@@ -7,12 +7,13 @@ rule of PaddlePaddle's HeterPS. Gradients are padded with zeros to whole vectors
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.kernels.cpu.compiler import Kernel, inline, kernel
+from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.lanes import load_some, rounded_for, store_some
 from graphmill.kernels.cpu.primitives import (
     LANES,
@@ -121,7 +122,9 @@ def _ftrl(
 
 
 @functools.cache
-def stepper(name: str, fixed: int) -> Kernel:
+def stepper(
+    name: str, fixed: int
+) -> Callable[[Array, Array, Array, Array, Array, Array, Any], None]:
     step_row = {"SGD": _sgd, "Adagrad": _adagrad, "Adam": _adam, "FTRL": _ftrl}[name]
 
     @kernel

@@ -11,7 +11,7 @@ from typing import Any
 from graphmill.base.errors import MissingExtraError, require
 from graphmill.base.messages import announce_wait
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.source import Source
+from graphmill.kernels.cuda.source import CudaSource
 
 INSTALL = 'In graphmill\'s folder, run: pip install ".[cuda]"'
 
@@ -39,14 +39,14 @@ def core() -> Any:
 
 
 def target_for(architecture: int) -> str | None:
-    """Machine code for a card that NVRTC knows, PTX for a newer one, and None for an older one."""
+    """Machine code for a GPU that NVRTC knows, PTX for a newer one, and None for an older one."""
     known = [each for each in nvrtc()[1] if 70 <= each <= architecture]
     if not known:
         return None
     return f"sm_{architecture}" if architecture in known else f"compute_{known[-1]}"
 
 
-def compile_source(source: Source, target: str) -> tuple[bytes, str]:
+def compile_source(source: CudaSource, target: str) -> tuple[bytes, str]:
     """The code for a target such as "sm_90", and the compiler's warnings."""
     nvrtc()
     options = core().ProgramOptions(name=source.name, arch=target, std="c++17", lineinfo=True)
@@ -56,7 +56,7 @@ def compile_source(source: Source, target: str) -> tuple[bytes, str]:
     return bytes(compiled.code), warnings.getvalue().strip("\0 \n")
 
 
-def cached_code(source: Source, target: str) -> bytes:
+def cached_code(source: CudaSource, target: str) -> bytes:
     digest = hashlib.sha256(f"{nvrtc()[0]} {target} {source.text}".encode()).hexdigest()
     path = cpu.compiler.cache_folder() / "cuda" / digest[:32]
     with contextlib.suppress(OSError):

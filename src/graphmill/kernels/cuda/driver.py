@@ -11,7 +11,7 @@ from typing import Any
 
 from graphmill.base.errors import InputError, option, require
 from graphmill.kernels.cuda import compiler
-from graphmill.kernels.cuda.source import Source
+from graphmill.kernels.cuda.source import CudaSource
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Description:
     # 90 for compute capability 9.0.
     architecture: int
     memory: int
-    # How many threads the card holds at once.
+    # How many threads the GPU holds at once.
     resident_threads: int
 
 
@@ -28,8 +28,8 @@ class PinningError(Exception):
     """The driver's reason for not pinning some memory."""
 
 
-def card_count() -> int:
-    """How many cards torch can use; an error with the remedy if none."""
+def gpu_count() -> int:
+    """How many GPUs torch can use; an error with the remedy if none."""
     torch: Any = require("torch", "cuda")
     on_cpu = f"or use {option('device', 'cpu')}"
     if torch.version.cuda is None:
@@ -46,9 +46,9 @@ def card_count() -> int:
 
 
 class Driver:
-    """One card. Work is queued on torch's current stream for it."""
+    """One GPU. Work is queued on torch's current stream for it."""
 
-    count = staticmethod(card_count)
+    count = staticmethod(gpu_count)
 
     @staticmethod
     def current() -> int:
@@ -68,7 +68,7 @@ class Driver:
         if (target := compiler.target_for(self.description.architecture)) is None:
             raise InputError(
                 f"{found.name} has compute capability {found.major}.{found.minor}, which is too "
-                f"old for these kernels. Use a newer card, or {option('device', 'cpu')}."
+                f"old for these kernels. Use a newer GPU, or {option('device', 'cpu')}."
             )
         self._target = target
         self._streams: dict[int, Any] = {}
@@ -76,8 +76,8 @@ class Driver:
 
     @contextlib.contextmanager
     def _in_context(self) -> Iterator[Any]:
-        # torch binds a thread to the card's primary context only when it next needs it.
-        # cuda.core binds that same context now, and torch restores the caller's card afterwards.
+        # torch binds a thread to the GPU's primary context only when it next needs it.
+        # cuda.core binds that same context now, and torch restores the caller's GPU afterwards.
         with self._torch.cuda.device(self.device.index):
             device = self._core.Device(self.device.index)
             device.set_current()
@@ -97,7 +97,7 @@ class Driver:
     def synchronize(self) -> None:
         self._torch.cuda.synchronize(self.device)
 
-    def load(self, source: Source) -> dict[str, Any]:
+    def load(self, source: CudaSource) -> dict[str, Any]:
         code, kind = compiler.cached_code(source, self._target), self._core.ObjectCode
         with self._in_context():
             library = (kind.from_cubin if self._target.startswith("sm_") else kind.from_ptx)(code)
@@ -119,7 +119,7 @@ class Driver:
                 tensor.record_stream(stream)
 
     def pin(self, address: int, size: int, read_only: bool) -> int:
-        """Locks host memory for all cards, and returns the address at which they read it."""
+        """Locks host memory for all GPUs, and returns the address at which they read it."""
         api = self._api
         flags = api.CU_MEMHOSTREGISTER_PORTABLE | api.CU_MEMHOSTREGISTER_DEVICEMAP
         flags |= api.CU_MEMHOSTREGISTER_READ_ONLY if read_only else 0

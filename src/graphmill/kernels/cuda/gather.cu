@@ -1,4 +1,4 @@
-// Copies chosen rows, of any type, from a cache on the card or else from host memory, in one pass.
+// Copies chosen rows, of any type, from a cache on the GPU or else from host memory, in one pass.
 // A thread moves one word, so a warp reads whole stretches of a row. The cache's index is that of
 // cpu/gather.py; without one, every row is read from `rows`.
 //

@@ -35,9 +35,9 @@ KERNEL refill(i64* slots, u64 mask, const i64* old, i64 count, const u8* dropped
     }
 }
 
-// The card of each key: its shard, as on the CPU, modulo the number of cards.
-KERNEL deal(const u64* keys, i64 count, i64 shards, bool by_modulo, i64 cards, i64* owners) {
+// The GPU of each key: its shard, as on the CPU, modulo the number of GPUs.
+KERNEL deal(const u64* keys, i64 count, i64 shards, bool by_modulo, i64 GPUs, i64* owners) {
     for (i64 i : each(count)) {
-        owners[i] = (by_modulo ? (i64)(keys[i] % (u64)shards) : below(draw(keys[i], 0), shards)) % cards;
+        owners[i] = (by_modulo ? (i64)(keys[i] % (u64)shards) : below(draw(keys[i], 0), shards)) % GPUs;
     }
 }

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphmill.kernels.cuda.driver import Driver
 from graphmill.kernels.cuda.pinning import Pinned
-from graphmill.kernels.cuda.source import NUMBERS, Parameter, Source, dtype_name
+from graphmill.kernels.cuda.source import NUMBERS, CudaSource, Parameter, dtype_name
 
 _MOST_BLOCKS = 2**31 - 1
 # torch computes little on unsigned types, so signed tensors may hold their bits.
@@ -29,7 +29,7 @@ class Kernel:
     def __call__(self, *arguments: Any, threads: int, block: int = 256) -> None:
         """Queues the kernel on at least `threads` threads, in whole blocks; on none if that is 0.
 
-        A pointer takes a contiguous tensor on this card, None, or, if const, `Pinned` memory.
+        A pointer takes a contiguous tensor on this GPU, None, or, if const, `Pinned` memory.
         """
         if len(arguments) != len(self._parameters):
             names = ", ".join(parameter.name for parameter in self._parameters)
@@ -57,7 +57,7 @@ class Kernel:
         elif not hasattr(given, "data_ptr"):
             raise self._refusal(parameter, f"must be a tensor, not {type(given).__name__}")
         elif not self._driver.holds(given):
-            raise self._refusal(parameter, "is not on this card")
+            raise self._refusal(parameter, "is not on this GPU")
         elif not given.is_contiguous():
             raise self._refusal(parameter, "is not contiguous")
         kind = parameter.type
@@ -82,7 +82,7 @@ class Kernel:
 class Kernels:
     """The kernels of one file, compiled for one set of constants, as attributes."""
 
-    def __init__(self, driver: Driver, source: Source) -> None:
+    def __init__(self, driver: Driver, source: CudaSource) -> None:
         for name, code in driver.load(source).items():
             setattr(self, name, Kernel(driver, name, source.kernels[name], code))
         self._file = source.name

@@ -1,4 +1,4 @@
-// Draws arcs uniformly, a thread per arc, so that a hub is spread over the card like any other node.
+// Draws arcs uniformly, a thread per arc, so that a hub is spread over the GPU like any other node.
 //
 // Floyd's algorithm looks sequential: draw j keeps its pick unless that is taken, and then takes
 // the top of its range. But a pick is taken exactly if an earlier draw picked the same, or if it is

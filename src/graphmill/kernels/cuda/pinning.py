@@ -16,7 +16,7 @@ import numpy as np
 from graphmill.base.arrays import Array, check_fits, read_only
 from graphmill.base.errors import InputError
 from graphmill.base.messages import in_bytes
-from graphmill.base.sharing import Lock
+from graphmill.base.shared_memory import Lock
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels.cuda.driver import Driver, PinningError
 
@@ -25,7 +25,7 @@ _IN_PLACE_FROM = 1 << 26
 
 
 class Region:
-    """Locked pages. They are released, once the cards are idle, when the last user is gone."""
+    """Locked pages. They are released, once the GPUs are idle, when the last user is gone."""
 
     def __init__(self, driver: Driver, memory: Array, is_read_only: bool) -> None:
         self.start = memory.ctypes.data

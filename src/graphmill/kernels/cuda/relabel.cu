@@ -37,7 +37,7 @@ struct Items {
                               : run_of(edge_starts, batches, item - known());
     }
     // The table has two slots per item. A batch starts its searches in a stretch of its own,
-    // which fits the card's cache where the whole table would not.
+    // which fits the GPU's cache where the whole table would not.
     INLINE i64 home(i64 key, i64 batch) const {
         i64 first = node_starts[batch] + edge_starts[batch];
         i64 last = node_starts[batch + 1] + edge_starts[batch + 1];

@@ -41,7 +41,7 @@ class Parameter:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class CudaSource:
     name: str
     # Complete: it includes nothing.
     text: str
@@ -85,7 +85,7 @@ def examples(path: Path) -> list[dict[str, str]]:
     return [{name: next(values) for name, values in turns.items()} for _ in range(count)]
 
 
-def read(path: Path, constants: Mapping[str, str]) -> Source:
+def read(path: Path, constants: Mapping[str, str]) -> CudaSource:
     if (declared := _declared_constants(path).keys()) != constants.keys():
         raise TypeError(f"{path.name} is compiled per {sorted(declared)}, not {sorted(constants)}.")
     defines = "".join(f"#define {name} {constants[name]}\n" for name in sorted(constants))
@@ -94,7 +94,7 @@ def read(path: Path, constants: Mapping[str, str]) -> Source:
         name: tuple(_parameter(each, constants, name) for each in listed.split(",") if each.strip())
         for name, listed in _KERNEL.findall(_COMMENT.sub("", text))
     }
-    return Source(path.name, text, kernels)
+    return CudaSource(path.name, text, kernels)
 
 
 def _with_headers(path: Path, seen: set[str]) -> str:

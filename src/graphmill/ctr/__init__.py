@@ -1,0 +1,1 @@
+"""Click models: logistic regression and factorisation machines on an embedding table."""

@@ -1,0 +1,81 @@
+"""`Group`: the processes that share a job, and how they meet."""
+
+import os
+import sys
+from datetime import timedelta
+from typing import Any
+
+from graphmill.base.errors import InputError, option, quote, require
+from graphmill.distributed import failures
+from graphmill.distributed.collectives import Collectives
+
+DEFAULT_TIMEOUT = 600.0
+RENDEZVOUS = "GRAPHMILL_RENDEZVOUS"
+
+
+class Group(Collectives):
+    """Wraps a torch process group: the one given, else the default one, which is started here if
+    `torchrun` began this process. With none of these it is a group of one, and needs no torch.
+
+    This process is number `rank` of `size`, and has sent the others `bytes_sent`. A rank that waits
+    `timeout` seconds for them raises `GroupError`.
+
+    >>> gm.Group()
+    <Group: rank 0 of 1>
+    """
+
+    def __init__(self, process_group: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+        if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+            raise InputError(f"{option('timeout')} is {quote(timeout)}, but must be some seconds.")
+        if process_group is None and (_is_initialized() or started_as_rank()):
+            process_group = _default_process_group(timeout)
+        super().__init__(process_group, timeout)
+
+    @classmethod
+    def of(cls, group: Any) -> "Group":
+        """A job's `group` setting as a Group. None is this process alone."""
+        if group is not None:
+            return group if isinstance(group, Group) else cls(group)
+        alone = cls.__new__(cls)  # without joining the default group
+        Collectives.__init__(alone, None, DEFAULT_TIMEOUT)
+        return alone
+
+    def __repr__(self) -> str:
+        return f"<Group: rank {self.rank} of {self.size}>"
+
+
+def started_as_rank() -> bool:
+    """Whether `torchrun`, or `--workers`, began this process as one of several."""
+    meets = RENDEZVOUS in os.environ or "MASTER_ADDR" in os.environ
+    return meets and "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+def _is_initialized() -> bool:
+    dist = sys.modules.get("torch.distributed")
+    return bool(dist and dist.is_available() and dist.is_initialized())
+
+
+def _default_process_group(timeout: float) -> Any:
+    torch = require("torch", "torch")
+    dist, wait = torch.distributed, timedelta(seconds=timeout)
+    if dist.is_initialized():
+        return dist.group.WORLD
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    with failures.while_meeting(rank, size, timeout):
+        if RENDEZVOUS in os.environ:
+            store = dist.FileStore(os.path.join(os.environ[RENDEZVOUS], "store"), size)  # noqa: PTH118
+            store.set_timeout(wait)
+        else:
+            store = next(dist.rendezvous("env://", rank, size, timeout=wait))[0]
+            # torchrun's store outlives a restart, with the dead ranks' addresses still in it.
+            store = failures.fresh_round(store, rank, size)
+        local = int(os.environ.get("LOCAL_RANK", 0))
+        gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
+        # NCCL connects on first use, so a job that stays on the CPU pays nothing for it.
+        backend = (
+            "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
+        )
+        if gpus:
+            torch.cuda.set_device(local % gpus)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=wait)
+    return dist.group.WORLD

@@ -1,0 +1,129 @@
+"""A graph's two forms: the edge list that comes in, and the compressed rows that kernels read."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+
+from graphmill.base.arrays import Array, read_only
+from graphmill.base.errors import InputError
+from graphmill.base.threads import parallel_map, spans
+from graphmill.kernels import cpu
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeList:
+    """Checked columns of one length: indices, float32 weights, int64 or float64 times, and int32
+    type numbers."""
+
+    source: Array
+    target: Array
+    weight: Array | None = None
+    time: Array | None = None
+    edge_type: Array | None = None
+
+    def changed(self, change: Callable[[Array], Array]) -> "EdgeList":
+        """With `change` applied to each column."""
+        present = {name: column for name, column in vars(self).items() if column is not None}
+        return EdgeList(**{name: change(column) for name, column in present.items()})
+
+    def take(self, rows: Array | slice) -> "EdgeList":
+        return self.changed(lambda column: np.ascontiguousarray(column[rows]))
+
+    def reversed(self) -> "EdgeList":
+        return replace(self, source=self.target, target=self.source)
+
+
+@dataclass(frozen=True, eq=False)
+class CSR:
+    """Compressed rows, read-only. Node i's arcs lie at `indptr[i]:indptr[i + 1]` of the other
+    arrays, sorted by (type, time, neighbour, edge id)."""
+
+    indptr: Array
+    indices: Array
+    weight: Array | None = None
+    time: Array | None = None
+    edge_type: Array | None = None
+    edge_id: Array | None = None
+
+    def __post_init__(self) -> None:
+        for name, array in self._arrays().items():
+            object.__setattr__(self, name, read_only(array))
+
+    def _arrays(self) -> dict[str, Array]:
+        present = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return {name: array for name, array in present if array is not None}
+
+    def degrees(self) -> Array:
+        """The length of each row."""
+        return np.diff(self.indptr)
+
+    def rows(self) -> Array:
+        """The row of each arc."""
+        return np.repeat(np.arange(len(self.indptr) - 1, dtype=self.indices.dtype), self.degrees())
+
+
+def row_spans(indptr: Array, arcs: int = 1 << 22) -> list[tuple[int, int]]:
+    """Cuts the rows into tasks of about `arcs` arcs, and at most as many rows."""
+    rows = len(indptr) - 1
+    by_arcs = np.searchsorted(indptr, np.arange(arcs, indptr[-1], arcs))
+    cuts = np.unique(np.concatenate([np.arange(0, rows, arcs), by_arcs, [rows]])).tolist()
+    return list(itertools.pairwise(cuts))
+
+
+def structure_fault(indptr: Array, indices: Array, threads: int | None) -> str | None:
+    """What would send a kernel out of bounds on these rows, if anything."""
+    nodes = len(indptr) - 1
+    if nodes < 0 or indptr[0] != 0 or indptr[-1] != len(indices):
+        return f"indptr does not run from 0 to the length of indices, {len(indices):,}"
+    for start, stop in spans(nodes, 1 << 22):
+        if len(falls := np.flatnonzero(indptr[start + 1 : stop + 1] < indptr[start:stop])):
+            return f"indptr falls after position {start + falls[0]}"
+
+    def first_stray(span: tuple[int, int]) -> int | None:
+        part = indices[slice(*span)]
+        if part.min() >= 0 and part.max() < nodes:
+            return None
+        return span[0] + int(np.argmax((part < 0) | (part >= nodes)))
+
+    for at in parallel_map(first_stray, spans(len(indices), 1 << 19), threads):
+        if at is not None:
+            return f"indices[{at}] is {indices[at]}, but there are {nodes:,} nodes"
+    return None
+
+
+def survey(rows: CSR, threads: int | None) -> tuple[int, bool, bool]:
+    """The number of self-loops, whether rows are sorted, and whether every arc has its mirror."""
+    found = parallel_map(
+        lambda span: cpu.csr.survey(rows.indptr, rows.indices, *span),
+        row_spans(rows.indptr),
+        threads,
+    )
+    loops, descents, asymmetry = (sum(int(each[i]) for each in found) for i in range(3))
+    return loops, descents == 0, asymmetry % 2**64 == 0
+
+
+def weights_mirror(rows: CSR, threads: int | None) -> bool:
+    """Whether every arc has exactly the weight of its mirror, or there are no weights."""
+    if rows.weight is None:
+        return True
+    bits = rows.weight.view(np.uint32)
+    found = parallel_map(
+        lambda span: int(cpu.csr.weight_asymmetry(rows.indptr, rows.indices, bits, *span)),
+        row_spans(rows.indptr),
+        threads,
+    )
+    return sum(found) % 2**64 == 0
+
+
+def check_probabilities(rows: CSR, remedy: str) -> None:
+    """Refuses weights that cannot become probabilities."""
+    weight = rows.weight
+    if weight is not None and len(weight) and not (weight.min() >= 0 and weight.max() < np.inf):
+        arc = int(np.argmin((weight >= 0) & (weight < np.inf)))
+        row = int(np.searchsorted(rows.indptr, arc, side="right")) - 1
+        raise InputError(
+            f"An edge in row {row} of the graph has the weight {weight[arc]:g}, which cannot be a "
+            f"probability. {remedy}"
+        )

@@ -1,0 +1,1 @@
+"""The user's ids, and the indices that kernels work on."""

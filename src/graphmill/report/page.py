@@ -1,0 +1,194 @@
+"""One HTML page about any trained model. It runs no script and loads nothing from elsewhere."""
+
+import math
+import re
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, Literal
+
+from graphmill.base.errors import InputError, option
+from graphmill.base.settings import setting, takes
+from graphmill.base.version import VERSION
+from graphmill.evaluation.classification import classify_nodes
+from graphmill.evaluation.labels import LabelReadOptions, Labels, read_labels
+from graphmill.io import output
+from graphmill.report import charts, projection
+from graphmill.training.model import History
+
+_NOT_SCORES = {"epoch", "loss", "samples", "seconds"}
+_WORDS = {"auc": "AUC", "rmse": "RMSE", "mae": "MAE", "ndcg": "NDCG", "f1": "F1"}
+_WORDS |= {"logloss": "log loss"}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ReportOptions(LabelReadOptions):
+    title: str | None = setting(None, "The page's heading.")
+    layout: Literal["tsne", "pca"] | None = setting(
+        None, "How to draw the map; by default t-SNE, or PCA where scikit-learn is absent."
+    )
+    points: int = setting(2000, "Vectors on the map; 0 for none.", at_least=0, at_most=100_000)
+    seed: int = setting(0, "Seed of the map and the scores.", at_least=0, at_most=2**64 - 1)
+
+
+@takes(ReportOptions)
+def write_report(model: Any, path: output.File, *, labels: Any = None, **options: Any) -> None:
+    """Writes a page with the model's settings, curves, time by phase, scores and a map.
+
+    `labels`, as for `evaluate`, colour the map and add classification scores.
+
+    >>> vectors = gm.Embedding(["ann", "bob", "cy"], np.eye(3))
+    >>> gm.write_report(vectors, "report.html", labels={"ann": "staff", "bob": "staff"})
+    """
+    settings = ReportOptions(**options)
+    if not all(hasattr(model, name) for name in ("history", "settings", "scores")):
+        raise InputError(
+            f"A report is about a trained model, and this is a {type(model).__name__}. "
+            "Name an embedding, a recommender or a click model."
+        )
+    output.check_file(path)
+    scores, pictures = dict(model.scores), []
+    if hasattr(model, "vectors_by_id"):
+        (id_map, vectors), trained = model.vectors_by_id(), getattr(model, "_trained", None)
+        known = None if labels is None else read_labels(labels, id_map, settings, trained)
+        scores |= _label_scores(vectors, known, settings.seed)
+        ranked = getattr(model, "_order", None)
+        rows = projection.sample_rows(
+            len(vectors), known, ranked, trained, settings.points, settings.seed
+        )
+        if len(rows) > 1:
+            picture = projection.map_html(
+                id_map, vectors, rows, known, settings.layout, settings.seed
+            )
+            nearest = projection.neighbours_html(id_map, vectors, trained, rows)
+            pictures = [_row(_section("Map", picture)), _row(_section("Neighbours", nearest))]
+    elif labels is not None:
+        raise InputError(f"This model has no vectors to colour. Leave out {option('labels')}.")
+    said = {"settings", "scores", *model.settings, *scores}
+    sizes = {_spoken(name): size for name, size in model.describe().items() if name not in said}
+    parts = [
+        _tiles(scores, model.history),
+        _row(*_curves(model.history), _time(model.history)),
+        *pictures,
+        _row(_section("Settings", charts.facts(model.settings))),
+        _row(_section("Size", charts.facts(sizes))),
+        _row(_epochs(model.history)),
+    ]
+    page = _page(settings.title or type(model).__name__, repr(model).strip("<>"), parts)
+    with output.writing(path) as file:
+        file.write(page.encode())
+
+
+def _label_scores(vectors: Any, labels: Labels | None, seed: int) -> dict[str, float]:
+    if labels is None or len(labels.names) < 2 or len(labels.rows) < 2:
+        return {}
+    return classify_nodes(vectors[labels.rows], labels.membership, seed=seed)
+
+
+def _spoken(name: str) -> str:
+    """`test_rmse` as "test RMSE"."""
+    return " ".join(_WORDS.get(word, word) for word in str(name).split("_"))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _total(history: History, name: str) -> float:
+    return sum(epoch[name] for epoch in history if _is_number(epoch.get(name)))
+
+
+def _tiles(scores: dict[str, float], history: History) -> str:
+    figures = {_spoken(name): charts.shown(value) for name, value in scores.items()}
+    if history:
+        figures["last epoch's loss"] = charts.shown(history[-1].get("loss"))
+        figures["training time"] = charts.duration(_total(history, "seconds"))
+    tiles = "".join(
+        f'<div class="tile">{charts.text(name)}<b>{charts.text(value)}</b></div>'
+        for name, value in figures.items()
+    )
+    return f'<div class="tiles">{tiles}</div>' if tiles else ""
+
+
+def _score_names(history: History) -> list[str]:
+    names = (name for epoch in history for name, value in epoch.items() if _is_number(value))
+    return [name for name in dict.fromkeys(names) if name not in _NOT_SCORES]
+
+
+def _loss_points(history: History) -> list[tuple[float, float]]:
+    """A short run is drawn from the losses within its epochs, where the loop kept them."""
+    points = []
+    for before, epoch in enumerate(history):
+        losses = (len(history) < 5 and epoch.get("trace")) or [epoch.get("loss")]
+        points += [(before + (i + 1) / len(losses), loss) for i, loss in enumerate(losses)]
+    return [(at, loss) for at, loss in points if _is_number(loss)]
+
+
+def _curves(history: History) -> list[str]:
+    """A chart for the loss, and one for each measure, which its train and test forms share."""
+    by_measure = {"Training loss": {"loss": _loss_points(history)}}
+    for name in _score_names(history):
+        measure = _spoken(re.sub(r"^(train|test|validation|valid)_", "", name))
+        values = [(at, epoch.get(name, math.nan)) for at, epoch in enumerate(history, 1)]
+        series = by_measure.setdefault(measure[:1].upper() + measure[1:], {})
+        series[_spoken(name)] = [(at, value) for at, value in values if _is_number(value)]
+    return [
+        _section(title, charts.curves(series, len(history)))
+        for title, series in by_measure.items()
+        if all(series.values())
+    ]
+
+
+def _time(history: History) -> str:
+    seconds: dict[str, float] = {}
+    for epoch in history:
+        for phase, spent in epoch.get("phases", {}).items():
+            seconds[phase] = seconds.get(phase, 0.0) + spent
+    if not seconds:
+        return ""
+    samples, whole = _total(history, "samples"), sum(seconds.values())
+    rates = [("epochs", len(history)), ("samples", samples)]
+    rates += [("samples a second", samples / whole)] if whole else []
+    return _section("Time by phase", charts.shares(seconds) + charts.table(rates, "pairs"))
+
+
+def _epochs(history: History) -> str:
+    if not history:
+        return ""
+    names = ["epoch", "loss", *_score_names(history), "samples", "seconds"]
+    rows = [[epoch.get(name, "") for name in names] for epoch in history]
+    figures = charts.table(rows, "figures", list(map(_spoken, names)))
+    return f"<section><details><summary>Every epoch</summary>{figures}</details></section>"
+
+
+def _section(title: str, body: str) -> str:
+    return f"<section><h2>{charts.text(title)}</h2>{body}</section>" if body else ""
+
+
+def _row(*sections: str) -> str:
+    return f'<div class="row">{"".join(sections)}</div>' if any(sections) else ""
+
+
+def _page(title: str, summary: str, parts: list[str]) -> str:
+    style = resources.files("graphmill.report").joinpath("report.css").read_text("utf-8")
+    style += "".join(
+        f".map:has(li.c{colour}:hover) circle.c{colour} {{ opacity: 1; }}\n"
+        for colour in range(charts.COLOURS + 1)
+    )
+    body = "\n".join(parts)
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{charts.text(title)}</title>
+<style>
+{style}</style>
+</head>
+<body>
+<header><h1>{charts.text(title)}</h1><p>{charts.text(summary)}</p></header>
+{body}
+<footer>Written by graphmill {VERSION}</footer>
+</body>
+</html>
+"""

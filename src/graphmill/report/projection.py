@@ -1,0 +1,128 @@
+"""The report's view of the vectors: a sample laid out in two dimensions, and some neighbours."""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import MissingExtraError, require
+from graphmill.base.messages import log
+from graphmill.evaluation.draws import random_order
+from graphmill.evaluation.labels import Labels
+from graphmill.ids.id_map import IdMap
+from graphmill.report import charts
+from graphmill.scoring.top_k import inverse_norms, only, top_k
+
+_FEWEST_FOR_TSNE = 30
+_TSNE_COMPONENTS = 50
+_NAMES_TRIED = 200
+_EXAMPLES, _NEIGHBOURS = 8, 5
+
+
+def sample_rows(
+    count: int,
+    labels: Labels | None,
+    ranked: Array | None,
+    trained: Array | None,
+    size: int,
+    seed: int,
+) -> Array:
+    """Labelled rows at random; else trained ones: the first that `ranked` lists, or any."""
+    if labels is not None:
+        return labels.rows[random_order(len(labels.rows), seed, "map")[:size]]
+    rows = random_order(count, seed, "map") if ranked is None else ranked
+    rows = (rows if trained is None else rows[trained[rows]])[:size]
+    return rows[random_order(len(rows), seed, "names")]
+
+
+def laid_out(vectors: Array, layout: str | None, seed: int) -> tuple[Array, str]:
+    """Points in the plane, and the method's name. Lengths are dropped, as cosines drop them."""
+    unit = (vectors * inverse_norms(vectors)[:, None]).astype(np.float64)
+    if vectors.shape[1] <= 2:
+        return np.pad(vectors, ((0, 0), (0, 2 - vectors.shape[1]))), "their own coordinates"
+    left, spreads, _ = np.linalg.svd(unit - unit.mean(axis=0), full_matrices=False)
+    components = np.pad((left * spreads)[:, :_TSNE_COMPONENTS], ((0, 0), (0, 2)))
+    if layout != "pca" and len(unit) >= _FEWEST_FOR_TSNE and spreads[0] > 1e-6:
+        try:
+            manifold = require("sklearn.manifold", "eval")
+        except MissingExtraError as error:
+            if layout == "tsne":
+                raise
+            log.info(f"The map uses PCA; t-SNE shows groups better. {error}")
+        else:
+            tsne = manifold.TSNE(
+                perplexity=min(30, len(unit) // 4), max_iter=500, random_state=seed % 2**32
+            )
+            return tsne.fit_transform(components), "t-SNE"
+    return components[:, :2], "PCA"
+
+
+def map_html(
+    id_map: IdMap, vectors: Array, rows: Array, labels: Labels | None, layout: str | None, seed: int
+) -> str:
+    points, method = laid_out(vectors[rows], layout, seed)
+    ids = [str(each) for each in id_map.take(rows)]
+    groups, names = _groups(id_map, rows, labels)
+    colours, entries = _colours(groups, names)
+    captions = [
+        f"{id} ({', '.join(names[group] for group in own)})" if own else id
+        for id, own in zip(ids, groups, strict=True)
+    ]
+    # Numbers on a map say little, but words do.
+    written = dict(enumerate(ids[:_NAMES_TRIED])) if id_map.is_text or len(ids) <= 100 else {}
+    note = f"{len(rows):,} of {len(vectors):,} vectors, placed by {method}. Hover for an id"
+    note += ", or over the legend to pick out a group." if entries else "."
+    if any(len(own) > 1 for own in groups):
+        note += " A node with several labels has the colour of its commonest."
+    picture = charts.scatter(points, colours, captions, written)
+    legend = charts.legend(entries, "legend rows") if entries else ""
+    return f'<p class="note">{note}</p><div class="map">{picture}{legend}</div>'
+
+
+def _groups(id_map: IdMap, rows: Array, labels: Labels | None) -> tuple[list[Any], list[str]]:
+    """Each row's labels, or else its node type, as numbers; and the names of those numbers."""
+    if labels is not None:
+        members = labels.membership[np.searchsorted(labels.rows, rows)]
+        return members.tolil().rows.tolist(), labels.names
+    if len(id_map.spaces) > 1:
+        types = np.searchsorted(np.cumsum(list(id_map.spaces.values())), rows, side="right")
+        return types[:, None].tolist(), list(id_map.spaces)
+    return [[]] * len(rows), []
+
+
+def _colours(groups: list[Any], names: list[str]) -> tuple[Array, list[tuple[str, str]]]:
+    """The commonest groups get a colour each, and the others share grey."""
+    if not names:
+        return np.zeros(len(groups), int), []
+    counts = np.bincount(np.concatenate(groups), minlength=len(names))
+    commonest = np.array([max(own, key=counts.__getitem__) for own in groups])
+    drawn = np.bincount(commonest, minlength=len(names))
+    ranked = np.argsort(-drawn, kind="stable")[: np.count_nonzero(drawn)]
+    colour_of = np.full(len(names), charts.COLOURS)
+    colour_of[ranked] = np.arange(len(ranked)).clip(max=charts.COLOURS)
+    entries = [(names[group], f"{drawn[group]:,}") for group in ranked[: charts.COLOURS]]
+    if len(others := ranked[charts.COLOURS :]):
+        entries.append((f"{len(others):,} more", f"{drawn[others].sum():,}"))
+    return colour_of[commonest], entries
+
+
+def neighbours_html(id_map: IdMap, vectors: Array, trained: Array | None, rows: Array) -> str:
+    """The nearest others of the same type, for the first few rows."""
+    scale, gpus = inverse_norms(vectors), []
+    bounds = np.cumsum([0, *(id_map.spaces.values() or [len(vectors)])])
+    for row in rows[:_EXAMPLES].tolist():
+        kind = np.searchsorted(bounds, row, side="right")
+        own = slice(bounds[kind - 1], bounds[kind])
+        (found,), (cosines,) = top_k(
+            vectors[[row]] * scale[row],
+            vectors[own],
+            _NEIGHBOURS,
+            scale=scale[own],
+            bias=None if trained is None else only(trained[own]),
+            excluded=(np.arange(2), np.array([row - own.start])),
+        )
+        name, *others = map(str, id_map.take([row, *(found[found >= 0] + own.start)]))
+        lines = [(id, f"{cosine:.2f}") for id, cosine in zip(others, cosines, strict=False)]
+        gpus.append(f"<div><h3>{charts.text(name)}</h3>{charts.table(lines, 'near')}</div>")
+    note = '<p class="note">By cosine, for a few points of the map.</p>'
+    return f'{note}<div class="neighbours">{"".join(gpus)}</div>'

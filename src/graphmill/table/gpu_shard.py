@@ -1,0 +1,101 @@
+"""One GPU's part of a table: its index, rows and state. Arguments are tensors on that GPU."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.rng import rng_key
+from graphmill.kernels.cuda.device import CudaDevice, Tensor
+from graphmill.table.memory import Numbering
+from graphmill.table.optimizers import ClickRule, Optimizer
+from graphmill.table.settings import TableSettings
+
+_RULES = ("SGD", "Adagrad", "Adam", "FTRL")
+_WARP = 32
+
+
+class CudaShard:
+    def __init__(self, gpu: CudaDevice, settings: TableSettings, optimizer: Optimizer) -> None:
+        self.gpu, self._settings, self.numbering = gpu, settings, Numbering()
+        self._stream, self.columns, width = rng_key(settings.seed, "rows"), {}, 0
+        for name, _, shape in optimizer._state(settings.dim):
+            self.columns[name] = slice(width, width := width + math.prod(shape))
+        self.slots = gpu.zeros((16, 2), np.int64)
+        self.values = gpu.zeros((1, settings.dim), settings.dtype)
+        # Counts of shows outgrow float32.
+        self.state = gpu.zeros((1, width), "f8" if isinstance(optimizer, ClickRule) else "f4")
+        # The rows stepped since the host last asked.
+        self.changed = gpu.zeros(1, np.uint8)
+
+    def _kernels(self, file: str) -> Any:
+        constants: dict[str, Any] = {"VALUE": np.dtype(self._settings.dtype)}
+        if file == "table_rows":
+            constants["DIM"] = self._settings.dim
+        return self.gpu.kernels(file, **({} if file == "key_index" else constants))
+
+    def reserve(self, count: int) -> None:
+        """Room for `count` more keys. Each array is replaced only once its successor is whole."""
+        end = self.numbering.end_after(count)
+        for name in ("values", "state", "changed"):
+            if len(old := getattr(self, name)) < end:
+                grown = self.gpu.zeros((max(end, len(old) * 3 // 2), *old.shape[1:]), old.dtype)
+                grown[: len(old)] = old
+                setattr(self, name, grown)
+        if (wanted := 2 * (len(self.numbering) + count)) > len(self.slots):
+            self.slots = self.refilled(1 << (wanted - 1).bit_length())
+
+    def refilled(self, size: int, without: Tensor = None) -> Tensor:
+        """A new index of this one's entries, less some rows."""
+        slots, dropped = self.gpu.zeros((size, 2), np.int64), None
+        if without is not None:
+            dropped = self.gpu.zeros(len(self.values), np.uint8).index_fill_(0, without, 1)
+        count = len(self.slots)
+        self._kernels("key_index").refill(
+            slots, size - 1, self.slots, count, dropped, threads=count
+        )
+        return slots
+
+    def find(self, keys: Tensor, rows: Tensor = None) -> Tensor:
+        count, mask = len(keys), len(self.slots) - 1
+        rows = self.gpu.empty(count, np.int64) if rows is None else rows
+        self._kernels("key_index").find(self.slots, mask, keys, count, rows, threads=count)
+        return rows
+
+    def insert(self, keys: Tensor, rows: Tensor) -> None:
+        count, mask = len(keys), len(self.slots) - 1
+        self._kernels("key_index").insert(self.slots, mask, keys, rows, count, threads=count)
+
+    def create(self, keys: Tensor, rows: Tensor, scale: float) -> None:
+        count, draw = len(keys), self._kernels("table_rows").draw_rows
+        draw(
+            self._stream, keys, rows, count, scale, self.values, threads=count * self._settings.dim
+        )
+        self.state.index_fill_(0, rows, 0)
+
+    def gather(self, rows: Tensor, out: Tensor = None) -> Tensor:
+        count, dim = len(rows), self._settings.dim
+        out = self.gpu.empty((count, dim), np.float32) if out is None else out
+        threads = count * (dim if dim % 4 else dim // 4)
+        self._kernels("table_rows").gather(self.values, rows, count, out, threads=threads)
+        return out
+
+    def step(
+        self,
+        optimizer: Optimizer,
+        push: int,
+        keys: Tensor,
+        rows: Tensor,
+        sums: Tensor,
+        events: Tensor,
+    ) -> None:
+        kernels, count, rule = self._kernels("table_steps"), len(keys), optimizer._rule()
+        rounding = rng_key(self._settings.seed, "rounding", push)
+        held = (self.values, self._settings.dim, self.state)
+        if isinstance(optimizer, ClickRule):
+            given = (self.changed, keys, rows, sums, events, count, rounding, self._stream)
+            kernels.step_click_rule(*held, *given, *rule, threads=_WARP * count)
+            return
+        numbers = (_RULES.index(type(optimizer).__name__), *(*rule, 0.0, 0.0, 0.0)[:5])
+        stepped = (self.state.shape[1], self.changed, keys, rows, sums, count, rounding, *numbers)
+        kernels.step(*held, *stepped, threads=_WARP * count)

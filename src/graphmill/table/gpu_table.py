@@ -1,0 +1,180 @@
+"""Pulls and pushes that stay on the GPUs. Keys and results are tensors on the first of them.
+
+Everything that a call needs is allocated before any row changes, so running out of memory leaves
+the table as it was.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.errors import InputError
+from graphmill.base.signals import uninterrupted
+from graphmill.kernels.cuda.device import CudaDevice, Tensor
+from graphmill.table.contents import Contents, Hold
+from graphmill.table.gpu_contents import CudaContents
+from graphmill.table.gpu_shard import CudaShard
+from graphmill.table.keys import Bags, Push, as_floats, as_keys, unfit_gradient
+from graphmill.table.table import EmbeddingTable
+
+
+class _CudaTable(EmbeddingTable):
+    _contents: CudaContents
+
+    def _new_contents(self, optimizer: Any) -> Contents:
+        return CudaContents(self._settings, optimizer)
+
+    @property
+    def _home(self) -> CudaDevice:
+        return self._contents.gpus.gpus[0]
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Contents]:
+        with super()._changing() as contents, self._contents.gpus.memory():
+            yield contents
+
+    def _reading(self) -> Any:
+        return self._changing()
+
+    def _keys(self, keys: Any) -> Tensor:
+        gpu = self._home
+        on_gpu = isinstance(keys, gpu.torch.Tensor) and keys.is_cuda
+        with self._contents.gpus.memory():
+            if on_gpu and keys.dtype in (gpu.torch.int32, gpu.torch.int64):
+                return gpu.upload(keys, np.int64)
+            return gpu.upload(as_keys(keys).view(np.int64))
+
+    def _floats(self, values: Any, shape: tuple[int, ...], name: str) -> Tensor:
+        gpu = self._home
+        if not (isinstance(values, gpu.torch.Tensor) and values.is_floating_point()):
+            values = as_floats(values, shape, name)
+        if tuple(values.shape) != shape:
+            raise InputError(
+                f"{name} has shape {tuple(values.shape)}, but must have shape {shape}."
+            )
+        with self._contents.gpus.memory():
+            return gpu.upload(values, np.float32)
+
+    def _deal(self, keys: Tensor) -> list[tuple[CudaShard, Tensor]]:
+        """Each GPU's shard, with the positions of its keys; None for all of them."""
+        shards = self._contents.gpus.shards
+        if len(shards) == 1:
+            return [(shards[0], None)]
+        owners = self._owners(keys, len(shards))
+        return [(shard, (owners == at).nonzero()[:, 0]) for at, shard in enumerate(shards)]
+
+    def _owners(self, keys: Tensor, among: int) -> Tensor:
+        """Each key's shard, modulo a number of GPUs or of ranks."""
+        settings, count = self._settings, len(keys)
+        owners, by_modulo = self._home.empty(count, np.int64), settings.shard_by == "modulo"
+        deal = self._home.kernels("key_index").deal
+        deal(keys, count, settings.shards, by_modulo, among, owners, threads=count)
+        return owners
+
+    def _pull(self, keys: Tensor, create: bool) -> Tensor:
+        home, dim = self._home, self.dim
+        with self._changing() as contents:
+            out = home.empty((len(keys), dim), np.float32)
+            parts: list[tuple[Any, ...]] = []
+            for shard, mine in self._deal(keys):
+                own = _part(shard, keys, mine)
+                buffers = [out, None]
+                if mine is not None:
+                    buffers = [gpu.empty((len(own), dim), np.float32) for gpu in (shard.gpu, home)]
+                parts.append((shard, mine, own, shard.find(own), *buffers))
+            if create and self._create(contents, keys, parts):
+                for shard, _, own, rows, *_ in parts:
+                    shard.find(own, rows)
+            for shard, mine, _, rows, there, here in parts:
+                shard.gather(rows, there)
+                if mine is not None:
+                    out.index_copy_(0, mine, here.copy_(there))
+            return out
+
+    def _create(self, contents: Contents, keys: Tensor, parts: list[Any]) -> bool:
+        """Lets the host admit, evict and create, and says whether row numbers may have changed."""
+        if contents.usage:
+            used = self._home.download(keys).view(np.uint64)
+            contents.use(used, contents.index.find(used))
+            return True
+        absent = [shard.gpu.download(own[rows == 0]) for shard, _, own, rows, *_ in parts]
+        if len(missing := np.concatenate(absent).view(np.uint64)):
+            contents.use(missing, np.zeros(len(missing), np.uint32), numbered=False)
+        return bool(len(missing))
+
+    def _pull_bags(self, bags: Bags, create: bool) -> Tensor:
+        with self._contents.gpus.memory():
+            out = self._home.empty((len(bags), self.dim), np.float32)
+            scales, offsets = self._optional(bags.scales), self._home.upload(bags.offsets)
+        return self._sum_runs(self._pull(bags.keys, create), None, None, scales, offsets, out)
+
+    def _optional(self, array: Any) -> Tensor:
+        return None if array is None or not len(array) else self._home.upload(array)
+
+    def _sum_runs(
+        self,
+        rows: Tensor,
+        order: Tensor,
+        sources: Tensor,
+        scales: Tensor,
+        bounds: Tensor,
+        out: Tensor,
+    ) -> Tensor:
+        add = self._home.kernels("key_merge").sum_runs
+        add(rows, self.dim, order, sources, scales, bounds, len(out), out, threads=out.numel())
+        return out
+
+    def _merged(self, push: Push) -> Push:
+        with self._contents.gpus.memory():
+            return as_push(*self._summed(push))
+
+    def _summed(self, push: Push) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The distinct keys, with their gradients, occurrences and the click rule's events."""
+        home, torch = self._home, self._home.torch
+        ordered, order = torch.sort(push.keys, stable=True)
+        keys, run, repeats = torch.unique_consecutive(
+            ordered, return_inverse=True, return_counts=True
+        )
+        bounds = home.zeros(len(keys) + 1, np.int64)
+        bounds[1:] = repeats.cumsum(0)
+        given = self._optional(push.sources), self._optional(push.scales)
+        sums = home.empty((len(keys), self.dim), np.float32)
+        self._sum_runs(push.gradients, order, *given, bounds, sums)
+        if len(unfit := keys[~sums.square().sum(1).isfinite()]):
+            raise unfit_gradient(int(unfit[0]) % 2**64)
+        if push.repeats is not None:
+            repeats = repeats.zero_().index_add_(0, run, home.upload(push.repeats)[order])
+        if push.counts is None:
+            return keys, sums, repeats, None
+        events = home.zeros((len(keys), 3), np.float64)
+        events[:, :2].index_add_(0, run, home.upload(push.counts.T)[order])
+        events[:, 2] = (
+            np.nan if push.slots is None else home.upload(push.slots)[order[bounds[1:] - 1]]
+        )
+        return keys, sums, repeats, events
+
+    def _step(self, push: Push, optimizer: Any, releasing: Sequence[Hold | None]) -> None:
+        with self._changing() as contents:
+            merged, steps, skipped = self._summed(push), [], 0
+            for shard, mine in self._deal(merged[0]):
+                keys, sums, repeats, events = (_part(shard, each, mine) for each in merged)
+                rows = shard.find(keys)
+                skipped += int((repeats * (rows == 0)).sum())
+                steps.append((shard, keys, rows, sums, events))
+            with uninterrupted():
+                for shard, *given in steps:
+                    shard.step(optimizer, contents.counters["pushes"], *given)
+                contents.counters["pushes"] += 1
+                contents.counters["skipped"] += skipped
+            contents.release(releasing)
+
+
+def as_push(keys: Tensor, sums: Tensor, repeats: Tensor, events: Tensor) -> Push:
+    counts, slots = (None, None) if events is None else (events[:, :2].T, events[:, 2])
+    return Push(keys, sums, None, None, counts, slots, repeats)
+
+
+def _part(shard: CudaShard, tensor: Tensor, positions: Tensor) -> Tensor:
+    return tensor if tensor is None or positions is None else shard.gpu.upload(tensor[positions])

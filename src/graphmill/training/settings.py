@@ -1,0 +1,37 @@
+"""The settings that every trainer has, which the training loop reads."""
+
+from dataclasses import dataclass
+
+from graphmill.base.errors import InputError, option
+from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(GroupSetting, JobSettings):
+    """A trainer declares `epochs` again with its own default."""
+
+    epochs: int = setting(1, "Passes over the data.", at_least=1)
+    deterministic: bool = setting(False, "Give the same result at any thread count, more slowly.")
+    checkpoint_epochs: int | None = setting(
+        None, "Write a checkpoint after every so many epochs.", at_least=1, stored=False
+    )
+    checkpoint_seconds: float = setting(
+        600.0,
+        "Write a checkpoint after this much training, in mid-epoch too.",
+        above=0,
+        stored=False,
+    )
+    keep_checkpoints: int = setting(1, "How many checkpoints to keep.", at_least=1, stored=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTrainingSettings(DeviceSetting, TrainingSettings):
+    """For a trainer that has CUDA kernels too."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.device != "cpu" and self.deterministic:
+            raise InputError(
+                f"{option('deterministic', True)} needs {option('device', 'cpu')}: on a GPU the "
+                "order of updates varies."
+            )

@@ -1,0 +1,167 @@
+"""Walks and embeddings with device="cuda", against the CPU."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from graphmill.distributed.group import Group
+from graphmill.embedding.examples import Negatives
+from graphmill.embedding.matrices import Matrices, Part
+from graphmill.embedding.slices import CudaPasses, HostPasses
+from graphmill.embedding.steps import step, step_on_gpu
+from tests.embedding.planted import METHODS, planted, purity
+from tests.shim import plugin
+
+KEY = np.uint64(3)
+
+
+def small(name, **changes):
+    """A method and two planted groups for it: the shim is a thousand times slower than a GPU."""
+    trainer = dataclasses.replace(METHODS[name], **{"device": "cuda", "negative": 1} | changes)
+    if isinstance(trainer, gm.LINE):
+        trainer = dataclasses.replace(trainer, samples=15_000, learning_rate=0.1)
+    elif isinstance(trainer, gm.DeepWalk):
+        trainer = dataclasses.replace(trainer, walks_per_node=3, window=3)
+    data = planted(trainer, groups=range(2))
+    return trainer, data[:700] if isinstance(trainer, gm.Word2Vec) else data
+
+
+@pytest.mark.parametrize("directed", [False, True])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_walks_are_the_cpus(gpu, directed, weighted):
+    random = np.random.default_rng(0)
+    source, target = np.sort(random.zipf(1.3, (900, 2)) % 150).T[:: 1 - 2 * directed]
+    weight = random.choice([0, 0.1, 1, 30], 900) if weighted else None
+    graph = gm.Graph.from_edges(source, target, directed=directed, weight=weight, num_nodes=160)
+    for p, q, starts in ((1, 1, None), (0.25, 4, None), (4, 0.25, [5, 159, 5]), (300, 200, None)):
+        settings = {"walks_per_node": 3, "walk_length": 15, "p": p, "q": q, "seed": 7}
+        batches = list(gm.random_walks(graph, starts, device="cuda", batch_size=200, **settings))
+        assert gpu.holds(batches[0])
+        wanted = np.concatenate(list(gm.random_walks(graph, starts, **settings)))
+        assert np.array_equal(np.concatenate([gpu.download(each) for each in batches]), wanted)
+
+
+def examples_on(gpu, negative, window=3):
+    tokens = np.random.default_rng(0).permutation(600).astype(np.int32)[:300]
+    tokens[[7, 20, 21]] = -1
+    negatives = Negatives(np.arange(600.0), 0.75, negative, gpu)
+    return negatives.for_windows(KEY, gpu.upload(tokens) if gpu else tokens, window)
+
+
+def test_examples_are_the_cpus(gpu):
+    ours, theirs = examples_on(gpu, 7), examples_on(None, 7)
+    spans, targets = gpu.download(ours.spans), gpu.download(ours.targets)
+    kept = spans[:, 2] - spans[:, 0] > 1
+    assert np.array_equal(spans[kept], theirs.spans)
+    assert np.array_equal(targets[kept, 0], theirs.targets[:, 0])
+    assert np.array_equal(targets[: kept.sum(), 1:8], theirs.targets[:, 1:8])
+
+
+def both_sides(gpu, dim, negative, count):
+    """The same matrices and examples in host memory and on the GPU."""
+    matrices = Matrices(600, [Part(dim)], 0, 1, Group.of(None))
+    values = matrices.vectors.values, matrices.context.values
+    for seed, matrix in enumerate(values):
+        matrix[:] = np.random.default_rng(seed).normal(0, dim**-0.25, matrix.shape)
+    examples = examples_on(None, negative)
+    # Of a row that is twice in one example, a warp keeps one step and the CPU both.
+    examples.targets[:, 1 : 1 + negative] = (
+        examples.targets[:, :1] + 1 + np.arange(negative)
+    ) % 600
+    examples = dataclasses.replace(
+        examples, spans=examples.spans[:count], targets=examples.targets[:count]
+    )
+    uploaded = {
+        name: gpu.upload(getattr(examples, name)) for name in ("tokens", "spans", "targets")
+    }
+    on_gpu = matrices.for_kernel(0, *(gpu.upload(matrix.copy()) for matrix in values))
+    return (matrices.for_kernel(0, *values), examples), (
+        on_gpu,
+        dataclasses.replace(examples, **uploaded),
+    )
+
+
+def assert_same_steps(gpu, start, host, on_gpu):
+    """Steps are small, so that the order in which they are taken hardly matters."""
+    for name, before in start.items():
+        wanted, found = getattr(host, name) - before, gpu.download(getattr(on_gpu, name)) - before
+        assert np.abs(wanted).max() > 1e-4
+        assert np.abs(found - wanted).max() < 0.02 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("averaged", [False, True])
+@pytest.mark.parametrize(("dim", "negative"), [(32, 1), (320, 8)])
+def test_a_warps_steps_are_the_cpus(gpu, monkeypatch, averaged, dim, negative):
+    monkeypatch.setattr("graphmill.embedding.steps._ROWS_PER_WARP", 600)
+    host, on_gpu = both_sides(gpu, dim, negative, count=8)
+    start = {"inputs": host[0].inputs.copy(), "outputs": host[0].outputs.copy()}
+    sums = gpu.zeros(3, np.float64)
+    step_on_gpu(gpu, *on_gpu, 3e-4, averaged, sums)
+    assert gpu.download(sums)[0] == step(*host, (3e-4, 3e-4), averaged)[0]
+    assert_same_steps(gpu, start, host[0], on_gpu[0])
+
+
+@pytest.mark.parametrize("averaged", [False, True])
+def test_the_passes_of_a_group_are_the_cpus(gpu, averaged):
+    host, on_gpu = both_sides(gpu, 48, 7, count=40)
+    start = {"inputs": host[0].inputs.copy(), "outputs": host[0].outputs.copy()}
+    batch = slice(5, 40)
+    for passes in (HostPasses(*host, averaged, 1), CudaPasses(*on_gpu, averaged, gpu)):
+        passes.find_gains(batch, passes.find_dots(batch), 3e-4)
+        passes.adjust(batch, 2e-3)
+    assert_same_steps(gpu, start, host[0], on_gpu[0])
+
+
+@pytest.mark.parametrize("name", ["node2vec", "line-both", "skip-gram", "cbow"])
+def test_planted_groups_are_found(gpu, name, tmp_path):
+    trainer, data = small(name)
+    model = trainer.fit(data, checkpoint=tmp_path)
+    assert purity(model) > 0.95
+    assert 0 < model.history[0]["loss"] < 2 * np.log(2)
+    for device in ("cpu", "cuda"):
+        again = dataclasses.replace(trainer, device=device).fit(
+            data, checkpoint=tmp_path, resume=True
+        )
+        assert np.array_equal(again.vectors, model.vectors)
+
+
+def test_a_warm_start_keeps_old_ids_and_knows_the_untrained(gpu):
+    older = gm.Embedding([-1, 0, 9], np.eye(3, 4))
+    graph = gm.Graph.from_edges([0, 1], [1, 2], directed=False, num_nodes=4)
+    model = gm.DeepWalk(dim=4, walk_length=5, device="cuda").fit(graph, init=older)
+    assert np.array_equal(model[[-1, 9]], older[[-1, 9]])
+    assert not np.array_equal(model[0], older[0])
+    assert model.ids[~model.trained].tolist() == [3]
+
+
+def vectors_on_gpus(group, on_shim):
+    with plugin.installed_if(on_shim):
+        trainer = gm.LINE(dim=9, order="both", samples=700, device="cuda", group=group)
+        return trainer.fit(planted(None)).vectors
+
+
+def test_a_group_of_gpus_gives_the_cpus_vectors(gpu, on_shim, ranks):
+    wanted = gm.LINE(dim=9, order="both", samples=700, group=gm.Group()).fit(planted(None)).vectors
+    np.testing.assert_allclose(ranks(2, vectors_on_gpus, on_shim)[1], wanted, atol=0.02)
+
+
+def test_divergence_is_noticed(gpu):
+    with pytest.raises(gm.DivergedError, match="learning_rate"):
+        gm.LINE(dim=20, negative=1, samples=3000, learning_rate=1e4, device="cuda").fit(
+            planted(None)
+        )
+
+
+def test_too_little_memory_names_the_remedy(shim):
+    for memory, what in ((1000, "the graph"), (100_000, "the vectors")):
+        shim.memory = memory
+        with pytest.raises(gm.InputError, match=f"too little memory for {what}.*device='cpu'"):
+            gm.LINE(device="cuda").fit(planted(None))
+
+
+def test_settings_that_a_gpu_cannot_serve_are_refused():
+    for settings in ({"deterministic": True}, {"dim": 2000}):
+        with pytest.raises(gm.InputError, match="device='cpu'"):
+            gm.DeepWalk(device="cuda", **settings)

@@ -1,0 +1,94 @@
+"""Factorisation on a GPU: planted answers, and its steps against the CPU's and NumPy's."""
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from tests.shim import plugin
+
+HARP = {"biases": False, "optimizer": "sgd"}
+
+
+def trainer(**settings):
+    return gm.MatrixFactorization(**{"rank": 8, "device": "cuda"} | settings)
+
+
+def numbers(model):
+    parts = model.user_factors, model.item_factors, model.user_biases, model.item_biases
+    return np.concatenate([part.ravel() for part in parts])
+
+
+@pytest.mark.parametrize(("settings", "limit"), [({}, 0.16), (HARP, 0.3)])
+def test_a_planted_model_is_found(gpu, planted, settings, limit):
+    model = trainer(**settings).fit(*planted)
+    assert [epoch["samples"] for epoch in model.history] == [40_000] * 20
+    user, item, rating = planted[1]
+    rmse = np.sqrt(np.mean((model.predict(user, item) - rating) ** 2))
+    assert model.history[-1]["test_rmse"] == pytest.approx(rmse, rel=1e-4)
+    assert rmse < limit
+
+
+def test_bpr_finds_each_users_group(gpu, clicks):
+    model = trainer(rank=12).fit(*clicks)
+    lists = model.recommend(np.arange(800))
+    assert np.mean([[item % 10 == u % 10 for item, _ in lists[u]] for u in range(800)]) > 0.97
+    assert model.history[-1]["loss"] < model.history[0]["loss"] / 2
+
+
+@pytest.mark.parametrize("settings", [{"rank": 200}, HARP])
+def test_where_order_cannot_matter_the_steps_are_the_cpus(gpu, settings):
+    pairs = np.arange(300)
+    source = pairs, pairs * 7 % 300, 3 + np.random.default_rng(0).standard_t(3, 300)
+    ours, theirs = (trainer(epochs=4, device=d, **settings).fit(source) for d in ("cuda", "cpu"))
+    np.testing.assert_allclose(numbers(ours), numbers(theirs), atol=1e-4)
+    assert ours.history[-1]["loss"] == pytest.approx(theirs.history[-1]["loss"], rel=1e-3)
+
+
+def test_a_click_is_ranked_above_an_item_that_was_not_clicked(gpu):
+    """One user clicks item 0 and has only item 1 as a rival."""
+    source, settings = ([5, 5], [0, 1], [1, 0]), {"loss": "bpr", "optimizer": "sgd", "epochs": 1}
+    start = trainer(learning_rate=1e-30, **settings).fit(source)
+    model = trainer(learning_rate=0.1, regularization=0.5, **settings).fit(source)
+    (w,), (liked, other) = start.user_factors, start.item_factors
+    step = 0.1 / (1 + np.exp(w @ (liked - other)))
+    expected = 0.95 * w + step * (liked - other), 0.95 * liked + step * w, 0.95 * other - step * w
+    np.testing.assert_allclose(numbers(model), np.r_[*expected, 0, step, -step], atol=1e-6)
+
+
+def test_checkpoints_and_warm_starts_pass_between_devices(gpu, planted, model, tmp_path):
+    for epochs, device in enumerate(("cuda", "cpu", "cuda"), 1):
+        settings = trainer(epochs=epochs, device=device, validation=0.1)
+        resumed = settings.fit(planted[0], None, tmp_path, resume=True)
+    first, second, third = (epoch["validation_rmse"] for epoch in resumed.history)
+    assert first > second > third == pytest.approx(resumed.scores["validation_rmse"])
+    assert trainer(epochs=1).fit(*planted, init=model).scores["test_rmse"] < 0.15
+
+
+def test_the_timer_ends_steps_between_launches(gpu, planted):
+    history = trainer(epochs=6, train_ratio=0.3).fit(planted[0]).history
+    assert 0 < np.mean([epoch["samples"] for epoch in history]) < 25_000
+
+
+def on_gpus(group, on_shim, data):
+    with plugin.installed_if(on_shim):
+        return trainer(group=group, epochs=8).fit(*data)
+
+
+def test_slices_go_round_between_gpus(gpu, on_shim, ranks, planted):
+    model, other = ranks(2, on_gpus, on_shim, planted)
+    np.testing.assert_array_equal(numbers(model), numbers(other))
+    assert [epoch["samples"] for epoch in model.history] == [40_000] * 8
+    assert model.evaluate(planted[1])["rmse"] == pytest.approx(model.scores["test_rmse"])
+    assert model.scores["test_rmse"] < 0.25
+
+
+def test_too_little_memory_names_the_remedy(shim, planted):
+    shim.memory = 100_000
+    with pytest.raises(gm.InputError, match=r"too little memory.*device='cpu'"):
+        trainer().fit(planted[0])
+
+
+@pytest.mark.parametrize("settings", [{"deterministic": True}, {"rank": 2000}])
+def test_what_a_gpu_cannot_do_is_refused(settings):
+    with pytest.raises(gm.InputError, match="device='cpu'"):
+        trainer(**settings)
