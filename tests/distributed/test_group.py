@@ -14,7 +14,7 @@ from graphmill.distributed.save import distributed_save
 from graphmill.ids.id_map import IdMap
 from graphmill.io import sources
 from graphmill.training.job import ChunkResult, Job
-from graphmill.training.loop import run
+from graphmill.training.loop import run_job
 from graphmill.training.settings import TrainingSettings
 
 
@@ -148,7 +148,7 @@ class Shares(Job):
         self.part = slice(12 * group.rank // group.size, 12 * (group.rank + 1) // group.size)
         self.counters, self.interrupt = np.arange(12.0)[self.part], interrupt
 
-    def run(self, epoch, chunks):
+    def train(self, epoch, chunks):
         if self.interrupt and 0 in chunks:
             signal.raise_signal(signal.SIGINT)
         self.counters += len(chunks)
@@ -164,7 +164,7 @@ class Shares(Job):
 def count(group, folder, interrupt):
     job = Shares(group, interrupt and group.rank == 1)
     try:
-        return run(TrainingSettings(epochs=2, group=group), job, folder, True), job.counters
+        return run_job(TrainingSettings(epochs=2, group=group), job, folder, True), job.counters
     except KeyboardInterrupt:
         return "stopped"
 

@@ -96,7 +96,7 @@ def test_any_model_gets_curves_and_time_by_phase(page):
         epoch(n, 4.0 - n, train_rmse=1 / n, test_rmse=[2, np.nan, 1][n - 1]) for n in (1, 2, 3)
     ]
     about = {"history": history, "settings": {"rank": 12}, "scores": {"test_rmse": 0.8765}}
-    written = page(SimpleNamespace(**about, _describe=lambda: {"users": 1234}))
+    written = page(SimpleNamespace(**about, describe=lambda: {"users": 1234}))
     loss, train, test = written.lines()
     assert (len(loss), len(train), len(test)) == (3, 3, 2)
     np.testing.assert_allclose(np.diff(loss, axis=0)[0], np.diff(loss, axis=0)[1], atol=0.11)

@@ -16,7 +16,7 @@ import pytest
 import graphmill as gm
 from graphmill import store
 from graphmill.training.job import ChunkResult, Job
-from graphmill.training.loop import run
+from graphmill.training.loop import run_job
 from graphmill.training.settings import TrainingSettings
 
 pytestmark = [
@@ -33,7 +33,7 @@ class Counting(Job):
     def __init__(self, stop_at_once=False):
         self.numbers, self.stop_at_once = np.zeros((2, 30_000)), stop_at_once
 
-    def run(self, epoch, chunks):
+    def train(self, epoch, chunks):
         assert (self.numbers == epoch).all()
         if self.stop_at_once:
             raise EOFError
@@ -51,7 +51,7 @@ class Filling(Counting):
         super().__init__()
         self.numbers, self.disk = self.numbers[:, :15_000], disk
 
-    def run(self, epoch, chunks):
+    def train(self, epoch, chunks):
         if epoch:
             (self.disk / "other").write_bytes(bytes(shutil.disk_usage(self.disk).free - 50_000))
         return super().train(epoch, chunks)
@@ -103,12 +103,12 @@ def test_kill_9_during_saves(tmp_path):
 
 def test_kill_9_during_checkpoints(tmp_path):
     endless, rng, reached = TrainingSettings(epochs=10**9, checkpoint_epochs=1), random.Random(1), 1
-    run(TrainingSettings(), Counting(), tmp_path, False)
+    run_job(TrainingSettings(), Counting(), tmp_path, False)
     for _ in range(100):
-        kill_during(lambda: run(endless, Counting(), tmp_path, True), rng.uniform(0, 0.06))
+        kill_during(lambda: run_job(endless, Counting(), tmp_path, True), rng.uniform(0, 0.06))
         job = Counting(stop_at_once=True)
         with pytest.raises(EOFError):
-            run(endless, job, tmp_path, True)
+            run_job(endless, job, tmp_path, True)
         assert job.numbers[0, 0] >= reached
         reached = job.numbers[0, 0]
     assert reached > 1
@@ -131,7 +131,7 @@ def test_a_disk_that_really_fills(small_disk, cli):
     assert "No space left" in cli("generate", "-o", small_disk / "graph", status=1).err
     assert not (small_disk / "graph").exists()
     with pytest.raises(OSError, match="No space"):
-        run(
+        run_job(
             TrainingSettings(epochs=9, checkpoint_epochs=1),
             Filling(small_disk),
             small_disk / "run",

@@ -19,7 +19,7 @@ from graphmill.ctr.model import ClickModel, scores_of
 from graphmill.ctr.settings import ClickSettings
 from graphmill.distributed.group import Group
 from graphmill.table.together import total
-from graphmill.training.loop import run
+from graphmill.training.loop import run_job
 from graphmill.training.model import History, Record
 from graphmill.training.trainer import FitRequest, Trainer
 
@@ -107,7 +107,7 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
                 table.assign(keys, values, older.table.state(keys))
         held = 0 if inputs.validation is None else total(group, len(inputs.validation))
         with contextlib.closing(ClickJob(settled, inputs, machine, table, bias)) as job:
-            history = run(settled, job, checkpoint, resume)
+            history = run_job(settled, job, checkpoint, resume)
         job.return_to_best()
         rows = history[-1]["samples"] + held
         record = Record(history, settled.stored_values(), _best_scores(history))

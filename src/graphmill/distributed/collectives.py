@@ -19,9 +19,11 @@ from graphmill.distributed import failures
 
 
 class Collectives:
+    rank, size, bytes_sent = 0, 1, 0
+    timeout: float = 0
+
     def __init__(self, process_group: Any, timeout: float) -> None:
         self.process_group, self.timeout = process_group, timeout
-        self.rank, self.size, self.bytes_sent = 0, 1, 0
         if process_group is None:
             return
         self._torch = require("torch", "torch")

@@ -16,7 +16,7 @@ from graphmill.embedding.settings import EmbeddingSettings
 from graphmill.embedding.warm_start import WarmStart, check_dim
 from graphmill.ids.id_map import IdMap
 from graphmill.store import Folder
-from graphmill.training.loop import run
+from graphmill.training.loop import run_job
 from graphmill.training.model import History, Record
 from graphmill.training.trainer import FitRequest, Trainer
 
@@ -64,7 +64,7 @@ class EmbeddingTrainer(EmbeddingSettings, Trainer[Embedding]):
                     warm.start(matrices)
                 at_start, kept = matrices.checksums(), warm.kept if warm else 0
                 job = EmbeddingJob(self, source, matrices, getattr(self, "cbow", False), kept)
-            history = run(self, job, checkpoint, request.resume)
+            history = run_job(self, job, checkpoint, request.resume)
         job.arrays()
         id_map, trained, edges = source.id_map, matrices.changed_since(at_start), source.edges
         matrices.finish()

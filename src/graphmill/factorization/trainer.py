@@ -19,7 +19,7 @@ from graphmill.factorization.rule import Rule
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.factorization.split import UserSplit
 from graphmill.io.options import ReadOptions
-from graphmill.training.loop import run
+from graphmill.training.loop import run_job
 from graphmill.training.model import Record
 from graphmill.training.trainer import FitRequest, Trainer
 
@@ -67,7 +67,7 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
         if checkpoint is not None or split.group.size > 1:
             mean = None if init is None else init._rule.mean
             job.fingerprint = f"{split.fingerprint(inputs.ratings, self.threads)} {mean!r}"
-        history = run(self, job, checkpoint, resume)
+        history = run_job(self, job, checkpoint, resume)
         del job.kernels
         settings = {"method": "factorization", **self.stored_values()}
         record = Record(history, settings, job.final_scores())

@@ -24,7 +24,9 @@ from graphmill.training.settings import TrainingSettings
 _ROUND_SECONDS = 0.3
 
 
-def run(trainer: TrainingSettings, job: Job, checkpoint: Folder | None, resume: bool) -> History:
+def run_job(
+    trainer: TrainingSettings, job: Job, checkpoint: Folder | None, resume: bool
+) -> History:
     """Runs the job to its end. With a `checkpoint` folder, the last checkpoint is of that end,
     unless the model needs its room."""
     group = Group.of(trainer.group)

@@ -60,7 +60,7 @@ class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
 
     @abstractmethod
     def train(self, request: FitRequest[AnyModel]) -> ModelShard[AnyModel]:
-        """Reads the data, makes a `Job`, and runs it with `training.loop.run`."""
+        """Reads the data, makes a `Job`, and runs it with `training.loop.run_job`."""
 
     @overload
     def fit(self, data: Any, *others: Any, save_to: Folder, **keywords: Any) -> History: ...
