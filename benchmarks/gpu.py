@@ -8,44 +8,14 @@ yields a `Figure` per measurement. The tests run each with `small=True`, so that
 
 import argparse
 import importlib
-import statistics
 import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import ROOT, hardware
-
-
-@dataclass(frozen=True)
-class Figure:
-    title: str
-    unit: str
-    work: float
-    seconds: float
-    # The rate to tune toward on an H100, in units a second.
-    aim: float | None = None
-
-    def __str__(self) -> str:
-        rate = self.work / self.seconds
-        aim = f"  {rate / self.aim:.2f} of the aim, {self.aim / 1e6:,.0f}M" if self.aim else ""
-        return f"  {self.title:<52}{rate / 1e6:>12,.1f}M {self.unit}/s  {self.seconds:.3f} s{aim}"
-
-
-def timed(gpu: Any, work: Callable[[], object], rounds: int = 3) -> float:
-    """Median seconds of `work` until the GPU is idle, after one run that compiles and warms."""
-    seconds = []
-    for _ in range(rounds + 1):
-        gpu.synchronize()
-        start = time.perf_counter()
-        work()
-        gpu.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[1:])
 
 
 def jobs() -> list[str]:

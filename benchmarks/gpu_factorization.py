@@ -3,7 +3,7 @@
 import numpy as np
 
 import graphmill as gm
-from benchmarks.gpu import Figure
+from benchmarks.figures import Figure
 from benchmarks.harness import verify
 
 

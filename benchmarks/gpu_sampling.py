@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from benchmarks.gpu import Figure, timed
+from benchmarks.figures import Figure, timed
 from benchmarks.harness import verify
 from benchmarks.workloads import GRAPHS
 

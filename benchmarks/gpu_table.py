@@ -3,7 +3,7 @@
 import numpy as np
 
 import graphmill as gm
-from benchmarks.gpu import Figure, timed
+from benchmarks.figures import Figure, timed
 from benchmarks.harness import verify
 from benchmarks.table import RATE, keys_of, verify_step
 

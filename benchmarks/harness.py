@@ -35,7 +35,8 @@ Figures = dict[str, Any]
 @dataclass(frozen=True)
 class Side:
     name: str
-    function: Callable[..., Figures]
+    # A function, or its name as "module.function".
+    function: Callable[..., Figures] | str
     arguments: dict[str, Any] = field(default_factory=dict)
     # The environment to run in; by default this one.
     peer: str | None = None
@@ -43,8 +44,7 @@ class Side:
 
 def limit(name: str, **arguments: Any) -> Side:
     """The side of one function of limits.py, which peers' interpreters could not import."""
-    function = getattr(importlib.import_module("benchmarks.limits"), name)
-    return Side(f"limit: {name.replace('_', ' ')}", function, arguments)
+    return Side(f"limit: {name.replace('_', ' ')}", f"limits.{name}", arguments)
 
 
 def verify(holds: object, claim: str) -> None:
@@ -54,10 +54,12 @@ def verify(holds: object, claim: str) -> None:
 
 def run(side: Side) -> Figures:
     """One run of one side, with `peak_bytes` over its process and that one's workers."""
-    module = Path(inspect.getfile(side.function)).stem
+    name = side.function
+    if not isinstance(name, str):
+        name = f"{Path(inspect.getfile(name)).stem}.{name.__name__}"
     python = python_of(side.peer) if side.peer else sys.executable
     with tempfile.NamedTemporaryFile("r") as out:
-        call = [module, side.function.__name__, json.dumps(side.arguments, default=str), out.name]
+        call = [*name.split("."), json.dumps(side.arguments, default=str), out.name]
         limits = {f"{pool}_NUM_THREADS": str(THREADS) for pool in ("OMP", "MKL", "OPENBLAS")}
         process = subprocess.Popen(
             [python, "-m", "benchmarks.harness", *call],

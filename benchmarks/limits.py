@@ -8,7 +8,7 @@ from time import perf_counter
 import numpy as np
 
 from benchmarks.harness import THREADS, verify
-from benchmarks.workloads import load_rows
+from benchmarks.workloads import BATCH, ROWS, gradients_of, load_rows, zipf_batches
 from graphmill.base.arrays import aligned_zeros
 from graphmill.base.threads import parallel_map
 from graphmill.kernels import cpu
@@ -93,7 +93,6 @@ def row_traffic(dim):
 
     Row numbers, and which are distinct, are known beforehand. There is no optimiser state.
     """
-    from benchmarks.table import BATCH, ROWS, gradients_of, zipf_batches
 
     @kernel
     def move(table, rows, distinct, gradients, out):

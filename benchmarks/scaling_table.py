@@ -9,7 +9,8 @@ import numpy as np
 
 from benchmarks.harness import main, peak_memory, verify
 from benchmarks.ranks import on_ranks
-from benchmarks.table import BATCH, ROWS, gradients_of, keys_of, zipf_batches
+from benchmarks.table import keys_of
+from benchmarks.workloads import BATCH, ROWS, gradients_of, zipf_batches
 
 DIM = 16
 

@@ -26,28 +26,14 @@ from benchmarks.harness import (
     run,
     verify,
 )
+from benchmarks.workloads import BATCH, ROWS, gradients_of, zipf_batches
 
-ROWS, BATCH, BATCHES, RATE = 10_000_000, 65_536, 200, 0.05
-
-
-def zipf_batches() -> np.ndarray:
-    """Row numbers drawn by Zipf's law with exponent 1.05, the popular ones scattered."""
-    path = WORKLOADS / "zipf-batches.npy"
-    if not path.exists():
-        generator = np.random.default_rng(0)
-        shares = np.cumsum(np.arange(1, ROWS + 1) ** -1.05)
-        ranks = np.searchsorted(shares, generator.random((BATCHES, BATCH)) * shares[-1])
-        np.save(path, generator.permutation(ROWS)[ranks])
-    return np.load(path)
+RATE = 0.05
 
 
 def keys_of(rows: np.ndarray) -> np.ndarray:
     """Spreads row numbers over all 64 bits, one to one. The peers are given the row numbers."""
     return rows.astype(np.uint64) * np.uint64(0xD1342543DE82EF95)
-
-
-def gradients_of(dim: int) -> np.ndarray:
-    return np.random.default_rng(1).standard_normal((BATCH, dim), np.float32)
 
 
 def verify_step(rows: np.ndarray, gradients: np.ndarray, before: np.ndarray, after: np.ndarray):

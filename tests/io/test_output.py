@@ -95,3 +95,12 @@ def test_long_and_empty_tables_get_one_header(tmp_path):
     for count in (0, 70_000):
         output.write_table(tmp_path / "t.tsv", pa.table({"a": range(count), "b": range(count)}))
         assert len((tmp_path / "t.tsv").read_text().splitlines()) == count + 1
+
+
+def test_a_file_system_without_locks_takes_exports(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    gm.Embedding(["a"], [[1.0]]).export(tmp_path / "v.csv")
+    assert [path.name for path in tmp_path.iterdir()] == ["v.csv"]

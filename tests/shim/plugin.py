@@ -61,11 +61,15 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def shim(monkeypatch):
-    """The shim alone, as its `Faults`: for tests that make memory or pinning fail."""
+def shim_can_run():
     if not shutil.which("g++"):
         pytest.skip("the shim needs g++")
     pytest.importorskip("torch")
+
+
+@pytest.fixture
+def shim(shim_can_run, monkeypatch):
+    """The shim alone, as its `Faults`: for tests that make memory or pinning fail."""
     from tests.shim import host
 
     monkeypatch.setenv(_VARIABLE, "1")

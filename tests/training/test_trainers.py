@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.store import write
+from graphmill.training.checkpoints import Checkpoints
 from tests.io.test_store import flip_a_bit
 
 ROWS = np.arange(200)
@@ -150,3 +152,25 @@ def test_a_warm_start_in_place_keeps_what_the_new_data_lacks(cli, tmp_path):
     keys = old_clicks.table.keys()
     same = (new_clicks.table.pull(keys, create=False) == old_clicks.table.pull(keys)).all(axis=1)
     assert (len(new_clicks.table), same.sum()) == (3, 1)
+
+
+def test_a_run_survives_the_loss_of_its_checkpoints_and_a_disk_too_full_for_the_last(
+    tmp_path, monkeypatch
+):
+    trainer, ratings = (
+        gm.MatrixFactorization(rank=16, epochs=4, checkpoint_epochs=1),
+        (USERS, ITEMS),
+    )
+    folders, calls = {"checkpoint": tmp_path / "checkpoints", "save_to": tmp_path}, []
+    would_crowd = Checkpoints.would_crowd_out_model
+
+    def deleted_then_full(self):
+        calls.append(None)
+        if len(calls) == 2:
+            shutil.rmtree(folders["checkpoint"])
+        return would_crowd(self) or len(calls) > 2
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "would_crowd_out_model", deleted_then_full)
+        assert len(trainer.fit(ratings, **folders)) == 4
+    assert len(trainer.fit(ratings, **folders)) == 4

@@ -16,6 +16,7 @@ from graphmill.base.threads import parallel_map, thread_count
 from graphmill.base.version import VERSION
 from graphmill.cli.result import Result
 from graphmill.kernels import cpu
+from graphmill.kernels.cache import cache_folder
 from graphmill.kernels.cuda import compiler, driver, source
 from graphmill.kernels.cuda.device import CudaDevice, get_device
 
@@ -103,7 +104,7 @@ def _cpu_kernels() -> Check:
 
 def _cache() -> Check:
     try:
-        folder = cpu.compiler.cache_folder()
+        folder = cache_folder()
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, ImportError) as error:

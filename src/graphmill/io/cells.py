@@ -65,7 +65,7 @@ class Cells:
         spans, first = np.stack([ends[:-1], ends[1:]], 1), np.arange(len(text), dtype=np.int32)
         return cls(read_only(data[offsets[0] :]), spans, first, 0, quoted=False)
 
-    def _arguments(self) -> tuple[Any, ...]:
+    def _arguments(self) -> tuple[Array, Array, Array, int]:
         return self.data, self.spans, self.first, self.column
 
     def take(self, rows: Array) -> Self:

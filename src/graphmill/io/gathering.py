@@ -1,38 +1,17 @@
-"""Joins batches into whole columns."""
+"""Joins the chunks of a column into one array."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from graphmill.base import arrow
-from graphmill.base.arrays import Array, check_fits
-from graphmill.base.errors import option
-from graphmill.io.options import Field, RowChunk
-
-if TYPE_CHECKING:
-    from graphmill.io.reader import Source
+from graphmill.base.arrays import Array
 
 _SEGMENT_ROWS = 1 << 23
 _NARROWEST = {"id": "int32", "text": "int32", "time": "int64"}
 
 
-class WholeColumns(dict[str, Any]):
-    """Whole columns by role, which the caller now owns. `len` is the number of rows."""
-
-    def __init__(
-        self, table: "Source", columns: dict[str, Any], runs: list[tuple[int, int]]
-    ) -> None:
-        super().__init__(columns)
-        # Each batch's order and rows, from which processes can number the rows of all their parts.
-        self.table, self.runs = table, runs
-        self._rows = sum(rows for _, rows in runs)
-
-    def __len__(self) -> int:
-        return self._rows
-
-
-class _ColumnBuilder:
+class ColumnBuilder:
     """Fills segments and frees each as it joins them, so a column is never in memory twice."""
 
     def __init__(self, kind: str) -> None:
@@ -72,18 +51,3 @@ class _ColumnBuilder:
             out[end - len(segments[-1]) : end] = segments[-1]
             end -= len(segments.pop())
         return out
-
-
-def gather(table: "Source", fields: dict[str, Field], batches: Iterator[RowChunk]) -> WholeColumns:
-    columns = {name: _ColumnBuilder(field.kind) for name, field in fields.items()}
-    runs, checked = [], 0
-    for batch in batches:
-        runs.append((batch.order, len(batch)))
-        for name, column in columns.items():
-            column.add(batch[name])
-        if (size := sum(column.bytes for column in columns.values())) > checked + (1 << 28):
-            remedy = f"For a graph, run graphmill convert with {option('memory')}."
-            check_fits(
-                checked := size, f"The first {table.tally.rows:,} rows of {table.name}", remedy
-            )
-    return WholeColumns(table, {name: column.finish() for name, column in columns.items()}, runs)

@@ -15,20 +15,19 @@ from typing import Any
 import numpy as np
 
 from graphmill.base import arrow
-from graphmill.base.errors import InputError, printable, quote
+from graphmill.base.arrays import check_fits
+from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import counted, log, warn
 from graphmill.base.threads import ScratchPool, ordered_map
 from graphmill.io import columnar, dates, headers, layout, matrices, parts, roles, sources
 from graphmill.io.cells import Style, decimal_mark
 from graphmill.io.delimited import TextSheet
 from graphmill.io.folders import Picker
-from graphmill.io.gathering import WholeColumns, gather
+from graphmill.io.gathering import ColumnBuilder
 from graphmill.io.options import Field, ReadOptions, ReadStats, Role, RowChunk
 from graphmill.io.rows import Scratch
 from graphmill.io.shares import RankShare, plain_path
 from graphmill.io.sheet import Sheet, Task, Wanted
-
-__all__ = ["Source", "WholeColumns", "gather", "open_source", "read"]
 
 
 class Source:
@@ -128,7 +127,7 @@ class Source:
                         f"ids are kept as text, because of {quote(odd)} ({batch.where(row)})"
                     )
 
-    def read(self, fields: dict[str, Field]) -> WholeColumns:
+    def read(self, fields: dict[str, Field]) -> "WholeColumns":
         return gather(self, fields, self.batches(fields))
 
     def line_blocks(self) -> Iterator[sources.TextBlock]:
@@ -328,6 +327,34 @@ def _sheet(
         of_kind = matrices.of_npz if opened.kind == "npz" else matrices.of_mat
         return of_kind(opened, hints.roles, prefer)
     return columnar.of_arrow_file(opened)
+
+
+class WholeColumns(dict[str, Any]):
+    """Whole columns by role, which the caller now owns. `len` is the number of rows."""
+
+    def __init__(self, table: Source, columns: dict[str, Any], runs: list[tuple[int, int]]) -> None:
+        super().__init__(columns)
+        # Each batch's order and rows, from which processes can number the rows of all their parts.
+        self.table, self.runs = table, runs
+        self._rows = sum(rows for _, rows in runs)
+
+    def __len__(self) -> int:
+        return self._rows
+
+
+def gather(table: Source, fields: dict[str, Field], batches: Iterator[RowChunk]) -> WholeColumns:
+    columns = {name: ColumnBuilder(field.kind) for name, field in fields.items()}
+    runs, checked = [], 0
+    for batch in batches:
+        runs.append((batch.order, len(batch)))
+        for name, column in columns.items():
+            column.add(batch[name])
+        if (size := sum(column.bytes for column in columns.values())) > checked + (1 << 28):
+            remedy = f"For a graph, run graphmill convert with {option('memory')}."
+            check_fits(
+                checked := size, f"The first {table.tally.rows:,} rows of {table.name}", remedy
+            )
+    return WholeColumns(table, {name: column.finish() for name, column in columns.items()}, runs)
 
 
 def read(

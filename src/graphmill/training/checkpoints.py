@@ -137,6 +137,15 @@ def _claim(
         store.remove(_path(folder, torn))
 
 
+def discard_unfinished(folder: store.Folder) -> None:
+    """Once a run's model is saved. A full disk may have kept it from a last checkpoint, and an
+    earlier one would pass for an unfinished run."""
+    paths = [_path(as_path(folder), number) for number in _whole(as_path(folder))]
+    if paths and not store.open_store(paths[-1], KIND).meta.get("finished"):
+        for path in paths:
+            store.remove(path)
+
+
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
@@ -229,7 +238,9 @@ class Checkpoints:
                 f"Ask for more epochs. To start again, {_ways_to_start_again(path)}."
             )
         if not self._job.has_data_of(stored, cursor.history):
-            raise _trained_otherwise(path, stored.meta, "on other data")
+            raise _trained_otherwise(
+                path, stored.meta, f"on other data, or from another {option('init')}"
+            )
         self._job.restore(stored)
         if not has_best:
             return cursor, {}
@@ -263,7 +274,7 @@ class Checkpoints:
         elif changed:
             difference = "with " + ", ".join(changed)
         elif saved["fingerprint"] != ours["fingerprint"]:
-            difference = "on other data"
+            difference = f"on other data, or from another {option('init')}"
         else:
             return
         raise _trained_otherwise(path, saved, difference)

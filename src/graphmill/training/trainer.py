@@ -11,7 +11,7 @@ from graphmill.base.settings import DeviceSetting, Settings, takes
 from graphmill.distributed.group import Group
 from graphmill.kernels.cuda.device import gpu_of
 from graphmill.store import Folder, check_destination
-from graphmill.training.checkpoints import claimed
+from graphmill.training.checkpoints import claimed, discard_unfinished
 from graphmill.training.model import History, Model
 from graphmill.training.settings import TrainingSettings
 
@@ -120,6 +120,8 @@ class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
             shard = self.train(request)
             if save_to is not None:
                 shard.save(save_to)
+                if checkpoint is not None and group.rank == 0:
+                    discard_unfinished(checkpoint)
         return shard
 
 

@@ -15,20 +15,19 @@ import mmap
 import os
 import pickle
 import re
-import secrets
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-import platformdirs
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.serialize import dumps
 
-from graphmill.base.messages import announce_wait, warn
+from graphmill.base.messages import announce_wait
+from graphmill.kernels.cache import cache_folder, read_code, write_code
 
 Kernel = Callable[..., Any]
 Typed = TypeVar("Typed", bound=Kernel)
@@ -69,10 +68,6 @@ def inline(function: Kernel) -> Kernel:
     """Compiles a helper that only kernels call, into each caller."""
     helper = numba.njit(fastmath=_FAST_MATH, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
     return helper(_named_by_constants(function))
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("GRAPHMILL_CACHE_DIR") or platformdirs.user_cache_dir("graphmill"))
 
 
 def _named_by_constants(function: Kernel) -> Kernel:
@@ -130,15 +125,7 @@ class _CodeCache(NullCache):
     def save_overload(self, signature: Any, result: Any) -> None:
         if not self._sources or result.library.has_dynamic_globals:
             return
-        path, code = self._path(signature, result.codegen), dumps(result._reduce())
-        draft = path.with_suffix("." + secrets.token_hex(4))
-        try:
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(path)
-        except OSError:
-            warn_of_unwritable(path.parent)
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        write_code(self._path(signature, result.codegen), dumps(result._reduce()))
 
 
 def _check_room(megabytes: int) -> None:
@@ -150,17 +137,7 @@ def _check_room(megabytes: int) -> None:
 
 
 def _load(path: Path, context: Any) -> Any:
-    # Whatever is wrong with a cached file, compiling again mends it.
-    with contextlib.suppress(Exception):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return CompileResult._rebuild(context, *pickle.loads(stored[32:]))
+    if code := read_code(path):
+        with contextlib.suppress(Exception):  # whatever is wrong with it, compiling again mends it
+            return CompileResult._rebuild(context, *pickle.loads(code))
     return None
-
-
-@functools.cache
-def warn_of_unwritable(folder: Path) -> None:
-    warn(
-        f"Cannot write to {folder}, so every run will compile again. "
-        "Set GRAPHMILL_CACHE_DIR to a writable folder."
-    )

@@ -1,16 +1,14 @@
 """Compiles CUDA source with NVRTC, which needs no GPU, and keeps the machine code on disk."""
 
-import contextlib
 import functools
 import hashlib
 import importlib
 import io
-import secrets
 from typing import Any
 
 from graphmill.base.errors import MissingExtraError, require
 from graphmill.base.messages import announce_wait
-from graphmill.kernels import cpu
+from graphmill.kernels.cache import cache_folder, read_code, write_code
 from graphmill.kernels.cuda.source import CudaSource
 
 INSTALL = 'In graphmill\'s folder, run: pip install ".[cuda]"'
@@ -58,20 +56,8 @@ def compile_source(source: CudaSource, target: str) -> tuple[bytes, str]:
 
 def cached_code(source: CudaSource, target: str) -> bytes:
     digest = hashlib.sha256(f"{nvrtc()[0]} {target} {source.text}".encode()).hexdigest()
-    path = cpu.compiler.cache_folder() / "cuda" / digest[:32]
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    announce_wait("Compiling CUDA kernels. This takes some seconds, the first time only.")
-    code, _ = compile_source(source, target)
-    draft = path.with_suffix("." + secrets.token_hex(4))
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(code).digest() + code)
-        draft.replace(path)
-    except OSError:
-        cpu.compiler.warn_of_unwritable(path.parent)
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    path = cache_folder() / "cuda" / digest[:32]
+    if (code := read_code(path)) is None:
+        announce_wait("Compiling CUDA kernels. This takes some seconds, the first time only.")
+        write_code(path, code := compile_source(source, target)[0])
     return code
