@@ -198,7 +198,7 @@ class DeviceSetting(Settings):
 class GroupSetting(Settings):
     """For whatever can run on several processes."""
 
-    group: Any = setting(None, "Processes to spread over.", stored=False, on_command_line=False)
+    group: Any = setting(None, "The group of processes to run on.", stored=False, on_command_line=False)
 
 
 def takes(

@@ -49,26 +49,26 @@ class _WorkerOptions(Settings):
 def as_command(run: Callable[..., Result], words: list[str]) -> Callable[..., None]:
     """`words` are the command line, which `--workers` gives to each rank."""
     parameters, groups = _declared_by(run)
-    # The argument whose settings take a group of processes, if the command can be spread.
-    spread = next((name for name, group in groups.items() if group.distributed), None)
-    spreading_options = From(_WorkerOptions) if spread else From()
-    parameters += [*spreading_options.parameters(), *_PRINTING]
+    # The argument whose settings take a group of processes, if the command can run on several.
+    distributed = next((name for name, group in groups.items() if group.distributed), None)
+    worker_options = From(_WorkerOptions) if distributed else From()
+    parameters += [*worker_options.parameters(), *_PRINTING]
 
     def command(as_json: bool, quiet: bool, **arguments: Any) -> None:
         speaks = not started_as_rank() or os.environ["RANK"] == "0"
         with _talking_on_stderr(quiet or not speaks, speaks), _errors_as_messages():
-            spreading = _WorkerOptions(**spreading_options.take(arguments))
+            launching = _WorkerOptions(**worker_options.take(arguments))
             given = {name: group.take(arguments) for name, group in groups.items()}
             checked_threads(arguments.get("threads"))
             output = arguments.get("output")
             if as_json and str(output) == "-":
                 raise InputError("--json and -o - would both write to stdout. Leave one out.")
             group = None
-            if spread and started_as_rank():
-                group = given[spread]["group"] = ranks.join(spreading.workers, spreading.timeout)
-            elif spreading.workers > 1:
-                _exit_with(*ranks.launch(words, spreading.workers))
-            elif not speaks:  # one rank does a job that cannot be spread
+            if distributed and started_as_rank():
+                group = given[distributed]["group"] = ranks.join(launching.workers, launching.timeout)
+            elif launching.workers > 1:
+                _exit_with(*ranks.launch(words, launching.workers))
+            elif not speaks:  # one rank does a job that runs in one process
                 return
             with _claiming_output(arguments, group):
                 result = run(**arguments, **given)

@@ -117,7 +117,7 @@ def _gathered(group: Group, ids: Any) -> Any:
 
 
 def _spread(group: Group, ids: Any) -> tuple[DistributedIdMap, Array]:
-    """From this rank's sorted distinct ids: the spread map, and the index of each of them."""
+    """From this rank's sorted distinct ids: the distributed map, and the index of each of them."""
     picks = np.linspace(0, len(ids), min(len(ids), _SAMPLES_PER_RANK), endpoint=False).astype(int)
     samples = ids[picks] if isinstance(ids, np.ndarray) else arrow.take(ids, picks)
     samples = sorted(_gathered(group, samples).tolist())

@@ -36,8 +36,8 @@ KERNEL refill(i64* slots, u64 mask, const i64* old, i64 count, const u8* dropped
 }
 
 // The GPU of each key: its shard, as on the CPU, modulo the number of GPUs.
-KERNEL deal(const u64* keys, i64 count, i64 shards, bool by_modulo, i64 GPUs, i64* owners) {
+KERNEL deal(const u64* keys, i64 count, i64 shards, bool by_modulo, i64 gpus, i64* owners) {
     for (i64 i : each(count)) {
-        owners[i] = (by_modulo ? (i64)(keys[i] % (u64)shards) : below(draw(keys[i], 0), shards)) % GPUs;
+        owners[i] = (by_modulo ? (i64)(keys[i] % (u64)shards) : below(draw(keys[i], 0), shards)) % gpus;
     }
 }
