@@ -70,7 +70,7 @@ def row_rewrites(path, rank):
 
     ratings = gm.read_ratings(path, threads=THREADS)
     bands = column_bands(len(ratings), THREADS)
-    grid = Grid(ratings, Columns.of(ratings._item_counts, bands, clicks=False), (0, 1), THREADS)
+    grid = Grid(ratings, Columns.of(ratings._item_counts, bands), (0, 1), THREADS)
     users = aligned_zeros((ratings.num_users, rank))
     # In place of the trainer's gates, each thread has item rows of its own.
     items = aligned_zeros((THREADS, ratings.num_items, rank))

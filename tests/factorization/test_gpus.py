@@ -64,6 +64,13 @@ def test_checkpoints_and_warm_starts_pass_between_devices(gpu, planted, model, t
     assert trainer(epochs=1).fit(*planted, init=model).scores["test_rmse"] < 0.15
 
 
+def test_a_warm_start_on_clicks_leaves_the_items_that_they_lack(gpu, click_model, clicks):
+    user, item = (column[clicks[0][0] % 10 < 3] for column in clicks[0])
+    warm = trainer(rank=12, epochs=2).fit((user + 1000, item), init=click_model)
+    moved = (warm.item_factors != click_model.item_factors).any(axis=1)
+    np.testing.assert_array_equal(moved, click_model.item_ids % 10 < 3)
+
+
 def test_the_timer_ends_steps_between_launches(gpu, planted):
     history = trainer(epochs=6, train_ratio=0.3).fit(planted[0]).history
     assert 0 < np.mean([epoch["samples"] for epoch in history]) < 25_000

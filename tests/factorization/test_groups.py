@@ -142,6 +142,14 @@ def test_a_warm_start_keeps_the_older_users_and_items(ranks, model, planted, tmp
     assert len(warm.recommend(599, 999)) == len(model.recommend(599, 999)) + 1
 
 
+def test_a_warm_start_on_clicks_leaves_the_items_that_they_lack(ranks, click_model, clicks):
+    user, item = (column[clicks[0][0] % 10 < 3] for column in clicks[0])
+    settings, data = {"rank": 12, "epochs": 2}, [(user + 1000, item)]
+    warm = ranks(2, fit_with, settings, data, {"init": click_model})[1]
+    moved = (warm.item_factors != click_model.item_factors).any(axis=1)
+    np.testing.assert_array_equal(moved, click_model.item_ids % 10 < 3)
+
+
 def timed_shares(group, source):
     """Rank 1 takes four times as long over a block as rank 0."""
     train = OnHost.train

@@ -122,7 +122,7 @@ def test_the_grid_holds_each_rating_once(shape, bands):
     random, size = np.random.default_rng(0), shape[0] * shape[1]
     pairs = np.divmod(random.choice(size, min(size, 150_000), replace=False), shape[1])
     ratings = gm.read_ratings((*pairs, random.normal(size=len(pairs[0]))))
-    grid = Grid(ratings, Columns.of(ratings._item_counts, bands, clicks=False), (0.0, 1.0), 3)
+    grid = Grid(ratings, Columns.of(ratings._item_counts, bands), (0.0, 1.0), 3)
     matrix = ratings.to_scipy().tocoo()
     np.testing.assert_array_equal(unpacked(grid), np.column_stack([*matrix.coords, matrix.data]))
 
@@ -131,7 +131,7 @@ def test_the_grid_holds_each_rating_once(shape, bands):
 def test_stars_take_a_byte_and_lose_nothing(last, size):
     values = np.append(np.arange(70_000) % 10 / 2, last)
     ratings = gm.read_ratings((*np.divmod(np.arange(len(values)), 300), values))
-    grid = Grid(ratings, Columns.of(ratings._item_counts, 8, clicks=False), (3.0, 2.0), 2)
+    grid = Grid(ratings, Columns.of(ratings._item_counts, 8), (3.0, 2.0), 2)
     assert grid.values.itemsize == size
     decoded = unpacked(grid)[:, 2] * grid.decoding[0] + grid.decoding[1]
     np.testing.assert_array_equal(decoded, (values - 3) / 2)
@@ -141,8 +141,6 @@ def test_blocks_are_balanced_though_counts_are_skewed():
     random = np.random.default_rng(0)
     user, item = (np.int64(5000 * random.random(200_000) ** 2) for _ in range(2))
     ratings = gm.read_ratings((user, item))
-    sizes = np.diff(
-        Grid(ratings, Columns.of(ratings._item_counts, 8, clicks=False), None, 2).starts
-    )
+    sizes = np.diff(Grid(ratings, Columns.of(ratings._item_counts, 8), None, 2).starts)
     assert sizes.shape[1] == 8
     assert 0.6 < sizes.min() / sizes.mean() < sizes.max() / sizes.mean() < 1.4

@@ -329,3 +329,12 @@ def test_the_defaults_on_movielens(data):
     assert scores["test_rmse"] < 0.925
     assert (scores["test_pairs"], scores["test_cold_pairs"]) == (20_000, 32)
     assert gm.MatrixFactorization(loss="bpr").fit(train, test).scores["test_ndcg"] > 0.42
+
+
+def test_a_warm_start_on_clicks_leaves_the_items_that_they_lack(click_model, clicks):
+    user, item = (column[clicks[0][0] % 10 < 3] for column in clicks[0])
+    warm = trainer(rank=12).fit((user + 1000, item), init=click_model)
+    absent = click_model.item_ids % 10 >= 3
+    np.testing.assert_array_equal(warm.item_factors[absent], click_model.item_factors[absent])
+    lists = zip(warm.user_ids, warm.recommend(warm.user_ids), strict=True)
+    assert np.mean([[item % 10 == u % 10 for item, _ in best] for u, best in lists]) > 0.9

@@ -63,20 +63,23 @@ class Columns:
     item_at: Array
     column_of: Array
     cuts: Array
+    # For clicks, the columns that may be drawn as negatives, ascending.
+    negatives: Array
 
     @classmethod
-    def of(cls, counts: Array, bands: int, *, clicks: bool) -> Self:
+    def of(cls, counts: Array, bands: int, is_negative: Array | None = None) -> Self:
         # Steps of the golden ratio through the items by popularity: any run is a fair sample.
         spread = np.arange(len(counts), dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         item_at = np.argsort(-counts, kind="stable")[np.argsort(spread)]
         column_of = np.empty_like(item_at)
         column_of[item_at] = np.arange(len(counts))
-        if clicks:
-            bands = max(1, min(bands, len(counts) // _FEWEST_RIVALS))
-            return cls(item_at, column_of, balanced_cuts(np.arange(len(counts) + 1), bands))
-        return cls(
-            item_at, column_of, balanced_cuts(np.cumsum(np.append(0, counts[item_at])), bands)
-        )
+        weights, negatives = counts[item_at], np.empty(0, np.int64)
+        if is_negative is not None:
+            weights = is_negative[item_at]
+            negatives = np.flatnonzero(weights)
+            bands = max(1, min(bands, len(negatives) // _FEWEST_RIVALS))
+        cuts = balanced_cuts(np.cumsum(np.append(0, weights)), bands)
+        return cls(item_at, column_of, cuts, negatives)
 
     @property
     def bands(self) -> int:

@@ -53,7 +53,9 @@ class FactorJob(Job):
         seen: Ratings,
         held_out: dict[str, Matched],
         split: UserSplit,
+        is_negative: Array | None,
     ) -> None:
+        self.is_negative = is_negative
         self.trainer, self.rule, self.seen, self.held_out = trainer, rule, seen, held_out
         self.trained_on, self.split, self.group = ratings, split, split.group
         self.timer, self.patience = StepTimer(trainer.train_ratio), trainer.patience
@@ -73,7 +75,7 @@ class FactorJob(Job):
     def _arranged(self, item_counts: Array, threads: int | None) -> tuple[Columns, Array]:
         """The columns, and the first band of each slice."""
         bands = column_bands(self.total, threads)
-        columns = Columns.of(item_counts, bands, clicks=self.rule.clicks)
+        columns = Columns.of(item_counts, bands, self.is_negative)
         return columns, np.array([0, columns.bands])
 
     def _prepare(self, firsts: Array) -> None:

@@ -56,6 +56,8 @@ class OnGpu:
             for start, stop in itertools.pairwise(self._cuts)
         ]
         self._maps = gpu.upload(column_of, np.int64), gpu.upload(columns.item_at, np.int64)
+        self._negatives = gpu.upload(columns.negatives)
+        self._negative_cuts = np.searchsorted(columns.negatives, self._cuts).tolist()
         self._numbers = gpu.arange(ratings.num_users)
         self._kernels = gpu.kernels(
             "factorize",
@@ -97,13 +99,16 @@ class OnGpu:
         gpu, cuts = self._gpu, runs.band_runs.tolist()
         order = gpu.torch.cat([self._numbers[cuts[band] : cuts[band + 1]] for band in bands])
         first, last = self._cuts[step.slice : step.slice + 2]
+        negatives = self._negatives[slice(*self._negative_cuts[step.slice : step.slice + 2])]
+        items = len(negatives) or last - first
         most = min(len(order), gpu.description.resident_threads // 32)
         tally = gpu.zeros(2, np.float64)
         self._kernels.train(
             *step.users,
             *step.items,
             first,
-            last - first,
+            negatives,
+            len(negatives),
             *self._maps,
             *runs.tensors,
             order,
@@ -112,7 +117,7 @@ class OnGpu:
             *map(float, step.rule),
             rng_key(self._seed, "rivals", *step.key),
             tally,
-            threads=32 * max(1, min(most, (last - first) // _ITEMS_PER_WARP)),
+            threads=32 * max(1, min(most, items // _ITEMS_PER_WARP)),
             block=64,
         )
         return gpu.download(tally)

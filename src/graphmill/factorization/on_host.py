@@ -32,6 +32,9 @@ class OnHost:
         self.row_cuts = self.grid.row_cuts
         make = cpu.factorize.click_trainer if rule.clicks else cpu.factorize.rating_trainer
         self._kernel = make(padded_width(trainer.rank), rule.adaptive)
+        starts = np.searchsorted(columns.negatives, columns.cuts)
+        within_band = columns.negatives - np.repeat(columns.cuts[:-1], np.diff(starts))
+        self._negatives = starts, within_band.astype(np.uint16)
         widest = int(np.diff(columns.cuts).max())
         self._scratch = ScratchPool(lambda: np.empty(widest, np.int32))
 
@@ -53,7 +56,7 @@ class OnHost:
                 return self._kernel(*work, grid.decoding, tally)
             with self._scratch.borrow() as clicked:
                 rivals = rng_key(trainer.seed, "rivals", *step.key, band)
-                return self._kernel(*work, rivals, clicked, tally)
+                return self._kernel(*work, self._negatives, rivals, clicked, tally)
 
         trained = run_step(
             train_band,

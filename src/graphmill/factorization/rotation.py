@@ -31,7 +31,7 @@ class RotatingJob(FactorJob):
         else:
             most = int(self.group.all_reduce(threads, "max"))
             each = max(-(-column_bands(self.total, 1) // slices), 2 * most if most > 1 else 1)
-        columns = Columns.of(item_counts, each * slices, clicks=self.rule.clicks)
+        columns = Columns.of(item_counts, each * slices, self.is_negative)
         # Slices are whole bands, and as equal in their ratings as that allows.
         ends = np.cumsum(np.append(0, item_counts[columns.item_at]))[columns.cuts]
         wanted = self.total * np.arange(1, slices) / slices

@@ -114,8 +114,18 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
             held_out["validation"] = Matched.of(validation, users, items)
         if inputs.test is not None:
             held_out["test"] = inputs.test
+        is_negative = None
+        if self.loss == "bpr":
+            # Items that only `init` knows would get no click to make up for being drawn.
+            is_negative = (split.group.all_reduce(inputs.ratings._item_counts) > 0) | (init is None)
         job = (RotatingJob if split.group.size > 1 else FactorJob)(
-            self, self._rule(ratings, split, init), ratings, inputs.seen, held_out, split
+            self,
+            self._rule(ratings, split, init),
+            ratings,
+            inputs.seen,
+            held_out,
+            split,
+            is_negative,
         )
         if init is not None:
             at = users.find(init._users.to_arrow()), items.find(init._items.to_arrow())

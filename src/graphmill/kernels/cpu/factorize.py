@@ -140,7 +140,7 @@ def rating_trainer(
 @functools.cache
 def click_trainer(
     width: int, adaptive: bool
-) -> Callable[[Any, Any, Any, Any, Any, Any, Array, Array], int]:
+) -> Callable[[Any, Any, Any, Any, Any, Any, Any, Array, Array], int]:
     @inline
     def train_pair(users: Any, items: Any, row: int, liked: int, other: int, rule: Any) -> Any:
         (w, w_state), (h, h_state) = users, items
@@ -163,10 +163,17 @@ def click_trainer(
 
     @inline
     def train_block(
-        places: Array, users: Any, items: Any, rule: Any, stream: Any, clicked: Array, tally: Array
+        places: Array,
+        users: Any,
+        items: Any,
+        rule: Any,
+        negatives: Array,
+        stream: Any,
+        clicked: Array,
+        tally: Array,
     ) -> None:
-        count, marked_until = len(items[0]), 0
-        clicked[:count] = -1
+        count, marked_until = len(negatives), 0
+        clicked[: len(items[0])] = -1
         for i in range(len(places)):
             row = row_of(places[i])
             # A block is sorted by row, so the user's clicks in this band are the run ahead.
@@ -175,9 +182,11 @@ def click_trainer(
                 marked_until += 1
             ahead = places[unsigned(min(i + 3, len(places) - 1))]
             _prefetch_row(items[0], column_of(ahead), width)
-            _prefetch_row(items[0], below(draw(stream, (i + 3) * _REDRAWS), count), width)
+            coming = negatives[unsigned(below(draw(stream, (i + 3) * _REDRAWS), count))]
+            _prefetch_row(items[0], np.int64(coming), width)
             for attempt in range(_REDRAWS):
-                other = below(draw(stream, i * _REDRAWS + attempt), count)
+                drawn = below(draw(stream, i * _REDRAWS + attempt), count)
+                other = np.int64(negatives[unsigned(drawn)])
                 if clicked[unsigned(other)] != row:
                     lead = train_pair(users, items, row, column_of(places[i]), other, rule)
                     if i % 8 == 0:  # a logarithm costs as much as a step
@@ -192,13 +201,16 @@ def click_trainer(
         users: Any,
         items: Any,
         rule: Any,
+        negatives: Any,
         stream: Any,
         clicked: Array,
         tally: Array,
     ) -> int:
-        """As for ratings. `clicked` is scratch, with an entry per column of the widest band."""
+        """As for ratings. `negatives` is a CSR of the columns that each band may draw, which
+        include all that were clicked. `clicked` is scratch, as long as the widest band."""
         gates, pending, left, ticket, ordered = turn
         starts, column_cuts, places, _ = blocks
+        negative_starts, negative_columns = negatives
         while left:
             band = take_block(gates, pending, left, ticket, ordered)
             if band < 0:
@@ -206,7 +218,8 @@ def click_trainer(
             first, last = column_cuts[band], column_cuts[band + 1]
             columns = items[0][first:last], items[1][first * STATE : last * STATE]
             block = places[starts[band] : starts[band + 1]]
-            train_block(block, users, columns, rule, draw(stream, band), clicked, tally)
+            drawable = negative_columns[negative_starts[band] : negative_starts[band + 1]]
+            train_block(block, users, columns, rule, drawable, draw(stream, band), clicked, tally)
             release_block(gates, band, ticket, ordered)
             left -= 1
         return left

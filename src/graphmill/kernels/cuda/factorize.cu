@@ -73,8 +73,10 @@ struct Row {
 };
 
 // Run r is user users[r], with the ratings starts[r]..starts[r + 1]-1, by ascending item. `values`
-// is null for clicks. `h` holds the `columns` columns from `first` on. `next` starts at 0.
-KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first, i64 columns,
+// is null for clicks. `h` holds the columns from `first` on, and `negatives` lists those that may be
+// drawn against a click. `next` starts at 0.
+KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first,
+             const i64* __restrict__ negatives, i64 negative_count,
              const i64* __restrict__ column_of, const i64* __restrict__ item_at,
              const i64* __restrict__ users, const i64* __restrict__ starts,
              const ITEM* __restrict__ items, const f32* __restrict__ values,
@@ -102,7 +104,8 @@ KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first, i64 columns,
             } else {
                 i64 rival = -1;
                 for (int attempt = 0; attempt < REDRAWS && rival < 0; ++attempt) {
-                    rival = below(draw(own, done * REDRAWS + attempt), columns);
+                    u64 bits = draw(own, done * REDRAWS + attempt);
+                    rival = negatives[below(bits, negative_count)] - first;
                     i64 above = first_above(items, start, stop, item_at[first + rival]);
                     if (above > start && items[above - 1] == item_at[first + rival]) rival = -1;
                 }
