@@ -4,6 +4,7 @@ from scipy import optimize, special
 
 import graphmill as gm
 from graphmill import store
+from graphmill.io.options import ReadOptions
 
 
 def every_prediction(model):
@@ -143,6 +144,36 @@ def test_damaged_indices_are_refused(model, tmp_path, name, value):
     np.load(next(tmp_path.glob(f"{name}.*")), mmap_mode="r+")[3] = value
     with pytest.raises(gm.InputError, match="damaged"):
         gm.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "use"),
+    [
+        ("item_factors", 0, lambda model: model.recommend(4)),
+        ("item_biases", 0, lambda model: model.recommend(4)),
+        ("item_factors", 0, lambda model: model.most_similar(9)),
+        ("item_factors", 0, lambda model: model.fold_in({"a": {3: 5}}, keep_others=False)),
+        ("item_factors", np.nan, lambda model: model.predict(4, 3)),
+        ("user_factors", np.nan, lambda model: model.predict(3, 4)),
+        ("user_factors", np.nan, lambda model: model.recommend(3)),
+        ("user_biases", np.inf, lambda model: model.recommend(3)),
+        ("user_factors", 0, lambda model: model.recommend(3)),
+        ("user_factors", 0, lambda model: model.evaluate(([3], [4], [5]))),
+        ("user_factors", 0, lambda model: model.predict_file(([3], [4]), ReadOptions())),
+    ],
+)
+def test_damaged_factors_are_refused(model, tmp_path, name, value, use):
+    model.save(tmp_path)
+    np.load(next(tmp_path.glob(f"{name}.*")), mmap_mode="r+")[3] = value
+    with pytest.raises(gm.InputError, match=f"{name}.*checksum"):
+        use(gm.load(tmp_path))
+
+
+def test_serving_one_user_does_not_read_the_others(model, tmp_path):
+    model.save(tmp_path)
+    np.load(next(tmp_path.glob("user_factors.*")), mmap_mode="r+")[3] = np.nan
+    loaded = gm.load(tmp_path)
+    assert (loaded.recommend(4), loaded.predict(4, 5)) == (model.recommend(4), model.predict(4, 5))
 
 
 def read_harp(folder, side):

@@ -10,9 +10,12 @@ from graphmill.base.threads import parallel_map, spans
 from graphmill.factorization.ratings import Ratings
 from graphmill.ids.id_map import IdMap
 from graphmill.scoring.top_k import top_k
+from graphmill.store import verify_mapped
 
 _PAIRS_PER_TASK = 1 << 11
 USERS_AT_ONCE = 1 << 14
+# Users' factors are trained in standard units, and lie near 1.
+_IMPLAUSIBLE = 1e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,13 @@ class Factors:
         for name in ("users", "items", "user_biases", "item_biases"):
             object.__setattr__(self, name, read_only(getattr(self, name)))
 
+    def verify(self) -> None:
+        verify_mapped(self.users, self.items, self.user_biases, self.item_biases)
+
+    def verify_items(self) -> None:
+        """Checks the items' files, once: cheap for a caller that reads every item anyway."""
+        verify_mapped(self.items, self.item_biases)
+
     def predict(self, rows: Array, columns: Array, threads: int | None) -> Array:
         out = np.empty(len(rows), np.float32)
 
@@ -62,6 +72,8 @@ class Factors:
             )
 
         parallel_map(fill, spans(len(rows), _PAIRS_PER_TASK), threads)
+        if not np.isfinite(out).all():
+            self.verify()
         return out
 
     def _item_rows(self, columns: Array | slice = slice(None)) -> Array:
@@ -79,19 +91,25 @@ class Factors:
 
         If these are only some of `seen`'s items, `places` leads here, or is negative.
         """
+        self.verify_items()
         cold, excluded = rows < 0, None if seen is None else rows_of(seen, rows)
+        vectors = np.where(cold[:, None], 0, self.users[rows, : self.rank])
+        base = np.where(cold, self.mean, self.user_biases[rows] + np.float64(self.offset))
+        # One user should not cost a pass over all of them, unless its row looks damaged.
+        sizes = np.abs(vectors).max(axis=1) + cold
+        if not np.all((sizes > 0) & (sizes < _IMPLAUSIBLE) & (np.abs(base) < np.inf)):
+            self.verify()
         if excluded is not None and places is not None:
             here = places[excluded[1]]
             excluded = np.append(0, np.cumsum(here >= 0))[excluded[0]], here[here >= 0]
         found, scores = top_k(
-            np.where(cold[:, None], 0, self.users[rows, : self.rank]),
+            vectors,
             self._item_rows(),
             k,
             bias=self.item_biases,
             excluded=excluded,
             threads=threads,
         )
-        base = np.where(cold, self.mean, self.user_biases[rows] + np.float64(self.offset))
         return found, (scores + base[:, None]).astype(np.float32)
 
 

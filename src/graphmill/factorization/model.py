@@ -165,6 +165,7 @@ class Recommender(Model):
 
     def most_similar(self, item: Any, k: int = 10, *, threads: int | None = None) -> Any:
         """The nearest other items as (item, cosine). Given many items, a list for each."""
+        self._factors.verify_items()
         columns = np.atleast_1d(self._items.index_of(item, thing="item"))
         found, cosines = top_k(
             self.item_factors[columns] * self._inverse_norms[columns, None],
@@ -187,6 +188,7 @@ class Recommender(Model):
         Of its `pairs`, `cold_pairs` have an unseen user or item; `rmse_warm` leaves those out.
         """
         threads = checked_threads(threads)
+        self.verify()
         matched = Matched.of(self._fitting(test, threads), self._users, self._items)
         scorer = (
             Rankings(matched, self._seen, checked_count(k, "k"), threads)
@@ -211,6 +213,7 @@ class Recommender(Model):
         takes. A known user's ratings replace the old ones. `keep_others=False` gives a model of
         these users alone, which saves copying the rest.
         """
+        self._factors.verify_items()
         if keep_others:  # they are copied
             self.verify()
         new = self._on_known_items(self._fitting(_as_columns(ratings), None))
@@ -253,6 +256,7 @@ class Recommender(Model):
         """A row of prediction for each row of the file, and scores if it has ratings."""
         import pyarrow as pa
 
+        self.verify()
         given = reader.read(source, ROLES, reading)
         given.table.say(f"{len(given):,} pairs")
         is_text = given.table.facts.format not in ("Parquet", "Arrow")
@@ -298,7 +302,8 @@ class Recommender(Model):
             writer.meta.update(self._meta())
 
     def verify(self) -> None:
-        store.verify_mapped(*vars(self._factors).values(), self._seen._indptr, self._seen._columns)
+        self._factors.verify()
+        store.verify_mapped(self._seen._indptr, self._seen._columns)
 
     def _meta(self) -> dict[str, Any]:
         return self.record().meta() | {"spread": self._rule.spread, "noise": self._noise}
