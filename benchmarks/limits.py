@@ -55,7 +55,7 @@ def multiply_adds(each):
 def row_rewrites(path, rank):
     """Factorisation: reading and writing a rating's two rows once, in the trainer's own order."""
     import graphmill as gm
-    from graphmill.factorization.grid import Columns, Grid, column_bands
+    from graphmill.factorization.blocks import BlockGrid, ItemLayout, column_bands
 
     @kernel
     def rewrite(places, users, items):
@@ -70,7 +70,7 @@ def row_rewrites(path, rank):
 
     ratings = gm.read_ratings(path, threads=THREADS)
     bands = column_bands(len(ratings), THREADS)
-    grid = Grid(ratings, Columns.of(ratings._item_counts, bands), (0, 1), THREADS)
+    grid = BlockGrid(ratings, ItemLayout.of(ratings.item_counts, bands), (0, 1), THREADS)
     users = aligned_zeros((ratings.num_users, rank))
     # In place of the trainer's gates, each thread has item rows of its own.
     items = aligned_zeros((THREADS, ratings.num_items, rank))

@@ -5,9 +5,9 @@ import pytest
 
 import graphmill as gm
 from graphmill.base.rng import rng_key
-from graphmill.factorization.inputs import read_inputs
+from graphmill.factorization.blocks import permutation
+from graphmill.factorization.dataset import read_dataset
 from graphmill.factorization.job import FactorJob
-from graphmill.factorization.schedule import shuffled
 from graphmill.kernels import cpu
 from graphmill.training import loop
 
@@ -24,18 +24,27 @@ def numbers(model):
 
 
 def job_for(settings, source):
-    inputs = read_inputs(gm.Group.of(None), source, None, None, {}, None)
-    return settings._with_loss(inputs.ratings, None)._job(inputs, None)
+    data = read_dataset(source, None, None, {}, None)
+    return settings._with_loss(data, None)._job(data, None)
+
+
+def starting_factors(job):
+    return (job.arrays()[side][:, : job.dim].astype(np.float64) for side in ("users", "items"))
 
 
 def blocks_in_order(job):
     """The first epoch's blocks: their bands, rows, columns and values."""
-    for band in shuffled(rng_key(0, "rows", 0), job.row_bands):
-        starts, cuts, places, values = job.kernels.grid.blocks(band)
-        for at in shuffled(rng_key(0, "columns", 0), len(cuts) - 1):
+    for band in permutation(rng_key(0, "rows", 0), job.chunks_per_epoch):
+        starts, cuts, places, values = job.backend.grid.blocks(band)
+        for at in permutation(rng_key(0, "columns", 0), len(cuts) - 1):
             part = slice(starts[at], starts[at + 1])
             rows, columns = places[part] >> 16, places[part] & 0xFFFF
-            yield (band, at), job.kernels.row_cuts[band] + rows, cuts[at] + columns, values[part]
+            yield (
+                (band, at),
+                job.backend.grid.row_cuts[band] + rows,
+                cuts[at] + columns,
+                values[part],
+            )
 
 
 @pytest.mark.kernels
@@ -45,10 +54,10 @@ def test_one_epoch_is_harps_rule_from_harps_start(planted):
         epochs=1, learning_rate=0.02, regularization=0.05, deterministic=True, **HARP
     )
     job = job_for(settings, source)
-    w, h = (side[0][:, :8].astype(np.float64) for side in (job.users, job.items))
+    w, h = starting_factors(job)
     for start in (w, h):
         assert 0 <= start.min() < 0.01 < 0.99 / np.sqrt(8) < start.max() < 1 / np.sqrt(8)
-    rating, squares = gm.read_ratings(source).to_scipy().toarray()[:, job.columns.item_at], []
+    rating, squares = gm.read_ratings(source).to_scipy().toarray()[:, job.layout.item_at], []
     for _, rows, columns, _ in blocks_in_order(job):
         for u, i in zip(rows, columns, strict=True):
             squares.append((e := w[u] @ h[i] - rating[u, i]) ** 2)
@@ -58,7 +67,7 @@ def test_one_epoch_is_harps_rule_from_harps_start(planted):
             )
     model = settings.fit(source)
     np.testing.assert_allclose(model.user_factors, w, atol=1e-5)
-    np.testing.assert_allclose(model.item_factors, h[job.columns.column_of], atol=1e-5)
+    np.testing.assert_allclose(model.item_factors, h[job.layout.column_of], atol=1e-5)
     assert model.history[0]["train_rmse"] == pytest.approx(np.sqrt(np.mean(squares)), rel=1e-5)
     assert model.predict(3, 4) == pytest.approx(model.user_factors[3] @ model.item_factors[4])
 
@@ -73,10 +82,10 @@ def test_one_epoch_of_adagrad_with_biases_equals_numpy(shape):
         rank=20, epochs=1, learning_rate=0.1, regularization=0.05, deterministic=True
     )
     job = job_for(settings, (user, item, rating))
-    w, h = (side[0][:, :20].astype(np.float64) for side in (job.users, job.items))
+    w, h = starting_factors(job)
     b, c, w_sums, h_sums = (np.full(len(x), start) for start in (0.0, 5.0) for x in (w, h))
     given, rate = np.zeros(shape), 0.1 * np.sqrt(5)
-    given[user, job.columns.column_of[item]] = (rating - rating.mean()) / rating.std()
+    given[user, job.layout.column_of[item]] = (rating - rating.mean()) / rating.std()
     for _, rows, columns, _ in blocks_in_order(job):
         for u, i in zip(rows, columns, strict=True):
             e, old = w[u] @ h[i] + b[u] + c[i] - given[u, i], (w[u].copy(), h[i].copy())
@@ -87,7 +96,7 @@ def test_one_epoch_of_adagrad_with_biases_equals_numpy(shape):
                 )
                 x[at], bias[at] = keep * x[at] - move * other, keep * bias[at] - move
                 sums[at] += e**2
-    at = job.columns.column_of[item]
+    at = job.layout.column_of[item]
     expected = rating.mean() + rating.std() * ((w[user] * h[at]).sum(1) + b[user] + c[at])
     np.testing.assert_allclose(
         settings.fit((user, item, rating)).predict(user, item), expected, atol=2e-3
@@ -100,16 +109,16 @@ def test_one_epoch_of_bpr_equals_numpy(clicks):
         epochs=1, optimizer="sgd", learning_rate=0.1, regularization=0.01, deterministic=True
     )
     job = job_for(settings, clicks[0])
-    w, h = (side[0][:, :8].astype(np.float64) for side in (job.users, job.items))
-    bias, cuts, keep = np.zeros(len(h)), job.columns.cuts.tolist(), 1 - 0.1 * 0.01
-    clicked = gm.read_ratings(clicks[0]).to_scipy().toarray()[:, job.columns.item_at]
+    w, h = starting_factors(job)
+    bias, cuts, keep = np.zeros(len(h)), job.layout.cuts.tolist(), 1 - 0.1 * 0.01
+    clicked = gm.read_ratings(clicks[0]).to_scipy().toarray()[:, job.layout.item_at]
     for (band, at), rows, columns, _ in blocks_in_order(job):
         for n, (u, i) in enumerate(zip(rows, columns, strict=True)):
             draws = (
                 int(rng_key(0, "rivals", 0, band, at, 8 * n + attempt)) for attempt in range(8)
             )
-            rivals = (cuts[at] + (bits * (cuts[at + 1] - cuts[at]) >> 64) for bits in draws)
-            j = next(rival for rival in rivals if not clicked[u, rival])
+            negatives = (cuts[at] + (bits * (cuts[at + 1] - cuts[at]) >> 64) for bits in draws)
+            j = next(j for j in negatives if not clicked[u, j])
             step = 0.1 / (1 + np.exp(w[u] @ (h[i] - h[j]) + bias[i] - bias[j]))
             w[u], h[i], h[j] = (
                 keep * w[u] + step * (h[i] - h[j]),
@@ -119,8 +128,8 @@ def test_one_epoch_of_bpr_equals_numpy(clicks):
             bias[i], bias[j] = keep * bias[i] + step, keep * bias[j] - step
     model = settings.fit(clicks[0])
     np.testing.assert_allclose(model.user_factors, w, atol=1e-5)
-    np.testing.assert_allclose(model.item_factors, h[job.columns.column_of], atol=1e-5)
-    np.testing.assert_allclose(model.item_biases, bias[job.columns.column_of], atol=1e-5)
+    np.testing.assert_allclose(model.item_factors, h[job.layout.column_of], atol=1e-5)
+    np.testing.assert_allclose(model.item_biases, bias[job.layout.column_of], atol=1e-5)
     assert not model.user_biases.any()
 
 
@@ -132,11 +141,12 @@ def test_an_epoch_visits_each_rating_once_and_loses_no_update(threads):
     user, item = np.divmod(random.choice(20_000 * 30, 300_000, replace=False), 30)
     signs = np.resize([-1.0, 1.0], len(user))
     job = job_for(trainer(threads=threads, learning_rate=1e-30), (user, item, signs))
-    job.users[0][:] = job.items[0][:] = 0
+    job.arrays()["users"][:] = job.arrays()["items"][:] = 0
     tallies = job.train(0, range(job.chunks_per_epoch))
     assert sum(tally.samples for tally in tallies) == len(user)
-    for (_, state), counts in zip((job.users, job.items), job.counts, strict=True):
-        np.testing.assert_array_equal(state[:, cpu.factorize.SUM] - 5, counts)
+    counts = {"user_state": np.unique(user, return_counts=True)[1], "item_state": job.layout.counts}
+    for name, expected in counts.items():
+        np.testing.assert_array_equal(job.arrays()[name][:, cpu.factorize.SUM] - 5, expected)
 
 
 @pytest.mark.parametrize("kind", ["adagrad", "harp", "bpr"])

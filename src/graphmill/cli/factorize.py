@@ -28,29 +28,34 @@ def run(
     """Example: graphmill factorize ratings.csv --test held-out.csv -o model"""
     started, trainer = perf_counter(), MatrixFactorization(**settings)
     checkpoints = output / store.CHECKPOINTS
-    trained = trainer.fit_shard(ratings, test, checkpoints, resume, init, output, reading)
-    model, seconds = trained.own, perf_counter() - started
+    shard = trainer.fit_shard(ratings, test, checkpoints, resume, init, output, reading)
+    model, seconds = shard.model, perf_counter() - started
     fields = {
-        **trained.sizes,
+        **shard.sizes,
         **training_fields(model.history, seconds),
         "train_rmse": None,
         "test_rmse": None,
         **model.scores,
     }
     saved = f"Saved a recommender of rank {trainer.rank} to {printable(output)}"
-    lines = [f"{saved}: {counted(len(model.history), 'epoch')}, {seconds:.1f} s.", *_said(model)]
-    if (ranks := trained.split.group.size) > 1:
-        # After a resume, earlier epochs may have had other ranks.
-        by_rank = [epoch.get("phases_by_rank", []) for epoch in model.history]
-        epochs = [phases for phases in by_rank if len(phases) == ranks]
+    lines = [
+        f"{saved}: {counted(len(model.history), 'epoch')}, {seconds:.1f} s.",
+        *_score_lines(model),
+    ]
+    if (workers := shard.group.size) > 1:
+        # After a resume, earlier epochs may have had another number of processes.
+        timings = [epoch.get("phases_by_rank", []) for epoch in model.history]
+        epochs = [phases for phases in timings if len(phases) == workers]
         for name, phase in (("compute", "train"), ("wait", "wait")):
-            spent = [sum(epoch[rank].get(phase, 0) for epoch in epochs) for rank in range(ranks)]
+            spent = [sum(epoch[n].get(phase, 0) for epoch in epochs) for n in range(workers)]
             fields[f"{name}_seconds"] = spent
-            lines.append(f"{name.title()} time of a rank: {min(spent):.1f} to {max(spent):.1f} s")
+            lines.append(
+                f"{name.title()} time of a process: {min(spent):.1f} to {max(spent):.1f} s"
+            )
     return Result(fields, lines)
 
 
-def _said(model: Recommender) -> list[str]:
+def _score_lines(model: Recommender) -> list[str]:
     scores, k, lines = model.scores, model.settings["k"], []
     for name in ("train", "validation", "test"):
         if f"{name}_rmse" in scores:

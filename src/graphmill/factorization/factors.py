@@ -1,4 +1,4 @@
-"""A model's numbers, without its ids: how they predict and rank."""
+"""A recommender's factors and biases, by index: predictions, and each user's top k items."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -19,7 +19,7 @@ _IMPLAUSIBLE = 1e6
 
 
 @dataclass(frozen=True, eq=False)
-class Matched:
+class MatchedRatings:
     """Ratings, with each of their users and items found in a model; -1 where it is cold."""
 
     ratings: Ratings
@@ -31,7 +31,7 @@ class Matched:
         def found(ours: IdMap, theirs: IdMap) -> Array:
             return np.arange(len(ours)) if ours is theirs else theirs.find(ours.to_arrow())
 
-        return cls(ratings, found(ratings._users, users), found(ratings._items, items))
+        return cls(ratings, found(ratings.user_map, users), found(ratings.item_map, items))
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +39,12 @@ class Factors:
     """A prediction is offset + both biases + the product of the factors. Where a user or item is
     cold, it is mean + whichever bias is known. Index -1 stands for a cold one."""
 
-    # Contiguous float32. Beyond `rank`, rows may be padded with zeros.
+    # Contiguous float32. Beyond `dim`, rows may be padded with zeros.
     users: Array
     items: Array
     user_biases: Array
     item_biases: Array
-    rank: int
+    dim: int
     mean: float
     offset: float
 
@@ -64,7 +64,8 @@ class Factors:
 
         def fill(span: tuple[int, int]) -> None:
             row, column = rows[slice(*span)], columns[slice(*span)]
-            products = np.einsum("ij,ij->i", self.users[row, : self.rank], self._item_rows(column))
+            users, items = self.users[row, : self.dim], self.items[column, : self.dim]
+            products = np.einsum("ij,ij->i", users, items)
             out[slice(*span)] = (
                 np.where((row < 0) | (column < 0), self.mean, products + np.float64(self.offset))
                 + np.where(row < 0, 0, self.user_biases[row])
@@ -76,9 +77,6 @@ class Factors:
             self.verify()
         return out
 
-    def _item_rows(self, columns: Array | slice = slice(None)) -> Array:
-        return self.items[columns, : self.rank]
-
     def best_items(
         self,
         rows: Array,
@@ -89,11 +87,11 @@ class Factors:
     ) -> tuple[Array, Array]:
         """Each user's best items and their predictions, ending in -1 where items run out.
 
-        If these are only some of `seen`'s items, `places` leads here, or is negative.
+        If we hold only some of `seen`'s items, `places` gives each one's row, or is negative.
         """
         self.verify_items()
-        cold, excluded = rows < 0, None if seen is None else rows_of(seen, rows)
-        vectors = np.where(cold[:, None], 0, self.users[rows, : self.rank])
+        cold, excluded = rows < 0, None if seen is None else items_of(seen, rows)
+        vectors = np.where(cold[:, None], 0, self.users[rows, : self.dim])
         base = np.where(cold, self.mean, self.user_biases[rows] + np.float64(self.offset))
         # One user should not cost a pass over all of them, unless its row looks damaged.
         sizes = np.abs(vectors).max(axis=1) + cold
@@ -104,7 +102,7 @@ class Factors:
             excluded = np.append(0, np.cumsum(here >= 0))[excluded[0]], here[here >= 0]
         found, scores = top_k(
             vectors,
-            self._item_rows(),
+            self.items[:, : self.dim],
             k,
             bias=self.item_biases,
             excluded=excluded,
@@ -113,10 +111,10 @@ class Factors:
         return found, (scores + base[:, None]).astype(np.float32)
 
 
-def rows_of(ratings: Ratings, rows: Array) -> tuple[Array, Array]:
-    """The items of some users, as compressed rows. Row -1 has none."""
-    starts = ratings._indptr[rows]
-    lengths = np.where(rows < 0, 0, ratings._indptr[rows + 1] - starts)
+def items_of(ratings: Ratings, rows: Array) -> tuple[Array, Array]:
+    """The items of some users, as CSR. Row -1 has none."""
+    starts = ratings.indptr[rows]
+    lengths = np.where(rows < 0, 0, ratings.indptr[rows + 1] - starts)
     indptr = np.append(0, np.cumsum(lengths))
     places = np.repeat(starts - indptr[:-1], lengths) + np.arange(indptr[-1])
-    return indptr, ratings._columns[places]
+    return indptr, ratings.indices[places]

@@ -1,4 +1,4 @@
-"""Ratings or clicks, held as compressed rows by user, and how they are read."""
+"""Ratings or clicks, held as CSR by user, and how they are read."""
 
 import functools
 import math
@@ -38,57 +38,57 @@ _BLOCK = 1 << 18
 class Ratings:
     """What users gave to items, each pair once. `read_ratings` makes one."""
 
-    _users: IdMap
-    _items: IdMap
-    # User u rated `_columns[_indptr[u]:_indptr[u + 1]]`, in ascending order.
-    _indptr: Array
-    _columns: Array
+    user_map: IdMap
+    item_map: IdMap
+    # User u rated `indices[indptr[u]:indptr[u + 1]]`, in ascending order.
+    indptr: Array
+    indices: Array
     # None for clicks.
-    _values: Array | None
+    values: Array | None
     # Rows of the input that a later row for the same pair replaced.
     repeats: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("_indptr", "_columns", "_values"):
+        for name in ("indptr", "indices", "values"):
             if (array := getattr(self, name)) is not None:
                 object.__setattr__(self, name, read_only(array))
 
     def __len__(self) -> int:
-        return len(self._columns)
+        return len(self.indices)
 
     def __repr__(self) -> str:
-        return f"<Ratings: {self._summary()}>"
+        return f"<Ratings: {self.summary()}>"
 
-    def _summary(self) -> str:
-        return _summary(self.num_users, self.num_items, len(self), self._values is not None)
+    def summary(self) -> str:
+        return _summary(self.num_users, self.num_items, len(self), self.values is not None)
 
     @property
     def num_users(self) -> int:
         """The number of distinct users."""
-        return len(self._users)
+        return len(self.user_map)
 
     @property
     def num_items(self) -> int:
         """The number of distinct items."""
-        return len(self._items)
+        return len(self.item_map)
 
     @property
     def user_ids(self) -> Array:
         """The users, sorted, as the rows of `to_scipy` are."""
-        return self._users.array
+        return self.user_map.array
 
     @property
     def item_ids(self) -> Array:
         """The items, sorted, as the columns of `to_scipy` are."""
-        return self._items.array
+        return self.item_map.array
 
     def to_scipy(self) -> Any:
         """A CSR array with a row per user and a column per item. A click is a 1."""
         from scipy.sparse import csr_array
 
-        values = np.ones(len(self), np.float32) if self._values is None else self._values
+        values = np.ones(len(self), np.float32) if self.values is None else self.values
         shape = (self.num_users, self.num_items)
-        return csr_array((values, self._columns, self._indptr), shape, copy=True)
+        return csr_array((values, self.indices, self.indptr), shape, copy=True)
 
     def split(self, test_share: float = 0.1, *, seed: int = 0) -> tuple["Ratings", "Ratings"]:
         """Holds out about `test_share` of the ratings at random. Returns the rest, then those.
@@ -97,79 +97,88 @@ class Ratings:
         """
         if not (isinstance(test_share, float | np.floating) and 0 < test_share < 1):
             raise InputError(f"test_share is {quote(test_share)}, but must lie between 0 and 1.")
-        kept, held = self._split(float(test_share), JobSettings(seed=seed).seed)
+        kept, held = self.hold_out(float(test_share), JobSettings(seed=seed).seed)
         if not len(held):
             raise InputError(
                 f"test_share={test_share} holds out none of these {len(self):,} ratings, as each "
                 "user and item must keep one. Raise it, or give more ratings."
             )
-        return kept, held._without_unused_ids()
+        return kept, held.without_unused_ids()
 
-    def _split(
+    def hold_out(
         self, share: float, seed: int, before: int = 0, left: Array | None = None
     ) -> tuple["Ratings", "Ratings"]:
-        """For a part of some ratings: how many lie `before` it, and how many each item has `left`,
-        which is counted down."""
+        """The ratings to keep and to hold out. A shard gives how many ratings lie `before` it,
+        and how many each item has `left`, which is counted down."""
         held = np.empty(len(self), np.bool_)
         cpu.blocks.hold_out(
-            skipping(rng_key(seed, "held out"), before),
+            skip_draws(rng_key(seed, "held out"), before),
             share,
-            self._indptr,
-            self._columns,
-            self._item_counts.copy() if left is None else left,
+            self.indptr,
+            self.indices,
+            self.item_counts.copy() if left is None else left,
             held,
         )
-        return self._only(~held), self._only(held)
+        return self.select(~held), self.select(held)
 
-    def _only(self, wanted: Array) -> "Ratings":
+    def select(self, wanted: Array) -> "Ratings":
         """The wanted ratings, under the same ids."""
         dropped = np.flatnonzero(~wanted) if 2 * wanted.sum() > len(self) else None
         if dropped is None:
-            indptr = np.searchsorted(np.flatnonzero(wanted), self._indptr)
+            indptr = np.searchsorted(np.flatnonzero(wanted), self.indptr)
         else:
-            indptr = self._indptr - np.searchsorted(dropped, self._indptr)
-        values = None if self._values is None else self._values[wanted]
-        return Ratings(self._users, self._items, indptr, self._columns[wanted], values)
+            indptr = self.indptr - np.searchsorted(dropped, self.indptr)
+        values = None if self.values is None else self.values[wanted]
+        return Ratings(self.user_map, self.item_map, indptr, self.indices[wanted], values)
 
-    def _without_values(self) -> "Ratings":
-        return Ratings(self._users, self._items, self._indptr, self._columns, None)
+    def without_values(self) -> "Ratings":
+        return Ratings(self.user_map, self.item_map, self.indptr, self.indices, None)
 
-    def _positive(self) -> "Ratings":
+    def clicks(self) -> "Ratings":
         """What counts as a click: every pair, except those valued 0 or less."""
-        if self._values is None or self._values.min(initial=1) > 0:
+        if self.values is None or self.values.min(initial=1) > 0:
             return self
-        return self._only(self._values > 0)
+        return self.select(self.values > 0)
 
-    def _without_unused_ids(self) -> "Ratings":
-        users, items = np.flatnonzero(np.diff(self._indptr)), np.flatnonzero(self._item_counts)
-        maps = IdMap.of_each(self._users.to_arrow().take(users), self._items.to_arrow().take(items))
+    def without_unused_ids(self) -> "Ratings":
+        users, items = np.flatnonzero(np.diff(self.indptr)), np.flatnonzero(self.item_counts)
+        maps = IdMap.of_each(
+            self.user_map.to_arrow().take(users), self.item_map.to_arrow().take(items)
+        )
         (user_map, new_rows), (item_map, new_columns) = maps
-        rows = np.repeat(new_rows, np.diff(self._indptr)[users])
-        columns = new_columns[np.cumsum(self._item_counts > 0) - 1][self._columns]
-        return from_indices(user_map, item_map, rows, columns, self._values, None)
+        rows = np.repeat(new_rows, np.diff(self.indptr)[users])
+        columns = new_columns[np.cumsum(self.item_counts > 0) - 1][self.indices]
+        return from_indices(user_map, item_map, rows, columns, self.values, None)
 
     def _pairs_in(self, users: IdMap, items: IdMap) -> tuple[Array, Array]:
         """Each rating's row and column under maps that hold our items. Users that they lack
         are left out."""
-        rows = users.find(self._users.to_arrow()).astype(index_type(len(users)))
-        columns = items.find(self._items.to_arrow()).astype(index_type(len(items)))
-        counts = np.diff(self._indptr)
-        kept = self._columns[np.repeat(rows >= 0, counts)] if (rows < 0).any() else self._columns
+        rows = users.find(self.user_map.to_arrow()).astype(index_type(len(users)))
+        columns = items.find(self.item_map.to_arrow()).astype(index_type(len(items)))
+        counts = np.diff(self.indptr)
+        kept = self.indices[np.repeat(rows >= 0, counts)] if (rows < 0).any() else self.indices
         return np.repeat(rows, counts * (rows >= 0)), columns[kept]
 
-    def _under(self, users: IdMap, items: IdMap, threads: int | None) -> "Ratings":
+    def reindexed(self, users: IdMap, items: IdMap, threads: int | None) -> "Ratings":
         """The same ratings under maps that hold all of our ids, and perhaps more."""
-        return from_indices(users, items, *self._pairs_in(users, items), self._values, threads)
+        return from_indices(users, items, *self._pairs_in(users, items), self.values, threads)
+
+    def with_ids_of(self, other: "Ratings", threads: int | None) -> "Ratings":
+        """The same ratings under maps that hold the other's users and items too."""
+        users, _ = IdMap.of(self.user_map.to_arrow(), other.user_map.to_arrow())
+        items, _ = IdMap.of(self.item_map.to_arrow(), other.item_map.to_arrow())
+        (users, _), (items, _) = IdMap.of_each(users.to_arrow(), items.to_arrow())
+        return self.reindexed(users, items, threads)
 
     @functools.cached_property
-    def _item_counts(self) -> Array:
+    def item_counts(self) -> Array:
         counts = np.zeros(self.num_items, np.int64)
-        cpu.blocks.count_columns(self._columns, counts)
+        cpu.blocks.count_columns(self.indices, counts)
         return read_only(counts)
 
-    def _mean_and_deviation(self, threads: int | None) -> tuple[float, float]:
-        assert self._values is not None
-        values, origin = self._values, np.float64(self._values[0])
+    def mean_and_std(self, threads: int | None) -> tuple[float, float]:
+        assert self.values is not None
+        values, origin = self.values, np.float64(self.values[0])
 
         def sums(span: tuple[int, int]) -> tuple[float, float]:
             part = values[slice(*span)] - origin
@@ -179,9 +188,9 @@ class Ratings:
         return float(origin + first), math.sqrt(max(second - first**2, 0))
 
 
-def skipping(draws: np.uint64, count: int) -> np.uint64:
-    """The stream whose draw number 0 is this one's number `count`."""
-    return np.uint64((int(draws) + count * 0x9E3779B97F4A7C15) % 2**64)
+def skip_draws(key: np.uint64, count: int) -> np.uint64:
+    """The random key whose draw number 0 is this one's number `count`."""
+    return np.uint64((int(key) + count * 0x9E3779B97F4A7C15) % 2**64)
 
 
 def _summary(users: int, items: int, count: int, has_values: bool) -> str:
@@ -231,10 +240,6 @@ def say_read(
         )
 
 
-def as_ratings(source: Any, threads: int | None) -> Ratings:
-    return source if isinstance(source, Ratings) else read_ratings(source, threads=threads)
-
-
 def from_indices(
     users: IdMap,
     items: IdMap,
@@ -263,8 +268,8 @@ def from_indices(
     ratings = Ratings(users, items, indptr, columns, values)
     if is_last.all():
         return ratings
-    last = ratings._only(is_last)
-    return Ratings(users, items, last._indptr, last._columns, last._values, len(rows) - len(last))
+    last = ratings.select(is_last)
+    return Ratings(users, items, last.indptr, last.indices, last.values, len(rows) - len(last))
 
 
 def _is_ascending(rows: Array, columns: Array, threads: int | None) -> bool:
@@ -277,15 +282,8 @@ def _is_ascending(rows: Array, columns: Array, threads: int | None) -> bool:
     return all(map(ascends, blocks[:1])) and all(parallel_map(ascends, blocks[1:], threads))
 
 
-def joined_ids(*maps: tuple[IdMap, IdMap]) -> tuple[IdMap, IdMap]:
-    """The users of all the maps, and their items."""
-    users, items = (IdMap.of(*(pair[side].to_arrow() for pair in maps))[0] for side in (0, 1))
-    (users, _), (items, _) = IdMap.of_each(users.to_arrow(), items.to_arrow())
-    return users, items
-
-
-def merged_clicks(users: IdMap, items: IdMap, *parts: Ratings) -> Ratings:
-    """Every pair of the parts, without values, under maps that hold all their ids."""
+def merged_pairs(users: IdMap, items: IdMap, *parts: Ratings) -> Ratings:
+    """Every pair of the parts, without values, under maps that hold all their items."""
     pairs = [part._pairs_in(users, items) for part in parts]
     rows, columns = (np.concatenate(side) for side in zip(*pairs, strict=True))
     return from_indices(users, items, rows, columns, None, None)

@@ -1,4 +1,4 @@
-"""Scores held-out data against the items: all at once, or slice by slice as they come round."""
+"""RMSE, recall and NDCG of held-out data, against all items at once or one partition at a time."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,8 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.threads import parallel_map, spans
 from graphmill.distributed.group import Group
-from graphmill.factorization.factors import USERS_AT_ONCE, Factors, Matched, rows_of
+from graphmill.factorization.dataset import Dataset
+from graphmill.factorization.factors import USERS_AT_ONCE, Factors, MatchedRatings, items_of
 from graphmill.factorization.ratings import Ratings
 from graphmill.graph.csr import row_spans
 from graphmill.kernels import cpu
@@ -17,18 +18,20 @@ from graphmill.scoring.metrics import ndcg_at_k, recall_at_k
 
 # As in kernels/cpu/factorize.py.
 _COLD, _ELSEWHERE = -1, -2
+# Ranking for every user after every epoch could cost far more than the epoch.
+_USERS_PER_EPOCH = 2000
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
-    """Factors of some items, in ascending order; None is all. One of the pieces comes last."""
+class ItemSubset:
+    """The factors of some `items`, ascending, or of all. Cold items are scored with the last."""
 
     factors: Factors
     items: Array | None = None
     is_last: bool = True
 
     def places(self, count: int) -> Array:
-        """Where each of the model's items lies in this piece."""
+        """Where each of the model's items lies in this subset."""
         if self.items is None:
             return np.arange(count)
         places = np.full(count, _ELSEWHERE)
@@ -36,27 +39,27 @@ class Piece:
         return places
 
 
-class Errors:
+class RmseScorer:
     """Sums the squared errors of ratings, for a model of `items` items."""
 
-    def __init__(self, matched: Matched, items: int, threads: int | None) -> None:
+    def __init__(self, matched: MatchedRatings, items: int, threads: int | None) -> None:
         self._matched, self._items, self._threads = matched, items, threads
         # Over warm pairs and over cold ones; the cold pairs, and all pairs.
         self.sums = np.array([0, 0, 0, len(matched.ratings)], np.float64)
 
-    def add(self, piece: Piece) -> None:
-        matched, ratings, f = self._matched, self._matched.ratings, piece.factors
-        rank = f.rank if f.users.shape[1] != f.items.shape[1] else f.users.shape[1]
-        model = f.users, f.items, f.user_biases, f.item_biases, rank, f.mean, f.offset
-        columns = piece.places(self._items)[matched.columns]
-        columns[matched.columns < 0] = _COLD if piece.is_last else _ELSEWHERE
+    def add(self, subset: ItemSubset) -> None:
+        matched, ratings, f = self._matched, self._matched.ratings, subset.factors
+        dim = f.dim if f.users.shape[1] != f.items.shape[1] else f.users.shape[1]
+        model = f.users, f.items, f.user_biases, f.item_biases, dim, f.mean, f.offset
+        columns = subset.places(self._items)[matched.columns]
+        columns[matched.columns < 0] = _COLD if subset.is_last else _ELSEWHERE
 
         def sums(span: tuple[int, int]) -> tuple[float, float, int]:
-            rows = ratings._indptr[span[0] : span[1] + 1], ratings._columns, ratings._values
-            return cpu.factorize.squared_errors(model, matched.rows[slice(*span)], columns, rows)
+            csr = ratings.indptr[span[0] : span[1] + 1], ratings.indices, ratings.values
+            return cpu.factorize.squared_errors(model, matched.rows[slice(*span)], columns, csr)
 
         if len(ratings):
-            found = parallel_map(sums, row_spans(ratings._indptr, 1 << 17), self._threads)
+            found = parallel_map(sums, row_spans(ratings.indptr, 1 << 17), self._threads)
             self.sums[:3] += np.sum(found, axis=0)
 
     @staticmethod
@@ -69,15 +72,20 @@ class Errors:
         }
 
 
-class Rankings:
-    """Sums recall and NDCG over the users with a click; with `most`, so many, evenly spread."""
+class RankingScorer:
+    """Sums recall and NDCG over the users with a click; or over `most` of them, evenly spaced."""
 
     def __init__(
-        self, matched: Matched, seen: Ratings, k: int, threads: int | None, most: int | None = None
+        self,
+        matched: MatchedRatings,
+        seen: Ratings,
+        k: int,
+        threads: int | None,
+        most: int | None = None,
     ) -> None:
         self._matched, self._seen, self._k, self._threads = matched, seen, k, threads
-        self._clicks = matched.ratings._positive()
-        users = np.flatnonzero(np.diff(self._clicks._indptr))
+        self._clicks = matched.ratings.clicks()
+        users = np.flatnonzero(np.diff(self._clicks.indptr))
         if most is not None and len(users) > most:
             users = users[np.linspace(0, len(users) - 1, most, dtype=np.int64)]
         self._batches = [users[slice(*span)] for span in spans(len(users), USERS_AT_ONCE)]
@@ -85,24 +93,24 @@ class Rankings:
         self._best: dict[int, tuple[Array, Array]] = {}
         self.sums = np.zeros(5)
 
-    def add(self, piece: Piece) -> None:
-        places = None if piece.items is None else piece.places(self._seen.num_items)
+    def add(self, subset: ItemSubset) -> None:
+        places = None if subset.items is None else subset.places(self._seen.num_items)
         for number, batch in enumerate(self._batches):
             rows = self._matched.rows[batch]
-            best = piece.factors.best_items(rows, self._k, self._seen, self._threads, places)
-            if piece.items is not None:
-                best = np.where(best[0] < 0, -1, piece.items[best[0]]), best[1]
+            best = subset.factors.best_items(rows, self._k, self._seen, self._threads, places)
+            if subset.items is not None:
+                best = np.where(best[0] < 0, -1, subset.items[best[0]]), best[1]
             if number in self._best:
                 found, scores = map(np.hstack, zip(self._best.pop(number), best, strict=True))
                 top = np.lexsort((found, -scores))[:, : self._k]
                 best = np.take_along_axis(found, top, 1), np.take_along_axis(scores, top, 1)
-            if piece.is_last:
+            if subset.is_last:
                 self._count(batch, best[0])
             else:
                 self._best[number] = best
 
     def _count(self, batch: Array, ranked: Array) -> None:
-        indptr, items = rows_of(self._clicks, batch)
+        indptr, items = items_of(self._clicks, batch)
         columns = self._matched.columns[items]
         cold = np.repeat(self._matched.rows[batch] < 0, np.diff(indptr)) | (columns < 0)
         # A cold item is a miss, under a number that no answer has.
@@ -123,11 +131,58 @@ class Rankings:
 
 
 def scored(
-    scorers: list[Errors | Rankings], pieces: Iterable[Piece], group: Group | None = None
+    scorers: list[RmseScorer | RankingScorer],
+    subsets: Iterable[ItemSubset],
+    group: Group | None = None,
 ) -> list[dict[str, float]]:
     """Each scorer's scores, over the users of all ranks. The scorers are of one kind."""
-    for piece in pieces:
+    for subset in subsets:
         for scorer in scorers:
-            scorer.add(piece)
+            scorer.add(subset)
     totals = Group.of(group).all_reduce([scorer.sums for scorer in scorers]).tolist()
     return [scorer.scores(*sums) for scorer, sums in zip(scorers, totals, strict=True)]
+
+
+class TrainingScorer:
+    """A dataset's scores for the history and the final model, named like `test_rmse`."""
+
+    def __init__(self, data: Dataset, clicks: bool, k: int, threads: int | None) -> None:
+        self._data, self._clicks, self._k, self._threads = data, clicks, k, threads
+        self._held_out: dict[str, MatchedRatings] = {}
+        # The score that early stopping reads.
+        self.watched: str | None = None
+        if data.validation is not None:
+            self._held_out["validation"] = _matched_to_itself(data.validation)
+            self.watched = "validation_ndcg" if clicks else "validation_rmse"
+        if data.test is not None:
+            self._held_out["test"] = data.test
+
+    def epoch_scores(self, subsets: Iterable[ItemSubset]) -> dict[str, float]:
+        most = -(-_USERS_PER_EPOCH // self._data.group.size)
+        scores = self._scores(self._held_out, subsets, most)
+        return {name: x for name, x in scores.items() if name.endswith(("rmse", "recall", "ndcg"))}
+
+    def final_scores(self, subsets: Iterable[ItemSubset]) -> dict[str, float]:
+        train = {} if self._clicks else {"train": _matched_to_itself(self._data.ratings)}
+        scores = self._scores(train | self._held_out, subsets, None)
+        return {k: x for k, x in scores.items() if k == "train_rmse" or not k.startswith("train")}
+
+    def _scores(
+        self, named: dict[str, MatchedRatings], subsets: Iterable[ItemSubset], most: int | None
+    ) -> dict[str, float]:
+        if not named:
+            return {}
+        # `seen` holds the validation pairs, which must not be left out of their own ranking.
+        data, seen = self._data, {"validation": self._data.ratings}
+        scorers = [
+            RankingScorer(matched, seen.get(name, data.seen), self._k, self._threads, most)
+            if self._clicks
+            else RmseScorer(matched, data.seen.num_items, self._threads)
+            for name, matched in named.items()
+        ]
+        found = zip(named, scored(scorers, subsets, data.group), strict=True)
+        return {f"{name}_{score}": x for name, scores in found for score, x in scores.items()}
+
+
+def _matched_to_itself(ratings: Ratings) -> MatchedRatings:
+    return MatchedRatings.of(ratings, ratings.user_map, ratings.item_map)

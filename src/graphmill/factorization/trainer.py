@@ -4,20 +4,20 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from graphmill import store
-from graphmill.base.arrays import check_fits, padded_width
+from graphmill.base.arrays import check_fits, padded_width, release_freed_memory
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
-from graphmill.factorization.factors import Matched
-from graphmill.factorization.inputs import Inputs, read_inputs
+from graphmill.base.threads import thread_count
+from graphmill.factorization.blocks import ItemLayout, column_bands
+from graphmill.factorization.dataset import Dataset, read_dataset
+from graphmill.factorization.distributed import RotatingJob, rotation_layout
+from graphmill.factorization.distributed_ratings import read_shard
 from graphmill.factorization.job import FactorJob
 from graphmill.factorization.model import Recommender
-from graphmill.factorization.ratings import Ratings
-from graphmill.factorization.result import Trained
-from graphmill.factorization.rotation import RotatingJob
-from graphmill.factorization.rule import Rule
+from graphmill.factorization.objective import Objective, takes_clicks
 from graphmill.factorization.settings import FactorizationSettings
-from graphmill.factorization.split import UserSplit
+from graphmill.factorization.sgd_rule import SgdRule
+from graphmill.factorization.shard import RecommenderShard
 from graphmill.io.options import ReadOptions
 from graphmill.training.loop import run_job
 from graphmill.training.model import Record
@@ -39,45 +39,36 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
     model_type = Recommender
     read_options = ReadOptions
 
-    def train(self, request: FitRequest[Recommender]) -> Trained:
-        group, older = request.group, request.init
-        inputs = read_inputs(
-            group, request.data, request.test, older, request.read_options, self.threads
-        )
-        settled = self._with_loss(inputs.ratings, older)
-        return settled._train(inputs, request.checkpoint, request.resume, older)
+    def train(self, request: FitRequest[Recommender]) -> RecommenderShard:
+        group, init, options = request.group, request.init, request.read_options
+        older = None if init is None else init.seen
+        if group.size == 1:
+            data = read_dataset(request.data, request.test, older, options, self.threads)
+        else:
+            data = read_shard(group, request.data, request.test, older, options, self.threads)
+        release_freed_memory()  # the factors would not reuse what reading has freed
+        settled = self._with_loss(data, init)
+        with group.raise_on_all():
+            settled._check(data, init)
+        job = settled._job(data, init)
+        if request.checkpoint is not None or group.size > 1:
+            mean = None if init is None else init.objective.mean
+            job.fingerprint = f"{data.fingerprint(self.threads)} {mean!r}"
+        history = run_job(settled, job, request.checkpoint, request.resume)
+        settings = {"method": "factorization", **settled.stored_values()}
+        record, seen = Record(history, settings, job.finish()), data.seen.without_values()
+        model = Recommender(job.factors(), seen, job.objective, job.noise.item(), record)
+        return RecommenderShard(model, group, data.sizes)
 
-    def _with_loss(self, ratings: Ratings, init: Recommender | None) -> "MatrixFactorization":
-        usual: Any = "bpr" if ratings._values is None else "squared"
-        return dataclasses.replace(
-            self, loss=self.loss or (init.settings["loss"] if init else usual)
-        )
+    def _with_loss(self, data: Dataset, init: Recommender | None) -> "MatrixFactorization":
+        usual: Any = "bpr" if data.ratings.values is None else "squared"
+        loss = self.loss or (init.settings["loss"] if init else usual)
+        return dataclasses.replace(self, loss=loss)
 
-    def _train(
-        self,
-        inputs: Inputs,
-        checkpoint: store.Folder | None,
-        resume: bool,
-        init: Recommender | None,
-    ) -> Trained:
-        split, seen = inputs.split, inputs.seen
-        with split.group.raise_on_all():
-            self._check(inputs, init)
-        job = self._job(inputs, init)
-        if checkpoint is not None or split.group.size > 1:
-            mean = None if init is None else init._rule.mean
-            job.fingerprint = f"{split.fingerprint(inputs.ratings, self.threads)} {mean!r}"
-        history = run_job(self, job, checkpoint, resume)
-        del job.kernels
-        settings = {"method": "factorization", **self.stored_values()}
-        record = Record(history, settings, job.final_scores())
-        own = Recommender(job.factors(), seen._without_values(), job.rule, job.noise.item(), record)
-        return Trained(own, split, inputs.sizes)
-
-    def _check(self, inputs: Inputs, init: Recommender | None) -> None:
-        ratings, test = inputs.ratings, inputs.test.ratings if inputs.test else None
+    def _check(self, data: Dataset, init: Recommender | None) -> None:
+        ratings, test = data.ratings, data.test.ratings if data.test else None
         for name, each in (("training data", ratings), ("test data", test)):
-            if each is not None and each._values is None and self.loss == "squared":
+            if each is not None and each.values is None and not takes_clicks(self.loss):
                 raise InputError(
                     f"The {name} has users and items, but no ratings. Name their column with "
                     f"{option('columns')}, or learn from clicks with {option('loss', 'bpr')}."
@@ -88,56 +79,55 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
                     f"The model in {option('init')} was trained with "
                     f"{option(name, init.settings[name])}. Use the same, or start without it."
                 )
-        rows = ratings.num_users + 2 * ratings.num_items / inputs.split.group.size
+        rows = ratings.num_users + 2 * ratings.num_items / data.group.size
         check_fits(
             4 * rows * padded_width(self.rank) * (2 if self.validation else 1) + 16 * len(ratings),
-            f"A model of rank {self.rank:,} for {ratings._summary()}",
+            f"A model of rank {self.rank:,} for {ratings.summary()}",
             f"Lower {option('rank')}.",
         )
 
-    def _job(self, inputs: Inputs, init: Recommender | None) -> FactorJob:
-        ratings, split, held_out = inputs.ratings, inputs.split, {}
-        users, items = ratings._users, ratings._items
-        if self.loss == "bpr" and not split.count(ratings := ratings._positive()):
+    def _job(self, data: Dataset, init: Recommender | None) -> FactorJob:
+        is_negative = None
+        if takes_clicks(self.loss):
+            # An item that only `init` knows would be pushed down by every draw, and never up.
+            is_negative = (data.item_counts() > 0) | (init is None)
+            data = self._as_clicks(data)
+        if self.validation:
+            data = self._with_validation(data)
+        rule = SgdRule(self._objective(data, init), self.optimizer == "adagrad", self.learning_rate)
+        counts = data.item_counts()
+        threads = None if self.deterministic else thread_count(self.threads)
+        if data.group.size == 1:
+            layout = ItemLayout.of(counts, column_bands(len(data.ratings), threads), is_negative)
+            return FactorJob(self, rule, data, layout, init)
+        layout = rotation_layout(data.group, counts, threads, is_negative)
+        with data.group.raise_on_all():
+            return RotatingJob(self, rule, data, layout, init)
+
+    def _as_clicks(self, data: Dataset) -> Dataset:
+        if not data.count(clicks := data.ratings.clicks()):
             raise InputError(
-                f"{option('loss', 'bpr')} takes values above 0 as clicks, and there are none. "
+                f"{option('loss', self.loss)} takes values above 0 as clicks, and there are none. "
                 f"Read only the user and the item with {option('columns')}."
             )
-        if self.validation:
-            ratings, validation = split.hold_out(ratings, self.validation, self.seed)
-            if not split.count(validation):
-                raise InputError(
-                    f"{option('validation', self.validation)} holds out none of these "
-                    f"{split.count(ratings):,} ratings, as each user and item must keep one. "
-                    "Raise it, or leave it out."
-                )
-            held_out["validation"] = Matched.of(validation, users, items)
-        if inputs.test is not None:
-            held_out["test"] = inputs.test
-        is_negative = None
-        if self.loss == "bpr":
-            # Items that only `init` knows would get no click to make up for being drawn.
-            is_negative = (split.group.all_reduce(inputs.ratings._item_counts) > 0) | (init is None)
-        job = (RotatingJob if split.group.size > 1 else FactorJob)(
-            self,
-            self._rule(ratings, split, init),
-            ratings,
-            inputs.seen,
-            held_out,
-            split,
-            is_negative,
-        )
-        if init is not None:
-            at = users.find(init._users.to_arrow()), items.find(init._items.to_arrow())
-            job.start_from(init._factors, *at, init._noise)
-        return job
+        return dataclasses.replace(data, ratings=clicks)
 
-    def _rule(self, ratings: Ratings, split: UserSplit, init: Recommender | None) -> Rule:
-        if self.loss == "bpr":
-            return Rule.of(self.stored_values())
-        mean, spread = split.mean_and_deviation(ratings, self.threads)
-        if not spread and split.count(ratings) > 1:
+    def _with_validation(self, data: Dataset) -> Dataset:
+        kept, held = data.hold_out(self.validation, self.seed)
+        if not data.count(held):
+            raise InputError(
+                f"{option('validation', self.validation)} holds out none of these "
+                f"{data.count(kept):,} ratings, as each user and item must keep one. "
+                "Raise it, or leave it out."
+            )
+        return dataclasses.replace(data, ratings=kept, validation=held)
+
+    def _objective(self, data: Dataset, init: Recommender | None) -> Objective:
+        if takes_clicks(self.loss):
+            return Objective.of(self.stored_values())
+        mean, std = data.mean_and_std(self.threads)
+        if not std and data.count(data.ratings) > 1:
             warn(f"Every rating is {mean:g}. If these are clicks, use {option('loss', 'bpr')}.")
         if init is not None:  # rows that these ratings do not reach must keep their meaning
-            mean, spread = init._rule.mean, max(init._rule.spread, spread)
-        return Rule.of(self.stored_values(), mean, spread)
+            mean, std = init.objective.mean, max(init.objective.std, std)
+        return Objective.of(self.stored_values(), mean, std)

@@ -1,9 +1,9 @@
-"""Deals ratings into a grid of blocks, and lends blocks to threads so that none conflict.
+"""Sorts ratings into a grid of blocks, and locks blocks so that no two threads conflict.
 
 A thread owns a band of rows until it has trained that band's blocks, so rows are never shared.
-Each band of columns has a gate, which one thread holds at a time (after Zhuang et al., 2013).
-A thread takes any block whose gate is open. In `ordered` mode it takes its blocks in sequence, and
-a gate opens only for the next ticket, so any number of threads compute just what one would.
+Each band of columns has a lock, which one thread holds at a time (after Zhuang et al., 2013).
+A thread takes any block whose lock is free. In `ordered` mode it takes its blocks in sequence, and
+a lock is free only for the next ticket, so any number of threads compute just what one would.
 
 A rating's place is its row within the row band, then its column within the column band, in 16 bits
 each.
@@ -30,16 +30,16 @@ def count_columns(columns: Array, counts: Array) -> None:
 
 
 @kernel
-def deal(
+def fill_blocks(
     indptr: Array,
     items: Array,
     values: Array,
     address: Array,
     starts: Array,
     places: Array,
-    dealt: Array,
+    block_values: Array,
 ) -> None:
-    """Deals one band of compressed rows into blocks, each sorted by row, and fills in `starts`.
+    """Sorts one row band of a CSR into blocks, each ordered by row, and fills in `starts`.
 
     An item's `address` is its column band, then 16 bits of column. `values` may be empty.
     """
@@ -57,12 +57,12 @@ def deal(
             starts[cursor] += 1
             places[at] = row << 16 | where & 0xFFFF
             if len(values):
-                dealt[at] = values[unsigned(i)]
+                block_values[at] = values[unsigned(i)]
 
 
 @kernel
 def interleave(starts: Array, ways: int, source: Array, out: Array) -> None:
-    """Cuts each block into `ways` runs and takes from them in turn, so neighbours differ in row."""
+    """Takes from `ways` runs of each block in turn, so that successive ratings differ in row."""
     for band in range(len(starts) - 1):
         start, stop = starts[band], starts[band + 1]
         run = (stop - start) // ways
@@ -84,25 +84,25 @@ def column_of(place: Any) -> Any:
 
 
 @inline
-def take_block(gates: Array, pending: Array, left: int, ticket: int, ordered: bool) -> int:
-    """Closes the gate of one of the last `left` pending column bands, and returns that band.
+def take_block(locks: Array, pending: Array, left: int, ticket: int, ordered: bool) -> int:
+    """Locks one of the last `left` pending column bands, and returns that band.
 
-    It is moved in front of the others. Returns -1 if no gate opens soon. Each gate has a row of
-    `gates`, a cache line, to itself.
+    It is moved in front of the others. Returns -1 if none comes free soon. Each lock has a row of
+    `locks`, a cache line, to itself.
     """
-    first, opened = len(pending) - left, ticket if ordered else 0
+    first, free = len(pending) - left, ticket if ordered else 0
     for attempt in range(_TRIES):
         at = first if ordered else first + attempt % left
         band = pending[at]
-        if compare_and_swap(gates, band * gates.shape[1], opened, _HELD) == opened:
+        if compare_and_swap(locks, band * locks.shape[1], free, _HELD) == free:
             pending[at], pending[first] = pending[first], band
             return band
     return -1
 
 
 @inline
-def release_block(gates: Array, band: int, ticket: int, ordered: bool) -> None:
-    compare_and_swap(gates, band * gates.shape[1], _HELD, ticket + 1 if ordered else 0)
+def release_block(locks: Array, band: int, ticket: int, ordered: bool) -> None:
+    compare_and_swap(locks, band * locks.shape[1], _HELD, ticket + 1 if ordered else 0)
 
 
 @kernel

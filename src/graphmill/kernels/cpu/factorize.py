@@ -1,11 +1,11 @@
 """Stochastic gradient steps on user and item factors, for ratings and for clicks.
 
 Ratings: e = prediction - rating; w -= step (e h + penalty w), and h likewise from the old w.
-Clicks: Bayesian personalised ranking (Rendle et al., 2009), which ranks a clicked item above an
-item drawn from the same band of columns.
+Clicks: Bayesian personalised ranking (Rendle et al., 2009), which ranks a clicked item above a
+negative drawn from the same band of columns.
 
 Beside its factors, each user and item has STATE numbers in a flat `state`: its bias, the sum of its
-squared errors, and its share of the penalty. Adagrad divides its step by the root of that sum.
+squared errors, and the weight of its penalty. Adagrad divides its step by the root of that sum.
 """
 
 import functools
@@ -56,7 +56,7 @@ def _bias(state: Array, row: int) -> Any:
 
 @inline
 def _step(state: Array, row: int, error: Any, rule: Any, adaptive: bool) -> tuple[Any, Any]:
-    """Steps the row's bias. Returns what its factors keep of themselves, and step x error."""
+    """Steps the row's bias. Returns its factors' weight decay multiplier, and step x error."""
     rate, penalty, with_bias = rule
     at = row * STATE
     if adaptive:
@@ -64,7 +64,7 @@ def _step(state: Array, row: int, error: Any, rule: Any, adaptive: bool) -> tupl
         squares = state[unsigned(at + SUM)]
         state[unsigned(at + SUM)] = squares + error * error
         step = rate / np.sqrt(squares)
-        move = max(min(step * error, rate), -rate)  # what an outlier's own square would allow
+        move = max(min(step * error, rate), -rate)  # clipped as if the sum held this error
     else:
         step, move = rate, rate * error
     keep = _ONE - step * (penalty * state[unsigned(at + PENALTY)])
@@ -73,7 +73,7 @@ def _step(state: Array, row: int, error: Any, rule: Any, adaptive: bool) -> tupl
 
 
 @functools.cache
-def rating_trainer(
+def squared_trainer(
     width: int, adaptive: bool
 ) -> Callable[[Any, Any, Any, Any, Any, Any, Array], int]:
     @inline
@@ -117,10 +117,10 @@ def rating_trainer(
         turn: Any, blocks: Any, users: Any, items: Any, rule: Any, decoding: Any, tally: Array
     ) -> int:
         """Trains a row band's pending blocks, and returns how many must wait for another call."""
-        gates, pending, left, ticket, ordered = turn
+        locks, pending, left, ticket, ordered = turn
         starts, column_cuts, places, values = blocks
         while left:
-            band = take_block(gates, pending, left, ticket, ordered)
+            band = take_block(locks, pending, left, ticket, ordered)
             if band < 0:
                 break
             start, stop, first = starts[band], starts[band + 1], column_cuts[band]
@@ -130,7 +130,7 @@ def rating_trainer(
                     places[start:stop], values[start:stop], users, columns, rule, decoding
                 )
                 tally[1] += stop - start
-            release_block(gates, band, ticket, ordered)
+            release_block(locks, band, ticket, ordered)
             left -= 1
         return left
 
@@ -138,28 +138,32 @@ def rating_trainer(
 
 
 @functools.cache
-def click_trainer(
+def bpr_trainer(
     width: int, adaptive: bool
 ) -> Callable[[Any, Any, Any, Any, Any, Any, Any, Array, Array], int]:
     @inline
-    def train_pair(users: Any, items: Any, row: int, liked: int, other: int, rule: Any) -> Any:
+    def train_pair(
+        users: Any, items: Any, row: int, positive: int, negative: int, rule: Any
+    ) -> Any:
         (w, w_state), (h, h_state) = users, items
-        at_w, at_liked, at_other = row * width, liked * width, other * width
+        at_w, at_positive, at_negative = row * width, positive * width, negative * width
         sums = splat(0)
         for lane in range(0, width, LANES):
-            sums += load(w, at_w + lane) * (load(h, at_liked + lane) - load(h, at_other + lane))
-        lead = total(sums) + (_bias(h_state, liked) - _bias(h_state, other))
-        error = _ONE / (_ONE + np.exp(lead))
+            sums += load(w, at_w + lane) * (
+                load(h, at_positive + lane) - load(h, at_negative + lane)
+            )
+        margin = total(sums) + (_bias(h_state, positive) - _bias(h_state, negative))
+        error = _ONE / (_ONE + np.exp(margin))
         w_keep, w_move = _step(w_state, row, error, (rule[0], rule[1], np.float32(0)), adaptive)
-        liked_keep, liked_move = _step(h_state, liked, -error, rule, adaptive)
-        other_keep, other_move = _step(h_state, other, error, rule, adaptive)
+        positive_keep, positive_move = _step(h_state, positive, -error, rule, adaptive)
+        negative_keep, negative_move = _step(h_state, negative, error, rule, adaptive)
         for lane in range(0, width, LANES):
             old_w = load(w, at_w + lane)
-            old_liked, old_other = load(h, at_liked + lane), load(h, at_other + lane)
-            store(w, at_w + lane, old_w * w_keep + (old_liked - old_other) * w_move)
-            store(h, at_liked + lane, old_liked * liked_keep - old_w * liked_move)
-            store(h, at_other + lane, old_other * other_keep - old_w * other_move)
-        return lead
+            old_positive, old_negative = load(h, at_positive + lane), load(h, at_negative + lane)
+            store(w, at_w + lane, old_w * w_keep + (old_positive - old_negative) * w_move)
+            store(h, at_positive + lane, old_positive * positive_keep - old_w * positive_move)
+            store(h, at_negative + lane, old_negative * negative_keep - old_w * negative_move)
+        return margin
 
     @inline
     def train_block(
@@ -186,11 +190,11 @@ def click_trainer(
             _prefetch_row(items[0], np.int64(coming), width)
             for attempt in range(_REDRAWS):
                 drawn = below(draw(stream, i * _REDRAWS + attempt), count)
-                other = np.int64(negatives[unsigned(drawn)])
-                if clicked[unsigned(other)] != row:
-                    lead = train_pair(users, items, row, column_of(places[i]), other, rule)
+                negative = np.int64(negatives[unsigned(drawn)])
+                if clicked[unsigned(negative)] != row:
+                    margin = train_pair(users, items, row, column_of(places[i]), negative, rule)
                     if i % 8 == 0:  # a logarithm costs as much as a step
-                        tally[0] += max(-lead, 0) + np.log1p(np.exp(-abs(lead)))
+                        tally[0] += max(-margin, 0) + np.log1p(np.exp(-abs(margin)))
                         tally[1] += 1
                     break
 
@@ -208,11 +212,11 @@ def click_trainer(
     ) -> int:
         """As for ratings. `negatives` is a CSR of the columns that each band may draw, which
         include all that were clicked. `clicked` is scratch, as long as the widest band."""
-        gates, pending, left, ticket, ordered = turn
+        locks, pending, left, ticket, ordered = turn
         starts, column_cuts, places, _ = blocks
         negative_starts, negative_columns = negatives
         while left:
-            band = take_block(gates, pending, left, ticket, ordered)
+            band = take_block(locks, pending, left, ticket, ordered)
             if band < 0:
                 break
             first, last = column_cuts[band], column_cuts[band + 1]
@@ -220,7 +224,7 @@ def click_trainer(
             block = places[starts[band] : starts[band + 1]]
             drawable = negative_columns[negative_starts[band] : negative_starts[band + 1]]
             train_block(block, users, columns, rule, drawable, draw(stream, band), clicked, tally)
-            release_block(gates, band, ticket, ordered)
+            release_block(locks, band, ticket, ordered)
             left -= 1
         return left
 
@@ -229,14 +233,14 @@ def click_trainer(
 
 @kernel
 def squared_errors(model: Any, rows: Array, column_of_item: Array, ratings: Any) -> Any:
-    """Over compressed rows: the squared errors of warm pairs and of cold ones, and the cold count.
+    """Over a CSR: the squared errors of warm pairs and of cold ones, and the cold count.
 
-    `rows` and `column_of_item` lead into the model, and are -1 for what it has not seen.
+    `rows` and `column_of_item` are indices in the model, and are -1 for what it has not seen.
     Items that are ELSEWHERE are left out.
     """
-    w, h, w_bias, h_bias, rank, mean, offset = model
+    w, h, w_bias, h_bias, dim, mean, offset = model
     indptr, items, values = ratings
-    whole, warm, cold, cold_count = rank // LANES * LANES, 0.0, 0.0, 0
+    whole, warm, cold, cold_count = dim // LANES * LANES, 0.0, 0.0, 0
     for user in range(len(rows)):
         row = rows[user]
         for i in range(indptr[user], indptr[user + 1]):
@@ -249,7 +253,7 @@ def squared_errors(model: Any, rows: Array, column_of_item: Array, ratings: Any)
                 for lane in range(0, whole, LANES):
                     sums += load(w, row * w.shape[1] + lane) * load(h, column * h.shape[1] + lane)
                 product = total(sums)
-                for lane in range(whole, rank):
+                for lane in range(whole, dim):
                     product += w[row, lane] * h[column, lane]
                 warm += (error + offset + product + w_bias[row] + h_bias[column]) ** 2
             else:

@@ -1,8 +1,8 @@
 // The steps of cpu/factorize.py, a warp per sample. A warp takes the next free user, and keeps that
 // row in registers through all its ratings, so no two warps ever share a user.
 //
-// Items are shared without locks, and written whole: where warps meet on one, all but one lose
-// their step, whereas a sum of stale steps would overshoot.
+// Items are updated without locks (Hogwild), and written whole: where warps meet on one, all but
+// one lose their step, whereas a sum of stale gradients would overshoot.
 // Compiled per: ITEM=i32 WIDTH=16|128|320 ADAPTIVE=true|false
 #include "random.cuh"
 #include "warp.cuh"
@@ -10,17 +10,17 @@
 constexpr int QUADS = (WIDTH / 4 + WARP - 1) / WARP;
 constexpr int REDRAWS = 8, SCORE_EVERY = 8;
 
-struct Rule {
+struct SgdRule {
     f32 rate, penalty, with_bias;
 };
 
-// What a row's factors keep of themselves, and step x error.
+// A row's weight decay multiplier, and step x error.
 struct Move {
     f32 keep, move;
 };
 
 // This lane's share of a row's factors, and the row's state: x is its bias, y the sum of its squared
-// errors, z its share of the penalty. It bypasses L1, which other multiprocessors' writes never reach.
+// errors, z the weight of its penalty. It bypasses L1, which other multiprocessors' writes never reach.
 struct Row {
     float4 quads[QUADS], state;
 
@@ -60,7 +60,7 @@ struct Row {
             quads[i].w = by.keep * quads[i].w - by.move * other.quads[i].w;
         }
     }
-    INLINE void step(const Row& along, f32 error, Rule rule) {
+    INLINE void step(const Row& along, f32 error, SgdRule rule) {
         f32 size = ADAPTIVE ? rule.rate / sqrtf(state.y) : rule.rate;
         Move by = {1 - size * rule.penalty * state.z, size * error};
         if (ADAPTIVE) {
@@ -82,7 +82,7 @@ KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first,
              const ITEM* __restrict__ items, const f32* __restrict__ values,
              const i64* __restrict__ order, i64 runs, i64* next, f32 rate, f32 penalty,
              f32 with_bias, u64 stream, f64* tally) {
-    Rule rule = {rate, penalty, with_bias};
+    SgdRule rule = {rate, penalty, with_bias};
     f64 loss = 0;
     i64 scored = 0;
     while (true) {
@@ -102,24 +102,25 @@ KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first,
                 item.step(old, error, rule);
                 loss += error * error, ++scored;
             } else {
-                i64 rival = -1;
-                for (int attempt = 0; attempt < REDRAWS && rival < 0; ++attempt) {
+                i64 negative = -1;
+                for (int attempt = 0; attempt < REDRAWS && negative < 0; ++attempt) {
                     u64 bits = draw(own, done * REDRAWS + attempt);
-                    rival = negatives[below(bits, negative_count)] - first;
-                    i64 above = first_above(items, start, stop, item_at[first + rival]);
-                    if (above > start && items[above - 1] == item_at[first + rival]) rival = -1;
+                    negative = negatives[below(bits, negative_count)] - first;
+                    i64 drawn = item_at[first + negative];
+                    i64 above = first_above(items, start, stop, drawn);
+                    if (above > start && items[above - 1] == drawn) negative = -1;
                 }
-                if (rival < 0) continue;
-                Row other(h, h_state, rival), gap = other;
+                if (negative < 0) continue;
+                Row other(h, h_state, negative), gap = other;
                 gap.apply({1, 1}, item);
-                f32 lead = item.state.x - other.state.x - user.dot(gap);
-                f32 error = 1 / (1 + expf(lead));
+                f32 margin = item.state.x - other.state.x - user.dot(gap);
+                f32 error = 1 / (1 + expf(margin));
                 user.step(gap, error, {rate, penalty, 0});
                 item.step(old, -error, rule);
                 other.step(old, error, rule);
-                other.store(h, h_state, rival);
+                other.store(h, h_state, negative);
                 if (at % SCORE_EVERY == 0) {
-                    loss += fmaxf(-lead, 0) + log1pf(expf(-fabsf(lead))), ++scored;
+                    loss += fmaxf(-margin, 0) + log1pf(expf(-fabsf(margin))), ++scored;
                 }
             }
             item.store(h, h_state, column);

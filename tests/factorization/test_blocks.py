@@ -1,4 +1,4 @@
-"""The grid, the gates and the timer."""
+"""The grid, the locks and the timer."""
 
 import threading
 import time
@@ -10,31 +10,36 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphmill as gm
-from graphmill.factorization.grid import Columns, Grid, balanced_cuts
-from graphmill.factorization.schedule import StepTimer, run_step
+from graphmill.factorization.blocks import (
+    BlockGrid,
+    ItemLayout,
+    StepTimer,
+    balanced_cuts,
+    run_blocks,
+)
 from graphmill.kernels.cpu.blocks import release_block, take_block
 
 pytestmark = pytest.mark.kernels
 
 
 @numba.njit(nogil=True)
-def take(gates, pending, left, ticket, ordered):
-    return take_block(gates, pending, left, ticket, ordered)
+def take(locks, pending, left, ticket, ordered):
+    return take_block(locks, pending, left, ticket, ordered)
 
 
 @numba.njit(nogil=True)
-def release(gates, band, ticket, ordered):
-    release_block(gates, band, ticket, ordered)
+def release(locks, band, ticket, ordered):
+    release_block(locks, band, ticket, ordered)
 
 
 def with_each_block(visit):
     """A stand-in for a training kernel, which takes its turns in the same way."""
 
     def train(row, turn):
-        gates, pending, left, ticket, ordered = turn
-        while left and (column := take(gates, pending, left, ticket, ordered)) >= 0:
+        locks, pending, left, ticket, ordered = turn
+        while left and (column := take(locks, pending, left, ticket, ordered)) >= 0:
             visit(row, column)
-            release(gates, column, ticket, ordered)
+            release(locks, column, ticket, ordered)
             left -= 1
         return left
 
@@ -54,9 +59,9 @@ def test_blocks_in_flight_never_conflict(ordered):
         with lock:
             in_flight.remove((row, column))
 
-    # A slice of the column bands, as a worker that holds part of the items would train.
+    # A partition of the column bands, as a worker that holds part of the items would train.
     rows, columns = [5, 0, 9, 3, 1, 8, 2, 7, 4, 6], [6, 3, 4, 7, 5]
-    run_step(with_each_block(visit), rows, np.array(columns), ordered=ordered, threads=7)
+    run_blocks(with_each_block(visit), rows, np.array(columns), ordered=ordered, threads=7)
     assert sorted(visits) == sorted((row, column) for row in rows for column in columns)
     assert max(map(len, snapshots)) > 1
     for blocks in snapshots:
@@ -67,19 +72,19 @@ def test_blocks_in_flight_never_conflict(ordered):
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-def test_a_failure_behind_a_closed_gate_hangs_nobody(ordered):
+def test_a_failure_behind_a_held_lock_hangs_nobody(ordered):
     def visit(row, column):
         time.sleep(0.005)
         if (row, column) == (1, 1):
             raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
-        run_step(with_each_block(visit), range(9), np.arange(3), ordered=ordered, threads=4)
+        run_blocks(with_each_block(visit), range(9), np.arange(3), ordered=ordered, threads=4)
 
 
 def test_a_step_starts_no_band_after_its_time():
     train = with_each_block(lambda row, column: time.sleep(0.002))
-    trained = run_step(train, range(4), np.arange(2), ordered=False, threads=1, seconds=0.001)
+    trained = run_blocks(train, range(4), np.arange(2), ordered=False, threads=1, seconds=0.001)
     assert trained == [True, False, False, False]
 
 
@@ -112,7 +117,7 @@ def unpacked(grid):
         rows, columns = grid.row_cuts[band] + (places >> 16), cuts[blocks] + (places & 0xFFFF)
         assert (rows < grid.row_cuts[band + 1]).all()
         assert (columns < cuts[blocks + 1]).all()
-        found.append(np.column_stack([rows, grid.columns.item_at[columns], values]))
+        found.append(np.column_stack([rows, grid.layout.item_at[columns], values]))
     found = np.concatenate(found)
     return found[np.lexsort((found[:, 1], found[:, 0]))]
 
@@ -122,7 +127,7 @@ def test_the_grid_holds_each_rating_once(shape, bands):
     random, size = np.random.default_rng(0), shape[0] * shape[1]
     pairs = np.divmod(random.choice(size, min(size, 150_000), replace=False), shape[1])
     ratings = gm.read_ratings((*pairs, random.normal(size=len(pairs[0]))))
-    grid = Grid(ratings, Columns.of(ratings._item_counts, bands), (0.0, 1.0), 3)
+    grid = BlockGrid(ratings, ItemLayout.of(ratings.item_counts, bands), (0.0, 1.0), 3)
     matrix = ratings.to_scipy().tocoo()
     np.testing.assert_array_equal(unpacked(grid), np.column_stack([*matrix.coords, matrix.data]))
 
@@ -131,7 +136,7 @@ def test_the_grid_holds_each_rating_once(shape, bands):
 def test_stars_take_a_byte_and_lose_nothing(last, size):
     values = np.append(np.arange(70_000) % 10 / 2, last)
     ratings = gm.read_ratings((*np.divmod(np.arange(len(values)), 300), values))
-    grid = Grid(ratings, Columns.of(ratings._item_counts, 8), (3.0, 2.0), 2)
+    grid = BlockGrid(ratings, ItemLayout.of(ratings.item_counts, 8), (3.0, 2.0), 2)
     assert grid.values.itemsize == size
     decoded = unpacked(grid)[:, 2] * grid.decoding[0] + grid.decoding[1]
     np.testing.assert_array_equal(decoded, (values - 3) / 2)
@@ -141,6 +146,6 @@ def test_blocks_are_balanced_though_counts_are_skewed():
     random = np.random.default_rng(0)
     user, item = (np.int64(5000 * random.random(200_000) ** 2) for _ in range(2))
     ratings = gm.read_ratings((user, item))
-    sizes = np.diff(Grid(ratings, Columns.of(ratings._item_counts, 8), None, 2).starts)
+    sizes = np.diff(BlockGrid(ratings, ItemLayout.of(ratings.item_counts, 8), None, 2).starts)
     assert sizes.shape[1] == 8
     assert 0.6 < sizes.min() / sizes.mean() < sizes.max() / sizes.mean() < 1.4

@@ -45,7 +45,7 @@ def test_where_order_cannot_matter_the_steps_are_the_cpus(gpu, settings):
 
 
 def test_a_click_is_ranked_above_an_item_that_was_not_clicked(gpu):
-    """One user clicks item 0 and has only item 1 as a rival."""
+    """One user clicks item 0 and has only item 1 as a negative."""
     source, settings = ([5, 5], [0, 1], [1, 0]), {"loss": "bpr", "optimizer": "sgd", "epochs": 1}
     start = trainer(learning_rate=1e-30, **settings).fit(source)
     model = trainer(learning_rate=0.1, regularization=0.5, **settings).fit(source)
@@ -81,7 +81,7 @@ def on_gpus(group, on_shim, data):
         return trainer(group=group, epochs=8).fit(*data)
 
 
-def test_slices_go_round_between_gpus(gpu, on_shim, ranks, planted):
+def test_partitions_go_round_between_gpus(gpu, on_shim, ranks, planted):
     model, other = ranks(2, on_gpus, on_shim, planted)
     np.testing.assert_array_equal(numbers(model), numbers(other))
     assert [epoch["samples"] for epoch in model.history] == [40_000] * 8

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.factorization.inputs import read_inputs
-from graphmill.factorization.on_host import OnHost
+from graphmill.factorization.cpu import CpuFactorization
+from graphmill.factorization.distributed_ratings import read_shard
 
 
 def trainer(**settings):
@@ -62,18 +62,19 @@ def test_ranks_find_the_planted_model_and_save_it_in_parts(ranks, planted, tmp_p
     for name, (user, item, rating) in {"train": train, "test": cold}.items():
         rmse = np.sqrt(np.mean((model.predict(user, item) - rating) ** 2))
         assert model.scores[f"{name}_rmse"] == pytest.approx(rmse, rel=1e-4)
-    assert (model._seen.to_scipy() != alone._seen.to_scipy()).nnz == 0
+    assert (model.seen.to_scipy() != alone.seen.to_scipy()).nnz == 0
 
 
 def visits(group, source, threads):
     """With steps too small to matter, Adagrad's sums count the visits."""
-    inputs = read_inputs(group, source, None, None, {}, threads)
-    job = trainer(loss="squared", threads=threads, learning_rate=1e-30)._job(inputs, None)
-    job.users[0][:] = job.items[0][:] = 0
+    data = read_shard(group, source, None, None, {}, threads)
+    job = trainer(loss="squared", threads=threads, learning_rate=1e-30)._job(data, None)
+    job.arrays()["users"][:] = job.arrays()["items"][:] = 0
     job.train(0, range(1))
     job.train(0, range(1, group.size))
-    items = job.columns.item_at[job.home], job.items[1][:, 1] - 5
-    return job.users[1][:, 1] - 5, items, [job._homes(e, 0).tolist() for e in range(9)]
+    user_sums, item_sums = (job.arrays()[name][:, 1] - 5 for name in ("user_state", "item_state"))
+    items = job.layout.item_at[job.layout.owned], item_sums
+    return user_sums, items, [job.owners(e, 0).tolist() for e in range(9)]
 
 
 @pytest.mark.parametrize(("size", "items"), [(4, 300), (3, 2)])
@@ -105,7 +106,7 @@ def test_text_ids_repeats_and_the_validation_split_are_one_processs(ranks, plant
         assert model.recommend("u7") == alone.recommend("u7")
 
 
-def test_bpr_ranks_over_all_slices(ranks, clicks):
+def test_bpr_ranks_over_all_partitions(ranks, clicks):
     test = np.append(clicks[1][0], [900, 1]), np.append(clicks[1][1], [1, 900])
     model, other = ranks(2, fit_with, {"rank": 12, "epochs": 12}, (clicks[0], test), {})
     np.testing.assert_array_equal(numbers(model), numbers(other))
@@ -152,21 +153,21 @@ def test_a_warm_start_on_clicks_leaves_the_items_that_they_lack(ranks, click_mod
 
 def timed_shares(group, source):
     """Rank 1 takes four times as long over a block as rank 0."""
-    train = OnHost.train
+    train = CpuFactorization.train
 
     def slowly(self, step):
-        kernel = self._kernel
-        self._kernel = lambda *work: (time.sleep(0.004 * 4**group.rank), kernel(*work))[1]
+        train_band = self._train_band
+        self._train_band = lambda *work: (time.sleep(0.004 * 4**group.rank), train_band(*work))[1]
         sums = train(self, step)
-        self._kernel = kernel
+        self._train_band = train_band
         trained.append(sums[:, 0].sum())
         return sums
 
-    trained, OnHost.train = [], slowly
+    trained, CpuFactorization.train = [], slowly
     try:
         fit(group, {"epochs": 5, "train_ratio": 0.5}, source)
     finally:
-        OnHost.train = train
+        CpuFactorization.train = train
     return sum(trained)
 
 

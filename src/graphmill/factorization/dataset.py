@@ -1,0 +1,105 @@
+"""The ratings that one process trains on, leaves out of rankings, and is scored on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphmill.base import arrow
+from graphmill.base.arrays import Array, read_only
+from graphmill.base.errors import InputError
+from graphmill.base.rng import rng_key
+from graphmill.base.threads import parallel_map
+from graphmill.distributed.group import Group
+from graphmill.factorization.factors import MatchedRatings
+from graphmill.factorization.ratings import Ratings, merged_pairs, read_ratings
+from graphmill.graph.csr import row_spans
+from graphmill.ids.id_map import IdMap
+from graphmill.kernels import cpu
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    ratings: Ratings
+    # The pairs of all the input, and those that an older model was trained on.
+    seen: Ratings
+    test: MatchedRatings | None
+    # The input's users, items, ratings and repeats.
+    sizes: dict[str, int]
+    # In a group, the ratings are those of the users from `first_user` on, of `num_users` in all.
+    group: Group
+    first_user: int
+    num_users: int
+    validation: Ratings | None = None
+
+    def count(self, ratings: Ratings) -> int:
+        return int(self.group.all_reduce(len(ratings)))
+
+    def item_counts(self) -> Array:
+        return self.group.all_reduce(self.ratings.item_counts)
+
+    def mean_and_std(self, threads: int | None) -> tuple[float, float]:
+        return self.ratings.mean_and_std(threads)
+
+    def hold_out(self, share: float, seed: int) -> tuple[Ratings, Ratings]:
+        return self.ratings.hold_out(share, seed)
+
+    def fingerprint(self, threads: int | None) -> str:
+        total = sum(self.group.all_gather_json(digest(self.ratings, self.first_user, threads)))
+        return f"{total % 2**64:016x}"
+
+
+def read_dataset(
+    source: Any, test: Any, older: Ratings | None, options: dict[str, Any], threads: int | None
+) -> Dataset:
+    """For one process. `older` is what a model to start from has seen; its ids are kept."""
+    # The test data is the smaller, so a fault in it shows before the long read.
+    test = None if test is None else read_whole(test, "test data", options, threads)
+    ratings = seen = read_whole(source, "training data", options, threads)
+    sizes = sizes_of(ratings)
+    if older is not None:
+        ratings = ratings.with_ids_of(older, threads)
+        seen = merged_pairs(ratings.user_map, ratings.item_map, older, ratings)
+    if test is not None:
+        test = MatchedRatings.of(test, ratings.user_map, ratings.item_map)
+    return Dataset(ratings, seen, test, sizes, Group.of(None), 0, ratings.num_users)
+
+
+def read_whole(source: Any, name: str, options: dict[str, Any], threads: int | None) -> Ratings:
+    if not isinstance(source, Ratings):
+        source = read_ratings(source, threads=threads, **options)
+    if not len(source):
+        raise InputError(f"The {name} is empty. Give it at least one row.")
+    return source
+
+
+def sizes_of(ratings: Ratings) -> dict[str, int]:
+    sides = {"users": ratings.num_users, "items": ratings.num_items}
+    return sides | {"ratings": len(ratings), "repeats": ratings.repeats}
+
+
+def digest(ratings: Ratings, first_user: int, threads: int | None) -> int:
+    """A sum of hashes, so the digests of ranges of users add up to that of all of them."""
+    tables = {
+        "users": _id_words(ratings.user_map),
+        "columns": (ratings.indptr, ratings.indices),
+    }
+    if ratings.values is not None:
+        tables["values"] = ratings.indptr, ratings.values.view(np.int32)
+    if first_user == 0:
+        tables["items"] = _id_words(ratings.item_map)
+
+    def hash_rows(task: tuple[str, int, int]) -> int:
+        name, start, stop = task
+        indptr, words = read_only(tables[name][0][start : stop + 1]), read_only(tables[name][1])
+        return int(cpu.blocks.digest(rng_key(0, name), first_user + start, indptr, words))
+
+    tasks = [(name, *span) for name in tables for span in row_spans(tables[name][0], 1 << 20)]
+    return sum(parallel_map(hash_rows, tasks, threads)) % 2**64
+
+
+def _id_words(ids: IdMap) -> tuple[Array, Array]:
+    """The ids as CSR, with a row of bytes or of 32-bit words for each."""
+    if ids.is_text:
+        return arrow.to_packed(ids.to_arrow())
+    return np.arange(0, 2 * len(ids) + 1, 2), np.ascontiguousarray(ids.array, "i8").view(np.int32)
