@@ -12,6 +12,7 @@ import pytest
 import graphmill as gm
 from graphmill.factorization.cpu import CpuFactorization
 from graphmill.factorization.distributed_ratings import read_shard
+from graphmill.training.trainer import FitRequest
 
 
 def trainer(**settings):
@@ -67,7 +68,7 @@ def test_ranks_find_the_planted_model_and_save_it_in_parts(ranks, planted, tmp_p
 
 def visits(group, source, threads):
     """With steps too small to matter, Adagrad's sums count the visits."""
-    data = read_shard(group, source, None, None, {}, threads)
+    data = read_shard(FitRequest(source, None, None, False, None, {}, group), None, threads)
     job = trainer(loss="squared", threads=threads, learning_rate=1e-30)._job(data, None)
     job.arrays()["users"][:] = job.arrays()["items"][:] = 0
     job.train(0, range(1))

@@ -10,6 +10,7 @@ from graphmill.factorization.dataset import read_dataset
 from graphmill.factorization.job import FactorJob
 from graphmill.kernels import cpu
 from graphmill.training import loop
+from graphmill.training.trainer import FitRequest
 
 HARP = {"biases": False, "optimizer": "sgd"}
 
@@ -24,7 +25,8 @@ def numbers(model):
 
 
 def job_for(settings, source):
-    data = read_dataset(source, None, None, {}, None)
+    request = FitRequest(source, None, None, False, None, {}, gm.Group.of(None))
+    data = read_dataset(request, None, None)
     return settings._with_loss(data, None)._job(data, None)
 
 
@@ -34,8 +36,9 @@ def starting_factors(job):
 
 def blocks_in_order(job):
     """The first epoch's blocks: their bands, rows, columns and values."""
+    grid = job.backend.grid
     for band in permutation(rng_key(0, "rows", 0), job.chunks_per_epoch):
-        starts, cuts, places, values = job.backend.grid.blocks(band)
+        starts, cuts, places, values = grid.blocks(band)
         for at in permutation(rng_key(0, "columns", 0), len(cuts) - 1):
             part = slice(starts[at], starts[at + 1])
             rows, columns = places[part] >> 16, places[part] & 0xFFFF

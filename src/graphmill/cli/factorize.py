@@ -38,10 +38,8 @@ def run(
         **model.scores,
     }
     saved = f"Saved a recommender of rank {trainer.rank} to {printable(output)}"
-    lines = [
-        f"{saved}: {counted(len(model.history), 'epoch')}, {seconds:.1f} s.",
-        *_score_lines(model),
-    ]
+    lines = [f"{saved}: {counted(len(model.history), 'epoch')}, {seconds:.1f} s."]
+    lines += _score_lines(model)
     if (workers := shard.group.size) > 1:
         # After a resume, earlier epochs may have had another number of processes.
         timings = [epoch.get("phases_by_rank", []) for epoch in model.history]
@@ -49,9 +47,7 @@ def run(
         for name, phase in (("compute", "train"), ("wait", "wait")):
             spent = [sum(epoch[n].get(phase, 0) for epoch in epochs) for n in range(workers)]
             fields[f"{name}_seconds"] = spent
-            lines.append(
-                f"{name.title()} time of a process: {min(spent):.1f} to {max(spent):.1f} s"
-            )
+            lines.append(f"{name.title()} time per process: {min(spent):.1f} to {max(spent):.1f} s")
     return Result(fields, lines)
 
 

@@ -16,6 +16,7 @@ from graphmill.factorization.ratings import Ratings, merged_pairs, read_ratings
 from graphmill.graph.csr import row_spans
 from graphmill.ids.id_map import IdMap
 from graphmill.kernels import cpu
+from graphmill.training.trainer import FitRequest
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,20 +50,23 @@ class Dataset:
         return f"{total % 2**64:016x}"
 
 
-def read_dataset(
-    source: Any, test: Any, older: Ratings | None, options: dict[str, Any], threads: int | None
-) -> Dataset:
+def read_dataset(request: FitRequest[Any], older: Ratings | None, threads: int | None) -> Dataset:
     """For one process. `older` is what a model to start from has seen; its ids are kept."""
+    test, options = request.test, request.read_options
     # The test data is the smaller, so a fault in it shows before the long read.
     test = None if test is None else read_whole(test, "test data", options, threads)
-    ratings = seen = read_whole(source, "training data", options, threads)
+    ratings = read_whole(request.data, "training data", options, threads)
     sizes = sizes_of(ratings)
     if older is not None:
         ratings = ratings.with_ids_of(older, threads)
-        seen = merged_pairs(ratings.user_map, ratings.item_map, older, ratings)
     if test is not None:
         test = MatchedRatings.of(test, ratings.user_map, ratings.item_map)
-    return Dataset(ratings, seen, test, sizes, Group.of(None), 0, ratings.num_users)
+    seen = seen_pairs(ratings, older)
+    return Dataset(ratings, seen, test, sizes, request.group, 0, ratings.num_users)
+
+
+def seen_pairs(new: Ratings, older: Ratings | None) -> Ratings:
+    return new if older is None else merged_pairs(new.user_map, new.item_map, older, new)
 
 
 def read_whole(source: Any, name: str, options: dict[str, Any], threads: int | None) -> Ratings:
@@ -80,10 +84,7 @@ def sizes_of(ratings: Ratings) -> dict[str, int]:
 
 def digest(ratings: Ratings, first_user: int, threads: int | None) -> int:
     """A sum of hashes, so the digests of ranges of users add up to that of all of them."""
-    tables = {
-        "users": _id_words(ratings.user_map),
-        "columns": (ratings.indptr, ratings.indices),
-    }
+    tables = {"users": _id_words(ratings.user_map), "columns": (ratings.indptr, ratings.indices)}
     if ratings.values is not None:
         tables["values"] = ratings.indptr, ratings.values.view(np.int32)
     if first_user == 0:

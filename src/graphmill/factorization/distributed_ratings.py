@@ -16,20 +16,14 @@ from graphmill.distributed.group import Group
 from graphmill.distributed.id_map import DistributedIdMap, number_ids
 from graphmill.distributed.reading import add_up_tallies, part_of
 from graphmill.distributed.route import Route, send_text
-from graphmill.factorization.dataset import Dataset, digest, read_whole, sizes_of
+from graphmill.factorization.dataset import Dataset, digest, read_whole, seen_pairs, sizes_of
 from graphmill.factorization.factors import MatchedRatings
-from graphmill.factorization.ratings import (
-    ROLES,
-    Ratings,
-    from_indices,
-    merged_pairs,
-    no_ratings,
-    say_read,
-)
+from graphmill.factorization.ratings import ROLES, Ratings, from_indices, no_ratings, say_read
 from graphmill.ids.id_map import IdMap
 from graphmill.io import reader
 from graphmill.io.options import ReadOptions
 from graphmill.io.parts import names_files
+from graphmill.training.trainer import FitRequest
 
 # Users are counted in this many ranges a rank, to find cuts that balance the ranks.
 _RANGES_PER_RANK = 1 << 10
@@ -58,21 +52,15 @@ class DatasetShard(Dataset):
         return parts
 
 
-def read_shard(
-    group: Group,
-    source: Any,
-    test: Any,
-    older: Ratings | None,
-    options: dict[str, Any],
-    threads: int | None,
-) -> DatasetShard:
+def read_shard(request: FitRequest[Any], older: Ratings | None, threads: int | None) -> Dataset:
     """`read_dataset` for one rank of a group."""
+    group, source, test, options = request.group, request.data, request.test, request.read_options
     kinds = [None if each is None else names_files(each) for each in (source, test)]
     group.check_same({"the kind of data": kinds, "the reading": options})
 
     def read(source: Any, name: str, older: Ratings | None) -> _ParsedRatings | _ReplicatedRatings:
         if names_files(source):
-            return _ParsedRatings(group, source, ReadOptions(**options), older, threads)
+            return _ParsedRatings(request, source, older, threads)
         with group.raise_on_all():
             whole = read_whole(source, name, options, threads)
         group.check_same({f"the {name}": f"{digest(whole, 0, threads):016x}"})
@@ -80,9 +68,7 @@ def read_shard(
 
     test = None if test is None else read(test, "test data", None)
     starts, ratings, sizes = read(source, "training data", older).shard()
-    seen = ratings
-    if older is not None:
-        seen = merged_pairs(ratings.user_map, ratings.item_map, older, ratings)
+    seen = seen_pairs(ratings, older)
     test = None if test is None else test.matched(starts, ratings)
     return DatasetShard(ratings, seen, test, sizes, group, int(starts[group.rank]), int(starts[-1]))
 
@@ -132,13 +118,9 @@ class _ParsedRatings:
     """This rank's part of the files' rows. Ids are numbered over all ranks, with `older`'s."""
 
     def __init__(
-        self,
-        group: Group,
-        source: Any,
-        options: ReadOptions,
-        older: Ratings | None,
-        threads: int | None,
+        self, request: FitRequest[Any], source: Any, older: Ratings | None, threads: int | None
     ) -> None:
+        group, options = request.group, ReadOptions(**request.read_options)
         self._group, self._threads = group, threads
         with group.raise_on_all():
             rows = reader.read(source, ROLES, options, threads, part=part_of(group))

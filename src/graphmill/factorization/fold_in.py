@@ -94,9 +94,7 @@ class _UserSolver:
     def _ridge(self, columns: Array, values: Array, penalty: float) -> tuple[Array, float]:
         """Solves in training's units."""
         units, (vectors, biases) = self._objective, self._rows(columns)
-        inputs = np.column_stack(
-            [vectors / units.scale, np.full(len(columns), float(units.biases))]
-        )
+        inputs = np.column_stack([vectors / units.scale, np.full(len(columns), units.biases)])
         targets = (values - biases - units.offset) / units.scale
         if len(inputs) < inputs.shape[1]:  # the same answer from the smaller system
             gram = inputs @ inputs.T + penalty * np.eye(len(inputs))

@@ -8,7 +8,7 @@ import numpy as np
 from graphmill.base.errors import InputError, option
 from graphmill.base.threads import spans
 from graphmill.factorization.factors import Factors
-from graphmill.ids.id_map import IdMap
+from graphmill.factorization.ratings import Ratings
 from graphmill.io import output
 from graphmill.io.vector_files import ExportOptions
 from graphmill.io.vector_lines import refuse_ids, write_vector_lines
@@ -17,13 +17,7 @@ _VALUES_AT_ONCE = 1 << 24
 
 
 def write_harp(
-    path: Path,
-    factors: Factors,
-    users: IdMap,
-    items: IdMap,
-    biases: bool,
-    rmse: float,
-    options: ExportOptions,
+    path: Path, factors: Factors, seen: Ratings, biases: bool, rmse: float, options: ExportOptions
 ) -> list[Path]:
     """Harp has no biases, so they become two more columns, and a product is still a prediction."""
     for name in ("node_type", "replace_spaces"):
@@ -33,7 +27,7 @@ def write_harp(
     if biases:
         w += [factors.user_biases + np.float32(factors.offset), np.ones_like(factors.user_biases)]
         h += [np.ones_like(factors.item_biases), factors.item_biases]
-    sides = {"W": (users.to_arrow(), w), "H": (items.to_arrow(), h)}
+    sides = {"W": (seen.user_map.to_arrow(), w), "H": (seen.item_map.to_arrow(), h)}
     refusal = "has a blank or a colon, which Harp's files cannot hold."
     for ids, _ in sides.values():
         refuse_ids(ids, r"^$|[\x00-\x20:]", f"{refusal} Pass {option('format', 'parquet')}.")

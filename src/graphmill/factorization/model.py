@@ -21,7 +21,7 @@ from graphmill.factorization.fold_in import as_columns, with_new_users
 from graphmill.factorization.harp_files import write_harp
 from graphmill.factorization.objective import Objective
 from graphmill.factorization.ratings import ROLES, Ratings, read_ratings
-from graphmill.factorization.scoring import ItemSubset, RankingScorer, RmseScorer, scored
+from graphmill.factorization.scoring import ItemSubset, make_scorer, rmse_scores
 from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.io import reader
 from graphmill.io.options import ReadOptions
@@ -130,10 +130,11 @@ class Recommender(Model):
             return self.user_map.index_of(users, thing="user")
         rows = self.user_map.find(users)
         if len(cold := np.flatnonzero(rows < 0)):
+            example = quote(self.user_map.take([0])[0])
             others = f" and {len(cold) - 1:,} more" if len(cold) > 1 else ""
             warn(
                 f"The model has not seen the user {quote(list(users)[cold[0]])}{others}, so items "
-                f"are ranked by bias alone. Its users look like {quote(self.user_map.take([0])[0])}."
+                f"are ranked by bias alone. Its users look like {example}."
             )
         return rows
 
@@ -141,10 +142,8 @@ class Recommender(Model):
         self, rows: Array, k: int, include_seen: bool, threads: int | None
     ) -> Iterator[tuple[int, Array, Array]]:
         """Batch by batch: its first position in `rows`, the best items and their predictions."""
-        k, seen = (
-            min(checked_count(k, "k"), len(self.item_map)),
-            None if include_seen else self.seen,
-        )
+        k = min(checked_count(k, "k"), len(self.item_map))
+        seen = None if include_seen else self.seen
         for start, stop in spans(len(rows), min(USERS_AT_ONCE, 1 + (1 << 22) // k)):
             yield start, *self.factors.best_items(rows[start:stop], k, seen, threads)
 
@@ -191,12 +190,9 @@ class Recommender(Model):
         threads = checked_threads(threads)
         self.verify()
         matched = MatchedRatings.of(self._as_ratings(test, threads), self.user_map, self.item_map)
-        scorer = (
-            RankingScorer(matched, self.seen, checked_count(k, "k"), threads)
-            if self.objective.clicks
-            else RmseScorer(matched, len(self.item_map), threads)
-        )
-        return scored([scorer], [ItemSubset(self.factors)])[0]
+        scorer = make_scorer(self.objective.clicks, matched, self.seen, k, threads)
+        scorer.add(ItemSubset(self.factors))
+        return scorer.scores(*scorer.sums.tolist())
 
     def _as_ratings(self, source: Any, threads: int | None) -> Ratings:
         ratings = source if isinstance(source, Ratings) else read_ratings(source, threads=threads)
@@ -239,9 +235,7 @@ class Recommender(Model):
         table = {name: given[name] for name in ("user", "item", "rating") if name in given}
         if "rating" in given and not self.objective.clicks:
             squares = np.square(found - given["rating"], dtype=np.float64)
-            scores = RmseScorer.scores(
-                squares[~cold].sum(), squares[cold].sum(), cold.sum(), len(rows)
-            )
+            scores = rmse_scores(squares[~cold].sum(), squares[cold].sum(), cold.sum(), len(rows))
         return pa.table(table | {"prediction": found, "cold": cold}), scores
 
     def export(
@@ -274,15 +268,13 @@ class Recommender(Model):
                 f"{option('node_type')} is {quote(node_type)}, but must be user or item."
             )
         self.verify()
-        path, users, items = as_path(path), self.user_map, self.item_map
+        path, users = as_path(path), self.user_map
         if format == "harp" or (format is None and not path.suffix and path.name != "-"):
             # As in Harp, pairs with an unseen user or item do not count.
             rmse, biases = self.scores.get("test_rmse_warm", math.nan), self.objective.biases
-            return write_harp(path, self.factors, users, items, biases, rmse, options)
+            return write_harp(path, self.factors, self.seen, biases, rmse, options)
         ids, vectors = (users, self.user_factors) if node_type == "user" else self.vectors_by_id()
-        keywords = {
-            name: getattr(options, name) for name in ("replace_spaces", "slices", "threads")
-        }
+        keywords = {key: getattr(options, key) for key in ("replace_spaces", "slices", "threads")}
         return write_vectors(path, format, ids.to_arrow(), vectors, **keywords)
 
     def save(self, folder: store.Folder) -> None:
@@ -296,6 +288,7 @@ class Recommender(Model):
         store.verify_mapped(self.seen.indptr, self.seen.indices)
 
     def meta(self) -> dict[str, Any]:
+        """The manifest's entries, where "spread" is the ratings' standard deviation."""
         return self.record().meta() | {"spread": self.objective.std, "noise": self.noise}
 
     @classmethod
@@ -308,11 +301,8 @@ class Recommender(Model):
             return cls(factors, seen, objective, float(stored.meta["noise"]), record)
 
     def describe(self) -> dict[str, Any]:
-        sizes = {
-            "users": len(self.user_map),
-            "items": len(self.item_map),
-            "ratings": len(self.seen),
-        }
+        seen = self.seen
+        sizes = {"users": seen.num_users, "items": seen.num_items, "ratings": len(seen)}
         return {**sizes, "settings": self.settings, "scores": self.scores}
 
     def vectors_by_id(self) -> tuple[IdMap, Array]:

@@ -8,13 +8,13 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.threads import parallel_map, spans
-from graphmill.distributed.group import Group
 from graphmill.factorization.dataset import Dataset
 from graphmill.factorization.factors import USERS_AT_ONCE, Factors, MatchedRatings, items_of
 from graphmill.factorization.ratings import Ratings
 from graphmill.graph.csr import row_spans
 from graphmill.kernels import cpu
 from graphmill.scoring.metrics import ndcg_at_k, recall_at_k
+from graphmill.scoring.top_k import checked_count
 
 # As in kernels/cpu/factorize.py.
 _COLD, _ELSEWHERE = -1, -2
@@ -37,6 +37,15 @@ class ItemSubset:
         places = np.full(count, _ELSEWHERE)
         places[self.items] = np.arange(len(self.items))
         return places
+
+
+def rmse_scores(warm: float, cold: float, cold_pairs: float, pairs: float) -> dict[str, float]:
+    return {
+        "rmse": math.sqrt((warm + cold) / (pairs or math.nan)),
+        "rmse_warm": math.sqrt(warm / (pairs - cold_pairs or math.nan)),
+        "pairs": int(pairs),
+        "cold_pairs": int(cold_pairs),
+    }
 
 
 class RmseScorer:
@@ -62,31 +71,19 @@ class RmseScorer:
             found = parallel_map(sums, row_spans(ratings.indptr, 1 << 17), self._threads)
             self.sums[:3] += np.sum(found, axis=0)
 
-    @staticmethod
-    def scores(warm: float, cold: float, cold_pairs: float, pairs: float) -> dict[str, float]:
-        return {
-            "rmse": math.sqrt((warm + cold) / (pairs or math.nan)),
-            "rmse_warm": math.sqrt(warm / (pairs - cold_pairs or math.nan)),
-            "pairs": int(pairs),
-            "cold_pairs": int(cold_pairs),
-        }
+    scores = staticmethod(rmse_scores)
 
 
 class RankingScorer:
-    """Sums recall and NDCG over the users with a click; or over `most` of them, evenly spaced."""
+    """Sums recall and NDCG over the users with a click, or a sample of `most`, unless 0."""
 
     def __init__(
-        self,
-        matched: MatchedRatings,
-        seen: Ratings,
-        k: int,
-        threads: int | None,
-        most: int | None = None,
+        self, matched: MatchedRatings, seen: Ratings, k: int, threads: int | None, most: int
     ) -> None:
         self._matched, self._seen, self._k, self._threads = matched, seen, k, threads
         self._clicks = matched.ratings.clicks()
         users = np.flatnonzero(np.diff(self._clicks.indptr))
-        if most is not None and len(users) > most:
+        if 0 < most < len(users):
             users = users[np.linspace(0, len(users) - 1, most, dtype=np.int64)]
         self._batches = [users[slice(*span)] for span in spans(len(users), USERS_AT_ONCE)]
         # Each batch's best items so far, and their predictions.
@@ -130,17 +127,12 @@ class RankingScorer:
         }
 
 
-def scored(
-    scorers: list[RmseScorer | RankingScorer],
-    subsets: Iterable[ItemSubset],
-    group: Group | None = None,
-) -> list[dict[str, float]]:
-    """Each scorer's scores, over the users of all ranks. The scorers are of one kind."""
-    for subset in subsets:
-        for scorer in scorers:
-            scorer.add(subset)
-    totals = Group.of(group).all_reduce([scorer.sums for scorer in scorers]).tolist()
-    return [scorer.scores(*sums) for scorer, sums in zip(scorers, totals, strict=True)]
+def make_scorer(
+    clicks: bool, matched: MatchedRatings, seen: Ratings, k: int, threads: int | None, most: int = 0
+) -> RmseScorer | RankingScorer:
+    if clicks:
+        return RankingScorer(matched, seen, checked_count(k, "k"), threads, most)
+    return RmseScorer(matched, seen.num_items, threads)
 
 
 class TrainingScorer:
@@ -164,24 +156,30 @@ class TrainingScorer:
 
     def final_scores(self, subsets: Iterable[ItemSubset]) -> dict[str, float]:
         train = {} if self._clicks else {"train": _matched_to_itself(self._data.ratings)}
-        scores = self._scores(train | self._held_out, subsets, None)
+        scores = self._scores(train | self._held_out, subsets, 0)
         return {k: x for k, x in scores.items() if k == "train_rmse" or not k.startswith("train")}
 
     def _scores(
-        self, named: dict[str, MatchedRatings], subsets: Iterable[ItemSubset], most: int | None
+        self, named: dict[str, MatchedRatings], subsets: Iterable[ItemSubset], most: int
     ) -> dict[str, float]:
         if not named:
             return {}
-        # `seen` holds the validation pairs, which must not be left out of their own ranking.
-        data, seen = self._data, {"validation": self._data.ratings}
-        scorers = [
-            RankingScorer(matched, seen.get(name, data.seen), self._k, self._threads, most)
-            if self._clicks
-            else RmseScorer(matched, data.seen.num_items, self._threads)
+        data, k, threads = self._data, self._k, self._threads
+        # `data.seen` has the validation pairs too, which would leave them out of their own ranking.
+        seen = {"validation": data.ratings}
+        scorers = {
+            name: make_scorer(self._clicks, matched, seen.get(name, data.seen), k, threads, most)
             for name, matched in named.items()
-        ]
-        found = zip(named, scored(scorers, subsets, data.group), strict=True)
-        return {f"{name}_{score}": x for name, scores in found for score, x in scores.items()}
+        }
+        for subset in subsets:
+            for scorer in scorers.values():
+                scorer.add(subset)
+        totals = data.group.all_reduce([scorer.sums for scorer in scorers.values()]).tolist()
+        return {
+            f"{name}_{score}": value
+            for (name, scorer), sums in zip(scorers.items(), totals, strict=True)
+            for score, value in scorer.scores(*sums).items()
+        }
 
 
 def _matched_to_itself(ratings: Ratings) -> MatchedRatings:

@@ -40,12 +40,9 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
     read_options = ReadOptions
 
     def train(self, request: FitRequest[Recommender]) -> RecommenderShard:
-        group, init, options = request.group, request.init, request.read_options
-        older = None if init is None else init.seen
-        if group.size == 1:
-            data = read_dataset(request.data, request.test, older, options, self.threads)
-        else:
-            data = read_shard(group, request.data, request.test, older, options, self.threads)
+        group, init = request.group, request.init
+        read = read_dataset if group.size == 1 else read_shard
+        data = read(request, None if init is None else init.seen, self.threads)
         release_freed_memory()  # the factors would not reuse what reading has freed
         settled = self._with_loss(data, init)
         with group.raise_on_all():

@@ -146,23 +146,21 @@ def bpr_trainer(
         users: Any, items: Any, row: int, positive: int, negative: int, rule: Any
     ) -> Any:
         (w, w_state), (h, h_state) = users, items
-        at_w, at_positive, at_negative = row * width, positive * width, negative * width
+        at_w, at_pos, at_neg = row * width, positive * width, negative * width
         sums = splat(0)
         for lane in range(0, width, LANES):
-            sums += load(w, at_w + lane) * (
-                load(h, at_positive + lane) - load(h, at_negative + lane)
-            )
+            sums += load(w, at_w + lane) * (load(h, at_pos + lane) - load(h, at_neg + lane))
         margin = total(sums) + (_bias(h_state, positive) - _bias(h_state, negative))
         error = _ONE / (_ONE + np.exp(margin))
         w_keep, w_move = _step(w_state, row, error, (rule[0], rule[1], np.float32(0)), adaptive)
-        positive_keep, positive_move = _step(h_state, positive, -error, rule, adaptive)
-        negative_keep, negative_move = _step(h_state, negative, error, rule, adaptive)
+        pos_keep, pos_move = _step(h_state, positive, -error, rule, adaptive)
+        neg_keep, neg_move = _step(h_state, negative, error, rule, adaptive)
         for lane in range(0, width, LANES):
             old_w = load(w, at_w + lane)
-            old_positive, old_negative = load(h, at_positive + lane), load(h, at_negative + lane)
-            store(w, at_w + lane, old_w * w_keep + (old_positive - old_negative) * w_move)
-            store(h, at_positive + lane, old_positive * positive_keep - old_w * positive_move)
-            store(h, at_negative + lane, old_negative * negative_keep - old_w * negative_move)
+            old_pos, old_neg = load(h, at_pos + lane), load(h, at_neg + lane)
+            store(w, at_w + lane, old_w * w_keep + (old_pos - old_neg) * w_move)
+            store(h, at_pos + lane, old_pos * pos_keep - old_w * pos_move)
+            store(h, at_neg + lane, old_neg * neg_keep - old_w * neg_move)
         return margin
 
     @inline
