@@ -45,7 +45,7 @@ def test_where_order_cannot_matter_the_steps_are_the_cpus(gpu, settings):
 
 
 def test_a_click_is_ranked_above_an_item_that_was_not_clicked(gpu):
-    """One user clicks item 0 and has only item 1 as a rival."""
+    """One user clicks item 0 and has only item 1 as a negative."""
     source, settings = ([5, 5], [0, 1], [1, 0]), {"loss": "bpr", "optimizer": "sgd", "epochs": 1}
     start = trainer(learning_rate=1e-30, **settings).fit(source)
     model = trainer(learning_rate=0.1, regularization=0.5, **settings).fit(source)
@@ -64,6 +64,13 @@ def test_checkpoints_and_warm_starts_pass_between_devices(gpu, planted, model, t
     assert trainer(epochs=1).fit(*planted, init=model).scores["test_rmse"] < 0.15
 
 
+def test_a_warm_start_on_clicks_leaves_the_items_that_they_lack(gpu, click_model, clicks):
+    user, item = (column[clicks[0][0] % 10 < 3] for column in clicks[0])
+    warm = trainer(rank=12, epochs=2).fit((user + 1000, item), init=click_model)
+    moved = (warm.item_factors != click_model.item_factors).any(axis=1)
+    np.testing.assert_array_equal(moved, click_model.item_ids % 10 < 3)
+
+
 def test_the_timer_ends_steps_between_launches(gpu, planted):
     history = trainer(epochs=6, train_ratio=0.3).fit(planted[0]).history
     assert 0 < np.mean([epoch["samples"] for epoch in history]) < 25_000
@@ -74,7 +81,7 @@ def on_gpus(group, on_shim, data):
         return trainer(group=group, epochs=8).fit(*data)
 
 
-def test_slices_go_round_between_gpus(gpu, on_shim, ranks, planted):
+def test_partitions_go_round_between_gpus(gpu, on_shim, ranks, planted):
     model, other = ranks(2, on_gpus, on_shim, planted)
     np.testing.assert_array_equal(numbers(model), numbers(other))
     assert [epoch["samples"] for epoch in model.history] == [40_000] * 8
