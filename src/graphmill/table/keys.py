@@ -94,8 +94,9 @@ class Bags:
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
 
-def as_bags(keys: Any, offsets: Any, mode: str, weights: Any) -> Bags:
-    """`keys` are checked already, and may be a tensor on a GPU."""
+def as_bags(keys: Any, offsets: Any, mode: str, weights: Any, has_end: bool = True) -> Bags:
+    """`keys` are checked already, and may be a tensor on a GPU. `has_end` is torch's
+    `include_last_offset`."""
     count = math.prod(keys.shape)
     if mode not in ("sum", "mean"):
         raise InputError(f'mode is {quote(mode)}, but must be "sum" or "mean".')
@@ -105,12 +106,17 @@ def as_bags(keys: Any, offsets: Any, mode: str, weights: Any) -> Bags:
         )
     if offsets is None:
         offsets = np.arange(len(keys) + 1) * keys.shape[1]
+    elif not has_end:
+        offsets = np.append(as_integers(offsets, "offsets"), count)
     offsets = as_integers(offsets, "offsets").astype(np.int64)
     sizes = np.diff(offsets)
     if not len(offsets) or offsets[0] or offsets[-1] != count or (sizes < 0).any():
         raise InputError(
             f"offsets must rise from 0 to the number of keys, {count:,}, with one entry more "
             "than there are bags."
+            if has_end
+            else f"offsets must give the start of each bag: 0 first, then rising, and none beyond "
+            f"the number of keys, {count:,}."
         )
     scales = NO_SCALES
     if weights is not None:

@@ -1,14 +1,13 @@
 """`Embedding` and `EmbeddingBag`: torch's modules of those names, over an `EmbeddingTable`."""
 
 import functools
-import math
 import weakref
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from graphmill.base.arrays import as_array, as_integers
+from graphmill.base.arrays import as_array
 from graphmill.base.errors import InputError, quote
 from graphmill.interop.torch import state_dicts
 from graphmill.interop.torch.gradient import PROXY_SIZE
@@ -196,12 +195,10 @@ class EmbeddingBag(TableModule):
         lookup, weights = self._lookup(input, show, click, slot), per_sample_weights
         if self.mode == "max" and weights is not None:
             raise InputError('mode="max" takes no per_sample_weights. Leave them out.')
-        if offsets is not None and not self.include_last_offset:
-            offsets = np.append(as_integers(offsets, "offsets"), math.prod(lookup.keys.shape))
         mode = "sum" if self.mode == "max" else self.mode
         # The weights are copied, as the keys are.
         copied = None if weights is None else as_array(weights, "per_sample_weights").copy()
-        bags, kept = as_bags(lookup.keys, offsets, mode, copied), None
+        bags, kept = as_bags(lookup.keys, offsets, mode, copied, self.include_last_offset), None
         if self.padding_idx is not None:
             kept = lookup.drop(_as_key(self.padding_idx))
             offsets = np.append(0, kept.cumsum())[bags.offsets]
