@@ -284,3 +284,17 @@ def test_the_deepfm_example_learns(real, request, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["deepfm.py", *files])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "deepfm.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) > (0.72 if real else 0.88)
+
+
+@pytest.mark.parametrize(
+    ("last", "message"), [(False, "start of each bag"), (True, "one entry more")]
+)
+def test_wrong_offsets_are_explained_in_the_modules_own_form(last, message):
+    with pytest.raises(gm.InputError, match=message):
+        EmbeddingBag(gm.EmbeddingTable(2), include_last_offset=last)(["a", "b", "c"], [0, 2, 4])
+
+
+def test_a_state_cast_to_half_is_told_the_type_that_is_wanted():
+    module = Embedding(gm.EmbeddingTable(2))
+    with pytest.raises(RuntimeError, match=r"are float16 \(5,\), but must be int64 \(5,\)"):
+        module.load_state_dict({name: each.half() for name, each in module.state_dict().items()})

@@ -60,7 +60,7 @@ def _check_shapes(
         if name in arrays or name not in optional:
             keys = arrays.get("waiting_keys" if name.startswith("waiting_") else "keys", ())
             shape = like.shape if name == "counters" else (np.size(keys), *like.shape[1:])
-            storage._expect(arrays, name, "iu" if name.endswith("keys") else like.dtype.kind, shape)
+            storage._expect(arrays, name, like.dtype, shape)
 
 
 def _joined_counters(states: Mapping[int, tuple[Any, ...]], rank: int) -> Array:

@@ -137,7 +137,7 @@ def to_arrays(contents: Contents) -> dict[str, Array]:
 
 def from_arrays(contents: Contents, arrays: Mapping[str, Array]) -> None:
     """Fills an empty table with what `to_arrays` gave."""
-    counters = _expect(arrays, "counters", "i", (len(COUNTERS),))
+    counters = _expect(arrays, "counters", np.int64, (len(COUNTERS),))
     contents.counters = dict(zip(COUNTERS, counters.tolist(), strict=True))
     _add_rows(contents, arrays)
     _add_waiting(contents, arrays)
@@ -177,17 +177,21 @@ class _Unfit(InputError):
     """Arrays that are not a table's, or not this table's."""
 
 
-def _expect(arrays: Mapping[str, Array], name: str, kinds: str, shape: tuple[int, ...]) -> Array:
+def _expect(arrays: Mapping[str, Array], name: str, dtype: Any, shape: tuple[int, ...]) -> Array:
+    """Any width of the type will do, and keys may be signed, as torch holds them."""
     if name not in arrays:
         raise _Unfit(f"The table's {name} are missing.")
-    array = arrays[name]
+    array, wanted = arrays[name], np.dtype(dtype)
+    kinds = "iu" if name.endswith("keys") else wanted.kind
     if array.dtype.kind not in kinds or array.shape != shape:
-        raise _Unfit(f"The table's {name} are {array.dtype} {array.shape}, where {shape} fits.")
+        raise _Unfit(
+            f"The table's {name} are {array.dtype} {array.shape}, but must be {wanted} {shape}."
+        )
     return array
 
 
 def _expect_keys(arrays: Mapping[str, Array], name: str) -> Array:
-    keys = _expect(arrays, name, "iu", (np.size(arrays.get(name, ())),))
+    keys = _expect(arrays, name, np.uint64, (np.size(arrays.get(name, ())),))
     return np.ascontiguousarray(keys, np.uint64)
 
 
@@ -204,7 +208,7 @@ def checked(contents: Contents, name: str, values: Array) -> Array:
 def _add_rows(contents: Contents, arrays: Mapping[str, Array]) -> None:
     keys = _expect_keys(arrays, "keys")
     given = {
-        name: _expect(arrays, name, dtype.kind, (len(keys), *shape))
+        name: _expect(arrays, name, dtype, (len(keys), *shape))
         for name, (dtype, shape) in contents.layout().items()
         if name in arrays or name not in contents.usage
     }
@@ -231,7 +235,7 @@ def _mine(contents: Contents, keys: Array) -> Any:
 
 def _add_waiting(contents: Contents, arrays: Mapping[str, Array]) -> None:
     keys = _expect_keys(arrays, "waiting_keys")
-    counts = _expect(arrays, "waiting_counts", "u", keys.shape).astype(np.uint32)
+    counts = _expect(arrays, "waiting_counts", np.uint32, keys.shape).astype(np.uint32)
     if len(np.unique(keys)) < len(keys) or not counts.all():
         raise _Unfit("The table's waiting keys repeat, or have no count.")
     if contents.settings.min_count > 1:
