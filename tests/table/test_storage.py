@@ -23,7 +23,7 @@ def train(table, seed, keys=200):
 
 
 def assert_same(left, right):
-    np.testing.assert_equal(left._to_arrays(), right._to_arrays())
+    np.testing.assert_equal(left.local.to_arrays(), right.local.to_arrays())
 
 
 @pytest.mark.parametrize(
@@ -115,8 +115,8 @@ def test_arrays_in_several_parts_are_read(tmp_path):
             ((keys, rows),) = table.items(shard)
             part = gm.EmbeddingTable(4)
             part.assign(keys, rows, table.state(keys))
-            part._write(writer)
-        writer.meta["table"].update(rows=len(table), counters=table._contents.counters)
+            part.local.write(writer)
+        writer.meta["table"].update(rows=len(table), counters=table.local.partition.counters)
     assert_same(gm.load(tmp_path), table)
 
 

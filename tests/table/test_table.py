@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.table.index import Index
-from graphmill.table.memory import Growing
+from graphmill.table.hash_index import HashIndex
+from graphmill.table.memory import GrowableArray
 
 
 def contents(table):
@@ -63,9 +63,9 @@ def test_shapes_and_empty_batches(rule):
 def test_a_lookup_without_create_changes_nothing():
     table = gm.EmbeddingTable(4, min_count=2, max_rows=5, expire_after=1)
     row = table.pull([1, 1])[0]
-    before = table._to_arrays()
+    before = table.local.to_arrays()
     assert table.pull([2, 2, 1], create=False).tolist() == [[0] * 4, [0] * 4, row.tolist()]
-    np.testing.assert_equal(table._to_arrays(), before)
+    np.testing.assert_equal(table.local.to_arrays(), before)
 
 
 def test_new_rows_are_uniform_and_depend_on_seed_and_key():
@@ -91,7 +91,7 @@ def test_results_are_identical_for_any_shards_and_threads(rule, settings):
         for _ in range(4):
             keys = random.zipf(1.3, 60_000)
             table.push(keys, table.pull(keys) + random.standard_normal((60_000, 5)))
-        return table._to_arrays()
+        return table.local.to_arrays()
 
     expected = trained(threads=1)
     np.testing.assert_equal(trained(threads=2, shards=3), expected)
@@ -121,10 +121,10 @@ def test_a_pull_too_large_for_the_cache_equals_small_ones():
 def test_a_bad_gradient_is_refused_before_any_row_changes(bad):
     table, keys = gm.EmbeddingTable(3, threads=4), np.arange(40_000)
     gradients = table.pull(keys) + np.ones((1, 3))
-    before, gradients[-1, 2] = table._to_arrays(), bad
+    before, gradients[-1, 2] = table.local.to_arrays(), bad
     with pytest.raises(gm.InputError, match="key 39999"):
         table.push(keys, gradients)
-    np.testing.assert_equal(table._to_arrays(), before)
+    np.testing.assert_equal(table.local.to_arrays(), before)
 
 
 @pytest.mark.parametrize(
@@ -225,9 +225,9 @@ def test_many_threads_lose_no_update():
 @pytest.mark.kernels
 @pytest.mark.parametrize("size", [3, 40, 3000, 200_000])
 def test_a_full_index_agrees_with_a_dict_through_churn(size, monkeypatch):
-    monkeypatch.setattr("graphmill.table.index._SMALL", 0)
-    monkeypatch.setattr("graphmill.table.index._AFTER_GROWTH", 0.74)
-    index, random = Index(2), np.random.default_rng(size)
+    monkeypatch.setattr("graphmill.table.hash_index._SMALL", 0)
+    monkeypatch.setattr("graphmill.table.hash_index._AFTER_GROWTH", 0.74)
+    index, random = HashIndex(2), np.random.default_rng(size)
     pool, numbers = random.integers(0, 2**64, 2 * size, np.uint64), np.zeros(2 * size, np.uint32)
     pool[:2] = 0, 2**64 - 1
     for _ in range(3 if size > 10_000 else 100):
@@ -246,15 +246,15 @@ def test_a_full_index_agrees_with_a_dict_through_churn(size, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs mremap")
 def test_growth_moves_no_rows_and_a_key_costs_at_most_32_bytes():
     table = gm.EmbeddingTable(4, max_rows=10**9, evict_by="frequency")
-    pages = table._contents.rows._values._pages
+    pages = table.local.partition.rows._values._pages
     for start in range(0, 600_000, 20_000):
         table.pull(np.arange(start, start + 20_000))
         assert table.statistics()["bytes"] <= len(table) * (20 + 32) or start < 60_000
-    assert table._contents.rows._values._pages is pages
+    assert table.local.partition.rows._values._pages is pages
 
 
 def test_growth_still_keeps_the_rows_where_pages_cannot_be_moved():
-    rows = Growing(np.float32, (3,))
+    rows = GrowableArray(np.float32, (3,))
     (view := rows.array)[:2] = 5
     rows.reserve(10**6)
     assert rows.array[:3].tolist() == view[:3].tolist() == [[5] * 3, [5] * 3, [0] * 3]
@@ -290,14 +290,14 @@ def test_a_forked_child_cannot_change_the_parent(tmp_path):
 
 
 def test_ctrl_c_in_the_middle_of_a_change_leaves_the_table_whole(monkeypatch):
-    table, allocate = gm.EmbeddingTable(2), Index._allocate
+    table, allocate = gm.EmbeddingTable(2), HashIndex._allocate
     rows = table.pull(np.arange(100))
 
     def interrupted(index, buckets):
         allocate(index, buckets)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(Index, "_allocate", interrupted)
+    monkeypatch.setattr(HashIndex, "_allocate", interrupted)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         table.pull(np.arange(5000))

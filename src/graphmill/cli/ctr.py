@@ -32,7 +32,7 @@ def run(
     model = trainer.fit_shard(log, test, checkpoints, resume, init, output, reading).own
     training, scores = training_fields(model.history, perf_counter() - started), model.scores
     fields = {
-        "rows": model._rows,
+        "rows": model.rows,
         "features": len(model.table),
         **training,
         "loss": scores["train_logloss"],  # of the epoch that early stopping kept

@@ -10,7 +10,7 @@ from graphmill.base.threads import spans
 from graphmill.ctr.log import Samples
 from graphmill.distributed.group import Group
 from graphmill.kernels import cpu
-from graphmill.table.merging import share_of
+from graphmill.table.dedup import unique_keys
 from graphmill.table.tasks import fixed_width
 
 _NO_LABELS = np.empty(0, np.float32)
@@ -28,8 +28,8 @@ class Minibatch:
 
     @classmethod
     def of(cls, samples: Samples) -> "Minibatch":
-        share = share_of(samples.keys, np.arange(len(samples.keys)))
-        return cls(samples, share.keys, share.inverse)
+        unique = unique_keys(samples.keys, np.arange(len(samples.keys)))
+        return cls(samples, unique.keys, unique.inverse)
 
     @classmethod
     def all_of(cls, samples: Samples, size: int) -> "list[Minibatch]":
@@ -37,7 +37,7 @@ class Minibatch:
 
 
 @dataclass(frozen=True)
-class Machine:
+class FactorizationMachine:
     """logit = bias + linear * (sum of x w) + pairs * (sum over pairs of x x' <v, v'>)."""
 
     rank: int
@@ -45,7 +45,7 @@ class Machine:
     pairs: float
 
     @classmethod
-    def sized_for(cls, samples: Samples, rank: int, group: Group) -> "Machine":
+    def sized_for(cls, samples: Samples, rank: int, group: Group) -> "FactorizationMachine":
         """Scales the two terms, so that one learning rate suits any number and size of features.
 
         Every row of a sample steps at once, so without this the logit would move further the more
@@ -60,19 +60,23 @@ class Machine:
         size = min(max(math.sqrt(squares / features), 1e-9), 1e9) if features else 1.0
         return cls(rank, 0.3 / math.sqrt(crowding) / size, 1 / (max(crowding, 1) * size) ** 2)
 
+    def fingerprint(self) -> str:
+        """Checkpoints of a warm start hold this very text."""
+        return f"Machine(rank={self.rank}, linear={self.linear!r}, pairs={self.pairs!r})"
+
     def _run(
         self, rows: Array, batch: Minibatch, bias: float, l2: float, labels: Array, gradients: Array
     ) -> tuple[Array, float, float]:
         samples, dim = batch.samples, self.rank + 1
-        roles, logits = np.zeros((4, padded_width(dim)), np.float32), np.empty(len(samples), "f4")
-        roles[0, 0], roles[1, 1:dim], roles[2, 1:dim] = self.linear, self.pairs, l2
+        scales, logits = np.zeros((4, padded_width(dim)), np.float32), np.empty(len(samples), "f4")
+        scales[0, 0], scales[1, 1:dim], scales[2, 1:dim] = self.linear, self.pairs, l2
         loss, slope = cpu.clicks.machine_of(fixed_width(dim))(
             rows,
             batch.features,
             samples.values,
             samples.offsets,
             bias,
-            roles,
+            scales,
             logits,
             labels,
             gradients,

@@ -14,14 +14,14 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import ordered_map
-from graphmill.ctr.columns import LABEL, ClickReadOptions, Columns, holds_text
+from graphmill.ctr.columns import LABEL, ClickReadOptions, LogColumns, holds_text
 from graphmill.distributed.group import Group
 from graphmill.distributed.reading import add_up_tallies, part_of
 from graphmill.io import libsvm
 from graphmill.io.options import Field, ReadOptions, Role, RowChunk
 from graphmill.io.reader import Source, open_source
 from graphmill.kernels import cpu
-from graphmill.table.together import total
+from graphmill.table.collectives import total
 
 # An amount keeps its sign, its exponent and one bit more: two buckets for each doubling.
 _DROPPED_BITS = 22
@@ -89,25 +89,25 @@ class ClickLog:
 
     def __init__(
         self,
-        table: Source,
+        source: Source,
         reading: ReadOptions,
-        columns: Columns | None,
+        columns: LogColumns | None,
         labels: Labels,
         threads: int | None,
     ) -> None:
         if columns is None:
             assert isinstance(reading, ClickReadOptions)
-            columns = Columns.of(table, reading)
-        self.name, self.columns, self.rows, self.ended = table.name, columns, 0, False
-        self.first_rows = table.sample
-        self._table, self._labels, self.threads = table, labels, threads
+            columns = LogColumns.of(source, reading)
+        self.name, self.columns, self.rows, self.ended = source.name, columns, 0, False
+        self.first_rows = source.sample
+        self.source, self._labels, self.threads = source, labels, threads
         # How many rows had a good label so far; and for each other row, how many before it had.
         self._kept = 0
         self._gaps: list[Array] = []
-        self._places = columns.places_in(table)
+        self._places = columns.places_in(source)
         if columns.names and labels == "needed" and columns.label not in self._places:
             raise InputError(
-                f"{table.name} has no column {quote(columns.label)}, the label. "
+                f"{source.name} has no column {quote(columns.label)}, the label. "
                 "Name a file that has it."
             )
         self.samples: Generator[Samples, None, None] = self._counted()
@@ -123,26 +123,26 @@ class ClickLog:
         """Says what was read, once every rank has read its part."""
         if total(group, not self.ended):
             return
-        add_up_tallies(group, self._table)
+        add_up_tallies(group, self.source)
         if not (rows := total(group, self.rows)):
-            skipped = self._table.tally.first_skipped
+            skipped = self.source.tally.first_skipped
             raise InputError(f"No row of {self.name} can be read. {skipped}.")
         columns, summary = self.columns, counted(rows, "row")
         if columns.names:
             summary += f", {len(columns.numeric)} numeric and {len(columns.categorical)} "
             summary += f"categorical features, label {quote(columns.label)}"
-        self._table.say(summary)
+        self.source.say(summary)
 
     def with_skipped_rows(self, values: Array) -> Array:
         """A value for each sample becomes one for each row of the log: NaN where it was skipped."""
-        for gaps in (self._gaps, self._table.tally.gaps):
+        for gaps in (self._gaps, self.source.tally.gaps):
             if gaps:
                 values = np.insert(values, np.concatenate(gaps), np.nan)
         return values
 
     def _from_lines(self) -> Iterator[Samples]:
-        tally, parsed = self._table.tally, 0
-        for rows in ordered_map(libsvm.parse, self._table.line_blocks(), self.threads):
+        tally, parsed = self.source.tally, 0
+        for rows in ordered_map(libsvm.parse, self.source.line_blocks(), self.threads):
             rows.report_faults(tally)
             if len(gaps := rows.gaps):
                 tally.gaps.append(parsed + gaps)
@@ -161,9 +161,9 @@ class ClickLog:
             for i, name in enumerate(columns.categorical, 1)
         }
         if (at := places.get(columns.label)) is not None:
-            worded = holds_text(self._table, at)
+            worded = holds_text(self.source, at)
             fields["label"] = Field(at, "text" if worded else "float32", missing=True)
-        labelled = map(self._with_labels, self._table.batches(fields))
+        labelled = map(self._with_labels, self.source.batches(fields))
         yield from ordered_map(self._hashed, labelled, self.threads)
 
     def _with_labels(self, batch: RowChunk) -> tuple[RowChunk, Array, Array | None]:
@@ -191,7 +191,7 @@ class ClickLog:
                 f"Fix that row, give {option('label')} or {option('header', True)}" if first else ""
             )
             count = int(np.count_nonzero(~good))
-            self._table.tally.bad_rows(count, where(row), f"the label {fault}", remedy)
+            self.source.tally.bad_rows(count, where(row), f"the label {fault}", remedy)
             self._gaps.append(self._kept + np.cumsum(good)[~good])
         self._kept += int(np.count_nonzero(good))
         kept = None if good.all() else np.flatnonzero(good)
@@ -223,7 +223,7 @@ def _salts(names: tuple[str, ...]) -> list[np.uint64]:
 def open_log(
     source: Any,
     reading: ReadOptions,
-    columns: Columns | None,
+    columns: LogColumns | None,
     labels: Labels,
     threads: int | None,
     group: Group,
@@ -231,7 +231,7 @@ def open_log(
     known = [Role(name, "text", required=False) for name in (columns.names if columns else ())[:64]]
     hints = [LABEL, *known] if columns and columns.named else [LABEL]
     part = part_of(group) if group.size > 1 else None
-    with open_source(source, reading, hints, threads, prefer=(), part=part) as table:
-        log = ClickLog(table, reading, columns, labels, threads)
+    with open_source(source, reading, hints, threads, prefer=(), part=part) as opened:
+        log = ClickLog(opened, reading, columns, labels, threads)
         with contextlib.closing(log.samples):
             yield log

@@ -13,15 +13,15 @@ from graphmill.base.errors import InputError
 from graphmill.base.messages import warn
 from graphmill.base.settings import takes
 from graphmill.base.threads import checked_threads, ordered_map, spans
-from graphmill.ctr.columns import Columns
-from graphmill.ctr.fm import Machine, Minibatch, probabilities
+from graphmill.ctr.columns import LogColumns
+from graphmill.ctr.fm import FactorizationMachine, Minibatch, probabilities
 from graphmill.ctr.log import NO_SAMPLES, ClickLog, Labels, Samples, open_log
 from graphmill.distributed.group import Group
 from graphmill.distributed.save import distributed_save
 from graphmill.io.options import ReadOptions
 from graphmill.scoring.metrics import auc, log_loss
+from graphmill.table.collectives import pad_to_longest_rank
 from graphmill.table.table import EmbeddingTable
-from graphmill.table.together import in_step
 from graphmill.training.model import Model, Record
 
 KIND = "click model"
@@ -30,11 +30,13 @@ _NO_ACCIDENT = 20
 _FEATURES_AT_ONCE = 1 << 14
 
 
-def predicted(table: EmbeddingTable, machine: Machine, bias: float, samples: Samples) -> Array:
+def predicted(
+    table: EmbeddingTable, machine: FactorizationMachine, bias: float, samples: Samples
+) -> Array:
     """Each sample's chance of a click. A feature that has no row adds nothing."""
     size = max(1, _FEATURES_AT_ONCE * len(samples) // max(len(samples.keys), 1))
     logits = [np.empty(0, np.float32)]
-    for span in in_step(table._group, spans(len(samples), size), (0, 0)):
+    for span in pad_to_longest_rank(table.group, spans(len(samples), size), (0, 0)):
         batch = Minibatch.of(samples.cut(*span))
         logits.append(machine.logits(table.pull(batch.keys, create=False), batch, bias))
     found = np.concatenate(logits)
@@ -65,17 +67,18 @@ class ClickModel(Model):
         self,
         table: EmbeddingTable,
         bias: float,
-        machine: Machine,
-        columns: Columns,
+        machine: FactorizationMachine,
+        columns: LogColumns,
         rows: int,
         record: Record,
     ) -> None:
         super().__init__(record)
         self.table, self.bias = table, bias
-        self._machine, self._columns, self._rows = machine, columns, rows
+        # `rows` counts those of the log.
+        self.machine, self.columns, self.rows = machine, columns, rows
 
     def __repr__(self) -> str:
-        rank = self._machine.rank
+        rank = self.machine.rank
         kind = f"factorisation machine of rank {rank}" if rank else "logistic regression"
         return f"<ClickModel: {kind}, {len(self.table):,} features>"
 
@@ -98,14 +101,14 @@ class ClickModel(Model):
         self, source: Any, reading: ReadOptions, labels: Labels, threads: int | None
     ) -> tuple[Array, Array]:
         """The label and the chance of every row. NaN stands for either one that is missing."""
-        threads = checked_threads(threads) or self.table._settings.threads
-        with open_log(source, reading, self._columns, labels, threads, self.table._group) as log:
-            found, chances = self._labels_and_chances(log)
+        threads = checked_threads(threads) or self.table.local.settings.threads
+        with open_log(source, reading, self.columns, labels, threads, self.table.group) as log:
+            found, chances = self.labels_and_chances(log)
         return log.with_skipped_rows(found), log.with_skipped_rows(chances)
 
-    def _labels_and_chances(self, log: ClickLog) -> tuple[Array, Array]:
+    def labels_and_chances(self, log: ClickLog) -> tuple[Array, Array]:
         """Of the rows that could be read, on all ranks."""
-        group = self.table._group
+        group = self.table.group
         # In a group, asking the table would be one more exchange for each batch.
         recognised = group.size > 1
 
@@ -113,11 +116,11 @@ class ClickModel(Model):
             nonlocal recognised
             if not recognised and self.table.contains(samples.keys[:4096]).any():
                 recognised = True
-            return samples.labels, predicted(self.table, self._machine, self.bias, samples)
+            return samples.labels, predicted(self.table, self.machine, self.bias, samples)
 
         pieces = [(NO_SAMPLES.labels, NO_SAMPLES.labels)]
         if group.size > 1:
-            pieces += map(predict, in_step(group, log.samples, NO_SAMPLES))
+            pieces += map(predict, pad_to_longest_rank(group, log.samples, NO_SAMPLES))
         else:
             pieces += ordered_map(predict, log.samples, log.threads)
         log.say(group)
@@ -140,14 +143,14 @@ class ClickModel(Model):
 
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens."""
-        with distributed_save(self.table._group, folder, KIND) as writer:
-            self.table._write(writer)
+        with distributed_save(self.table.group, folder, KIND) as writer:
+            self.table.local.write(writer)
             writer.meta.update(
                 self.record().meta(),
                 bias=self.bias,
-                machine=dataclasses.asdict(self._machine),
-                columns=dataclasses.asdict(self._columns),
-                rows=self._rows,
+                machine=dataclasses.asdict(self.machine),
+                columns=dataclasses.asdict(self.columns),
+                rows=self.rows,
             )
 
     @classmethod
@@ -157,11 +160,13 @@ class ClickModel(Model):
         table, meta = EmbeddingTable.from_store(stored, **table_settings), stored.meta
         with stored.understood():
             terms, layout = meta["machine"], meta["columns"]
-            machine = Machine(table.dim - 1, float(terms["linear"]), float(terms["pairs"]))
+            machine = FactorizationMachine(
+                table.dim - 1, float(terms["linear"]), float(terms["pairs"])
+            )
             names, numeric, categorical = (
                 tuple(map(str, layout[part])) for part in ("names", "numeric", "categorical")
             )
-            columns = Columns(names, str(layout["label"]), numeric, categorical, layout["named"])
+            columns = LogColumns(names, str(layout["label"]), numeric, categorical, layout["named"])
             features, bias = {*numeric, *categorical}, float(meta["bias"])
             if not (
                 features <= set(names) and bool(features) == bool(names) and math.isfinite(bias)
@@ -172,9 +177,9 @@ class ClickModel(Model):
     def describe(self) -> dict[str, Any]:
         return {
             "features": len(self.table),
-            "rows": self._rows,
-            "numeric_columns": list(self._columns.numeric),
-            "categorical_columns": list(self._columns.categorical),
+            "rows": self.rows,
+            "numeric_columns": list(self.columns.numeric),
+            "categorical_columns": list(self.columns.categorical),
             "settings": self.settings,
             "scores": self.scores,
         }

@@ -26,7 +26,7 @@ class ClickSettings(TrainingSettings):
         "when held-out rows stop improving.",
         at_least=1,
     )
-    learning_rate: float = setting(0.3, "Adagrad's step.", above=0, at_most=1e9)
+    learning_rate: float = setting(0.3, "Adagrad's learning rate.", above=0, at_most=1e9)
     regularization: float = setting(
         0.03, "L2 penalty on a vector, each time it is used (fm).", at_least=0, at_most=1e9
     )

@@ -10,15 +10,15 @@ import numpy as np
 from graphmill import store
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
-from graphmill.ctr.columns import ClickReadOptions, Columns
-from graphmill.ctr.fm import Machine
-from graphmill.ctr.inputs import Inputs, read_inputs
+from graphmill.ctr.columns import ClickReadOptions, LogColumns
+from graphmill.ctr.data import ClickData, read_data
+from graphmill.ctr.fm import FactorizationMachine
 from graphmill.ctr.job import ClickJob
 from graphmill.ctr.log import ClickLog, open_log
 from graphmill.ctr.model import ClickModel, scores_of
 from graphmill.ctr.settings import ClickSettings
 from graphmill.distributed.group import Group
-from graphmill.table.together import total
+from graphmill.table.collectives import total
 from graphmill.training.loop import run_job
 from graphmill.training.model import History, Record
 from graphmill.training.trainer import FitRequest, Trainer
@@ -47,7 +47,7 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
     def train(self, request: FitRequest[ClickModel]) -> "ClickShard":
         log, test, older, group = request.data, request.test, request.init, request.group
         reading, testing = ClickReadOptions(**request.read_options), None
-        columns = older._columns if older else None
+        columns = older.columns if older else None
         with contextlib.ExitStack() as stack:
             with group.raise_on_all():
                 if older:
@@ -59,16 +59,16 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
                 if test is not None:  # opened now, so that a wrong file shows before the training
                     opening = open_log(test, reading, opened.columns, "needed", self.threads, group)
                     testing = stack.enter_context(opening)
-            inputs = read_inputs(self, log, reading, opened)
-            model = self._train(inputs, opened, older, request.checkpoint, request.resume)
-            if inputs.rest:
+            data = read_data(self, log, reading, opened)
+            model = self._train(data, opened, older, request.checkpoint, request.resume)
+            if data.rest:
                 opened.say(group)
             if testing is not None:
                 _score(model, testing, group)
         return ClickShard(model)
 
     def _refuse_other_shape(self, older: ClickModel) -> None:
-        rank = older._machine.rank
+        rank = older.machine.rank
         method = "fm" if rank else "lr"
         if self.method != method or self.rank not in (None, rank):
             needed = option("method", method) + (f" {option('rank', rank)}" if rank else "")
@@ -79,34 +79,38 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
 
     def _train(
         self,
-        inputs: Inputs,
+        data: ClickData,
         log: ClickLog,
         older: ClickModel | None,
         checkpoint: store.Folder | None,
         resume: bool,
     ) -> ClickModel:
-        rank = _LONG_LOG_RANK if inputs.rest else _SHORT_LOG_RANK
-        rank = older._machine.rank if older else self.rank or rank
+        rank = _LONG_LOG_RANK if data.rest else _SHORT_LOG_RANK
+        rank = older.machine.rank if older else self.rank or rank
         settled = dataclasses.replace(
             self,
-            epochs=self.epochs or (1 if inputs.rest else _MOST_EPOCHS),
+            epochs=self.epochs or (1 if data.rest else _MOST_EPOCHS),
             rank=rank if self.method == "fm" else None,
         )
-        table, head = settled.new_table(self.group), inputs.head
-        group = table._group
+        table, head = settled.new_table(self.group), data.head
+        group = table.group
         if older is None:
-            machine, rows = Machine.sized_for(head, table.dim - 1, group), total(group, len(head))
+            machine, rows = (
+                FactorizationMachine.sized_for(head, table.dim - 1, group),
+                total(group, len(head)),
+            )
             clicks = total(group, int(np.count_nonzero(head.labels)))
             bias = math.log((clicks + 1) / (rows - clicks + 1))
         else:
-            machine, bias = older._machine, older.bias
+            machine, bias = older.machine, older.bias
             # A checkpoint's rows mean something only under the scales that they were trained with.
-            inputs = dataclasses.replace(inputs, fingerprint=f"{inputs.fingerprint} {machine}")
+            fingerprint = f"{data.fingerprint} {machine.fingerprint()}"
+            data = dataclasses.replace(data, fingerprint=fingerprint)
             for block in older.table.items():
                 keys, values = (each[group.rank :: group.size] for each in block)
                 table.assign(keys, values, older.table.state(keys))
-        held = 0 if inputs.validation is None else total(group, len(inputs.validation))
-        with contextlib.closing(ClickJob(settled, inputs, machine, table, bias)) as job:
+        held = 0 if data.validation is None else total(group, len(data.validation))
+        with contextlib.closing(ClickJob(settled, data, machine, table, bias)) as job:
             history = run_job(settled, job, checkpoint, resume)
         job.return_to_best()
         rows = history[-1]["samples"] + held
@@ -125,17 +129,17 @@ class ClickShard:
         return self.own.history
 
     def gather(self) -> ClickModel:
-        self.own.table = self.own.table._whole()
+        self.own.table = self.own.table.all_gather()
         return self.own
 
     def save(self, folder: store.Folder) -> None:
         self.own.save(folder)
 
 
-def _refuse_other_columns(log: ClickLog, reading: ClickReadOptions, older: Columns) -> None:
+def _refuse_other_columns(log: ClickLog, reading: ClickReadOptions, older: LogColumns) -> None:
     features = (reading.ignore, reading.numeric, reading.categorical) != (None, None, None)
     if features or reading.label is not None:
-        asked = Columns.of(log._table, reading)
+        asked = LogColumns.of(log.source, reading)
         kinds = [(set(each.numeric), set(each.categorical)) for each in (asked, older)]
         if asked.label != older.label or (features and kinds[0] != kinds[1]):
             raise InputError(
@@ -146,7 +150,7 @@ def _refuse_other_columns(log: ClickLog, reading: ClickReadOptions, older: Colum
 
 def _score(model: ClickModel, test: ClickLog, group: Group) -> None:
     try:
-        scores = scores_of(*model._labels_and_chances(test))
+        scores = scores_of(*model.labels_and_chances(test))
     except InputError as error:
         if group.size > 1:
             raise

@@ -1,4 +1,4 @@
-"""Checks a caller's keys, bags and gradients."""
+"""Checks a caller's keys, bags and gradients, and holds them as `Bags` and `Push` for a backend."""
 
 import dataclasses
 import math
@@ -11,6 +11,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_array, as_integers, read_only
 from graphmill.base.errors import InputError, quote
+from graphmill.table.optimizers import ClickRule, Optimizer
 
 NO_SCALES = read_only(np.empty(0, np.float32))
 
@@ -120,13 +121,35 @@ def as_bags(keys: Any, offsets: Any, mode: str, weights: Any, has_end: bool = Tr
         )
     scales = NO_SCALES
     if weights is not None:
-        scales = check_finite(as_floats(weights, tuple(keys.shape), "weights"), "weights").reshape(
-            -1
-        )
+        scales = check_finite(as_floats(weights, tuple(keys.shape), "weights"), "weights").ravel()
     if mode == "mean":
         shares = np.repeat(1 / np.maximum(sizes, 1).astype(np.float32), sizes)
         scales = shares if weights is None else shares * scales
     return Bags(keys.reshape(-1), offsets, read_only(scales))
+
+
+def as_events(
+    optimizer: Optimizer, shape: tuple[int, ...], show: Any, click: Any, slot: Any
+) -> tuple[Array | None, Array | None]:
+    """For the click rule: a row of shows and a row of clicks, and the slots if given."""
+    if not isinstance(optimizer, ClickRule):
+        if show is None and click is None and slot is None:
+            return None, None
+        raise InputError("Only gm.ClickRule() keeps show, click and slot. Leave them out.")
+
+    def per_key(values: Any, name: str) -> Array:
+        array = as_array(values, name)
+        array = np.broadcast_to(array, shape) if array.ndim == 0 else array
+        return check_finite(as_floats(array, shape, name, np.float64), name).flatten()
+
+    shows = per_key(1 if show is None else show, "show")
+    counts = np.stack([shows, per_key(0 if click is None else click, "click")])
+    if ((counts < 0) | (counts > 2**53)).any():
+        raise InputError("show and click must be counts from 0 to 2^53. No row was changed.")
+    slots = None if slot is None else per_key(slot, "slot")
+    if slots is not None and ((slots % 1 != 0) | (abs(slots) >= 2**31)).any():
+        raise InputError("slot must hold 32-bit integers. No row was changed.")
+    return counts, slots
 
 
 @dataclass(frozen=True)
@@ -140,12 +163,12 @@ class Push:
     # For the click rule: a row of shows and a row of clicks; and slots, NaN where not given.
     counts: Array | None = None
     slots: Array | None = None
-    # How many occurrences each key stands for, if another rank has merged them.
+    # How many occurrences each key stands for, once they are deduplicated.
     repeats: Array | None = None
 
     @classmethod
     def joined(cls, pushes: "list[Push]") -> "Push":
-        """One push for several. Either all of them are merged, or none is."""
+        """One push for several. Either all of them are deduplicated, or none is."""
         if len(pushes) == 1:
             return pushes[0]
         keys, gradients, counts, repeats = (
@@ -171,7 +194,9 @@ class Push:
 
 
 def _joined(pieces: list[Any], axis: int) -> Any:
-    if pieces[0] is None:
-        return None
-    on_host = isinstance(pieces[0], np.ndarray)
-    return np.concatenate(pieces, axis) if on_host else sys.modules["torch"].cat(pieces, axis)
+    return None if pieces[0] is None else array_module(pieces[0]).concatenate(pieces, axis)
+
+
+def array_module(values: Any) -> Any:
+    """NumPy for an array, and torch for a tensor."""
+    return np if isinstance(values, np.ndarray) else sys.modules["torch"]

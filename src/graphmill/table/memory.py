@@ -1,4 +1,4 @@
-"""Arrays that grow without being copied, in memory or in a file, and their rows' numbers."""
+"""Arrays that grow without being copied, in memory or in a file, and a free list of their rows."""
 
 import contextlib
 import math
@@ -41,7 +41,7 @@ def zero_pages(size: int) -> mmap.mmap:
     return pages
 
 
-class Growing:
+class GrowableArray:
     """`array` has at least the rows reserved; new ones are zero.
 
     Linux moves page tables to grow it, not data. That needs every view of `array` to be gone, so
@@ -107,7 +107,7 @@ class Growing:
             self._pages = pages
 
 
-class Numbering:
+class RowAllocator:
     """Hands out row numbers from 1, reusing those given back. Row 0 stands for an absent key."""
 
     def __init__(self) -> None:

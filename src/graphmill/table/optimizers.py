@@ -1,4 +1,4 @@
-"""The rules by which a table steps its rows. docs/table.md gives each formula."""
+"""The sparse optimisers by which a table steps its rows. docs/table.md gives each formula."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ StateFields = list[tuple[str, str, tuple[int, ...]]]
 
 
 def _rate(default: float) -> Any:
-    return setting(default, "Size of a step.", at_least=0, at_most=_LARGE)
+    return setting(default, "The learning rate.", at_least=0, at_most=_LARGE)
 
 
 def _decay() -> Any:
@@ -63,8 +63,8 @@ class Adam(Optimizer):
     learning_rate: float = _rate(0.001)
     weight_decay: float = _decay()
     epsilon: float = _epsilon()
-    beta1: float = setting(0.9, "Memory of the mean gradient.", at_least=0, at_most=0.999999)
-    beta2: float = setting(0.999, "Memory of the mean square.", at_least=0, at_most=0.999999)
+    beta1: float = setting(0.9, "Decay of the first moment.", at_least=0, at_most=0.999999)
+    beta2: float = setting(0.999, "Decay of the second moment.", at_least=0, at_most=0.999999)
 
     def _state(self, dim: int) -> StateFields:
         return [("mean", "f4", (dim,)), ("square", "f4", (dim,)), ("steps", "f4", ())]
@@ -77,7 +77,7 @@ class Adam(Optimizer):
 class FTRL(Optimizer):
     """FTRL-Proximal. With `l1`, weights that matter little are exactly zero."""
 
-    learning_rate: float = setting(0.05, "Size of a step.", at_least=1e-9, at_most=_LARGE)
+    learning_rate: float = setting(0.05, "The learning rate.", at_least=1e-9, at_most=_LARGE)
     beta: float = setting(1.0, "Damps the first steps.", at_least=0, at_most=_LARGE)
     l1: float = setting(0.0, "Strength of the L1 penalty.", at_least=0, at_most=_LARGE)
     l2: float = setting(0.0, "Strength of the L2 penalty.", at_least=0, at_most=_LARGE)

@@ -1,4 +1,4 @@
-"""Moves the arrays that `storage.to_arrays` gave on some ranks to any number of others."""
+"""Reshards a table's state, as `storage.to_arrays` gave it on some ranks, to any other number."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
 from graphmill.distributed.route import Route
 from graphmill.table import storage
-from graphmill.table.contents import COUNTERS, Contents
+from graphmill.table.partition import COUNTERS, TablePartition
 
 
 class RankState(NamedTuple):
@@ -20,7 +20,7 @@ class RankState(NamedTuple):
     arrays: Mapping[str, Array]
 
 
-def reshard(empty: Contents, states: Sequence[RankState]) -> dict[str, Array]:
+def reshard(empty: TablePartition, states: Sequence[RankState]) -> dict[str, Array]:
     """The arrays of the keys that this rank owns. Any rank may bring any of the old ranks' states,
     but all of those must be there."""
     group, template = empty.group, storage.to_arrays(empty)
@@ -60,7 +60,7 @@ def _check_shapes(
         if name in arrays or name not in optional:
             keys = arrays.get("waiting_keys" if name.startswith("waiting_") else "keys", ())
             shape = like.shape if name == "counters" else (np.size(keys), *like.shape[1:])
-            storage._expect(arrays, name, like.dtype, shape)
+            storage.expect(arrays, name, like.dtype, shape)
 
 
 def _joined_counters(states: Mapping[int, tuple[Any, ...]], rank: int) -> Array:
@@ -72,7 +72,7 @@ def _joined_counters(states: Mapping[int, tuple[Any, ...]], rank: int) -> Array:
             "was on. Each rank must save its own state_dict. Use torch.distributed.checkpoint, "
             "or table.save."
         )
-    is_clock = np.isin(COUNTERS, storage._CLOCKS)
+    is_clock = np.isin(COUNTERS, storage.CLOCKS)
     if len(set(sizes)) > 1 or np.ptp(counters, axis=0)[is_clock].any():
         raise InputError("The ranks' states are from different steps. Load those of one save.")
     return np.where(is_clock, counters[0], np.sum(counters, axis=0) * (rank == 0))

@@ -10,7 +10,7 @@ from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
 from graphmill.table.keys import Bags
-from graphmill.table.memory import Growing, Numbering
+from graphmill.table.memory import GrowableArray, RowAllocator
 from graphmill.table.optimizers import ClickRule, Optimizer
 from graphmill.table.settings import TableSettings
 from graphmill.table.tasks import fixed_width, in_parallel, task_count
@@ -38,19 +38,19 @@ def _bits(values: Array) -> Array:
     return values.view(np.uint16) if values.dtype == np.float16 else values
 
 
-class Rows:
+class RowStore:
     def __init__(self, settings: TableSettings, optimizer: Optimizer) -> None:
         self._settings, self.optimizer = settings, optimizer
         self.state_type = np.dtype(optimizer._state(settings.dim))
-        self._stream = rng_key(settings.seed, "rows")
+        self._rng_key = rng_key(settings.seed, "rows")
         self._values, self._state = self._make_arrays()
         self._fixed = fixed_width(self._values.array.shape[1])
 
-    def _make_arrays(self) -> tuple[Growing, Growing]:
+    def _make_arrays(self) -> tuple[GrowableArray, GrowableArray]:
         settings = self._settings
         return (
-            Growing(settings.dtype, (settings.dim,), settings.mapped_in),
-            Growing(np.float32, (self.state_type.itemsize // 4,), settings.mapped_in),
+            GrowableArray(settings.dtype, (settings.dim,), settings.mapped_in),
+            GrowableArray(np.float32, (self.state_type.itemsize // 4,), settings.mapped_in),
         )
 
     @property
@@ -64,7 +64,7 @@ class Rows:
         self._values.reserve(end)
         self._state.reserve(end)
 
-    def files(self) -> list[Growing]:
+    def files(self) -> list[GrowableArray]:
         return [] if self._settings.mapped_in is None else [self._values, self._state]
 
     def create(self, keys: Array, rows: Array) -> None:
@@ -76,12 +76,12 @@ class Rows:
         def draw_span(span: slice) -> None:
             values, piece = _bits(self._values.array), np.zeros(16, np.float32)
             drawn = read_only(keys[span])
-            cpu.table_rows.draw_rows(self._stream, drawn, rows[span], low, high, values, piece)
+            cpu.table_rows.draw_rows(self._rng_key, drawn, rows[span], low, high, values, piece)
 
         in_parallel(draw_span, len(keys), self._settings.threads)
 
     def release(self, rows: Array) -> None:
-        """Frees what removed rows hold beyond their own place."""
+        """Frees what removed rows hold outside these arrays."""
 
     def read(self, rows: Array) -> Array:
         out = aligned_empty(len(rows), self._settings.dim)
@@ -136,15 +136,15 @@ class Rows:
         kernel = cpu.table_steps.stepper(type(self.optimizer).__name__, self._fixed)
         rounding = self._rounding(push)
 
-        def step_share(i: int) -> None:
+        def step_part(i: int) -> None:
             values, state, update = _bits(self._values.array), self._state.array, updates[i]
             kernel(values, state, read_only(update.keys), rows[i], update.sums, rule, rounding)
 
-        parallel_map(step_share, range(len(updates)), self._settings.threads)
+        parallel_map(step_part, range(len(updates)), self._settings.threads)
 
     def _rounding(self, push: int) -> np.uint64:
         exact = self._settings.dtype == "float32"
-        return self._stream if exact else rng_key(self._settings.seed, "rounding", push)
+        return self._rng_key if exact else rng_key(self._settings.seed, "rounding", push)
 
 
 _CLICK_RECORD = np.dtype(
@@ -161,16 +161,16 @@ _CLICK_RECORD = np.dtype(
 )
 
 
-class ClickRows(Rows):
-    """A record per row, which names its vector if it has one. Vectors have their own numbers."""
+class ClickRuleRowStore(RowStore):
+    """A record per row, with the number of its vector if it has one. Vectors lie apart."""
 
     optimizer: ClickRule
 
-    def _make_arrays(self) -> tuple[Growing, Growing]:
-        settings, self._vectors = self._settings, Numbering()
+    def _make_arrays(self) -> tuple[GrowableArray, GrowableArray]:
+        settings, self._vectors = self._settings, RowAllocator()
         return (
-            Growing(settings.dtype, (settings.dim - 1,), settings.mapped_in),
-            Growing(_CLICK_RECORD, (), settings.mapped_in),
+            GrowableArray(settings.dtype, (settings.dim - 1,), settings.mapped_in),
+            GrowableArray(_CLICK_RECORD, (), settings.mapped_in),
         )
 
     def nbytes(self, rows: int) -> int:
@@ -234,8 +234,9 @@ class ClickRows(Rows):
     ) -> None:
         rule, rounding = _rule_of(optimizer or self.optimizer, np.float64), self._rounding(push)
 
-        def step_share(i: int) -> Array:
+        def step_part(i: int) -> Array:
             update, records, due = updates[i], self._state.array, np.zeros(len(rows[i]), bool)
+            assert update.shows_and_clicks is not None
             cpu.table_steps.step_click_rule(
                 _bits(self._values.array),
                 records,
@@ -252,7 +253,7 @@ class ClickRows(Rows):
                 records["slot"][rows[i][given]] = update.slots[given]
             return due
 
-        dues = parallel_map(step_share, range(len(updates)), self._settings.threads)
+        dues = parallel_map(step_part, range(len(updates)), self._settings.threads)
         for update, found, due in zip(updates, rows, dues, strict=True):
             if due.any():
                 vectors = self._add_vectors(found[due])

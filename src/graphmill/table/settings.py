@@ -1,4 +1,4 @@
-"""What a table is told when it is made."""
+"""The settings of an `EmbeddingTable`."""
 
 import os
 from dataclasses import dataclass
@@ -71,10 +71,10 @@ class TableSettings(GroupSetting, DeviceSetting, JobSettings):
                 )
             object.__setattr__(self, "mapped_in", os.fspath(self.mapped_in))
 
-    def _gpus(self) -> list[str]:
+    def gpus(self) -> list[str]:
         return [self.device] if isinstance(self.device, str) else list(self.device)
 
-    def _check_optimizer(self, optimizer: Any) -> None:
+    def check_optimizer(self, optimizer: Any) -> None:
         if not isinstance(optimizer, Optimizer) or type(optimizer) not in OPTIMIZERS.values():
             raise InputError(
                 f"optimizer is {quote(optimizer)}, but must be one of graphmill's "
@@ -89,7 +89,7 @@ class TableSettings(GroupSetting, DeviceSetting, JobSettings):
                 "Lower it, or use float32."
             )
 
-    def _shard_of(self, keys: Array) -> Array:
+    def shard_of(self, keys: Array) -> Array:
         if self.shard_by == "modulo":
             return (keys % np.uint64(self.shards)).astype(np.int32)
         shards = np.zeros(len(keys), np.int32)

@@ -14,13 +14,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from graphmill.base.errors import InputError
 from graphmill.interop.torch.gradient import GRADIENTS, PROXY_SIZE, TableGradient, set_gradient
-from graphmill.table.contents import Hold
+from graphmill.table.eviction import Hold
 from graphmill.table.keys import Push
 from graphmill.table.table import EmbeddingTable
 
 _REMEDY = (
     "Make a graphmill.interop.torch.TableOptimizer(model), and use it as you use your optimiser."
 )
+# The proxy's gradient after a step.
 # Not zero, so that clearing it can be told from clipping it; and too small to count in a norm.
 _MARK = [1e-20] * PROXY_SIZE
 # The proxies of tables that have stepped by themselves, and what their gradients then were.
@@ -93,7 +94,7 @@ class BackwardPass:
             )
         for (table, gradient), lookups in reached.items():
             if gradient is None:
-                table._push(Push.joined(lookups.pushes), releasing=lookups.holds)
+                table.backend.push(Push.joined(lookups.pushes), releasing=lookups.holds)
             else:
                 gradient.add(Push.joined(lookups.pushes), lookups.holds)
         for proxy in proxies:

@@ -18,7 +18,7 @@ import torch
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
-from graphmill.table.contents import Hold
+from graphmill.table.eviction import Hold
 from graphmill.table.keys import Push, UnfitGradientError
 from graphmill.table.optimizers import Optimizer
 from graphmill.table.table import EmbeddingTable
@@ -58,23 +58,27 @@ class TableGradient:
         self._order: float | None = 2.0
         self._hidden = False
         self._awaits_step = False
-        # Whether another optimiser has had its turn, so that its `zero_grad` must spare this.
+        # Whether another optimiser has stepped first, so that its `zero_grad` must spare this.
         self.is_shielded = False
 
     def add(self, push: Push, holds: Sequence[Hold | None]) -> None:
         """Adds one backward pass. In a group, this is collective."""
-        table, group, merged = self.table, self.table._group, None
+        table, group, coalesced = self.table, self.table.group, None
         with group.raise_on_all(), contextlib.suppress(UnfitGradientError):
-            merged = table._merged(push)
-        if group.all_reduce(merged is None) or merged is None:
+            coalesced = table.backend.coalesce(push)
+        if group.all_reduce(coalesced is None) or coalesced is None:
             self._finite = False
         elif self._finite:
-            parts = [each for each in (self._sum, table._to_owners(merged)) if each is not None]
+            parts = [
+                each
+                for each in (self._sum, table.backend.send_to_owners(coalesced))
+                if each is not None
+            ]
             if len(parts) > 1 or group.size > 1:
-                merged = None
+                coalesced = None
                 with contextlib.suppress(UnfitGradientError):
-                    merged = table._merged(Push.joined(parts))
-            self._sum, self._finite = merged, not group.all_reduce(merged is None)
+                    coalesced = table.backend.coalesce(Push.joined(parts))
+            self._sum, self._finite = coalesced, not group.all_reduce(coalesced is None)
         self._holds += holds
         self._awaits_step, self.is_shielded = True, False
         self._show(2.0)
@@ -93,7 +97,7 @@ class TableGradient:
             least, most = values.aminmax()
             of_rows = torch.linalg.vector_norm(values, order, dim=1).double()
             local = [float(torch.linalg.vector_norm(of_rows, order)), float(max(most, -least))]
-        norms, largest = self.table._group.all_gather(np.array([local]))[0].T
+        norms, largest = self.table.group.all_gather(np.array([local]))[0].T
         return max(float(np.linalg.norm(norms, order)), _LEAST_NORM), largest.max()
 
     def _show(self, order: float) -> None:
@@ -179,7 +183,7 @@ class TableGradient:
     def step(self, optimizer: Optimizer | None) -> None:
         """Steps the table by `optimizer`; None stands for a learning rate of zero."""
         if self._sum is not None and optimizer is not None:
-            self.table._step(self._sum, optimizer, self._holds)
+            self.table.local.push(self._sum, self._holds, optimizer)
         self._holds, self._awaits_step, self.is_shielded = [], False, False
 
 

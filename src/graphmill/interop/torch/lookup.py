@@ -10,14 +10,14 @@ from graphmill.base.arrays import as_array
 from graphmill.base.errors import InputError
 from graphmill.interop.torch import loop_hooks
 from graphmill.interop.torch.backward import BackwardPass, refuse_late_changes
-from graphmill.table.contents import Hold
+from graphmill.table.eviction import Hold
 from graphmill.table.hashing import hash_keys, holds_text
-from graphmill.table.keys import Bags, Push
+from graphmill.table.keys import Bags, Push, as_events
 from graphmill.table.table import EmbeddingTable
 
 
 class Lookup:
-    """It has its own copy of the keys, since a loader may reuse their buffer."""
+    """One forward call. It copies the keys, since a loader may reuse their buffer."""
 
     def __init__(
         self, table: EmbeddingTable, proxy: torch.Tensor, training: bool, keys: Any, events: Any
@@ -36,11 +36,11 @@ class Lookup:
             _check_loop(table)
         # A table on the host answers on the keys' device, and one on a GPU on that GPU.
         self._like = keys if isinstance(keys, torch.Tensor) and keys.is_cuda else None
-        keys = table._keys(hash_keys(keys) if holds_text(keys) else keys)
+        keys = table.local.as_keys(hash_keys(keys) if holds_text(keys) else keys)
         if self._proxy is not None:
             keys = keys.copy() if isinstance(keys, np.ndarray) else keys.clone()
         self.keys = keys
-        self._events = table._events(tuple(keys.shape), *events)
+        self._events = as_events(table.optimizer, tuple(keys.shape), *events)
         self._bags: Bags | None = None
         self._hold: Hold | None = None
 
@@ -59,24 +59,24 @@ class Lookup:
         if self._proxy is None:
             idle = self._idle_proxy
             return self.pull() if idle is None else self.pull() + idle[:0].sum()
-        self._hold = self._table._hold(self.keys)
+        self._hold = self._table.local.hold(self.keys)
         return _Function.apply(self._proxy, self)  # type: ignore[no-untyped-call]
 
     def pull(self) -> torch.Tensor:
         if self._bags is None:
             rows = self._table.pull(self.keys, create=self._creates)
         else:
-            rows = self._table._pull_bags(self._bags, create=self._creates)
+            rows = self._table.backend.pull_pooled(self._bags, create=self._creates)
         if not isinstance(rows, np.ndarray):
             return rows
-        return torch.from_numpy(rows) if self._like is None else beside(self._like, rows)
+        return torch.from_numpy(rows) if self._like is None else to_device_of(self._like, rows)
 
     def collect(self, gradient: torch.Tensor) -> torch.Tensor:
         table, bags, current = self._table, self._bags, self._repeated_in or BackwardPass.current()
         assert current and self._proxy is not None
         # Averaged over ranks, as DDP does. That also copies it: autograd may reuse the tensor.
-        shared = gradient.reshape(-1, table.dim).float() / table._group.size
-        gradients = table._floats(shared, tuple(shared.shape), "gradients")
+        shared = gradient.reshape(-1, table.dim).float() / table.group.size
+        gradients = table.local.as_floats(shared, tuple(shared.shape), "gradients")
         sources, scales = (None, None) if bags is None else (bags.bag_of_key(), bags.scales)
         push = Push(self.keys.reshape(-1), gradients, sources, scales, *self._events)
         current.add(table, self._proxy, push, self._hold)
@@ -97,7 +97,7 @@ class _Function(torch.autograd.Function):
         return ctx.lookup.collect(gradient.detach()), None
 
 
-def beside(other: torch.Tensor, values: Any) -> torch.Tensor:
+def to_device_of(other: torch.Tensor, values: Any) -> torch.Tensor:
     """A copy of an array or tensor on the device of `other`."""
     values = values if isinstance(values, torch.Tensor) else torch.from_numpy(values)
     return other.new_empty(values.shape, dtype=values.dtype).copy_(values)
@@ -113,9 +113,9 @@ def _check_loop(table: EmbeddingTable) -> None:
     loop_hooks.install()
     refuse_late_changes()
     ddp = DistributedDataParallel._get_active_ddp_module()
-    if ddp is not None and ddp.process_group.size() > table._group.size:
+    if ddp is not None and ddp.process_group.size() > table.group.size:
         raise InputError(
             f"DistributedDataParallel runs on {ddp.process_group.size()} ranks, but the table on "
-            f"{table._group.size}, so they would train different tables. Make it with "
+            f"{table.group.size}, so they would train different tables. Make it with "
             "group=gm.Group()."
         )

@@ -11,7 +11,7 @@ from graphmill.base.arrays import as_array
 from graphmill.base.errors import InputError, quote
 from graphmill.interop.torch import state_dicts
 from graphmill.interop.torch.gradient import PROXY_SIZE
-from graphmill.interop.torch.lookup import Lookup, beside
+from graphmill.interop.torch.lookup import Lookup, to_device_of
 from graphmill.table.hashing import hash_keys, holds_text
 from graphmill.table.keys import Bags, as_bags, as_keys
 from graphmill.table.table import EmbeddingTable
@@ -26,7 +26,7 @@ class TableModule(torch.nn.Module):
     """`proxy` is the one parameter. It stands for the rows: freezing it freezes them."""
 
     padding_idx: int | str | None = None
-    # Of what it returns, which follows `half()` and the like.
+    # The output's type, which follows `half()` and the like.
     _dtype = torch.float32
 
     def __init__(self, table: EmbeddingTable, padding_idx: int | str | None = None) -> None:
@@ -41,7 +41,7 @@ class TableModule(torch.nn.Module):
         self._add_proxy()
 
     def _add_proxy(self) -> None:
-        zeros = self.table._floats(np.zeros(PROXY_SIZE), (PROXY_SIZE,), "proxy")
+        zeros = self.table.local.as_floats(np.zeros(PROXY_SIZE), (PROXY_SIZE,), "proxy")
         zeros = torch.from_numpy(zeros) if isinstance(zeros, np.ndarray) else zeros
         self.proxy = torch.nn.Parameter(zeros)
 
@@ -220,13 +220,13 @@ class EmbeddingBag(TableModule):
             weights = (
                 weights.reshape(-1) if kept is None else weights.reshape(-1)[torch.tensor(kept)]
             )
-            weights = beside(rows, weights.float())
+            weights = to_device_of(rows, weights.float())
             if self.mode == "mean":
-                weights = weights / beside(rows, np.diff(bags.offsets)[bags.bag_of_key()])
+                weights = weights / to_device_of(rows, np.diff(bags.offsets)[bags.bag_of_key()])
         return torch.nn.functional.embedding_bag(
-            beside(rows, np.arange(len(rows))),
+            to_device_of(rows, np.arange(len(rows))),
             rows,
-            beside(rows, bags.offsets[:-1]),
+            to_device_of(rows, bags.offsets[:-1]),
             mode="max" if weights is None else "sum",
             per_sample_weights=weights,
         )

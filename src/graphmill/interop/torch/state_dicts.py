@@ -3,7 +3,7 @@
 Without a group, the entries are tensors: "table.keys", "table.rows" and so on. With one, each rank
 stores its own rows, as the module's extra state. `torch.distributed.checkpoint` loads only the
 names that a fresh model has, and tensors only into others of their shape. So there is a fixed set
-of names, dealt to the ranks in turn, and a rank's rows are one tuple, which it stores whole.
+of names, assigned to ranks round-robin, and a rank's rows are one tuple, which it stores whole.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ _saved: weakref.WeakKeyDictionary[EmbeddingTable, tuple[Any, Any]] = weakref.Wea
 
 
 def save(table: EmbeddingTable, destination: dict[str, Any], prefix: str) -> None:
-    has_group = table._settings.group is not None
+    has_group = table.local.settings.group is not None
     name = prefix + (EXTRA_STATE if has_group else "table.keys")
     keys, first = _saved.get(table, (None, None))
     if first in destination and _keys_in(destination[first]) is keys():
@@ -44,13 +44,13 @@ def save(table: EmbeddingTable, destination: dict[str, Any], prefix: str) -> Non
 
 
 def rank_slots(table: EmbeddingTable) -> dict[str, Any]:
-    rank, size = table._group.rank, table._group.size
+    rank, size = table.group.rank, table.group.size
     slots: dict[str, Any] = {f"rank{at}": () for at in range(rank, max(size, _SLOTS), size)}
     return slots | {f"rank{rank}": (rank, size, _tensors(table))}
 
 
 def _tensors(table: EmbeddingTable) -> tuple[tuple[str, torch.Tensor], ...]:
-    return tuple((name, _as_tensor(array)) for name, array in table._to_arrays().items())
+    return tuple((name, _as_tensor(array)) for name, array in table.local.to_arrays().items())
 
 
 def _keys_in(entry: Any) -> Any:
@@ -70,7 +70,7 @@ def load(table: EmbeddingTable, entries: Mapping[str, Any]) -> bool:
     if isinstance(slots := entries.get(EXTRA_STATE), Mapping):
         stored = [slot for slot in slots.values() if slot]
         states = [RankState(rank, size, _as_arrays(tensors)) for rank, size, tensors in stored]
-        table._from_rank_states(states)
+        table.local.load_rank_states(states)
         return True
     arrays = _as_arrays(
         (name.removeprefix("table."), each)
@@ -79,9 +79,9 @@ def load(table: EmbeddingTable, entries: Mapping[str, Any]) -> bool:
     )
     if not arrays:
         return False
-    group = table._group
+    group = table.group
     if group.size == 1:
-        table._from_arrays(arrays)
+        table.local.load_arrays(arrays)
         return True
     # Plain tensors are one whole table if every rank has the same, and else each rank's own part.
     digest = hashlib.sha256(np.ascontiguousarray(arrays.get("keys", ())).data).hexdigest()
@@ -90,7 +90,7 @@ def load(table: EmbeddingTable, entries: Mapping[str, Any]) -> bool:
     owners = table.shard_of(arrays.get("keys", [])) % group.size
     if is_whole and "proxy" not in entries and len(owners) > 1 and not np.ptp(owners):
         raise InputError("The state holds one rank alone. Give each rank the state that it saved.")
-    table._from_rank_states(
+    table.local.load_rank_states(
         [RankState(*((0, 1) if is_whole else (group.rank, group.size)), arrays)]
     )
     return True

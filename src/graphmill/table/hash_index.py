@@ -1,4 +1,7 @@
-"""Maps keys to positive 32-bit numbers, exactly, in 17 to 23 bytes a key."""
+"""A hash table from 64-bit keys to positive 32-bit numbers, exact, in 17 to 23 bytes a key.
+
+It is open-addressed, with five slots to a bucket of one cache line.
+"""
 
 import numpy as np
 
@@ -16,7 +19,7 @@ _SMALL = 1 << 16
 _PIECE = 1 << 15
 
 
-class Index:
+class HashIndex:
     """Many threads may find at once. Anything else needs the index to itself."""
 
     def __init__(self, threads: int | None) -> None:

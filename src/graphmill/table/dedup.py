@@ -1,4 +1,7 @@
-"""Merges the keys that a batch repeats, in shares that have no key in common."""
+"""Deduplicates a batch's keys and sums their gradients, in parts that have no key in common.
+
+Each thread takes the keys that hash to its part, so the sums need no locks or atomics.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,12 +18,13 @@ from graphmill.table.tasks import fixed_width, task_count
 
 Result = TypeVar("Result")
 
+# Up to this many threads each scan the whole batch; more sort it into parts first.
 _FEW_OWNERS = 4
 
 
 @dataclass(frozen=True)
-class Share:
-    """One owner's share of a batch: `keys[inverse]` are the batch's keys at `positions`."""
+class UniqueKeys:
+    """One thread's part of a batch: `keys[inverse]` are the batch's keys at `positions`."""
 
     keys: Array
     positions: Array
@@ -53,7 +57,7 @@ class Share:
         )
 
     def sum(self, push: Push) -> Array:
-        """Each key's gradient, padded to whole vectors."""
+        """Each key's gradient, padded to whole SIMD vectors."""
         gradients, sources = push.gradients, push.sources
         scales = NO_SCALES if push.scales is None else push.scales
         sums = aligned_empty(len(self.keys) + 1, padded_width(gradients.shape[1]))
@@ -70,25 +74,27 @@ class Share:
         return sums[:-1]
 
 
-def share_of(keys: Array, positions: Array) -> Share:
+def unique_keys(keys: Array, positions: Array) -> UniqueKeys:
     count = len(positions)
     slots = np.zeros(1 << (2 * count).bit_length(), np.uint32)
     distinct, inverse = np.empty(count + 1, np.uint64), np.empty(count, np.uint32)
     found = cpu.key_merge.number(read_only(keys), positions, slots, distinct, inverse)
-    return Share(distinct[1 : found + 1], positions, inverse)
+    return UniqueKeys(distinct[1 : found + 1], positions, inverse)
 
 
-def merge(keys: Array, work: Callable[[Share], Result], threads: int | None) -> list[Result]:
-    """`work` of each share of a batch, in parallel. No key is in two shares."""
+def map_unique(
+    keys: Array, work: Callable[[UniqueKeys], Result], threads: int | None
+) -> list[Result]:
+    """`work` of each part of a batch, in parallel. No key is in two parts."""
     owners = min(task_count(len(keys), threads), 1024)
     if owners == 1:
-        return [work(share_of(keys, np.arange(len(keys))))]
+        return [work(unique_keys(keys, np.arange(len(keys))))]
     keys = read_only(keys)
 
     def claim(owner: int) -> Result:
         positions = np.empty(len(keys), np.int64)
         return work(
-            share_of(keys, positions[: cpu.key_merge.claim(keys, owner, owners, positions)])
+            unique_keys(keys, positions[: cpu.key_merge.claim(keys, owner, owners, positions)])
         )
 
     if owners <= _FEW_OWNERS:
@@ -102,15 +108,15 @@ def merge(keys: Array, work: Callable[[Share], Result], threads: int | None) -> 
     def own(owner: int) -> Result:
         positions = np.empty(sizes[owner], np.int64)
         cpu.key_merge.collect(order, bounds, owner, positions)
-        return work(share_of(keys, positions))
+        return work(unique_keys(keys, positions))
 
     return parallel_map(own, range(owners), threads)
 
 
 def distinct(
-    keys: Array, detail: Callable[[Share], Array], threads: int | None
+    keys: Array, detail: Callable[[UniqueKeys], Array], threads: int | None
 ) -> tuple[Array, Array]:
-    """Each key once, with a detail of it, such as `Share.counts`."""
-    shares = merge(keys, lambda share: (share.keys, detail(share)), threads)
-    found, details = map(np.concatenate, zip(*shares, strict=True))
+    """Each key once, with a detail of it, such as `UniqueKeys.counts`."""
+    parts = map_unique(keys, lambda part: (part.keys, detail(part)), threads)
+    found, details = map(np.concatenate, zip(*parts, strict=True))
     return found, details

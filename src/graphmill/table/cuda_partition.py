@@ -1,7 +1,7 @@
-"""A table's index and rows on GPUs, behind the interface that they have on the host.
+"""A table's index and rows on GPUs, behind the interfaces of `HashIndex` and `RowStore`.
 
-Admission, eviction, expiry and saving therefore work unchanged, by copying keys and row numbers.
-Row r of GPU c is row r * GPUs + c to the host, and 0 stays the absent row.
+Admission, eviction, expiry and saving therefore run on the host, by copying keys and row numbers.
+Row r of GPU g is row r * GPUs + g to the host, and 0 stays the absent row.
 """
 
 import contextlib
@@ -13,37 +13,34 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import option
 from graphmill.kernels.cuda.device import Tensor, get_device
-from graphmill.table.contents import FREE, Contents
-from graphmill.table.gpu_shard import CudaShard
+from graphmill.table.cuda_shard import CudaShard
 from graphmill.table.optimizers import ClickRule, Optimizer
+from graphmill.table.partition import FREE, TablePartition
 from graphmill.table.settings import TableSettings
 
 
-class Gpus:
-    """The shards of all GPUs, and the numbering of their rows."""
+class CudaShards:
+    """A shard for each GPU. To the host, this is also the allocator of their rows."""
 
     def __init__(self, settings: TableSettings, optimizer: Optimizer) -> None:
         self.settings = settings
-        self.gpus = [get_device(device) for device in settings._gpus()]
+        self.gpus = [get_device(device) for device in settings.gpus()]
         with self.memory():
             self.shards = [CudaShard(gpu, settings, optimizer) for gpu in self.gpus]
 
-    def memory(self) -> contextlib.AbstractContextManager[None]:
-        fullest = self.gpus[0] if len(self.gpus) == 1 else None
-        return fullest.memory_for("the table", _remedy()) if fullest else self._memory_of_many()
-
     @contextlib.contextmanager
-    def _memory_of_many(self) -> Iterator[None]:
+    def memory(self) -> Iterator[None]:
+        """Turns a lack of memory into an error that names the fullest GPU."""
         try:
             yield
         except self.gpus[0].torch.OutOfMemoryError:
-            with min(self.gpus, key=lambda gpu: gpu.free_memory()).memory_for(
-                "the table", _remedy()
-            ):
+            fullest = min(self.gpus, key=lambda gpu: gpu.free_memory())
+            smaller = f"{option('dtype', 'float16')} or {option('device', 'cpu')}"
+            with fullest.memory_for("the table", f"Use more GPUs, a budget, {smaller}."):
                 raise
 
     def of_keys(self, keys: Array) -> Array:
-        return self.settings._shard_of(keys) % len(self.gpus)
+        return self.settings.shard_of(keys) % len(self.gpus)
 
     def split(self, owners: Array, *arrays: Array) -> list[tuple[CudaShard, Array, list[Tensor]]]:
         """For each GPU: its shard, its positions, and its part of each array, uploaded."""
@@ -66,20 +63,16 @@ class Gpus:
 
     @property
     def end(self) -> int:
-        return len(self.shards) * max(shard.numbering.end for shard in self.shards)
+        return len(self.shards) * max(shard.allocator.end for shard in self.shards)
 
     def give_back(self, rows: Array) -> None:
         own, owners = np.divmod(rows, len(self.shards))
         for number, shard in enumerate(self.shards):
-            shard.numbering.give_back(own[owners == number])
+            shard.allocator.give_back(own[owners == number])
 
 
-def _remedy() -> str:
-    return f"Use more GPUs, a budget, {option('dtype', 'float16')} or {option('device', 'cpu')}."
-
-
-class CudaIndex:
-    def __init__(self, gpus: Gpus) -> None:
+class CudaHashIndex:
+    def __init__(self, gpus: CudaShards) -> None:
         self._gpus, self._count = gpus, 0
 
     def __len__(self) -> int:
@@ -101,7 +94,7 @@ class CudaIndex:
         self._count += len(keys)
 
     def remove(self, keys: Array) -> None:
-        """Builds each index anew, which a GPU does in one pass."""
+        """Rebuilds each index, which a GPU does in one pass."""
         parts = [part for part in self._gpus.by_row(self.find(keys)) if len(part[1])]
         built = [shard.refilled(len(shard.slots), rows) for shard, _, (rows,) in parts]
         for (shard, _, _), slots in zip(parts, built, strict=True):
@@ -118,8 +111,8 @@ class CudaIndex:
         return (keys, rows) if wanted is None else (keys[wanted[rows]], rows[wanted[rows]])
 
 
-class CudaRows:
-    def __init__(self, gpus: Gpus, optimizer: Optimizer) -> None:
+class CudaRowStore:
+    def __init__(self, gpus: CudaShards, optimizer: Optimizer) -> None:
         self._gpus, self.optimizer, first = gpus, optimizer, gpus.shards[0]
         self.state_type = np.dtype(optimizer._state(gpus.settings.dim))
         self.row_bytes = first.values[0].nbytes + first.state[0].nbytes
@@ -170,10 +163,10 @@ class CudaRows:
                 shard.values[:, 1:].index_fill_(0, own[given[:, 0] == 0], 0)
 
 
-class CudaContents(Contents):
+class CudaPartition(TablePartition):
     def _make_parts(self, optimizer: Optimizer) -> tuple[Any, Any, Any]:
-        self.gpus = Gpus(self.settings, optimizer)
-        return CudaIndex(self.gpus), CudaRows(self.gpus, optimizer), self.gpus
+        self.gpus = CudaShards(self.settings, optimizer)
+        return CudaHashIndex(self.gpus), CudaRowStore(self.gpus, optimizer), self.gpus
 
     def reserve(self, count: int) -> None:
         """Room is made as keys come, since it is not yet known on which GPUs they fall."""
@@ -184,22 +177,19 @@ class CudaContents(Contents):
         for shard, count in zip(shards, counts, strict=True):
             shard.reserve(count)
         ends = (
-            shard.numbering.end_after(count) for shard, count in zip(shards, counts, strict=True)
+            shard.allocator.end_after(count) for shard, count in zip(shards, counts, strict=True)
         )
         self._reserve_marks(len(shards) * max(ends))
         rows = np.empty(len(keys), np.uint32)
         for number, shard in enumerate(shards):
-            rows[owners == number] = shard.numbering.take(counts[number]) * len(shards) + number
+            rows[owners == number] = shard.allocator.take(counts[number]) * len(shards) + number
         return rows
 
-    def _collect_changes(self) -> None:
+    def changes(self) -> tuple[Array, Array]:
         for shard in self.gpus.shards:
             rows = self.gpus.to_host(shard, shard.changed.nonzero()[:, 0])
-            self._mark_changed(rows[self._marks.array[rows] != FREE])
+            self.mark_changed(rows[self._marks.array[rows] != FREE])
             shard.changed.zero_()
-
-    def changes(self) -> tuple[Array, Array]:
-        self._collect_changes()
         return super().changes()
 
     def mark_saved(self, save_id: str) -> None:

@@ -1,8 +1,4 @@
-"""Tables and click models on real processes, beside one process that is given every rank's keys."""
-
-import json
-import subprocess
-import sys
+"""Tables on real processes, beside one process that is given every rank's keys."""
 
 import numpy as np
 import pytest
@@ -43,7 +39,7 @@ def train(table, rank, size, turns):
     return pulled
 
 
-def spread_training(group, case, folder, turns, device="cpu", on_shim=False):
+def sharded_training(group, case, folder, turns, device="cpu", on_shim=False):
     from tests.shim import plugin
 
     rule, settings = CASES[case]
@@ -70,9 +66,9 @@ def assert_matches(results, alone, pulled, folder):
         np.testing.assert_allclose(results[-1][3][name], values, atol=1e-5)
     for name in ("rows", "waiting", "skipped", "evicted", "expired"):
         assert results[-1][4][name] == alone.statistics()[name]
-    saved = gm.load(folder, verify=True)._to_arrays()
+    saved = gm.load(folder, verify=True).local.to_arrays()
     assert (saved["keys"] == alone.keys()).all()
-    for name, values in alone._to_arrays().items():
+    for name, values in alone.local.to_arrays().items():
         np.testing.assert_allclose(saved[name], values, atol=1e-5, err_msg=name)
 
 
@@ -82,7 +78,7 @@ def assert_matches(results, alone, pulled, folder):
 def test_ranks_equal_one_process_and_go_on_as_another_number(ranks, case, sizes, tmp_path):
     alone = gm.EmbeddingTable(5, CASES[case][0], **CASES[case][1])
     for size, turns in zip(sizes, (range(4), range(4, 8)), strict=True):
-        results = ranks(size, spread_training, case, tmp_path, turns)
+        results = ranks(size, sharded_training, case, tmp_path, turns)
         assert_matches(results, alone, train(alone, 0, 1, turns), tmp_path)
     assert alone.statistics()[{"adam": "skipped", "evicting": "evicted", "click": "expired"}[case]]
 
@@ -90,7 +86,7 @@ def test_ranks_equal_one_process_and_go_on_as_another_number(ranks, case, sizes,
 @pytest.mark.parametrize("case", CASES)
 def test_ranks_with_gpus(ranks, on_shim, case, tmp_path):
     alone = gm.EmbeddingTable(5, CASES[case][0], **CASES[case][1])
-    results = ranks(2, spread_training, case, tmp_path, range(4), "cuda", on_shim)
+    results = ranks(2, sharded_training, case, tmp_path, range(4), "cuda", on_shim)
     assert_matches(results, alone, train(alone, 0, 1, range(4)), tmp_path)
 
 
@@ -100,19 +96,19 @@ def faults_on_gpus(group, on_shim):
     with plugin.installed_if(on_shim) as shim:
         table = gm.EmbeddingTable(5, group=group, device="cuda")
         table.pull(range(20))
-        before, fit = table._to_arrays(), np.ones((20, 5))
+        before, fit = table.local.to_arrays(), np.ones((20, 5))
         for wrong in (np.ones((20, 9)), fit * np.nan, fit * 5e18):
             with pytest.raises(gm.InputError, match="radient"):
                 table.push(range(20), wrong if group.rank else fit)
         if on_shim:
-            keys = table._keys(range(10, 50))
+            keys = table.local.as_keys(range(10, 50))
             shim.allocations_left = 0 if group.rank else np.inf
             with pytest.raises(gm.InputError, match="too little memory"):
                 table.pull(keys)
             shim.allocations_left = np.inf
-        np.testing.assert_equal(table._to_arrays(), before)
+        np.testing.assert_equal(table.local.to_arrays(), before)
         table.push(range(20), fit)
-        assert (table._to_arrays()["rows"] < before["rows"]).all()
+        assert (table.local.to_arrays()["rows"] < before["rows"]).all()
 
 
 def test_one_ranks_fault_on_a_gpu_stops_all_and_changes_nothing(ranks, on_shim):
@@ -128,10 +124,10 @@ def every_exchange(table, keys, weights):
     table.push(keys, table.pull(keys))
     table.push_pooled(keys, table.pull_pooled(keys, mode="mean"), mode="mean")
     pooled = EmbeddingBag(table)(keys, per_sample_weights=weights.requires_grad_())
-    loss = (Embedding(table)(keys).sum(1) * pooled).sum() * table._group.size
+    loss = (Embedding(table)(keys).sum(1) * pooled).sum() * table.group.size
     # As a plain tensor: a subclass's own backward() would switch off the shim's checks.
     loss.as_subclass(torch.Tensor).backward()
-    return weights.grad.cpu().numpy() / table._group.size
+    return weights.grad.cpu().numpy() / table.group.size
 
 
 def exchanges_on_gpus(group, keys, weights, on_shim):
@@ -222,48 +218,28 @@ def test_modules_beside_ddp_equal_one_rank(ranks):
     np.testing.assert_allclose(ranks(3, beside_ddp)[2], ranks(1, beside_ddp)[0], atol=1e-5)
 
 
-def write_log(path, rows, seed):
-    random = np.random.default_rng(seed)
-    user, item = random.integers(0, 20, (2, rows))
-    clicked = (user % 2 == item % 2) ^ (random.random(rows) < 0.1)
-    np.savetxt(
-        path, np.stack([clicked, user, item], 1), "%d", ",", header="label,user,item", comments=""
-    )
-    return path
+class CountingTable(gm.EmbeddingTable):
+    def __init__(self, group, device):
+        super().__init__(2, gm.SGD(1.0), initial_scale=0, group=group, device=device)
+        self.pulls = 0
+
+    def pull(self, keys, create=True):
+        self.pulls += 1
+        return super().pull(keys, create)
 
 
-def click_training(group, log, test, folder, epochs, in_memory):
-    from graphmill.ctr import inputs
+def with_a_subclass(group, device, on_shim):
+    from tests.shim import plugin
 
-    usual, inputs._IN_MEMORY = inputs._IN_MEMORY, in_memory
-    try:
-        trainer = gm.ClickTrainer(epochs=epochs, validation=0.1, batch_size=64, group=group)
-        model = trainer.fit(log, test, checkpoint=folder, resume=True)
-    finally:
-        inputs._IN_MEMORY = usual
-    alone = model.evaluate(test)["auc"]  # no longer collective
-    return model.scores["test_auc"], alone, model._rows, len(model.table), len(model.history)
+    with plugin.installed_if(on_shim):
+        table = CountingTable(group, device)
+        table.push([1, 2], table.pull([1, 2]) + 1)
+        return table.pull([1, 2]).tolist(), len(table), table.pulls, type(table) is CountingTable
 
 
-@pytest.mark.parametrize("in_memory", [10**6, 1000])
-def test_click_training_resumes_on_another_number_of_ranks(ranks, in_memory, tmp_path):
-    files = write_log(tmp_path / "a.csv", 3001, 0), write_log(tmp_path / "b.csv", 1000, 1)
-    ranks(3, click_training, *files, tmp_path / "checkpoints", 2, in_memory)
-    first, second = ranks(2, click_training, *files, tmp_path / "checkpoints", 4, in_memory)
-    assert first == second
-    assert first[0] == first[1] > 0.87
-    assert first[2:] == (3001, 40, 4)
+def test_a_subclass_works_with_a_group(ranks):
+    assert ranks(2, with_a_subclass, "cpu", False) == [([[-2, -2]] * 2, 2, 2, True)] * 2
 
 
-def test_the_command_with_workers(tmp_path):
-    pytest.importorskip("torch")
-    log, test = write_log(tmp_path / "a.csv", 3001, 0), write_log(tmp_path / "b.csv", 1000, 1)
-    words = ["ctr", log, "--test", test, "--workers", "2", "-o", tmp_path / "m", "--json"]
-    ran = subprocess.run(
-        [sys.executable, "-m", "graphmill", *words], capture_output=True, text=True
-    )
-    assert ran.returncode == 0, ran.stderr
-    assert ran.stderr.count("3,001 rows") == 1
-    assert (
-        json.loads(ran.stdout)["test_auc"] == gm.load(tmp_path / "m").evaluate(test)["auc"] > 0.87
-    )
+def test_a_subclass_works_with_a_group_on_gpus(ranks, on_shim):
+    assert ranks(2, with_a_subclass, "cuda", on_shim) == [([[-2, -2]] * 2, 2, 2, True)] * 2

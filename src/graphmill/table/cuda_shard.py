@@ -7,7 +7,7 @@ import numpy as np
 
 from graphmill.base.rng import rng_key
 from graphmill.kernels.cuda.device import CudaDevice, Tensor
-from graphmill.table.memory import Numbering
+from graphmill.table.memory import RowAllocator
 from graphmill.table.optimizers import ClickRule, Optimizer
 from graphmill.table.settings import TableSettings
 
@@ -17,8 +17,8 @@ _WARP = 32
 
 class CudaShard:
     def __init__(self, gpu: CudaDevice, settings: TableSettings, optimizer: Optimizer) -> None:
-        self.gpu, self._settings, self.numbering = gpu, settings, Numbering()
-        self._stream, self.columns, width = rng_key(settings.seed, "rows"), {}, 0
+        self.gpu, self._settings, self.allocator = gpu, settings, RowAllocator()
+        self._rng_key, self.columns, width = rng_key(settings.seed, "rows"), {}, 0
         for name, _, shape in optimizer._state(settings.dim):
             self.columns[name] = slice(width, width := width + math.prod(shape))
         self.slots = gpu.zeros((16, 2), np.int64)
@@ -35,14 +35,14 @@ class CudaShard:
         return self.gpu.kernels(file, **({} if file == "key_index" else constants))
 
     def reserve(self, count: int) -> None:
-        """Room for `count` more keys. Each array is replaced only once its successor is whole."""
-        end = self.numbering.end_after(count)
+        """Room for `count` more keys. Running out of memory leaves every array usable."""
+        end = self.allocator.end_after(count)
         for name in ("values", "state", "changed"):
             if len(old := getattr(self, name)) < end:
                 grown = self.gpu.zeros((max(end, len(old) * 3 // 2), *old.shape[1:]), old.dtype)
                 grown[: len(old)] = old
                 setattr(self, name, grown)
-        if (wanted := 2 * (len(self.numbering) + count)) > len(self.slots):
+        if (wanted := 2 * (len(self.allocator) + count)) > len(self.slots):
             self.slots = self.refilled(1 << (wanted - 1).bit_length())
 
     def refilled(self, size: int, without: Tensor = None) -> Tensor:
@@ -69,7 +69,7 @@ class CudaShard:
     def create(self, keys: Tensor, rows: Tensor, scale: float) -> None:
         count, draw = len(keys), self._kernels("table_rows").draw_rows
         draw(
-            self._stream, keys, rows, count, scale, self.values, threads=count * self._settings.dim
+            self._rng_key, keys, rows, count, scale, self.values, threads=count * self._settings.dim
         )
         self.state.index_fill_(0, rows, 0)
 
@@ -93,7 +93,7 @@ class CudaShard:
         rounding = rng_key(self._settings.seed, "rounding", push)
         held = (self.values, self._settings.dim, self.state)
         if isinstance(optimizer, ClickRule):
-            given = (self.changed, keys, rows, sums, events, count, rounding, self._stream)
+            given = (self.changed, keys, rows, sums, events, count, rounding, self._rng_key)
             kernels.step_click_rule(*held, *given, *rule, threads=_WARP * count)
             return
         numbers = (_RULES.index(type(optimizer).__name__), *(*rule, 0.0, 0.0, 0.0)[:5])

@@ -76,7 +76,7 @@ def test_expiry_and_a_fresh_start_afterwards():
 
 def test_the_clock_may_wrap():
     table = gm.EmbeddingTable(2, max_rows=3)
-    table._contents.counters["pulls"] = 2**32 - 3
+    table.local.partition.counters["pulls"] = 2**32 - 3
     for key in (9, 8, 7, 6, 5):
         table.pull([key])
     assert list(table) == [5, 6, 7]

@@ -1,4 +1,4 @@
-"""Turns an opened log into what training takes. A short log is kept whole, a long one streamed."""
+"""Splits a log into training and validation samples. A short log is held, a long one streamed."""
 
 import itertools
 import os
@@ -21,7 +21,7 @@ from graphmill.distributed.group import Group
 from graphmill.io.folders import Picker
 from graphmill.io.parts import bytes_on_disk
 from graphmill.kernels import cpu
-from graphmill.table.together import total
+from graphmill.table.collectives import total
 
 # A log of up to this many cells, in all, is kept in memory, and can afford many passes.
 _IN_MEMORY = 1 << 22
@@ -29,14 +29,14 @@ _LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 2500
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ClickData:
     """`head` is in memory. `rest`, for a longer log, reads what follows it, once for each call."""
 
     head: Samples
     rest: Callable[[], Generator[Samples, None, None]] | None
     validation: Samples | None
     fingerprint: str
-    # Of a long log's files, which shows a change in the part that has not been read yet.
+    # The bytes in a long log's files, which show a change in the part that is not yet read.
     size: int | None
 
 
@@ -46,11 +46,11 @@ def permutation(count: int, seed: int, *path: int | str) -> Array:
     return order
 
 
-def read_inputs(
-    trainer: ClickSettings, source: Any, reading: ClickReadOptions, log: ClickLog
-) -> Inputs:
+def read_data(
+    settings: ClickSettings, source: Any, reading: ClickReadOptions, log: ClickLog
+) -> ClickData:
     """`log` is `source`, opened. Later epochs of a long log open it again."""
-    group = Group.of(trainer.group)
+    group = Group.of(settings.group)
     with group.raise_on_all():
         head, first_rest = _read_head(log.samples)
     rows = total(group, len(head))
@@ -58,12 +58,13 @@ def read_inputs(
     is_long = total(group, first_rest is not None) > 0 or cells > _IN_MEMORY
     # Of a long log only the start is known yet; the job checks the rest as it resumes.
     known = (log.first_rows, _size_of(source)) if is_long else (rows, _digest(head, group))
-    fingerprint = f"{zlib.crc32(ascii((log.columns, known)).encode()):08x}"
+    described = f"({log.columns.fingerprint()}, {known!a})"
+    fingerprint = f"{zlib.crc32(described.encode()):08x}"
     if not is_long:
         log.say(group)
         if (clicks := total(group, int(np.count_nonzero(head.labels)))) in (0, rows):
             warn(f"Every label in {log.name} is {int(clicks > 0)}, so there is little to learn.")
-    elif (trainer.epochs or 1) > 1 and _is_read_once(source):
+    elif (settings.epochs or 1) > 1 and _is_read_once(source):
         raise InputError(
             f"{log.name} is too long to keep in memory, and can be read only once. "
             f"Use {option('epochs', 1)}, or save it to a file."
@@ -74,22 +75,22 @@ def read_inputs(
         if next(passes) == 0:
             yield from first_rest or ()
             return
-        with open_log(source, reading, log.columns, "needed", trainer.threads, group) as again:
+        with open_log(source, reading, log.columns, "needed", settings.threads, group) as again:
             yield from _read_head(again.samples)[1] or ()
 
     validation = None
-    if total(group, held := _rows_to_hold_out(trainer, rows, is_long) * len(head) // rows):
-        order = permutation(len(head), trainer.seed, "validation")
+    if total(group, held := _rows_to_hold_out(settings, rows, is_long) * len(head) // rows):
+        order = permutation(len(head), settings.seed, "validation")
         head, validation = head.take(order[held:]), head.take(order[:held])
         fingerprint += " less some rows"
-    elif trainer.validation:
+    elif settings.validation:
         raise InputError(
-            f"{option('validation', trainer.validation)} holds out none of these {rows:,} rows. "
+            f"{option('validation', settings.validation)} holds out none of these {rows:,} rows. "
             "Raise it, or leave it out."
         )
     with group.raise_on_all():
         size = bytes_on_disk(source, Picker(()).choose) if is_long else None
-    return Inputs(head, rest if is_long else None, validation, fingerprint, size)
+    return ClickData(head, rest if is_long else None, validation, fingerprint, size)
 
 
 def _read_head(samples: Iterator[Samples]) -> tuple[Samples, Iterator[Samples] | None]:
@@ -104,10 +105,10 @@ def _read_head(samples: Iterator[Samples]) -> tuple[Samples, Iterator[Samples] |
     return Samples.joined(head), None
 
 
-def _rows_to_hold_out(trainer: ClickSettings, rows: int, is_long: bool) -> int:
-    if trainer.validation is not None:
-        return int(rows * trainer.validation)
-    if trainer.epochs is not None or is_long or rows // 10 < _LEAST_HELD_OUT:
+def _rows_to_hold_out(settings: ClickSettings, rows: int, is_long: bool) -> int:
+    if settings.validation is not None:
+        return int(rows * settings.validation)
+    if settings.epochs is not None or is_long or rows // 10 < _LEAST_HELD_OUT:
         return 0
     return min(rows // 10, _MOST_HELD_OUT)
 

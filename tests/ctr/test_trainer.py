@@ -9,7 +9,7 @@ import pytest
 from pyarrow import csv
 
 import graphmill as gm
-from graphmill.ctr.fm import Machine, Minibatch
+from graphmill.ctr.fm import FactorizationMachine, Minibatch
 from graphmill.ctr.job import ClickJob
 from graphmill.ctr.log import Samples
 from graphmill.scoring.metrics import auc
@@ -35,7 +35,7 @@ def write(path, columns):
 
 
 def assert_same(left, right):
-    np.testing.assert_equal(left.table._to_arrays(), right.table._to_arrays())
+    np.testing.assert_equal(left.table.local.to_arrays(), right.table.local.to_arrays())
     assert (left.bias, left.scores) == (right.bias, right.scores)
 
 
@@ -51,14 +51,14 @@ def model():
 @pytest.fixture
 def long_logs(monkeypatch):
     """Makes a few thousand rows a log that is streamed, in many batches."""
-    monkeypatch.setattr("graphmill.ctr.inputs._IN_MEMORY", 3000)
+    monkeypatch.setattr("graphmill.ctr.data._IN_MEMORY", 3000)
     monkeypatch.setattr("graphmill.io.columnar._CELLS_PER_BATCH", 1600)
 
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("rank", [0, 3, 20, 31])
 def test_logits_and_gradients_equal_a_sum_over_pairs(rank):
-    random, machine, l2 = np.random.default_rng(rank), Machine(rank, 0.7, 0.4), 0.1
+    random, machine, l2 = np.random.default_rng(rank), FactorizationMachine(rank, 0.7, 0.4), 0.1
     offsets, labels = np.array([0, 3, 3, 4, 9]), np.array([1, 0, 0, 1], np.float32)
     keys, values = np.array([5, 6, 7, 5, 8, 5, 9, 9, 6], np.uint64), random.random(9, np.float32)
     batch = Minibatch.of(Samples(labels, offsets, keys, values))
@@ -254,11 +254,11 @@ def test_a_long_log_gets_one_pass_and_a_pipe_no_more(long_logs, tmp_path):
 
 def test_a_warm_start_keeps_old_rows_and_adds_new(model):
     later = {"user": [0, 500], "clicked": [1, 0], "item": ["", ""], "price": [0.5, 0.5]}
-    before = model.table._to_arrays()
+    before = model.table.local.to_arrays()
     warmed = gm.ClickTrainer(epochs=1).fit(later, init=model)
     assert len(warmed.table) == len(model.table) + 1
     assert (warmed.table.pull(before["keys"]) != before["rows"]).any(axis=1).sum() == 3
-    np.testing.assert_equal(model.table._to_arrays(), before)
+    np.testing.assert_equal(model.table.local.to_arrays(), before)
     with pytest.raises(gm.InputError, match="rank=31"):
         gm.ClickTrainer(rank=4).fit(later, init=model)
 
@@ -281,15 +281,15 @@ def test_a_warm_start_is_not_resumed_without_its_older_model(tmp_path):
     ],
 )
 def test_the_label_is_the_column_that_was_meant(text, options, label, features):
-    columns = QUICK.fit(io.BytesIO(text.encode()), **options)._columns
+    columns = QUICK.fit(io.BytesIO(text.encode()), **options).columns
     assert (columns.label, columns.categorical) == (label, features)
 
 
 def test_a_data_frames_columns_are_numbered_as_pandas_does():
     frame = pytest.importorskip("pandas").DataFrame([[7, 1, 0], [8, 0, 1]])
     assert (
-        QUICK.fit(frame, label="2", ignore="0,")._columns
-        == QUICK.fit(frame, label=2, ignore=0)._columns
+        QUICK.fit(frame, label="2", ignore="0,").columns
+        == QUICK.fit(frame, label=2, ignore=0).columns
     )
 
 

@@ -43,7 +43,7 @@ def exercise(table, seed=0):
 
 
 def assert_close(table, other, tolerance=1e-4):
-    found, expected = table._to_arrays(), other._to_arrays()
+    found, expected = table.local.to_arrays(), other.local.to_arrays()
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         if values.dtype.kind == "f":
@@ -82,7 +82,7 @@ def test_shards_on_two_gpus_with_eviction_and_deltas(two_gpus, settings, tmp_pat
     ):
         assert_close(table, tables[1])
     sizes = tables[0].statistics()["rows_per_shard"]
-    on_gpus = [len(shard.numbering) for shard in tables[0]._contents.gpus.shards]
+    on_gpus = [len(shard.allocator) for shard in tables[0].local.partition.gpus.shards]
     assert on_gpus == [sum(sizes[0::2]), sum(sizes[1::2])]
 
 
@@ -107,7 +107,7 @@ def test_running_out_of_memory_anywhere_leaves_the_table_as_it_was(shim, device)
         lambda: table.push(range(50), np.ones((50, 37))),
         lambda: table.remove(range(9)),
     ):
-        before = table._to_arrays()
+        before = table.local.to_arrays()
         for allowed in itertools.count():
             shim.allocations_left = allowed
             try:
@@ -117,7 +117,7 @@ def test_running_out_of_memory_anywhere_leaves_the_table_as_it_was(shim, device)
                 assert "too little memory" in str(error)
             finally:
                 shim.allocations_left = 10**9
-            np.testing.assert_equal(table._to_arrays(), before)
+            np.testing.assert_equal(table.local.to_arrays(), before)
         assert allowed > 0
     assert list(table) == list(range(9, 40))
 

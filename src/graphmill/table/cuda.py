@@ -1,7 +1,7 @@
-"""Pulls and pushes that stay on the GPUs. Keys and results are tensors on the first of them.
+"""Pulls and pushes on GPUs. Keys and results are tensors on the first of them, `_home`.
 
-Everything that a call needs is allocated before any row changes, so running out of memory leaves
-the table as it was.
+A push is deduplicated by a sort and a segmented sum. Everything that a call needs is allocated
+before any row changes, so running out of memory leaves the table as it was.
 """
 
 import contextlib
@@ -13,40 +13,44 @@ import numpy as np
 from graphmill.base.errors import InputError
 from graphmill.base.signals import uninterrupted
 from graphmill.kernels.cuda.device import CudaDevice, Tensor
-from graphmill.table.contents import Contents, Hold
-from graphmill.table.gpu_contents import CudaContents
-from graphmill.table.gpu_shard import CudaShard
+from graphmill.table.cuda_partition import CudaPartition
+from graphmill.table.cuda_shard import CudaShard
+from graphmill.table.eviction import Hold
 from graphmill.table.keys import Bags, Push, as_floats, as_keys, unfit_gradient
-from graphmill.table.table import EmbeddingTable
+from graphmill.table.local import LocalTable
+from graphmill.table.optimizers import Optimizer
 
 
-class _CudaTable(EmbeddingTable):
-    _contents: CudaContents
-
-    def _new_contents(self, optimizer: Any) -> Contents:
-        return CudaContents(self._settings, optimizer)
+class CudaTable(LocalTable):
+    partition_type = CudaPartition
+    partition: CudaPartition
 
     @property
     def _home(self) -> CudaDevice:
-        return self._contents.gpus.gpus[0]
+        return self.partition.gpus.gpus[0]
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[Contents]:
-        with super()._changing() as contents, self._contents.gpus.memory():
-            yield contents
+    def changing(self) -> Iterator[None]:
+        with super().changing(), self.partition.gpus.memory():
+            yield
 
-    def _reading(self) -> Any:
-        return self._changing()
+    reading = changing
 
-    def _keys(self, keys: Any) -> Tensor:
+    @contextlib.contextmanager
+    def allocating(self, on_all_ranks: bool = False) -> Iterator[None]:
+        agreement = self.group.raise_on_all() if on_all_ranks else contextlib.nullcontext()
+        with agreement, self.partition.gpus.memory():
+            yield
+
+    def as_keys(self, keys: Any) -> Tensor:
         gpu = self._home
         on_gpu = isinstance(keys, gpu.torch.Tensor) and keys.is_cuda
-        with self._contents.gpus.memory():
+        with self.partition.gpus.memory():
             if on_gpu and keys.dtype in (gpu.torch.int32, gpu.torch.int64):
                 return gpu.upload(keys, np.int64)
             return gpu.upload(as_keys(keys).view(np.int64))
 
-    def _floats(self, values: Any, shape: tuple[int, ...], name: str) -> Tensor:
+    def as_floats(self, values: Any, shape: tuple[int, ...], name: str) -> Tensor:
         gpu = self._home
         if not (isinstance(values, gpu.torch.Tensor) and values.is_floating_point()):
             values = as_floats(values, shape, name)
@@ -54,37 +58,37 @@ class _CudaTable(EmbeddingTable):
             raise InputError(
                 f"{name} has shape {tuple(values.shape)}, but must have shape {shape}."
             )
-        with self._contents.gpus.memory():
+        with self.partition.gpus.memory():
             return gpu.upload(values, np.float32)
 
-    def _deal(self, keys: Tensor) -> list[tuple[CudaShard, Tensor]]:
+    def _split_by_gpu(self, keys: Tensor) -> list[tuple[CudaShard, Tensor]]:
         """Each GPU's shard, with the positions of its keys; None for all of them."""
-        shards = self._contents.gpus.shards
+        shards = self.partition.gpus.shards
         if len(shards) == 1:
             return [(shards[0], None)]
-        owners = self._owners(keys, len(shards))
+        owners = self._shards_modulo(keys, len(shards))
         return [(shard, (owners == at).nonzero()[:, 0]) for at, shard in enumerate(shards)]
 
-    def _owners(self, keys: Tensor, among: int) -> Tensor:
+    def _shards_modulo(self, keys: Tensor, among: int) -> Tensor:
         """Each key's shard, modulo a number of GPUs or of ranks."""
-        settings, count = self._settings, len(keys)
+        settings, count = self.settings, len(keys)
         owners, by_modulo = self._home.empty(count, np.int64), settings.shard_by == "modulo"
         deal = self._home.kernels("key_index").deal
         deal(keys, count, settings.shards, by_modulo, among, owners, threads=count)
         return owners
 
-    def _pull(self, keys: Tensor, create: bool) -> Tensor:
+    def pull(self, keys: Tensor, create: bool) -> Tensor:
         home, dim = self._home, self.dim
-        with self._changing() as contents:
+        with self.changing():
             out = home.empty((len(keys), dim), np.float32)
             parts: list[tuple[Any, ...]] = []
-            for shard, mine in self._deal(keys):
+            for shard, mine in self._split_by_gpu(keys):
                 own = _part(shard, keys, mine)
                 buffers = [out, None]
                 if mine is not None:
                     buffers = [gpu.empty((len(own), dim), np.float32) for gpu in (shard.gpu, home)]
                 parts.append((shard, mine, own, shard.find(own), *buffers))
-            if create and self._create(contents, keys, parts):
+            if create and self._create(keys, parts):
                 for shard, _, own, rows, *_ in parts:
                     shard.find(own, rows)
             for shard, mine, _, rows, there, here in parts:
@@ -93,22 +97,23 @@ class _CudaTable(EmbeddingTable):
                     out.index_copy_(0, mine, here.copy_(there))
             return out
 
-    def _create(self, contents: Contents, keys: Tensor, parts: list[Any]) -> bool:
+    def _create(self, keys: Tensor, parts: list[Any]) -> bool:
         """Lets the host admit, evict and create, and says whether row numbers may have changed."""
-        if contents.usage:
+        partition = self.partition
+        if partition.usage:
             used = self._home.download(keys).view(np.uint64)
-            contents.use(used, contents.index.find(used))
+            partition.use(used, partition.index.find(used))
             return True
         absent = [shard.gpu.download(own[rows == 0]) for shard, _, own, rows, *_ in parts]
         if len(missing := np.concatenate(absent).view(np.uint64)):
-            contents.use(missing, np.zeros(len(missing), np.uint32), numbered=False)
+            partition.use(missing, np.zeros(len(missing), np.uint32), numbered=False)
         return bool(len(missing))
 
-    def _pull_bags(self, bags: Bags, create: bool) -> Tensor:
-        with self._contents.gpus.memory():
+    def pull_pooled(self, bags: Bags, create: bool) -> Tensor:
+        with self.partition.gpus.memory():
             out = self._home.empty((len(bags), self.dim), np.float32)
             scales, offsets = self._optional(bags.scales), self._home.upload(bags.offsets)
-        return self._sum_runs(self._pull(bags.keys, create), None, None, scales, offsets, out)
+        return self._sum_runs(self.pull(bags.keys, create), None, None, scales, offsets, out)
 
     def _optional(self, array: Any) -> Tensor:
         return None if array is None or not len(array) else self._home.upload(array)
@@ -126,9 +131,11 @@ class _CudaTable(EmbeddingTable):
         add(rows, self.dim, order, sources, scales, bounds, len(out), out, threads=out.numel())
         return out
 
-    def _merged(self, push: Push) -> Push:
-        with self._contents.gpus.memory():
-            return as_push(*self._summed(push))
+    def coalesce(self, push: Push) -> Push:
+        with self.partition.gpus.memory():
+            keys, sums, repeats, events = self._summed(push)
+        counts, slots = (None, None) if events is None else (events[:, :2].T, events[:, 2])
+        return Push(keys, sums, None, None, counts, slots, repeats)
 
     def _summed(self, push: Push) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The distinct keys, with their gradients, occurrences and the click rule's events."""
@@ -155,25 +162,42 @@ class _CudaTable(EmbeddingTable):
         )
         return keys, sums, repeats, events
 
-    def _step(self, push: Push, optimizer: Any, releasing: Sequence[Hold | None]) -> None:
-        with self._changing() as contents:
-            merged, steps, skipped = self._summed(push), [], 0
-            for shard, mine in self._deal(merged[0]):
-                keys, sums, repeats, events = (_part(shard, each, mine) for each in merged)
+    def push(
+        self, push: Push, releasing: Sequence[Hold | None] = (), optimizer: Optimizer | None = None
+    ) -> None:
+        with self.changing():
+            partition = self.partition
+            optimizer = optimizer or partition.rows.optimizer
+            summed, steps, skipped = self._summed(push), [], 0
+            for shard, mine in self._split_by_gpu(summed[0]):
+                keys, sums, repeats, events = (_part(shard, each, mine) for each in summed)
                 rows = shard.find(keys)
                 skipped += int((repeats * (rows == 0)).sum())
                 steps.append((shard, keys, rows, sums, events))
             with uninterrupted():
                 for shard, *given in steps:
-                    shard.step(optimizer, contents.counters["pushes"], *given)
-                contents.counters["pushes"] += 1
-                contents.counters["skipped"] += skipped
-            contents.release(releasing)
+                    shard.step(optimizer, partition.counters["pushes"], *given)
+                partition.counters["pushes"] += 1
+                partition.counters["skipped"] += skipped
+            partition.release(releasing)
 
+    def unique(self, keys: Tensor, counting: bool) -> tuple[Tensor, Tensor, Tensor]:
+        return keys.unique(return_inverse=True, return_counts=True)
 
-def as_push(keys: Tensor, sums: Tensor, repeats: Tensor, events: Tensor) -> Push:
-    counts, slots = (None, None) if events is None else (events[:, :2].T, events[:, 2])
-    return Push(keys, sums, None, None, counts, slots, repeats)
+    def owners(self, keys: Tensor) -> Tensor:
+        return self._shards_modulo(keys, self.group.size)
+
+    def repeat(self, keys: Tensor, counts: Tensor) -> Tensor:
+        return keys.repeat_interleave(counts)
+
+    def expand(self, rows: Tensor, order: Tensor, inverse: Tensor, bags: Bags | None) -> Tensor:
+        home = self._home
+        arrival = home.empty(len(order), np.int64).index_copy_(0, order, home.arange(len(order)))
+        if bags is None:
+            return rows[arrival[inverse]]
+        out = home.empty((len(bags), self.dim), np.float32)
+        scales, offsets = self._optional(bags.scales), home.upload(bags.offsets)
+        return self._sum_runs(rows, None, arrival[inverse], scales, offsets, out)
 
 
 def _part(shard: CudaShard, tensor: Tensor, positions: Tensor) -> Tensor:

@@ -1,0 +1,149 @@
+"""Pulls and pushes on the CPU. Threads split a batch, by position to pull and by key to push."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from graphmill.base.arrays import Array, aligned_empty
+from graphmill.kernels import cpu
+from graphmill.table.dedup import UniqueKeys, map_unique
+from graphmill.table.eviction import Hold
+from graphmill.table.keys import Bags, Push, as_floats, as_keys
+from graphmill.table.local import LocalTable
+from graphmill.table.optimizers import Optimizer
+from graphmill.table.partition import TablePartition
+from graphmill.table.rows import Update
+from graphmill.table.tasks import in_parallel
+
+# A minibatch's rows, and the function that steps them by their gradients.
+PulledRows = tuple[Array, Callable[[Array], None]]
+
+
+class CpuTable(LocalTable):
+    partition_type = TablePartition
+    as_keys = staticmethod(as_keys)
+    as_floats = staticmethod(as_floats)
+
+    def pull(self, keys: Array, create: bool) -> Array:
+        out = aligned_empty(len(keys), self.dim)
+
+        def read(rows: Array, span: slice) -> None:
+            self.partition.rows.read_into(rows, out[span])
+
+        with self._looking_up(keys, create, read) as rows:
+            if rows is not None:
+                in_parallel(lambda span: read(rows[span], span), len(rows), self.settings.threads)
+        return out
+
+    def pull_pooled(self, bags: Bags, create: bool) -> Array:
+        with self._looking_up(bags.keys, create) as rows:
+            assert rows is not None
+            return self.partition.rows.pool(rows, bags)
+
+    @contextlib.contextmanager
+    def _looking_up(
+        self, keys: Array, create: bool, read: Callable[[Array, slice], None] | None = None
+    ) -> Iterator[Array | None]:
+        """Holds the lock and yields the keys' row numbers; or None, if no row had to be created
+        and so each thread could `read` its span as soon as it had found it."""
+        rows, seen = np.empty(len(keys), np.uint32), None
+
+        def find(span: slice) -> bool:
+            rows[span] = found = self.partition.index.find(keys[span], threaded=False)
+            complete = not create or np.count_nonzero(found) == len(found)
+            if complete and read:
+                read(found, span)
+            return bool(complete)
+
+        if not (create and self.partition.usage):
+            with self.reading():
+                seen = self.partition, self.partition.index.version
+                if all(in_parallel(find, len(keys), self.settings.threads)):
+                    yield None if read else rows
+                    return
+        with self.changing():
+            stale = seen != (self.partition, self.partition.index.version)
+            yield self.partition.use(keys, self.partition.index.find(keys) if stale else rows)
+
+    def push(
+        self, push: Push, releasing: Sequence[Hold | None] = (), optimizer: Optimizer | None = None
+    ) -> None:
+        def prepare(part: UniqueKeys) -> tuple[Update, Array, int]:
+            update, rows = part.update(push), self.partition.index.find(part.keys, threaded=False)
+            if np.count_nonzero(rows) == len(rows):
+                return update, rows, 0
+            return update, rows, int(part.repeats(push)[rows == 0].sum())
+
+        with self.changing():
+            prepared = map_unique(push.keys, prepare, self.settings.threads)
+            updates, rows, skips = zip(*prepared, strict=True)
+            self.partition.step(list(updates), list(rows), sum(skips), optimizer)
+            self.partition.release(releasing)
+
+    def coalesce(self, push: Push) -> Push:
+        def summed(part: UniqueKeys) -> Push:
+            update, repeats = part.update(push), part.repeats(push).astype(np.uint64)
+            counts = None if update.shows_and_clicks is None else update.shows_and_clicks.T
+            slots = update.slots
+            if counts is not None and slots is None:
+                slots = np.full(len(part.keys), np.nan)
+            sums = np.ascontiguousarray(update.sums[:, : self.dim])
+            return Push(part.keys, sums, None, None, counts, slots, repeats)
+
+        return Push.joined(map_unique(push.keys, summed, self.settings.threads))
+
+    @property
+    def keeps_every_key(self) -> bool:
+        """Whether there is no admission, eviction or expiry, so that row numbers stay valid."""
+        return not self.partition.usage and self.settings.min_count == 1
+
+    @contextlib.contextmanager
+    def minibatches(self, batches: list[Array]) -> Iterator[Iterator[PulledRows]]:
+        """Pulls and pushes minibatches of distinct keys in turn, if `keeps_every_key`.
+
+        Twice as fast as `pull` and `push`: there is one lock and one lookup for all of them, and no
+        deduplication. Gradients must be finite float32, with rows of `padded_width(dim)`.
+        """
+
+        def push(keys: Array, rows: Array, gradients: Array) -> None:
+            partition.rows.step([Update(keys, gradients)], [rows], partition.counters["pushes"])
+            partition.counters["pushes"] += 1
+
+        def pulled(numbers: Array) -> Iterator[PulledRows]:
+            for keys in batches:
+                rows, numbers = numbers[: len(keys)], numbers[len(keys) :]
+                yield partition.rows.read(rows), partial(push, keys, rows)
+
+        with self.changing():
+            partition, all_keys = self.partition, np.concatenate(batches)
+            numbers = partition.use(all_keys, partition.index.find(all_keys))
+            if partition.save_id:
+                partition.mark_changed(numbers)
+            yield pulled(numbers)
+
+    def unique(self, keys: Array, counting: bool) -> tuple[Array, Array, Array | None]:
+        parts = map_unique(keys, lambda part: part, self.settings.threads)
+        inverse, first = np.empty(len(keys), np.uint32), 0
+        for part in parts:
+            inverse[part.positions] = part.inverse + first
+            first += len(part.keys)
+        counts = np.concatenate([part.counts() for part in parts]) if counting else None
+        return np.concatenate([part.keys for part in parts]), inverse, counts
+
+    def owners(self, keys: Array) -> Array:
+        return self.partition.owners(keys)
+
+    def repeat(self, keys: Array, counts: Array) -> Array:
+        return np.repeat(keys, counts)
+
+    def expand(self, rows: Array, order: Array, inverse: Array, bags: Bags | None) -> Array:
+        arrival = np.empty(len(order), np.uint32)
+        arrival[order] = np.arange(len(order))
+        places = arrival.take(inverse)
+        if bags is None:
+            return rows.take(places, axis=0)
+        out = aligned_empty(len(bags), self.dim)
+        cpu.table_rows.pooler(0)(rows, places, bags.scales, bags.offsets, out)
+        return out
