@@ -30,10 +30,11 @@ _LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 2500
 
 @dataclass(frozen=True)
 class ClickData:
-    """`head` is in memory. `rest`, for a longer log, reads what follows it, once for each call."""
+    """`head` is in memory. `rest` reads what follows it in a long log, once for each call."""
 
     head: Samples
-    rest: Callable[[], Generator[Samples, None, None]] | None
+    rest: Callable[[], Generator[Samples, None, None]]
+    is_long: bool
     validation: Samples | None
     fingerprint: str
     # The bytes in a long log's files, which show a change in the part that is not yet read.
@@ -72,7 +73,7 @@ def read_data(
     passes = itertools.count()
 
     def rest() -> Generator[Samples, None, None]:
-        if next(passes) == 0:
+        if next(passes) == 0 or not is_long:
             yield from first_rest or ()
             return
         with open_log(source, reading, log.columns, "needed", settings.threads, group) as again:
@@ -90,7 +91,7 @@ def read_data(
         )
     with group.raise_on_all():
         size = bytes_on_disk(source, Picker(()).choose) if is_long else None
-    return ClickData(head, rest if is_long else None, validation, fingerprint, size)
+    return ClickData(head, rest, is_long, validation, fingerprint, size)
 
 
 def _read_head(samples: Iterator[Samples]) -> tuple[Samples, Iterator[Samples] | None]:

@@ -64,7 +64,7 @@ class ClickJob(Job):
             len(data.head), max(_CHUNK_ROWS // settings.batch_size, 1) * settings.batch_size
         )
         self.chunks_per_epoch = (
-            None if data.rest else int(self._group.all_reduce(len(self._head_spans), "max"))
+            None if data.is_long else int(self._group.all_reduce(len(self._head_spans), "max"))
         )
         self.watched = None if data.validation is None else "validation_logloss"
         # The bias and its sum of squared gradients.
@@ -98,12 +98,10 @@ class ClickJob(Job):
             digest = zlib.crc32(samples.keys.sum().tobytes() + samples.labels.tobytes())
             if self._checksum is None:
                 self._checksums[numbered[0]] = samples.checksum()
-            skipped = numbered[0] < first
-            return _Minibatches(
-                [] if skipped else Minibatch.all_of(samples, settings.batch_size), digest
-            )
+            batches = [] if numbered[0] < first else Minibatch.all_of(samples, settings.batch_size)
+            return _Minibatches(batches, digest)
 
-        rest = self._data.rest() if self._data.rest else _nothing()
+        rest = self._data.rest()
         try:
             pieces = itertools.chain([None] * len(self._head_spans), rest)
             chunks = ordered_map(prepare, enumerate(pieces), settings.threads)
@@ -122,11 +120,8 @@ class ClickJob(Job):
             self.close()
             self._chunks = self._epoch(epoch, chunks.start)
         started = perf_counter()
-        for number, chunk in zip(
-            chunks,
-            pad_to_longest_rank(self._group, self._chunks, _Minibatches([], 0)),
-            strict=False,
-        ):
+        padded = pad_to_longest_rank(self._group, self._chunks, _Minibatches([], 0))
+        for number, chunk in zip(chunks, padded, strict=False):
             read = perf_counter()
             loss = self._train_chunk(chunk.batches)
             self._digest, self._position = self._digest + chunk.digest, (epoch, number + 1)
@@ -189,10 +184,8 @@ class ClickJob(Job):
             for name, value in scores_of(*gathered(self._group, held_out.labels, chances)).items():
                 scores[f"validation_{name}"] = value
             if scores["validation_logloss"] < self._best_loss:
-                self._best_loss, self._best = (
-                    scores["validation_logloss"],
-                    self.table.local.to_arrays(),
-                )
+                self._best_loss = scores["validation_logloss"]
+                self._best = self.table.local.to_arrays()
         return scores
 
     def _log_checksum(self, checksum: int) -> int:
@@ -210,7 +203,7 @@ class ClickJob(Job):
         if not history:
             return True
         rows, summed = 0, 0
-        with group.raise_on_all(), contextlib.closing((data.rest or _nothing)()) as rest:
+        with group.raise_on_all(), contextlib.closing(data.rest()) as rest:
             for samples in itertools.chain([data.head], rest):
                 rows, summed = rows + len(samples), summed + samples.checksum()
         self._checksum = self._log_checksum(summed)
@@ -262,14 +255,9 @@ class ClickJob(Job):
             self._best_loss = float(meta["best_loss"]) if self._best else math.inf
             if len(meta["digests"]) == group.size:  # or else the epoch begins anew
                 self._digest = int(meta["digests"][group.rank])
-                self._histogram[:] = stored.array("histogram", np.int64, (2, _BINS)) * (
-                    group.rank == 0
-                )
+                histogram = stored.array("histogram", np.int64, (2, _BINS))
+                self._histogram[:] = histogram if group.rank == 0 else 0
         if self._best and group.size > 1:  # each rank keeps its own part
             best = self._settings.new_table(group).local
             best.load_arrays(self._best)
             self._best = best.to_arrays()
-
-
-def _nothing() -> Generator[Samples, None, None]:
-    yield from ()

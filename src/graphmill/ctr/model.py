@@ -53,9 +53,9 @@ def scores_of(labels: Array, chances: Array) -> dict[str, float]:
     """AUC and log loss over the rows that have labels. AUC is NaN unless both labels occur."""
     known = ~np.isnan(labels)
     labels, chances = labels[known], chances[known]
-    return (
-        {"auc": auc(labels, chances), "logloss": log_loss(labels, chances)} if len(labels) else {}
-    )
+    if not len(labels):
+        return {}
+    return {"auc": auc(labels, chances), "logloss": log_loss(labels, chances)}
 
 
 class ClickModel(Model):
@@ -74,7 +74,6 @@ class ClickModel(Model):
     ) -> None:
         super().__init__(record)
         self.table, self.bias = table, bias
-        # `rows` counts those of the log.
         self.machine, self.columns, self.rows = machine, columns, rows
 
     def __repr__(self) -> str:
@@ -160,17 +159,14 @@ class ClickModel(Model):
         table, meta = EmbeddingTable.from_store(stored, **table_settings), stored.meta
         with stored.understood():
             terms, layout = meta["machine"], meta["columns"]
-            machine = FactorizationMachine(
-                table.dim - 1, float(terms["linear"]), float(terms["pairs"])
-            )
+            linear, pairs = float(terms["linear"]), float(terms["pairs"])
+            machine = FactorizationMachine(table.dim - 1, linear, pairs)
             names, numeric, categorical = (
                 tuple(map(str, layout[part])) for part in ("names", "numeric", "categorical")
             )
             columns = LogColumns(names, str(layout["label"]), numeric, categorical, layout["named"])
             features, bias = {*numeric, *categorical}, float(meta["bias"])
-            if not (
-                features <= set(names) and bool(features) == bool(names) and math.isfinite(bias)
-            ):
+            if features - set(names) or bool(features) != bool(names) or not math.isfinite(bias):
                 raise ValueError
             return cls(table, bias, machine, columns, int(meta["rows"]), Record.read(stored))
 

@@ -61,7 +61,7 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
                     testing = stack.enter_context(opening)
             data = read_data(self, log, reading, opened)
             model = self._train(data, opened, older, request.checkpoint, request.resume)
-            if data.rest:
+            if data.is_long:
                 opened.say(group)
             if testing is not None:
                 _score(model, testing, group)
@@ -85,20 +85,18 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
         checkpoint: store.Folder | None,
         resume: bool,
     ) -> ClickModel:
-        rank = _LONG_LOG_RANK if data.rest else _SHORT_LOG_RANK
+        rank = _LONG_LOG_RANK if data.is_long else _SHORT_LOG_RANK
         rank = older.machine.rank if older else self.rank or rank
         settled = dataclasses.replace(
             self,
-            epochs=self.epochs or (1 if data.rest else _MOST_EPOCHS),
+            epochs=self.epochs or (1 if data.is_long else _MOST_EPOCHS),
             rank=rank if self.method == "fm" else None,
         )
         table, head = settled.new_table(self.group), data.head
         group = table.group
         if older is None:
-            machine, rows = (
-                FactorizationMachine.sized_for(head, table.dim - 1, group),
-                total(group, len(head)),
-            )
+            machine = FactorizationMachine.sized_for(head, table.dim - 1, group)
+            rows = total(group, len(head))
             clicks = total(group, int(np.count_nonzero(head.labels)))
             bias = math.log((clicks + 1) / (rows - clicks + 1))
         else:

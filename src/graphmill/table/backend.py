@@ -20,9 +20,8 @@ from graphmill.table.settings import TableSettings
 
 
 class TableBackend(Protocol):
-    def pull(self, keys: Any, create: bool) -> Any: ...
-
-    def pull_pooled(self, bags: Bags, create: bool) -> Any: ...
+    def pull(self, keys: Any, create: bool, bags: Bags | None = None) -> Any:
+        """A row for each key, or for each of the `bags`, which hold those keys."""
 
     def push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
         """Steps each row once, and then lets the held rows be evicted."""

@@ -14,7 +14,6 @@ from graphmill.table.keys import Bags, Push, as_floats, as_keys
 from graphmill.table.local import LocalTable
 from graphmill.table.optimizers import Optimizer
 from graphmill.table.partition import TablePartition
-from graphmill.table.rows import Update
 from graphmill.table.tasks import in_parallel
 
 # A minibatch's rows, and the function that steps them by their gradients.
@@ -26,7 +25,11 @@ class CpuTable(LocalTable):
     as_keys = staticmethod(as_keys)
     as_floats = staticmethod(as_floats)
 
-    def pull(self, keys: Array, create: bool) -> Array:
+    def pull(self, keys: Array, create: bool, bags: Bags | None = None) -> Array:
+        if bags is not None:
+            with self._looking_up(keys, create) as rows:
+                assert rows is not None
+                return self.partition.rows.pool(rows, bags)
         out = aligned_empty(len(keys), self.dim)
 
         def read(rows: Array, span: slice) -> None:
@@ -36,11 +39,6 @@ class CpuTable(LocalTable):
             if rows is not None:
                 in_parallel(lambda span: read(rows[span], span), len(rows), self.settings.threads)
         return out
-
-    def pull_pooled(self, bags: Bags, create: bool) -> Array:
-        with self._looking_up(bags.keys, create) as rows:
-            assert rows is not None
-            return self.partition.rows.pool(rows, bags)
 
     @contextlib.contextmanager
     def _looking_up(
@@ -70,29 +68,26 @@ class CpuTable(LocalTable):
     def push(
         self, push: Push, releasing: Sequence[Hold | None] = (), optimizer: Optimizer | None = None
     ) -> None:
-        def prepare(part: UniqueKeys) -> tuple[Update, Array, int]:
-            update, rows = part.update(push), self.partition.index.find(part.keys, threaded=False)
+        def prepare(part: UniqueKeys) -> tuple[Push, Array, int]:
+            summed, rows = part.summed(push), self.partition.index.find(part.keys, threaded=False)
             if np.count_nonzero(rows) == len(rows):
-                return update, rows, 0
-            return update, rows, int(part.repeats(push)[rows == 0].sum())
+                return summed, rows, 0
+            return summed, rows, int(part.repeats(push)[rows == 0].sum())
 
         with self.changing():
+            optimizer = optimizer or self.partition.optimizer
             prepared = map_unique(push.keys, prepare, self.settings.threads)
-            updates, rows, skips = zip(*prepared, strict=True)
-            self.partition.step(list(updates), list(rows), sum(skips), optimizer)
+            parts, rows, skips = zip(*prepared, strict=True)
+            self.partition.step(list(parts), list(rows), sum(skips), optimizer)
             self.partition.release(releasing)
 
     def coalesce(self, push: Push) -> Push:
-        def summed(part: UniqueKeys) -> Push:
-            update, repeats = part.update(push), part.repeats(push).astype(np.uint64)
-            counts = None if update.shows_and_clicks is None else update.shows_and_clicks.T
-            slots = update.slots
-            if counts is not None and slots is None:
-                slots = np.full(len(part.keys), np.nan)
-            sums = np.ascontiguousarray(update.sums[:, : self.dim])
-            return Push(part.keys, sums, None, None, counts, slots, repeats)
+        def of_part(part: UniqueKeys) -> Push:
+            summed = part.summed(push)
+            unpadded = np.ascontiguousarray(summed.gradients[:, : self.dim])
+            return Push(part.keys, unpadded, summed.events, part.repeats(push).astype(np.uint64))
 
-        return Push.joined(map_unique(push.keys, summed, self.settings.threads))
+        return Push.joined(map_unique(push.keys, of_part, self.settings.threads))
 
     @property
     def keeps_every_key(self) -> bool:
@@ -108,7 +103,8 @@ class CpuTable(LocalTable):
         """
 
         def push(keys: Array, rows: Array, gradients: Array) -> None:
-            partition.rows.step([Update(keys, gradients)], [rows], partition.counters["pushes"])
+            pushes = partition.counters["pushes"]
+            partition.rows.step([Push(keys, gradients)], [rows], pushes, partition.optimizer)
             partition.counters["pushes"] += 1
 
         def pulled(numbers: Array) -> Iterator[PulledRows]:

@@ -77,10 +77,11 @@ class CudaTable(LocalTable):
         deal(keys, count, settings.shards, by_modulo, among, owners, threads=count)
         return owners
 
-    def pull(self, keys: Tensor, create: bool) -> Tensor:
+    def pull(self, keys: Tensor, create: bool, bags: Bags | None = None) -> Tensor:
         home, dim = self._home, self.dim
         with self.changing():
             out = home.empty((len(keys), dim), np.float32)
+            pooling = None if bags is None else self._pooling(bags)
             parts: list[tuple[Any, ...]] = []
             for shard, mine in self._split_by_gpu(keys):
                 own = _part(shard, keys, mine)
@@ -95,7 +96,7 @@ class CudaTable(LocalTable):
                 shard.gather(rows, there)
                 if mine is not None:
                     out.index_copy_(0, mine, here.copy_(there))
-            return out
+            return out if pooling is None else self._sum_runs(out, None, None, *pooling)
 
     def _create(self, keys: Tensor, parts: list[Any]) -> bool:
         """Lets the host admit, evict and create, and says whether row numbers may have changed."""
@@ -109,11 +110,10 @@ class CudaTable(LocalTable):
             partition.use(missing, np.zeros(len(missing), np.uint32), numbered=False)
         return bool(len(missing))
 
-    def pull_pooled(self, bags: Bags, create: bool) -> Tensor:
-        with self.partition.gpus.memory():
-            out = self._home.empty((len(bags), self.dim), np.float32)
-            scales, offsets = self._optional(bags.scales), self._home.upload(bags.offsets)
-        return self._sum_runs(self.pull(bags.keys, create), None, None, scales, offsets, out)
+    def _pooling(self, bags: Bags) -> tuple[Tensor, Tensor, Tensor]:
+        """The scales, bounds and output with which `_sum_runs` pools bags."""
+        out = self._home.empty((len(bags), self.dim), np.float32)
+        return self._optional(bags.scales), self._home.upload(bags.offsets), out
 
     def _optional(self, array: Any) -> Tensor:
         return None if array is None or not len(array) else self._home.upload(array)
@@ -127,18 +127,16 @@ class CudaTable(LocalTable):
         bounds: Tensor,
         out: Tensor,
     ) -> Tensor:
+        """A segmented sum of scaled rows, through two optional indirections."""
         add = self._home.kernels("key_merge").sum_runs
         add(rows, self.dim, order, sources, scales, bounds, len(out), out, threads=out.numel())
         return out
 
     def coalesce(self, push: Push) -> Push:
         with self.partition.gpus.memory():
-            keys, sums, repeats, events = self._summed(push)
-        counts, slots = (None, None) if events is None else (events[:, :2].T, events[:, 2])
-        return Push(keys, sums, None, None, counts, slots, repeats)
+            return self._summed(push)
 
-    def _summed(self, push: Push) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The distinct keys, with their gradients, occurrences and the click rule's events."""
+    def _summed(self, push: Push) -> Push:
         home, torch = self._home, self._home.torch
         ordered, order = torch.sort(push.keys, stable=True)
         keys, run, repeats = torch.unique_consecutive(
@@ -153,24 +151,22 @@ class CudaTable(LocalTable):
             raise unfit_gradient(int(unfit[0]) % 2**64)
         if push.repeats is not None:
             repeats = repeats.zero_().index_add_(0, run, home.upload(push.repeats)[order])
-        if push.counts is None:
-            return keys, sums, repeats, None
-        events = home.zeros((len(keys), 3), np.float64)
-        events[:, :2].index_add_(0, run, home.upload(push.counts.T)[order])
-        events[:, 2] = (
-            np.nan if push.slots is None else home.upload(push.slots)[order[bounds[1:] - 1]]
-        )
-        return keys, sums, repeats, events
+        if push.events is None:
+            return Push(keys, sums, None, repeats)
+        ordered = home.upload(push.events)[order]
+        events = home.zeros((len(keys), 3), np.float64).index_add_(0, run, ordered)
+        events[:, 2] = ordered[bounds[1:] - 1, 2]  # the last slot counts
+        return Push(keys, sums, events, repeats)
 
     def push(
         self, push: Push, releasing: Sequence[Hold | None] = (), optimizer: Optimizer | None = None
     ) -> None:
         with self.changing():
             partition = self.partition
-            optimizer = optimizer or partition.rows.optimizer
+            optimizer = optimizer or partition.optimizer
             summed, steps, skipped = self._summed(push), [], 0
-            for shard, mine in self._split_by_gpu(summed[0]):
-                keys, sums, repeats, events = (_part(shard, each, mine) for each in summed)
+            for shard, mine in self._split_by_gpu(summed.keys):
+                keys, sums, events, repeats = (_part(shard, each, mine) for each in summed[:4])
                 rows = shard.find(keys)
                 skipped += int((repeats * (rows == 0)).sum())
                 steps.append((shard, keys, rows, sums, events))
@@ -195,9 +191,7 @@ class CudaTable(LocalTable):
         arrival = home.empty(len(order), np.int64).index_copy_(0, order, home.arange(len(order)))
         if bags is None:
             return rows[arrival[inverse]]
-        out = home.empty((len(bags), self.dim), np.float32)
-        scales, offsets = self._optional(bags.scales), home.upload(bags.offsets)
-        return self._sum_runs(rows, None, arrival[inverse], scales, offsets, out)
+        return self._sum_runs(rows, None, arrival[inverse], *self._pooling(bags))
 
 
 def _part(shard: CudaShard, tensor: Tensor, positions: Tensor) -> Tensor:

@@ -113,8 +113,8 @@ class CudaHashIndex:
 
 class CudaRowStore:
     def __init__(self, gpus: CudaShards, optimizer: Optimizer) -> None:
-        self._gpus, self.optimizer, first = gpus, optimizer, gpus.shards[0]
-        self.state_type = np.dtype(optimizer._state(gpus.settings.dim))
+        self._gpus, first = gpus, gpus.shards[0]
+        self._state_type = np.dtype(optimizer._state(gpus.settings.dim))
         self.row_bytes = first.values[0].nbytes + first.state[0].nbytes
         self._has_vectors = isinstance(optimizer, ClickRule)
 
@@ -147,7 +147,7 @@ class CudaRowStore:
             self.write_state(filled, "has_vector", np.ones(len(filled), bool))
 
     def read_state(self, rows: Array, name: str) -> Array:
-        field = self.state_type[name]
+        field = self._state_type[name]
         out = np.empty((len(rows), *field.shape), field.base)
         for shard, mine, (own,) in self._gpus.by_row(rows):
             found = shard.gpu.download(shard.state[:, shard.columns[name]][own])

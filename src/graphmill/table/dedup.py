@@ -13,12 +13,11 @@ from graphmill.base.arrays import Array, aligned_empty, padded_width, read_only
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
 from graphmill.table.keys import NO_SCALES, Push, unfit_gradient
-from graphmill.table.rows import Update
 from graphmill.table.tasks import fixed_width, task_count
 
 Result = TypeVar("Result")
 
-# Up to this many threads each scan the whole batch; more sort it into parts first.
+# With up to this many parts, each scans the whole batch. With more, it is bucketed first.
 _FEW_OWNERS = 4
 
 
@@ -33,10 +32,8 @@ class UniqueKeys:
     def counts(self) -> Array:
         return np.bincount(self.inverse, minlength=len(self.keys))
 
-    def total(self, values: Array) -> Array:
-        """The sum of each key's values."""
-        sums = np.bincount(self.inverse, values[self.positions], len(self.keys))
-        return sums.astype(np.float64, copy=False)
+    def _total(self, values: Array) -> Array:
+        return np.bincount(self.inverse, values[self.positions], len(self.keys))
 
     def last_positions(self) -> Array:
         last = np.zeros(len(self.keys), np.int64)
@@ -45,21 +42,18 @@ class UniqueKeys:
 
     def repeats(self, push: Push) -> Array:
         """How many occurrences each key stands for."""
-        return self.counts() if push.repeats is None else self.total(push.repeats)
+        return self.counts() if push.repeats is None else self._total(push.repeats)
 
-    def update(self, push: Push) -> Update:
-        counts, slots = push.counts, push.slots
-        return Update(
-            self.keys,
-            self.sum(push),
-            None if counts is None else np.stack([self.total(each) for each in counts], 1),
-            None if slots is None else slots[self.last_positions()],
-        )
-
-    def sum(self, push: Push) -> Array:
-        """Each key's gradient, padded to whole SIMD vectors."""
-        gradients, sources = push.gradients, push.sources
-        scales = NO_SCALES if push.scales is None else push.scales
+    def summed(self, push: Push) -> Push:
+        """These keys' part of a push, each key once. Gradients are padded to whole SIMD vectors."""
+        events = None
+        if push.events is not None:
+            shows, clicks, slots = push.events.T
+            events = np.empty((len(self.keys), 3))
+            events[:, 0], events[:, 1] = self._total(shows), self._total(clicks)
+            no_slots = np.isnan(slots[self.positions]).all()
+            events[:, 2] = np.nan if no_slots else slots[self.last_positions()]
+        gradients, sources, scales = push.gradients, push.sources, push.scales
         sums = aligned_empty(len(self.keys) + 1, padded_width(gradients.shape[1]))
         sums[-1] = 0
         bad = cpu.key_merge.summer(fixed_width(gradients.shape[1]))(
@@ -71,7 +65,7 @@ class UniqueKeys:
         )
         if bad >= 0:
             raise unfit_gradient(self.keys[bad])
-        return sums[:-1]
+        return Push(self.keys, sums[:-1], events)
 
 
 def unique_keys(keys: Array, positions: Array) -> UniqueKeys:

@@ -43,9 +43,6 @@ class ShardedTable:
             rows = route.send_back(local.pull(asked, create and not counting))
             return local.expand(rows, route.order, inverse, bags)
 
-    def pull_pooled(self, bags: Bags, create: bool) -> Any:
-        return self.pull(bags.keys, create, bags)
-
     def push(self, push: Push, releasing: Sequence[Hold | None] = ()) -> None:
         with self._group.raise_on_all():
             coalesced = self.coalesce(push)
@@ -60,21 +57,16 @@ class ShardedTable:
         return coalesced
 
     def send_to_owners(self, coalesced: Push) -> Push:
-        local, stack = self._local, array_module(coalesced.keys).stack
-        # Columns of one type share an all-to-all.
+        local, keys = self._local, coalesced.keys
         with local.allocating(on_all_ranks=True):
-            owners, events = local.owners(coalesced.keys), None
-            counted = stack([coalesced.keys, coalesced.repeats], 1)
-            if coalesced.counts is not None:
-                events = stack([*coalesced.counts, coalesced.slots], 1)
+            owners = local.owners(keys)
+            # One all-to-all carries both.
+            counted = array_module(keys).stack([keys, coalesced.repeats], 1)
         with local.allocating():
-            route, counts, slots = Route(self._group, owners), None, None
+            route = Route(self._group, owners)
             keys, repeats = route.send(counted).T
-            if events is not None:
-                events = route.send(events)
-                counts, slots = events.T[:2], events[:, 2]
-            gradients = route.send(coalesced.gradients)
-            return Push(local.as_keys(keys), gradients, None, None, counts, slots, repeats)
+            events = None if coalesced.events is None else route.send(coalesced.events)
+            return Push(local.as_keys(keys), route.send(coalesced.gradients), events, repeats)
 
     def _host_route(self, keys: Array) -> Route:
         return Route(self._group, self._local.partition.owners(keys))

@@ -1,11 +1,11 @@
 """Checks a caller's keys, bags and gradients, and holds them as `Bags` and `Push` for a backend."""
 
-import dataclasses
 import math
 import numbers
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -130,71 +130,65 @@ def as_bags(keys: Any, offsets: Any, mode: str, weights: Any, has_end: bool = Tr
 
 def as_events(
     optimizer: Optimizer, shape: tuple[int, ...], show: Any, click: Any, slot: Any
-) -> tuple[Array | None, Array | None]:
-    """For the click rule: a row of shows and a row of clicks, and the slots if given."""
+) -> Array | None:
+    """`Push.events`, from a value for each key or one for all."""
     if not isinstance(optimizer, ClickRule):
         if show is None and click is None and slot is None:
-            return None, None
+            return None
         raise InputError("Only gm.ClickRule() keeps show, click and slot. Leave them out.")
 
-    def per_key(values: Any, name: str) -> Array:
+    def checked(values: Any, name: str) -> Array:
         array = as_array(values, name)
-        array = np.broadcast_to(array, shape) if array.ndim == 0 else array
-        return check_finite(as_floats(array, shape, name, np.float64), name).flatten()
+        return check_finite(as_floats(array, shape if array.ndim else (), name, np.float64), name)
 
-    shows = per_key(1 if show is None else show, "show")
-    counts = np.stack([shows, per_key(0 if click is None else click, "click")])
-    if ((counts < 0) | (counts > 2**53)).any():
+    shows = 1 if show is None else checked(show, "show")
+    clicks = 0 if click is None else checked(click, "click")
+    slots = np.nan if slot is None else checked(slot, "slot")
+    events = np.empty((3, *shape))
+    events[0], events[1], events[2] = shows, clicks, slots
+    if events.size and (events[:2].min() < 0 or events[:2].max() > 2**53):
         raise InputError("show and click must be counts from 0 to 2^53. No row was changed.")
-    slots = None if slot is None else per_key(slot, "slot")
-    if slots is not None and ((slots % 1 != 0) | (abs(slots) >= 2**31)).any():
+    if slot is not None and np.any((slots % 1 != 0) | (np.abs(slots) >= 2**31)):
         raise InputError("slot must hold 32-bit integers. No row was changed.")
-    return counts, slots
+    return events.reshape(3, -1).T
 
 
-@dataclass(frozen=True)
-class Push:
+class Push(NamedTuple):
     """A checked push. Key i gets scales[i] * gradients[sources[i]], or else gradients[i]."""
 
     keys: Array
     gradients: Array
-    sources: Array | None = None
-    scales: Array | None = None
-    # For the click rule: a row of shows and a row of clicks; and slots, NaN where not given.
-    counts: Array | None = None
-    slots: Array | None = None
+    # For the click rule: each key's shows, clicks and slot, which is NaN where not given.
+    events: Array | None = None
     # How many occurrences each key stands for, once they are deduplicated.
     repeats: Array | None = None
+    sources: Array | None = None
+    scales: Array = NO_SCALES
+
+    @classmethod
+    def of_bags(cls, bags: Bags, gradients: Array, events: Array | None) -> "Push":
+        return cls(bags.keys, gradients, events, None, bags.bag_of_key(), bags.scales)
 
     @classmethod
     def joined(cls, pushes: "list[Push]") -> "Push":
         """One push for several. Either all of them are deduplicated, or none is."""
         if len(pushes) == 1:
             return pushes[0]
-        keys, gradients, counts, repeats = (
-            _joined([getattr(each, name) for each in pushes], axis)
-            for name, axis in [("keys", 0), ("gradients", 0), ("counts", 1), ("repeats", 0)]
-        )
-        slots = [np.full(len(p.keys), np.nan) if p.slots is None else p.slots for p in pushes]
-        joined = cls(keys, gradients, None, None, counts, None, repeats)
-        if counts is not None:
-            joined = dataclasses.replace(joined, slots=_joined(slots, 0))
+        columns = zip(*((p.keys, p.gradients, p.events, p.repeats) for p in pushes), strict=True)
+        keys, gradients, events, repeats = map(_joined, columns)
         if all(each.sources is None for each in pushes):
-            return joined
+            return cls(keys, gradients, events, repeats)
         sources, scales, first = [], [], 0
         for each in pushes:
             count = len(each.keys)
             sources.append(first + (np.arange(count) if each.sources is None else each.sources))
-            given = NO_SCALES if each.scales is None else each.scales
-            scales.append(given if len(given) else np.ones(count, np.float32))
+            scales.append(each.scales if len(each.scales) else np.ones(count, np.float32))
             first += len(each.gradients)
-        return dataclasses.replace(
-            joined, sources=np.concatenate(sources), scales=np.concatenate(scales)
-        )
+        return cls(keys, gradients, events, repeats, _joined(sources), _joined(scales))
 
 
-def _joined(pieces: list[Any], axis: int) -> Any:
-    return None if pieces[0] is None else array_module(pieces[0]).concatenate(pieces, axis)
+def _joined(pieces: Sequence[Any]) -> Any:
+    return None if pieces[0] is None else array_module(pieces[0]).concatenate(pieces)
 
 
 def array_module(values: Any) -> Any:

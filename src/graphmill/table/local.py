@@ -62,10 +62,7 @@ class LocalTable(ABC):
     def as_floats(self, values: Any, shape: tuple[int, ...], name: str) -> Any: ...
 
     @abstractmethod
-    def pull(self, keys: Any, create: bool) -> Any: ...
-
-    @abstractmethod
-    def pull_pooled(self, bags: Bags, create: bool) -> Any: ...
+    def pull(self, keys: Any, create: bool, bags: Bags | None = None) -> Any: ...
 
     @abstractmethod
     def push(
@@ -214,4 +211,4 @@ class LocalTable(ABC):
         self.load_arrays(reshard(self._empty_partition(), states))
 
     def _empty_partition(self) -> TablePartition:
-        return self.partition_type(self.settings, self.partition.rows.optimizer, self.group)
+        return self.partition_type(self.settings, self.partition.optimizer, self.group)

@@ -18,9 +18,10 @@ from graphmill.kernels import cpu
 from graphmill.table.dedup import UniqueKeys, distinct
 from graphmill.table.eviction import AdmissionFilter, EvictionPolicy, Hold
 from graphmill.table.hash_index import HashIndex
+from graphmill.table.keys import Push
 from graphmill.table.memory import GrowableArray, RowAllocator
 from graphmill.table.optimizers import ClickRule, Optimizer
-from graphmill.table.rows import ClickRuleRowStore, RowStore, Update
+from graphmill.table.rows import ClickRuleRowStore, RowStore
 from graphmill.table.settings import TableSettings
 
 # A row's mark says how it differs from the last save.
@@ -30,7 +31,7 @@ COUNTERS = ("pulls", "pushes", "skipped", "evicted", "expired")
 
 class TablePartition:
     def __init__(self, settings: TableSettings, optimizer: Optimizer, group: Group) -> None:
-        self.settings, self.group = settings, group
+        self.settings, self.optimizer, self.group = settings, optimizer, group
         self.index, self.rows, self._allocator = self._make_parts(optimizer)
         self.eviction = EvictionPolicy(settings, group, self.index, self.rows.row_bytes)
         self.budget, self.usage = self.eviction.budget, self.eviction.usage
@@ -43,10 +44,8 @@ class TablePartition:
         self._warned = False
 
     def _make_parts(self, optimizer: Optimizer) -> tuple[HashIndex, RowStore, RowAllocator]:
-        rows = (ClickRuleRowStore if isinstance(optimizer, ClickRule) else RowStore)(
-            self.settings, optimizer
-        )
-        return HashIndex(self.settings.threads), rows, RowAllocator()
+        store = ClickRuleRowStore if isinstance(optimizer, ClickRule) else RowStore
+        return HashIndex(self.settings.threads), store(self.settings, optimizer), RowAllocator()
 
     def owners(self, keys: Array) -> Array:
         """The rank of each key."""
@@ -69,6 +68,7 @@ class TablePartition:
             if self.usage:
                 self.counters["pulls"] += 1
                 self._stamp(rows)
+            if self.settings.expire_after:
                 stale = self.eviction.to_expire(self._live_marks(), self.counters["pulls"])
                 self.counters["expired"] += self._drop(*stale)
             missing = np.flatnonzero(rows == 0)
@@ -95,10 +95,10 @@ class TablePartition:
         return rows
 
     def step(
-        self, updates: list[Update], rows: list[Array], skipped: int, optimizer: Optimizer | None
+        self, parts: list[Push], rows: list[Array], skipped: int, optimizer: Optimizer
     ) -> None:
         with uninterrupted():
-            self.rows.step(updates, rows, self.counters["pushes"], optimizer)
+            self.rows.step(parts, rows, self.counters["pushes"], optimizer)
             self.counters["pushes"] += 1
             self.counters["skipped"] += skipped
             if self.save_id:
@@ -129,14 +129,12 @@ class TablePartition:
 
     def layout(self) -> dict[str, tuple[np.dtype[np.generic], tuple[int, ...]]]:
         """The type and shape of everything that a row has."""
-        state, settings = self.rows.state_type, self.settings
         # The click rule's scalar weight is float32 whatever its vector is.
-        dtype = "float32" if isinstance(self.rows.optimizer, ClickRule) else settings.dtype
+        dtype = "float32" if isinstance(self.optimizer, ClickRule) else self.settings.dtype
+        state = self.optimizer._state(self.settings.dim)
         return {
-            "rows": (np.dtype(dtype), (settings.dim,)),
-            **{
-                f"state.{name}": (state[name].base, state[name].shape) for name in state.names or ()
-            },
+            "rows": (np.dtype(dtype), (self.settings.dim,)),
+            **{f"state.{name}": (np.dtype(kind), shape) for name, kind, shape in state},
             **dict.fromkeys(self.usage, (np.dtype(np.uint32), ())),
         }
 

@@ -1,7 +1,6 @@
 """A table's values and optimiser state, by row number. Nothing here knows the index."""
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from graphmill.base.arrays import CACHE_LINE, Array, aligned_empty, read_only
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
-from graphmill.table.keys import Bags
+from graphmill.table.keys import Bags, Push
 from graphmill.table.memory import GrowableArray, RowAllocator
 from graphmill.table.optimizers import ClickRule, Optimizer
 from graphmill.table.settings import TableSettings
@@ -17,16 +16,6 @@ from graphmill.table.tasks import fixed_width, in_parallel, task_count
 
 # A thread's output beyond this would only push the rows, which a push needs next, out of the cache.
 _CACHE_BYTES = 1 << 22
-
-
-@dataclass(frozen=True)
-class Update:
-    """Distinct keys and their summed gradients. Only the click rule has the other two."""
-
-    keys: Array
-    sums: Array
-    shows_and_clicks: Array | None = None
-    slots: Array | None = None
 
 
 @functools.lru_cache(maxsize=64)
@@ -40,8 +29,8 @@ def _bits(values: Array) -> Array:
 
 class RowStore:
     def __init__(self, settings: TableSettings, optimizer: Optimizer) -> None:
-        self._settings, self.optimizer = settings, optimizer
-        self.state_type = np.dtype(optimizer._state(settings.dim))
+        self._settings = settings
+        self._state_type = np.dtype(optimizer._state(settings.dim))
         self._rng_key = rng_key(settings.seed, "rows")
         self._values, self._state = self._make_arrays()
         self._fixed = fixed_width(self._values.array.shape[1])
@@ -50,7 +39,7 @@ class RowStore:
         settings = self._settings
         return (
             GrowableArray(settings.dtype, (settings.dim,), settings.mapped_in),
-            GrowableArray(np.float32, (self.state_type.itemsize // 4,), settings.mapped_in),
+            GrowableArray(np.float32, (self._state_type.itemsize // 4,), settings.mapped_in),
         )
 
     @property
@@ -119,28 +108,22 @@ class RowStore:
         self._values.array[rows] = values
 
     def read_state(self, rows: Array, name: str) -> Array:
-        return self._state.array.view(self.state_type)[name][rows, 0]
+        return self._state.array.view(self._state_type)[name][rows, 0]
 
     def write_state(self, rows: Array, name: str, values: Array) -> None:
-        self._state.array.view(self.state_type)[name][rows, 0] = values
+        self._state.array.view(self._state_type)[name][rows, 0] = values
 
-    def step(
-        self,
-        updates: list[Update],
-        rows: list[Array],
-        push: int,
-        optimizer: Optimizer | None = None,
-    ) -> None:
-        """Steps each update's rows; row 0 is skipped. `optimizer` stands in for the table's own."""
-        rule = _rule_of(optimizer or self.optimizer, np.float32)
-        kernel = cpu.table_steps.stepper(type(self.optimizer).__name__, self._fixed)
+    def step(self, parts: list[Push], rows: list[Array], push: int, optimizer: Optimizer) -> None:
+        """Steps the rows of each of `UniqueKeys.summed`, in parallel. Row 0 is skipped."""
+        rule = _rule_of(optimizer, np.float32)
+        kernel = cpu.table_steps.stepper(type(optimizer).__name__, self._fixed)
         rounding = self._rounding(push)
 
         def step_part(i: int) -> None:
-            values, state, update = _bits(self._values.array), self._state.array, updates[i]
-            kernel(values, state, read_only(update.keys), rows[i], update.sums, rule, rounding)
+            values, state, part = _bits(self._values.array), self._state.array, parts[i]
+            kernel(values, state, read_only(part.keys), rows[i], part.gradients, rule, rounding)
 
-        parallel_map(step_part, range(len(updates)), self._settings.threads)
+        parallel_map(step_part, range(len(parts)), self._settings.threads)
 
     def _rounding(self, push: int) -> np.uint64:
         exact = self._settings.dtype == "float32"
@@ -163,8 +146,6 @@ _CLICK_RECORD = np.dtype(
 
 class ClickRuleRowStore(RowStore):
     """A record per row, with the number of its vector if it has one. Vectors lie apart."""
-
-    optimizer: ClickRule
 
     def _make_arrays(self) -> tuple[GrowableArray, GrowableArray]:
         settings, self._vectors = self._settings, RowAllocator()
@@ -225,36 +206,31 @@ class ClickRuleRowStore(RowStore):
         added = self._add_vectors(rows[values & ~self.read_state(rows, name)])
         self._values.array[added] = 0
 
-    def step(
-        self,
-        updates: list[Update],
-        rows: list[Array],
-        push: int,
-        optimizer: Optimizer | None = None,
-    ) -> None:
-        rule, rounding = _rule_of(optimizer or self.optimizer, np.float64), self._rounding(push)
+    def step(self, parts: list[Push], rows: list[Array], push: int, optimizer: Optimizer) -> None:
+        assert isinstance(optimizer, ClickRule)
+        rule, rounding = _rule_of(optimizer, np.float64), self._rounding(push)
 
         def step_part(i: int) -> Array:
-            update, records, due = updates[i], self._state.array, np.zeros(len(rows[i]), bool)
-            assert update.shows_and_clicks is not None
+            part, records, due = parts[i], self._state.array, np.zeros(len(rows[i]), bool)
+            assert part.events is not None
             cpu.table_steps.step_click_rule(
                 _bits(self._values.array),
                 records,
-                read_only(update.keys),
+                read_only(part.keys),
                 rows[i],
-                update.sums,
-                update.shows_and_clicks,
+                part.gradients,
+                np.ascontiguousarray(part.events[:, :2]),
                 rule,
                 rounding,
                 due,
             )
-            if update.slots is not None:
-                given = (rows[i] != 0) & ~np.isnan(update.slots)
-                records["slot"][rows[i][given]] = update.slots[given]
+            slots = part.events[:, 2]
+            if (given := (rows[i] != 0) & ~np.isnan(slots)).any():
+                records["slot"][rows[i][given]] = slots[given]
             return due
 
-        dues = parallel_map(step_part, range(len(updates)), self._settings.threads)
-        for update, found, due in zip(updates, rows, dues, strict=True):
+        dues = parallel_map(step_part, range(len(parts)), self._settings.threads)
+        for part, found, due in zip(parts, rows, dues, strict=True):
             if due.any():
                 vectors = self._add_vectors(found[due])
-                self._draw(update.keys[due], vectors, 0.0, self.optimizer.vector_scale)
+                self._draw(part.keys[due], vectors, 0.0, optimizer.vector_scale)

@@ -40,7 +40,7 @@ def blocks_of(partition: TablePartition, count: int) -> list[slice]:
 
 
 def describe(partition: TablePartition) -> dict[str, Any]:
-    optimizer = partition.rows.optimizer
+    optimizer = partition.optimizer
     return {
         "settings": partition.settings.stored_values(),
         "optimizer": {"name": type(optimizer).__name__, **optimizer.stored_values()},

@@ -66,13 +66,13 @@ class EmbeddingTable:
     @property
     def optimizer(self) -> Optimizer:
         """Assign another of the same class to change the learning rate; the state is kept."""
-        return self.local.partition.rows.optimizer
+        return self.local.partition.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         with self.local.changing():
             described = storage.describe(partition := self.local.partition)
-            partition.rows.optimizer = storage.configuration(described, {"optimizer": optimizer})[1]
+            partition.optimizer = storage.configuration(described, {"optimizer": optimizer})[1]
 
     def __len__(self) -> int:
         return total(self.group, len(self.local.partition.index))
@@ -114,9 +114,8 @@ class EmbeddingTable:
         Bag b is `keys[offsets[b]:offsets[b + 1]]`, or row b of two-dimensional keys. "mean" divides
         by the number of keys. An empty bag gives zeros.
         """
-        return self.backend.pull_pooled(
-            as_bags(self.local.as_keys(keys), offsets, mode, weights), create
-        )
+        bags = as_bags(self.local.as_keys(keys), offsets, mode, weights)
+        return self.backend.pull(bags.keys, create, bags)
 
     def contains(self, keys: Any) -> Array:
         """Whether each key has a row."""
@@ -143,9 +142,7 @@ class EmbeddingTable:
             keys = self.local.as_keys(keys)
             gradients = self.local.as_floats(gradients, (*keys.shape, self.dim), "gradients")
             events = as_events(self.optimizer, tuple(keys.shape), show, click, slot)
-        self.backend.push(
-            Push(keys.reshape(-1), gradients.reshape(-1, self.dim), None, None, *events)
-        )
+        self.backend.push(Push(keys.reshape(-1), gradients.reshape(-1, self.dim), events))
 
     def push_pooled(
         self,
@@ -165,7 +162,7 @@ class EmbeddingTable:
             bags = as_bags(keys, offsets, mode, weights)
             gradients = self.local.as_floats(gradients, (len(bags), self.dim), "gradients")
             events = as_events(self.optimizer, tuple(keys.shape), show, click, slot)
-        self.backend.push(Push(bags.keys, gradients, bags.bag_of_key(), bags.scales, *events))
+        self.backend.push(Push.of_bags(bags, gradients, events))
 
     # Rows by key
 
@@ -175,22 +172,16 @@ class EmbeddingTable:
         `state` sets any of what `state()` gives; the rest stays, or starts afresh in a new row.
         """
         with self.group.raise_on_all():
-            checked = self._to_assign(keys, rows, state)
-        self.backend.assign(*checked)
-
-    def _to_assign(
-        self, keys: Any, rows: Any, state: Mapping[str, Any] | None
-    ) -> tuple[Array, dict[str, Array]]:
-        keys = as_keys(keys)
-        values = as_floats(rows, (*keys.shape, self.dim), "rows").reshape(-1, self.dim)
-        keys, layout = keys.reshape(-1), self.local.partition.layout()
-        arrays = {"rows": storage.checked(self.local.partition, "rows", values)}
-        for field, given in (state or {}).items():
-            if (name := f"state.{field}") not in layout:
-                raise InputError(f"{type(self.optimizer).__name__} keeps no {quote(field)}.")
-            given = as_floats(given, (len(keys), *layout[name][1]), name, np.float64)
-            arrays[name] = storage.checked(self.local.partition, name, check_finite(given, name))
-        return keys, arrays
+            keys, partition = as_keys(keys), self.local.partition
+            values = as_floats(rows, (*keys.shape, self.dim), "rows").reshape(-1, self.dim)
+            keys, layout = keys.reshape(-1), partition.layout()
+            arrays = {"rows": storage.checked(partition, "rows", values)}
+            for field, given in (state or {}).items():
+                if (name := f"state.{field}") not in layout:
+                    raise InputError(f"{type(self.optimizer).__name__} keeps no {quote(field)}.")
+                given = as_floats(given, (len(keys), *layout[name][1]), name, np.float64)
+                arrays[name] = storage.checked(partition, name, check_finite(given, name))
+        self.backend.assign(keys, arrays)
 
     def remove(self, keys: Any) -> int:
         """Removes the keys' rows, and returns how many there were."""

@@ -49,8 +49,7 @@ class Lookup:
         keys = self.keys.reshape(-1)
         mask = keys != (key % 2**64 if isinstance(keys, np.ndarray) else key)
         self.keys, kept = keys[mask], as_array(mask, "keys")
-        counts, slots = (None if each is None else each[..., kept] for each in self._events)
-        self._events = counts, slots
+        self._events = None if self._events is None else self._events[kept]
         return kept
 
     def rows(self, bags: Bags | None = None) -> torch.Tensor:
@@ -66,7 +65,7 @@ class Lookup:
         if self._bags is None:
             rows = self._table.pull(self.keys, create=self._creates)
         else:
-            rows = self._table.backend.pull_pooled(self._bags, create=self._creates)
+            rows = self._table.backend.pull(self._bags.keys, self._creates, self._bags)
         if not isinstance(rows, np.ndarray):
             return rows
         return torch.from_numpy(rows) if self._like is None else to_device_of(self._like, rows)
@@ -77,8 +76,10 @@ class Lookup:
         # Averaged over ranks, as DDP does. That also copies it: autograd may reuse the tensor.
         shared = gradient.reshape(-1, table.dim).float() / table.group.size
         gradients = table.local.as_floats(shared, tuple(shared.shape), "gradients")
-        sources, scales = (None, None) if bags is None else (bags.bag_of_key(), bags.scales)
-        push = Push(self.keys.reshape(-1), gradients, sources, scales, *self._events)
+        if bags is None:
+            push = Push(self.keys.reshape(-1), gradients, self._events)
+        else:
+            push = Push.of_bags(bags, gradients, self._events)
         current.add(table, self._proxy, push, self._hold)
         self._hold = None
         return torch.zeros_like(self._proxy)
