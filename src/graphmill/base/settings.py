@@ -198,7 +198,9 @@ class DeviceSetting(Settings):
 class GroupSetting(Settings):
     """For whatever can run on several processes."""
 
-    group: Any = setting(None, "The group of processes to run on.", stored=False, on_command_line=False)
+    group: Any = setting(
+        None, "The group of processes to run on.", stored=False, on_command_line=False
+    )
 
 
 def takes(

@@ -65,7 +65,9 @@ def as_command(run: Callable[..., Result], words: list[str]) -> Callable[..., No
                 raise InputError("--json and -o - would both write to stdout. Leave one out.")
             group = None
             if distributed and started_as_rank():
-                group = given[distributed]["group"] = ranks.join(launching.workers, launching.timeout)
+                group = given[distributed]["group"] = ranks.join(
+                    launching.workers, launching.timeout
+                )
             elif launching.workers > 1:
                 _exit_with(*ranks.launch(words, launching.workers))
             elif not speaks:  # one rank does a job that runs in one process
