@@ -218,7 +218,8 @@ def test_a_warm_start_remembers_what_either_run_has_trained():
     ("init", "message"),
     [
         (lambda: gm.Embedding([0], np.ones((1, 3))), "length 3, not 2. Pass dim=3"),
-        (lambda: gm.Embedding(["x"], np.ones((1, 2))), "none of these ids"),
+        (lambda: gm.Embedding(["x"], np.ones((1, 2))), 'none of these ids.*"x".*"0".*same form'),
+        (lambda: gm.Embedding([], np.ones((0, 2))), "has no vectors"),
         (lambda: np.ones((2, 2)), "must be a gm.Embedding"),
         (lambda: "no-such-model", "does not exist"),
     ],

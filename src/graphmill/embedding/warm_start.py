@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, option
+from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
 from graphmill.embedding.matrices import Matrices
@@ -30,11 +30,15 @@ class WarmStart:
 
     def __init__(self, older: Embedding, newer: IdMap, threads: int | None) -> None:
         self._older, self._threads = older, threads
+        if not len(older):
+            raise InputError(f"The model given as {option('init')} has no vectors. Name another.")
         self._found = _rows_in(older.id_map, newer)
         matched = int((self._found >= 0).sum())
         if not matched:
+            old, new = (quote(ids.take([0])[0]) for ids in (older.id_map, newer))
             raise InputError(
-                f"The model given as {option('init')} has none of these ids. Leave it out."
+                f"The model given as {option('init')} has none of these ids: its own are like "
+                f"{old}, and these like {new}. Check that both are written in the same form."
             )
         self.kept = len(older) - matched
         self.id_map = _union(older.id_map, newer) if self.kept else newer
