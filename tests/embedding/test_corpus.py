@@ -155,3 +155,12 @@ def test_minus_one_is_a_word_unless_all_the_text_shows_it_to_be_padding(
 def test_walks_that_never_take_a_step_are_refused():
     with pytest.raises(gm.InputError, match="No sentence has two words"):
         gm.Word2Vec().fit(np.array([[0, -1, -1], [1, -1, -1]] * 9))
+
+
+def test_the_advice_for_a_word_that_subsampling_dropped_works():
+    text = ["the cat sat on the mat", "a dog lay by a door"]
+    model = gm.Word2Vec(dim=4, min_count=1).fit(text)
+    dropped = model.ids[~model.trained][0]
+    with pytest.raises(gm.InputError, match="never trained.*Train with subsample=0,"):
+        model.most_similar(dropped)
+    assert gm.Word2Vec(dim=4, min_count=1, subsample=0).fit(text).most_similar(dropped)

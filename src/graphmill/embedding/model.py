@@ -9,7 +9,7 @@ import numpy as np
 
 from graphmill import store
 from graphmill.base.arrays import Array, as_array, read_only
-from graphmill.base.errors import InputError, UnknownIdError, quote
+from graphmill.base.errors import InputError, UnknownIdError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM
@@ -181,10 +181,15 @@ class Embedding(Model):
         if len(untrained := rows[~is_trained]):
             example = quote(self.id_map.take(untrained[:1])[0])
             if alone:
+                remedy = (
+                    f"Train with {option('subsample', 0)}, since subsampling can drop every use of "
+                    "a word from a small text, and check that it has a sentence with other words"
+                    if self.settings.get("subsample")
+                    else "Train on data that gives it an outgoing edge, or a sentence with others"
+                )
                 raise InputError(
                     f"The id {example} was never trained, so it has no neighbours: its vector is "
-                    "still random. Train on data that gives it an outgoing edge, or a sentence "
-                    "with other words."
+                    f"still random. {remedy}."
                 )
             warn(
                 f"{len(untrained):,} of the {len(rows):,} ids, such as {example}, were never "
