@@ -171,3 +171,12 @@ def test_a_bad_table_is_named_for_what_it_is(tmp_path, content, message):
 def test_a_matrix_needs_its_ids(tmp_path):
     with pytest.raises(gm.InputError, match=r"v\.ids\.txt beside it"):
         read(as_npy(np.eye(2)), tmp_path, "v.npy")
+
+
+@pytest.mark.parametrize(("missing", "name"), [(2, ""), (0, ""), (2, "part-*")])
+def test_an_angel_export_with_a_part_missing_is_refused(tmp_path, missing, name):
+    files = gm.Embedding(range(8), np.eye(8)).export(tmp_path, "angel", slices=4)
+    files[missing].unlink()
+    with pytest.raises(gm.InputError, match=f"lacks part-0000{missing}"):
+        gm.read_vectors(tmp_path / name)
+    assert list(gm.read_vectors(files[3])) == [6, 7]

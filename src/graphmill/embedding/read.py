@@ -36,7 +36,7 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _SAMPLE_BYTES = 1 << 19
 _FORMS = "word2vec's format, GloVe's, or another that export writes"
 # Angel's and Harp's files, with lines `id:v1 v2 ...`.
-_SLICE_NAME = re.compile(r"(^|[/\\])(part|W|H)-\d+$")
+_SLICE_NAME = re.compile(r"(^|[/\\])(part|W|H)-(\d+)$")
 _SLICE_LINE = re.compile(rb"([^\s:]+) ?: ?[-+]?\.?\d[^:]*")
 
 
@@ -87,7 +87,7 @@ def read_vectors(
 
 def holds_vectors(path: Path) -> bool:
     """Whether it is a file, or a folder that `export` wrote, rather than a saved model."""
-    return path.is_file() or (path / "part-00000").is_file() or _is_projector(path / "vectors.tsv")
+    return path.is_file() or any(path.glob("part-0000[0-9]")) or _is_projector(path / "vectors.tsv")
 
 
 def _is_projector(path: Path) -> bool:
@@ -129,7 +129,21 @@ def _only_file(name: str, files: dict[str, parts.FilePart]) -> list[parts.FilePa
     if len(files) > 1 and not all(re.fullmatch(r"part-\d+", Path(each).name) for each in files):
         example = printable(f"{name}/{next(iter(files))}")
         raise InputError(f"{name} holds {len(files):,} files. Name one of them, like {example}.")
+    _refuse_gap(name, list(files), first=0)
     return list(files.values())
+
+
+def _refuse_gap(where: str, names: list[str], first: int | None = None) -> None:
+    """Numbered files must run on without a gap, from `first` or else from the lowest."""
+    found = [match for name in names if (match := _SLICE_NAME.search(name))]
+    numbers = sorted({int(match[3]) for match in found})
+    for expected, number in enumerate(numbers, min(numbers, default=0) if first is None else first):
+        if number != expected:
+            prefix, digits = found[0][2], min(len(match[3]) for match in found)
+            raise InputError(
+                f"{where} lacks {prefix}-{expected:0{digits}}, so some vectors are missing. "
+                "Fetch that file, or export again."
+            )
 
 
 def _is_binary(head: bytes, name: str) -> bool:
@@ -267,8 +281,9 @@ def _is_slice(head: bytes, name: str) -> bool:
 def _slice_blocks(
     path: Any, files: Iterator[parts.Opened], settings: _VectorReadOptions
 ) -> Iterator[Rows]:
-    dim = 0
+    dim, names = 0, []
     for opened in files:
+        names.append(opened.name)
         if not _SLICE_NAME.search(opened.name):
             raise _several_files(path)
         for block in sources.line_blocks(opened.stream, settings.encoding):
@@ -276,6 +291,7 @@ def _slice_blocks(
             dim = dim or len(data[: data.index(b"\n")].split()) - 1
             _check_dim(dim, opened.name)
             yield _parse(replace(block, data=data), dim)
+    _refuse_gap(parts.name_of(path), names)
 
 
 def _numbers_at_end(words: list[bytes]) -> int:
