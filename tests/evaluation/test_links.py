@@ -183,3 +183,9 @@ def test_nodes_without_edges_make_no_easy_negatives():
     with pytest.warns(gm.GraphmillWarning, match='1 of the .* "500" were never trained'):
         more = np.array([*arcs(test), (0, 500)])
         assert gm.evaluate(model, edges=more, graph=train) == wanted
+
+
+def test_swapped_edges_and_graph_are_pointed_out(split):
+    _, train, test = split
+    with pytest.warns(gm.GraphmillWarning, match="too high. Are they swapped"):
+        gm.evaluate(QUICK.fit(train), edges=train, graph=test)

@@ -156,6 +156,13 @@ def _warn_of_other_edges(seen: Array, held_out: Array, graph: Array | None, id_m
     leaked = others[is_among(others, held_out)]
     if not len(others if graph is not None else leaked):
         return
+    if graph is not None and len(leaked) and len(others) == len(seen):
+        warn(
+            f"The model was trained on {option('edges')}, and not on {option('graph')}, so the "
+            f"scores are too high. Are they swapped? {option('edges')} takes the held-out edges, "
+            f"and {option('graph')} the training edges."
+        )
+        return
     pair = pairs_of((leaked if len(leaked) else others)[:1], len(id_map))
     example = " to ".join(map(quote, id_map.take(pair[:, 0])))
     fault = "held-out edges" if graph is None else f"other edges than those of {option('graph')}"
