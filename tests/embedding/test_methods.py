@@ -113,7 +113,7 @@ def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
 def test_a_warm_start_matches_old_rows_by_id(trainer, tmp_path):
     older = trainer.fit(planted(trainer, groups=range(1, GROUPS, 2)))
     older.save(tmp_path)
-    data, frozen = planted(trainer), dataclasses.replace(trainer, learning_rate=1e-20)
+    data, frozen = planted(trainer), dataclasses.replace(trainer, learning_rate=1e-20, update_weight=1)
     warm, cold = frozen.fit(data, init=tmp_path), frozen.fit(data)
     new = np.setdiff1d(warm.ids, older.ids)
     assert len(new) == NODES // 2

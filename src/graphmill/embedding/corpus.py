@@ -110,6 +110,7 @@ class Corpus(ExampleSource):
         self.id_map, (rows, *_) = IdMap.of(spelled.filter(arrow.from_numbers(kept)), *known)
         frequencies = np.zeros(len(self.id_map), np.int64)
         frequencies[rows] = counts[kept]
+        self.unit, self.size, self.occurs = "words", int(counts.sum()), frequencies > 0
         self.order = np.argsort(-frequencies, kind="stable")
         self.fingerprint = f"{checksum:08x}{fingerprint(rows, frequencies)}"
         self._negatives = Negatives(

@@ -9,6 +9,7 @@ import numpy as np
 from graphmill.base.arrays import Array, padded_width
 from graphmill.base.errors import InputError, option
 from graphmill.base.rng import rng_key
+from graphmill.graph.csr import CSR
 from graphmill.ids.id_map import IdMap
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda.device import CudaDevice
@@ -51,6 +52,11 @@ class ExampleSource(ABC):
     order: Array | None = None
     # A sample of the edges that examples come from, as pair keys.
     edges: Array | None = None
+    graph: CSR | None = None
+    # How much data there is, in "edges" or "words", and which rows occur in it.
+    unit: str
+    size: int
+    occurs: Array
 
     @abstractmethod
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:

@@ -23,13 +23,25 @@ _PILOT_TOKENS = 1 << 22
 _TOKENS_PER_TASK = 1 << 19
 
 
-class WalkSource(ExampleSource):
+class _GraphSource(ExampleSource):
+    unit = "edges"
+
+    def __init__(self, graph: Graph, walker: Walker) -> None:
+        self.id_map, self.fingerprint, self.size = (
+            graph.id_map,
+            graph.fingerprint(),
+            graph.num_edges,
+        )
+        self._walker, self.graph, self.edges = walker, walker.rows, sample_edges(walker.rows)
+        self.occurs = _linked_nodes(graph, walker)
+
+
+class WalkSource(_GraphSource):
     def __init__(self, graph: Graph, walker: Walker, settings: WalkEmbeddingSettings) -> None:
-        self.id_map, self.fingerprint = graph.id_map, graph.fingerprint()
-        self._walker, self._settings, self.edges = walker, settings, sample_edges(walker.rows)
+        super().__init__(graph, walker)
+        self._settings = settings
         self._walks, length = settings.walks_per_node * graph.num_nodes, settings.walk_length
         self._window = min(settings.window, length)
-        _check_dead_ends(graph, walker)
         visits = self._visits(graph.num_nodes)
         self._negatives = Negatives(visits, settings.negative_power, settings.negative, walker.gpu)
         tokens = chunk_size(self._walks * length, settings.dim, settings.negative, self._window)
@@ -67,15 +79,14 @@ class WalkSource(ExampleSource):
         )
 
 
-class EdgeSource(ExampleSource):
+class EdgeSource(_GraphSource):
     """Draws an arc by weight in two steps: a node by its total weight, then one step of a walk."""
 
     def __init__(
         self, graph: Graph, walker: Walker, settings: EmbeddingSettings, samples: int
     ) -> None:
-        self.id_map, self.fingerprint = graph.id_map, graph.fingerprint()
-        self._walker, self._samples, self.edges = walker, samples, sample_edges(walker.rows)
-        _check_dead_ends(graph, walker)
+        super().__init__(graph, walker)
+        self._samples = samples
         leaving, arriving = _strengths(walker, graph.directed)
         self._sources = AliasTable(leaving, 1, walker.gpu)
         self._negatives = Negatives(
@@ -102,21 +113,22 @@ def _strengths(walker: Walker, directed: bool) -> tuple[Array, Array]:
     return leaving, leaving if arriving is None else arriving
 
 
-def _check_dead_ends(graph: Graph, walker: Walker) -> None:
-    """Refuses a graph with nothing to learn from, and tells of nodes that will learn little."""
+def _linked_nodes(graph: Graph, walker: Walker) -> Array:
+    """Which nodes have an edge. Refuses a graph without any, and warns of many sinks."""
     nodes, stuck = graph.num_nodes, ~walker.can_leave()
     if stuck.all():
         edges = "no edge of positive weight" if graph.num_edges else "no edges"
         raise InputError(f"The graph has {edges}, so there is nothing to learn from.")
-    isolated = int(stuck.sum())
-    if graph.directed and isolated:
-        sinks = int((stuck & (_strengths(walker, True)[1] > 0)).sum())
-        isolated -= sinks
+    linked = ~stuck
+    if graph.directed and stuck.any():
+        linked |= _strengths(walker, True)[1] > 0
+        sinks = int((stuck & linked).sum())
         if sinks >= _MANY_SINKS * nodes:
             warn(
                 f"{sinks:,} of {nodes:,} nodes ({sinks / nodes:.0%}) are sinks: no edge leaves "
                 "them, so walks end there and their vectors learn little. Unless direction "
                 f"matters, read the graph with {option('directed', False)}."
             )
-    if isolated:
-        log.info(f"{isolated:,} of {nodes:,} nodes are isolated, so training passes them by.")
+    if isolated := int((~linked).sum()):
+        log.info(f"{isolated:,} of {nodes:,} nodes are isolated, so training skips them.")
+    return linked

@@ -38,6 +38,8 @@ class EmbeddingJob(Job):
     With `deterministic`, they only prepare chunks, and one of them trains on those in order.
     """
 
+    interpolates = False
+
     def __init__(
         self,
         trainer: EmbeddingSettings,
@@ -80,13 +82,14 @@ class EmbeddingJob(Job):
 
     def save(self, writer: Writer) -> None:
         self.arrays()
-        writer.meta["kept"] = self._kept
+        writer.meta.update(kept=self._kept, interpolates=self.interpolates)
         for name, matrix in self._matrices.by_name().items():
             matrix.write(writer, name)
 
     def restore(self, stored: Stored) -> None:
         # A checkpoint does not hold those vectors, so without the older model they would be lost.
-        if (kept := stored.meta.get("kept")) and kept != self._kept:
+        kept, interpolates = stored.meta.get("kept"), stored.meta.get("interpolates")
+        if (kept and kept != self._kept) or (interpolates and not self.interpolates):
             raise InputError(
                 f"{printable(stored.folder)} is of a run that keeps vectors of an older model. "
                 f"Resume with the same {option('init')}."

@@ -45,6 +45,7 @@ class Embedding(Model):
     _trained: Array | None = None
     # A sample of the edges that training saw, as sorted pair keys, by which `evaluate` finds leaks.
     _edges: Array | None = None
+    _data_size: dict[str, int] = {}  # noqa: RUF012
 
     def __init__(self, ids: Any, vectors: Any) -> None:
         super().__init__(Record())
@@ -70,11 +71,13 @@ class Embedding(Model):
         record: Record | None = None,
         trained: Array | None = None,
         edges: Array | None = None,
+        data_size: dict[str, int] | None = None,
     ) -> Self:
         """From rows that are in the map's order already. Nothing is copied."""
         made = cls(id_map, vectors)
         Model.__init__(made, record or Record())
         made._context, made._order, made._trained, made._edges = context, order, trained, edges
+        made._data_size = data_size or {}
         return made
 
     @property
@@ -269,7 +272,7 @@ class Embedding(Model):
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens without reading it into memory."""
         with store.saving(folder, KIND) as writer:
-            writer.meta.update(self.record().meta())
+            writer.meta.update(self.record().meta(), data_size=self._data_size)
             self.id_map.write(writer, "ids")
             writer.array("vectors", self._vectors)
             for name in ("context", "order", "trained", "edges"):
@@ -291,7 +294,10 @@ class Embedding(Model):
         edges = stored.array("edges", np.uint64, (None,)) if "edges" in stored else None
         if edges is not None and len(edges) and int(edges.max()) >= len(id_map) ** 2:
             raise stored.damaged("edges names a row that does not exist")
-        return cls._of(id_map, vectors, context, order, Record.read(stored), trained, edges)
+        size = stored.meta.get("data_size", {})
+        if not isinstance(size, dict) or not all(type(n) is int and n > 0 for n in size.values()):
+            raise stored.damaged("data_size is not a count")
+        return cls._of(id_map, vectors, context, order, Record.read(stored), trained, edges, size)
 
     @classmethod
     def open(cls, path: store.Folder) -> Any:

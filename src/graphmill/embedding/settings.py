@@ -19,6 +19,14 @@ class EmbeddingSettings(GpuTrainingSettings):
         0.75, "Negatives are drawn by frequency to this power.", at_least=-2, at_most=2
     )
     learning_rate: float = step_setting(0.03)
+    update_weight: float | None = setting(
+        None,
+        "With an older model: how far its vectors move to the newly trained ones, from 0 to 1; by "
+        "default the new data's share of all the data.",
+        at_least=0,
+        at_most=1,
+        stored=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,14 +59,17 @@ class EmbeddingTrainer(EmbeddingSettings, Trainer[Embedding]):
                 )
                 rows = len(source.id_map)
                 matrices = Matrices(rows, self._parts(), self.seed, self.threads, group)
-                warm = None if older is None else WarmStart(older, source.id_map, self.threads)
+                warm = None if older is None else WarmStart(older, source, self)
                 if warm:
                     warm.start(matrices)
                 at_start, kept = matrices.checksums(), warm.kept if warm else 0
                 job = EmbeddingJob(self, source, matrices, getattr(self, "cbow", False), kept)
+                job.interpolates = warm is not None and warm.weight < 1
             history = run_job(self, job, checkpoint, request.resume)
         job.arrays()
         id_map, trained, edges = source.id_map, matrices.changed_since(at_start), source.edges
+        if warm:
+            warm.interpolate(matrices)
         matrices.finish()
         if warm:
             warm.finish(matrices)
@@ -76,8 +79,9 @@ class EmbeddingTrainer(EmbeddingSettings, Trainer[Embedding]):
             "trained": None if trained.all() else trained,
             "edges": edges,
         }
+        size = warm.data_size if warm else {source.unit: source.size}
         record = Record(history, {"method": type(self).__name__.lower(), **self.stored_values()})
-        return EmbeddingShard(group, id_map, matrices, arrays, record)
+        return EmbeddingShard(group, id_map, matrices, arrays, record, size)
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ class EmbeddingShard:
     matrices: Matrices
     arrays: dict[str, Array | None]
     record: Record
+    data_size: dict[str, int]
 
     @property
     def history(self) -> History:
@@ -97,12 +102,19 @@ class EmbeddingShard:
     def gather(self) -> Embedding:
         whole = {name: matrix.gathered() for name, matrix in self.matrices.by_name().items()}
         vectors, context = whole["vectors"], whole.get("context")
-        return Embedding._of(self.id_map, vectors, context, record=self.record, **self.arrays)
+        return Embedding._of(
+            self.id_map,
+            vectors,
+            context,
+            record=self.record,
+            data_size=self.data_size,
+            **self.arrays,
+        )
 
     def save(self, folder: Folder) -> None:
         """What `Embedding.save` writes, with each rank's band of rows as a part."""
         with distributed_save(self.group, folder, KIND) as writer:
-            writer.meta.update(self.record.meta())
+            writer.meta.update(self.record.meta(), data_size=self.data_size)
             for name, matrix in self.matrices.by_name().items():
                 matrix.write(writer, name)
             if self.group.rank == 0:

@@ -11,8 +11,11 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
+from graphmill.embedding.examples import ExampleSource
+from graphmill.embedding.incremental import fold_in, weigh
 from graphmill.embedding.matrices import Matrices
 from graphmill.embedding.model import Embedding
+from graphmill.embedding.settings import EmbeddingSettings
 from graphmill.graph.pair_keys import distinct_keys, pairs_of, sample_positions
 from graphmill.ids.id_map import IdMap
 
@@ -28,8 +31,10 @@ def check_dim(older: Embedding, dim: int) -> None:
 class WarmStart:
     """`id_map` has the older model's ids and the data's; the data lacks `kept` of them."""
 
-    def __init__(self, older: Embedding, newer: IdMap, threads: int | None) -> None:
-        self._older, self._threads = older, threads
+    def __init__(
+        self, older: Embedding, source: ExampleSource, settings: EmbeddingSettings
+    ) -> None:
+        self._older, self._threads, newer = older, settings.threads, source.id_map
         if not len(older):
             raise InputError(f"The model given as {option('init')} has no vectors. Name another.")
         self._found = _rows_in(older.id_map, newer)
@@ -49,6 +54,16 @@ class WarmStart:
             f"{matched:,} vectors start from the older model, and {len(newer) - matched:,} anew."
             + (f" {self.kept:,} more are kept as they are." if self.kept else "")
         )
+        # Across node types, a node's neighbours are not the nodes that it resembles.
+        self._graph = source.graph if len(newer.spaces) < 2 else None
+        self.weight, self.data_size = weigh(older, source, self._found)
+        if settings.update_weight is not None:
+            self.weight = settings.update_weight
+        elif self.weight < 1:
+            log.info(
+                f"This is about {self.weight:.1%} of the old and new data together, so the older "
+                f"vectors move that share of the way. {option('update_weight')} sets another."
+            )
 
     def start(self, matrices: Matrices) -> None:
         if self.kept:
@@ -62,6 +77,25 @@ class WarmStart:
             matrices.start_from(rows, *older)
 
         parallel_map(copy, matrices.vectors.blocks, self._threads)
+
+    def interpolate(self, matrices: Matrices) -> None:
+        """Leaves each older row at `weight` of the way from its start to where training took it."""
+        if self.weight == 1:
+            return
+        is_known = (self._found >= 0) & self._older.trained[self._found]
+        both = [matrix.values for matrix in matrices.by_name().values()]
+
+        def move_back(block: slice) -> None:
+            rows = block.start + np.flatnonzero(is_known[block])
+            trained = [matrix[rows] for matrix in both]
+            matrices.start_from(rows, *self._older_rows(self._found[rows]))
+            for matrix, values in zip(both, trained, strict=True):
+                matrix[rows] += np.float32(self.weight) * (values - matrix[rows])
+
+        parallel_map(move_back, matrices.vectors.blocks, self._threads)
+        if self._graph is not None:
+            for matrix in both:
+                fold_in(matrix, self._graph, is_known, 1 - self.weight)
 
     def finish(self, matrices: Matrices) -> None:
         """Adds the rows that only the older model has."""
