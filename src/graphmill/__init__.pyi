@@ -10,7 +10,7 @@ from .embedding.methods import DeepWalk as DeepWalk
 from .embedding.methods import Node2Vec as Node2Vec
 from .embedding.methods import Word2Vec as Word2Vec
 from .embedding.model import Embedding as Embedding
-from .embedding.read import read_vectors as read_vectors
+from .embedding.model import read_vectors as read_vectors
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.holdout import split_edges as split_edges
 from .factorization.model import Recommender as Recommender

@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 import graphmill as gm
 from graphmill.embedding.corpus import Corpus, _split
+from graphmill.embedding.cpu import CpuEmbedding
 
 KEY = np.uint64(1)
 
 
 def trained_words(text, **settings):
     """How often each word is the centre of an example in one epoch."""
-    with closing(Corpus(text, gm.Word2Vec(**settings), None, None)) as corpus:
+    with closing(Corpus(text, gm.Word2Vec(**settings), CpuEmbedding(1), None, None)) as corpus:
         centres = [corpus.examples(KEY, chunk).targets[:, 0] for chunk in range(corpus.chunks)]
         return Counter(corpus.id_map.take(np.concatenate(centres)))
 
@@ -74,7 +75,7 @@ def test_frequent_words_are_thinned_by_word2vecs_formula():
 def test_listed_words_are_taken_whole_and_exported_by_frequency(tmp_path):
     model = gm.Word2Vec(dim=4, min_count=1).fit([["new york", 3, "z"], ["z", "z", "3"]])
     assert model.ids.tolist() == ["3", "new york", "z"]
-    assert model.ids[model._order].tolist() == ["z", "3", "new york"]
+    assert model.ids[model.extras.order].tolist() == ["z", "3", "new york"]
 
 
 def test_a_warm_start_keeps_old_words_however_rare_they_have_become():
@@ -161,6 +162,6 @@ def test_the_advice_for_a_word_that_subsampling_dropped_works():
     text = ["the cat sat on the mat", "a dog lay by a door"]
     model = gm.Word2Vec(dim=4, min_count=1).fit(text)
     dropped = model.ids[~model.trained][0]
-    with pytest.raises(gm.InputError, match="never trained.*Train with subsample=0,"):
+    with pytest.raises(gm.InputError, match=r"never trained.*Train with subsample=0,"):
         model.most_similar(dropped)
     assert gm.Word2Vec(dim=4, min_count=1, subsample=0).fit(text).most_similar(dropped)

@@ -40,7 +40,7 @@ def test_new_data_alone_keeps_the_old_groups_and_places_new_ids(name, recorded, 
     older.save(tmp_path)
     init = gm.load(tmp_path)
     if not recorded:
-        init._edges, init._data_size = None, {}
+        init.extras = dataclasses.replace(init.extras, edges=None, data_size={})
     newer = trainer.fit(one_night(trainer), init=init)
     assert purity(gm.Embedding(older.ids, newer[older.ids])) >= purity(older) - 0.01
     assert cosines(newer, older).min() > 0.9

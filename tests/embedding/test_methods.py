@@ -113,15 +113,18 @@ def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
 def test_a_warm_start_matches_old_rows_by_id(trainer, tmp_path):
     older = trainer.fit(planted(trainer, groups=range(1, GROUPS, 2)))
     older.save(tmp_path)
-    data, frozen = planted(trainer), dataclasses.replace(trainer, learning_rate=1e-20, update_weight=1)
+    data, frozen = (
+        planted(trainer),
+        dataclasses.replace(trainer, learning_rate=1e-20, update_weight=1),
+    )
     warm, cold = frozen.fit(data, init=tmp_path), frozen.fit(data)
     new = np.setdiff1d(warm.ids, older.ids)
     assert len(new) == NODES // 2
     np.testing.assert_allclose(warm[older.ids], older.vectors, atol=1e-6)
     np.testing.assert_allclose(warm[new], cold[new], atol=1e-6)
-    if older._context is not None:
+    if older.extras.context is not None:
         np.testing.assert_allclose(
-            warm._context[warm.index_of(older.ids)], older._context, atol=1e-5
+            warm.extras.context[warm.index_of(older.ids)], older.extras.context, atol=1e-5
         )
     assert purity(trainer.fit(data, init=older)) > 0.97
 
@@ -146,8 +149,10 @@ def test_a_warm_start_keeps_the_ids_that_the_new_data_lacks(trainer, tmp_path):
     assert newer.ids.tolist() == list(range(4 * SIZE))
     absent = [*range(SIZE), *range(3 * SIZE, 4 * SIZE)]
     assert np.array_equal(newer[absent], older[absent])
-    if older._context is not None:
-        assert np.array_equal(newer._context[absent], older._context[older.index_of(absent)])
+    if older.extras.context is not None:
+        assert np.array_equal(
+            newer.extras.context[absent], older.extras.context[older.index_of(absent)]
+        )
     assert not np.array_equal(newer[SIZE], older[SIZE])
     assert newer.trained.all()
     assert purity(gm.Embedding(newer.ids[SIZE : 3 * SIZE], newer.vectors[SIZE : 3 * SIZE])) > 0.95

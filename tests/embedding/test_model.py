@@ -5,6 +5,7 @@ import pytest
 
 import graphmill as gm
 from graphmill import store
+from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.ids.id_map import IdMap
 from graphmill.training.model import Record
 
@@ -85,14 +86,16 @@ def test_node_types_keep_their_ids_apart(shop):
 def test_a_save_keeps_everything(tmp_path, shop):
     about = {"history": [{"epoch": 1}], "settings": {"method": "line"}, "scores": {"auc": 0.5}}
     context, order = np.ones((5, 7), np.float32), np.arange(5)[::-1]
-    gm.Embedding._of(shop.id_map, shop.vectors, context, order, Record(**about)).save(tmp_path)
+    gm.Embedding.from_sorted(
+        shop.id_map, shop.vectors, EmbeddingExtras(context, order), Record(**about)
+    ).save(tmp_path)
     back = gm.load(tmp_path, verify=True)
     assert {name: getattr(back, name) for name in about} == about
     assert (back.node_types, back.ids.tolist()) == (shop.node_types, [1, 2, 2, 3, 4])
     for found, expected in [
         (back.vectors, shop.vectors),
-        (back._context, context),
-        (back._order, order),
+        (back.extras.context, context),
+        (back.extras.order, order),
     ]:
         np.testing.assert_array_equal(found, expected)
 

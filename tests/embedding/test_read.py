@@ -31,7 +31,7 @@ def test_gensims_files_are_read_exactly_across_blocks(tmp_path, monkeypatch, opt
     theirs.save_word2vec_format(str(tmp_path / "unnamed"), **options)
     ours = gm.read_vectors(tmp_path / "unnamed", threads=3)
     np.testing.assert_array_equal(ours[words], theirs.vectors)
-    assert ours.ids[ours._order].tolist() == words
+    assert ours.ids[ours.extras.order].tolist() == words
     assert set(gm.read_vectors(tmp_path / "unnamed", limit=50)) == set(words[:50])
 
 

@@ -169,7 +169,7 @@ def test_a_large_graph_is_recorded_by_a_sample_that_still_shows_a_leak(split, mo
     monkeypatch.setattr("graphmill.graph.pair_keys._FEWEST_SAMPLED", 1)
     whole, train, test = split
     model = QUICK.fit(train, init=QUICK.fit(whole))
-    assert len(model._edges) <= len(model)
+    assert len(model.extras.edges) <= len(model)
     with pytest.warns(gm.GraphmillWarning, match="were trained on"):
         gm.evaluate(model, edges=test, graph=train)
 

@@ -8,6 +8,7 @@ from gensim.models import KeyedVectors
 from pyarrow import parquet
 
 import graphmill as gm
+from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.ids.id_map import IdMap
 from graphmill.io import vector_files, vector_lines
 
@@ -109,7 +110,9 @@ def test_blanks_can_be_replaced_unless_ids_would_merge(tmp_path):
 
 def test_node_types_stay_apart(tmp_path):
     ids = IdMap.joined({"user": IdMap(2), "item": IdMap(3)})
-    emb = gm.Embedding._of(ids, VECTORS[:5], order=np.array([4, 0, 2, 1, 3]))
+    emb = gm.Embedding.from_sorted(
+        ids, VECTORS[:5], EmbeddingExtras(order=np.array([4, 0, 2, 1, 3]))
+    )
     both = gm.read_vectors(emb.export(tmp_path / "v.bin")[0])
     np.testing.assert_array_equal(both[["user/1", "item/1"]], VECTORS[[1, 3]])
     items = gm.read_vectors(emb.export(tmp_path / "v.txt", node_type="item")[0])
@@ -155,7 +158,7 @@ def test_every_export_reads_back(emb, tmp_path, format, ids):
     ids, options = list(ids), {"slices": 120} if format == "angel" else {}
     gm.Embedding(ids, VECTORS).export(tmp_path / "out", format, **options)
     back = gm.read_vectors(tmp_path / "out")
-    assert back.ids[back._order].tolist() == ids
+    assert back.ids[back.extras.order].tolist() == ids
     np.testing.assert_array_equal(back[ids], VECTORS)
     assert set(gm.read_vectors(tmp_path / "out", limit=30)) == set(ids[:30])
 

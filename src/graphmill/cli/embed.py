@@ -10,7 +10,7 @@ from graphmill.base.settings import settings_of
 from graphmill.cli.options import From, Given, GraphSource, Init, Output, Resume, completing
 from graphmill.cli.result import Result, training_fields
 from graphmill.embedding.methods import LINE, DeepWalk, Node2Vec
-from graphmill.embedding.model import KIND
+from graphmill.embedding.storage import KIND
 from graphmill.embedding.trainer import EmbeddingTrainer
 from graphmill.graph.partition import read_replicated
 from graphmill.graph.stream import GraphReadOptions

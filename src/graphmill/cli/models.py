@@ -7,7 +7,8 @@ import typer
 
 from graphmill import store
 from graphmill.base.errors import InputError, printable
-from graphmill.embedding.read import holds_vectors, read_vectors
+from graphmill.embedding.model import read_vectors
+from graphmill.embedding.read import holds_vectors
 from graphmill.loading import load
 
 Model = Annotated[Path, typer.Argument(help="A saved model, or a file of vectors.")]

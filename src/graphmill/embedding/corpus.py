@@ -1,4 +1,4 @@
-"""Examples from text of any size.
+"""Examples from text of any size, for word2vec: the vocabulary, subsampling and windows.
 
 The text is read once. Its words become numbers, which go to an unnamed temporary file, four bytes
 each; epochs then read chunks of that. So a pipe or a generator serves as well as a file, nothing is
@@ -26,12 +26,14 @@ from graphmill.base.paths import as_path
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import ordered_map, spans
 from graphmill.distributed.group import Group
-from graphmill.embedding.examples import Examples, ExampleSource, Negatives, chunk_size
+from graphmill.embedding.backend import EmbeddingBackend
+from graphmill.embedding.examples import Examples, ExampleSource, chunk_size
 from graphmill.embedding.model import Embedding
+from graphmill.embedding.negatives import ExampleBuilder
 from graphmill.embedding.settings import TextSettings
 from graphmill.ids.id_map import IdMap
+from graphmill.ids.matching import rows_of
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.device import gpu_of
 from graphmill.store import Folder
 
 _END, _CERTAIN = -1, 2**30
@@ -39,7 +41,7 @@ _WORDS_PER_BLOCK = 1 << 18
 
 
 @dataclass(frozen=True)
-class _Block:
+class _TokenBlock:
     """Tokens as positions in `words`, with -1 after each sentence."""
 
     tokens: Array
@@ -56,7 +58,7 @@ class _Padding:
     repeats: bool = False
     is_integer: bool = False
 
-    def observe(self, block: _Block, tokens: Array, number: int) -> None:
+    def observe(self, block: _TokenBlock, tokens: Array, number: int) -> None:
         if not self.precedes_a_word:
             following = tokens[1:][tokens[:-1] == number]
             self.precedes_a_word = bool(((following != number) & (following != _END)).any())
@@ -72,9 +74,14 @@ class _Padding:
 
 class Corpus(ExampleSource):
     def __init__(
-        self, text: Any, settings: TextSettings, older: Embedding | None, near: Folder | None
+        self,
+        text: Any,
+        settings: TextSettings,
+        backend: EmbeddingBackend,
+        older: Embedding | None,
+        near: Folder | None,
     ) -> None:
-        self._settings, self._gpu, self._lock = settings, gpu_of(settings.device), threading.Lock()
+        self._settings, self._backend, self._lock = settings, backend, threading.Lock()
         self._file = tempfile.TemporaryFile(dir=_folder_near(near))  # noqa: SIM115
         try:
             self._prepare(text, older)
@@ -94,7 +101,7 @@ class Corpus(ExampleSource):
         del words
         known = [] if older is None else [arrow.as_text(older.id_map.to_arrow())]
         if older is not None:
-            kept |= older._find(spelled) >= 0
+            kept |= rows_of(older.id_map, spelled) >= 0
         kept &= counts > 0
         if not kept.any():
             raise InputError(
@@ -113,13 +120,14 @@ class Corpus(ExampleSource):
         self.unit, self.size, self.occurs = "words", int(counts.sum()), frequencies > 0
         self.order = np.argsort(-frequencies, kind="stable")
         self.fingerprint = f"{checksum:08x}{fingerprint(rows, frequencies)}"
-        self._negatives = Negatives(
-            frequencies, settings.negative_power, settings.negative, self._gpu
+        self._builder = ExampleBuilder(
+            frequencies, settings.negative_power, settings.negative, self._backend
         )
 
-        self._fates = np.zeros((1 + len(counts), 2), np.int32)
-        self._fates[0] = _END, _CERTAIN
-        self._fates[1:][kept] = np.column_stack([rows, _chances(counts[kept], settings.subsample)])
+        # For -1 and then each word: its row, and its chance of surviving subsampling.
+        self._lookup = np.zeros((1 + len(counts), 2), np.int32)
+        self._lookup[0] = _END, _CERTAIN
+        self._lookup[1:][kept] = np.column_stack([rows, _chances(counts[kept], settings.subsample)])
         inputs = 1 if settings.cbow else settings.window
         self._per_chunk = max(64, chunk_size(self._tokens, settings.dim, settings.negative, inputs))
         self.chunks = -(-self._tokens // self._per_chunk)
@@ -128,7 +136,7 @@ class Corpus(ExampleSource):
             f"{len(self.id_map):,} get vectors."
         )
 
-    def _spool(self, blocks: Iterable[_Block]) -> tuple[list[str], Array, int, bool]:
+    def _spool(self, blocks: Iterable[_TokenBlock]) -> tuple[list[str], Array, int, bool]:
         """Writes the tokens, with words numbered by first appearance. Returns the words, their
         counts (0 for padding), a checksum, and whether any word has another beside it."""
         number_of: dict[str, int] = defaultdict(itertools.count().__next__)
@@ -155,8 +163,10 @@ class Corpus(ExampleSource):
 
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         rows = np.concatenate([self._rows(key, each) for each in range(chunk, chunk + count)])
-        rows = self._gpu.upload(rows) if self._gpu else rows
-        return self._negatives.for_windows(rng_key(int(key), chunk), rows, self._settings.window)
+        tokens, settings = self._backend.upload(rows), self._settings
+        return self._builder.for_windows(
+            rng_key(int(key), chunk), tokens, settings.window, settings.cbow
+        )
 
     def _rows(self, key: np.uint64, chunk: int) -> Array:
         # Chunks come in a new order each epoch, in case the text is sorted by topic.
@@ -166,7 +176,7 @@ class Corpus(ExampleSource):
             self._file.seek(4 * self._per_chunk * int(place[0]))
             tokens = np.frombuffer(self._file.read(4 * self._per_chunk), np.int32)
         rows = np.empty(len(tokens) + 1, np.int32)
-        kept = cpu.words.thin_out(tokens, self._fates, rng_key(int(key), chunk, "thinning"), rows)
+        kept = cpu.words.thin_out(tokens, self._lookup, rng_key(int(key), chunk, "thinning"), rows)
         rows[kept] = _END
         return rows[: kept + 1]
 
@@ -186,7 +196,7 @@ def _folder_near(checkpoint: Folder | None) -> Path | None:
     return nearest if os.access(nearest, os.W_OK | os.X_OK) else None
 
 
-def _blocks(text: Any, settings: TextSettings) -> Iterator[_Block]:
+def _blocks(text: Any, settings: TextSettings) -> Iterator[_TokenBlock]:
     is_paths = (
         isinstance(text, list | tuple) and text and all(isinstance(x, os.PathLike) for x in text)
     )
@@ -206,20 +216,20 @@ def _blocks(text: Any, settings: TextSettings) -> Iterator[_Block]:
     return _sentence_blocks([text] if getattr(text, "ndim", None) == 2 else text)
 
 
-def _split(data: bytes) -> _Block:
+def _split(data: bytes) -> _TokenBlock:
     text, table_size = np.frombuffer(data, np.uint8), 1 << 17
     tokens, spelling = np.empty(len(text), np.int32), np.empty(len(text) + 1, np.uint8)
     ends = np.empty(len(text) // 2 + 2, np.int64)
     while True:
         count, words = cpu.words.split(text, np.zeros(table_size, np.int32), tokens, spelling, ends)
         if count >= 0:
-            return _Block(
+            return _TokenBlock(
                 tokens[:count], spelling[: ends[words]].tobytes().decode().split(" ")[:-1]
             )
         table_size *= 8
 
 
-def _sentence_blocks(sentences: Iterable[Any]) -> Iterator[_Block]:
+def _sentence_blocks(sentences: Iterable[Any]) -> Iterator[_TokenBlock]:
     """Words in a list are taken as they are, spaces and all; numbers stand for their digits."""
     words: list[Any] = []
     ends: list[int] = []
@@ -247,7 +257,7 @@ def _sentence_blocks(sentences: Iterable[Any]) -> Iterator[_Block]:
         yield _numbered(words, ends)
 
 
-def _batch_blocks(batch: Any) -> Iterator[_Block]:
+def _batch_blocks(batch: Any) -> Iterator[_TokenBlock]:
     """An array or a tensor with a sentence in each row, as `random_walks` yields."""
     rows = np.asarray(batch.cpu() if hasattr(batch, "cpu") else batch)
     if rows.dtype.kind not in "iu" or not rows.size:
@@ -260,7 +270,7 @@ def _batch_blocks(batch: Any) -> Iterator[_Block]:
         yield _encoded(arrow.from_numbers(words), ends, -1 in words)
 
 
-def _numbered(words: list[Any], ends: list[int]) -> _Block:
+def _numbered(words: list[Any], ends: list[int]) -> _TokenBlock:
     import pyarrow as pa
 
     try:
@@ -273,10 +283,10 @@ def _numbered(words: list[Any], ends: list[int]) -> _Block:
     return _encoded(column, ends, -1 in words)
 
 
-def _encoded(words: Any, ends: Any, has_minus_one: bool) -> _Block:
+def _encoded(words: Any, ends: Any, has_minus_one: bool) -> _TokenBlock:
     encoded = words.dictionary_encode()
     tokens = np.insert(arrow.to_numbers(encoded.indices), ends, _END)
-    return _Block(tokens, arrow.as_text(encoded.dictionary).tolist(), has_minus_one)
+    return _TokenBlock(tokens, arrow.as_text(encoded.dictionary).tolist(), has_minus_one)
 
 
 def _written(word: Any) -> str:

@@ -1,15 +1,14 @@
 """Examples from a graph: windows over walks for DeepWalk and node2vec, single edges for LINE."""
 
-from typing import Any
-
 import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import log, warn
 from graphmill.base.rng import rng_key
-from graphmill.base.threads import parallel_map, spans
-from graphmill.embedding.examples import AliasTable, Examples, ExampleSource, Negatives, chunk_size
+from graphmill.embedding.backend import EmbeddingBackend
+from graphmill.embedding.examples import Examples, ExampleSource, chunk_size
+from graphmill.embedding.negatives import AliasTable, ExampleBuilder
 from graphmill.embedding.settings import EmbeddingSettings, WalkEmbeddingSettings
 from graphmill.graph.csr import row_spans
 from graphmill.graph.graph import Graph
@@ -20,77 +19,66 @@ from graphmill.kernels import cpu
 # The share of nodes with a way in but none out, from which the user is told.
 _MANY_SINKS = 0.1
 _PILOT_TOKENS = 1 << 22
-_TOKENS_PER_TASK = 1 << 19
 
 
 class _GraphSource(ExampleSource):
     unit = "edges"
 
     def __init__(self, graph: Graph, walker: Walker) -> None:
-        self.id_map, self.fingerprint, self.size = (
-            graph.id_map,
-            graph.fingerprint(),
-            graph.num_edges,
-        )
+        self.id_map, self.fingerprint = graph.id_map, graph.fingerprint()
         self._walker, self.graph, self.edges = walker, walker.rows, sample_edges(walker.rows)
-        self.occurs = _linked_nodes(graph, walker)
+        self.size, self.occurs = graph.num_edges, _linked_nodes(graph, walker)
 
 
 class WalkSource(_GraphSource):
-    def __init__(self, graph: Graph, walker: Walker, settings: WalkEmbeddingSettings) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        walker: Walker,
+        settings: WalkEmbeddingSettings,
+        backend: EmbeddingBackend,
+    ) -> None:
         super().__init__(graph, walker)
         self._settings = settings
         self._walks, length = settings.walks_per_node * graph.num_nodes, settings.walk_length
         self._window = min(settings.window, length)
-        visits = self._visits(graph.num_nodes)
-        self._negatives = Negatives(visits, settings.negative_power, settings.negative, walker.gpu)
+        visits = self._visits(graph.num_nodes, backend)
+        self._builder = ExampleBuilder(visits, settings.negative_power, settings.negative, backend)
         tokens = chunk_size(self._walks * length, settings.dim, settings.negative, self._window)
         self._walks_per_chunk = max(1, tokens // length)
         self.chunks = -(-self._walks // self._walks_per_chunk)
 
-    def _visits(self, nodes: int) -> Array:
-        """How often walks meet each node. Degree would tell only in a connected, undirected graph,
+    def _visits(self, nodes: int, backend: EmbeddingBackend) -> Array:
+        """How often walks visit each node. Degree would tell only in a connected, undirected graph,
         so a pilot takes one walk from every node, or more from those of a small graph."""
-        settings, visits = self._settings, np.zeros(nodes, np.int64)
-        key, length = rng_key(settings.seed, "pilot"), settings.walk_length
+        key, length = rng_key(self._settings.seed, "pilot"), self._settings.walk_length
         walks = min(self._walks, nodes * max(1, _PILOT_TOKENS // (nodes * length)))
-        if gpu := self._walker.gpu:
-            with gpu.memory_for("the walks", f"Use {option('device', 'cpu')}."):
-                counts = gpu.upload(visits)
-                for span in spans(walks, max(1, 64 * _TOKENS_PER_TASK // length)):
-                    made: Any = self._walker.numbered(key, span, length)
-                    self._walker.kernels.count_visits(
-                        made, *made.shape, counts, threads=made.numel()
-                    )
-            return gpu.download(counts)
-        parallel_map(
-            lambda span: cpu.walks.count_visits(self._walker.numbered(key, span, length), visits),
-            spans(walks, max(1, _TOKENS_PER_TASK // length)),
-            settings.threads,
-        )
-        return visits
+        return backend.count_visits(self._walker, key, walks, length)
 
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         first = chunk * self._walks_per_chunk
         numbers = (first, min(first + count * self._walks_per_chunk, self._walks))
         walks = self._walker.numbered(key, numbers, self._settings.walk_length, padding=1)
-        return self._negatives.for_windows(
-            rng_key(int(key), chunk), walks.reshape(-1), self._window
-        )
+        return self._builder.for_windows(rng_key(int(key), chunk), walks.reshape(-1), self._window)
 
 
 class EdgeSource(_GraphSource):
     """Draws an arc by weight in two steps: a node by its total weight, then one step of a walk."""
 
     def __init__(
-        self, graph: Graph, walker: Walker, settings: EmbeddingSettings, samples: int
+        self,
+        graph: Graph,
+        walker: Walker,
+        settings: EmbeddingSettings,
+        backend: EmbeddingBackend,
+        samples: int,
     ) -> None:
         super().__init__(graph, walker)
         self._samples = samples
         leaving, arriving = _strengths(walker, graph.directed)
-        self._sources = AliasTable(leaving, 1, walker.gpu)
-        self._negatives = Negatives(
-            leaving + arriving, settings.negative_power, settings.negative, walker.gpu
+        self._sources = AliasTable(leaving, 1, backend)
+        self._builder = ExampleBuilder(
+            leaving + arriving, settings.negative_power, settings.negative, backend
         )
         self._per_chunk = chunk_size(samples, settings.dim, settings.negative, 1)
         self.chunks = -(-samples // self._per_chunk)
@@ -98,9 +86,9 @@ class EdgeSource(_GraphSource):
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         first = chunk * self._per_chunk
         starts = self._walker.empty((min(count * self._per_chunk, self._samples - first), 1))
-        self._sources.fill(rng_key(int(key), chunk, "sources"), starts, 0, 1)
+        self._sources.fill(rng_key(int(key), chunk, "sources"), starts, range(1))
         pairs = self._walker.walk(rng_key(int(key), "edges"), first, starts[:, 0], 1, 2)
-        return self._negatives.for_pairs(rng_key(int(key), chunk), pairs)
+        return self._builder.for_pairs(rng_key(int(key), chunk), pairs)
 
 
 def _strengths(walker: Walker, directed: bool) -> tuple[Array, Array]:

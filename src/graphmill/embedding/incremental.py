@@ -24,15 +24,15 @@ def weigh(older: Embedding, source: ExampleSource, found: Array) -> tuple[float,
 
     `found` has the older model's row for each of the source's, or -1.
     """
-    unit, size = source.unit, source.size
-    old_size = older._data_size.get(unit)
+    unit, size, sample = source.unit, source.size, older.extras.edges
+    old_size = older.extras.data_size.get(unit)
     if old_size is None:
         # Word vectors from elsewhere are given for fine-tuning, and cover other words by design.
         is_pretrained = source.graph is None and not older.history
         weight = 1.0 if is_pretrained else _repeated_by_coverage(older, source, found)
         return weight, {unit: size} if weight == 1 else {}
-    if source.graph is not None and older._edges is not None and len(older._edges):
-        repeated = _repeated_edges(older._edges, len(older), source.graph, found)
+    if source.graph is not None and sample is not None and len(sample):
+        repeated = _repeated_edges(sample, len(older), source.graph, found)
     else:
         repeated = min(_repeated_by_coverage(older, source, found), size / old_size)
     whole = size + round((1 - repeated) * old_size)

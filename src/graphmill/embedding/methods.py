@@ -1,19 +1,20 @@
 """The embedding methods. Each is frozen settings, and its `fit` returns an `Embedding`."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from graphmill.base.errors import InputError, option
 from graphmill.base.settings import MAX_DIM, setting
+from graphmill.embedding.backend import EmbeddingBackend
 from graphmill.embedding.corpus import Corpus
 from graphmill.embedding.examples import ExampleSource
 from graphmill.embedding.graph_sources import EdgeSource, WalkSource
-from graphmill.embedding.matrices import Part
 from graphmill.embedding.model import Embedding
-from graphmill.embedding.settings import TextSettings, WalkEmbeddingSettings, step_setting
+from graphmill.embedding.settings import TextSettings, WalkEmbeddingSettings, learning_rate_setting
 from graphmill.embedding.trainer import EmbeddingTrainer
+from graphmill.embedding.weights import Subvector
 from graphmill.graph.walks import BiasedWalks, Walker, Weighted
-from graphmill.store import Folder
+from graphmill.training.trainer import FitRequest
 
 _SAMPLES_PER_NODE = 2_000
 
@@ -27,26 +28,26 @@ class DeepWalk(WalkEmbeddingSettings, EmbeddingTrainer):
     <Embedding: 100 vectors of 16, by deepwalk>
     """
 
-    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> ExampleSource:
-        return WalkSource(data, Walker(data, self), self)
+    def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
+        return WalkSource(request.data, Walker(request.data, self), self, backend)
 
-    def _parts(self) -> list[Part]:
-        return [Part(self.dim, context_length=1)]
+    def _subvectors(self) -> list[Subvector]:
+        return [Subvector(self.dim, context_norm=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Node2Vec(DeepWalk, BiasedWalks):
-    """DeepWalk with walks that remember their last node (Grover and Leskovec, 2016)."""
+    """DeepWalk with second-order biased walks (Grover and Leskovec, 2016)."""
 
-    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> ExampleSource:
-        return WalkSource(data, Walker(data, self, self.p, self.q), self)
+    def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
+        return WalkSource(request.data, Walker(request.data, self, self.p, self.q), self, backend)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LINE(Weighted, EmbeddingTrainer):
     """Negative sampling over the edges of a `Graph`, drawn by weight (Tang et al., 2015)."""
 
-    learning_rate: float = step_setting(0.025)
+    learning_rate: float = learning_rate_setting(0.025)
     order: Literal[1, 2, "both"] = setting(
         2,
         "1 draws linked nodes together, 2 nodes with the same neighbours; both gives each half of "
@@ -63,13 +64,14 @@ class LINE(Weighted, EmbeddingTrainer):
         if self.order == "both" and self.dim < 2:
             raise InputError(f"{option('order', 'both')} needs {option('dim')} to be at least 2.")
 
-    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> ExampleSource:
-        walker = Walker(data, self)
-        return EdgeSource(data, walker, self, self.samples or _SAMPLES_PER_NODE * data.num_nodes)
+    def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
+        graph, walker = request.data, Walker(request.data, self)
+        samples = self.samples or _SAMPLES_PER_NODE * graph.num_nodes
+        return EdgeSource(graph, walker, self, backend, samples)
 
-    def _parts(self) -> list[Part]:
+    def _subvectors(self) -> list[Subvector]:
         first = {1: self.dim, 2: 0, "both": self.dim // 2}[self.order]
-        parts = [Part(first, has_context=False), Part(self.dim - first, context_length=0.1)]
+        parts = [Subvector(first, has_context=False), Subvector(self.dim - first, context_norm=0.1)]
         return [part for part in parts if part.dim]
 
 
@@ -89,8 +91,8 @@ class Word2Vec(TextSettings, EmbeddingTrainer):
     dim: int = setting(100, "Length of each vector.", at_least=1, at_most=MAX_DIM)
     epochs: int = setting(5, "Passes over the data.", at_least=1)
 
-    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> ExampleSource:
-        return Corpus(data, self, older, near)
+    def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
+        return Corpus(request.data, self, backend, request.init, request.checkpoint)
 
-    def _parts(self) -> list[Part]:
-        return [Part(self.dim, context_length=0.3)]
+    def _subvectors(self) -> list[Subvector]:
+        return [Subvector(self.dim, context_norm=0.3)]

@@ -14,14 +14,15 @@ from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM
 from graphmill.base.threads import parallel_map, spans
+from graphmill.embedding import storage
+from graphmill.embedding.read import VectorReadOptions, holds_vectors, read_vector_file
+from graphmill.embedding.storage import KIND, EmbeddingExtras
 from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.ids.matching import rows_of
 from graphmill.io.output import File
 from graphmill.io.vector_files import write_vectors
 from graphmill.scoring.top_k import inverse_norms, only, top_k
 from graphmill.training.model import Model, Record, ranked_lists
-
-KIND = "embedding"
 
 
 class Embedding(Model):
@@ -37,15 +38,7 @@ class Embedding(Model):
     """
 
     kind = KIND
-    # A trainer's second matrix, for warm starts.
-    _context: Array | None = None
-    # The rows as exports should list them, such as frequent words first.
-    _order: Array | None = None
-    # Which rows were trained, unless all were.
-    _trained: Array | None = None
-    # A sample of the edges that training saw, as sorted pair keys, by which `evaluate` finds leaks.
-    _edges: Array | None = None
-    _data_size: dict[str, int] = {}  # noqa: RUF012
+    extras = EmbeddingExtras()
 
     def __init__(self, ids: Any, vectors: Any) -> None:
         super().__init__(Record())
@@ -57,27 +50,19 @@ class Embedding(Model):
             ids, positions = _sorted_ids(ids)
             _check_finite(vectors, ids, positions)
             if (positions != np.arange(len(positions))).any():
-                vectors, self._order = vectors[np.argsort(positions)], positions
+                vectors = vectors[np.argsort(positions)]
+                self.extras = EmbeddingExtras(order=positions)
         self.id_map: IdMap = ids
         self._vectors = read_only(vectors)
 
     @classmethod
-    def _of(
-        cls,
-        id_map: IdMap,
-        vectors: Array,
-        context: Array | None = None,
-        order: Array | None = None,
-        record: Record | None = None,
-        trained: Array | None = None,
-        edges: Array | None = None,
-        data_size: dict[str, int] | None = None,
+    def from_sorted(
+        cls, id_map: IdMap, vectors: Array, extras: EmbeddingExtras, record: Record | None = None
     ) -> Self:
         """From rows that are in the map's order already. Nothing is copied."""
         made = cls(id_map, vectors)
         Model.__init__(made, record or Record())
-        made._context, made._order, made._trained, made._edges = context, order, trained, edges
-        made._data_size = data_size or {}
+        made.extras = extras
         return made
 
     @property
@@ -94,7 +79,8 @@ class Embedding(Model):
     def trained(self) -> Array:
         """A boolean for each row: False where the vector is still its random start, as for a node
         without edges."""
-        return read_only(np.ones(len(self), bool) if self._trained is None else self._trained)
+        trained = self.extras.trained
+        return read_only(np.ones(len(self), bool) if trained is None else trained)
 
     @property
     def dim(self) -> int:
@@ -130,15 +116,11 @@ class Embedding(Model):
         if node_type is not None or len(self.id_map.spaces) <= 1:
             return self.id_map.index_of(ids, node_type)
         many = [ids] if is_one_id(ids) else ids
-        found = self._find(many)
+        found = rows_of(self.id_map, many)
         if len(found) and found.min() < 0:
             missing = list(many)[int(found.argmin())]
             raise UnknownIdError(f"There is no id {quote(missing)}. Write it as the input did.")
         return int(found[0]) if is_one_id(ids) else found
-
-    def _find(self, ids: Any, node_type: str | None = None) -> Array:
-        """The row of each id, or -1 where it is unknown."""
-        return rows_of(self.id_map, ids, node_type)
 
     @functools.cached_property
     def _inverse_norms(self) -> Array:
@@ -146,7 +128,7 @@ class Embedding(Model):
 
     @functools.cached_property
     def _bias(self) -> Array | None:
-        return only(self._trained)
+        return only(self.extras.trained)
 
     def most_similar(
         self,
@@ -180,7 +162,8 @@ class Embedding(Model):
         return answers[0] if is_one_id(ids) else answers
 
     def _check_trained(self, rows: Array, alone: bool) -> Array:
-        is_trained = np.ones(len(rows), bool) if self._trained is None else self._trained[rows]
+        trained = self.extras.trained
+        is_trained = np.ones(len(rows), bool) if trained is None else trained[rows]
         if len(untrained := rows[~is_trained]):
             example = quote(self.id_map.take(untrained[:1])[0])
             if alone:
@@ -227,8 +210,8 @@ class Embedding(Model):
             excluded=excluded,
             threads=threads,
         )
-        if self._trained is not None:  # else `nearest` could end in -1, which indexes a last row
-            most = np.count_nonzero(self._trained[start:stop])
+        if self.extras.trained is not None:  # else `nearest` could end in -1, a valid index
+            most = np.count_nonzero(self.extras.trained[start:stop])
             found, cosines = found[:, :most], cosines[:, :most]
         return np.where(found < 0, -1, found + start), cosines.clip(-1, 1)
 
@@ -251,7 +234,7 @@ class Embedding(Model):
         out the vectors that were never trained.
         """
         start, stop = (0, len(self)) if node_type is None else self.id_map.bounds(node_type)
-        rows = self._order
+        rows = self.extras.order
         return write_vectors(
             path,
             format,
@@ -259,7 +242,7 @@ class Embedding(Model):
             self._vectors[start:stop],
             types=self.id_map.spaces if node_type is None else None,
             rows=None if rows is None else rows[(rows >= start) & (rows < stop)] - start,
-            trained=None if self._trained is None else self._trained[start:stop],
+            trained=None if self.extras.trained is None else self.extras.trained[start:stop],
             trained_only=trained_only,
             replace_spaces=replace_spaces,
             slices=slices,
@@ -272,39 +255,22 @@ class Embedding(Model):
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens without reading it into memory."""
         with store.saving(folder, KIND) as writer:
-            writer.meta.update(self.record().meta(), data_size=self._data_size)
+            writer.meta.update(self.record().meta())
             self.id_map.write(writer, "ids")
             writer.array("vectors", self._vectors)
-            for name in ("context", "order", "trained", "edges"):
-                if (array := getattr(self, f"_{name}")) is not None:
-                    writer.array(name, array)
+            self.extras.write(writer)
 
     @classmethod
     def from_store(cls, stored: store.Stored) -> Self:
-        id_map = IdMap.read(stored, "ids")
-        shape, context, order = (len(id_map), None), None, None
-        vectors = stored.array("vectors", np.float32, shape)
-        if "context" in stored:
-            context = stored.array("context", np.float32, shape)
-        if "order" in stored:
-            order = stored.array("order", (np.int32, np.int64), shape[:1])
-            if not np.array_equal(np.sort(order), np.arange(len(order))):
-                raise stored.damaged("order does not list each row once")
-        trained = stored.array("trained", np.bool_, shape[:1]) if "trained" in stored else None
-        edges = stored.array("edges", np.uint64, (None,)) if "edges" in stored else None
-        if edges is not None and len(edges) and int(edges.max()) >= len(id_map) ** 2:
-            raise stored.damaged("edges names a row that does not exist")
-        size = stored.meta.get("data_size", {})
-        if not isinstance(size, dict) or not all(type(n) is int and n > 0 for n in size.values()):
-            raise stored.damaged("data_size is not a count")
-        return cls._of(id_map, vectors, context, order, Record.read(stored), trained, edges, size)
+        return cls.from_sorted(*storage.read(stored), Record.read(stored))
 
     @classmethod
     def open(cls, path: store.Folder) -> Any:
         """Whatever `read_vectors` reads will do too."""
-        from graphmill.embedding.read import holds_vectors, read_vectors
-
         return read_vectors(path) if holds_vectors(as_path(path)) else super().open(path)
+
+    def verify(self) -> None:
+        store.verify_mapped(self._vectors, *self.extras.arrays().values())
 
     def describe(self) -> dict[str, Any]:
         described = {
@@ -324,6 +290,21 @@ class Embedding(Model):
     def __repr__(self) -> str:
         method = f", by {self.settings['method']}" if "method" in self.settings else ""
         return f"<Embedding: {len(self):,} vectors of {self.dim}{method}>"
+
+
+def read_vectors(
+    path: Any, *, limit: int | None = None, encoding: str | None = None, threads: int | None = None
+) -> Embedding:
+    """Reads vectors in any format of `Embedding.export`. `limit` keeps the first so many.
+
+    Rows are sorted by id, as in every `Embedding`; `export` writes them in the file's order again.
+
+    >>> files = gm.Embedding(["b", "a"], np.eye(2)).export("vectors.txt")
+    >>> gm.read_vectors("vectors.txt", limit=1).ids.tolist()
+    ['b']
+    """
+    settings = VectorReadOptions(limit=limit, encoding=encoding, threads=threads)
+    return Embedding.from_sorted(*read_vector_file(path, settings))
 
 
 def _as_vectors(values: Any) -> Array:

@@ -24,8 +24,8 @@ from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM, setting, threads_setting
 from graphmill.base.threads import ordered_map
 from graphmill.embedding import read_tables
-from graphmill.embedding.model import Embedding
-from graphmill.embedding.read_tables import Marks, Rows
+from graphmill.embedding.read_tables import ParquetColumns, VectorBlock
+from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.ids.id_map import IdMap
 from graphmill.io import parts, sources
 from graphmill.io.options import MAX_ID_BYTES, ReadOptions
@@ -41,32 +41,25 @@ _SLICE_LINE = re.compile(rb"([^\s:]+) ?: ?[-+]?\.?\d[^:]*")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _VectorReadOptions(ReadOptions):
+class VectorReadOptions(ReadOptions):
     limit: int | None = setting(None, "Read only the first so many vectors.", at_least=1)
     threads: int | None = threads_setting()
 
 
-def read_vectors(
-    path: Any, *, limit: int | None = None, encoding: str | None = None, threads: int | None = None
-) -> Embedding:
-    """Reads vectors in any format of `Embedding.export`. `limit` keeps the first so many.
-
-    Rows are sorted by id, as in every `Embedding`; `export` writes them in the file's order again.
-
-    >>> files = gm.Embedding(["b", "a"], np.eye(2)).export("vectors.txt")
-    >>> gm.read_vectors("vectors.txt", limit=1).ids.tolist()
-    ['b']
-    """
-    settings = _VectorReadOptions(limit=limit, encoding=encoding, threads=threads)
+def read_vector_file(
+    path: Any, settings: VectorReadOptions
+) -> tuple[IdMap, Array, EmbeddingExtras]:
+    limit = settings.limit
     if isinstance(path, str | os.PathLike) and _is_projector(as_path(path) / "vectors.tsv"):
         path = as_path(path) / "vectors.tsv"
     with contextlib.closing(parts.open_all(path, _only_file)) as files:
         name = (opened := next(files)).name
         if opened.kind == "parquet":
-            blocks, marks = read_tables.open_parquet(opened, limit)
+            blocks, columns = read_tables.open_parquet(opened, limit)
             form, declared, blocks = "Parquet", None, _checked(blocks, name)
         else:
-            (form, declared, blocks), marks = _open(path, opened, files, settings), Marks()
+            form, declared, blocks = _open(path, opened, files, settings)
+            columns = ParquetColumns()
         wanted = min(limit or 2**63, 2**63 if declared is None else declared + 1)
         kept = list(_first_rows(blocks, wanted))
         if form != "slices" and next(files, None):
@@ -80,9 +73,9 @@ def read_vectors(
         )
     if not count:
         raise InputError(f"{name} holds no vectors. Name a file in {_FORMS}.")
-    embedding = _sorted(kept, name, *marks)
-    log.info(f"Read {name} ({form}): {counted(len(embedding), 'vector')} of {embedding.dim}.")
-    return embedding
+    id_map, vectors, extras = _sorted(kept, name, *columns)
+    log.info(f"Read {name} ({form}): {counted(len(vectors), 'vector')} of {vectors.shape[1]}.")
+    return id_map, vectors, extras
 
 
 def holds_vectors(path: Path) -> bool:
@@ -95,8 +88,8 @@ def _is_projector(path: Path) -> bool:
 
 
 def _open(
-    path: Any, opened: parts.Opened, rest: Iterator[parts.Opened], settings: _VectorReadOptions
-) -> tuple[str, int | None, Iterator[Rows]]:
+    path: Any, opened: parts.Opened, rest: Iterator[parts.Opened], settings: VectorReadOptions
+) -> tuple[str, int | None, Iterator[VectorBlock]]:
     """The format's name, the number of vectors that the file declares, and its blocks."""
     stream, name, head = opened.stream, opened.name, opened.stream.peek(_SAMPLE_BYTES)
     file = as_path(path) if isinstance(path, str | os.PathLike) else None
@@ -159,7 +152,7 @@ def _is_binary(head: bytes, name: str) -> bool:
 
 
 def _declared_sizes(
-    header: re.Match[bytes], name: str, settings: _VectorReadOptions
+    header: re.Match[bytes], name: str, settings: VectorReadOptions
 ) -> tuple[int, int]:
     count, dim = int(header[1]), int(header[2])
     _check_dim(dim, name)
@@ -179,7 +172,7 @@ def _check_dim(dim: int, name: str) -> None:
         )
 
 
-def _first_rows(blocks: Iterator[Rows], wanted: int) -> Iterator[Rows]:
+def _first_rows(blocks: Iterator[VectorBlock], wanted: int) -> Iterator[VectorBlock]:
     for ids, vectors in blocks:
         yield ids[:wanted], vectors[:wanted]
         if (wanted := wanted - len(vectors)) <= 0:
@@ -202,7 +195,9 @@ def _numbered(ids: Any, types: Any) -> tuple[IdMap, Array]:
     return id_map, rows
 
 
-def _sorted(blocks: list[Rows], name: str, types: Any, trained: Array | None) -> Embedding:
+def _sorted(
+    blocks: list[VectorBlock], name: str, types: Any, trained: Array | None
+) -> tuple[IdMap, Array, EmbeddingExtras]:
     """Empties `blocks` as it goes, so that their memory can be used again."""
     import pyarrow as pa
 
@@ -223,16 +218,16 @@ def _sorted(blocks: list[Rows], name: str, types: Any, trained: Array | None) ->
         stop = own.start
     order = rows[is_first]
     trained = None if trained is None else trained[is_first][np.argsort(order)]
-    return Embedding._of(id_map, vectors, order=order, trained=trained)
+    return id_map, vectors, EmbeddingExtras(order=order, trained=trained)
 
 
-def _checked(blocks: Iterator[Rows], name: str) -> Iterator[Rows]:
+def _checked(blocks: Iterator[VectorBlock], name: str) -> Iterator[VectorBlock]:
     for rows in blocks:
         _check_dim(rows[1].shape[1], name)
         yield _check_finite(rows, name)
 
 
-def _check_finite(rows: Rows, where: str) -> Rows:
+def _check_finite(rows: VectorBlock, where: str) -> VectorBlock:
     ids, vectors = rows
     if not (is_finite := np.isfinite(vectors).all(axis=1)).all():
         raise InputError(
@@ -246,8 +241,8 @@ def _check_finite(rows: Rows, where: str) -> Rows:
 
 
 def _open_text(
-    stream: parts.Stream, settings: _VectorReadOptions
-) -> tuple[int | None, Iterator[Rows]]:
+    stream: parts.Stream, settings: VectorReadOptions
+) -> tuple[int | None, Iterator[VectorBlock]]:
     blocks = sources.line_blocks(stream, settings.encoding)
     first = next((block for block in blocks if not block.data.isspace()), None)
     if first is None:
@@ -279,8 +274,8 @@ def _is_slice(head: bytes, name: str) -> bool:
 
 
 def _slice_blocks(
-    path: Any, files: Iterator[parts.Opened], settings: _VectorReadOptions
-) -> Iterator[Rows]:
+    path: Any, files: Iterator[parts.Opened], settings: VectorReadOptions
+) -> Iterator[VectorBlock]:
     dim, names = 0, []
     for opened in files:
         names.append(opened.name)
@@ -308,7 +303,7 @@ def _split_line(line: bytes, dim: int) -> list[bytes] | None:
     return None if any(re.match(rb"[-+]?\.?\d[\d.,eE+-]*.?$", word) for word in inner) else words
 
 
-def _parse(block: sources.TextBlock, dim: int) -> Rows:
+def _parse(block: sources.TextBlock, dim: int) -> VectorBlock:
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -324,7 +319,7 @@ def _parse(block: sources.TextBlock, dim: int) -> Rows:
     return _parse_by_line(block, dim)
 
 
-def _parse_by_line(block: sources.TextBlock, dim: int) -> Rows:
+def _parse_by_line(block: sources.TextBlock, dim: int) -> VectorBlock:
     """For a block with something odd in it, which this either accepts or names."""
     import pyarrow as pa
 
@@ -349,8 +344,8 @@ def _parse_by_line(block: sources.TextBlock, dim: int) -> Rows:
 
 
 def _open_binary(
-    stream: parts.Stream, settings: _VectorReadOptions
-) -> tuple[int | None, Iterator[Rows]]:
+    stream: parts.Stream, settings: VectorReadOptions
+) -> tuple[int | None, Iterator[VectorBlock]]:
     header = _HEADER.match(stream.peek(_SAMPLE_BYTES))
     assert header is not None
     count, dim = _declared_sizes(header, stream.name, settings)
@@ -358,7 +353,7 @@ def _open_binary(
     return count, _binary_blocks(stream, dim, settings.encoding)
 
 
-def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iterator[Rows]:
+def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iterator[VectorBlock]:
     """A record is an id, a space and raw floats. Only some writers add a newline."""
     data, size, done = b"", 4 * dim, 0
     while more := stream.read(sources.BLOCK_BYTES):

@@ -20,10 +20,10 @@ _BLOCK_BYTES = 1 << 22
 _ROWS_PER_BATCH = 1 << 13
 
 # Arrow text, and a row of float32 for each.
-Rows = tuple[Any, Array]
+VectorBlock = tuple[Any, Array]
 
 
-class Marks(NamedTuple):
+class ParquetColumns(NamedTuple):
     """What only Parquet says of each row: its node type as Arrow text, and if it was trained."""
 
     types: Any = None
@@ -50,7 +50,9 @@ def _without_gaps(column: Any, name: str) -> Any:
     return column
 
 
-def open_parquet(opened: parts.Opened, limit: int | None) -> tuple[Iterator[Rows], Marks]:
+def open_parquet(
+    opened: parts.Opened, limit: int | None
+) -> tuple[Iterator[VectorBlock], ParquetColumns]:
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -68,10 +70,10 @@ def open_parquet(opened: parts.Opened, limit: int | None) -> tuple[Iterator[Rows
 
         types = column("node_type", pa.large_string()) if "node_type" in names else None
         trained = arrow.to_numbers(column("trained", pa.bool_())) if "trained" in names else None
-    return _parquet_blocks(file, name), Marks(types, trained)
+    return _parquet_blocks(file, name), ParquetColumns(types, trained)
 
 
-def _parquet_blocks(file: Any, name: str) -> Iterator[Rows]:
+def _parquet_blocks(file: Any, name: str) -> Iterator[VectorBlock]:
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -116,7 +118,7 @@ def _matrix(columns: list[Any]) -> Array:
     return np.column_stack([arrow.to_numbers(column) for column in columns])
 
 
-def csv_blocks(stream: parts.Stream, encoding: str | None) -> Iterator[Rows]:
+def csv_blocks(stream: parts.Stream, encoding: str | None) -> Iterator[VectorBlock]:
     import pyarrow as pa
 
     dim = stream.peek(_BLOCK_BYTES).partition(b"\n")[0].count(b",")
@@ -125,13 +127,15 @@ def csv_blocks(stream: parts.Stream, encoding: str | None) -> Iterator[Rows]:
         yield output.unescaped(batch["id"]), _matrix(batch.columns[1:])
 
 
-def projector_blocks(path: Path, stream: parts.Stream, encoding: str | None) -> Iterator[Rows]:
+def projector_blocks(
+    path: Path, stream: parts.Stream, encoding: str | None
+) -> Iterator[VectorBlock]:
     dim = 1 + stream.peek(_BLOCK_BYTES).partition(b"\n")[0].count(b"\t")
     vectors = _matrix(_text_table(stream, _floats(dim), None, delimiter="\t").columns)
     return _with_ids(vectors, path.with_name("metadata.tsv"), stream.name, encoding)
 
 
-def npy_blocks(path: Path | None, name: str, encoding: str | None) -> Iterator[Rows]:
+def npy_blocks(path: Path | None, name: str, encoding: str | None) -> Iterator[VectorBlock]:
     if path is None or not path.is_file() or not path.with_suffix(".ids.txt").is_file():
         beside = "NAME.ids.txt" if path is None else printable(path.with_suffix(".ids.txt").name)
         raise InputError(
@@ -150,7 +154,7 @@ def npy_blocks(path: Path | None, name: str, encoding: str | None) -> Iterator[R
     return _with_ids(vectors, path.with_suffix(".ids.txt"), name, encoding)
 
 
-def _with_ids(vectors: Array, path: Path, name: str, encoding: str | None) -> Iterator[Rows]:
+def _with_ids(vectors: Array, path: Path, name: str, encoding: str | None) -> Iterator[VectorBlock]:
     """Pairs the rows with the lines of the file at `path`."""
     try:
         ids = arrow.from_strings(path.read_text(encoding or "utf-8-sig").splitlines())

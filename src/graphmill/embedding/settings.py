@@ -7,8 +7,10 @@ from graphmill.graph.walks import Walks
 from graphmill.training.settings import GpuTrainingSettings
 
 
-def step_setting(default: float) -> float:
-    return setting(default, "The first step size; it falls evenly to nearly zero.", above=0)
+def learning_rate_setting(default: float) -> float:
+    return setting(
+        default, "The initial learning rate; it decays linearly to nearly zero.", above=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +20,7 @@ class EmbeddingSettings(GpuTrainingSettings):
     negative_power: float = setting(
         0.75, "Negatives are drawn by frequency to this power.", at_least=-2, at_most=2
     )
-    learning_rate: float = step_setting(0.03)
+    learning_rate: float = learning_rate_setting(0.03)
     update_weight: float | None = setting(
         None,
         "With an older model: how far its vectors move to the newly trained ones, from 0 to 1; by "
@@ -37,13 +39,13 @@ class WalkEmbeddingSettings(Walks, EmbeddingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(EmbeddingSettings):
-    learning_rate: float = step_setting(0.05)
+    learning_rate: float = learning_rate_setting(0.05)
     window: int = setting(
         5, "How far each way a word's context reaches, at most.", at_least=1, at_most=10_000
     )
     cbow: bool = setting(False, "Predict a word from the mean of its context, not by skip-gram.")
     min_count: int = setting(5, "Leave out words that occur fewer times.", at_least=0)
     subsample: float = setting(
-        1e-3, "Thin out words above this share of the text; 0 keeps all.", at_least=0, at_most=1
+        1e-3, "Subsample words above this share of the text; 0 keeps all.", at_least=0, at_most=1
     )
     encoding: str | None = setting(None, "The text's encoding, if not UTF-8.", stored=False)

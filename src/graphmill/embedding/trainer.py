@@ -1,19 +1,20 @@
-"""`fit`, which every embedding method shares: from data to a model, alone or in a group."""
+"""The steps that all embedding methods share: source, weights, warm start, job, then the model."""
 
 import contextlib
-from dataclasses import dataclass
-from typing import Any
+from abc import abstractmethod
+from dataclasses import dataclass, replace
 
-from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.distributed.group import Group
 from graphmill.distributed.save import distributed_save
+from graphmill.embedding.backend import EmbeddingBackend, backend_for
 from graphmill.embedding.examples import ExampleSource
 from graphmill.embedding.job import EmbeddingJob
-from graphmill.embedding.matrices import Matrices, Part
-from graphmill.embedding.model import KIND, Embedding
+from graphmill.embedding.model import Embedding
 from graphmill.embedding.settings import EmbeddingSettings
+from graphmill.embedding.storage import KIND, EmbeddingExtras
 from graphmill.embedding.warm_start import WarmStart, check_dim
+from graphmill.embedding.weights import EmbeddingWeights, Subvector
 from graphmill.ids.id_map import IdMap
 from graphmill.store import Folder
 from graphmill.training.loop import run_job
@@ -37,88 +38,68 @@ class EmbeddingTrainer(EmbeddingSettings, Trainer[Embedding]):
                 f"Use {option('device', 'cpu')}, or a group."
             )
 
-    def _source(self, data: Any, older: Embedding | None, near: Folder | None) -> ExampleSource:
-        raise NotImplementedError
+    @abstractmethod
+    def _source(
+        self, request: FitRequest[Embedding], backend: EmbeddingBackend
+    ) -> ExampleSource: ...
 
-    def _parts(self) -> list[Part]:
-        raise NotImplementedError
+    @abstractmethod
+    def _subvectors(self) -> list[Subvector]: ...
 
     def train(self, request: FitRequest[Embedding]) -> "EmbeddingShard":
-        data, checkpoint, older, group = (
-            request.data,
-            request.checkpoint,
-            request.init,
-            request.group,
-        )
+        older, group, backend = request.init, request.group, backend_for(self)
         with contextlib.ExitStack() as opened:
             with group.raise_on_all():
                 if older is not None:
                     check_dim(older, self.dim)
-                source = opened.enter_context(
-                    contextlib.closing(self._source(data, older, checkpoint))
+                source = opened.enter_context(contextlib.closing(self._source(request, backend)))
+                id_map = source.id_map
+                weights = EmbeddingWeights(
+                    len(id_map), self._subvectors(), self.seed, self.threads, group
                 )
-                rows = len(source.id_map)
-                matrices = Matrices(rows, self._parts(), self.seed, self.threads, group)
-                warm = None if older is None else WarmStart(older, source, self)
-                if warm:
-                    warm.start(matrices)
-                at_start, kept = matrices.checksums(), warm.kept if warm else 0
-                job = EmbeddingJob(self, source, matrices, getattr(self, "cbow", False), kept)
-                job.interpolates = warm is not None and warm.weight < 1
-            history = run_job(self, job, checkpoint, request.resume)
-        job.arrays()
-        id_map, trained, edges = source.id_map, matrices.changed_since(at_start), source.edges
+                warm = None if older is None else WarmStart(older, source, self, weights)
+                needs = (warm.kept, warm.weight < 1) if warm else (0, False)
+                at_start = weights.checksums()
+                job = EmbeddingJob(self, backend, source, weights, *needs)
+            history = run_job(self, job, request.checkpoint, request.resume)
+        job.arrays()  # brings the weights back from the device
+        trained, edges = weights.changed_since(at_start), source.edges
         if warm:
-            warm.interpolate(matrices)
-        matrices.finish()
-        if warm:
-            warm.finish(matrices)
+            warm.finish()
             id_map, trained, edges = warm.id_map, warm.trained(trained), warm.edges(edges)
-        arrays = {
-            "order": source.order,
-            "trained": None if trained.all() else trained,
-            "edges": edges,
-        }
+        else:
+            weights.normalize()
         size = warm.data_size if warm else {source.unit: source.size}
+        mask = None if trained.all() else trained
+        extras = EmbeddingExtras(order=source.order, trained=mask, edges=edges, data_size=size)
         record = Record(history, {"method": type(self).__name__.lower(), **self.stored_values()})
-        return EmbeddingShard(group, id_map, matrices, arrays, record, size)
+        return EmbeddingShard(group, id_map, weights, extras, record)
 
 
 @dataclass(frozen=True)
 class EmbeddingShard:
-    """In a group, `matrices` hold this rank's columns of every row."""
+    """In a group, `weights` hold this rank's columns of every row."""
 
     group: Group
     id_map: IdMap
-    matrices: Matrices
-    arrays: dict[str, Array | None]
+    weights: EmbeddingWeights
+    extras: EmbeddingExtras
     record: Record
-    data_size: dict[str, int]
 
     @property
     def history(self) -> History:
         return self.record.history
 
     def gather(self) -> Embedding:
-        whole = {name: matrix.gathered() for name, matrix in self.matrices.by_name().items()}
-        vectors, context = whole["vectors"], whole.get("context")
-        return Embedding._of(
-            self.id_map,
-            vectors,
-            context,
-            record=self.record,
-            data_size=self.data_size,
-            **self.arrays,
-        )
+        whole = {name: matrix.gathered() for name, matrix in self.weights.by_name().items()}
+        extras = replace(self.extras, context=whole.get("context"))
+        return Embedding.from_sorted(self.id_map, whole["vectors"], extras, self.record)
 
     def save(self, folder: Folder) -> None:
-        """What `Embedding.save` writes, with each rank's band of rows as a part."""
+        """What `Embedding.save` writes, with each rank's range of rows as a part."""
         with distributed_save(self.group, folder, KIND) as writer:
-            writer.meta.update(self.record.meta(), data_size=self.data_size)
-            for name, matrix in self.matrices.by_name().items():
-                matrix.write(writer, name)
+            writer.meta.update(self.record.meta())
+            self.weights.write(writer)
             if self.group.rank == 0:
                 self.id_map.write(writer, "ids")
-                for name, array in self.arrays.items():
-                    if array is not None:
-                        writer.array(name, array)
+                self.extras.write(writer)

@@ -13,9 +13,9 @@ from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
 from graphmill.embedding.examples import ExampleSource
 from graphmill.embedding.incremental import fold_in, weigh
-from graphmill.embedding.matrices import Matrices
 from graphmill.embedding.model import Embedding
 from graphmill.embedding.settings import EmbeddingSettings
+from graphmill.embedding.weights import EmbeddingWeights
 from graphmill.graph.pair_keys import distinct_keys, pairs_of, sample_positions
 from graphmill.ids.id_map import IdMap
 
@@ -29,10 +29,17 @@ def check_dim(older: Embedding, dim: int) -> None:
 
 
 class WarmStart:
-    """`id_map` has the older model's ids and the data's; the data lacks `kept` of them."""
+    """`id_map` has the older model's ids and the data's; the data lacks `kept` of them.
+
+    Making one copies the older rows into `weights`.
+    """
 
     def __init__(
-        self, older: Embedding, source: ExampleSource, settings: EmbeddingSettings
+        self,
+        older: Embedding,
+        source: ExampleSource,
+        settings: EmbeddingSettings,
+        weights: EmbeddingWeights,
     ) -> None:
         self._older, self._threads, newer = older, settings.threads, source.id_map
         if not len(older):
@@ -64,56 +71,61 @@ class WarmStart:
                 f"This is about {self.weight:.1%} of the old and new data together, so the older "
                 f"vectors move that share of the way. {option('update_weight')} sets another."
             )
+        self._weights = weights
+        self._start()
 
-    def start(self, matrices: Matrices) -> None:
+    def _start(self) -> None:
         if self.kept:
-            matrices.check_room(len(self._found) + len(self.id_map))
+            self._weights.check_room(len(self._found) + len(self.id_map))
 
         def copy(block: slice) -> None:
             rows = block.start + np.flatnonzero(self._found[block] >= 0)
             older = self._older_rows(self._found[rows])
             if not all(each is None or np.isfinite(each).all() for each in older):
                 raise InputError(f"The model given as {option('init')} holds NaN or infinity.")
-            matrices.start_from(rows, *older)
+            self._weights.start_from(rows, *older)
 
-        parallel_map(copy, matrices.vectors.blocks, self._threads)
+        parallel_map(copy, self._weights.vectors.blocks, self._threads)
 
-    def interpolate(self, matrices: Matrices) -> None:
+    def finish(self) -> None:
+        """Turns the trained weights into the result's."""
+        if self.weight < 1:
+            self._interpolate()
+        self._weights.normalize()
+        if self.kept:
+            self._add_kept_rows()
+
+    def _interpolate(self) -> None:
         """Leaves each older row at `weight` of the way from its start to where training took it."""
-        if self.weight == 1:
-            return
         is_known = (self._found >= 0) & self._older.trained[self._found]
-        both = [matrix.values for matrix in matrices.by_name().values()]
+        both = [matrix.values for matrix in self._weights.by_name().values()]
 
         def move_back(block: slice) -> None:
             rows = block.start + np.flatnonzero(is_known[block])
             trained = [matrix[rows] for matrix in both]
-            matrices.start_from(rows, *self._older_rows(self._found[rows]))
+            self._weights.start_from(rows, *self._older_rows(self._found[rows]))
             for matrix, values in zip(both, trained, strict=True):
                 matrix[rows] += np.float32(self.weight) * (values - matrix[rows])
 
-        parallel_map(move_back, matrices.vectors.blocks, self._threads)
+        parallel_map(move_back, self._weights.vectors.blocks, self._threads)
         if self._graph is not None:
             for matrix in both:
                 fold_in(matrix, self._graph, is_known, 1 - self.weight)
 
-    def finish(self, matrices: Matrices) -> None:
-        """Adds the rows that only the older model has."""
-        if not self.kept:
-            return
-        matrices.grow(len(self.id_map), self._new_rows)
+    def _add_kept_rows(self) -> None:
+        self._weights.grow(len(self.id_map), self._new_rows)
         sources = np.full(len(self.id_map), -1)
         sources[self._old_rows] = np.arange(len(self._older))
         sources[self._new_rows] = -1
 
         def copy(block: slice) -> None:
             rows = block.start + np.flatnonzero(sources[block] >= 0)
-            matrices.keep(rows, *self._older_rows(sources[rows]))
+            self._weights.keep(rows, *self._older_rows(sources[rows]))
 
-        parallel_map(copy, matrices.vectors.blocks, self._threads)
+        parallel_map(copy, self._weights.vectors.blocks, self._threads)
 
     def _older_rows(self, rows: Array) -> tuple[Array, Array | None]:
-        context = self._older._context
+        context = self._older.extras.context
         return self._older.vectors[rows], None if context is None else context[rows]
 
     def trained(self, newly: Array) -> Array:
@@ -125,7 +137,7 @@ class WarmStart:
 
     def edges(self, newly: Array | None) -> Array | None:
         """A sample of the edges that either run has seen."""
-        runs = ((self._older._edges, self._old_rows), (newly, self._new_rows))
+        runs = ((self._older.extras.edges, self._old_rows), (newly, self._new_rows))
         pairs = [rows[pairs_of(keys, len(rows))] for keys, rows in runs if keys is not None]
         if not pairs:
             return None

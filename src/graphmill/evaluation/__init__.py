@@ -1,1 +1,1 @@
-"""Scores and the HTML report."""
+"""Scores vectors on labels, held-out edges and word pairs, and splits edges for that."""

@@ -72,30 +72,30 @@ def _with_ones(rows: Array) -> Array:
 
 def _fit(features: Array, membership: Any) -> Array:
     """Minimises LIBLINEAR's objective at C = 1, log loss + |w|^2 / 2, for every class."""
-    spreads, axes = np.linalg.eigh(features.T @ features)
+    eigenvalues, axes = np.linalg.eigh(features.T @ features)
     rotated = features @ axes
     groups = spans(membership.shape[1], max(1, _BLOCK_VALUES // len(features)))
-    fitted = [_fit_together(rotated, spreads, membership[:, a:b].toarray()) for a, b in groups]
+    fitted = [_fit_together(rotated, eigenvalues, membership[:, a:b].toarray()) for a, b in groups]
     return axes @ np.hstack(fitted)
 
 
-def _fit_together(features: Array, spreads: Array, is_member: Array) -> Array:
-    """Solving all classes at once turns each step into two matrix products.
+def _fit_together(features: Array, eigenvalues: Array, is_member: Array) -> Array:
+    """L-BFGS on all classes at once, so that each step is two matrix products.
 
-    The features are uncorrelated, so dividing by a guess at the curvature whitens the problem.
+    The features are uncorrelated, so an estimate of the Hessian's diagonal preconditions it.
     """
     from scipy.optimize import minimize
 
     share = is_member.mean(axis=0)
-    units = 1 / np.sqrt(1 + np.outer(np.abs(spreads), share * (1 - share) / 2))
-    against = np.where(is_member, -1.0, 1.0)
+    units = 1 / np.sqrt(1 + np.outer(np.abs(eigenvalues), share * (1 - share) / 2))
+    signs = np.where(is_member, -1.0, 1.0)
 
     def objective(point: Array) -> tuple[float, Array]:
         weights = point.reshape(units.shape) * units
-        wrongness = (features @ weights) * against
-        small = np.exp(-np.abs(wrongness))
-        loss = np.maximum(wrongness, 0).sum() + np.log1p(small).sum() + (weights**2).sum() / 2
-        errors = np.where(wrongness > 0, 1, small) / (1 + small) * against
+        exponents = (features @ weights) * signs
+        small = np.exp(-np.abs(exponents))
+        loss = np.maximum(exponents, 0).sum() + np.log1p(small).sum() + (weights**2).sum() / 2
+        errors = np.where(exponents > 0, 1, small) / (1 + small) * signs
         return loss, ((features.T @ errors + weights) * units).ravel()
 
     stop = {"maxiter": 500, "ftol": 1e-8, "gtol": 1e-4}

@@ -10,10 +10,13 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted, log, warn
 from graphmill.base.settings import setting, takes, threads_setting
+from graphmill.embedding.model import Embedding
+from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.evaluation import links
 from graphmill.evaluation.classification import classify_nodes
 from graphmill.evaluation.labels import LabelReadOptions, read_labels
 from graphmill.evaluation.pairs import read_pairs
+from graphmill.factorization.model import Recommender
 from graphmill.graph.pair_keys import is_among, pair_keys, pairs_of
 from graphmill.ids.id_map import IdMap
 from graphmill.ids.matching import are_trained, check_matched, rows_of
@@ -23,6 +26,7 @@ from graphmill.io.vector_lines import as_text
 from graphmill.scoring import metrics
 from graphmill.scoring.top_k import checked_count
 
+VectorModel = Embedding | Recommender
 _WORD_PAIR = (
     Role("word1", "text", "word_1 first"),
     Role("word2", "text", "word_2 second"),
@@ -67,12 +71,12 @@ def evaluate(
     {'micro_f1': 1.0, 'macro_f1': 1.0, 'labelled_nodes': 40, 'classes': 2}
     """
     settings = EvaluateOptions(**options)
-    if not hasattr(model, "vectors_by_id"):
+    if not isinstance(model, VectorModel):
         raise InputError(
             f"A {type(model).__name__} has no vectors to score. "
             "Pass an Embedding; load opens a saved one."
         )
-    if edges is not None and not hasattr(model, "node_types"):
+    if edges is not None and isinstance(model, Recommender):
         raise InputError(
             f"{option('edges')} scores node vectors. To score a recommender, train it with "
             f"{option('test')}."
@@ -85,21 +89,24 @@ def evaluate(
             f"There is nothing to score against. Pass {option('labels')}, {option('edges')} or "
             f"{option('word_pairs')}."
         )
-    (id_map, vectors), trained = model.vectors_by_id(), getattr(model, "_trained", None)
     scores: dict[str, Any] = {}
     if labels is not None:
-        scores |= _on_labels(id_map, vectors, trained, labels, settings)
+        scores |= _on_labels(model, labels, settings)
     if edges is not None:
         scores |= _on_edges(model, edges, graph, negatives, settings)
     if word_pairs is not None:
-        scores |= _on_word_pairs(id_map, vectors, trained, word_pairs, settings)
+        scores |= _on_word_pairs(model, word_pairs, settings)
     return scores
 
 
-def _on_labels(
-    id_map: IdMap, vectors: Array, trained: Array | None, source: Any, settings: EvaluateOptions
-) -> dict[str, Any]:
-    labels = read_labels(source, id_map, settings, trained)
+def extras_of(model: VectorModel) -> EmbeddingExtras:
+    """A recommender has none: all of its items were trained, and they have no order."""
+    return model.extras if isinstance(model, Embedding) else EmbeddingExtras()
+
+
+def _on_labels(model: VectorModel, source: Any, settings: EvaluateOptions) -> dict[str, Any]:
+    id_map, vectors = model.vectors_by_id()
+    labels = read_labels(source, id_map, settings, extras_of(model).trained)
     scores = classify_nodes(
         vectors if len(labels.rows) == len(vectors) else vectors[labels.rows],
         labels.membership,
@@ -111,9 +118,10 @@ def _on_labels(
 
 
 def _on_edges(
-    model: Any, edges: Any, graph: Any, negatives: Any, settings: EvaluateOptions
+    model: VectorModel, edges: Any, graph: Any, negatives: Any, settings: EvaluateOptions
 ) -> dict[str, Any]:
-    (id_map, vectors), trained, count = model.vectors_by_id(), model._trained, len(model)
+    (id_map, vectors), extras = model.vectors_by_id(), extras_of(model)
+    trained, count = extras.trained, len(id_map)
     read = functools.partial(read_pairs, id_map, settings, settings.threads)
     positive, negative = read(edges, "held-out edges", marked=True, trained=trained)
     linked = pair_keys(positive[0], positive[1], count)
@@ -121,8 +129,8 @@ def _on_edges(
     if graph is not None:
         known = read(graph, "training edges")[0]
         trained_on = pair_keys(known[0], known[1], count)
-    if model._edges is not None:
-        _warn_of_other_edges(model._edges, linked, trained_on, id_map)
+    if extras.edges is not None:
+        _warn_of_other_edges(extras.edges, linked, trained_on, id_map)
     if trained_on is not None:
         if seen := int(is_among(linked, trained_on).sum()):
             warn(
@@ -151,7 +159,7 @@ def _on_edges(
 
 
 def _warn_of_other_edges(seen: Array, held_out: Array, graph: Array | None, id_map: IdMap) -> None:
-    """Holds the model's sample of its training edges against the test. All are pair keys."""
+    """Looks for leaks, in the model's sample of its training edges. All are pair keys."""
     others = seen if graph is None else seen[~is_among(seen, graph)]
     leaked = others[is_among(others, held_out)]
     if not len(others if graph is not None else leaked):
@@ -175,12 +183,11 @@ def _warn_of_other_edges(seen: Array, held_out: Array, graph: Array | None, id_m
     warn(f"The model has seen {fault}, such as {example}. {effect}")
 
 
-def _on_word_pairs(
-    id_map: IdMap, vectors: Array, trained: Array | None, source: Any, settings: EvaluateOptions
-) -> dict[str, Any]:
+def _on_word_pairs(model: VectorModel, source: Any, settings: EvaluateOptions) -> dict[str, Any]:
     import pyarrow as pa
     import pyarrow.compute as pc
 
+    (id_map, vectors), trained = model.vectors_by_id(), extras_of(model).trained
     rated = reader.read(source, _WORD_PAIR, settings, settings.threads)
     rated.table.say(counted(len(rated), "word pair"))
     words = pa.concat_arrays([as_text(rated["word1"]), as_text(rated["word2"])])

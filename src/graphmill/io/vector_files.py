@@ -1,4 +1,7 @@
-"""Writes vectors in other tools' formats. An id that a format cannot hold is refused first."""
+"""Writes vectors in other tools' formats. An id that a format cannot hold is refused first.
+
+A format is one entry in `FORMATS`, at the end of this file.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,13 +21,6 @@ from graphmill.base.threads import spans
 from graphmill.io import output
 from graphmill.io.vector_lines import as_text, refuse_ids, row_blocks, write_vector_lines
 
-_FORMAT_OF_ENDING = {
-    **dict.fromkeys((".txt", ".vec", ".emb", ".w2v"), "word2vec"),
-    ".bin": "word2vec-binary",
-    ".parquet": "parquet",
-    ".csv": "csv",
-    ".npy": "npy",
-}
 _ROWS_PER_SLICE = 1_000_000
 _VALUES_PER_ROW_GROUP = 1 << 23
 _PROJECTOR_CONFIG = b"""embeddings {
@@ -98,8 +94,8 @@ def write_vectors(
     `types` gives the name and size of each run of ids that has a node type of its own.
     `trained` is False for each vector that is still random.
     """
-    settings, format = ExportOptions(**options), _chosen_format(path, format)
-    if settings.slices is not None and format != "angel":
+    settings, chosen = ExportOptions(**options), _chosen_format(path, format)
+    if settings.slices is not None and not chosen.takes_slices:
         raise InputError(f"{option('slices')} applies only to {option('format', 'angel')}.")
     store.verify_mapped(vectors)
     type_of_id = None
@@ -111,20 +107,21 @@ def write_vectors(
     rows = np.arange(len(vectors)) if rows is None else rows
     if trained is not None and (settings.trained_only or trained.all()):
         rows, trained = rows[trained[rows]], None
-    if trained is not None and format != "parquet":
+    if trained is not None and not chosen.marks_untrained:
         warn(
             f"{(~trained).sum():,} of the {len(rows):,} vectors were never trained, and this "
             f"format cannot mark them. Pass {option('trained_only', True)} to leave them out, "
             f"or {option('format', 'parquet')}."
         )
     source = _Exported(ids, np.asarray(vectors, np.float32), type_of_id, trained, rows, settings)
-    return FORMATS[format](as_path(path), source)
+    return chosen.write(as_path(path), source)
 
 
-def _chosen_format(path: output.File, format: str | None) -> str:
+def _chosen_format(path: output.File, format: str | None) -> "ExportFormat":
     name, choices = Path(path).name.lower(), ", ".join(FORMATS)
     if format is None:
-        format = _FORMAT_OF_ENDING.get(Path(name.removesuffix(".gz")).suffix)
+        ending = Path(name.removesuffix(".gz")).suffix
+        format = next((each for each in FORMATS if ending in FORMATS[each].endings), None)
         if format is None:
             raise InputError(
                 f"The ending of {printable(path)} does not say which format to write. "
@@ -132,10 +129,9 @@ def _chosen_format(path: output.File, format: str | None) -> str:
             )
     if format not in FORMATS:
         raise InputError(f"{option('format')} is {quote(format)}, but must be one of {choices}.")
-    is_stream = format in ("word2vec", "word2vec-binary", "glove", "csv")
-    if not is_stream and (name == "-" or name.endswith(".gz")):
+    if not FORMATS[format].is_stream and (name == "-" or name.endswith(".gz")):
         raise InputError(f"The {format} format cannot be piped or gzipped. Name a plain path.")
-    return format
+    return FORMATS[format]
 
 
 def _without_spaces(ids: Any, replacement: str) -> Any:
@@ -279,13 +275,24 @@ def _tensorboard(path: Path, source: _Exported) -> list[Path]:
     return [path / name for name in files]
 
 
-FORMATS: dict[str, Callable[[Path, _Exported], list[Path]]] = {
-    "word2vec": _word2vec,
-    "word2vec-binary": _word2vec_binary,
-    "glove": _glove,
-    "parquet": _parquet,
-    "csv": _csv,
-    "npy": _npy,
-    "angel": _angel,
-    "tensorboard": _tensorboard,
+@dataclass(frozen=True)
+class ExportFormat:
+    write: Callable[[Path, _Exported], list[Path]]
+    # The file endings that choose it.
+    endings: tuple[str, ...] = ()
+    # Whether it is one stream of bytes, which can be piped or gzipped.
+    is_stream: bool = False
+    takes_slices: bool = False
+    marks_untrained: bool = False
+
+
+FORMATS = {
+    "word2vec": ExportFormat(_word2vec, (".txt", ".vec", ".emb", ".w2v"), is_stream=True),
+    "word2vec-binary": ExportFormat(_word2vec_binary, (".bin",), is_stream=True),
+    "glove": ExportFormat(_glove, is_stream=True),
+    "parquet": ExportFormat(_parquet, (".parquet",), marks_untrained=True),
+    "csv": ExportFormat(_csv, (".csv",), is_stream=True),
+    "npy": ExportFormat(_npy, (".npy",)),
+    "angel": ExportFormat(_angel, takes_slices=True),
+    "tensorboard": ExportFormat(_tensorboard),
 }

@@ -9,7 +9,9 @@ from typing import Any, Literal
 from graphmill.base.errors import InputError, option
 from graphmill.base.settings import setting, takes
 from graphmill.base.version import VERSION
+from graphmill.ctr.model import ClickModel
 from graphmill.evaluation.classification import classify_nodes
+from graphmill.evaluation.evaluate import VectorModel, extras_of
 from graphmill.evaluation.labels import LabelReadOptions, Labels, read_labels
 from graphmill.io import output
 from graphmill.report import charts, projection
@@ -40,20 +42,20 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
     >>> gm.write_report(vectors, "report.html", labels={"ann": "staff", "bob": "staff"})
     """
     settings = ReportOptions(**options)
-    if not all(hasattr(model, name) for name in ("history", "settings", "scores")):
+    if not isinstance(model, VectorModel | ClickModel):
         raise InputError(
             f"A report is about a trained model, and this is a {type(model).__name__}. "
             "Name an embedding, a recommender or a click model."
         )
     output.check_file(path)
     scores, pictures = dict(model.scores), []
-    if hasattr(model, "vectors_by_id"):
-        (id_map, vectors), trained = model.vectors_by_id(), getattr(model, "_trained", None)
+    if isinstance(model, VectorModel):
+        (id_map, vectors), extras = model.vectors_by_id(), extras_of(model)
+        trained = extras.trained
         known = None if labels is None else read_labels(labels, id_map, settings, trained)
         scores |= _label_scores(vectors, known, settings.seed)
-        ranked = getattr(model, "_order", None)
         rows = projection.sample_rows(
-            len(vectors), known, ranked, trained, settings.points, settings.seed
+            len(vectors), known, extras.order, trained, settings.points, settings.seed
         )
         if len(rows) > 1:
             picture = projection.map_html(

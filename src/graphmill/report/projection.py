@@ -1,4 +1,4 @@
-"""The report's view of the vectors: a sample laid out in two dimensions, and some neighbours."""
+"""The report's view of the vectors: a sample laid out by t-SNE or PCA, and some neighbours."""
 
 from typing import Any
 
@@ -40,9 +40,9 @@ def laid_out(vectors: Array, layout: str | None, seed: int) -> tuple[Array, str]
     unit = (vectors * inverse_norms(vectors)[:, None]).astype(np.float64)
     if vectors.shape[1] <= 2:
         return np.pad(vectors, ((0, 0), (0, 2 - vectors.shape[1]))), "their own coordinates"
-    left, spreads, _ = np.linalg.svd(unit - unit.mean(axis=0), full_matrices=False)
-    components = np.pad((left * spreads)[:, :_TSNE_COMPONENTS], ((0, 0), (0, 2)))
-    if layout != "pca" and len(unit) >= _FEWEST_FOR_TSNE and spreads[0] > 1e-6:
+    left, singular_values, _ = np.linalg.svd(unit - unit.mean(axis=0), full_matrices=False)
+    components = np.pad((left * singular_values)[:, :_TSNE_COMPONENTS], ((0, 0), (0, 2)))
+    if layout != "pca" and len(unit) >= _FEWEST_FOR_TSNE and singular_values[0] > 1e-6:
         try:
             manifold = require("sklearn.manifold", "eval")
         except MissingExtraError as error:
@@ -108,7 +108,7 @@ def _colours(groups: list[Any], names: list[str]) -> tuple[Array, list[tuple[str
 
 def neighbours_html(id_map: IdMap, vectors: Array, trained: Array | None, rows: Array) -> str:
     """The nearest others of the same type, for the first few rows."""
-    scale, gpus = inverse_norms(vectors), []
+    scale, panels = inverse_norms(vectors), []
     bounds = np.cumsum([0, *(id_map.spaces.values() or [len(vectors)])])
     for row in rows[:_EXAMPLES].tolist():
         kind = np.searchsorted(bounds, row, side="right")
@@ -123,6 +123,6 @@ def neighbours_html(id_map: IdMap, vectors: Array, trained: Array | None, rows: 
         )
         name, *others = map(str, id_map.take([row, *(found[found >= 0] + own.start)]))
         lines = [(id, f"{cosine:.2f}") for id, cosine in zip(others, cosines, strict=False)]
-        gpus.append(f"<div><h3>{charts.text(name)}</h3>{charts.table(lines, 'near')}</div>")
+        panels.append(f"<div><h3>{charts.text(name)}</h3>{charts.table(lines, 'near')}</div>")
     note = '<p class="note">By cosine, for a few points of the map.</p>'
-    return f'{note}<div class="neighbours">{"".join(gpus)}</div>'
+    return f'{note}<div class="neighbours">{"".join(panels)}</div>'

@@ -61,15 +61,11 @@ def f1_scores(truth: Array, predicted: Array, correct: Array) -> tuple[float, fl
 
 def spearman(first: Array, second: Array) -> float:
     """The correlation of ranks, where tied values share their mean rank."""
-    a, b = _centred_ranks(first), _centred_ranks(second)
-    spread = math.sqrt((a @ a) * (b @ b))
-    return float(a @ b / spread) if spread else math.nan
+    from scipy.stats import spearmanr
 
-
-def _centred_ranks(values: Array) -> Array:
-    ordered = np.sort(values)
-    ends = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
-    return (ends - len(values)) / 2
+    if len(first) < 2 or not np.ptp(first) or not np.ptp(second):
+        return math.nan  # as SciPy gives, but without its warning
+    return float(spearmanr(first, second).statistic)
 
 
 def _hits(ranked: Array, indptr: Array, relevant: Array) -> tuple[Array, Array]:

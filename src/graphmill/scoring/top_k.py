@@ -1,4 +1,7 @@
-"""Exact top-k search by dot product, for similar nodes and for recommendations."""
+"""Exact top-k search by dot product, for similar nodes and for recommendations.
+
+It is brute force: blocks of queries meet blocks of candidates, and a heap keeps each query's best.
+"""
 
 import numbers
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ from graphmill.base.threads import checked_threads, parallel_map, spans, thread_
 from graphmill.kernels import cpu
 
 _QUERIES_PER_TASK = 256
-# Multiplications in one task: some hundredths of a second.
+# Multiply-adds in one task: some hundredths of a second.
 _TASK_WORK = 1 << 30
 _BLOCK_VALUES = 1 << 20
 

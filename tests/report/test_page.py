@@ -1,7 +1,6 @@
 import re
 import sys
 from html.parser import HTMLParser
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,8 +94,9 @@ def test_any_model_gets_curves_and_time_by_phase(page):
     history = [
         epoch(n, 4.0 - n, train_rmse=1 / n, test_rmse=[2, np.nan, 1][n - 1]) for n in (1, 2, 3)
     ]
-    about = {"history": history, "settings": {"rank": 12}, "scores": {"test_rmse": 0.8765}}
-    written = page(SimpleNamespace(**about, describe=lambda: {"users": 1234}))
+    model = gm.Embedding(range(1234), np.ones((1234, 1)))
+    model.history, model.settings, model.scores = history, {"rank": 12}, {"test_rmse": 0.8765}
+    written = page(model, points=0)
     loss, train, test = written.lines()
     assert (len(loss), len(train), len(test)) == (3, 3, 2)
     np.testing.assert_allclose(np.diff(loss, axis=0)[0], np.diff(loss, axis=0)[1], atol=0.11)

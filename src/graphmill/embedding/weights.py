@@ -1,6 +1,6 @@
-"""The matrices under training: their layout, their start, and the vectors that they become.
+"""The input and context matrices under training: their layout, initialisation and saving.
 
-In a group, each rank holds a slice of the columns of every row. Saves and results hold whole rows
+In a group, each rank holds a shard of the columns of every row. Saves and results hold whole rows
 without padding, so they do not depend on the number of ranks.
 """
 
@@ -19,31 +19,50 @@ from graphmill.kernels import cpu
 from graphmill.store import Stored, Writer
 
 _FLOATS_PER_BLOCK = 1 << 20
+# For clipping in a group, the rows' curvatures are summed in this many hashed bins.
+CURVATURE_BINS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Part:
-    """Columns of the vectors that are trained on their own. Only joined LINE has two parts."""
+class Subvector:
+    """Columns of the vectors that are trained on their own. LINE with both orders has two."""
 
     dim: int
     # False where vectors are scored against one another, as in first-order LINE.
     has_context: bool = True
-    # The length that contexts start with. From zero, both matrices stay tiny for much of a
-    # short run. Random contexts get it going and, unlike large inputs, leave the result no noise.
-    context_length: float = 0.0
+    # The initial norm of a context. From zero, both matrices stay tiny for much of a short run.
+    # Random contexts prevent that and, unlike large random inputs, leave no noise in the result.
+    context_norm: float = 0.0
 
 
-class SlicedMatrix:
-    """Sections of columns side by side. This rank's slice of each is padded to whole cache lines.
+@dataclass(frozen=True)
+class KernelWeights:
+    """One subvector's flat matrices. Without a context, the outputs are the inputs."""
 
-    A section is dealt to the ranks evenly, and `extra` columns after them all go to the last rank.
+    inputs: Array
+    outputs: Array
+    strides: tuple[int, int]
+    width: int
+    has_context: bool
+
+    @property
+    def arguments(self) -> tuple[Array, Array, tuple[int, int], int]:
+        """What every CPU kernel takes first."""
+        return self.inputs, self.outputs, self.strides, self.width
+
+
+class ColumnShardedMatrix:
+    """Sections of columns, each sharded evenly over the ranks; `extra` columns go to the last rank.
+
+    This rank's shard of section i is columns `whole[i]` of a whole row. It lies in columns
+    `held[i]` of `values`, padded to whole cache lines.
     """
 
     def __init__(self, rows: int, sections: list[int], extra: int, group: Group) -> None:
         self._group, self.rows, self.dim = group, rows, sum(sections) + extra
         starts = np.cumsum([0, *sections]).tolist()
         # For each rank and section, its columns within a whole row.
-        self._dealt = [
+        self._shards = [
             [
                 range(start + size * rank // group.size, start + size * (rank + 1) // group.size)
                 for start, size in zip(starts, sections, strict=False)
@@ -51,10 +70,10 @@ class SlicedMatrix:
             for rank in range(group.size)
         ]
         if extra:
-            self._dealt[-1][-1] = range(self._dealt[-1][-1].start, self.dim)
-        self.whole = [slice(own.start, own.stop) for own in self._dealt[group.rank]]
+            self._shards[-1][-1] = range(self._shards[-1][-1].start, self.dim)
+        self.whole = [slice(own.start, own.stop) for own in self._shards[group.rank]]
         self.held, self.width = [], 0
-        for own in self._dealt[group.rank]:
+        for own in self._shards[group.rank]:
             self.held.append(slice(self.width, self.width + len(own)))
             self.width += padded_width(len(own))
         self._rows_per_block = _FLOATS_PER_BLOCK // max(self.dim, 1) + 1
@@ -66,7 +85,7 @@ class SlicedMatrix:
     def allocate(self) -> None:
         self.values = aligned_zeros((self.rows, self.width))
 
-    def grown(self, rows: int, places: Array) -> "SlicedMatrix":
+    def grown(self, rows: int, places: Array) -> "ColumnShardedMatrix":
         """A matrix of more rows, with these at `places` and zeros between."""
         grown = copy.copy(self)
         grown.rows = rows
@@ -90,7 +109,7 @@ class SlicedMatrix:
     def _joined(self, flat: Array) -> Array:
         """Whole rows from every rank's `_own` columns of them, flat and in rank order."""
         out, at = np.empty((len(flat) // self.dim, self.dim), np.float32), 0
-        for sections in self._dealt:
+        for sections in self._shards:
             columns = np.concatenate([np.arange(each.start, each.stop) for each in sections])
             size = len(out) * len(columns)
             out[:, columns] = flat[at : at + size].reshape(len(out), len(columns))
@@ -98,10 +117,10 @@ class SlicedMatrix:
         return out
 
     def write(self, writer: Writer, name: str) -> None:
-        """Each rank writes one band of whole rows, which the ranks exchange block by block."""
+        """Each rank writes one range of whole rows, which it gets by all-to-all, block by block."""
         group = self._group
         ends = [self.rows * rank // group.size for rank in range(group.size + 1)]
-        widths = np.array([sum(map(len, sections)) for sections in self._dealt])
+        widths = np.array([sum(map(len, sections)) for sections in self._shards])
         step = self._rows_per_block // group.size + 1
 
         def blocks() -> Iterator[Array]:
@@ -145,18 +164,20 @@ class SlicedMatrix:
         return out
 
 
-class Matrices:
-    """Joined parts end up with unit length. Their former lengths are kept as the last columns of
-    the context, so that a warm start can undo that."""
+class EmbeddingWeights:
+    """Where there are two subvectors, each ends with unit norm. Their former norms are kept as the
+    last columns of the context, so that a warm start can undo that."""
 
     def __init__(
-        self, rows: int, parts: list[Part], seed: int, threads: int | None, group: Group
+        self, rows: int, parts: list[Subvector], seed: int, threads: int | None, group: Group
     ) -> None:
-        self.parts, self._threads, self._group = parts, threads, group
-        self._joined = len(parts) > 1
+        self._parts, self._threads, self._group = parts, threads, group
+        self._normalized = len(parts) > 1
         self._context_dim = sum(part.dim for part in parts if part.has_context)
-        self.vectors = SlicedMatrix(rows, [part.dim for part in parts], 0, group)
-        self.context = SlicedMatrix(rows, [self._context_dim], len(parts) * self._joined, group)
+        self.vectors = ColumnShardedMatrix(rows, [part.dim for part in parts], 0, group)
+        self.context = ColumnShardedMatrix(
+            rows, [self._context_dim], len(parts) * self._normalized, group
+        )
         self.check_room(rows)
         self.vectors.allocate()
         self.context.allocate()
@@ -165,7 +186,7 @@ class Matrices:
             for number, part in enumerate(parts):
                 dim = self.vectors.dim
                 self.vectors.draw(rng_key(seed, "vectors"), number, dim, 0.5 / part.dim, block)
-                if reach := part.context_length * (3 / part.dim) ** 0.5:
+                if reach := part.context_norm * (3 / part.dim) ** 0.5:
                     self.context.draw(rng_key(seed, "contexts"), 0, part.dim, reach, block)
 
         parallel_map(draw, self.vectors.blocks, threads)
@@ -175,7 +196,7 @@ class Matrices:
         check_fits(size, f"{rows:,} vectors", f"Lower {option('dim')}, or use more hosts.")
 
     def checksums(self) -> Array:
-        """Of this rank's slice of each vector, for `changed_since`."""
+        """Of this rank's shard of each vector, for `changed_since`."""
         values = self.vectors.values.view(np.uint64)
         sums = parallel_map(
             lambda rows: values[rows].sum(axis=1), self.vectors.blocks, self._threads
@@ -187,27 +208,30 @@ class Matrices:
         changed = (self.checksums() != checksums).astype(np.float32)
         return self._group.start_all_reduce(changed)() > 0
 
-    def by_name(self) -> dict[str, SlicedMatrix]:
+    def by_name(self) -> dict[str, ColumnShardedMatrix]:
         both = {"vectors": self.vectors, "context": self.context}
         return {name: matrix for name, matrix in both.items() if matrix.dim}
 
-    def for_kernel(self, number: int, vectors: Array, context: Array) -> "Operands":
-        """One part of `vectors` and `context`: these matrices, or their copies on a GPU."""
-        held, apart = self.vectors.held[number], self.parts[number].has_context
-        inputs = vectors.reshape(-1)[held.start :]
-        return Operands(
-            inputs,
-            context.reshape(-1) if apart else inputs,
-            (self.vectors.width, (self.context if apart else self.vectors).width),
-            padded_width(held.stop - held.start),
-            apart,
-        )
+    def write(self, writer: Writer) -> None:
+        for name, matrix in self.by_name().items():
+            matrix.write(writer, name)
+
+    def for_kernels(self, vectors: Array, context: Array) -> list[KernelWeights]:
+        """Each subvector of `vectors` and `context`: these matrices, or their copies on a GPU."""
+        found = []
+        for part, held in zip(self._parts, self.vectors.held, strict=True):
+            inputs = vectors.reshape(-1)[held.start :]
+            outputs = context.reshape(-1) if part.has_context else inputs
+            strides = self.vectors.width, (self.context if part.has_context else self.vectors).width
+            width = padded_width(held.stop - held.start)
+            found.append(KernelWeights(inputs, outputs, strides, width, part.has_context))
+        return found
 
     def start_from(self, rows: Array, vectors: Array, context: Array | None) -> None:
         """Sets some rows from an older model's. A context of another method's is left out."""
         if context is not None and context.shape[1] == self.context.dim:
-            if self._joined:
-                dims = [part.dim for part in self.parts]
+            if self._normalized:
+                dims = [part.dim for part in self._parts]
                 vectors = vectors * np.repeat(context[:, self._context_dim :], dims, axis=1)
                 context[:, self._context_dim :] = 0
             self.context.put(rows, context)
@@ -222,12 +246,12 @@ class Matrices:
         """Sets some rows to an older model's finished ones."""
         if context is None or context.shape[1] != self.context.dim:
             context = np.zeros((len(rows), self.context.dim), np.float32)
-            context[:, self._context_dim :] = 1  # the former lengths of joined parts
+            context[:, self._context_dim :] = 1  # the subvectors' former norms
         self.context.put(rows, context)
         self.vectors.put(rows, vectors)
 
-    def finish(self) -> None:
-        for block in self.vectors.blocks if self._joined else ():
+    def normalize(self) -> None:
+        for block in self.vectors.blocks if self._normalized else ():
             halves = [self.vectors.values[block, held] for held in self.vectors.held]
             squares = np.column_stack([np.einsum("ij,ij->i", half, half) for half in halves])
             lengths = np.sqrt(self._group.start_all_reduce(squares)())
@@ -236,15 +260,3 @@ class Matrices:
             if self._group.rank == self._group.size - 1:
                 end = self.context.held[0].stop
                 self.context.values[block, end - len(halves) : end] = lengths
-
-
-@dataclass(frozen=True)
-class Operands:
-    """The flat matrices of one part, as kernels take them."""
-
-    inputs: Array
-    outputs: Array
-    strides: tuple[int, int]
-    width: int
-    # Whether the outputs are a matrix of their own.
-    apart: bool

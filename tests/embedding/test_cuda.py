@@ -1,4 +1,4 @@
-"""Walks and embeddings with device="cuda", against the CPU."""
+"""Walks and embeddings with device="cuda", acoefficientst the CPU."""
 
 import dataclasses
 
@@ -7,10 +7,10 @@ import pytest
 
 import graphmill as gm
 from graphmill.distributed.group import Group
-from graphmill.embedding.examples import Negatives
-from graphmill.embedding.matrices import Matrices, Part
-from graphmill.embedding.slices import CudaPasses, HostPasses
-from graphmill.embedding.steps import step, step_on_gpu
+from graphmill.embedding.cpu import CpuEmbedding, step
+from graphmill.embedding.cuda import CudaEmbedding
+from graphmill.embedding.negatives import ExampleBuilder
+from graphmill.embedding.weights import EmbeddingWeights, Subvector
 from tests.embedding.planted import METHODS, planted, purity
 from tests.shim import plugin
 
@@ -46,8 +46,9 @@ def test_walks_are_the_cpus(gpu, directed, weighted):
 def examples_on(gpu, negative, window=3):
     tokens = np.random.default_rng(0).permutation(600).astype(np.int32)[:300]
     tokens[[7, 20, 21]] = -1
-    negatives = Negatives(np.arange(600.0), 0.75, negative, gpu)
-    return negatives.for_windows(KEY, gpu.upload(tokens) if gpu else tokens, window)
+    backend = CudaEmbedding(gpu) if gpu else CpuEmbedding(1)
+    builder = ExampleBuilder(np.arange(600.0), 0.75, negative, backend)
+    return builder.for_windows(KEY, backend.upload(tokens), window)
 
 
 def test_examples_are_the_cpus(gpu):
@@ -59,9 +60,9 @@ def test_examples_are_the_cpus(gpu):
     assert np.array_equal(targets[: kept.sum(), 1:8], theirs.targets[:, 1:8])
 
 
-def both_sides(gpu, dim, negative, count):
+def both_sides(gpu, dim, negative, count, cbow):
     """The same matrices and examples in host memory and on the GPU."""
-    matrices = Matrices(600, [Part(dim)], 0, 1, Group.of(None))
+    matrices = EmbeddingWeights(600, [Subvector(dim)], 0, 1, Group.of(None))
     values = matrices.vectors.values, matrices.context.values
     for seed, matrix in enumerate(values):
         matrix[:] = np.random.default_rng(seed).normal(0, dim**-0.25, matrix.shape)
@@ -71,13 +72,13 @@ def both_sides(gpu, dim, negative, count):
         examples.targets[:, :1] + 1 + np.arange(negative)
     ) % 600
     examples = dataclasses.replace(
-        examples, spans=examples.spans[:count], targets=examples.targets[:count]
+        examples, spans=examples.spans[:count], targets=examples.targets[:count], cbow=cbow
     )
     uploaded = {
         name: gpu.upload(getattr(examples, name)) for name in ("tokens", "spans", "targets")
     }
-    on_gpu = matrices.for_kernel(0, *(gpu.upload(matrix.copy()) for matrix in values))
-    return (matrices.for_kernel(0, *values), examples), (
+    on_gpu = matrices.for_kernels(*(gpu.upload(matrix.copy()) for matrix in values))[0]
+    return (matrices.for_kernels(*values)[0], examples), (
         on_gpu,
         dataclasses.replace(examples, **uploaded),
     )
@@ -91,26 +92,26 @@ def assert_same_steps(gpu, start, host, on_gpu):
         assert np.abs(found - wanted).max() < 0.02 * np.abs(wanted).max()
 
 
-@pytest.mark.parametrize("averaged", [False, True])
+@pytest.mark.parametrize("cbow", [False, True])
 @pytest.mark.parametrize(("dim", "negative"), [(32, 1), (320, 8)])
-def test_a_warps_steps_are_the_cpus(gpu, monkeypatch, averaged, dim, negative):
-    monkeypatch.setattr("graphmill.embedding.steps._ROWS_PER_WARP", 600)
-    host, on_gpu = both_sides(gpu, dim, negative, count=8)
+def test_a_warps_steps_are_the_cpus(gpu, monkeypatch, cbow, dim, negative):
+    monkeypatch.setattr("graphmill.embedding.cuda._ROWS_PER_WARP", 600)
+    host, on_gpu = both_sides(gpu, dim, negative, count=8, cbow=cbow)
     start = {"inputs": host[0].inputs.copy(), "outputs": host[0].outputs.copy()}
     sums = gpu.zeros(3, np.float64)
-    step_on_gpu(gpu, *on_gpu, 3e-4, averaged, sums)
-    assert gpu.download(sums)[0] == step(*host, (3e-4, 3e-4), averaged)[0]
+    CudaEmbedding(gpu).step(*on_gpu, 3e-4, sums)
+    assert gpu.download(sums)[0] == step(*host, (3e-4, 3e-4))[0]
     assert_same_steps(gpu, start, host[0], on_gpu[0])
 
 
-@pytest.mark.parametrize("averaged", [False, True])
-def test_the_passes_of_a_group_are_the_cpus(gpu, averaged):
-    host, on_gpu = both_sides(gpu, 48, 7, count=40)
+@pytest.mark.parametrize("cbow", [False, True])
+def test_the_passes_of_a_group_are_the_cpus(gpu, cbow):
+    host, on_gpu = both_sides(gpu, 48, 7, count=40, cbow=cbow)
     start = {"inputs": host[0].inputs.copy(), "outputs": host[0].outputs.copy()}
     batch = slice(5, 40)
-    for passes in (HostPasses(*host, averaged, 1), CudaPasses(*on_gpu, averaged, gpu)):
-        passes.find_gains(batch, passes.find_dots(batch), 3e-4)
-        passes.adjust(batch, 2e-3)
+    for passes in (CpuEmbedding(1).shard_passes(*host), CudaEmbedding(gpu).shard_passes(*on_gpu)):
+        passes.find_coefficients(batch, passes.find_dots(batch), 3e-4)
+        passes.apply(batch, 2e-3)
     assert_same_steps(gpu, start, host[0], on_gpu[0])
 
 

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy.stats import spearmanr
+from scipy.stats import rankdata
 from sklearn import metrics as reference
 
 from graphmill.scoring import metrics
@@ -16,7 +16,9 @@ def test_auc_log_loss_and_spearman_equal_the_usual_ones_with_ties(seed):
     others = chances.round(0) + random.integers(0, 3, 300)
     assert metrics.auc(labels, chances) == pytest.approx(reference.roc_auc_score(labels, chances))
     assert metrics.log_loss(labels, chances) == pytest.approx(reference.log_loss(labels, chances))
-    assert metrics.spearman(chances, others) == pytest.approx(spearmanr(chances, others)[0])
+    assert metrics.spearman(chances, others) == pytest.approx(
+        np.corrcoef(rankdata(chances), rankdata(others))[0, 1]
+    )
 
 
 def test_undefined_scores_are_nan_and_certain_mistakes_are_finite():

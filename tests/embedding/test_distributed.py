@@ -1,4 +1,4 @@
-"""Training with the matrices split by dimension, on real processes."""
+"""Training with column-sharded matrices, on real processes."""
 
 import dataclasses
 
@@ -8,10 +8,10 @@ from scipy import special
 
 import graphmill as gm
 from graphmill.distributed.group import Group
-from graphmill.embedding.examples import Negatives
+from graphmill.embedding.cpu import CpuEmbedding
 from graphmill.embedding.job import EmbeddingJob
-from graphmill.embedding.matrices import Matrices, Part
-from graphmill.embedding.slices import HostPasses
+from graphmill.embedding.negatives import ExampleBuilder
+from graphmill.embedding.weights import EmbeddingWeights, Subvector
 from tests.embedding.planted import METHODS, planted, purity
 
 
@@ -22,48 +22,52 @@ def fitted(group, name, changes=None, **arguments):
 
 def vectors_of(group, name, changes=None):
     model = fitted(group, name, changes)
-    return model.vectors, model._context, model.history[-1], group.bytes_sent
+    return model.vectors, model.extras.context, model.history[-1], group.bytes_sent
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("averaged", [False, True])
-def test_the_three_passes_step_as_numpy_does(averaged):
+@pytest.mark.parametrize("cbow", [False, True])
+def test_the_three_passes_step_as_numpy_does(cbow):
     random = np.random.default_rng(0)
     tokens = random.integers(-1, 30, size=60, dtype=np.int32)
-    examples = Negatives(np.ones(30), 1, 7, None).for_windows(np.uint64(1), tokens, 4)
-    matrices = Matrices(30, [Part(32)], 0, 1, Group.of(None))
+    examples = ExampleBuilder(np.ones(30), 1, 7, CpuEmbedding(1)).for_windows(
+        np.uint64(1), tokens, 4, cbow
+    )
+    matrices = EmbeddingWeights(30, [Subvector(32)], 0, 1, Group.of(None))
     values = matrices.vectors.values, matrices.context.values
     for matrix in values:
         matrix[:] = random.normal(0, 0.3, matrix.shape)
     inputs, outputs = (matrix.astype(float) for matrix in values)
 
     def inputs_of(rows):
-        return inputs[rows].mean(axis=0, keepdims=True) if averaged else inputs[rows]
+        return inputs[rows].mean(axis=0, keepdims=True) if cbow else inputs[rows]
 
-    batch, input_load, output_load = [], np.zeros(30), np.zeros(30)
+    batch, input_curvature, output_curvature = [], np.zeros(30), np.zeros(30)
     for (first, centre, stop), targets in zip(examples.spans, examples.targets[:, :8], strict=True):
         rows, right = np.delete(tokens[first:stop], centre - first), np.arange(8) == 0
-        gains = 0.1 * (right - special.expit(inputs_of(rows) @ outputs[targets].T))
-        gains *= right | (targets != targets[0])
-        batch.append((rows, targets, gains))
-        stiffness = np.abs(gains) * np.maximum(1 - np.abs(gains) / 0.1, 0.25)
-        np.add.at(input_load, rows, stiffness.sum(axis=1))
-        np.add.at(output_load, targets, stiffness.sum(axis=0))
+        coefficients = 0.1 * (right - special.expit(inputs_of(rows) @ outputs[targets].T))
+        coefficients *= right | (targets != targets[0])
+        batch.append((rows, targets, coefficients))
+        curvature = np.abs(coefficients) * np.maximum(1 - np.abs(coefficients) / 0.1, 0.25)
+        np.add.at(input_curvature, rows, curvature.sum(axis=1))
+        np.add.at(output_curvature, targets, curvature.sum(axis=0))
     input_scale, output_scale = (
-        1 / np.maximum(load, 1)[:, None] for load in (input_load, output_load)
+        1 / np.maximum(load, 1)[:, None] for load in (input_curvature, output_curvature)
     )
     assert input_scale.min() < 1 == input_scale.max()
-    for rows, targets, gains in batch:
+    for rows, targets, coefficients in batch:
         x, y = inputs_of(rows), outputs[targets]
-        np.add.at(inputs, rows, gains @ y * input_scale[rows])
+        np.add.at(inputs, rows, coefficients @ y * input_scale[rows])
         np.add.at(
-            outputs, targets, gains.T @ x * output_scale[targets].clip(max=output_scale[targets[0]])
+            outputs,
+            targets,
+            coefficients.T @ x * output_scale[targets].clip(max=output_scale[targets[0]]),
         )
 
-    passes = HostPasses(matrices.for_kernel(0, *values), examples, averaged, 1)
+    passes = CpuEmbedding(1).shard_passes(matrices.for_kernels(*values)[0], examples)
     everything = slice(0, len(batch))
-    passes.find_gains(everything, passes.find_dots(everything), 0.1)
-    passes.adjust(everything, 1.0)
+    passes.find_coefficients(everything, passes.find_dots(everything), 0.1)
+    passes.apply(everything, 1.0)
     np.testing.assert_allclose(values[0], inputs, atol=1e-5)
     np.testing.assert_allclose(values[1], outputs, atol=1e-5)
 
@@ -77,7 +81,7 @@ def test_any_number_of_ranks_gives_the_vectors_of_one(ranks, name, size):
     for vectors, context, epoch, _ in ranks(size, vectors_of, name):
         np.testing.assert_allclose(vectors, alone.vectors, atol=1e-3)
         if context is not None:
-            np.testing.assert_allclose(context, alone._context, atol=1e-3)
+            np.testing.assert_allclose(context, alone.extras.context, atol=1e-3)
         assert epoch["samples"] == alone.history[-1]["samples"]
         assert epoch["loss"] == pytest.approx(alone.history[-1]["loss"], rel=1e-4)
         assert {"dot", "wait", "gradient", "adjust"} < set(epoch["phases"])
@@ -91,7 +95,7 @@ def test_more_ranks_than_dimensions(ranks, name):
 
 
 def test_threads_do_not_change_a_groups_vectors(monkeypatch):
-    monkeypatch.setattr("graphmill.embedding.slices._PRODUCTS_PER_TASK", 1)
+    monkeypatch.setattr("graphmill.embedding.cpu._PRODUCTS_PER_TASK", 1)
     one, three = (fitted(gm.Group(), "deepwalk", {"dim": 48, "threads": n}).vectors for n in (1, 3))
     assert np.array_equal(one, three)
 
@@ -147,7 +151,7 @@ def test_three_ranks_stop_two_resume_and_one_process_opens_it(ranks, name, tmp_p
     assert saved.ids.tolist() == whole.ids.tolist()
     assert saved.settings == whole.settings
     np.testing.assert_allclose(saved.vectors, whole.vectors, atol=1e-3)
-    np.testing.assert_allclose(saved._context, whole._context, atol=1e-3)
+    np.testing.assert_allclose(saved.extras.context, whole.extras.context, atol=1e-3)
 
 
 def warm(group, folder):
@@ -174,7 +178,7 @@ def test_a_group_keeps_the_ids_that_the_new_data_lacks(ranks, tmp_path):
     assert saved.ids[~saved.trained].tolist() == [3]
     assert np.array_equal(saved.vectors, returned)
     assert np.array_equal(saved[[-5, 7, 9]], older[[-5, 7, 9]])
-    assert np.array_equal(saved._context[[0, 5, 6]], older._context[[0, 2, 3]])
+    assert np.array_equal(saved.extras.context[[0, 5, 6]], older.extras.context[[0, 2, 3]])
 
 
 def failure(group, fault):
