@@ -97,3 +97,11 @@ def test_any_number_of_ranks_gives_the_same_update(ranks, tmp_path):
     older_model("line-both").save(tmp_path)
     alone = updated(gm.Group(), tmp_path)
     np.testing.assert_allclose(ranks(3, updated, tmp_path)[1], alone, atol=1e-3)
+
+
+def test_the_weight_of_a_text_is_its_share_of_the_words():
+    trainer = gm.Word2Vec(dim=4, subsample=0, deterministic=True)
+    older, text = trainer.fit(["a b c d"] * 100), ["a c", "b d"] * 10
+    trained = dataclasses.replace(trainer, update_weight=1).fit(text, init=older).vectors
+    wanted = older.vectors + 0.1 * (trained - older.vectors)
+    np.testing.assert_allclose(trainer.fit(text, init=older).vectors, wanted, atol=1e-6)
