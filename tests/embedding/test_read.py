@@ -31,7 +31,7 @@ def test_gensims_files_are_read_exactly_across_blocks(tmp_path, monkeypatch, opt
     theirs.save_word2vec_format(str(tmp_path / "unnamed"), **options)
     ours = gm.read_vectors(tmp_path / "unnamed", threads=3)
     np.testing.assert_array_equal(ours[words], theirs.vectors)
-    assert ours.ids[ours._order].tolist() == words
+    assert ours.ids[ours.extras.order].tolist() == words
     assert set(gm.read_vectors(tmp_path / "unnamed", limit=50)) == set(words[:50])
 
 
@@ -171,3 +171,12 @@ def test_a_bad_table_is_named_for_what_it_is(tmp_path, content, message):
 def test_a_matrix_needs_its_ids(tmp_path):
     with pytest.raises(gm.InputError, match=r"v\.ids\.txt beside it"):
         read(as_npy(np.eye(2)), tmp_path, "v.npy")
+
+
+@pytest.mark.parametrize(("missing", "name"), [(2, ""), (0, ""), (2, "part-*")])
+def test_an_angel_export_with_a_part_missing_is_refused(tmp_path, missing, name):
+    files = gm.Embedding(range(8), np.eye(8)).export(tmp_path, "angel", slices=4)
+    files[missing].unlink()
+    with pytest.raises(gm.InputError, match=f"lacks part-0000{missing}"):
+        gm.read_vectors(tmp_path / name)
+    assert list(gm.read_vectors(files[3])) == [6, 7]

@@ -169,7 +169,7 @@ def test_a_large_graph_is_recorded_by_a_sample_that_still_shows_a_leak(split, mo
     monkeypatch.setattr("graphmill.graph.pair_keys._FEWEST_SAMPLED", 1)
     whole, train, test = split
     model = QUICK.fit(train, init=QUICK.fit(whole))
-    assert len(model._edges) <= len(model)
+    assert len(model.extras.edges) <= len(model)
     with pytest.warns(gm.GraphmillWarning, match="were trained on"):
         gm.evaluate(model, edges=test, graph=train)
 
@@ -183,3 +183,9 @@ def test_nodes_without_edges_make_no_easy_negatives():
     with pytest.warns(gm.GraphmillWarning, match='1 of the .* "500" were never trained'):
         more = np.array([*arcs(test), (0, 500)])
         assert gm.evaluate(model, edges=more, graph=train) == wanted
+
+
+def test_swapped_edges_and_graph_are_pointed_out(split):
+    _, train, test = split
+    with pytest.warns(gm.GraphmillWarning, match="too high. Are they swapped"):
+        gm.evaluate(QUICK.fit(train), edges=train, graph=test)
