@@ -316,6 +316,18 @@ def test_read_graph_takes_a_data():
     assert arcs_of(gm.read_graph(both_ways), "time", "edge_type") == [(0, 2, 7, 1), (2, 0, 8, 0)]
 
 
+@pytest.mark.parametrize("form", [torch.tensor, np.array, list])
+@pytest.mark.parametrize(("values", "directed"), [([1, 2, 3, 4], True), ([1, 2, 2, 1], False)])
+def test_edge_ids_find_the_attributes_of_edges_listed_both_ways(form, values, directed):
+    data = Data(edge_index=torch.tensor([[0, 1, 2, 1], [1, 2, 1, 0]]), edge_attr=form(values))
+    graph = gm.read_graph(data)
+    batch = gm.NeighborSampler(graph, [-1], edge_ids=True).sample([0, 1, 2])
+    by_pair = dict(zip(map(tuple, data.edge_index.T.tolist()), values, strict=True))
+    pairs = batch.nodes[batch.edge_index].T.tolist()
+    assert [values[i] for i in batch.edge_ids] == [by_pair[tuple(pair)] for pair in pairs]
+    assert graph.directed == directed
+
+
 def test_read_graph_takes_a_heterodata(tmp_path):
     gm.convert_graph(SHOP, tmp_path / "shop", memory="1G")
     expected = Counter(

@@ -64,7 +64,8 @@ def graph_of(
     if directed is None:
         # PyG lists an undirected edge both ways, which would make two unless repeats merge.
         merges = not (reading.keep_repeats or types or edges.time is not None)
-        directed = not merges or asymmetry(source, target, edges.weight) != 0
+        is_symmetric = merges and asymmetry(source, target, edges.weight) == 0
+        directed = not (is_symmetric and _attributes_mirror(data, source, target))
     graph = Graph.from_edge_list(
         edges, id_map, types, directed, reading.keep_repeats, edge_ids, threads
     )
@@ -121,6 +122,27 @@ def _weights_and_times(stores: dict[Any, Any], sizes: list[int]) -> dict[str, Ar
                 ]
             )
     return found
+
+
+def _attributes_mirror(data: Any, source: Array, target: Array) -> bool:
+    """Whether every edge has its reverse's attributes, so that one edge id can serve for both."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Unable to accurately infer")
+        keys = {*data.edge_attrs(), "edge_attr"} - {"edge_index", "edge_weight"}
+    if not (keys := {key for key in keys if key in data}):
+        return True
+    orders = np.lexsort([target, source]), np.lexsort([source, target])
+    for key in keys:
+        value = data[key]
+        if isinstance(value, list | tuple):
+            value = np.fromiter(value, object)
+        try:
+            axis, values = data.__cat_dim__(key, value), as_array(value, key)
+            if not np.array_equal(*(values.take(order, axis) for order in orders)):
+                return False
+        except (ValueError, TypeError, IndexError, RuntimeError):  # these cannot be compared
+            return False
+    return True
 
 
 def _is_per_edge(store: Any, key: str) -> bool:
