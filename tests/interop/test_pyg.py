@@ -328,6 +328,19 @@ def test_edge_ids_find_the_attributes_of_edges_listed_both_ways(form, values, di
     assert graph.directed == directed
 
 
+def test_links_of_a_heterodata_need_their_types_offsets():
+    data = HeteroData({BUYS: {"edge_index": torch.tensor([[0, 4], [1, 2]])}})
+    links, (users, items) = (
+        gm.LinkSampler(gm.NeighborSampler(gm.read_graph(data))),
+        data[BUYS].edge_index,
+    )
+    for call in (links.sample, links.batches):
+        with pytest.raises(gm.InputError, match=r"'user' node to a 'user'.*add 5 to .*'item'"):
+            call(users, items)
+    batch = links.sample(users, items + 5)
+    assert batch.nodes[batch.link_index[:, :2]].tolist() == [[0, 4], [6, 7]]
+
+
 def test_read_graph_takes_a_heterodata(tmp_path):
     gm.convert_graph(SHOP, tmp_path / "shop", memory="1G")
     expected = Counter(

@@ -14,6 +14,7 @@ from graphmill.base.rng import rng_key
 from graphmill.base.settings import Settings, setting
 from graphmill.distributed.group import Group
 from graphmill.graph.graph import Graph
+from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch, Order
@@ -131,7 +132,9 @@ class LinkSampler(Settings):
         source, target = as_indices(source, nodes, "source"), as_indices(target, nodes, "target")
         if len(source) != len(target):
             raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
-        return np.stack([source, target], dtype=np.int64)
+        links = np.stack([source, target], dtype=np.int64)
+        _check_end_types(self.sampler.graph, links)
+        return links
 
     def _sample_steps(self, links: Array, time: Array | None, steps: list[Step]) -> list[LinkBatch]:
         sampler = self.sampler
@@ -235,6 +238,27 @@ class LinkSampler(Settings):
         taken = np.isin(codes[: pairs.shape[1]], codes[pairs.shape[1] :]) | (pairs[0] == pairs[1])
         taken[self._arcs(pairs)[1]] = True
         return taken
+
+
+def _check_end_types(graph: Graph | PartitionedGraph, links: Array) -> None:
+    """Where edge types are PyG's triples, a link must join the node types of one of them."""
+    if not graph.edge_types or not all(isinstance(kind, tuple) for kind in graph.edge_types):
+        return
+    ranges = graph.node_types
+    names, joined = list(ranges), np.zeros((len(ranges), len(ranges)), bool)
+    for kind in graph.edge_types:
+        joined[names.index(kind[0]), names.index(kind[-1])] = True
+    joined = joined if graph.directed else joined | joined.T
+    ends = np.searchsorted([each.stop for each in ranges.values()], links, "right")
+    if not (fits := joined[ends[0], ends[1]]).all():
+        at = int(fits.argmin())
+        source, target = (quote(names[end]) for end in ends[:, at])
+        offsets = [f"{r.start} to those of {quote(name)}" for name, r in ranges.items() if r.start]
+        raise InputError(
+            f"Link {at} goes from a {source} node to a {target} node, as no edge type does. "
+            "Indices run on from one node type to the next, so if yours count within each type, "
+            f"add {', '.join(offsets[:20]) or 'nothing'}: that is graph.node_types[type].start."
+        )
 
 
 def _below(draws: np.uint64, counts: Array) -> Array:
