@@ -341,6 +341,19 @@ def test_links_of_a_heterodata_need_their_types_offsets():
     assert batch.nodes[batch.link_index[:, :2]].tolist() == [[0, 4], [6, 7]]
 
 
+@pytest.mark.parametrize(
+    ("features", "message"),
+    [
+        (lambda: PLAIN, r"features are a Data\b.*data\.x"),
+        (lambda: SHOP, r"features are a HeteroData.*graph\.node_types"),
+        (lambda: SHOP.x_dict, r"features are a dict.*graph\.node_types"),
+    ],
+)
+def test_data_given_as_features_is_refused_by_name(features, message):
+    with pytest.raises(gm.InputError, match=message):
+        gm.NeighborSampler(gm.read_graph(SHOP)).batches(features=features())
+
+
 def test_read_graph_takes_a_heterodata(tmp_path):
     gm.convert_graph(SHOP, tmp_path / "shop", memory="1G")
     expected = Counter(

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +21,7 @@ from graphmill.base.settings import DeviceSetting, parse_size
 from graphmill.base.threads import checked_threads, parallel_map, spans
 from graphmill.features.cache import MAX_CACHED_ROWS, expected_uses, index_of_cache, most_used
 from graphmill.features.cuda import CudaFeatures
+from graphmill.graph import pyg
 from graphmill.kernels import cpu
 from graphmill.kernels.cuda.device import get_device
 
@@ -263,9 +265,14 @@ def _as_rows(rows: Any, bfloat16: bool) -> tuple[Array, _Element]:
         array = _map_file(as_path(rows))
     elif hasattr(rows, "toarray"):
         raise InputError("The features are a sparse matrix. Pass features.toarray().")
+    elif pyg.is_data(rows) or isinstance(rows, Mapping):
+        raise InputError(
+            f"The features are a {type(rows).__name__}. Pass one array, such as data.x, or those "
+            "of all node types concatenated in the order of graph.node_types."
+        )
     else:
-        array = as_array(rows, "rows")
-    where = printable(rows) if isinstance(rows, str | os.PathLike) else "rows"
+        array = as_array(rows, "The feature array")
+    where = printable(rows) if isinstance(rows, str | os.PathLike) else "The feature array"
     if array.ndim == 0:
         raise InputError(f"{where} is one value, {quote(array)}, but must have a row per node.")
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
@@ -281,7 +288,7 @@ def _as_rows(rows: Any, bfloat16: bool) -> tuple[Array, _Element]:
         return array, _Element(array.dtype, torch_name)
     if array.dtype not in (np.int16, np.uint16):
         raise InputError(
-            f"bfloat16=True reads 16-bit integers as bits, but {where} holds {array.dtype.name}. "
+            f"{where} holds {array.dtype.name}, but bfloat16=True reads 16-bit integers as bits. "
             "To convert, pass torch.as_tensor(features).bfloat16()."
         )
     require("torch", "torch")
