@@ -271,3 +271,11 @@ def test_bad_files(file, tmp_path):
     np.save(path, np.asfortranarray(ROWS))
     with pytest.raises(gm.InputError, match="ascontiguousarray"):
         gm.FeatureStore(path)
+
+
+def test_batches_refuse_features_that_would_lose_their_gradient():
+    sampler, weight = gm.NeighborSampler(gm.generate_graph(9, 30)), torch.nn.Embedding(9, 2).weight
+    with pytest.raises(gm.InputError, match=r"emb\(batch\.nodes\).*\.detach\(\)"):
+        sampler.batches(features=weight)
+    (batch,) = sampler.batches(features=weight.detach())
+    assert torch.equal(batch.features, weight[batch.nodes])

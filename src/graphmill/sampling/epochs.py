@@ -117,6 +117,11 @@ def checked_features(features: Any, graph: Graph | PartitionedGraph, threads: in
     """A store of features with a row per node, from one or from an array; or None."""
     if features is None:
         return None
+    if getattr(features, "requires_grad", False):
+        raise InputError(
+            "features requires grad, but a batch's rows are copies that carry none. To train it, "
+            "look the rows up yourself, as in emb(batch.nodes); otherwise pass features.detach()."
+        )
     is_store = isinstance(features, FeatureStore | PartitionedFeatures)
     store = features if is_store else FeatureStore(features, threads=threads)
     check_row_per_node(graph, len(store), "features")
