@@ -476,3 +476,9 @@ def test_bad_input_is_named(settings, call, message):
     graph = star(3, weight=[1, -1, 1], time=[1, 2, 3], edge_type=list("aab"))
     with pytest.raises(gm.InputError, match=message):
         gm.NeighborSampler(graph, **settings).sample(**{"seeds": [0]} | call)
+
+
+def test_induced_batches_seek_no_hubs_in_a_graph_that_has_none(monkeypatch):
+    sampler = gm.NeighborSampler(star(20), [3], induced=True)
+    monkeypatch.setattr(np, "bincount", None)
+    assert sampler.sample([0]).edges_per_hop == [3]

@@ -161,10 +161,12 @@ class CudaBatches:
 
     def _with_hubs_searched(self, windows: Windows) -> Windows:
         """Of a row that is far longer than its subgraph, keeps the arcs that the host finds."""
+        if self._plan.hubs is None or not self._plan.hubs.count:
+            return windows
         gpu, rows, tags = self.gpu, windows.rows, self._nodes >> self._bits
         lengths, sizes = rows[:, STOP] - rows[:, START], tags.bincount()[tags[rows[:, REQUEST]]]
         long = (lengths > (_ARCS_PER_SEARCH * sizes).clamp(min=hubs.LONG_WINDOW)).nonzero().view(-1)
-        if self._plan.hubs is None or not len(long):
+        if not len(long):
             return windows
         start, stop, owner = gpu.download(rows[long]).T[[START, STOP, REQUEST]]
         tags, nodes = np.divmod(gpu.download(self._nodes), 1 << self._bits)

@@ -122,10 +122,12 @@ def _induced_windows(plan: Plan, batch: Growing) -> Windows:
     nodes, trees = batch.numbering.nodes, batch.numbering.trees
     everything, limits = np.full(plan.fanouts.shape[1], -1), batch.limits(slice(None))
     windows = plan.windows(nodes, 0, everything, np.uint64(0), limits, NO_ARCS, batch.empty)
+    if plan.hubs is None or not plan.hubs.count:
+        return windows
     trees, lengths = np.zeros_like(nodes) if trees is None else trees, windows.stop - windows.start
     long = np.flatnonzero(lengths > hubs.LONG_WINDOW)
     long = long[lengths[long] > _ARCS_PER_SEARCH * np.bincount(trees)[trees[windows.owner[long]]]]
-    if plan.hubs is None or not len(long):
+    if not len(long):
         return windows
     some = windows.take(long)
     found = plan.hubs.arcs_among(some.start, some.stop, trees[some.owner], nodes, trees)

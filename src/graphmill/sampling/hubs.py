@@ -27,7 +27,9 @@ class Hubs(Shareable):
 
     def __init__(self, rows: CSR, threads: int | None) -> None:
         self._rows, self._index = rows, None
-        if rows.time is None or not len(hubs := np.flatnonzero(rows.degrees() > LONG_WINDOW)):
+        hubs = np.flatnonzero(rows.degrees() > LONG_WINDOW)
+        self.count = len(hubs)
+        if rows.time is None or not len(hubs):
             return
         self._first_arcs = rows.indptr[hubs]
         degrees = rows.indptr[hubs + 1] - self._first_arcs
