@@ -30,11 +30,11 @@ from .graph.walks import random_walks as random_walks
 from .loading import load as load
 from .report.page import write_report as write_report
 from .sampling.batch import Batch as Batch
-from .sampling.batch_files import read_batches as read_batches
-from .sampling.batch_files import save_batches as save_batches
-from .sampling.links import LinkBatch as LinkBatch
-from .sampling.links import LinkSampler as LinkSampler
-from .sampling.sampler import NeighborSampler as NeighborSampler
+from .sampling.cugraph_files import read_batches as read_batches
+from .sampling.cugraph_files import save_batches as save_batches
+from .sampling.link import LinkBatch as LinkBatch
+from .sampling.link import LinkSampler as LinkSampler
+from .sampling.neighbor import NeighborSampler as NeighborSampler
 from .table.hashing import hash_keys as hash_keys
 from .table.optimizers import FTRL as FTRL
 from .table.optimizers import SGD as SGD

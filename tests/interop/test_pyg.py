@@ -335,7 +335,7 @@ def test_links_of_a_heterodata_need_their_types_offsets():
         data[BUYS].edge_index,
     )
     for call in (links.sample, links.batches):
-        with pytest.raises(gm.InputError, match='"user" node to a "user".*add 5 to .*"item"'):
+        with pytest.raises(gm.InputError, match=r'"user" node to a "user".*add 5 to .*"item"'):
             call(users, items)
     batch = links.sample(users, items + 5)
     assert batch.nodes[batch.link_index[:, :2]].tolist() == [[0, 4], [6, 7]]

@@ -12,7 +12,7 @@ import graphmill as gm
 from graphmill.graph.partition import partition_graph
 from graphmill.kernels.cuda import driver
 from graphmill.kernels.cuda.device import get_device
-from graphmill.sampling import gpu_hops
+from graphmill.sampling import cuda
 from tests.shim import plugin, tensors
 
 pytestmark = pytest.mark.kernels
@@ -117,8 +117,8 @@ def test_induced_batches_with_hubs_searched_equal_those_read(gpu, monkeypatch, o
         )
 
     expected = batches("cpu")
-    monkeypatch.setattr("graphmill.sampling.hubs.LONG_WINDOW", 8)
-    monkeypatch.setattr(gpu_hops, "_ARCS_PER_SEARCH", 0)
+    monkeypatch.setattr("graphmill.sampling.hubs.HUB_DEGREE", 8)
+    monkeypatch.setattr(cuda, "_ARCS_PER_SEARCH", 0)
     assert_same(gpu, batches("cuda"), expected)
 
 
@@ -150,7 +150,7 @@ def test_batches_without_seeds_edges_or_hops(gpu, options, edges):
 
 
 def test_induced_edges_are_read_some_at_a_time(gpu, monkeypatch):
-    monkeypatch.setattr(gpu_hops, "_INDUCED_AT_ONCE", 333)
+    monkeypatch.setattr(cuda, "_INDUCED_AT_ONCE", 333)
     samplers = pair(make_graph(typed=True), [1], induced=True, edge_ids=True)
     assert_same(gpu, *(each.batches(batch_size=20) for each in samplers))
 
@@ -168,7 +168,8 @@ def test_a_copy_places_the_graph_again_and_samplers_share_it(gpu):
     on_gpu, on_cpu = pair(make_graph(), [3], uva=True)
     assert_same(gpu, pickle.loads(pickle.dumps(on_gpu)).batches(), on_cpu.batches())
     other = dataclasses.replace(on_gpu, fanout=[9])
-    assert other._gpu_rows()._arrays["indices"] is on_gpu._gpu_rows()._arrays["indices"]
+    ours, theirs = (each.core.backend().graph._arrays["indices"] for each in (on_gpu, other))
+    assert ours is theirs
 
 
 def test_launches_and_waits_do_not_grow_with_the_batches(shim):
@@ -188,7 +189,7 @@ def test_batches_that_do_not_fit_together_are_made_in_halves(shim, monkeypatch):
     with pytest.raises(gm.InputError, match=r"too little memory for a batch.*Lower fanout"):
         on_gpu.sample(np.arange(60).repeat(10))
     shim.memory = 1 << 30
-    monkeypatch.setattr(gpu_hops, "MOST_ITEMS", 200)
+    monkeypatch.setattr(cuda, "MOST_ITEMS", 200)
     assert_same(get_device(), on_gpu.batches(batch_size=4), on_cpu.batches(batch_size=4))
     with pytest.raises(gm.InputError, match="too large for a GPU"):
         on_gpu.sample(np.arange(60))

@@ -12,7 +12,7 @@ from pyarrow import parquet
 import graphmill as gm
 from graphmill.graph import partitioned
 from graphmill.io import sources
-from graphmill.sampling import batch_files
+from graphmill.sampling import cugraph_files
 
 RNG = np.random.default_rng(0)
 EDGES, NODES = 6000, 500
@@ -275,7 +275,7 @@ def test_batches_that_would_read_back_wrong_are_refused(tmp_path):
 
 
 def write_files(group, folder):
-    batch_files.BATCHES_PER_FILE, batch_files._ROWS_PER_GROUP = 3, 100
+    cugraph_files.BATCHES_PER_FILE, cugraph_files._ROWS_PER_GROUP = 3, 100
     graph = spread_graph(group, True, {"edge_type": TYPE}, edge_ids=True)
     sampler = gm.NeighborSampler(graph, [2, 1], edge_ids=True, disjoint=True, expand="all")
     gm.save_batches(sampler.batches(SEEDS, 32), folder, graph=graph, group=group)

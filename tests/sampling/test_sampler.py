@@ -13,7 +13,8 @@ from scipy.stats import chisquare
 
 import graphmill as gm
 from graphmill.kernels import cpu
-from graphmill.sampling import numbering
+from graphmill.sampling import relabel
+from graphmill.sampling.sampler import SamplerCore
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:These seeds have outgoing")]
 
@@ -80,7 +81,7 @@ def test_every_edge_exists_and_fanouts_are_exact(scenario, hashed):
     nodes, edges, directed, settings, seeds, time = scenario
     graph = gm.Graph.from_edges(**edges, directed=directed, num_nodes=nodes, keep_repeats=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(numbering, "DENSE_NODES", 0 if hashed else 100)
+        patch.setattr(relabel, "DENSE_NODES", 0 if hashed else 100)
         batch = gm.NeighborSampler(graph, edge_ids=True, **settings).sample(seeds, time=time)
     disjoint = settings["disjoint"] or time is not None
     known = [(seed, i if disjoint else 0) for i, seed in enumerate(seeds)]
@@ -120,14 +121,14 @@ def test_every_edge_exists_and_fanouts_are_exact(scenario, hashed):
 
 
 @given(scenarios(), st.sampled_from([0, 4, 1000]))
-def test_an_induced_batch_has_every_edge_between_its_nodes(scenario, long_window):
+def test_an_induced_batch_has_every_edge_between_its_nodes(scenario, hub_degree):
     nodes, edges, directed, settings, seeds, time = scenario
     graph = gm.Graph.from_edges(**edges, directed=directed, num_nodes=nodes, keep_repeats=True)
     plain = gm.NeighborSampler(graph, **settings).sample(seeds, 0, time=time)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("graphmill.sampling.hubs.LONG_WINDOW", long_window)
+        patch.setattr("graphmill.sampling.hubs.HUB_DEGREE", hub_degree)
         patch.setattr("graphmill.sampling.hubs._SEARCHES_AT_ONCE", 9)
-        patch.setattr("graphmill.sampling.hops._ARCS_PER_SEARCH", 0)
+        patch.setattr("graphmill.sampling.builder._ARCS_PER_SEARCH", 0)
         sampler = gm.NeighborSampler(graph, induced=True, edge_ids=True, **settings)
         batch = sampler.sample(seeds, 0, time=time)
     np.testing.assert_array_equal(batch.nodes, plain.nodes)
@@ -248,7 +249,7 @@ def epoch_of(graph, threads):
 
 def test_batches_are_identical_at_any_thread_count_and_map(graph, monkeypatch):
     expected, others = epoch_of(graph, 1), [epoch_of(graph, 2), epoch_of(graph, 7)]
-    monkeypatch.setattr(numbering, "DENSE_NODES", 0)
+    monkeypatch.setattr(relabel, "DENSE_NODES", 0)
     for other in [*others, epoch_of(graph, 2)]:
         for pair in zip(expected, other, strict=True):
             assert_same(*pair)
@@ -347,7 +348,7 @@ def test_a_seed_gives_these_very_draws():
 def test_the_map_survives_its_stamps_running_out(graph):
     sampler = gm.NeighborSampler(graph, [5, 3])
     expected = sampler.sample(range(50), key=1)
-    with sampler._state.slots.borrow() as slots:
+    with sampler.core.backend().slots.borrow() as slots:
         slots._highest = 2**32 - 2000
     for _ in range(6):
         assert_same(expected, sampler.sample(range(50), key=1))
@@ -370,8 +371,8 @@ def test_epochs_and_keys_advance_and_repeat(graph):
 
 
 def test_batches_run_only_a_few_ahead_of_the_reader(graph, monkeypatch):
-    made, real = [], gm.NeighborSampler._sample
-    monkeypatch.setattr(gm.NeighborSampler, "_sample", lambda *a: made.append(1) or real(*a))
+    made, real = [], SamplerCore.sample
+    monkeypatch.setattr(SamplerCore, "sample", lambda *a: made.append(1) or real(*a))
     batches = gm.NeighborSampler(graph, [2], threads=2).batches(batch_size=10)
     next(batches)
     threading.Event().wait(0.2)

@@ -18,9 +18,9 @@ from graphmill.io import output as files
 from graphmill.io import reader
 from graphmill.io.options import ReadOptions, Role
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.batch_files import save_batches
+from graphmill.sampling.cugraph_files import save_batches
 from graphmill.sampling.epochs import Epoch
-from graphmill.sampling.sampler import NeighborSampler
+from graphmill.sampling.neighbor import NeighborSampler
 
 
 def run(

@@ -84,7 +84,7 @@ class PartitionedFeatures:
                 raise InputError(
                     f"The ranks have {len(self):,} rows for {cache_by.num_nodes:,} nodes."
                 )
-            route, indptr = Route(self._group, own % self._group.size), cache_by._rows.indptr
+            route, indptr = Route(self._group, own % self._group.size), cache_by.own_rows.indptr
             row = route.send(own // self._group.size)
             return route.answer(indptr[row + 1] - indptr[row])
         with self._group.raise_on_all():

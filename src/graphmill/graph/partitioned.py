@@ -64,7 +64,7 @@ class PartitionedGraph:
         self, share: EdgeShare, group: Group, grid: Any, edge_ids: bool, threads: int | None
     ):
         self.group, self.grid = group, checked_grid(grid, group.size)
-        self.directed, self.edge_types, self._ids = share.directed, share.edge_types, share.ids
+        self.directed, self.edge_types, self.id_spaces = share.directed, share.edge_types, share.ids
         self.num_nodes = sum(map(len, share.ids.values()))
         self.ids_are_indices = _are_indices(list(share.ids.values()), group)
         self.weighted = share.edges.weight is not None
@@ -75,21 +75,21 @@ class PartitionedGraph:
         for name in ("indices", "edge_id") if self.grid[1] > 1 else ():
             if name in arrays:
                 arrays[name] = self._dealt_along_grid_row(arrays[name])
-        self._rows = CSR(**arrays)
+        self.own_rows = CSR(**arrays)
 
     @property
     def node_types(self) -> dict[str, range]:
         """The indices of each node type; empty if the nodes are all of one kind."""
-        ends = np.cumsum([len(ids) for ids in self._ids.values()]).tolist()
-        pairs = zip(self._ids.items(), ends, strict=True)
+        ends = np.cumsum([len(ids) for ids in self.id_spaces.values()]).tolist()
+        pairs = zip(self.id_spaces.items(), ends, strict=True)
         return {name: range(end - len(ids), end) for (name, ids), end in pairs if name is not None}
 
     def index_of(self, ids: Any, node_type: str | None = None) -> Any:
         """The index of one id, or an array of indices for many. All ranks must call it together."""
-        if node_type not in self._ids:
+        if node_type not in self.id_spaces:
             raise unknown_space(node_type, self.node_types)
         many = [ids] if is_one_id(ids) else ids
-        found = self._ids[node_type].find(many)
+        found = self.id_spaces[node_type].find(many)
         with self.group.raise_on_all():
             if len(found) and found.min() < 0:
                 missing = quote(list(many)[int(found.argmin())])
@@ -155,14 +155,14 @@ class PartitionedGraph:
                 dealt[start + first :][: len(part)] = part
         return dealt.reshape(-1)
 
-    def _fetch(self, arcs: Array, edge_ids: bool) -> dict[str, Array]:
+    def fetch_arcs(self, arcs: Array, edge_ids: bool) -> dict[str, Array]:
         """The neighbours, and ids, of some of this rank's arcs, from the ranks that hold them."""
         turn, column = np.divmod(arcs // _STRIPE, self.grid[1])
         route = Route(self.group, self._first_in_row + column)
         places = route.send(self._our_stripes + turn * _STRIPE + arcs % _STRIPE)
         held = {
-            "neighbors": self._rows.indices,
-            "edge_ids": self._rows.edge_id if edge_ids else None,
+            "neighbors": self.own_rows.indices,
+            "edge_ids": self.own_rows.edge_id if edge_ids else None,
         }
         return {name: route.answer(each[places]) for name, each in held.items() if each is not None}
 

@@ -1,1 +1,1 @@
-"""Minibatches for graph neural networks: neighbours, links and features."""
+"""Neighbour sampling: minibatches for graph neural networks, on CPUs, GPUs and many ranks."""

@@ -1,4 +1,4 @@
-"""A sampled subgraph, the order that decides it, and its per-layer blocks."""
+"""`Batch`, a sampled subgraph; its per-layer blocks; and the request that decides it."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -8,18 +8,25 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, require
+from graphmill.base.errors import InputError, option, require
+from graphmill.base.rng import rng_key
+
+MAX_BATCH_SIZE = 1 << 30
+NO_ARCS = np.empty(0, np.int64)
 
 
-class Order(NamedTuple):
+class BatchRequest(NamedTuple):
     """What decides one batch, besides the graph and the sampler's settings."""
 
     seeds: Array
-    stream: np.uint64
+    key: np.uint64
     # A time for each seed, if the sampler is temporal.
     time: Array | None
     # Sorted arcs to treat as absent.
     hidden: Array
+
+    def hop_key(self, hop: int) -> np.uint64:
+        return rng_key(int(self.key), hop)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,3 +107,15 @@ class Batch:
     def __repr__(self) -> str:
         sizes = f"{len(self.nodes):,} nodes, {sum(self.edges_per_hop):,} edges"
         return f"<{type(self).__name__}: {self.num_seeds:,} seeds, {sizes}>"
+
+
+def smaller_batches() -> str:
+    return f"Lower {option('fanout')} or {option('batch_size')}."
+
+
+def check_batch_size(entries: int) -> None:
+    if entries > MAX_BATCH_SIZE:
+        raise InputError(
+            f"A batch would hold {entries:,} nodes and edges; the limit is {MAX_BATCH_SIZE:,}. "
+            f"{smaller_batches()}"
+        )

@@ -1,5 +1,6 @@
-"""Cuts an epoch's inputs into batches, deals them to the ranks, and gives each its key."""
+"""An epoch: shuffles the inputs, shards the batches over ranks, and prefetches them on threads."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphmill.base.arrays import Array, fingerprint
-from graphmill.base.errors import InputError, quote
+from graphmill.base.errors import GroupError, InputError
+from graphmill.base.messages import warn
 from graphmill.base.rng import rng_key
-from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, Settings, setting
+from graphmill.base.settings import Settings, setting
 from graphmill.base.threads import ordered_map
 from graphmill.distributed.group import Group
 from graphmill.features.distributed import PartitionedFeatures
@@ -21,26 +23,12 @@ from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import WorkerSeeds
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.lockstep import in_step
+from graphmill.sampling.sampler import Key
+from graphmill.sampling.settings import NeighborSettings
 
-Key = int | tuple[int, ...]
 AnyBatch = TypeVar("AnyBatch", bound=Batch)
 # A batch's positions among the inputs, and its key.
 Step = tuple[Array, Key]
-
-
-def key_path(key: Key) -> tuple[int, ...]:
-    path = key if isinstance(key, tuple) else (key,)
-    if not all(isinstance(part, int | np.integer) and 0 <= part < 2**64 for part in path):
-        raise InputError(
-            f"key is {quote(key)}, but must be a whole number, 0 or more, or a tuple of them."
-        )
-    return path
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class SamplerSettings(GroupSetting, DeviceSetting, JobSettings):
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,23 +44,23 @@ class Epoch(Settings):
 
     def batches(
         self,
-        sampler: SamplerSettings,
+        sampler: NeighborSettings,
         inputs: Array,
         sample: Callable[[list[Step]], list[AnyBatch]],
         features: Any,
-        bulk: int | None,
         worker: WorkerSeeds,
     ) -> Iterator[AnyBatch]:
         """This rank's batches of `inputs`, in order.
 
-        Without a `bulk`, pool threads sample ahead, a step each. With one, the caller's thread
-        samples so many steps at a time: a GPU's stream and collective calls belong to it.
+        Pool threads sample ahead, a step each. But a GPU's stream and collective calls belong to
+        the caller's thread, which then samples `bulk` steps at a time.
         Features that may yet be written are gathered when their batch is taken.
         """
         group = Group.of(sampler.group)
         steps = self._steps(group, sampler.seed, inputs, worker)
+        in_bulk = sampler.device != "cpu" or isinstance(sampler.graph, PartitionedGraph)
         on_host = isinstance(features, FeatureStore) and features.device == "cpu"
-        gathers_ahead = on_host and bulk is None and not features.may_change()
+        gathers_ahead = on_host and not in_bulk and not features.may_change()
 
         def made(some: list[Step]) -> list[AnyBatch]:
             pairs = zip(sample(some), some, strict=True)
@@ -84,16 +72,16 @@ class Epoch(Settings):
             return replace(batch, features=rows)
 
         def made_in_bulks() -> Iterator[AnyBatch]:
-            while some := list(itertools.islice(steps, bulk)):
+            while some := list(itertools.islice(steps, sampler.bulk)):
                 ready = made(some)
                 while ready:  # popped, so that each is freed as soon as the caller drops it
                     yield ready.pop(0)
 
-        batches = made_in_bulks() if bulk else ordered_map(made_ahead, steps, sampler.threads)
+        batches = made_in_bulks() if in_bulk else ordered_map(made_ahead, steps, sampler.threads)
         if features is not None and not gathers_ahead:
             how = {"threads": sampler.threads} if on_host else {}
             batches = (replace(b, features=features.gather(b.nodes, **how)) for b in batches)
-        return in_step(group, batches) if group.size > 1 else batches
+        return stop_with_any_rank(group, batches) if group.size > 1 else batches
 
     def _steps(self, group: Group, seed: int, inputs: Array, worker: WorkerSeeds) -> Iterator[Step]:
         """A rank that runs short gets steps with no inputs."""
@@ -126,3 +114,23 @@ def checked_features(features: Any, graph: Graph | PartitionedGraph, threads: in
     store = features if is_store else FeatureStore(features, threads=threads)
     check_row_per_node(graph, len(store), "features")
     return store
+
+
+def stop_with_any_rank(group: Group, batches: Iterator[AnyBatch]) -> Iterator[AnyBatch]:
+    """Yields the batches, of which all ranks have as many. When one rank leaves the loop, or fails
+    to make a batch, it ends on all, so that DDP does not hang."""
+    try:
+        for batch in batches:
+            yield batch
+            del batch
+            if leaver := int(group.all_reduce(0, "max")):
+                break
+        else:
+            return
+    except GroupError:
+        raise
+    except (GeneratorExit, Exception):
+        with contextlib.suppress(GroupError, ValueError):  # the group may be gone by now
+            group.all_reduce(group.rank + 1, "max")
+        raise
+    warn(f"Rank {leaver - 1} left the loop over batches, so this epoch ends on all ranks.")

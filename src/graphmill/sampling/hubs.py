@@ -10,24 +10,24 @@ from graphmill.base.arrays import Array
 from graphmill.base.shared_memory import Shareable
 from graphmill.graph.build import build_rows
 from graphmill.graph.csr import CSR, EdgeList, row_spans
-from graphmill.sampling.windows import find_arcs
+from graphmill.sampling.row_ranges import find_arcs
 
 # Up to this many arcs are simply read.
-LONG_WINDOW = 1 << 10
+HUB_DEGREE = 1 << 10
 _SEARCHES_AT_ONCE = 1 << 18
 
 
-def ranges(start: Array, count: Array) -> Array:
+def aranges(start: Array, count: Array) -> Array:
     """start[i]..start[i] + count[i] - 1, for each i in turn."""
     return np.repeat(start - (np.cumsum(count) - count), count) + np.arange(count.sum())
 
 
 class Hubs(Shareable):
-    """Windows are given as their `start` and `stop`, and lie within one edge type of a row."""
+    """Row ranges are given as their `start` and `stop`, and lie within one edge type of a row."""
 
     def __init__(self, rows: CSR, threads: int | None) -> None:
         self._rows, self._index = rows, None
-        hubs = np.flatnonzero(rows.degrees() > LONG_WINDOW)
+        hubs = np.flatnonzero(rows.degrees() > HUB_DEGREE)
         self.count = len(hubs)
         if rows.time is None or not len(hubs):
             return
@@ -36,7 +36,7 @@ class Hubs(Shareable):
         hub_of_arc = np.arange(len(hubs), dtype=rows.indices.dtype).repeat(degrees)
         # A row for each hub, sorted by neighbour. Its edge ids count the hubs' arcs.
         self._index = build_rows(
-            EdgeList(hub_of_arc, rows.indices[ranges(self._first_arcs, degrees)]),
+            EdgeList(hub_of_arc, rows.indices[aranges(self._first_arcs, degrees)]),
             len(hubs),
             mirror=False,
             merge=False,
@@ -46,34 +46,34 @@ class Hubs(Shareable):
         ).rows
 
     def arcs_from(self, start: Array, stop: Array, neighbor: Array) -> Array:
-        """Two rows: the arcs that come from their window's `neighbor`, and those windows."""
+        """Two rows: the arcs that come from their range's `neighbor`, and those ranges."""
         indices, index = self._rows.indices, self._index
         if index is None or index.edge_id is None:
             return find_arcs(indices, self._rows.time is None, start, stop, neighbor)
-        is_long = stop - start > LONG_WINDOW
+        is_long = stop - start > HUB_DEGREE
         read = find_arcs(indices, False, start, np.where(is_long, start, stop), neighbor)
         long = np.flatnonzero(is_long)
         hub = np.searchsorted(self._first_arcs, start[long], "right") - 1
         row = (index.indptr[hub], index.indptr[hub + 1])
         entry, which = find_arcs(index.indices, True, *row, neighbor[long])
         arcs = index.edge_id[entry] + (self._first_arcs[hub] - row[0])[which]
-        window = long[which]
-        within = (start[window] <= arcs) & (arcs < stop[window])
-        return np.concatenate([read, np.stack([arcs, window])[:, within]], axis=1)
+        row_range = long[which]
+        within = (start[row_range] <= arcs) & (arcs < stop[row_range])
+        return np.concatenate([read, np.stack([arcs, row_range])[:, within]], axis=1)
 
     def arcs_among(
         self, start: Array, stop: Array, subgraph: Array, nodes: Array, subgraphs: Array
     ) -> Array:
-        """As `arcs_from`, from any node of each window's `subgraph`, and sorted by window and arc.
+        """As `arcs_from`, from any node of each range's `subgraph`, and sorted by range and arc.
         `subgraphs` has the subgraph of each of `nodes`."""
         subgraphs, nodes = _distinct_pairs(subgraphs, nodes)
         first = np.searchsorted(subgraphs, subgraph)
         sizes, found = np.searchsorted(subgraphs, subgraph, "right") - first, []
         for low, high in row_spans(np.append(0, np.cumsum(sizes)), _SEARCHES_AT_ONCE):
-            window = np.arange(low, high).repeat(sizes[low:high])
-            members = nodes[ranges(first[low:high], sizes[low:high])]
-            arcs, which = self.arcs_from(start[window], stop[window], members)
-            found.append(np.stack([window[which], arcs]))
+            row_range = np.arange(low, high).repeat(sizes[low:high])
+            members = nodes[aranges(first[low:high], sizes[low:high])]
+            arcs, which = self.arcs_from(start[row_range], stop[row_range], members)
+            found.append(np.stack([row_range[which], arcs]))
         return _distinct_pairs(*np.concatenate(found, axis=1))[::-1]
 
 

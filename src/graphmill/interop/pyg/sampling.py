@@ -16,7 +16,7 @@ from graphmill.interop.arguments import check_choice
 from graphmill.interop.pyg.topology import Topology, end_types
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.sampler import NeighborSampler
+from graphmill.sampling.neighbor import NeighborSampler
 
 
 class Sampling:

@@ -15,9 +15,9 @@ from graphmill.base.threads import ordered_map
 from graphmill.interop.arguments import check_choice, next_seed
 from graphmill.interop.quiver.mixing import mixed_map
 from graphmill.interop.quiver.topology import CSRTopo
-from graphmill.kernels.cuda.device import CudaDevice, has_gpu
+from graphmill.kernels.cuda.device import CudaDevice, get_device, has_gpu
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.sampler import NeighborSampler
+from graphmill.sampling.neighbor import NeighborSampler
 
 __all__ = ["Adj", "GraphSageSampler", "MixedGraphSageSampler", "SampleJob"]
 
@@ -101,7 +101,7 @@ class GraphSageSampler:
             if name == "cpu":
                 raise InputError(f'mode="{self.mode}" needs a GPU as its device, such as 0.')
             sampler = dataclasses.replace(self._sampler, device=name, uva=self.mode == "UVA")
-            gpu, ids, eid = sampler._gpu_rows().gpu, self.csr_topo._eid, None
+            gpu, ids, eid = get_device(name), self.csr_topo._eid, None
             if ids is not None:
                 with gpu.memory_for("eid", 'Pass mode="UVA".'):
                     eid = (
@@ -112,9 +112,9 @@ class GraphSageSampler:
 
     def _sample_on_gpu(self, tasks: list[_Task]) -> list[_Sample]:
         sampler, gpu, eid = self._on_gpu()
-        orders = [sampler._order(sampler._checked_seeds(seeds), key) for seeds, key in tasks]
-        samples = []
-        for batch in sampler._sample_all(orders):
+        core, samples = sampler.core, []
+        requests = [core.request(core.checked_seeds(seeds), key) for seeds, key in tasks]
+        for batch in core.sample(requests):
             if (ids := batch.edge_ids) is not None:
                 gather = gpu.kernels("neighbors", INDEX=np.int64).gather
                 gather(eid, ids, len(ids), ids, threads=len(ids))

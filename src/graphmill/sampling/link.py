@@ -17,12 +17,12 @@ from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
 from graphmill.kernels import cpu
-from graphmill.sampling.batch import Batch, Order
-from graphmill.sampling.drawing import NO_ARCS
-from graphmill.sampling.epochs import Epoch, Key, Step, checked_features, key_path
+from graphmill.sampling.batch import NO_ARCS, Batch, BatchRequest
+from graphmill.sampling.epochs import Epoch, Step, checked_features
 from graphmill.sampling.hubs import Hubs
-from graphmill.sampling.sampler import NeighborSampler
-from graphmill.sampling.windows import Windows, find_arcs
+from graphmill.sampling.neighbor import NeighborSampler
+from graphmill.sampling.row_ranges import RowRanges, find_arcs
+from graphmill.sampling.sampler import Key, key_path
 
 _REDRAWS = 24
 
@@ -85,7 +85,7 @@ class LinkSampler(Settings):
         for kind in set(self.link_types or ()) - set(self.sampler.graph.edge_types):
             raise InputError(f"link_types names {quote(kind)}, which is not in graph.edge_types.")
         if self.check_negatives or (self.hide_links and self.sampler.temporal is None):
-            plan = self.sampler._state.plan
+            plan = self.sampler.core.plan
             object.__setattr__(self, "_hubs", plan.hubs or Hubs(plan.rows, self.sampler.threads))
 
     def sample(
@@ -93,7 +93,7 @@ class LinkSampler(Settings):
     ) -> LinkBatch:
         """One batch for the links from `source` to `target`, as in `NeighborSampler.sample`."""
         links = self._checked_links(source, target)
-        time = self.sampler._checked_time(time, links.shape[1])
+        time = self.sampler.core.checked_time(time, links.shape[1])
         key = self._keys.key() if key is None else key
         return self._sample_steps(links, time, [(np.arange(links.shape[1]), key)])[0]
 
@@ -115,9 +115,9 @@ class LinkSampler(Settings):
         sampler, (epoch, worker) = self.sampler, self._epochs.epoch(epoch)
         with Group.of(sampler.group).raise_on_all():
             links = self._checked_links(source, target)
-            time = sampler._checked_time(time, links.shape[1])
+            time = sampler.core.checked_time(time, links.shape[1])
             features = checked_features(features, sampler.graph, sampler.threads)
-            cutting = Epoch(
+            schedule = Epoch(
                 batch_size=batch_size,
                 shuffle=shuffle,
                 drop_last=drop_last,
@@ -125,7 +125,7 @@ class LinkSampler(Settings):
                 own_seeds=own_seeds,
             )
         sample = functools.partial(self._sample_steps, links, time)
-        return cutting.batches(sampler, links.T, sample, features, sampler._steps_at_once(), worker)
+        return schedule.batches(sampler, links.T, sample, features, worker)
 
     def _checked_links(self, source: Any, target: Any) -> Array:
         nodes = self.sampler.graph.num_nodes
@@ -137,18 +137,21 @@ class LinkSampler(Settings):
         return links
 
     def _sample_steps(self, links: Array, time: Array | None, steps: list[Step]) -> list[LinkBatch]:
-        sampler = self.sampler
+        core = self.sampler.core
         planned = [
-            self._order(links[:, at], key, None if time is None else time[at]) for at, key in steps
+            self._request(links[:, at], key, None if time is None else time[at])
+            for at, key in steps
         ]
-        batches = sampler._sample_all([order for order, _, _ in planned])
-        place = np.asarray if sampler.device == "cpu" else sampler._gpu_rows().gpu.upload
+        batches = core.sample([request for request, _, _ in planned])
+        upload = core.backend().upload
         return [
-            LinkBatch(**vars(batch), link_index=place(index), link_label=place(label))
+            LinkBatch(**vars(batch), link_index=upload(index), link_label=upload(label))
             for batch, (_, index, label) in zip(batches, planned, strict=True)
         ]
 
-    def _order(self, links: Array, key: Key, time: Array | None) -> tuple[Order, Array, Array]:
+    def _request(
+        self, links: Array, key: Key, time: Array | None
+    ) -> tuple[BatchRequest, Array, Array]:
         """What to sample for these links, and the batch's `link_index` and `link_label`."""
         given = links.shape[1]
         # The link that each pair is, or was drawn for.
@@ -159,7 +162,7 @@ class LinkSampler(Settings):
         )
         negatives = self._negatives(links, origin[given:], negatives_stream)
         pairs = np.concatenate([links, negatives], axis=1)
-        if self.sampler._state.plan.disjoint:
+        if self.sampler.core.plan.disjoint:
             # A triplet's negatives share their link's source, and so its subgraph.
             sources = given if self.mode == "triplet" else len(origin)
             seeds = np.concatenate([pairs[0, :sources], pairs[1]])
@@ -174,25 +177,25 @@ class LinkSampler(Settings):
             both_ways = np.concatenate([links, links[::-1]], axis=1)
             hidden = np.unique(self._arcs(both_ways, None if time is None else np.tile(time, 2))[0])
         return (
-            self.sampler._order(seeds, key, seed_time, hidden),
+            self.sampler.core.request(seeds, key, seed_time, hidden),
             link_index.reshape(pairs.shape),
             (np.arange(len(origin)) < given).astype(np.float32),
         )
 
     def _arcs(self, pairs: Array, time: Array | None = None) -> tuple[Array, Array]:
         """The graph's arcs that join the pairs (at their times, if given), and the pair of each."""
-        rows, types = self.sampler._state.plan.rows, self.sampler.graph.edge_types
+        rows, types = self.sampler.core.plan.rows, self.sampler.graph.edge_types
         counted = [self.link_types is None or kind in self.link_types for kind in types] or [True]
         targets = np.ascontiguousarray(pairs[1])
-        windows = Windows.of(rows, targets, 0, np.array(counted, np.int64), np.uint64(0))
-        sources = pairs[0, windows.owner]
+        ranges = RowRanges.of(rows, targets, 0, np.array(counted, np.int64), np.uint64(0))
+        sources = pairs[0, ranges.owner]
         if time is not None and rows.time is not None:
-            windows.keep_at(rows.time, time[windows.owner])  # which leaves them sorted by neighbour
-            arcs, window = find_arcs(rows.indices, True, windows.start, windows.stop, sources)
+            ranges.keep_at(rows.time, time[ranges.owner])  # which leaves them sorted by neighbour
+            arcs, which = find_arcs(rows.indices, True, ranges.start, ranges.stop, sources)
         else:
             assert self._hubs is not None
-            arcs, window = self._hubs.arcs_from(windows.start, windows.stop, sources)
-        return arcs, windows.owner[window]
+            arcs, which = self._hubs.arcs_from(ranges.start, ranges.stop, sources)
+        return arcs, ranges.owner[which]
 
     def _negatives(self, links: Array, origin: Array, seed: int) -> Array:
         graph = self.sampler.graph

@@ -1,4 +1,7 @@
-"""The stretches of rows that a hop draws from, narrowed step by step: by node, type and time."""
+"""The ranges of CSR rows that a hop draws from, narrowed by node, edge type and time.
+
+The kernels call a range a window.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +15,8 @@ from graphmill.kernels import cpu
 
 
 @dataclass(eq=False)
-class Windows:
-    """Window i is the arcs start[i]..stop[i]-1, in the row of the node at position owner[i]."""
+class RowRanges:
+    """Range i is the arcs start[i]..stop[i]-1, in the row of the node at position owner[i]."""
 
     row_start: Array
     start: Array
@@ -32,7 +35,7 @@ class Windows:
         stream: np.uint64 | Array,
         empty: Callable[[int, int], Array] = lambda *shape: np.empty(shape, np.int64),
     ) -> Self:
-        """A window per node, or per node and edge type. `fanouts` has an entry for each type, and
+        """A range per node, or per node and edge type. `fanouts` has an entry for each type, and
         `nodes` begin at position `first`. `stream` is the hop's, or else one for each node."""
         whole = empty(5, len(nodes))
         hop_stream = np.uint64(0) if isinstance(stream, np.ndarray) else stream
@@ -46,16 +49,16 @@ class Windows:
         return cls(split[5, :count], *split[:5, :count])
 
     def keep_until(self, time: Array, limit: Array) -> None:
-        """Leaves each window the arcs no later than its limit."""
+        """Leaves each range the arcs no later than its limit."""
         cpu.windows.cut_at_time(time, limit, self.start, self.stop)
 
     def keep_latest(self, time: Array, hidden: Array) -> None:
-        """Leaves each window just its fanout. The lowest time of all stands for none."""
+        """Leaves each range just its fanout. The lowest time of all stands for none."""
         timeless = np.iinfo(np.int64).min if time.dtype.kind == "i" else np.finfo(np.float64).min
         cpu.windows.keep_latest(time, timeless, hidden, self.fanout, self.start, self.stop)
 
     def keep_at(self, time: Array, moment: Array) -> None:
-        """Leaves each window the arcs at its moment exactly."""
+        """Leaves each range the arcs at its moment exactly."""
         earlier, self.start = self.start, self.stop.copy()
         just_before = moment - 1 if moment.dtype.kind == "i" else np.nextafter(moment, -np.inf)
         cpu.windows.cut_at_time(time, just_before, earlier, self.start)
@@ -64,18 +67,18 @@ class Windows:
     def take(self, which: Array | slice) -> Self:
         return type(self)(*(column[which] for column in vars(self).values()))
 
-    def narrowed(self, some: Array, arcs: Array, window: Array) -> Self:
-        """With `some` windows replaced by one for each of `arcs`, which lies in `some[window]`."""
+    def narrowed(self, some: Array, arcs: Array, which: Array) -> Self:
+        """With `some` ranges replaced by one for each of `arcs`, which lies in `some[which]`."""
         counts = np.ones(len(self.start), np.int64)
-        counts[some] = np.bincount(window, minlength=len(some))
+        counts[some] = np.bincount(which, minlength=len(some))
         origin = np.arange(len(counts)).repeat(counts)
-        windows, replaced = self.take(origin), np.isin(origin, some)
-        windows.start[replaced], windows.stop[replaced] = arcs, arcs + 1
-        return windows
+        ranges, replaced = self.take(origin), np.isin(origin, some)
+        ranges.start[replaced], ranges.stop[replaced] = arcs, arcs + 1
+        return ranges
 
 
 def find_arcs(indices: Array, is_sorted: bool, start: Array, stop: Array, neighbor: Array) -> Array:
-    """Two rows: the arcs that come from their window's `neighbor`, and those windows."""
+    """Two rows: the arcs that come from their range's `neighbor`, and those ranges."""
     room = len(start)
     while True:
         out = np.empty((2, room), np.int64)

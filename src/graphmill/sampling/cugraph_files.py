@@ -34,7 +34,7 @@ from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.ids.id_map import IdMap
 from graphmill.io import output
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.lockstep import in_step
+from graphmill.sampling.epochs import stop_with_any_rank
 
 BATCHES_PER_FILE = 256
 _ROWS_PER_GROUP = 1 << 20
@@ -122,7 +122,7 @@ def _to_write(batches: Iterable[Batch]) -> Iterator[Batch]:
 def _write_ids(folder: Path, graph: Any, rank: int) -> None:
     import pyarrow as pa
 
-    spaces = graph._ids.values() if isinstance(graph, PartitionedGraph) else [graph.id_map]
+    spaces = graph.id_spaces.values() if isinstance(graph, PartitionedGraph) else [graph.id_map]
     first = 0
     for number, ids in enumerate(spaces):
         if isinstance(ids, DistributedIdMap):
@@ -225,7 +225,7 @@ def read_batches(folder: output.File, group: Any = None) -> Iterator[Batch]:
         if count < each + bool(longer):
             yield _emptied(next(_read_file(as_path(folder) / named[0][0], counts[0], range(1))))
 
-    return in_step(group, ours()) if group.size > 1 else ours()
+    return stop_with_any_rank(group, ours()) if group.size > 1 else ours()
 
 
 def _emptied(batch: Batch) -> Batch:
@@ -235,8 +235,8 @@ def _emptied(batch: Batch) -> Batch:
     return dataclasses.replace(batch, **emptied)
 
 
-class _Column:
-    """Reads stretches of one column, keeping only the row group that it last needed."""
+class _PaddedColumn:
+    """Reads slices of one null-padded column, keeping only the row group that it last needed."""
 
     def __init__(self, file: Any, name: str) -> None:
         self._file, self._name, self._held = file, name, (-1, np.empty(0, np.int64))
@@ -263,7 +263,7 @@ def _read_file(path: Path, count: int, wanted: range) -> Iterator[Batch]:
 
     try:
         with parquet.ParquetFile(path) as file:
-            columns = {name: _Column(file, name) for name in _TYPES}
+            columns = {name: _PaddedColumn(file, name) for name in _TYPES}
             node_ends = columns["renumber_map_offsets"][0:]
             hop_ends = columns["label_hop_offsets"][0:]
             if len(node_ends) != count + 1 or (len(hop_ends) - 1) % count:
@@ -282,7 +282,9 @@ def _read_file(path: Path, count: int, wanted: range) -> Iterator[Batch]:
         ) from None
 
 
-def _batch(columns: dict[str, _Column], b: int, nodes: slice, ends: Array, per_hop: Array) -> Batch:
+def _batch(
+    columns: dict[str, _PaddedColumn], b: int, nodes: slice, ends: Array, per_hop: Array
+) -> Batch:
     edges, found = slice(ends[0], ends[-1]), columns["map"][nodes]
     edge_index = np.stack([columns["minors"][edges], columns["majors"][edges]])
     whole = len(found) == nodes.stop - nodes.start and edge_index.shape[1] == ends[-1] - ends[0]

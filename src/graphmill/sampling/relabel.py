@@ -1,4 +1,4 @@
-"""The nodes of a batch in the making, and the map from a node to its position among them."""
+"""Relabels graph indices as positions in a batch, through a dense array or a hash table."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,6 @@ from graphmill.kernels import cpu
 
 # Up to here a slot per node costs each thread 32 MB at most, and beats hashing.
 DENSE_NODES = 1 << 23
-MAX_BATCH_NODES = 1 << 30
 
 
 class Slots:
@@ -29,9 +28,12 @@ class Slots:
         return self.latest
 
 
-class Numbering:
-    """The hops of one batch may run on any thread, between those of other batches: a hop that does
-    not find the map as the last one left it enters the nodes so far afresh."""
+class Relabeler:
+    """A batch's nodes so far, and in a disjoint batch the seed of each, as `trees`.
+
+    The hops of one batch may run on any thread, between those of other batches. A hop that does
+    not find the map as the last one left it enters the nodes so far afresh.
+    """
 
     def __init__(
         self, seeds: Array, graph_nodes: int, disjoint: bool, empty: Callable[[int], Array]

@@ -1,0 +1,168 @@
+"""A `NeighborSampler`'s settings, their checks, and the `Plan` that backends work from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from graphmill.base.arrays import Array, as_array, read_only
+from graphmill.base.errors import InputError, option, quote
+from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, setting
+from graphmill.base.shared_memory import Shareable
+from graphmill.base.threads import parallel_map
+from graphmill.graph.csr import CSR, check_probabilities, row_spans
+from graphmill.graph.graph import Graph
+from graphmill.graph.partitioned import PartitionedGraph
+from graphmill.kernels import cpu
+from graphmill.sampling.batch import MAX_BATCH_SIZE
+from graphmill.sampling.hubs import Hubs
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(Shareable):
+    """The checked settings, and the arrays that are built from them once."""
+
+    # Incoming rows: the whole graph's, or this rank's.
+    rows: CSR
+    # On a grid of several columns, other ranks hold the rows' neighbours and edge ids.
+    striped: bool
+    graph_nodes: int
+    # A row per hop and a column per edge type; one column if there are no types.
+    fanouts: Array
+    # Prefix sums of each row's weights, if draws are by weight.
+    sums: Array | None
+    expand: Literal["new", "all"]
+    replace: bool
+    temporal: Literal["uniform", "latest"] | None
+    disjoint: bool
+    induced: bool
+    # For an induced batch's edges.
+    hubs: Hubs | None
+    edge_ids: bool
+
+    def columns(self) -> dict[str, Array]:
+        """What a batch carries for each edge, by the batch's name for it."""
+        wanted = {"edge_ids": self.rows.edge_id if self.edge_ids else None}
+        wanted["edge_types"] = self.rows.edge_type
+        return {name: column for name, column in wanted.items() if column is not None}
+
+
+@dataclass(frozen=True, eq=False)
+class NeighborSettings(GroupSetting, DeviceSetting, JobSettings):
+    graph: Graph | PartitionedGraph
+    fanout: Sequence[int] | Mapping[Any, Sequence[int]] = setting(
+        (15, 10, 5), "Neighbours to draw at each hop, per edge type if there are types; -1 is all."
+    )
+    _: KW_ONLY
+    expand: Literal["new", "all"] = setting(
+        "new", "Draw once for each node, or again at every hop for all nodes so far."
+    )
+    replace: bool = setting(False, "Let one edge be drawn more than once.")
+    weighted: bool = setting(False, "Draw edges in proportion to their weights.")
+    temporal: Literal["uniform", "latest"] | None = setting(
+        None,
+        "Draw from the edges no later than the seed's time: at random, or the latest.",
+        on_command_line=False,
+    )
+    disjoint: bool = setting(False, "Give each seed a subgraph of its own.")
+    induced: bool = setting(False, "Return every edge between the sampled nodes.")
+    edge_ids: bool = setting(False, "Also return each edge's row in the input.")
+    bulk: int = setting(
+        8, "Batches sampled at once, on a GPU or a partitioned graph.", at_least=1, at_most=1 << 16
+    )
+    uva: bool = setting(
+        False, "On a GPU: read the graph from pinned host memory, not the GPU's.", stored=False
+    )
+
+    def plan(self) -> Plan:
+        graph = self.graph
+        fanouts = _fanout_table(self.fanout, graph.edge_types)
+        rows = graph.incoming(self.edge_ids) if isinstance(graph, Graph) else graph.own_rows
+        striped = isinstance(graph, PartitionedGraph) and graph.grid[1] > 1
+        self._refuse_contradictions(rows, striped)
+        return Plan(
+            rows=rows,
+            striped=striped,
+            graph_nodes=graph.num_nodes,
+            fanouts=fanouts,
+            sums=_prefix_sums(rows, self.threads) if self.weighted else None,
+            expand=self.expand,
+            replace=self.replace,
+            temporal=self.temporal,
+            # Seeds with different times cannot share a neighbourhood.
+            disjoint=self.disjoint or self.temporal is not None,
+            induced=self.induced,
+            hubs=Hubs(rows, self.threads) if self.induced else None,
+            edge_ids=self.edge_ids,
+        )
+
+    def _refuse_contradictions(self, rows: CSR, striped: bool) -> None:
+        if self.uva and self.device == "cpu":
+            raise InputError(f"{option('uva', True)} needs {option('device', 'cuda')}.")
+        if striped and self.device != "cpu":
+            raise InputError(f"On GPUs a graph is partitioned by rows. Leave out {option('grid')}.")
+        if self.induced and isinstance(self.graph, PartitionedGraph):
+            raise InputError(
+                f"{option('induced', True)} needs the whole graph on each rank. "
+                f"Pass {option('replicate', True)}, or leave it out."
+            )
+        if self.edge_ids and rows.edge_id is None:
+            raise InputError(
+                "This graph was partitioned without edge ids. Pass edge_ids=True there."
+            )
+        if self.weighted and not self.graph.weighted:
+            raise InputError(
+                f"{option('weighted', True)} needs edge weights, and this graph has none. "
+                "Give it weights, or sample uniformly."
+            )
+        if self.temporal and rows.time is None:
+            raise InputError(
+                f"{option('temporal', self.temporal)} needs edge times, and this graph has none. "
+                "Give it times, or leave that setting out."
+            )
+        if self.temporal == "latest" and (self.weighted or self.replace):
+            other = option("weighted" if self.weighted else "replace", True)
+            raise InputError(
+                f"{option('temporal', 'latest')} draws nothing at random, so {other} cannot apply. "
+                "Leave one of them out."
+            )
+
+
+def _fanout_table(fanout: Any, edge_types: tuple[Any, ...]) -> Array:
+    if not isinstance(fanout, Mapping):
+        return np.repeat(_checked_hops(fanout)[:, None], max(1, len(edge_types)), axis=1)
+    known = ", ".join(map(quote, edge_types[:20])) or "none"
+    for kind in fanout.keys() - set(edge_types):
+        raise InputError(f"fanout names the edge type {quote(kind)}, but the graph has: {known}.")
+    for kind in set(edge_types) - fanout.keys():
+        raise InputError(f"fanout lacks the edge type {quote(kind)}. Give zeros to leave it out.")
+    columns = [_checked_hops(fanout[kind]) for kind in edge_types]
+    if len({len(column) for column in columns}) != 1:
+        raise InputError("fanout must give every edge type the same number of hops.")
+    return np.stack(columns, axis=1)
+
+
+def _checked_hops(fanout: Any) -> Array:
+    hops = as_array(fanout, "fanout")
+    if hops.ndim != 1 or (
+        len(hops)
+        and (hops.dtype.kind not in "iu" or hops.min() < -1 or hops.max() > MAX_BATCH_SIZE)
+    ):
+        raise InputError(
+            f"{option('fanout')} is {quote(fanout)}, but must give a whole number for each hop, "
+            f"from -1 (all) to {MAX_BATCH_SIZE:,}, as in {option('fanout', [15, 10, 5])}."
+        )
+    return hops.astype(np.int64)
+
+
+def _prefix_sums(rows: CSR, threads: int | None) -> Array:
+    check_probabilities(rows, f"Mend the weights, or sample without {option('weighted', True)}.")
+    indptr, weight, sums = rows.indptr, rows.weight, np.empty(rows.indptr[-1], np.int64)
+    assert weight is not None
+    parallel_map(
+        lambda span: cpu.weighted.running_sums(indptr, weight, span[0], span[1], sums),
+        row_spans(indptr),
+        threads,
+    )
+    return read_only(sums)
