@@ -184,11 +184,11 @@ def gather(rounds):
 def from_disk(ours):
     """Rows of a file that the system has not cached, as when it is far larger than memory."""
     import graphmill as gm
-    from graphmill.features import store
+    from graphmill.features import cpu
 
     path = WORKLOADS / "products" / "features.npy"
     wanted = np.random.default_rng(0).permutation(NODES)[:20_000]
-    store.memory_limit = lambda: 1 << 28
+    cpu.memory_limit = lambda: 1 << 28
     gm.FeatureStore(path).gather(wanted[:1])  # loads the kernels
     with path.open("rb") as file:
         os.fsync(file.fileno())

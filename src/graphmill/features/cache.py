@@ -1,11 +1,11 @@
-"""Chooses the rows that a feature store keeps at hand, and indexes them for the gather kernel."""
+"""Chooses the hot rows that a feature store caches, and indexes them in a bitmap with ranks."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array, as_indices
+from graphmill.base.arrays import Array, as_array, as_indices, read_only
 from graphmill.base.errors import InputError, quote
 from graphmill.graph.columns import check_row_per_node
 from graphmill.graph.graph import Graph
@@ -54,9 +54,9 @@ def most_used(scores: Array | None, count: int) -> Array:
     """The `count` rows of highest score, in ascending order. Ties go to the earlier row."""
     if scores is None or count == 0:
         return np.arange(count)
-    bar = np.partition(scores, len(scores) - count)[len(scores) - count]
-    chosen = scores > bar
-    chosen[np.flatnonzero(scores == bar)[: count - np.count_nonzero(chosen)]] = True
+    threshold = np.partition(scores, len(scores) - count)[len(scores) - count]
+    chosen = scores > threshold
+    chosen[np.flatnonzero(scores == threshold)[: count - np.count_nonzero(chosen)]] = True
     return np.flatnonzero(chosen)
 
 
@@ -66,4 +66,9 @@ def index_of_cache(cached: Array, rows: int) -> Array:
     held[cached] = True
     masks = np.packbits(held, bitorder="little").view("<u4").astype(np.uint64)
     counts = np.bitwise_count(masks).astype(np.uint64)
-    return (np.cumsum(counts) - counts) << np.uint64(32) | masks
+    return read_only((np.cumsum(counts) - counts) << np.uint64(32) | masks)
+
+
+def cached_rows(index: Array) -> Array:
+    """The reverse of `index_of_cache`."""
+    return np.flatnonzero(np.unpackbits(index.astype("<u4").view(np.uint8), bitorder="little"))

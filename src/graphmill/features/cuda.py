@@ -1,63 +1,89 @@
-"""A feature store's rows for one GPU: the most used on it, and the rest in pinned host memory."""
+"""Gathers feature rows on a GPU: cached ones from its memory, the rest from pinned host memory."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array, as_indices
-from graphmill.base.errors import option
+from graphmill.base.errors import InputError, option, require
+from graphmill.base.shared_memory import Shareable
 from graphmill.base.threads import spans
-from graphmill.features.cache import index_of_cache
+from graphmill.features.cache import cached_rows, index_of_cache
+from graphmill.features.rows import HostRows
 from graphmill.kernels.cuda.device import CudaDevice, Tensor, get_device
 
 _BYTES_PER_UPLOAD = 1 << 26
 _WORDS = {16: "uint4", 8: "u64", 4: "u32", 2: "u16", 1: "u8"}
 
 
-def checked_indices(gpu: CudaDevice, indices: Any, rows: int) -> Tensor:
-    """Indices from anywhere, on the GPU. Checking those that lie there costs one wait."""
-    torch = gpu.torch
-    if (
-        getattr(indices, "is_cuda", False)
-        and indices.dtype in (torch.int32, torch.int64)
-        and indices.dim() == 1
-        and len(indices)
-    ):
-        lowest, highest = torch.stack([indices.min(), indices.max()]).tolist()
-        if lowest >= 0 and highest < rows:
-            return gpu.upload(indices, np.int64)
-    return gpu.upload(as_indices(indices, rows, "indices", "rows of features"), np.int64)
+class CudaFeatures(Shareable):
+    def __init__(self, rows: HostRows, cached: Array, device: str) -> None:
+        self._rows, self.index, self.device = rows, index_of_cache(cached, len(rows)), device
+        self.dtype = getattr(self.xp, rows.torch_name or rows.dtype.name, None)
+        if self.dtype is None or not rows.dtype.isnative:
+            raise InputError(f"A GPU cannot hold {rows.dtype} values. Convert the rows to float32.")
+        self._placed: tuple[CudaDevice, Any, Tensor, Tensor] | None = self._place()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_placed": None}
 
-class CudaFeatures:
-    """`rows` holds the bytes of each row, and `hot` lists, in order, those to keep on the GPU."""
+    @property
+    def xp(self) -> Any:
+        return require("torch", "cuda")
 
-    def __init__(self, gpu: CudaDevice, rows: Array, hot: Array) -> None:
-        self.gpu, (self._count, self._width) = gpu, rows.shape
-        self._rows: Any = None
-        self._cache = self._index = None
-        if self._width and len(hot) < len(rows):
+    def _place(self) -> tuple[CudaDevice, Any, Tensor, Tensor]:
+        """The GPU, and the kernel's rows, cache and index. A full cache serves as the rows."""
+        gpu, rows, width = get_device(self.device), self._rows.by_row(), self._rows.width
+        cached, pinned = cached_rows(self.index), None
+        if width and len(cached) < len(rows):
             remedy = f"Or make cache_size hold all rows, or use {option('device', 'cpu')}."
-            self._rows = gpu.pin(rows, "the features", remedy)
-        with gpu.memory_for("the cache", "Lower cache_size.", len(hot) * self._width):
-            cache = gpu.empty((len(hot), self._width), np.uint8)
-            for start, stop in spans(len(hot), 1 + _BYTES_PER_UPLOAD // max(self._width, 1)):
-                cache[start:stop].copy_(gpu.torch.from_numpy(rows[hot[start:stop]]))
-            if self._rows is None:
-                self._rows = cache
-            elif len(hot):
-                index = index_of_cache(hot, len(rows))
-                self._cache, self._index = cache, gpu.upload(index.view(np.int64))
-        aligned = self._width | self._rows.data_ptr()
-        self._word = next(size for size in _WORDS if aligned % size == 0)
+            pinned = gpu.pin(rows, "the features", remedy)
+        with gpu.memory_for("the cache", "Lower cache_size.", len(cached) * width):
+            cache = gpu.empty((len(cached), width), np.uint8)
+            for start, stop in spans(len(cached), 1 + _BYTES_PER_UPLOAD // max(width, 1)):
+                cache[start:stop].copy_(gpu.torch.from_numpy(rows[cached[start:stop]]))
+            if pinned is None or not len(cached):
+                return gpu, cache if pinned is None else pinned, None, None
+            return gpu, pinned, cache, gpu.upload(self.index.view(np.int64))
 
-    def gather(self, indices: Any, dtype: Any, shape: tuple[int, ...]) -> Tensor:
-        """The rows at `indices`, each of this type and shape."""
-        gpu = get_device(self.gpu.name)  # which refuses a forked child
-        with gpu.memory_for("the rows of a batch", "Lower cache_size or the batch size."):
-            wanted = checked_indices(gpu, indices, self._count)
-            out = gpu.empty((len(wanted), *shape), dtype)
-        words, gather = self._width // self._word, gpu.kernels("gather", WORD=_WORDS[self._word])
-        given = (self._rows, self._cache, self._index, words, wanted, len(wanted))
-        gather.gather(*given, out, threads=len(wanted) * words)
+    def _on_gpu(self) -> tuple[CudaDevice, Any, Tensor, Tensor]:
+        """A copy of the store places the rows again, at first use."""
+        self._placed = self._placed or self._place()
+        return self._placed
+
+    @property
+    def _gpu(self) -> CudaDevice:
+        return get_device(self._on_gpu()[0].name)  # which refuses a forked child
+
+    def checked_indices(self, indices: Any, count: int) -> Tensor:
+        """Checking indices that lie on a GPU costs one wait."""
+        gpu = self._gpu
+        torch, on_gpu = gpu.torch, getattr(indices, "is_cuda", False) and indices.dim() == 1
+        if on_gpu and indices.dtype in (torch.int32, torch.int64) and len(indices):
+            lowest, highest = torch.stack([indices.min(), indices.max()]).tolist()
+            if lowest >= 0 and highest < count:
+                return gpu.upload(indices, np.int64)
+        return gpu.upload(as_indices(indices, count, "indices", "rows of features"), np.int64)
+
+    def gather_bytes(self, indices: Any, threads: int | None) -> Tensor:
+        with self.memory_for_batch():
+            wanted = self.checked_indices(indices, len(self._rows))
+            out = self.empty_bytes(len(wanted))
+        (gpu, rows, cache, index), width = self._on_gpu(), self._rows.width
+        word = next(size for size in _WORDS if (width | rows.data_ptr()) % size == 0)
+        words, gather = width // word, gpu.kernels("gather", WORD=_WORDS[word]).gather
+        gather(rows, cache, index, words, wanted, len(wanted), out, threads=len(wanted) * words)
         return out
+
+    def typed(self, raw: Tensor) -> Tensor:
+        return raw.view(-1).view(self.dtype).view(len(raw), *self._rows.shape[1:])
+
+    def empty_bytes(self, count: int) -> Tensor:
+        return self._gpu.empty((count, self._rows.width), np.uint8)
+
+    def upload(self, array: Array) -> Tensor:
+        return self._gpu.upload(array)
+
+    def memory_for_batch(self) -> AbstractContextManager[None]:
+        return self._gpu.memory_for("the rows of a batch", "Lower cache_size or the batch size.")

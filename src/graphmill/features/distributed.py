@@ -1,17 +1,19 @@
-"""`PartitionedFeatures`: each rank holds a block of the rows, and a copy of the most used ones."""
+"""`PartitionedFeatures`: rows sharded over ranks in blocks, with the hot rows replicated on all.
+
+A gather takes hot rows from the local copy, and asks their owners for the rest by all-to-all.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_indices
+from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
 from graphmill.base.settings import parse_size
 from graphmill.base.threads import checked_threads
 from graphmill.distributed.group import Group
 from graphmill.distributed.route import Route
 from graphmill.features.cache import expected_uses
-from graphmill.features.cuda import checked_indices
 from graphmill.features.store import FeatureStore
 from graphmill.graph.columns import check_row_per_node
 from graphmill.graph.graph import Graph
@@ -19,7 +21,7 @@ from graphmill.graph.partitioned import PartitionedGraph
 
 
 class PartitionedFeatures:
-    """Rows by node index, spread over the ranks of a group.
+    """Rows by node index, sharded over the ranks of a group.
 
     Rank 0 gives the first rows, rank 1 the next, and so on; a block may be empty. `rows` is
     whatever a `FeatureStore` takes, or one itself. If that is on a GPU, so are the copied rows and
@@ -53,19 +55,19 @@ class PartitionedFeatures:
                 "cache_by": type(cache_by).__name__,
             }
         )
-        self._own, self._width = own, own._width
+        self._own = own
         self._starts = np.append(0, np.cumsum(group.all_gather(np.array([len(own)]))[0]))
         self._first = int(self._starts[group.rank])
-        count = min(budget // max(self._width, 1), len(self))
+        count = min(budget // max(own.rows.width, 1), len(self))
         ours = self._most_used(self._uses(cache_by), count)
         self._hot = group.all_gather(ours + self._first)[0]
-        copied = group.all_gather(own._byte_rows()[ours])[0]
+        copied = group.all_gather(own.rows.by_row()[ours])[0]
         on_gpu = 0 if own.device == "cpu" else copied.nbytes
         with group.raise_on_all():
             self._cache = FeatureStore(
                 copied, cache_size=on_gpu, threads=threads, device=own.device
             )
-        self._hot_on_gpu: Any = None
+        self._bounds: tuple[Any, ...] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,62 +99,48 @@ class PartitionedFeatures:
     def _most_used(self, uses: Array, count: int) -> Array:
         """Which of this rank's rows are among the `count` best of all. Ties go to the earlier row.
 
-        The bar is found by bisection, so no rank holds every row's number.
+        The threshold is found by bisection, so no rank holds every row's score.
         """
         if not count:
             return np.arange(0)
         group, bits = self._group, uses.astype(np.float64).view(np.int64)
         scores = np.where(bits < 0, -(bits & (2**63 - 1)), bits)  # integers in the floats' order
-        ordered, bar, highest = np.sort(scores), -(2**63), 2**63 - 1
-        while bar < highest:
-            middle = (bar + highest + 1) // 2
+        ordered, threshold, highest = np.sort(scores), -(2**63), 2**63 - 1
+        while threshold < highest:
+            middle = (threshold + highest + 1) // 2
             reaching = group.all_reduce(len(ordered) - np.searchsorted(ordered, middle))
-            bar, highest = (middle, highest) if reaching >= count else (bar, middle - 1)
-        chosen, tied = np.flatnonzero(scores > bar), np.flatnonzero(scores == bar)
+            threshold, highest = (middle, highest) if reaching >= count else (threshold, middle - 1)
+        chosen, tied = np.flatnonzero(scores > threshold), np.flatnonzero(scores == threshold)
         sizes = group.all_gather(np.array([[len(chosen), len(tied)]]))[0]
         spare = max(0, count - sizes[:, 0].sum() - sizes[: group.rank, 1].sum())
         return np.sort(np.append(chosen, tied[:spare]))
 
     def gather(self, indices: Any) -> Any:
         """The rows at `indices`. Every rank must call it, if only with no indices."""
-        if self._own.device != "cpu":
-            return self._gather_on_gpu(indices)
-        with self._group.raise_on_all():
-            wanted = as_indices(indices, len(self), "indices", "rows of features")
-        place = np.searchsorted(self._hot, wanted).clip(max=len(self._hot) - 1)
-        if len(self._hot):
-            cold, out = np.flatnonzero(self._hot[place] != wanted), self._cache.gather(place)
-        else:
-            cold, out = np.arange(len(wanted)), np.empty((len(wanted), self._width), np.uint8)
-        route = Route(self._group, np.searchsorted(self._starts, wanted[cold], "right") - 1)
-        asked = route.send(wanted[cold].astype(np.int64)) - self._first
-        found = self._own._gather_bytes(asked, self._threads)
-        out[cold[route.order]] = self._group.all_to_all(found, route.received, route.counts)
-        return self._own._typed(out)
+        group, backend, hot = self._group, self._own.backend, len(self._hot)
+        with group.raise_on_all(), backend.memory_for_batch():
+            wanted, xp = backend.checked_indices(indices, len(self)), backend.xp
+            if self._bounds is None:  # the hot indices end with a number above every index
+                self._bounds = tuple(
+                    map(backend.upload, (np.append(self._hot, len(self)), self._starts))
+                )
+            hot_indices, starts = self._bounds
+            place = xp.searchsorted(hot_indices, wanted)
+            (cold,) = xp.where(hot_indices[place] != wanted)
+            if hot:
+                out = self._cache.gather(place.clip(max=hot - 1))
+            else:
+                out = backend.empty_bytes(len(wanted))
+            remote = wanted[cold]
+            owners = xp.searchsorted(starts, remote, side="right") - 1
+        route = Route(group, owners)
+        asked = route.send(remote) - self._first
+        with group.raise_on_all():
+            found = backend.gather_bytes(asked, self._threads)
+        out[cold[route.order]] = route.send_back(found)
+        return backend.typed(out)
 
     __getitem__ = gather
-
-    def _gather_on_gpu(self, indices: Any) -> Any:
-        group, own, gpu = self._group, self._own, self._own._gpu_rows().gpu
-        torch, remedy = gpu.torch, "Lower cache_size or the batch size."
-        with group.raise_on_all(), gpu.memory_for("the rows of a batch", remedy):
-            wanted = checked_indices(gpu, indices, len(self))
-            if self._hot_on_gpu is None:  # it ends with a number above every index
-                self._hot_on_gpu = gpu.upload(np.append(self._hot, len(self)), np.int64)
-            place = torch.searchsorted(self._hot_on_gpu, wanted)
-            cold = (self._hot_on_gpu[place] != wanted).nonzero().view(-1)
-            if len(self._hot):
-                out = self._cache.gather(place.clamp_(max=len(self._hot) - 1))
-            else:
-                out = gpu.empty((len(wanted), self._width), np.uint8)
-            remote, order = torch.sort(wanted[cold])  # and so by owner
-            asked = np.diff(gpu.download(torch.searchsorted(remote, gpu.upload(self._starts))))
-        received = group.exchange_counts(asked)
-        ours = group.all_to_all(remote, asked, received) - self._first
-        with group.raise_on_all():
-            found = own._gpu_rows().gather(ours, torch.uint8, (self._width,))
-        out[cold[order]] = group.all_to_all(found, received, asked)
-        return out.view(-1).view(own.dtype).view(len(wanted), *self.shape[1:])
 
     def __repr__(self) -> str:
         shape = " x ".join(f"{size:,}" for size in self.shape)

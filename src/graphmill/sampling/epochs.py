@@ -60,7 +60,7 @@ class Epoch(Settings):
         steps = self._steps(group, sampler.seed, inputs, worker)
         in_bulk = sampler.device != "cpu" or isinstance(sampler.graph, PartitionedGraph)
         on_host = isinstance(features, FeatureStore) and features.device == "cpu"
-        gathers_ahead = on_host and not in_bulk and not features.may_change()
+        gathers_ahead = on_host and not in_bulk and not features.rows.may_change()
 
         def made(some: list[Step]) -> list[AnyBatch]:
             pairs = zip(sample(some), some, strict=True)

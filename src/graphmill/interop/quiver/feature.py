@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphmill.base import shared_memory
 from graphmill.base.errors import InputError, quote
 from graphmill.base.settings import parse_size
 from graphmill.features.store import FeatureStore
@@ -52,7 +51,7 @@ class Feature:
                 )
             degrees = np.pad(self.csr_topo._graph.outgoing().degrees(), (0, isolated))
         device = f"cuda:{self.rank}" if len(self.device_list) and has_gpu() else "cpu"
-        if device != "cpu" or shared_memory.is_mapped_file(store._bytes()):
+        if device != "cpu" or store.rows.is_mapped():
             size = self.device_cache_size
             store = FeatureStore(cpu_tensor, cache_size=size, cache_by=degrees, device=device)
         self._store = store
@@ -82,7 +81,7 @@ class Feature:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self._store is not None:
-            self._store._device = self._store.device.partition(":")[0]
+            self._store.follow_current_gpu()
 
     def _filled(self) -> FeatureStore:
         if self._store is None:

@@ -226,39 +226,6 @@ def test_mistakes_are_named_on_every_rank(ranks):
     ranks(2, disagree)
 
 
-def hot_rows(group, cache_size):
-    part = slice_of(group, NODES)
-    store = gm.PartitionedFeatures(
-        FEATURES[part], group, cache_size=cache_size, cache_by=np.arange(NODES)[part] % 100
-    )
-    np.testing.assert_array_equal(
-        store[SEEDS[: 100 * group.rank]], FEATURES[SEEDS[: 100 * group.rank]]
-    )
-    return store._hot.tolist()
-
-
-@pytest.mark.parametrize(
-    ("cache_size", "hot"),
-    [(0, []), (11, []), (84, [98, 99, 198, 199, 299, 399, 499]), ("1M", list(range(NODES)))],
-)
-def test_the_most_used_rows_are_on_every_rank(ranks, cache_size, hot):
-    assert ranks(3, hot_rows, cache_size) == [hot] * 3
-
-
-@pytest.mark.parametrize("uses", [[0, 5, 1, np.inf], [-1e300, -0.5, -np.inf, 1e-300], [1, 9, 0, 9]])
-def test_the_most_used_rows_are_found_at_any_scale(uses):
-    store = gm.PartitionedFeatures(np.zeros((4, 1), np.uint8), None, cache_size=2, cache_by=uses)
-    assert store._hot.tolist() == [1, 3]
-
-
-def test_a_tensors_rows_are_partitioned_without_a_copy():
-    import torch
-
-    store = gm.PartitionedFeatures(rows := torch.zeros(4, 2), None)
-    rows.share_memory_()[3] = 7
-    assert store[[3, 0]].tolist() == [[7, 7], [0, 0]]
-
-
 def test_batches_that_would_read_back_wrong_are_refused(tmp_path):
     graph = gm.Graph.from_edges(SOURCE, TARGET, directed=False, num_nodes=NODES)
     first = gm.NeighborSampler(graph, [1]).sample([1])

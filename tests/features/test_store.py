@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphmill as gm
-from graphmill.features import store as module
+from graphmill.features import cpu as module
 
 ROWS = np.random.default_rng(0).random((3000, 50), np.float32)
 ROWS.setflags(write=False)
@@ -193,8 +193,8 @@ def test_indexing_is_like_numpy():
 def test_a_file_larger_than_memory(file, monkeypatch):
     monkeypatch.setattr(module, "memory_limit", lambda: 1000)
     store = gm.FeatureStore(file, cache_size="100K", threads=2)
-    assert store._from_disk
-    assert not gm.FeatureStore(ROWS)._from_disk
+    assert store.backend._from_disk
+    assert not gm.FeatureStore(ROWS).backend._from_disk
     np.testing.assert_array_equal(store[WANTED], ROWS[WANTED])
 
 
@@ -230,7 +230,7 @@ def test_pickle_and_deepcopy_work_by_value(file):
     for source in (ROWS, file):
         store = gm.FeatureStore(source, cache_size="10K").share_memory()
         for twin in (pickle.loads(pickle.dumps(store)), copy.deepcopy(store)):
-            assert not np.shares_memory(twin._rows, store._rows)
+            assert not np.shares_memory(twin.rows.bytes(), store.rows.bytes())
             np.testing.assert_array_equal(twin[WANTED], ROWS[WANTED])
 
 
