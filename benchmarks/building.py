@@ -1,4 +1,4 @@
-"""Building graphs: shuffled arcs to compressed rows beside SciPy, and converting under a budget.
+"""Building graphs: shuffled arcs to CSR beside SciPy, and converting under a budget.
 
 python -m benchmarks.building
 """

@@ -201,7 +201,7 @@ def test_large_objects_are_sent_without_their_arrays():
         (lambda topo: quiver.CSRTopo(), "either"),
         (lambda topo: quiver.CSRTopo(EDGES.T), "shape"),
         (lambda topo: quiver.CSRTopo(EDGES, eid=[1]), "eid has 1"),
-        (lambda topo: quiver.CSRTopo(indptr=[0, 2], indices=[0]), "compressed rows"),
+        (lambda topo: quiver.CSRTopo(indptr=[0, 2], indices=[0]), "not a CSR"),
         (lambda topo: quiver.Feature(0, 0), "device_list"),
         (lambda topo: quiver.Feature(0, [0], "lots"), "must be a size"),
         (lambda topo: quiver.Feature(0, [0], 0, "lru"), "cache_policy"),

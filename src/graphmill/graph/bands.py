@@ -1,4 +1,4 @@
-"""Builds a graph one band of rows at a time, for graphs that no one memory holds.
+"""Builds a CSR one band (a range of rows) at a time, for graphs larger than one host's memory.
 
 Arcs travel to their band as records, over the network or through a file. Built there, they give
 exactly the rows that building the whole graph at once would.

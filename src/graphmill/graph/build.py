@@ -1,4 +1,4 @@
-"""Builds compressed rows from an edge list, on all threads. The method is in kernels/cpu/csr.py."""
+"""Builds a CSR from an edge list, by a parallel bucket sort. See kernels/cpu/csr.py."""
 
 from dataclasses import dataclass
 
@@ -108,7 +108,7 @@ def transpose(rows: CSR, threads: int | None) -> CSR:
     ).rows
     if rows.edge_id is None or built.edge_id is None:
         return built
-    return CSR(**built._arrays() | {"edge_id": _take(rows.edge_id, built.edge_id, threads)})
+    return CSR(**built.arrays() | {"edge_id": _take(rows.edge_id, built.edge_id, threads)})
 
 
 def _take(column: Array, positions: Array, threads: int | None) -> Array:

@@ -33,6 +33,13 @@ def _refuse_non_finite(converted: Array, given: Array, name: str) -> None:
         )
 
 
+def as_ends(source: Any, target: Any) -> tuple[Array, Array]:
+    source, target = as_integers(source, "source"), as_integers(target, "target")
+    if len(source) != len(target):
+        raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
+    return source, target
+
+
 def as_weights(values: Any, edges: int) -> Array:
     given = _one_per_edge(values, edges, "weight", "biuf")
     with np.errstate(over="ignore"):
@@ -56,6 +63,11 @@ def as_times(values: Any, count: int, things: str = "edges") -> Array:
     if given.dtype.kind == "f":
         return np.ascontiguousarray(given, np.float64)
     return as_integers(given, "time").astype(np.int64, copy=False)
+
+
+def earliest_time(dtype: np.dtype[Any]) -> float:
+    """The time of an edge that has none."""
+    return np.iinfo(np.int64).min if dtype.kind == "i" else np.finfo(np.float64).min
 
 
 def as_edge_types(values: Any, edges: int) -> tuple[Array, tuple[Any, ...]]:

@@ -1,4 +1,4 @@
-"""A graph's two forms: the edge list that comes in, and the compressed rows that kernels read."""
+"""A graph's two forms: the edge list that comes in, and the CSR that kernels read."""
 
 import itertools
 from collections.abc import Callable
@@ -37,8 +37,11 @@ class EdgeList:
 
 @dataclass(frozen=True, eq=False)
 class CSR:
-    """Compressed rows, read-only. Node i's arcs lie at `indptr[i]:indptr[i + 1]` of the other
-    arrays, sorted by (type, time, neighbour, edge id)."""
+    """Compressed sparse rows, read-only. An arc is one entry: an undirected edge has two.
+
+    Node i's arcs lie at `indptr[i]:indptr[i + 1]` of the other arrays, sorted by (type, time,
+    neighbour, edge id).
+    """
 
     indptr: Array
     indices: Array
@@ -48,10 +51,10 @@ class CSR:
     edge_id: Array | None = None
 
     def __post_init__(self) -> None:
-        for name, array in self._arrays().items():
+        for name, array in self.arrays().items():
             object.__setattr__(self, name, read_only(array))
 
-    def _arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, Array]:
         present = ((field.name, getattr(self, field.name)) for field in fields(self))
         return {name: array for name, array in present if array is not None}
 

@@ -1,4 +1,4 @@
-"""`Graph`: nodes 0..n-1, their ids, and their arcs as compressed rows."""
+"""`Graph`: nodes 0..n-1, their ids, and their arcs in CSR form."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ class Graph(shared_memory.Shareable):
         self._outgoing, self._incoming = contents.outgoing, contents.incoming
         self._num_edges, self._edge_types = contents.num_edges, contents.edge_types
         self._threads, self._lock = threads, shared_memory.Lock()
-        # Where edge ids can be built from: the input and whether it was merged, or arc positions.
+        # Edge ids are built on demand: from the input and its merge flag, or as positions.
         self._edge_id_source: tuple[EdgeList, bool] | Literal["positions"] | None = (
             "positions" if contents.edge_ids_are_positions else None
         )
@@ -75,9 +75,7 @@ class Graph(shared_memory.Shareable):
         <Graph: 3 nodes, 2 edges, directed>
         """
         given = {"source": source, "target": target, "time": time, "edge_type": edge_type}
-        source, target = as_integers(source, "source"), as_integers(target, "target")
-        if len(source) != len(target):
-            raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
+        source, target = columns.as_ends(source, target)
         if num_nodes is None:
             num_nodes = 1 + int(max(source.max(initial=-1), target.max(initial=-1), -1))
         id_map = columns.counted_ids(num_nodes)
@@ -140,7 +138,7 @@ class Graph(shared_memory.Shareable):
         weight: Any = None,
         threads: int | None = None,
     ) -> Self:
-        """A graph over the caller's compressed rows of outgoing neighbours. Do not change them.
+        """A graph over the caller's CSR of outgoing neighbours. Do not change them.
 
         Nothing is copied but a 32-bit `indptr`, rows that are not sorted, and tensors outside
         shared memory, which torch may yet move. An undirected graph lists each edge from both
@@ -157,7 +155,7 @@ class Graph(shared_memory.Shareable):
         indptr = as_integers(indptr, "indptr").astype(np.int64, copy=False)
         indices = as_integers(indices, "indices")
         if fault := structure_fault(indptr, indices, threads):
-            raise InputError(f"These are not compressed rows: {fault}.")
+            raise InputError(f"These arrays are not a CSR: {fault}.")
         weight = None if weight is None else columns.as_weights(weight, len(indices))
         rows, nodes = CSR(indptr, indices, weight), len(indptr) - 1
         loops, is_sorted, is_symmetric = survey(rows, threads)
@@ -335,7 +333,7 @@ class Graph(shared_memory.Shareable):
 
     def describe(self) -> dict[str, Any]:
         sizes = (self.id_map, self.directed, self.num_edges, self.edge_types)
-        return storage.describe(*sizes, self._outgoing._arrays())
+        return storage.describe(*sizes, self._outgoing.arrays())
 
     def __repr__(self) -> str:
         kind = ("directed" if self.directed else "undirected") + ", weighted" * self.weighted

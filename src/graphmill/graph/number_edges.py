@@ -1,4 +1,4 @@
-"""Numbers the ends and types of the edges that a stream gave."""
+"""Maps the node ids and edge types that an `EdgeStream` gave to consecutive indices."""
 
 from collections.abc import Sequence, Sized
 from typing import Any

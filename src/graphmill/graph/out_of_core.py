@@ -1,8 +1,8 @@
-"""Saves a graph that need not fit in memory, in four passes of bounded size.
+"""Builds and saves a graph that need not fit in memory, by an external bucket sort.
 
 1. Read the edges in chunks into a temporary file, and number their ids (spill.py).
 2. Count each node's arcs, and cut the rows into bands that fit the budget.
-3. Write every arc into its band's stretch of a second file.
+3. Write every arc into its band's part of a second file.
 4. Build each band, and append it to the result.
 
 Only what is per node stays in memory. The result is what `read_graph` and `save` would give.
@@ -125,7 +125,7 @@ class _Conversion:
         fitting = (self._working - _BYTES_PER_NODE * nodes) // (4 * record.itemsize + 32)
         cuts = row_spans(indptr, max(1 << 10, min(1 << 23, fitting))) or [(0, 0)]
         starts = indptr[[first for first, _ in cuts] + [nodes]]
-        banded = self._distributed(side, directed, record, cuts, starts, nodes)
+        banded = self._sorted_by_band(side, directed, record, cuts, starts, nodes)
         every_arc = Place(0, record, starts[-1])
 
         out: dict[str, list[Place]] = {}
@@ -139,7 +139,7 @@ class _Conversion:
                 indptr[first + 1 : stop + 1] = built.rows.indptr[1:] + indptr[first]
                 loops += int((built.rows.rows() + first == built.rows.indices).sum())
                 disagreements += built.disagreements
-                for name, array in built.rows._arrays().items():
+                for name, array in built.rows.arrays().items():
                     if name != "indptr":
                         out.setdefault(name, []).append(built_file.write(array))
                 del built, array
@@ -153,7 +153,7 @@ class _Conversion:
         built_file.close()
         return int(indptr[-1]), loops
 
-    def _distributed(
+    def _sorted_by_band(
         self,
         side: str,
         directed: bool,

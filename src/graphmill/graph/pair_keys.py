@@ -10,7 +10,7 @@ _FEWEST_SAMPLED = 1 << 16
 
 
 def pair_keys(first: Array, second: Array, nodes: int) -> Array:
-    """One number per unordered pair. Similarity has no direction, so neither has a link here."""
+    """One number per unordered pair, since the similarity of embeddings has no direction."""
     low, high = np.minimum(first, second), np.maximum(first, second)
     return low.astype(np.uint64) * np.uint64(nodes) + high.astype(np.uint64)
 

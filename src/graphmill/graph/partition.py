@@ -1,4 +1,4 @@
-"""Makes one graph from the edges that many ranks hold or read: partitioned, or whole on each."""
+"""Builds one graph from the edges that many ranks hold or read: partitioned, or replicated."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphmill import store
-from graphmill.base.arrays import Array, as_indices, as_integers, index_type, stable_order
+from graphmill.base.arrays import Array, as_indices, index_type, stable_order
 from graphmill.base.errors import InputError
 from graphmill.base.settings import takes
 from graphmill.base.threads import checked_threads, spans
@@ -48,9 +48,7 @@ def partition_edges(
     """
     group = Group.of(group)
     with group.raise_on_all():
-        source, target = as_integers(source, "source"), as_integers(target, "target")
-        if len(source) != len(target):
-            raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
+        source, target = columns.as_ends(source, target)
         count, directed = len(source), columns.checked_direction(directed)
         given: dict[str, Any] = {
             "weight": None if weight is None else columns.as_weights(weight, count),

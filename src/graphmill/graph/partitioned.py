@@ -1,8 +1,8 @@
-"""`PartitionedGraph`: a graph spread over the ranks of a group, for sampling.
+"""`PartitionedGraph`: a graph sharded over the ranks of a group, for sampling.
 
 The ranks form a grid. Node v's incoming arcs belong to the grid row of rank v mod N. That rank
 keeps what is needed to choose among them (offsets, weights, times, types), so a draw is the same
-as in one process. Their neighbours and edge ids are dealt along the grid row in stripes of 64,
+as in one process. Their neighbours and edge ids are striped along the grid row, 64 at a time,
 which spreads a hub over its columns. With one column, everything stays with that rank.
 """
 
@@ -28,7 +28,7 @@ from graphmill.ids.id_map import IdMap, is_one_id, unknown_space
 _STRIPE = 64
 # The build holds one band's worth of arcs beyond the input and the result.
 _MAX_BANDS = 64
-_MIN_TURNS = 16
+_MIN_ROUNDS = 16
 _NO_IDS = np.empty(0, np.int64)
 _EDGES_PER_CHUNK = 1 << 16
 
@@ -74,7 +74,7 @@ class PartitionedGraph:
         self._first_in_row = group.rank - group.rank % self.grid[1]
         for name in ("indices", "edge_id") if self.grid[1] > 1 else ():
             if name in arrays:
-                arrays[name] = self._dealt_along_grid_row(arrays[name])
+                arrays[name] = self._striped_along_grid_row(arrays[name])
         self.own_rows = CSR(**arrays)
 
     @property
@@ -132,19 +132,19 @@ class PartitionedGraph:
             yield built, int((node_of_arc == built.rows.indices).sum())
         warn_of_disagreements(int(group.all_reduce(disagreements)))
 
-    def _dealt_along_grid_row(self, whole: Array) -> Array:
-        """This rank's stripes of all its grid row. `whole` is sent from its end, and shrinks."""
+    def _striped_along_grid_row(self, whole: Array) -> Array:
+        """The stripes that this rank holds for its grid row. `whole` shrinks as it is sent."""
         group, columns = self.group, self.grid[1]
         in_row = np.arange(group.size) // columns == group.rank // columns
-        turns = group.all_gather(np.array([-(-len(whole) // (_STRIPE * columns))]))[0]
-        steps = spans(int(turns.max()), int(turns.max()) // _MAX_BANDS + _MIN_TURNS)
-        turns = turns * in_row
-        starts = np.cumsum(turns) - turns
+        rounds = group.all_gather(np.array([-(-len(whole) // (_STRIPE * columns))]))[0]
+        steps = spans(int(rounds.max()), int(rounds.max()) // _MAX_BANDS + _MIN_ROUNDS)
+        rounds = rounds * in_row
+        starts = np.cumsum(rounds) - rounds
         # Each rank of the grid row keeps our stripes at one place: after those of lower ranks.
         self._our_stripes = int(starts[group.rank]) * _STRIPE
-        dealt = np.empty((turns.sum(), _STRIPE), whole.dtype)
+        stripes = np.empty((rounds.sum(), _STRIPE), whole.dtype)
         for first, stop in reversed(steps):
-            counts = np.maximum(np.minimum(turns, stop) - first, 0)
+            counts = np.maximum(np.minimum(rounds, stop) - first, 0)
             piece = np.zeros((counts[group.rank], columns, _STRIPE), whole.dtype)
             kept = min(len(whole), first * columns * _STRIPE)
             piece.reshape(-1)[: len(whole) - kept] = whole[kept:]
@@ -152,14 +152,14 @@ class PartitionedGraph:
             piece = piece.transpose(1, 0, 2).reshape(-1, _STRIPE)
             arrived = group.all_to_all(piece, counts[group.rank] * in_row, counts)
             for start, part in zip(starts, np.split(arrived, np.cumsum(counts)[:-1]), strict=True):
-                dealt[start + first :][: len(part)] = part
-        return dealt.reshape(-1)
+                stripes[start + first :][: len(part)] = part
+        return stripes.reshape(-1)
 
     def fetch_arcs(self, arcs: Array, edge_ids: bool) -> dict[str, Array]:
         """The neighbours, and ids, of some of this rank's arcs, from the ranks that hold them."""
-        turn, column = np.divmod(arcs // _STRIPE, self.grid[1])
+        cycle, column = np.divmod(arcs // _STRIPE, self.grid[1])
         route = Route(self.group, self._first_in_row + column)
-        places = route.send(self._our_stripes + turn * _STRIPE + arcs % _STRIPE)
+        places = route.send(self._our_stripes + cycle * _STRIPE + arcs % _STRIPE)
         held = {
             "neighbors": self.own_rows.indices,
             "edge_ids": self.own_rows.edge_id if edge_ids else None,
@@ -182,7 +182,7 @@ def _gathered_rows(built_bands: Iterator[tuple[Built, int]]) -> tuple[dict[str, 
     for built, band_loops in built_bands:
         loops += band_loops
         release_freed_memory()
-        parts = built.rows._arrays() | {"indptr": built.rows.indptr[1:] + arrays["indptr"][-1]}
+        parts = built.rows.arrays() | {"indptr": built.rows.indptr[1:] + arrays["indptr"][-1]}
         for name, part in parts.items():
             array = arrays.setdefault(name, np.empty(0, part.dtype))
             array.resize(len(array) + len(part), refcheck=False)

@@ -1,4 +1,7 @@
-"""Makes a `Graph` of PyG's `Data` or `HeteroData`, without importing PyG."""
+"""Reads PyG's `Data` or `HeteroData`, without importing PyG.
+
+A `Data` has one node type and one edge type, both called None.
+"""
 
 import dataclasses
 import sys
@@ -17,7 +20,6 @@ from graphmill.graph.graph import Graph
 from graphmill.graph.stream import GraphReadOptions, asymmetry
 
 _SETTINGS = ("directed", "keep_repeats", "skip_bad_rows")
-_ATTRIBUTES = {"weight": ("edge_weight", "weight"), "time": ("edge_time", "time")}
 
 
 def is_data(source: Any) -> bool:
@@ -25,37 +27,70 @@ def is_data(source: Any) -> bool:
     return pyg is not None and isinstance(source, pyg.Data | pyg.HeteroData)
 
 
+def _is_typed(data: Any) -> bool:
+    return isinstance(data, sys.modules["torch_geometric.data"].HeteroData)
+
+
+def node_stores(data: Any) -> dict[Any, Any]:
+    return dict(data.node_items()) if _is_typed(data) else {None: data.stores[0]}
+
+
+def edge_stores(data: Any) -> dict[Any, Any]:
+    return dict(data.edge_items()) if _is_typed(data) else {None: data.stores[0]}
+
+
+def end_types(edge_type: Any) -> tuple[Any, Any]:
+    return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
+
+
+def label(kind: Any, name: str) -> str:
+    return f"data.{name}" if kind is None else f"data[{kind!r}].{name}"
+
+
+def plain(value: Any) -> Any:
+    """PyG's `EdgeIndex` and `Index` wrap a tensor, and cannot become arrays themselves."""
+    return value.as_tensor() if hasattr(value, "as_tensor") else value
+
+
+def join_times(times: dict[Any, Array], sizes: dict[Any, int]) -> Array:
+    """Edge types without times get the earliest that there is, so every seed sees them."""
+    always = columns.earliest_time(np.result_type(np.int64, *times.values()))
+    parts = [times[kind] if kind in times else np.full(n, always) for kind, n in sizes.items()]
+    return np.concatenate([np.full(0, always), *parts])
+
+
 def graph_of(
     data: Any, reading: GraphReadOptions, edge_ids: bool | None, threads: int | None
 ) -> Graph:
     """Nodes keep their indices as ids. An edge's id is its column, counted on from type to type."""
-    name, typed = type(data).__name__, hasattr(data, "edge_items")
+    name, typed = type(data).__name__, _is_typed(data)
     for key, declared in settings_of(GraphReadOptions).items():
         if key not in _SETTINGS and (value := getattr(reading, key)) is not declared.default:
             raise InputError(f"{option(key, value)} cannot apply to a {name}. Leave it out.")
-    # A Data has one node type, None.
-    nodes = dict(data.node_items()) if typed else {None: data._store}
-    stores = dict(data.edge_items()) if typed else {(None, None, None): data._store}
+    nodes, stores = node_stores(data), edge_stores(data)
     if not stores or not all("edge_index" in store for store in stores.values()):
         raise InputError(f"The {name} lacks an edge_index. Keep all its edges in that form.")
     pairs = {kind: _edge_index(store) for kind, store in stores.items()}
     counts = _node_counts(nodes, pairs)
     id_map = columns.counted_ids(counts if typed else counts[None])
     first = dict(zip(counts, np.cumsum([0, *counts.values()]), strict=False))
-    source, target = (
-        np.concatenate(
-            [
-                first[kind[end]] + as_indices(pair[end], counts[kind[end]], _label(kind, end))
-                for kind, pair in pairs.items()
-            ]
-        )
-        for end in (0, -1)
-    )
-    sizes = [pair.shape[1] for pair in pairs.values()]
-    edges = EdgeList(source, target, **_weights_and_times(stores, sizes))
+
+    def joined(side: int) -> Array:
+        parts = []
+        for kind, pair in pairs.items():
+            end, where = end_types(kind)[side], label(kind, f"edge_index[{side}]")
+            parts.append(first[end] + as_indices(pair[side], counts[end], where))
+        return np.concatenate(parts)
+
+    source, target = joined(0), joined(1)
+    sizes = {kind: pair.shape[1] for kind, pair in pairs.items()}
+    edges = EdgeList(source, target, _weights(stores, sizes), _times(stores, sizes))
     types: tuple[Any, ...] = ()
     if typed:
-        numbers, types = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), tuple(stores)
+        numbers, types = (
+            np.arange(len(sizes), dtype=np.int32).repeat([*sizes.values()]),
+            tuple(stores),
+        )
         edges = dataclasses.replace(edges, edge_type=numbers)
     elif "edge_type" in data:
         numbers, types = columns.as_edge_types(data.edge_type, len(source))
@@ -76,13 +111,8 @@ def graph_of(
     return graph
 
 
-def _label(kind: tuple[Any, ...], end: int) -> str:
-    return f"data{'' if kind[0] is None else [kind]}.edge_index[{-end}]"
-
-
 def _edge_index(store: Any) -> Array:
-    given = store["edge_index"]
-    pair = as_array(given.as_tensor() if hasattr(given, "as_tensor") else given, "edge_index")
+    pair = as_array(plain(store["edge_index"]), "edge_index")
     if pair.ndim != 2 or len(pair) != 2:
         raise InputError(f"edge_index has shape {pair.shape}, but must have shape (2, edges).")
     return pair
@@ -95,33 +125,35 @@ def _node_counts(nodes: dict[Any, Any], pairs: dict[Any, Array]) -> dict[Any, in
         stated = {kind: store.num_nodes for kind, store in nodes.items()}
     counts = {kind: int(count or 0) for kind, count in stated.items()}
     for kind, pair in pairs.items():
-        for end in (0, -1):
-            if stated.get(kind[end]) is None:
-                highest = int(pair[end].max()) if pair.size else -1
-                counts[kind[end]] = max(counts.get(kind[end], 0), highest + 1)
+        for end, indices in zip(end_types(kind), pair, strict=True):
+            if stated.get(end) is None:
+                counts[end] = max(counts.get(end, 0), int(indices.max()) + 1 if pair.size else 0)
     return counts
 
 
-def _weights_and_times(stores: dict[Any, Any], sizes: list[int]) -> dict[str, Array]:
-    """An edge type without weights has 1, and one without times the earliest that there is."""
+def _per_edge(stores: dict[Any, Any], name: str) -> dict[Any, Any]:
+    """The attribute edge_`name`, or else `name` if it is per edge, of each type that has one."""
     found = {}
-    for role, names in _ATTRIBUTES.items():
-        check = columns.as_weights if role == "weight" else columns.as_times
-        parts = [
-            next((check(store[key], size) for key in names if _is_per_edge(store, key)), None)
-            for store, size in zip(stores.values(), sizes, strict=True)
-        ]
-        if given := [part for part in parts if part is not None]:
-            kind = np.result_type(*given)
-            lowest = np.iinfo(kind).min if kind.kind == "i" else np.finfo(kind).min
-            filler = 1 if role == "weight" else lowest
-            found[role] = np.concatenate(
-                [
-                    np.full(size, filler, kind) if part is None else part
-                    for part, size in zip(parts, sizes, strict=True)
-                ]
-            )
+    for kind, store in stores.items():
+        if f"edge_{name}" in store:
+            found[kind] = store[f"edge_{name}"]
+        elif name in store and store.is_edge_attr(name):
+            found[kind] = store[name]
     return found
+
+
+def _weights(stores: dict[Any, Any], sizes: dict[Any, int]) -> Array | None:
+    if not (given := _per_edge(stores, "weight")):
+        return None
+    parts = [
+        columns.as_weights(given[k] if k in given else np.ones(n), n) for k, n in sizes.items()
+    ]
+    return np.concatenate(parts)
+
+
+def _times(stores: dict[Any, Any], sizes: dict[Any, int]) -> Array | None:
+    given = {k: columns.as_times(each, sizes[k]) for k, each in _per_edge(stores, "time").items()}
+    return join_times(given, sizes) if given else None
 
 
 def _attributes_mirror(data: Any, source: Array, target: Array) -> bool:
@@ -131,19 +163,15 @@ def _attributes_mirror(data: Any, source: Array, target: Array) -> bool:
         keys = {*data.edge_attrs(), "edge_attr"} - {"edge_index", "edge_weight"}
     if not (keys := {key for key in keys if key in data}):
         return True
-    orders = np.lexsort([target, source]), np.lexsort([source, target])
+    forward, backward = np.lexsort([target, source]), np.lexsort([source, target])
     for key in keys:
         value = data[key]
         if isinstance(value, list | tuple):
             value = np.fromiter(value, object)
         try:
             axis, values = data.__cat_dim__(key, value), as_array(value, key)
-            if not np.array_equal(*(values.take(order, axis) for order in orders)):
+            if not np.array_equal(values.take(forward, axis), values.take(backward, axis)):
                 return False
         except (ValueError, TypeError, IndexError, RuntimeError):  # these cannot be compared
             return False
     return True
-
-
-def _is_per_edge(store: Any, key: str) -> bool:
-    return key in store and (key.startswith("edge_") or store.is_edge_attr(key))

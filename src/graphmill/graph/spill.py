@@ -1,6 +1,6 @@
-"""Edges that wait on disk while a large graph is converted.
+"""Spills edges to temporary files while a graph larger than memory is converted.
 
-Each chunk is numbered by itself as it is read, and again once every id is known.
+A chunk's ids get local indices as it is read, and the graph's once every id is known.
 """
 
 import contextlib

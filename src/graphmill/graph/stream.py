@@ -1,4 +1,4 @@
-"""A graph's source as batches of edges, with what was understood: columns, direction, id spaces."""
+"""`EdgeStream`: a graph's source as chunks of edges, with its columns, direction and id spaces."""
 
 import contextlib
 import re

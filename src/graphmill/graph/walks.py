@@ -1,4 +1,4 @@
-"""Random walks along outgoing edges, made on demand. The method is in kernels/cpu/walks.py."""
+"""DeepWalk's and node2vec's random walks, made on demand. See kernels/cpu/walks.py."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,11 +16,13 @@ from graphmill.graph.csr import CSR, EdgeList, check_probabilities, row_spans
 from graphmill.graph.graph import Graph
 from graphmill.graph.workers import Counter, worker_seeds
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.device import CudaDevice, gpu_of
+from graphmill.kernels.cuda.device import CudaDevice, Tensor, gpu_of
 
 _STEPS_PER_TASK = 1 << 19
 _STEPS_PER_LAUNCH = 1 << 25
 _epochs_in_worker = Counter()
+# node2vec's weights 1/p, 1 and 1/q, as integers.
+_Biases = tuple[int, int, int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,7 @@ class BiasedWalks(Walks):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Batches(BiasedWalks):
+class RandomWalks(BiasedWalks):
     batch_size: int | None = setting(None, "Walks in a batch.", at_least=1)
     epoch: int | None = setting(
         None,
@@ -49,6 +51,45 @@ class _Batches(BiasedWalks):
         "each call.",
         at_least=0,
     )
+
+
+class _CpuWalks:
+    def __init__(self, rows: CSR, sums: Array | None, biases: _Biases | None, symmetric: bool):
+        self._graph = rows.indptr, rows.indices, sums
+        self._biases, self._symmetric = biases, symmetric
+
+    def upload(self, starts: Array) -> Array:
+        return starts
+
+    def fill_starts(self, key: np.uint64, first: int, nodes: int, out: Array) -> None:
+        cpu.walks.fill_starts(key, first, nodes, out)
+
+    def walk(self, key: np.uint64, first: int, out: Array, steps: int) -> None:
+        (indptr, indices, sums), biases = self._graph, self._biases
+        state = np.zeros(cpu.walks.SCRATCH_SHAPE, np.int64)
+        if biases is None:
+            cpu.walks.walk(indptr, indices, sums, key, first, out, steps, state)
+        else:
+            cpu.walks.walk_with_memory(
+                indptr, indices, sums, self._symmetric, biases, key, first, out, steps, state
+            )
+
+
+class _CudaWalks:
+    def __init__(self, gpu: CudaDevice, rows: CSR, sums: Array | None, biases: _Biases | None):
+        node = index_type(len(rows.indptr) - 1)
+        self.kernels = gpu.kernels("walks", INDEX=rows.indices.dtype, NODE=node)
+        self._biases, self.upload = biases or (), gpu.upload
+        with gpu.memory_for("the graph", f"Use {option('device', 'cpu')}."):
+            placed_sums = None if sums is None else gpu.upload(sums.view(np.int32))
+            self._graph = gpu.upload(rows.indptr), gpu.upload(rows.indices), placed_sums
+
+    def fill_starts(self, key: np.uint64, first: int, nodes: int, out: Tensor) -> None:
+        self.kernels.fill_starts(key, first, nodes, out, len(out), threads=len(out))
+
+    def walk(self, key: np.uint64, first: int, out: Tensor, steps: int) -> None:
+        kernel = self.kernels.walk_with_memory if self._biases else self.kernels.walk
+        kernel(*self._graph, *self._biases, key, first, out, *out.shape, steps, threads=len(out))
 
 
 class Walker:
@@ -65,17 +106,16 @@ class Walker:
         rows, threads = graph.outgoing(), settings.threads
         rows = CSR(rows.indptr, rows.indices, rows.weight if settings.weighted else None)
         check_probabilities(rows, f"Change the weights, or pass {option('weighted', False)}.")
-        self._biases = None if p == q == 1 else _as_integers(1 / p, 1.0, 1 / q)
-        self.rows = rows = rows if self._biases is None else _ascending(rows, threads)
-        self._sums = None if rows.weight is None else _running_sums(rows, threads)
-        self._symmetric = not graph.directed
+        biases = None if p == q == 1 else _as_integers(1 / p, 1.0, 1 / q)
+        self.rows = rows = rows if biases is None else _ascending(rows, threads)
+        self._sums = sums = _prefix_sums(rows, threads)
         self.dtype, self.gpu = index_type(graph.num_nodes), gpu_of(settings.device)
-        self._arrays: list[Any] = [rows.indptr, rows.indices, self._sums]
-        if gpu := self.gpu:
-            self.kernels = gpu.kernels("walks", INDEX=rows.indices.dtype, NODE=self.dtype)
-            self._arrays[2] = None if self._sums is None else self._sums.view(np.int32)
-            with gpu.memory_for("the graph", f"Use {option('device', 'cpu')}."):
-                self._arrays = [each if each is None else gpu.upload(each) for each in self._arrays]
+        self._backend: _CpuWalks | _CudaWalks
+        if self.gpu:
+            self._backend = _CudaWalks(self.gpu, rows, sums, biases)
+            self.kernels = self._backend.kernels
+        else:
+            self._backend = _CpuWalks(rows, sums, biases, symmetric=not graph.directed)
 
     def empty(self, shape: Any, dtype: Any = None) -> Any:
         """An array where the walks are; by default, of node indices."""
@@ -91,18 +131,9 @@ class Walker:
 
     def walk(self, key: np.uint64, first_walk: int, starts: Array, steps: int, width: int) -> Array:
         """A row of `width` for each start: the start, up to `steps` further nodes, then -1."""
-        out, graph = self.empty((len(starts), width)), self._arrays
+        out = self.empty((len(starts), width))
         out[:, 0] = starts
-        if self.gpu:
-            kernel = self.kernels.walk_with_memory if self._biases else self.kernels.walk
-            given = (*(self._biases or ()), key, first_walk, out, *out.shape, steps)
-            kernel(*graph, *given, threads=len(starts))
-            return out
-        task = (key, first_walk, out, steps, np.zeros(cpu.walks.SCRATCH_SHAPE, np.int64))
-        if self._biases is None:
-            cpu.walks.walk(*graph, *task)
-        else:
-            cpu.walks.walk_with_memory(*graph, self._symmetric, self._biases, *task)
+        self._backend.walk(key, first_walk, out, steps)
         return out
 
     def numbered(
@@ -114,24 +145,19 @@ class Walker:
         padding: int = 0,
         order_key: np.uint64 | None = None,
     ) -> Array:
-        """A span of the endless series of walks that cycles through `starts`, or else through all
-        nodes in a new order each time. That order comes from `order_key`, if there is one."""
+        """The walks numbered from numbers[0] up to numbers[1]. They cycle through `starts`, or else
+        through all nodes, reshuffled for each cycle by `order_key` or `key`."""
         first, stop = numbers
         if starts is None:
             chosen = self.empty(stop - first, np.int64)
             order = rng_key(int(key if order_key is None else order_key), "starts")
-            given = (order, first, len(self.rows.indptr) - 1, chosen)
-            if self.gpu:
-                self.kernels.fill_starts(*given, len(chosen), threads=len(chosen))
-            else:
-                cpu.walks.fill_starts(*given)
+            self._backend.fill_starts(order, first, len(self.rows.indptr) - 1, chosen)
         else:
-            chosen = starts[np.arange(first, stop) % len(starts)]
-            chosen = self.gpu.upload(chosen) if self.gpu else chosen
+            chosen = self._backend.upload(starts[np.arange(first, stop) % len(starts)])
         return self.walk(key, first, chosen, length - 1, length + padding)
 
 
-@takes(_Batches)
+@takes(RandomWalks)
 def random_walks(graph: Graph, starts: Any = None, **settings: Any) -> Iterator[Array]:
     """Yields batches of walks: arrays of node indices, a walk per row, with -1 after a dead end.
 
@@ -139,7 +165,7 @@ def random_walks(graph: Graph, starts: Any = None, **settings: Any) -> Iterator[
     a shuffled order. `batch_size`, `threads` and `device` do not change the walks; with
     `device="cuda"` they are tensors on the GPU.
     """
-    asked = _Batches(**settings)
+    asked = RandomWalks(**settings)
     walker = Walker(graph, asked, asked.p, asked.q)
     if starts is not None:
         starts = as_indices(starts, graph.num_nodes, "starts").copy()
@@ -172,16 +198,19 @@ def random_walks(graph: Graph, starts: Any = None, **settings: Any) -> Iterator[
     return ordered_map(batch, range(0, total, size), asked.threads)
 
 
-def _as_integers(*biases: float) -> tuple[int, ...]:
+def _as_integers(*biases: float) -> _Biases:
     """The biases scaled so that the largest is 2^31, and none is 0."""
     finite = [min(bias, 1e300) for bias in biases]
-    return tuple(max(1, round(bias / max(finite) * 2**31)) for bias in finite)
+    back, near, far = (max(1, round(bias / max(finite) * 2**31)) for bias in finite)
+    return back, near, far
 
 
-def _running_sums(rows: CSR, threads: int | None) -> Array:
-    sums = np.empty(len(rows.indices), np.uint32)
+def _prefix_sums(rows: CSR, threads: int | None) -> Array | None:
+    if (weight := rows.weight) is None:
+        return None
+    sums = np.empty(len(weight), np.uint32)
     parallel_map(
-        lambda span: cpu.walks.accumulate(rows.indptr, rows.weight, *span, sums),
+        lambda span: cpu.walks.accumulate(rows.indptr, weight, span[0], span[1], sums),
         row_spans(rows.indptr),
         threads,
     )

@@ -1,4 +1,4 @@
-"""What PyG's and Quiver's interfaces both need to take their callers' arguments."""
+"""Argument checks and seeds that the PyG and Quiver layers share."""
 
 from typing import Any
 
@@ -10,11 +10,6 @@ from graphmill.base.errors import InputError, quote
 def check_choice(name: str, value: Any, *choices: str) -> None:
     if value not in choices:
         raise InputError(f"{name} is {quote(value)}, but must be one of: {', '.join(choices)}.")
-
-
-def plain(value: Any) -> Any:
-    """PyG's `EdgeIndex` and `Index` wrap a tensor, and cannot become arrays themselves."""
-    return value.as_tensor() if hasattr(value, "as_tensor") else value
 
 
 def next_seed(generator: torch.Generator | None = None) -> int:

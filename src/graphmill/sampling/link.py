@@ -13,6 +13,7 @@ from graphmill.base.errors import InputError, quote
 from graphmill.base.rng import rng_key
 from graphmill.base.settings import Settings, setting
 from graphmill.distributed.group import Group
+from graphmill.graph.columns import as_ends
 from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
@@ -128,11 +129,9 @@ class LinkSampler(Settings):
         return schedule.batches(sampler, links.T, sample, features, worker)
 
     def _checked_links(self, source: Any, target: Any) -> Array:
-        nodes = self.sampler.graph.num_nodes
-        source, target = as_indices(source, nodes, "source"), as_indices(target, nodes, "target")
-        if len(source) != len(target):
-            raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
-        links = np.stack([source, target], dtype=np.int64)
+        nodes, (source, target) = self.sampler.graph.num_nodes, as_ends(source, target)
+        ends = as_indices(source, nodes, "source"), as_indices(target, nodes, "target")
+        links = np.stack(ends, dtype=np.int64)
         _check_end_types(self.sampler.graph, links)
         return links
 

@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from graphmill.base.arrays import Array
+from graphmill.graph.columns import earliest_time
 from graphmill.graph.csr import CSR
 from graphmill.kernels import cpu
 
@@ -53,8 +54,8 @@ class RowRanges:
         cpu.windows.cut_at_time(time, limit, self.start, self.stop)
 
     def keep_latest(self, time: Array, hidden: Array) -> None:
-        """Leaves each range just its fanout. The lowest time of all stands for none."""
-        timeless = np.iinfo(np.int64).min if time.dtype.kind == "i" else np.finfo(np.float64).min
+        """Leaves each range its latest `fanout` arcs, or all of them if they have no times."""
+        timeless = earliest_time(time.dtype)
         cpu.windows.keep_latest(time, timeless, hidden, self.fanout, self.start, self.stop)
 
     def keep_at(self, time: Array, moment: Array) -> None:

@@ -10,8 +10,7 @@ from torch_geometric.loader.utils import index_select
 
 from graphmill.base.errors import InputError
 from graphmill.features.store import FeatureStore
-from graphmill.interop.arguments import plain
-from graphmill.interop.pyg.topology import edge_stores, label, node_stores
+from graphmill.graph.pyg import edge_stores, label, node_stores, plain
 
 
 class Attributes:

@@ -1,4 +1,4 @@
-"""`NeighborLoader` and `LinkNeighborLoader`: what their inputs mean, and how batches name them."""
+"""`NeighborLoader` and `LinkNeighborLoader`: their inputs, and the batch fields for those."""
 
 import functools
 from collections.abc import Callable
@@ -12,10 +12,10 @@ from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import warn
-from graphmill.interop.arguments import plain
-from graphmill.interop.pyg.sampling import Negatives, Sampling
+from graphmill.graph.pyg import edge_stores, end_types, plain
+from graphmill.interop.pyg.sampling import PygSampling, SeededNegativeSampling
 from graphmill.interop.pyg.threaded import ThreadedLoader, check_options
-from graphmill.interop.pyg.topology import Topology, checked_times, edge_stores, end_types
+from graphmill.interop.pyg.topology import Topology, checked_times
 
 Transform = Callable[[Any], Any]
 
@@ -60,7 +60,7 @@ class NeighborLoader(ThreadedLoader):
             raise InputError("input_time needs a time_attr to compare with. Give both, or neither.")
         subgraph = subgraph_type if directed else "induced"
         rules = (replace, subgraph, disjoint, temporal_strategy, time_attr, weight_attr)
-        sampling = Sampling(data, num_neighbors, *rules)
+        sampling = PygSampling(data, num_neighbors, *rules)
         kind, nodes, from_mask = _input_nodes(sampling.topology, input_nodes)
         if time_attr is not None and input_time is None and kind not in sampling.topology.node_time:
             raise InputError(
@@ -127,7 +127,7 @@ class LinkNeighborLoader(ThreadedLoader):
             )
         subgraph = subgraph_type if directed else "induced"
         rules = (replace, subgraph, disjoint, temporal_strategy, time_attr, weight_attr)
-        sampling = Sampling(data, num_neighbors, *rules)
+        sampling = PygSampling(data, num_neighbors, *rules)
         kind, (source, target) = _input_edges(data, sampling.topology, edge_label_index)
         labels = _one_each(edge_label, len(source), "edge_label")
         if rule is not None and labels is not None and labels.numel() and labels.min() == 0:
@@ -141,7 +141,9 @@ class LinkNeighborLoader(ThreadedLoader):
             _times(edge_label_time, len(source), "edge_label_time"),
             kind,
         )
-        self._negatives = None if rule is None else Negatives(rule, sampling.topology, kind)
+        self._negatives = (
+            None if rule is None else SeededNegativeSampling(rule, sampling.topology, kind)
+        )
         steps = (transform, transform_sampler_output, filter_per_worker)
         super().__init__(data, sampling, len(source), *steps, kwargs)
 

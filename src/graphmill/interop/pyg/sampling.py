@@ -12,14 +12,15 @@ from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError
 from graphmill.base.messages import warn
 from graphmill.base.rng import rng_key
+from graphmill.graph.pyg import end_types
 from graphmill.interop.arguments import check_choice
-from graphmill.interop.pyg.topology import Topology, end_types
+from graphmill.interop.pyg.topology import Topology
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.neighbor import NeighborSampler
 
 
-class Sampling:
+class PygSampling:
     """PyG's sampling arguments, checked and translated."""
 
     def __init__(
@@ -80,9 +81,9 @@ class Sampling:
     def _by_type(self, batch: Batch) -> Any:
         topology = self.topology
         node_types = np.searchsorted(topology.first_node, batch.nodes, side="right") - 1
-        nodes = _Split(node_types, batch.nodes_per_hop, list(topology.counts))
+        nodes = _ByType(node_types, batch.nodes_per_hop, list(topology.counts))
         edge_types = np.empty(0, np.int64) if batch.edge_types is None else batch.edge_types
-        edges = _Split(edge_types, batch.edges_per_hop, topology.edge_types)
+        edges = _ByType(edge_types, batch.edges_per_hop, topology.edge_types)
         ends = edges.pairs(nodes.ranks.take(batch.edge_index))
         return HeteroSamplerOutput(
             node=nodes.values(batch.nodes, topology.first_node),
@@ -108,8 +109,8 @@ def _as_one_type(batch: Batch) -> Any:
     )
 
 
-class _Split:
-    """Deals a batch's nodes, or its edges, to their types. Each type's stay in order of hop."""
+class _ByType:
+    """Groups a batch's nodes, or its edges, by type, with a stable counting sort."""
 
     def __init__(self, types: Array, per_hop: list[int], names: list[Any]) -> None:
         self._types, self._names, self.ranks = types, names, np.empty(len(types), np.int64)
@@ -135,7 +136,7 @@ class _Split:
         return dict(zip(self._names, map(torch.from_numpy, parts), strict=False))
 
 
-class Negatives:
+class SeededNegativeSampling:
     """Makes a `NegativeSampling` for each batch that draws from that batch's own stream, since
     torch's one generator would make the result depend on which thread came first."""
 

@@ -12,7 +12,7 @@ from graphmill.base.settings import MAX_THREADS
 from graphmill.base.threads import ordered_map, thread_count
 from graphmill.interop.arguments import next_seed
 from graphmill.interop.pyg.attributes import Attributes, can_be_read_ahead, check_feature_stores
-from graphmill.interop.pyg.sampling import Sampling
+from graphmill.interop.pyg.sampling import PygSampling
 
 # Each thread holds a batch, and this many already outrun a training step.
 _DEFAULT_THREADS = 8
@@ -36,7 +36,7 @@ class ThreadedLoader(DataLoader[Any]):
     def __init__(
         self,
         data: Any,
-        sampling: Sampling,
+        sampling: PygSampling,
         inputs: int,
         transform: Callable[[Any], Any] | None,
         transform_sampler_output: Callable[[Any], Any] | None,

@@ -1,4 +1,4 @@
-"""Reads a `Data` or `HeteroData` into one graph, in which types take consecutive numbers."""
+"""Reads a `Data` or `HeteroData` into one CSR, in which each type has a range of indices."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from graphmill.base.arrays import Array, as_array, as_indices, index_type
 from graphmill.base.errors import InputError, quote
 from graphmill.graph.columns import as_times, as_weights
 from graphmill.graph.graph import Graph
-from graphmill.interop.arguments import plain
+from graphmill.graph.pyg import edge_stores, end_types, join_times, label, node_stores, plain
 
 
 class Topology:
@@ -43,7 +43,7 @@ class Topology:
             directed=True,
             num_nodes=int(self.first_node[-1]),
             weight=None if weight_attr is None else _weights(edges, weight_attr, sizes),
-            time=None if time_attr is None else _joined_times(edge_time, sizes),
+            time=None if time_attr is None else join_times(edge_time, sizes),
             edge_type=np.repeat(numbers, [*sizes.values()]) if self.typed and edges else None,
             keep_repeats=True,
             edge_ids=True,
@@ -116,22 +116,6 @@ class Topology:
         return on_nodes, on_edges
 
 
-def node_stores(data: Any) -> dict[Any, Any]:
-    return dict(data.node_items()) if isinstance(data, HeteroData) else {None: data._store}
-
-
-def edge_stores(data: Any) -> dict[Any, Any]:
-    return dict(data.edge_items()) if isinstance(data, HeteroData) else {None: data._store}
-
-
-def end_types(edge_type: Any) -> tuple[Any, Any]:
-    return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
-
-
-def label(kind: Any, name: str) -> str:
-    return f"data.{name}" if kind is None else f"data[{kind!r}].{name}"
-
-
 def checked_times(values: Any, count: int, name: str, things: str) -> Array:
     try:
         return as_times(values, count, things).copy()
@@ -160,11 +144,3 @@ def _weights(stores: dict[Any, Any], name: str, sizes: dict[Any, int]) -> Array:
                 "probability. Mend the weights, or leave out weight_attr."
             )
     return np.concatenate(parts)
-
-
-def _joined_times(times: dict[Any, Array], sizes: dict[Any, int]) -> Array:
-    """Edge types without times get the earliest that there is, so every seed sees them."""
-    whole = all(part.dtype.kind == "i" for part in times.values())
-    always = np.iinfo(np.int64).min if whole else np.finfo(np.float64).min
-    parts = [times[kind] if kind in times else np.full(n, always) for kind, n in sizes.items()]
-    return np.concatenate([np.full(0, always), *parts])

@@ -1,4 +1,4 @@
-"""Shares one list of tasks between a GPU and the CPU's threads, and keeps the results in order."""
+"""Work stealing between a GPU and CPU threads, over one list of tasks, with results in order."""
 
 import itertools
 import threading

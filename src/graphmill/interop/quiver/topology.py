@@ -10,7 +10,7 @@ from graphmill.base import shared_memory
 from graphmill.base.arrays import Array, as_array, as_integers, check_fits
 from graphmill.base.errors import InputError
 from graphmill.graph.graph import Graph
-from graphmill.interop.arguments import plain
+from graphmill.graph.pyg import plain
 
 
 class CSRTopo(shared_memory.Shareable):
