@@ -43,7 +43,7 @@ def assert_same_graph(ours, theirs):
     assert repr(ours) == repr(theirs)
     np.testing.assert_array_equal(ours.ids, theirs.ids)
     for side in ("outgoing", "incoming"):
-        left, right = (getattr(graph, side)(edge_ids=True).arrays() for graph in (ours, theirs))
+        left, right = (getattr(graph, side)(edge_ids=True)._arrays() for graph in (ours, theirs))
         assert left.keys() == right.keys()
         for name in left:
             np.testing.assert_array_equal(left[name], right[name])

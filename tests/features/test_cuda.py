@@ -103,3 +103,12 @@ def test_pygs_loader_gathers_from_a_store_on_the_gpu(gpu):
     assert len(batches) == 2
     for batch in batches:
         np.testing.assert_array_equal(gpu.download(batch.x), rows[batch.n_id])
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 0), (0, 3)])
+def test_rows_of_one_number_or_none(gpu, shape):
+    store = gm.FeatureStore(rows := np.ones(shape, np.float32), device="cuda")
+    for indices in ([], [*range(len(rows))]):
+        np.testing.assert_array_equal(
+            gpu.download(store.gather(indices)), rows[indices], strict=True
+        )

@@ -3,6 +3,7 @@
 A gather takes hot rows from the local copy, and asks their owners for the rest by all-to-all.
 """
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,8 @@ class PartitionedFeatures:
             }
         )
         self._own = own
+        # Only a GPU is likely to run out of memory while serving, and agreeing costs an all-reduce.
+        self._serving = contextlib.nullcontext if own.device == "cpu" else group.raise_on_all
         self._starts = np.append(0, np.cumsum(group.all_gather(np.array([len(own)]))[0]))
         self._first = int(self._starts[group.rank])
         count = min(budget // max(own.rows.width, 1), len(self))
@@ -67,7 +70,9 @@ class PartitionedFeatures:
             self._cache = FeatureStore(
                 copied, cache_size=on_gpu, threads=threads, device=own.device
             )
-        self._bounds: tuple[Any, ...] | None = None
+            # It ends with a number above every index, so that any search lands within it.
+            self._hot_lookup = own.backend.upload(np.append(self._hot, len(self)))
+            self._block_starts = own.backend.upload(self._starts)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -120,22 +125,17 @@ class PartitionedFeatures:
         group, backend, hot = self._group, self._own.backend, len(self._hot)
         with group.raise_on_all(), backend.memory_for_batch():
             wanted, xp = backend.checked_indices(indices, len(self)), backend.xp
-            if self._bounds is None:  # the hot indices end with a number above every index
-                self._bounds = tuple(
-                    map(backend.upload, (np.append(self._hot, len(self)), self._starts))
-                )
-            hot_indices, starts = self._bounds
-            place = xp.searchsorted(hot_indices, wanted)
-            (cold,) = xp.where(hot_indices[place] != wanted)
+            place = xp.searchsorted(self._hot_lookup, wanted)
+            (cold,) = xp.where(self._hot_lookup[place] != wanted)
             if hot:
                 out = self._cache.gather(place.clip(max=hot - 1))
             else:
                 out = backend.empty_bytes(len(wanted))
             remote = wanted[cold]
-            owners = xp.searchsorted(starts, remote, side="right") - 1
+            owners = xp.searchsorted(self._block_starts, remote, side="right") - 1
         route = Route(group, owners)
         asked = route.send(remote) - self._first
-        with group.raise_on_all():
+        with self._serving():
             found = backend.gather_bytes(asked, self._threads)
         out[cold[route.order]] = route.send_back(found)
         return backend.typed(out)

@@ -118,10 +118,8 @@ class FeatureStore:
 
     def __repr__(self) -> str:
         rows, size = self.rows, len(self.cached) * self.rows.width
-        name, where = (
-            rows.torch_name or rows.dtype.name,
-            "mapped" if rows.is_mapped() else "in memory",
-        )
+        name = rows.torch_name or rows.dtype.name
+        where = "mapped" if rows.is_mapped() else "in memory"
         cached = f", {in_bytes(size)} cached" if size else ""
         if self.device != "cpu":
             cached = f", {in_bytes(size)} on {self.device}"

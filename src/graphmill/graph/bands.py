@@ -55,12 +55,5 @@ def build_band(
         origin = origin[order]
     columns = {name: arcs[name] for name in _COLUMNS if name in names}
     edges = EdgeList(row, arcs["neighbor"], **columns).take(order)
-    return build_rows(
-        edges,
-        rows,
-        mirror=False,
-        merge=merge,
-        edge_ids=edge_ids,
-        threads=threads,
-        band=(nodes, origin),
-    )
+    band = (nodes, origin)
+    return build_rows(edges, rows, merge=merge, edge_ids=edge_ids, threads=threads, band=band)

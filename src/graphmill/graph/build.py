@@ -27,9 +27,9 @@ def build_rows(
     edges: EdgeList,
     nodes: int,
     *,
-    mirror: bool,
-    merge: bool,
-    edge_ids: bool,
+    mirror: bool = False,
+    merge: bool = False,
+    edge_ids: bool = False,
     threads: int | None,
     band: tuple[int, Array | None] | None = None,
 ) -> Built:
@@ -98,17 +98,11 @@ def warn_of_disagreements(arcs: int) -> None:
 def transpose(rows: CSR, threads: int | None) -> CSR:
     """The rows of the reversed graph."""
     reversed_edges = EdgeList(rows.indices, rows.rows(), rows.weight, rows.time, rows.edge_type)
-    built = build_rows(
-        reversed_edges,
-        len(rows.indptr) - 1,
-        mirror=False,
-        merge=False,
-        edge_ids=rows.edge_id is not None,
-        threads=threads,
-    ).rows
+    nodes, has_ids = len(rows.indptr) - 1, rows.edge_id is not None
+    built = build_rows(reversed_edges, nodes, edge_ids=has_ids, threads=threads).rows
     if rows.edge_id is None or built.edge_id is None:
         return built
-    return CSR(**built.arrays() | {"edge_id": _take(rows.edge_id, built.edge_id, threads)})
+    return CSR(**built._arrays() | {"edge_id": _take(rows.edge_id, built.edge_id, threads)})
 
 
 def _take(column: Array, positions: Array, threads: int | None) -> Array:

@@ -51,10 +51,10 @@ class CSR:
     edge_id: Array | None = None
 
     def __post_init__(self) -> None:
-        for name, array in self.arrays().items():
+        for name, array in self._arrays().items():
             object.__setattr__(self, name, read_only(array))
 
-    def arrays(self) -> dict[str, Array]:
+    def _arrays(self) -> dict[str, Array]:
         present = ((field.name, getattr(self, field.name)) for field in fields(self))
         return {name: array for name, array in present if array is not None}
 
@@ -70,6 +70,8 @@ class CSR:
 def row_spans(indptr: Array, arcs: int = 1 << 22) -> list[tuple[int, int]]:
     """Cuts the rows into tasks of about `arcs` arcs, and at most as many rows."""
     rows = len(indptr) - 1
+    if 0 < rows <= arcs and indptr[-1] <= arcs:
+        return [(0, rows)]
     by_arcs = np.searchsorted(indptr, np.arange(arcs, indptr[-1], arcs))
     cuts = np.unique(np.concatenate([np.arange(0, rows, arcs), by_arcs, [rows]])).tolist()
     return list(itertools.pairwise(cuts))

@@ -109,14 +109,9 @@ class Graph(shared_memory.Shareable):
         threads: int | None,
     ) -> Self:
         directed, threads = columns.checked_direction(directed), checked_threads(threads)
-        merge = not keep_repeats
+        nodes, merge = len(id_map), not keep_repeats
         built = build_rows(
-            edges,
-            len(id_map),
-            mirror=not directed,
-            merge=merge,
-            edge_ids=bool(edge_ids),
-            threads=threads,
+            edges, nodes, mirror=not directed, merge=merge, edge_ids=bool(edge_ids), threads=threads
         )
         warn_of_disagreements(built.disagreements)
         arcs = len(built.rows.indices)
@@ -166,9 +161,7 @@ class Graph(shared_memory.Shareable):
             )
         if not is_sorted:
             edges = EdgeList(rows.rows(), indices, weight)
-            rows = build_rows(
-                edges, nodes, mirror=False, merge=False, edge_ids=True, threads=threads
-            ).rows
+            rows = build_rows(edges, nodes, edge_ids=True, threads=threads).rows
             rows = rows if directed else _with_shared_edge_ids(rows, threads)
         if not (directed or weights_mirror(rows, threads)):
             _refuse_two_weights(rows, threads)
@@ -266,13 +259,9 @@ class Graph(shared_memory.Shareable):
             None if edges.time is None else columns.as_times(edges.time, count),
             None if edges.edge_type is None else columns.as_edge_types(edges.edge_type, count)[0],
         )
+        nodes, mirror, threads = self.num_nodes, not self.directed, self._threads
         again = build_rows(
-            edges,
-            self.num_nodes,
-            mirror=not self.directed,
-            merge=merge,
-            edge_ids=True,
-            threads=self._threads,
+            edges, nodes, mirror=mirror, merge=merge, edge_ids=True, threads=threads
         ).rows
         if fingerprint(again.indptr, again.indices) != fingerprint(rows.indptr, rows.indices):
             raise InputError(
@@ -333,7 +322,7 @@ class Graph(shared_memory.Shareable):
 
     def describe(self) -> dict[str, Any]:
         sizes = (self.id_map, self.directed, self.num_edges, self.edge_types)
-        return storage.describe(*sizes, self._outgoing.arrays())
+        return storage.describe(*sizes, self._outgoing._arrays())
 
     def __repr__(self) -> str:
         kind = ("directed" if self.directed else "undirected") + ", weighted" * self.weighted

@@ -139,7 +139,7 @@ class _Conversion:
                 indptr[first + 1 : stop + 1] = built.rows.indptr[1:] + indptr[first]
                 loops += int((built.rows.rows() + first == built.rows.indices).sum())
                 disagreements += built.disagreements
-                for name, array in built.rows.arrays().items():
+                for name, array in built.rows._arrays().items():
                     if name != "indptr":
                         out.setdefault(name, []).append(built_file.write(array))
                 del built, array

@@ -182,7 +182,7 @@ def _gathered_rows(built_bands: Iterator[tuple[Built, int]]) -> tuple[dict[str, 
     for built, band_loops in built_bands:
         loops += band_loops
         release_freed_memory()
-        parts = built.rows.arrays() | {"indptr": built.rows.indptr[1:] + arrays["indptr"][-1]}
+        parts = built.rows._arrays() | {"indptr": built.rows.indptr[1:] + arrays["indptr"][-1]}
         for name, part in parts.items():
             array = arrays.setdefault(name, np.empty(0, part.dtype))
             array.resize(len(array) + len(part), refcheck=False)

@@ -87,11 +87,8 @@ def graph_of(
     edges = EdgeList(source, target, _weights(stores, sizes), _times(stores, sizes))
     types: tuple[Any, ...] = ()
     if typed:
-        numbers, types = (
-            np.arange(len(sizes), dtype=np.int32).repeat([*sizes.values()]),
-            tuple(stores),
-        )
-        edges = dataclasses.replace(edges, edge_type=numbers)
+        numbers = np.arange(len(sizes), dtype=np.int32).repeat([*sizes.values()])
+        edges, types = dataclasses.replace(edges, edge_type=numbers), tuple(stores)
     elif "edge_type" in data:
         numbers, types = columns.as_edge_types(data.edge_type, len(source))
         edges = dataclasses.replace(edges, edge_type=numbers.copy())

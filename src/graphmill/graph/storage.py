@@ -59,7 +59,7 @@ def write(writer: Writer, graph: GraphData) -> None:
     write_header(writer, graph.id_map, graph.directed, graph.num_edges, graph.edge_types)
     writer.meta["edge_ids_are_positions"] = graph.edge_ids_are_positions
     for side, rows in (("outgoing", graph.outgoing), ("incoming", graph.incoming)):
-        for name, array in rows.arrays().items() if rows else ():
+        for name, array in rows._arrays().items() if rows else ():
             writer.array(f"{side}.{name}", array)
 
 

@@ -231,8 +231,6 @@ def _ascending(rows: CSR, threads: int | None) -> CSR:
     kept = weight > 0
     edges = EdgeList(rows.rows()[kept], rows.indices[kept], weight[kept])
     nodes = len(rows.indptr) - 1
-    merged = build_rows(
-        edges, nodes, mirror=False, merge=True, edge_ids=False, threads=threads
-    ).rows
+    merged = build_rows(edges, nodes, merge=True, threads=threads).rows
     check_probabilities(merged, "Scale the weights down.")
     return merged

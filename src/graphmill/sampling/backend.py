@@ -45,8 +45,8 @@ class SamplingBackend(Protocol):
 
     def upload(self, array: Array) -> Any: ...
 
-    def memory_for(self, what: str, remedy: str) -> AbstractContextManager[None]:
-        """Within it, a lack of device memory is a clear error."""
+    def memory_for(self, in_bulk: bool) -> AbstractContextManager[None]:
+        """Within it, a lack of device memory is a clear error. `in_bulk` adds a remedy."""
 
 
 def sampling_backend(plan: Plan, device: str, uva: bool, threads: int) -> SamplingBackend:

@@ -62,7 +62,7 @@ class CpuSampling:
     def upload(self, array: Array) -> Array:
         return array
 
-    def memory_for(self, what: str, remedy: str) -> contextlib.nullcontext[None]:
+    def memory_for(self, in_bulk: bool) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
 
@@ -82,7 +82,9 @@ class CpuBulk:
         fanouts, key = plan.fanouts[hop], batch.request.hop_key(hop)
         ranges = find_ranges(plan, nodes, part.start, fanouts, key, limits, hidden, batch.empty)
         found, targets = batch.room(most_arcs(plan, ranges, besides=len(batch)))
-        arcs = batch.empty(len(found)) if batch.columns else found
+        if not batch.columns:
+            return draw_arcs(plan, ranges, hidden, found, found, targets)
+        arcs = batch.empty(len(found))
         count = draw_arcs(plan, ranges, hidden, arcs, found, targets)
         for name, column in plan.columns().items():
             batch.columns[name].append(batch.empty(count))

@@ -75,8 +75,10 @@ class CudaSampling:
     def upload(self, array: Array) -> Tensor:
         return self._gpu.upload(array)
 
-    def memory_for(self, what: str, remedy: str) -> AbstractContextManager[None]:
-        return self._gpu.memory_for(what, remedy)
+    def memory_for(self, in_bulk: bool) -> AbstractContextManager[None]:
+        if in_bulk:
+            return self._gpu.memory_for("these batches", f"Lower bulk. {smaller_batches()}")
+        return self._gpu.memory_for("a batch", smaller_batches())
 
 
 def starts_of(counts: Array | Sequence[int]) -> Array:

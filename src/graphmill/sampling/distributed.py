@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from graphmill.distributed.route import Route
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.sampling.backend import SamplingBackend
-from graphmill.sampling.batch import Batch, BatchRequest, smaller_batches
+from graphmill.sampling.batch import Batch, BatchRequest
 from graphmill.sampling.settings import Plan
 
 
@@ -31,8 +31,7 @@ class DistributedBulk:
 
     @contextlib.contextmanager
     def _local_work(self) -> Iterator[None]:
-        memory = self._backend.memory_for("these batches", f"Lower bulk. {smaller_batches()}")
-        with self._graph.group.raise_on_all(), memory:
+        with self._graph.group.raise_on_all(), self._backend.memory_for(in_bulk=True):
             yield
 
     def _prepare(self, hop: int) -> None:

@@ -35,15 +35,9 @@ class Hubs(Shareable):
         degrees = rows.indptr[hubs + 1] - self._first_arcs
         hub_of_arc = np.arange(len(hubs), dtype=rows.indices.dtype).repeat(degrees)
         # A row for each hub, sorted by neighbour. Its edge ids count the hubs' arcs.
-        self._index = build_rows(
-            EdgeList(hub_of_arc, rows.indices[aranges(self._first_arcs, degrees)]),
-            len(hubs),
-            mirror=False,
-            merge=False,
-            edge_ids=True,
-            threads=threads,
-            band=(len(rows.indptr) - 1, None),
-        ).rows
+        edges = EdgeList(hub_of_arc, rows.indices[aranges(self._first_arcs, degrees)])
+        band = (len(rows.indptr) - 1, None)
+        self._index = build_rows(edges, len(hubs), edge_ids=True, threads=threads, band=band).rows
 
     def arcs_from(self, start: Array, stop: Array, neighbor: Array) -> Array:
         """Two rows: the arcs that come from their range's `neighbor`, and those ranges."""

@@ -93,9 +93,8 @@ class NeighborSampler(NeighborSettings):
         """
         epoch, worker = self._epochs.epoch(epoch)
         with Group.of(self.group).raise_on_all():
-            seeds = self.core.checked_seeds(
-                np.arange(self.graph.num_nodes) if seeds is None else seeds
-            )
+            seeds = np.arange(self.graph.num_nodes) if seeds is None else seeds
+            seeds = self.core.checked_seeds(seeds)
             time = self.core.checked_time(time, len(seeds))
             features = checked_features(features, self.graph, self.threads)
             schedule = Epoch(
