@@ -1,4 +1,4 @@
-"""Builds a graph one band of rows at a time, for graphs that no one memory holds.
+"""Builds a CSR one band (a range of rows) at a time, for graphs larger than one host's memory.
 
 Arcs travel to their band as records, over the network or through a file. Built there, they give
 exactly the rows that building the whole graph at once would.
@@ -55,12 +55,5 @@ def build_band(
         origin = origin[order]
     columns = {name: arcs[name] for name in _COLUMNS if name in names}
     edges = EdgeList(row, arcs["neighbor"], **columns).take(order)
-    return build_rows(
-        edges,
-        rows,
-        mirror=False,
-        merge=merge,
-        edge_ids=edge_ids,
-        threads=threads,
-        band=(nodes, origin),
-    )
+    band = (nodes, origin)
+    return build_rows(edges, rows, merge=merge, edge_ids=edge_ids, threads=threads, band=band)

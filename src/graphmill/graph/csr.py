@@ -1,4 +1,4 @@
-"""A graph's two forms: the edge list that comes in, and the compressed rows that kernels read."""
+"""A graph's two forms: the edge list that comes in, and the CSR that kernels read."""
 
 import itertools
 from collections.abc import Callable
@@ -37,8 +37,11 @@ class EdgeList:
 
 @dataclass(frozen=True, eq=False)
 class CSR:
-    """Compressed rows, read-only. Node i's arcs lie at `indptr[i]:indptr[i + 1]` of the other
-    arrays, sorted by (type, time, neighbour, edge id)."""
+    """Compressed sparse rows, read-only. An arc is one entry: an undirected edge has two.
+
+    Node i's arcs lie at `indptr[i]:indptr[i + 1]` of the other arrays, sorted by (type, time,
+    neighbour, edge id).
+    """
 
     indptr: Array
     indices: Array
@@ -67,6 +70,8 @@ class CSR:
 def row_spans(indptr: Array, arcs: int = 1 << 22) -> list[tuple[int, int]]:
     """Cuts the rows into tasks of about `arcs` arcs, and at most as many rows."""
     rows = len(indptr) - 1
+    if 0 < rows <= arcs and indptr[-1] <= arcs:
+        return [(0, rows)]
     by_arcs = np.searchsorted(indptr, np.arange(arcs, indptr[-1], arcs))
     cuts = np.unique(np.concatenate([np.arange(0, rows, arcs), by_arcs, [rows]])).tolist()
     return list(itertools.pairwise(cuts))

@@ -1,4 +1,4 @@
-"""A graph's layout in the store, and the checks that stand between a saved graph and a kernel."""
+"""A graph's layout in the store, and the bounds checks of a saved graph before kernels read it."""
 
 from collections.abc import Container
 from dataclasses import dataclass

@@ -13,15 +13,17 @@ from graphmill.base.errors import InputError, quote
 from graphmill.base.rng import rng_key
 from graphmill.base.settings import Settings, setting
 from graphmill.distributed.group import Group
+from graphmill.graph.columns import as_ends
 from graphmill.graph.graph import Graph
+from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
 from graphmill.kernels import cpu
-from graphmill.sampling.batch import Batch, Order
-from graphmill.sampling.drawing import NO_ARCS
-from graphmill.sampling.epochs import Epoch, Key, Step, checked_features, key_path
+from graphmill.sampling.batch import NO_ARCS, Batch, BatchRequest
+from graphmill.sampling.epochs import Epoch, Step, checked_features
 from graphmill.sampling.hubs import Hubs
-from graphmill.sampling.sampler import NeighborSampler
-from graphmill.sampling.windows import Windows, find_arcs
+from graphmill.sampling.neighbor import NeighborSampler
+from graphmill.sampling.row_ranges import RowRanges, find_arcs
+from graphmill.sampling.sampler import Key, key_path
 
 _REDRAWS = 24
 
@@ -84,7 +86,7 @@ class LinkSampler(Settings):
         for kind in set(self.link_types or ()) - set(self.sampler.graph.edge_types):
             raise InputError(f"link_types names {quote(kind)}, which is not in graph.edge_types.")
         if self.check_negatives or (self.hide_links and self.sampler.temporal is None):
-            plan = self.sampler._state.plan
+            plan = self.sampler.core.plan
             object.__setattr__(self, "_hubs", plan.hubs or Hubs(plan.rows, self.sampler.threads))
 
     def sample(
@@ -92,7 +94,7 @@ class LinkSampler(Settings):
     ) -> LinkBatch:
         """One batch for the links from `source` to `target`, as in `NeighborSampler.sample`."""
         links = self._checked_links(source, target)
-        time = self.sampler._checked_time(time, links.shape[1])
+        time = self.sampler.core.checked_time(time, links.shape[1])
         key = self._keys.key() if key is None else key
         return self._sample_steps(links, time, [(np.arange(links.shape[1]), key)])[0]
 
@@ -114,9 +116,9 @@ class LinkSampler(Settings):
         sampler, (epoch, worker) = self.sampler, self._epochs.epoch(epoch)
         with Group.of(sampler.group).raise_on_all():
             links = self._checked_links(source, target)
-            time = sampler._checked_time(time, links.shape[1])
+            time = sampler.core.checked_time(time, links.shape[1])
             features = checked_features(features, sampler.graph, sampler.threads)
-            cutting = Epoch(
+            schedule = Epoch(
                 batch_size=batch_size,
                 shuffle=shuffle,
                 drop_last=drop_last,
@@ -124,28 +126,31 @@ class LinkSampler(Settings):
                 own_seeds=own_seeds,
             )
         sample = functools.partial(self._sample_steps, links, time)
-        return cutting.batches(sampler, links.T, sample, features, sampler._steps_at_once(), worker)
+        return schedule.batches(sampler, links.T, sample, features, worker)
 
     def _checked_links(self, source: Any, target: Any) -> Array:
-        nodes = self.sampler.graph.num_nodes
-        source, target = as_indices(source, nodes, "source"), as_indices(target, nodes, "target")
-        if len(source) != len(target):
-            raise InputError(f"source has {len(source):,} entries, but target has {len(target):,}.")
-        return np.stack([source, target], dtype=np.int64)
+        nodes, (source, target) = self.sampler.graph.num_nodes, as_ends(source, target)
+        ends = as_indices(source, nodes, "source"), as_indices(target, nodes, "target")
+        links = np.stack(ends, dtype=np.int64)
+        _check_end_types(self.sampler.graph, links)
+        return links
 
     def _sample_steps(self, links: Array, time: Array | None, steps: list[Step]) -> list[LinkBatch]:
-        sampler = self.sampler
+        core = self.sampler.core
         planned = [
-            self._order(links[:, at], key, None if time is None else time[at]) for at, key in steps
+            self._request(links[:, at], key, None if time is None else time[at])
+            for at, key in steps
         ]
-        batches = sampler._sample_all([order for order, _, _ in planned])
-        place = np.asarray if sampler.device == "cpu" else sampler._gpu_rows().gpu.upload
+        batches = core.sample([request for request, _, _ in planned])
+        upload = core.backend().upload
         return [
-            LinkBatch(**vars(batch), link_index=place(index), link_label=place(label))
+            LinkBatch(**vars(batch), link_index=upload(index), link_label=upload(label))
             for batch, (_, index, label) in zip(batches, planned, strict=True)
         ]
 
-    def _order(self, links: Array, key: Key, time: Array | None) -> tuple[Order, Array, Array]:
+    def _request(
+        self, links: Array, key: Key, time: Array | None
+    ) -> tuple[BatchRequest, Array, Array]:
         """What to sample for these links, and the batch's `link_index` and `link_label`."""
         given = links.shape[1]
         # The link that each pair is, or was drawn for.
@@ -156,7 +161,7 @@ class LinkSampler(Settings):
         )
         negatives = self._negatives(links, origin[given:], negatives_stream)
         pairs = np.concatenate([links, negatives], axis=1)
-        if self.sampler._state.plan.disjoint:
+        if self.sampler.core.plan.disjoint:
             # A triplet's negatives share their link's source, and so its subgraph.
             sources = given if self.mode == "triplet" else len(origin)
             seeds = np.concatenate([pairs[0, :sources], pairs[1]])
@@ -171,25 +176,25 @@ class LinkSampler(Settings):
             both_ways = np.concatenate([links, links[::-1]], axis=1)
             hidden = np.unique(self._arcs(both_ways, None if time is None else np.tile(time, 2))[0])
         return (
-            self.sampler._order(seeds, key, seed_time, hidden),
+            self.sampler.core.request(seeds, key, seed_time, hidden),
             link_index.reshape(pairs.shape),
             (np.arange(len(origin)) < given).astype(np.float32),
         )
 
     def _arcs(self, pairs: Array, time: Array | None = None) -> tuple[Array, Array]:
         """The graph's arcs that join the pairs (at their times, if given), and the pair of each."""
-        rows, types = self.sampler._state.plan.rows, self.sampler.graph.edge_types
+        rows, types = self.sampler.core.plan.rows, self.sampler.graph.edge_types
         counted = [self.link_types is None or kind in self.link_types for kind in types] or [True]
         targets = np.ascontiguousarray(pairs[1])
-        windows = Windows.of(rows, targets, 0, np.array(counted, np.int64), np.uint64(0))
-        sources = pairs[0, windows.owner]
+        ranges = RowRanges.of(rows, targets, 0, np.array(counted, np.int64), np.uint64(0))
+        sources = pairs[0, ranges.owner]
         if time is not None and rows.time is not None:
-            windows.keep_at(rows.time, time[windows.owner])  # which leaves them sorted by neighbour
-            arcs, window = find_arcs(rows.indices, True, windows.start, windows.stop, sources)
+            ranges.keep_at(rows.time, time[ranges.owner])  # which leaves them sorted by neighbour
+            arcs, which = find_arcs(rows.indices, True, ranges.start, ranges.stop, sources)
         else:
             assert self._hubs is not None
-            arcs, window = self._hubs.arcs_from(windows.start, windows.stop, sources)
-        return arcs, windows.owner[window]
+            arcs, which = self._hubs.arcs_from(ranges.start, ranges.stop, sources)
+        return arcs, ranges.owner[which]
 
     def _negatives(self, links: Array, origin: Array, seed: int) -> Array:
         graph = self.sampler.graph
@@ -235,6 +240,27 @@ class LinkSampler(Settings):
         taken = np.isin(codes[: pairs.shape[1]], codes[pairs.shape[1] :]) | (pairs[0] == pairs[1])
         taken[self._arcs(pairs)[1]] = True
         return taken
+
+
+def _check_end_types(graph: Graph | PartitionedGraph, links: Array) -> None:
+    """Where edge types are PyG's triples, a link must join the node types of one of them."""
+    if not graph.edge_types or not all(isinstance(kind, tuple) for kind in graph.edge_types):
+        return
+    ranges = graph.node_types
+    names, joined = list(ranges), np.zeros((len(ranges), len(ranges)), bool)
+    for kind in graph.edge_types:
+        joined[names.index(kind[0]), names.index(kind[-1])] = True
+    joined = joined if graph.directed else joined | joined.T
+    ends = np.searchsorted([each.stop for each in ranges.values()], links, "right")
+    if not (fits := joined[ends[0], ends[1]]).all():
+        at = int(fits.argmin())
+        source, target = (quote(names[end]) for end in ends[:, at])
+        offsets = [f"{r.start} to those of {quote(name)}" for name, r in ranges.items() if r.start]
+        raise InputError(
+            f"Link {at} goes from a {source} node to a {target} node, as no edge type does. "
+            "Indices run on from one node type to the next, so if yours count within each type, "
+            f"add {', '.join(offsets[:20]) or 'nothing'}: that is graph.node_types[type].start."
+        )
 
 
 def _below(draws: np.uint64, counts: Array) -> Array:
