@@ -33,7 +33,7 @@ def command(*words):
 
 
 def undirected_rows(path, skip):
-    """Compressed rows of a CSV of integer ids, numbered from 0."""
+    """CSR of a CSV of integer ids, numbered from 0."""
     from scipy.sparse import coo_matrix
 
     ends = np.loadtxt(path, np.int32, delimiter=",", skiprows=skip)

@@ -151,7 +151,7 @@ def test_induced_subgraphs_beside_a_hub_do_not_read_its_row(timed, monkeypatch):
     graph = gm.Graph.from_edges(leaves, 0 * leaves, directed=False, time=-leaves if timed else None)
     how = {"temporal": "uniform"} if timed else {"disjoint": True}
     sampler = gm.NeighborSampler(graph, [1], induced=True, edge_ids=True, **how)
-    choose, find_arcs = cpu.neighbors.choose, cpu.windows.find_arcs
+    choose, find_arcs = cpu.neighbors.choose, cpu.row_ranges.find_arcs
 
     def choosing(*given):
         read.append(choose(*given))
@@ -162,7 +162,7 @@ def test_induced_subgraphs_beside_a_hub_do_not_read_its_row(timed, monkeypatch):
         return find_arcs(indices, is_sorted, start, stop, *rest)
 
     monkeypatch.setattr(cpu.neighbors, "choose", choosing)
-    monkeypatch.setattr(cpu.windows, "find_arcs", finding)
+    monkeypatch.setattr(cpu.row_ranges, "find_arcs", finding)
     batch = sampler.sample(leaves[::1000], time=0 if timed else None)
     seeds, hubs = list(range(100)), list(range(100, 200))
     assert batch.edge_index.tolist() == [hubs + seeds, seeds + hubs]

@@ -149,7 +149,7 @@ class CpuShardPasses:
             tokens, windows, targets, cbow = self._batch(own)
             scratch = aligned_zeros(2 * weights.width)
             out = dots[(self.offsets[own.start] - first) * self._slots :]
-            cpu.slices.find_dots(
+            cpu.column_shards.find_dots(
                 *weights.arguments, tokens, windows, targets, cbow, lead, scratch, out
             )
 
@@ -159,7 +159,7 @@ class CpuShardPasses:
     def find_coefficients(self, batch: slice, dots: Array, rate: float) -> None:
         self._coefficients = out = np.empty_like(dots)
         negatives, has_context = self._examples.negatives, self._weights.has_context
-        self._sums += cpu.slices.find_gains(
+        self._sums += cpu.column_shards.find_coefs(
             dots, *self._batch(batch), negatives, has_context, rate, self._curvatures, out
         )
 
@@ -168,7 +168,7 @@ class CpuShardPasses:
 
         def apply_to_columns(share: slice) -> None:
             start, width = LANES * share.start, LANES * (share.stop - share.start)
-            cpu.slices.adjust(
+            cpu.column_shards.adjust(
                 weights.inputs[start:],
                 weights.outputs[start:],
                 weights.strides,

@@ -111,7 +111,7 @@ class CudaShardPasses:
     def __init__(self, weights: KernelWeights, examples: Examples, gpu: CudaDevice) -> None:
         self._matrices = (weights.inputs, weights.outputs, *weights.strides, weights.width)
         self._examples, self._has_context = examples, weights.has_context
-        self._gpu, self._kernels = gpu, gpu.kernels("slices", NODE=examples.tokens.dtype)
+        self._gpu, self._kernels = gpu, gpu.kernels("column_shards", NODE=examples.tokens.dtype)
         inputs = (examples.spans[:, 2] - examples.spans[:, 0] - 1).long()
         self._offsets = gpu.zeros(len(inputs) + 1, np.int64)
         self._offsets[1:] = (inputs.clamp(max=1) if examples.cbow else inputs).cumsum(0)
@@ -138,7 +138,7 @@ class CudaShardPasses:
         self._coefficients = dots
         given = (dots, *self._batch(batch), self._examples.negatives, self._has_context, rate)
         out = (self._curvatures.zero_(), CURVATURE_BINS, self._sums)
-        self._kernels.find_gains(*given, *out, threads=batch.stop - batch.start)
+        self._kernels.find_coefs(*given, *out, threads=batch.stop - batch.start)
 
     def apply(self, batch: slice, limit: float) -> None:
         given = (*self._matrices, *self._batch(batch), self._examples.cbow, self._has_context)

@@ -97,7 +97,7 @@ class ColumnShardedMatrix:
         """Fills those of a section's columns that come before column `columns` of a whole row."""
         whole = self.whole[section]
         where = (self.held[section].start, whole.start, min(whole.stop, columns) - whole.start)
-        cpu.slices.fill_uniform(key, self.values, block.start, block.stop, where, reach)
+        cpu.column_shards.fill_uniform(key, self.values, block.start, block.stop, where, reach)
 
     def put(self, rows: slice | Array, whole_rows: Array) -> None:
         for held, whole in zip(self.held, self.whole, strict=True):

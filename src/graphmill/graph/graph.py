@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from graphmill import store
-from graphmill.base import arrow, shared_memory
+from graphmill.base import shared_memory
 from graphmill.base.arrays import (
     Array,
     as_array,
@@ -22,7 +22,7 @@ from graphmill.base.threads import checked_threads
 from graphmill.graph import columns, storage
 from graphmill.graph.build import build_rows, transpose, warn_of_disagreements
 from graphmill.graph.csr import CSR, EdgeList, structure_fault, survey, weights_mirror
-from graphmill.ids.id_map import IdMap
+from graphmill.ids.id_map import IdMap, SharedIdMap
 
 shared_memory.register(CSR)
 
@@ -296,8 +296,8 @@ class Graph(shared_memory.Shareable):
     def prepare_to_share(self) -> None:
         with self._lock:
             self.incoming(edge_ids=isinstance(self._edge_id_source, tuple))
-            if not isinstance(self.id_map, _SharedIds):
-                self.id_map = _SharedIds(self.id_map._values, self.id_map.spaces)
+            if not isinstance(self.id_map, SharedIdMap):
+                self.id_map = SharedIdMap.of_map(self.id_map)
 
     def __getstate__(self) -> tuple[storage.GraphData, int | None]:
         return self._contents(), self._threads
@@ -329,26 +329,6 @@ class Graph(shared_memory.Shareable):
         return (
             f"<Graph: {counted(self.num_nodes, 'node')}, {counted(self.num_edges, 'edge')}, {kind}>"
         )
-
-
-class _SharedIds(IdMap, shared_memory.Shareable):
-    """An id map kept as plain arrays, which is what can be shared. Text is its Arrow buffers."""
-
-    _plain: Any
-
-    @property
-    def _values(self) -> Any:
-        return arrow.from_packed(*self._plain) if isinstance(self._plain, tuple) else self._plain
-
-    @_values.setter
-    def _values(self, values: Any) -> None:
-        self._plain = arrow.to_packed(values) if hasattr(values, "buffers") else values
-
-    def __getstate__(self) -> tuple[Any, dict[str, int]]:
-        return self._plain, self.spaces
-
-    def __setstate__(self, state: tuple[Any, dict[str, int]]) -> None:
-        IdMap.__init__(self, *state)
 
 
 def _take_edge_ids(rows: CSR, same_rows: CSR) -> None:

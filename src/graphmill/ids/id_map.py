@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from graphmill.base import arrow
+from graphmill.base import arrow, shared_memory
 from graphmill.base.arrays import Array, as_array, read_only
 from graphmill.base.errors import InputError, UnknownIdError, quote
 from graphmill.base.threads import spans
@@ -318,3 +318,27 @@ def _find_text(known: Any, ids: Any) -> Array:
         if index < len(known) and known[index].as_py() == text:
             found[position] = index
     return found
+
+
+class SharedIdMap(IdMap, shared_memory.Shareable):
+    """An id map kept as plain arrays, which is what can be shared. Text is its Arrow buffers."""
+
+    _plain: Any
+
+    @classmethod
+    def of_map(cls, ids: IdMap) -> "SharedIdMap":
+        return cls(ids._values, ids.spaces)
+
+    @property
+    def _values(self) -> Any:
+        return arrow.from_packed(*self._plain) if isinstance(self._plain, tuple) else self._plain
+
+    @_values.setter
+    def _values(self, values: Any) -> None:
+        self._plain = arrow.to_packed(values) if hasattr(values, "buffers") else values
+
+    def __getstate__(self) -> tuple[Any, dict[str, int]]:
+        return self._plain, self.spaces
+
+    def __setstate__(self, state: tuple[Any, dict[str, int]]) -> None:
+        IdMap.__init__(self, *state)

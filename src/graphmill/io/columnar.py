@@ -3,22 +3,19 @@
 import contextlib
 import errno
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from graphmill.base import arrow
-from graphmill.base.arrays import Array, as_array
+from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, printable, quote
-from graphmill.base.threads import spans
 from graphmill.io import cells
 from graphmill.io.cells import Cells, Fault
 from graphmill.io.layout import SAMPLE_ROWS
 from graphmill.io.options import ReadStats, RowChunk, SourceInfo
-from graphmill.io.parts import Opened
 from graphmill.io.shares import RankShare
 from graphmill.io.sheet import Task, Wanted, without_faults
 
@@ -193,131 +190,3 @@ def _from_text(column: Any, wanted: Wanted) -> tuple[Any, Fault | None]:
     if offsets[-1] - offsets[0] >= 2**31:
         raise ValueError(f"the {wanted.label} holds over 2 GB in {len(text):,} rows")
     return cells.convert(Cells.of_text(text), wanted.field, wanted.label, wanted.style)
-
-
-def of_parquet(opened: Opened) -> ColumnSheet:
-    import pyarrow.parquet as pq
-
-    with library_faults(opened.name, "Parquet"):
-        file = pq.ParquetFile(opened.seekable(), buffer_size=1 << 20, pre_buffer=False)
-        names = file.schema_arrow.names
-
-        sizes = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
-
-    def slices(positions: list[int], rows: int, groups: Any = None) -> Iterator[dict[int, Any]]:
-        for batch in file.iter_batches(rows, groups, [names[at] for at in positions]):
-            yield {at: batch.column(names[at]) for at in positions}
-
-    sheet = ColumnSheet(opened.name, _named(names), len(names), slices, SourceInfo("Parquet"))
-    starts = itertools.accumulate(sizes[:-1], initial=0)
-    sheet.groups = [
-        (start, functools.partial(slices, groups=[at])) for at, start in enumerate(starts)
-    ]
-    return sheet
-
-
-def of_arrow_file(opened: Opened) -> ColumnSheet:
-    import pyarrow as pa
-
-    source = opened.seekable()
-
-    def batches() -> Iterator[Any]:
-        source.seek(0)
-        if opened.kind == "arrow stream":
-            yield from pa.ipc.open_stream(source)
-        else:
-            file = pa.ipc.open_file(source)
-            yield from map(file.get_batch, range(file.num_record_batches))
-
-    def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
-        for batch in batches():
-            batch.validate(full=True)
-            for start, stop in spans(batch.num_rows, rows):
-                yield {at: batch.column(at)[start:stop] for at in positions}
-
-    with library_faults(opened.name, "Arrow"):
-        names: list[str] = next((batch.schema.names for batch in batches()), [])
-    return ColumnSheet(opened.name, _named(names), len(names), slices, SourceInfo("Arrow"))
-
-
-def of_columns(
-    name: str, names: Sequence[Any] | None, columns: Sequence[Any], facts: SourceInfo
-) -> ColumnSheet:
-    """Columns in memory: arrays, lists, Series or Arrow arrays."""
-    import pyarrow as pa
-
-    def sliceable(column: Any) -> Any:
-        if isinstance(column, pa.Array | pa.ChunkedArray | list | tuple):
-            return column
-        if hasattr(column, "iloc"):
-            return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
-        if (array := as_array(column, name)).ndim != 1:
-            raise InputError(
-                f"{name} has a column of shape {array.shape}. Give each one dimension."
-            )
-        return array
-
-    columns = [sliceable(column) for column in columns]
-    if len(lengths := sorted({len(column) for column in columns})) > 1:
-        raise InputError(
-            f"{name} has columns of {lengths[0]:,} and of {lengths[-1]:,} rows. Make them equal."
-        )
-
-    def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
-        for start, stop in spans(lengths[0], rows):
-            yield {at: _as_arrow(columns[at][start:stop]) for at in positions}
-
-    return ColumnSheet(name, names and _named(names), len(columns), slices, facts)  # type: ignore[arg-type]
-
-
-def _as_arrow(column: Any) -> Any:
-    import pyarrow as pa
-
-    if isinstance(column, pa.Array | pa.ChunkedArray):
-        return column
-    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-        return arrow.from_numbers(column if column.itemsize <= 8 else column.astype(np.float64))
-    if isinstance(column, np.ndarray) and column.dtype.kind in "UST":
-        return arrow.from_strings([written(value) for value in column.tolist()])
-    try:
-        values = pa.array(column, from_pandas=True)
-        if not pa.types.is_nested(values.type):
-            return values
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        pass
-    # Mixed types, integers beyond 64 bits, or tuples.
-    absent = ("NAType", "NaTType")
-    return arrow.from_strings([written(None if type(x).__name__ in absent else x) for x in column])
-
-
-def _named(names: Sequence[Any]) -> list[str] | None:
-    """pandas numbers the columns that have no names."""
-    text = [str(name) for name in names]
-    return None if text == [str(at) for at in range(len(text))] else text
-
-
-def of_object(source: Any) -> ColumnSheet | None:
-    """A DataFrame, an Arrow table or anything that gives one, or a mapping of columns."""
-    import pyarrow as pa
-
-    if hasattr(source, "iloc") and hasattr(source, "columns"):
-        named = any(name is not None and name not in source.columns for name in source.index.names)
-        # Rows labelled like the columns make a matrix, which is then told as it is in a file.
-        if named or (source.index.equals(source.columns) and _named(source.columns)):
-            source = source.reset_index(allow_duplicates=True)
-        columns = [source.iloc[:, at] for at in range(source.shape[1])]
-        sheet = of_columns("the DataFrame", list(source.columns), columns, SourceInfo("columns"))
-        sheet.facts.first_column = 1 if sheet.names else 0
-        return sheet
-    if isinstance(source, Mapping):
-        if not all(isinstance(name, str) for name in source):  # most likely lists of neighbours
-            raise InputError(
-                "The keys of a dict must be the names of columns. Give one pair to a row instead, "
-                "as in [(key, each) for key in lists for each in lists[key]]."
-            )
-        return of_columns("the mapping", list(source), list(source.values()), SourceInfo("columns"))
-    if isinstance(source, pa.RecordBatch) or hasattr(source, "__arrow_c_stream__"):
-        with library_faults("the table", "columns"):
-            table = source if isinstance(source, pa.Table | pa.RecordBatch) else pa.table(source)
-        return of_columns("the table", table.schema.names, table.columns, SourceInfo("columns"))
-    return None

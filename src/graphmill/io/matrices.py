@@ -11,9 +11,10 @@ import numpy as np
 from graphmill.base.arrays import Array, as_array, check_fits
 from graphmill.base.errors import InputError, printable, quote
 from graphmill.io import headers
-from graphmill.io.columnar import ColumnSheet, library_faults, of_columns, written
+from graphmill.io.columnar import ColumnSheet, library_faults, written
 from graphmill.io.options import MAX_COLUMNS, MAX_DECLARED_SIZE, Role, SourceInfo
 from graphmill.io.parts import Opened, listed
+from graphmill.io.tables import of_columns
 
 # Rows of pairs have at most a weight and a time beside them.
 _WIDEST_PAIRS = 4

@@ -19,7 +19,7 @@ from graphmill.base.arrays import check_fits
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import counted, log, warn
 from graphmill.base.threads import ScratchPool, ordered_map
-from graphmill.io import columnar, dates, headers, layout, matrices, parts, roles, sources
+from graphmill.io import dates, headers, layout, matrices, parts, roles, sources, tables
 from graphmill.io.cells import Style, decimal_mark
 from graphmill.io.delimited import TextSheet
 from graphmill.io.folders import Picker
@@ -271,7 +271,7 @@ def open_source(
     reading = reading or ReadOptions()
     hints = layout.Hints(reading, roles, lists, lists_option)
     if not parts.names_files(source):
-        sheet = columnar.of_object(source) or matrices.of_object(source, roles)
+        sheet = tables.of_object(source) or matrices.of_object(source, roles)
         if sheet is None:
             raise InputError(
                 f"A {printable(type(source).__name__)} cannot be read. Give a path, a DataFrame, "
@@ -320,13 +320,13 @@ def _sheet(
         sheet.facts.format = "workbook"
         return sheet
     if opened.kind == "parquet":
-        return columnar.of_parquet(opened)
+        return tables.of_parquet(opened)
     if opened.kind == "npy":
         return matrices.of_npy(opened, hints.roles)
     if opened.kind in ("npz", "mat"):
         of_kind = matrices.of_npz if opened.kind == "npz" else matrices.of_mat
         return of_kind(opened, hints.roles, prefer)
-    return columnar.of_arrow_file(opened)
+    return tables.of_arrow_file(opened)
 
 
 class WholeColumns(dict[str, Any]):

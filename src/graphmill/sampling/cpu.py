@@ -102,7 +102,7 @@ class CpuBulk:
         def ask(b: int) -> None:
             batch, frontier, part = self._batches[b], frontiers[b], self._parts[b]
             nodes, key = batch.labels.nodes[frontier], batch.request.hop_key(hop)
-            cpu.windows.requests(nodes, frontier.start, key, ranks, owners[part], queries[part])
+            cpu.row_ranges.requests(nodes, frontier.start, key, ranks, owners[part], queries[part])
             if (limits := batch.limits(frontier)) is not None:
                 queries[part, 2] = limits.view(np.int64)
 

@@ -1,6 +1,6 @@
 """Draws one hop's arcs on a GPU, for many batches at once, as draw.py does on the CPU.
 
-The CSR lies on the GPU, or in pinned host memory (UVA). kernels/cuda/windows.cuh describes the
+The CSR lies on the GPU, or in pinned host memory (UVA). kernels/cuda/row_ranges.cuh describes the
 records: a query is its Request, and a row range its Window.
 """
 
@@ -97,7 +97,7 @@ class CudaGraph:
         weight = rows.weight
         self.has_weightless = plan.sums is not None and weight is not None and not weight.all()
         time_type = self._arrays["time"].dtype if "time" in self._arrays else np.int64
-        self._range_kernels = gpu.kernels("windows", TIME=time_type)
+        self._range_kernels = gpu.kernels("row_ranges", TIME=time_type)
 
     def _place(self, name: str, array: Array, uva: bool) -> Any:
         key = (id(self.plan.rows), name, self.gpu, uva)

@@ -40,29 +40,29 @@ class RowRanges:
         `nodes` begin at position `first`. `stream` is the hop's, or else one for each node."""
         whole = empty(5, len(nodes))
         hop_stream = np.uint64(0) if isinstance(stream, np.ndarray) else stream
-        cpu.windows.whole_rows(rows.indptr, nodes, first, fanouts[0], hop_stream, whole)
+        cpu.row_ranges.whole_rows(rows.indptr, nodes, first, fanouts[0], hop_stream, whole)
         if isinstance(stream, np.ndarray):
             whole[4] = stream
         if rows.edge_type is None:
             return cls(whole[0], *whole)
         split = empty(6, int(np.minimum(whole[1] - whole[0], len(fanouts)).sum()))
-        count = cpu.windows.split_by_type(rows.edge_type, fanouts, whole, split)
+        count = cpu.row_ranges.split_by_type(rows.edge_type, fanouts, whole, split)
         return cls(split[5, :count], *split[:5, :count])
 
     def keep_until(self, time: Array, limit: Array) -> None:
         """Leaves each range the arcs no later than its limit."""
-        cpu.windows.cut_at_time(time, limit, self.start, self.stop)
+        cpu.row_ranges.cut_at_time(time, limit, self.start, self.stop)
 
     def keep_latest(self, time: Array, hidden: Array) -> None:
         """Leaves each range its latest `fanout` arcs, or all of them if they have no times."""
         timeless = earliest_time(time.dtype)
-        cpu.windows.keep_latest(time, timeless, hidden, self.fanout, self.start, self.stop)
+        cpu.row_ranges.keep_latest(time, timeless, hidden, self.fanout, self.start, self.stop)
 
     def keep_at(self, time: Array, moment: Array) -> None:
         """Leaves each range the arcs at its moment exactly."""
         earlier, self.start = self.start, self.stop.copy()
         just_before = moment - 1 if moment.dtype.kind == "i" else np.nextafter(moment, -np.inf)
-        cpu.windows.cut_at_time(time, just_before, earlier, self.start)
+        cpu.row_ranges.cut_at_time(time, just_before, earlier, self.start)
         self.keep_until(time, moment)
 
     def take(self, which: Array | slice) -> Self:
@@ -83,7 +83,7 @@ def find_arcs(indices: Array, is_sorted: bool, start: Array, stop: Array, neighb
     room = len(start)
     while True:
         out = np.empty((2, room), np.int64)
-        count = cpu.windows.find_arcs(indices, is_sorted, start, stop, neighbor, out)
+        count = cpu.row_ranges.find_arcs(indices, is_sorted, start, stop, neighbor, out)
         if count <= room:
             return out[:, :count]
         room = count

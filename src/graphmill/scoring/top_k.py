@@ -162,7 +162,7 @@ class _Search:
         heaps = max(1, min(len(pieces), 4 * self.threads // len(blocks)))
         scores = np.full((heaps, queries, self.k), -np.inf, np.float32)
         found = np.full((heaps, queries, self.k), -1, np.int64)
-        kernels = cpu.nearest
+        kernels = cpu.top_k
 
         def work(task: tuple[int, tuple[int, int], tuple[int, int]]) -> None:
             heap, piece, (first, stop) = task

@@ -73,7 +73,7 @@ class CudaTable(LocalTable):
         """Each key's shard, modulo a number of GPUs or of ranks."""
         settings, count = self.settings, len(keys)
         owners, by_modulo = self._home.empty(count, np.int64), settings.shard_by == "modulo"
-        deal = self._home.kernels("key_index").deal
+        deal = self._home.kernels("hash_index").deal
         deal(keys, count, settings.shards, by_modulo, among, owners, threads=count)
         return owners
 
@@ -128,7 +128,7 @@ class CudaTable(LocalTable):
         out: Tensor,
     ) -> Tensor:
         """A segmented sum of scaled rows, through two optional indirections."""
-        add = self._home.kernels("key_merge").sum_runs
+        add = self._home.kernels("dedup").sum_runs
         add(rows, self.dim, order, sources, scales, bounds, len(out), out, threads=out.numel())
         return out
 

@@ -32,7 +32,7 @@ class CudaShard:
         constants: dict[str, Any] = {"VALUE": np.dtype(self._settings.dtype)}
         if file == "table_rows":
             constants["DIM"] = self._settings.dim
-        return self.gpu.kernels(file, **({} if file == "key_index" else constants))
+        return self.gpu.kernels(file, **({} if file == "hash_index" else constants))
 
     def reserve(self, count: int) -> None:
         """Room for `count` more keys. Running out of memory leaves every array usable."""
@@ -51,7 +51,7 @@ class CudaShard:
         if without is not None:
             dropped = self.gpu.zeros(len(self.values), np.uint8).index_fill_(0, without, 1)
         count = len(self.slots)
-        self._kernels("key_index").refill(
+        self._kernels("hash_index").refill(
             slots, size - 1, self.slots, count, dropped, threads=count
         )
         return slots
@@ -59,12 +59,12 @@ class CudaShard:
     def find(self, keys: Tensor, rows: Tensor = None) -> Tensor:
         count, mask = len(keys), len(self.slots) - 1
         rows = self.gpu.empty(count, np.int64) if rows is None else rows
-        self._kernels("key_index").find(self.slots, mask, keys, count, rows, threads=count)
+        self._kernels("hash_index").find(self.slots, mask, keys, count, rows, threads=count)
         return rows
 
     def insert(self, keys: Tensor, rows: Tensor) -> None:
         count, mask = len(keys), len(self.slots) - 1
-        self._kernels("key_index").insert(self.slots, mask, keys, rows, count, threads=count)
+        self._kernels("hash_index").insert(self.slots, mask, keys, rows, count, threads=count)
 
     def create(self, keys: Tensor, rows: Tensor, scale: float) -> None:
         count, draw = len(keys), self._kernels("table_rows").draw_rows

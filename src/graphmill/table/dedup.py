@@ -56,7 +56,7 @@ class UniqueKeys:
         gradients, sources, scales = push.gradients, push.sources, push.scales
         sums = aligned_empty(len(self.keys) + 1, padded_width(gradients.shape[1]))
         sums[-1] = 0
-        bad = cpu.key_merge.summer(fixed_width(gradients.shape[1]))(
+        bad = cpu.dedup.summer(fixed_width(gradients.shape[1]))(
             read_only(gradients),
             self.positions if sources is None else sources[self.positions],
             read_only(scales[self.positions]) if len(scales) else NO_SCALES,
@@ -72,7 +72,7 @@ def unique_keys(keys: Array, positions: Array) -> UniqueKeys:
     count = len(positions)
     slots = np.zeros(1 << (2 * count).bit_length(), np.uint32)
     distinct, inverse = np.empty(count + 1, np.uint64), np.empty(count, np.uint32)
-    found = cpu.key_merge.number(read_only(keys), positions, slots, distinct, inverse)
+    found = cpu.dedup.number(read_only(keys), positions, slots, distinct, inverse)
     return UniqueKeys(distinct[1 : found + 1], positions, inverse)
 
 
@@ -87,21 +87,19 @@ def map_unique(
 
     def claim(owner: int) -> Result:
         positions = np.empty(len(keys), np.int64)
-        return work(
-            unique_keys(keys, positions[: cpu.key_merge.claim(keys, owner, owners, positions)])
-        )
+        return work(unique_keys(keys, positions[: cpu.dedup.claim(keys, owner, owners, positions)]))
 
     if owners <= _FEW_OWNERS:
         return parallel_map(claim, range(owners), threads)
     pieces = spans(len(keys), -(-len(keys) // owners))
     order, bounds = np.empty(len(keys), np.int64), np.zeros((len(pieces), owners + 1), np.int64)
-    route = cpu.key_merge.route
+    route = cpu.dedup.route
     parallel_map(lambda i: route(keys, *pieces[i], order, bounds[i]), range(len(pieces)), threads)
     sizes = np.diff(bounds).sum(axis=0)
 
     def own(owner: int) -> Result:
         positions = np.empty(sizes[owner], np.int64)
-        cpu.key_merge.collect(order, bounds, owner, positions)
+        cpu.dedup.collect(order, bounds, owner, positions)
         return work(unique_keys(keys, positions))
 
     return parallel_map(own, range(owners), threads)

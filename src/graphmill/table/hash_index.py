@@ -48,7 +48,7 @@ class HashIndex:
 
         def find_span(span: slice) -> None:
             later = np.empty(span.stop - span.start, np.uint32)
-            cpu.key_index.find(self._lines, self._words, keys[span], numbers[span], later)
+            cpu.hash_index.find(self._lines, self._words, keys[span], numbers[span], later)
 
         in_parallel(find_span, len(keys), self._threads if threaded else 1)
         return numbers
@@ -71,7 +71,7 @@ class HashIndex:
         parallel_map(move, pieces, self._threads)
 
     def _place(self, keys: Array, numbers: Array) -> None:
-        cpu.key_index.insert(self._lines, self._words, read_only(keys), numbers)
+        cpu.hash_index.insert(self._lines, self._words, read_only(keys), numbers)
 
     def insert(self, keys: Array, numbers: Array) -> None:
         """The keys must be distinct and absent."""
@@ -82,7 +82,7 @@ class HashIndex:
 
     def remove(self, keys: Array) -> None:
         """The keys must be distinct and present."""
-        cpu.key_index.remove(self._lines, self._words, read_only(keys))
+        cpu.hash_index.remove(self._lines, self._words, read_only(keys))
         self._count -= len(keys)
         self.version += 1
 
@@ -104,5 +104,5 @@ class HashIndex:
 def _entries(lines: Array, start: int, stop: int) -> tuple[Array, Array]:
     room = _SLOTS * (stop - start)
     keys, numbers = np.empty(room, np.uint64), np.empty(room, np.uint32)
-    count = cpu.key_index.list_entries(lines, lines.view(np.uint32), start, stop, keys, numbers)
+    count = cpu.hash_index.list_entries(lines, lines.view(np.uint32), start, stop, keys, numbers)
     return keys[:count], numbers[:count]

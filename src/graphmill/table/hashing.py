@@ -35,7 +35,7 @@ def hash_keys(text: Any) -> Array:
         )
     offsets, data = arrow.to_packed(packed)
     keys = np.empty(len(flat), np.uint64)
-    cpu.key_index.fnv1a(read_only(data), read_only(offsets), keys)
+    cpu.hash_index.fnv1a(read_only(data), read_only(offsets), keys)
     return keys.view(np.int64).reshape(strings.shape)
 
 

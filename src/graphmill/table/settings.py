@@ -94,5 +94,5 @@ class TableSettings(GroupSetting, DeviceSetting, JobSettings):
             return (keys % np.uint64(self.shards)).astype(np.int32)
         shards = np.zeros(len(keys), np.int32)
         if self.shards > 1:
-            cpu.key_index.hash_to_shards(read_only(keys), self.shards, shards)
+            cpu.hash_index.hash_to_shards(read_only(keys), self.shards, shards)
         return shards

@@ -1,4 +1,4 @@
-"""Turns edges into compressed rows, by partitioning arcs into buckets of consecutive rows.
+"""Turns edges into CSR, by partitioning arcs into buckets of consecutive rows.
 
 Writing each arc straight to its row would miss the cache every time and need atomics. Instead
 each task appends to a thousand or so buckets, at places reserved by a count; a bucket is then

@@ -84,36 +84,36 @@ def loss_of(dots: Array, count: int, targets: Array, example: int) -> float:
 
 
 @inline
-def to_gains(
-    dots: Array, gains: Array, count: int, targets: Array, example: int, rate: Any
+def to_coefs(
+    dots: Array, coefs: Array, count: int, targets: Array, example: int, rate: Any
 ) -> None:
     """Turns each dot product into rate x (label - sigmoid)."""
     slots, row = targets.shape[1], targets[unsigned(example)]
     for at in range(0, count * slots, LANES):
-        store(gains, at, sigmoid(load(dots, at)) * -rate)
+        store(coefs, at, sigmoid(load(dots, at)) * -rate)
     at = 0
     while at < count * slots:
-        gains[unsigned(at)] += rate
+        coefs[unsigned(at)] += rate
         at += slots
     for slot in range(1, slots):
         if row[unsigned(slot)] == row[0]:
             for i in range(count):
-                gains[unsigned(i * slots + slot)] = 0
+                coefs[unsigned(i * slots + slot)] = 0
 
 
 @inline
 def sum_output_steps(
-    inputs: Array, rows: Array, count: int, column: int, gains: Array, at: int, slots: int
+    inputs: Array, rows: Array, count: int, column: int, coefs: Array, at: int, slots: int
 ) -> Any:
     a = b = c = d = e = f = splat(0.0)
     for i in range(count):
         x = load(inputs, rows[unsigned(i)] + column)
-        a += x * gains[unsigned(at)]
-        b += x * gains[unsigned(at + 1)]
-        c += x * gains[unsigned(at + 2)]
-        d += x * gains[unsigned(at + 3)]
-        e += x * gains[unsigned(at + 4)]
-        f += x * gains[unsigned(at + 5)]
+        a += x * coefs[unsigned(at)]
+        b += x * coefs[unsigned(at + 1)]
+        c += x * coefs[unsigned(at + 2)]
+        d += x * coefs[unsigned(at + 3)]
+        e += x * coefs[unsigned(at + 4)]
+        f += x * coefs[unsigned(at + 5)]
         at += slots
     return a, b, c, d, e, f
 

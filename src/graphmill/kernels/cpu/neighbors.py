@@ -1,7 +1,7 @@
-"""Draws arcs from windows, uniformly, by Floyd's algorithm (Bentley and Floyd, 1987).
+"""Draws arcs from ranges, uniformly, by Floyd's algorithm (Bentley and Floyd, 1987).
 
 Choosing k of d costs k draws whatever d is, so a hub is as cheap as a leaf. A draw depends only on
-its window's stream and its number, which makes a batch the same on any thread or device.
+its range's stream and its number, which makes a batch the same on any thread or device.
 `hidden` is a sorted list of arcs to treat as absent.
 """
 
@@ -13,7 +13,7 @@ from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import prefetch, select, unsigned
 from graphmill.kernels.cpu.random import below, draw
-from graphmill.kernels.cpu.windows import first_above
+from graphmill.kernels.cpu.row_ranges import first_above
 
 _ONE = np.uint64(1)
 _AHEAD = 64
@@ -22,7 +22,7 @@ _AHEAD = 64
 @inline
 def hidden_between(hidden: Array, start: Any, stop: Any) -> tuple[Any, Any]:
     first = last = first_above(hidden, 0, len(hidden), start - 1)
-    while last < len(hidden) and hidden[unsigned(last)] < stop:  # most windows have none
+    while last < len(hidden) and hidden[unsigned(last)] < stop:  # most ranges have none
         last += 1
     return first, last
 
@@ -41,7 +41,7 @@ def _step_over(hidden: Array, first: Any, last: Any, arcs: Array, start: Any, st
 
 @kernel
 def most_arcs(start: Array, stop: Array, fanout: Array, replace: bool) -> int:
-    """How many arcs these windows give, if none is hidden or weightless."""
+    """How many arcs these ranges give, if none is hidden or weightless."""
     total = 0
     for i in range(len(start)):
         degree = stop[i] - start[i]
@@ -60,7 +60,7 @@ def _prefetch(indices: Array | None, arc: Any) -> None:
 
 @inline
 def look_up_pages(values: Array | None, start: Array, stop: Array, i: int) -> None:
-    """For a loop that is at window i: touches the coming windows, in a burst.
+    """For a loop that is at range i: touches the coming ranges, in a burst.
 
     A prefetch holds its place in the processor until its page is looked up, which on a large graph
     takes longer than the read. Lookups overlap only if nothing lies between them.
@@ -91,9 +91,9 @@ def choose(
     found: Array,
     targets: Array,
 ) -> int:
-    """Writes each chosen arc, its neighbour and its window's owner, and returns how many.
+    """Writes each chosen arc, its neighbour and its range's owner, and returns how many.
 
-    `found` may be `arcs` itself. An arc is prefetched when chosen and read some windows later, so
+    `found` may be `arcs` itself. An arc is prefetched when chosen and read some ranges later, so
     hashing hides the wait for memory. Without `indices`, `found` is left alone.
     """
     written = gathered = 0

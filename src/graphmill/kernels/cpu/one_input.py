@@ -1,6 +1,6 @@
 """Negative sampling where an example has one input: an edge of LINE, or CBOW's mean of a window.
 
-Every gain comes from the values before the example. The layouts are those of negative_sampling.py.
+Every gradient comes from the values before the example. Layouts are as in negative_sampling.py.
 """
 
 from typing import Any
@@ -20,22 +20,22 @@ from graphmill.kernels.cpu.negative_sampling import (
     loss_of,
     offsets_of,
     prefetch_three,
-    to_gains,
+    to_coefs,
 )
 from graphmill.kernels.cpu.primitives import LANES, load, prefetch_for_write, unsigned
 
 
 @inline
-def _step_one(x: Any, outputs: Array, six: Any, column: int, gains: Any) -> Any:
+def _step_one(x: Any, outputs: Array, six: Any, column: int, coefs: Any) -> Any:
     """Steps six outputs for their only input, and returns that input's step."""
     a, b, c, d, e, f = load_six(outputs, six, column)
-    step = a * gains[0] + b * gains[1] + c * gains[2] + d * gains[3] + e * gains[4] + f * gains[5]
-    add(outputs, six[0] + column, x * gains[0])
-    add(outputs, six[1] + column, x * gains[1])
-    add(outputs, six[2] + column, x * gains[2])
-    add(outputs, six[3] + column, x * gains[3])
-    add(outputs, six[4] + column, x * gains[4])
-    add(outputs, six[5] + column, x * gains[5])
+    step = a * coefs[0] + b * coefs[1] + c * coefs[2] + d * coefs[3] + e * coefs[4] + f * coefs[5]
+    add(outputs, six[0] + column, x * coefs[0])
+    add(outputs, six[1] + column, x * coefs[1])
+    add(outputs, six[2] + column, x * coefs[2])
+    add(outputs, six[3] + column, x * coefs[3])
+    add(outputs, six[4] + column, x * coefs[4])
+    add(outputs, six[5] + column, x * coefs[5])
     return step
 
 
@@ -65,7 +65,7 @@ def train(
     """Like `skip_gram.train`. The input is a span's first token or, with `averaged`, the mean of
     its tokens, which each take the mean's whole step. `floats` has 2 x width + slots + 16."""
     (examples, slots), (input_stride, output_stride) = targets.shape, strides
-    mean, step, gains = floats[:width], floats[width : 2 * width], floats[2 * width :]
+    mean, step, coefs = floats[:width], floats[width : 2 * width], floats[2 * width :]
     source, destination = (mean, step) if averaged else (inputs, inputs)
     slope, loss, scored = (rates[1] - rates[0]) / max(examples, 1), 0.0, 0
     for example in range(examples):
@@ -78,14 +78,14 @@ def train(
             average(inputs, tokens, span, input_stride, mean, step)
         for slot in range(0, slots, GROUP):
             six = offsets_of(targets, example, slot, output_stride)
-            dot_six(source, row, outputs, six, width, gains, slot)
+            dot_six(source, row, outputs, six, width, coefs, slot)
         if example < 4 or example % SCORE_EVERY == 0:
-            loss += loss_of(gains, 1, targets, example)
+            loss += loss_of(coefs, 1, targets, example)
             scored += 1
-        to_gains(gains, gains, 1, targets, example, rate)
+        to_coefs(coefs, coefs, 1, targets, example, rate)
         for slot in range(0, slots, GROUP):
             six = offsets_of(targets, example, slot, output_stride)
-            ahead, own = offsets_of(targets, later, slot, output_stride), gains[slot:]
+            ahead, own = offsets_of(targets, later, slot, output_stride), coefs[slot:]
             held = own[0], own[1], own[2], own[3], own[4], own[5]
             for column in range(0, width, LANES):
                 prefetch_three(outputs, ahead[:3], column)

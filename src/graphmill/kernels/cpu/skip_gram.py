@@ -1,7 +1,7 @@
 """Skip-gram with one set of negatives for a whole window (Ji et al., 2016).
 
-That turns a window into small matrix products, which run in registers. Every gain comes from the
-values before the window. Then each input meets the outputs in turn, and both step, so that a row is
+That turns a window into small matrix products, which run in registers. Every gradient comes from
+the values before the window. Then each input meets the outputs in turn, and both step, so a row is
 read once for both. The layouts are those of negative_sampling.py.
 """
 
@@ -24,7 +24,7 @@ from graphmill.kernels.cpu.negative_sampling import (
 )
 from graphmill.kernels.cpu.primitives import LANES, load, prefetch_for_write, splat, store, unsigned
 
-# An input's dot products with a group of outputs, and then its gains, take half a vector.
+# An input's dot products with a group of outputs, and then its coefficients, take half a vector.
 HALF = LANES // 2
 _RIGHT = np.array([1, 0, 0, 0, 0, 0, 0, 0] * 2, np.float32)
 
@@ -56,7 +56,7 @@ def _loss_of(dots: Array, count: int, own: Array, slot: int) -> float:
 
 
 @inline
-def _to_gains(dots: Array, count: int, own: Array, slot: int, rate: Any) -> None:
+def _to_coefs(dots: Array, count: int, own: Array, slot: int, rate: Any) -> None:
     """Turns each dot product into rate x (label - sigmoid)."""
     labels = load(_RIGHT, 0) * (rate if slot == 0 else np.float32(0))
     for at in range(0, count * HALF, LANES):
@@ -69,7 +69,7 @@ def _to_gains(dots: Array, count: int, own: Array, slot: int, rate: Any) -> None
 
 @inline
 def _step(
-    inputs: Array, rows: Array, outputs: Array, three: Any, column: int, gains: Array
+    inputs: Array, rows: Array, outputs: Array, three: Any, column: int, coefs: Array
 ) -> None:
     """Steps 16 columns of three outputs and of the inputs, whose `rows` end at a negative one."""
     a = load(outputs, three[0] + column)
@@ -79,12 +79,12 @@ def _step(
     i = 0
     while rows[unsigned(i)] >= 0:  # a counted loop would be unrolled, and its end mispredicted
         place, at = rows[unsigned(i)] + column, i * HALF
-        x, gain = load(inputs, place), gains[unsigned(at)]
-        to_a, x = to_a + x * gain, x + a * gain
-        gain = gains[unsigned(at + 1)]
-        to_b, x = to_b + x * gain, x + b * gain
-        gain = gains[unsigned(at + 2)]
-        to_c, x = to_c + x * gain, x + c * gain
+        x, coef = load(inputs, place), coefs[unsigned(at)]
+        to_a, x = to_a + x * coef, x + a * coef
+        coef = coefs[unsigned(at + 1)]
+        to_b, x = to_b + x * coef, x + b * coef
+        coef = coefs[unsigned(at + 2)]
+        to_c, x = to_c + x * coef, x + c * coef
         store(inputs, place, x)
         i += 1
     add(outputs, three[0] + column, to_a)
@@ -110,13 +110,13 @@ def train(
     lead: int,
     rates: tuple[float, float],
     rows: Array,
-    gains: Array,
+    coefs: Array,
 ) -> tuple[int, float, int]:
     """Trains examples in order, at a rate that moves from the first of `rates` to the second.
     Returns the pairs trained, a sum of losses, and the pairs in that sum.
 
     The token `lead` places past a centre is prefetched. Inputs are trained in pieces, one shorter
-    than the int64 scratch `rows`. `gains` is scratch too: len(rows) x HALF for each group.
+    than the int64 scratch `rows`. `coefs` is scratch too: len(rows) x HALF for each group.
     """
     examples, (input_stride, output_stride) = len(targets), strides
     slope = (rates[1] - rates[0]) / max(examples, 1)
@@ -135,23 +135,23 @@ def train(
             rows[unsigned(count)] = rows[0]  # a partner for an odd one
             first, pairs, scored = first + count, pairs + count, scored + count * scores
 
-            for group in range(len(gains)):
-                slot, dots = group * GROUP, gains[group]
+            for group in range(len(coefs)):
+                slot, dots = group * GROUP, coefs[group]
                 six = offsets_of(targets, example, slot, output_stride)
                 for i in range(0, count, 2):
                     one, other = rows[unsigned(i)], rows[unsigned(i + 1)]
                     store(dots, i * HALF, _multiply(inputs, one, other, outputs, six, width))
                 if scores:
                     loss += _loss_of(dots, count, own, slot)
-                _to_gains(dots, count, own, slot, rate)
+                _to_coefs(dots, count, own, slot, rate)
 
             rows[unsigned(count)] = -1
-            for half in range(2 * len(gains)):
+            for half in range(2 * len(coefs)):
                 three = _three(own, 3 * half, output_stride)
                 ahead = _three(later, 3 * half, output_stride)
-                its_gains = gains[unsigned(half >> 1), unsigned(3 * (half & 1)) :]
+                its_coefs = coefs[unsigned(half >> 1), unsigned(3 * (half & 1)) :]
                 for column in range(0, width, LANES):
                     prefetch_three(outputs, ahead, column)
                     prefetch_for_write(inputs, coming + column)
-                    _step(inputs, rows, outputs, three, column, its_gains)
+                    _step(inputs, rows, outputs, three, column, its_coefs)
     return pairs, loss, scored

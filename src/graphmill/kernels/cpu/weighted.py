@@ -15,7 +15,7 @@ from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.neighbors import hidden_between, look_up_pages
 from graphmill.kernels.cpu.primitives import prefetch, unsigned
 from graphmill.kernels.cpu.random import below, draw
-from graphmill.kernels.cpu.windows import first_above
+from graphmill.kernels.cpu.row_ranges import first_above
 
 _AHEAD = 6
 
@@ -69,7 +69,7 @@ def choose(
     targets: Array,
 ) -> int:
     """Like `neighbors.choose`. `gaps` is scratch for the shares that draws step over, in order:
-    a row (begin, size) for each hidden or taken arc of one window."""
+    a row (begin, size) for each hidden or taken arc of one range."""
     written = 0
     for i in range(len(start)):
         look_up_pages(sums, start[_AHEAD:], stop[_AHEAD:], i)

@@ -12,7 +12,7 @@ INLINE Span span_of(const i32* spans, i64 example) {
     return {spans[3 * example], spans[3 * example + 1], spans[3 * example + 2]};
 }
 
-INLINE f32 gain_of(f32 dot, bool right, f32 rate) {
+INLINE f32 coef_of(f32 dot, bool right, f32 rate) {
     return rate * ((right ? 1.0f : 0.0f) - __fdividef(1.0f, 1.0f + __expf(fminf(-dot, 30.0f))));
 }
 

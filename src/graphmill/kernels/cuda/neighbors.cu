@@ -7,7 +7,7 @@
 //
 // Compiled per: INDEX=i32|i64
 #include "random.cuh"
-#include "windows.cuh"
+#include "row_ranges.cuh"
 
 // The j-th of `fanout` distinct numbers below `degree`.
 INLINE i64 distinct(u64 stream, i64 degree, i64 fanout, i64 j) {
@@ -22,15 +22,15 @@ INLINE i64 distinct(u64 stream, i64 degree, i64 fanout, i64 j) {
     }
 }
 
-// Draws the edges first..first+count-1, where window i's begin at edge_starts[i]. Each gets its
+// Draws the edges first..first+count-1, where range i's begin at edge_starts[i]. Each gets its
 // neighbour's key, or -1 if it has no weight, and the position that drew it; `arcs` may be null.
 // With `sums`, `arcs` already holds the draws that weighted.cu made.
 KERNEL choose(const INDEX* indices, const i64* sums, bool replace, const i64* hidden,
-              const i64* request_rows, const i64* window_rows, const i64* edge_starts, i64 windows,
+              const i64* request_rows, const i64* range_rows, const i64* edge_starts, i64 ranges,
               i64 first, i64 count, i64* arcs, i64* keys, i32* targets) {
     for (i64 e : each(count)) {
-        i64 number = run_of(edge_starts, windows, first + e), j = first + e - edge_starts[number];
-        Window w = ((const Window*)window_rows)[number];
+        i64 number = run_of(edge_starts, ranges, first + e), j = first + e - edge_starts[number];
+        RowRange w = ((const RowRange*)range_rows)[number];
         i64 arc = w.start;
         if (sums && !w.takes_all(replace)) {
             arc = arcs[e];

@@ -7,7 +7,7 @@
 //
 // Arrays called `starts` tell where each batch's part begins, and end with the total.
 #include "random.cuh"
-#include "windows.cuh"
+#include "row_ranges.cuh"
 
 constexpr u32 FREE = 0xFFFFFFFFu;
 

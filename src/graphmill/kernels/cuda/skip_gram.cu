@@ -92,10 +92,10 @@ KERNEL train(f32* inputs, f32* outputs, i64 input_stride, i64 output_stride,
 #pragma unroll
                     for (int k = 0; k < GROUP; ++k) {
                         f32 dot = x.dot(y[k]);
-                        f32 gain = counts[k] ? gain_of(dot, slot + k == 0, rate) : 0.0f;
+                        f32 coef = counts[k] ? coef_of(dot, slot + k == 0, rate) : 0.0f;
                         if (scores && counts[k]) loss += loss_of(dot, slot + k == 0);
-                        step.add(y[k], gain);
-                        y[k].add(x, gain);
+                        step.add(y[k], coef);
+                        y[k].add(x, coef);
                     }
                     if (!averaged) step.store(row);
                 }

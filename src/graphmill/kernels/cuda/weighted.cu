@@ -1,7 +1,7 @@
-// Draws arcs in proportion to their weights, a thread per window, as cpu/weighted.py does: a point
+// Draws arcs in proportion to their weights, a thread per range, as cpu/weighted.py does: a point
 // is drawn from the weight that is left, then stepped over the shares that are hidden or taken.
 #include "random.cuh"
-#include "windows.cuh"
+#include "row_ranges.cuh"
 
 struct Share {
     i64 begin, size;
@@ -12,12 +12,12 @@ INLINE Share share_of(const i64* sums, i64 arc, i64 row_start) {
     return {begin, sums[arc] - begin};
 }
 
-// Fills window i's part of `arcs`, with -1 once no weight is left. Windows that take all their arcs
+// Fills range i's part of `arcs`, with -1 once no weight is left. Ranges that take all their arcs
 // are left to neighbors.cu. Without `replace`, `gaps` is scratch of two numbers per arc.
-KERNEL choose(const i64* sums, bool replace, const i64* hidden, const i64* window_rows,
-              const i64* edge_starts, i64 windows, i64* gaps, i64* arcs) {
-    for (i64 i : each(windows)) {
-        Window w = ((const Window*)window_rows)[i];
+KERNEL choose(const i64* sums, bool replace, const i64* hidden, const i64* range_rows,
+              const i64* edge_starts, i64 ranges, i64* gaps, i64* arcs) {
+    for (i64 i : each(ranges)) {
+        RowRange w = ((const RowRange*)range_rows)[i];
         i64 out = edge_starts[i], count = edge_starts[i + 1] - out;
         if (count == 0 || w.takes_all(replace)) continue;
         i64 base = share_of(sums, w.start, w.row_start).begin, left = sums[w.stop - 1] - base;

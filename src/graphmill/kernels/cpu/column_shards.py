@@ -1,7 +1,7 @@
-"""Negative sampling on a slice of the columns, for matrices that are split by dimension.
+"""Negative sampling on one shard of the columns, for matrices that ranks split by dimension.
 
 A batch takes three passes: `find_dots` gives this slice's share of every dot product; once the
-shares are summed, `find_gains` turns them into steps; `adjust` applies those to the slice.
+shares are summed, `find_coefs` turns them into steps; `adjust` applies those to the slice.
 
 All steps of a batch come from the same old dot products, so those of a row that it meets many times
 would add up and overshoot. Each row's curvature is summed, in hashed bins, and a row beyond a limit
@@ -27,7 +27,7 @@ from graphmill.kernels.cpu.negative_sampling import (
     prefetch_three,
     store_six,
     sum_output_steps,
-    to_gains,
+    to_coefs,
 )
 from graphmill.kernels.cpu.primitives import LANES, load, prefetch, unsigned
 from graphmill.kernels.cpu.random import below, draw, uniform
@@ -95,13 +95,13 @@ def _bin(loads: Array, row: Any, is_output: Any) -> Any:
 
 
 @inline
-def _stiffness(gain: Any, per_rate: Any) -> Any:
-    """The rate times the loss's curvature, but never under a quarter of the gain."""
-    return abs(gain) * max(np.float32(1) - abs(gain) * per_rate, np.float32(0.25))
+def _curvature(coef: Any, per_rate: Any) -> Any:
+    """The rate times the loss's curvature, but never under a quarter of the coefficient."""
+    return abs(coef) * max(np.float32(1) - abs(coef) * per_rate, np.float32(0.25))
 
 
 @kernel
-def find_gains(
+def find_coefs(
     dots: Array,
     tokens: Array,
     spans: Array,
@@ -111,9 +111,9 @@ def find_gains(
     apart: bool,
     rate: float,
     loads: Array,
-    gains: Array,
+    coefs: Array,
 ) -> tuple[int, float, int]:
-    """Fills `gains`, which has 16 floats to spare, as `dots` has, and sums the stiffness by row in
+    """Fills `coefs`, which has 16 floats to spare, as `dots` has, and sums the curvature by row in
     `loads`. `apart`: the outputs are another matrix. Returns what `skip_gram.train` does."""
     slots, pairs, loss, scored = targets.shape[1], 0, 0.0, 0
     per_rate = np.float32(1 / rate)
@@ -125,19 +125,19 @@ def find_gains(
         if example % SCORE_EVERY == 0:
             loss += loss_of(own, count, targets, example)
             scored += count
-        steps, pitch = gains[pairs * slots :], 0 if averaged else slots
-        to_gains(own, steps, count, targets, example, np.float32(rate))
+        steps, pitch = coefs[pairs * slots :], 0 if averaged else slots
+        to_coefs(own, steps, count, targets, example, np.float32(rate))
         pairs += count
         for i in range(stop - 1 - first):
             size = np.float32(0)
             for at in range(i * pitch, i * pitch + slots, GROUP):
                 for slot in range(GROUP):
-                    size += _stiffness(steps[unsigned(at + slot)], per_rate)
+                    size += _curvature(steps[unsigned(at + slot)], per_rate)
             loads[_bin(loads, tokens[unsigned(first + i + (first + i >= centre))], False)] += size
         for slot in range(negatives + 1):
             size = np.float32(0)
             for i in range(count):
-                size += _stiffness(steps[unsigned(i * slots + slot)], per_rate)
+                size += _curvature(steps[unsigned(i * slots + slot)], per_rate)
             loads[_bin(loads, targets[example, slot], apart)] += size
     return pairs, loss, scored
 
@@ -160,7 +160,7 @@ def adjust(
     averaged: bool,
     lead: int,
     apart: bool,
-    gains: Array,
+    coefs: Array,
     loads: Array,
     limit: float,
     rows: Array,
@@ -188,7 +188,7 @@ def adjust(
             ahead = offsets_of(targets, later, slot, output_stride)
             for column in range(0, width, LANES):
                 prefetch_three(outputs, ahead[:3], column)
-                sums = sum_output_steps(source, rows, count, column, gains, at + slot, slots)
+                sums = sum_output_steps(source, rows, count, column, coefs, at + slot, slots)
                 store_six(steps, slot * width + column, width, sums)
         rows[0] = first_row
         for slot in range(0, slots, GROUP):
@@ -199,10 +199,10 @@ def adjust(
                 prefetch(inputs, coming + column)
                 a, b, c, d, e, f = load_six(outputs, six, column)
                 for i in range(members):
-                    gain = at + i * pitch + slot
-                    x = a * gains[unsigned(gain)] + b * gains[unsigned(gain + 1)]
-                    x = x + c * gains[unsigned(gain + 2)] + d * gains[unsigned(gain + 3)]
-                    x = x + e * gains[unsigned(gain + 4)] + f * gains[unsigned(gain + 5)]
+                    coef = at + i * pitch + slot
+                    x = a * coefs[unsigned(coef)] + b * coefs[unsigned(coef + 1)]
+                    x = x + c * coefs[unsigned(coef + 2)] + d * coefs[unsigned(coef + 3)]
+                    x = x + e * coefs[unsigned(coef + 4)] + f * coefs[unsigned(coef + 5)]
                     add(inputs, rows[unsigned(i)] + column, x * scales[unsigned(i)])
         most = _damping(loads, targets[unsigned(example), 0], apart, limit)
         for slot in range(slots):

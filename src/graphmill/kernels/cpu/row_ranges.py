@@ -1,7 +1,7 @@
 """Finds the arcs that each node of a hop may draw from.
 
-Rows are sorted by (type, time, neighbour), so the arcs of one type, up to one time, are a window
-`start..stop-1` of the row. Each window has its own random stream, hashed from the hop, the node,
+Rows are sorted by (type, time, neighbour), so the arcs of one type, up to one time, are a range
+`start..stop-1` of the row. Each range has its own random stream, hashed from the hop, the node,
 its position in the batch and the type.
 """
 
@@ -12,7 +12,7 @@ from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import prefetch, select, unsigned
 from graphmill.kernels.cpu.random import draw
 
-# The rows of an int64 table that has a column per window.
+# The rows of an int64 table that has a column per range.
 _START, _STOP, _OWNER, _FANOUT, _STREAM, _ROW_START = range(6)
 _AHEAD = 32
 
@@ -33,7 +33,7 @@ def first_above(values: Array, start: Any, stop: Any, limit: Any) -> Any:
 def whole_rows(
     indptr: Array, nodes: Array, first: int, fanout: int, stream: Any, out: Array
 ) -> None:
-    """One window for each of `nodes`, which begin at position `first` of the batch."""
+    """One range for each of `nodes`, which begin at position `first` of the batch."""
     for i in range(len(nodes)):
         prefetch(indptr, nodes[unsigned(min(i + _AHEAD, len(nodes) - 1))])
         node = unsigned(nodes[i])
@@ -45,7 +45,7 @@ def whole_rows(
 
 @kernel
 def split_by_type(edge_type: Array, fanouts: Array, whole: Array, out: Array) -> int:
-    """Cuts each window into one per type that has a fanout, and returns how many there are."""
+    """Cuts each range into one per type that has a fanout, and returns how many there are."""
     count = 0
     for i in range(whole.shape[1]):
         prefetch(edge_type, whole[_START, min(i + _AHEAD, whole.shape[1] - 1)])
@@ -65,7 +65,7 @@ def split_by_type(edge_type: Array, fanouts: Array, whole: Array, out: Array) ->
 
 @kernel
 def cut_at_time(time: Array, limit: Array, start: Array, stop: Array) -> None:
-    """Ends each window at its last arc that is no later than its limit."""
+    """Ends each range at its last arc that is no later than its limit."""
     for i in range(len(start)):
         ahead = min(i + _AHEAD, len(start) - 1)
         for eighth in range(1, 8):  # the first three steps of the search
@@ -77,9 +77,9 @@ def cut_at_time(time: Array, limit: Array, start: Array, stop: Array) -> None:
 def find_arcs(
     indices: Array, is_sorted: bool, start: Array, stop: Array, neighbor: Array, out: Array
 ) -> int:
-    """Finds the arcs of each window that come from its `neighbor`, and returns how many.
+    """Finds the arcs of each range that come from its `neighbor`, and returns how many.
 
-    As many as fit go to `out`, whose two rows are the arc and its window.
+    As many as fit go to `out`, whose two rows are the arc and its range.
     """
     count = 0
     for i in range(len(start)):
@@ -99,8 +99,8 @@ def find_arcs(
 def keep_latest(
     time: Array, timeless: Any, hidden: Array, fanout: Array, start: Array, stop: Array
 ) -> None:
-    """Shortens each window to its last `fanout` arcs that are not hidden. Where even the last arc
-    has the time `timeless`, none is later than another, and the window stays whole."""
+    """Shortens each range to its last `fanout` arcs that are not hidden. Where even the last arc
+    has the time `timeless`, none is later than another, and the range stays whole."""
     for i in range(len(start)):
         if fanout[i] >= 0 and stop[i] > start[i] and time[stop[i] - 1] != timeless:
             begin, last = stop[i] - fanout[i], first_above(hidden, 0, len(hidden), stop[i] - 1)
@@ -111,7 +111,7 @@ def keep_latest(
 
 @kernel
 def requests(nodes: Array, first: int, stream: Any, ranks: int, owners: Array, out: Array) -> None:
-    """For a partitioned graph: each node's rank, its row there, and the stream of its window."""
+    """For a partitioned graph: each node's rank, its row there, and the stream of its range."""
     for i in range(len(nodes)):
         out[i, 0] = unsigned(nodes[i]) // unsigned(ranks)
         out[i, 1] = draw(draw(stream, nodes[i]), first + i)

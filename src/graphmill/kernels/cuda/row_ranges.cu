@@ -1,11 +1,11 @@
-// Finds the arcs that each request may draw from, by type and time, as cpu/windows.py does.
+// Finds the arcs that each request may draw from, by type and time, as cpu/row_ranges.py does.
 // Compiled per: TIME=i64|f64
 #include "random.cuh"
-#include "windows.cuh"
+#include "row_ranges.cuh"
 
-// How many windows each request has in a graph with edge types.
+// How many ranges each request has in a graph with edge types.
 KERNEL count_types(const i64* indptr, const i32* edge_type, const i64* fanouts,
-                   const i64* request_rows, i64 count, i64* windows) {
+                   const i64* request_rows, i64 count, i64* ranges) {
     for (i64 i : each(count)) {
         i64 row = ((const Request*)request_rows)[i].row, stop = indptr[row + 1], found = 0;
         for (i64 begin = indptr[row]; begin < stop;) {
@@ -13,7 +13,7 @@ KERNEL count_types(const i64* indptr, const i32* edge_type, const i64* fanouts,
             found += fanouts[kind] != 0;
             begin = first_above(edge_type, begin + 1, stop, kind);
         }
-        windows[i] = found;
+        ranges[i] = found;
     }
 }
 
@@ -24,8 +24,8 @@ INLINE void as_time(i64 bits, f64& time) { time = __longlong_as_double(bits); }
 INLINE bool is_timeless(i64 time) { return time == -0x7FFFFFFFFFFFFFFFll - 1; }
 INLINE bool is_timeless(f64 time) { return time == -1.7976931348623157e308; }
 
-// Narrows a window by time, and finds its hidden arcs among those of its batch.
-INLINE void narrow(Window& w, const Request& request, const TIME* time, bool latest,
+// Narrows a range by time, and finds its hidden arcs among those of its batch.
+INLINE void narrow(RowRange& w, const Request& request, const TIME* time, bool latest,
                    const i64* hidden, const i64* hidden_starts) {
     if (time) {
         TIME limit;
@@ -43,19 +43,19 @@ INLINE void narrow(Window& w, const Request& request, const TIME* time, bool lat
     w.last_hidden = last;
 }
 
-// Writes the windows, and how many arcs each gives if none is weightless. With edge types, request
-// i's windows begin at window_starts[i]; without, it has window i. `time` is null if it is no limit.
+// Writes the ranges, and how many arcs each gives if none is weightless. With edge types, request
+// i's ranges begin at range_starts[i]; without, it has range i. `time` is null if it is no limit.
 KERNEL find(const i64* indptr, const i32* edge_type, const TIME* time, const i64* fanouts,
             bool replace, bool latest, const i64* hidden, const i64* hidden_starts,
-            const i64* request_rows, i64 count, const i64* window_starts, i64* window_rows,
+            const i64* request_rows, i64 count, const i64* range_starts, i64* range_rows,
             i64* arcs) {
     for (i64 i : each(count)) {
         Request request = ((const Request*)request_rows)[i];
         i64 row_start = indptr[request.row], row_stop = indptr[request.row + 1];
-        i64 out = edge_type ? window_starts[i] : i, begin = row_start;
+        i64 out = edge_type ? range_starts[i] : i, begin = row_start;
         if (edge_type && row_start == row_stop) continue;
         do {
-            Window w = {row_start, begin, row_stop, request.stream, i, 0, 0, fanouts[0]};
+            RowRange w = {row_start, begin, row_stop, request.stream, i, 0, 0, fanouts[0]};
             if (edge_type) {
                 i32 kind = edge_type[begin];
                 w.stop = first_above(edge_type, begin + 1, row_stop, kind);
@@ -65,7 +65,7 @@ KERNEL find(const i64* indptr, const i32* edge_type, const TIME* time, const i64
             begin = w.stop;
             if (edge_type && w.fanout == 0) continue;
             narrow(w, request, time, latest, hidden, hidden_starts);
-            ((Window*)window_rows)[out] = w;
+            ((RowRange*)range_rows)[out] = w;
             arcs[out++] = w.takes_all(replace) || w.degree() == 0 ? w.degree() : w.fanout;
         } while (begin < row_stop);
     }

@@ -13,7 +13,7 @@ struct Request {
 };
 
 // The arcs start..stop-1 of one row, of which those in hidden[first_hidden..last_hidden-1] are absent.
-struct Window {
+struct RowRange {
     i64 row_start, start, stop;
     u64 stream;
     i64 request, first_hidden, last_hidden, fanout;
@@ -22,7 +22,7 @@ struct Window {
     INLINE bool takes_all(bool replace) const { return fanout < 0 || (!replace && fanout >= degree()); }
 };
 
-static_assert(sizeof(Request) == 5 * 8 && sizeof(Window) == 8 * 8, "as in cuda_draw.py");
+static_assert(sizeof(Request) == 5 * 8 && sizeof(RowRange) == 8 * 8, "as in cuda_draw.py");
 
 // Which of `count` runs holds `item`, where run i begins at starts[i]. Runs may be empty.
 INLINE i64 run_of(const i64* starts, i64 count, i64 item) {
