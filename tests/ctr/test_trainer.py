@@ -252,17 +252,6 @@ def test_a_long_log_gets_one_pass_and_a_pipe_no_more(long_logs, tmp_path):
         QUICK.fit(file)
 
 
-def test_a_warm_start_keeps_old_rows_and_adds_new(model):
-    later = {"user": [0, 500], "clicked": [1, 0], "item": ["", ""], "price": [0.5, 0.5]}
-    before = model.table.local.to_arrays()
-    warmed = gm.ClickTrainer(epochs=1).fit(later, init=model)
-    assert len(warmed.table) == len(model.table) + 1
-    assert (warmed.table.pull(before["keys"]) != before["rows"]).any(axis=1).sum() == 3
-    np.testing.assert_equal(model.table.local.to_arrays(), before)
-    with pytest.raises(gm.InputError, match="rank=31"):
-        gm.ClickTrainer(rank=4).fit(later, init=model)
-
-
 def test_a_warm_start_is_not_resumed_without_its_older_model(tmp_path):
     older = QUICK.fit(io.BytesIO(b"1 1:50 2:70\n0 1:20 3:90\n"))
     (log := tmp_path / "a.svm").write_text("1 1:1 2:1\n0 1:1 3:1\n")

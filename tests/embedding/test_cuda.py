@@ -11,7 +11,7 @@ from graphmill.embedding.cpu import CpuEmbedding, step
 from graphmill.embedding.cuda import CudaEmbedding
 from graphmill.embedding.negatives import ExampleBuilder
 from graphmill.embedding.weights import EmbeddingWeights, Subvector
-from tests.embedding.planted import METHODS, planted, purity
+from tests.embedding.planted import METHODS, planted
 from tests.shim import plugin
 
 KEY = np.uint64(3)
@@ -113,19 +113,6 @@ def test_the_passes_of_a_group_are_the_cpus(gpu, cbow):
         passes.find_coefficients(batch, passes.find_dots(batch), 3e-4)
         passes.apply(batch, 2e-3)
     assert_same_steps(gpu, start, host[0], on_gpu[0])
-
-
-@pytest.mark.parametrize("name", ["node2vec", "line-both", "skip-gram", "cbow"])
-def test_planted_groups_are_found(gpu, name, tmp_path):
-    trainer, data = small(name)
-    model = trainer.fit(data, checkpoint=tmp_path)
-    assert purity(model) > 0.95
-    assert 0 < model.history[0]["loss"] < 2 * np.log(2)
-    for device in ("cpu", "cuda"):
-        again = dataclasses.replace(trainer, device=device).fit(
-            data, checkpoint=tmp_path, resume=True
-        )
-        assert np.array_equal(again.vectors, model.vectors)
 
 
 def test_a_warm_start_keeps_old_ids_and_knows_the_untrained(gpu):

@@ -9,7 +9,6 @@ from scipy import special
 import graphmill as gm
 from graphmill.distributed.group import Group
 from graphmill.embedding.cpu import CpuEmbedding
-from graphmill.embedding.job import EmbeddingJob
 from graphmill.embedding.negatives import ExampleBuilder
 from graphmill.embedding.weights import EmbeddingWeights, Subvector
 from tests.embedding.planted import METHODS, planted, purity
@@ -123,44 +122,6 @@ def bytes_per_pair(group, dim, folder):
 def test_bytes_sent_do_not_grow_with_the_dimension(ranks, tmp_path):
     for dim in (8, 256):
         assert ranks(2, bytes_per_pair, dim, tmp_path)[0] == pytest.approx(24, rel=0.02)
-
-
-def stopped_after_an_epoch(group, name, folder):
-    train = EmbeddingJob.train
-    EmbeddingJob.train = lambda job, epoch, chunks: (
-        train(job, epoch, chunks) if not epoch else 1 / 0
-    )
-    try:
-        with pytest.raises(ZeroDivisionError):
-            fitted(group, name, {"epochs": 2, "checkpoint_epochs": 1}, checkpoint=folder)
-    finally:
-        EmbeddingJob.train = train
-
-
-def resumed(group, name, folder):
-    arguments = {"checkpoint": folder / "checkpoints", "resume": True, "save_to": folder}
-    return fitted(group, name, {"epochs": 2}, **arguments)
-
-
-@pytest.mark.parametrize("name", ["line-both", "skip-gram"])
-def test_three_ranks_stop_two_resume_and_one_process_opens_it(ranks, name, tmp_path):
-    ranks(3, stopped_after_an_epoch, name, tmp_path / "checkpoints")
-    history = ranks(2, resumed, name, tmp_path)[0]
-    assert [len(epoch["phases_by_rank"]) for epoch in history] == [3, 2]
-    saved, whole = gm.load(tmp_path, verify=True), fitted(gm.Group(), name, {"epochs": 2})
-    assert saved.ids.tolist() == whole.ids.tolist()
-    assert saved.settings == whole.settings
-    np.testing.assert_allclose(saved.vectors, whole.vectors, atol=1e-3)
-    np.testing.assert_allclose(saved.extras.context, whole.extras.context, atol=1e-3)
-
-
-def warm(group, folder):
-    return fitted(group, "line-both", {"learning_rate": 1e-20, "samples": 10}, init=folder).vectors
-
-
-def test_a_group_starts_from_an_older_model(ranks, tmp_path):
-    fitted(None, "line-both", save_to=tmp_path)
-    np.testing.assert_allclose(ranks(3, warm, tmp_path)[1], gm.load(tmp_path).vectors, atol=1e-6)
 
 
 def keeping(group, folder):

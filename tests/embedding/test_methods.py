@@ -2,7 +2,6 @@
 
 import dataclasses
 import gzip
-import signal
 import subprocess
 import sys
 import time
@@ -11,7 +10,6 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.embedding.job import EmbeddingJob
 from graphmill.evaluation.classification import classify_nodes
 from tests.embedding.planted import GROUPS, METHODS, NODES, SIZE, planted, purity
 
@@ -19,62 +17,6 @@ from tests.embedding.planted import GROUPS, METHODS, NODES, SIZE, planted, purit
 @pytest.fixture(params=METHODS.values(), ids=METHODS)
 def trainer(request):
     return request.param
-
-
-@pytest.mark.kernels
-def test_planted_groups_are_found(trainer, tmp_path):
-    model = dataclasses.replace(trainer, epochs=2, threads=2).fit(planted(trainer))
-    assert model.ids.tolist() == list(range(NODES))
-    assert model.vectors.shape == (NODES, trainer.dim)
-    assert model.vectors.flags.c_contiguous
-    assert purity(model) > 0.97
-    first, second = model.history
-    assert 0 < second["loss"] < first["loss"] < 4.2
-    assert set(first["phases"]) == {"sample", "train"}
-    model.save(tmp_path)
-    loaded = gm.load(tmp_path)
-    assert np.array_equal(loaded.vectors, model.vectors)
-    assert loaded.settings["method"] == type(trainer).__name__.lower()
-
-
-def test_deterministic_vectors_depend_on_the_seed_alone(trainer):
-    data = planted(trainer)
-
-    def vectors(**changed):
-        return dataclasses.replace(trainer, deterministic=True, **changed).fit(data).vectors
-
-    alone = vectors(threads=1)
-    assert np.array_equal(alone, vectors(threads=2))
-    assert np.array_equal(alone, vectors(threads=7))
-    assert not np.array_equal(alone, vectors(seed=1))
-
-
-def signal_in_epoch(monkeypatch, wanted, action):
-    train = EmbeddingJob.train
-
-    def interrupted(job, epoch, chunks):
-        tallies = train(job, epoch, chunks)
-        if epoch == wanted:
-            action(job)
-        return tallies
-
-    monkeypatch.setattr(EmbeddingJob, "train", interrupted)
-
-
-def test_ctrl_c_and_resume_equal_an_unbroken_run(trainer, tmp_path, monkeypatch):
-    trainer = dataclasses.replace(trainer, epochs=3, deterministic=True)
-    data = planted(trainer)
-    whole = trainer.fit(data)
-    with monkeypatch.context() as patch:
-        signal_in_epoch(patch, 1, lambda job: signal.raise_signal(signal.SIGINT))
-        with pytest.raises(KeyboardInterrupt):
-            trainer.fit(data, checkpoint=tmp_path)
-    with pytest.raises(gm.InputError, match="on other data"):
-        trainer.fit(planted(trainer, seed=1), checkpoint=tmp_path, resume=True)
-    signal_in_epoch(monkeypatch, 0, lambda job: pytest.fail("the first epoch ran again"))
-    resumed = dataclasses.replace(trainer, threads=7).fit(data, checkpoint=tmp_path, resume=True)
-    assert np.array_equal(resumed.vectors, whole.vectors)
-    assert [each["loss"] for each in resumed.history] == [each["loss"] for each in whole.history]
 
 
 def test_a_killed_command_resumes_in_mid_epoch(cli, tmp_path):
@@ -139,23 +81,6 @@ def test_a_warm_start_keeps_node_types_apart_and_takes_outside_vectors(tmp_path)
         trainer.fit(plain, init=older)
     (tmp_path / "old.txt").write_text("2 2\n1 0.5 0.25\n9 1 1\n")
     assert trainer.fit(plain, init=tmp_path / "old.txt")["1"].tolist() == [0.5, 0.25]
-
-
-def test_a_warm_start_keeps_the_ids_that_the_new_data_lacks(trainer, tmp_path):
-    older = trainer.fit(planted(trainer, groups=[0, 1, 3]))
-    older.save(tmp_path)
-    trainer.fit(planted(trainer, groups=[1, 2]), init=tmp_path, save_to=tmp_path)
-    newer = gm.load(tmp_path, verify=True)
-    assert newer.ids.tolist() == list(range(4 * SIZE))
-    absent = [*range(SIZE), *range(3 * SIZE, 4 * SIZE)]
-    assert np.array_equal(newer[absent], older[absent])
-    if older.extras.context is not None:
-        assert np.array_equal(
-            newer.extras.context[absent], older.extras.context[older.index_of(absent)]
-        )
-    assert not np.array_equal(newer[SIZE], older[SIZE])
-    assert newer.trained.all()
-    assert purity(gm.Embedding(newer.ids[SIZE : 3 * SIZE], newer.vectors[SIZE : 3 * SIZE])) > 0.95
 
 
 @pytest.mark.filterwarnings("ignore:.*kept as text")

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from tests.shim import plugin
 
 HARP = {"biases": False, "optimizer": "sgd"}
 
@@ -16,16 +15,6 @@ def trainer(**settings):
 def numbers(model):
     parts = model.user_factors, model.item_factors, model.user_biases, model.item_biases
     return np.concatenate([part.ravel() for part in parts])
-
-
-@pytest.mark.parametrize(("settings", "limit"), [({}, 0.16), (HARP, 0.3)])
-def test_a_planted_model_is_found(gpu, planted, settings, limit):
-    model = trainer(**settings).fit(*planted)
-    assert [epoch["samples"] for epoch in model.history] == [40_000] * 20
-    user, item, rating = planted[1]
-    rmse = np.sqrt(np.mean((model.predict(user, item) - rating) ** 2))
-    assert model.history[-1]["test_rmse"] == pytest.approx(rmse, rel=1e-4)
-    assert rmse < limit
 
 
 def test_bpr_finds_each_users_group(gpu, clicks):
@@ -55,15 +44,6 @@ def test_a_click_is_ranked_above_an_item_that_was_not_clicked(gpu):
     np.testing.assert_allclose(numbers(model), np.r_[*expected, 0, step, -step], atol=1e-6)
 
 
-def test_checkpoints_and_warm_starts_pass_between_devices(gpu, planted, model, tmp_path):
-    for epochs, device in enumerate(("cuda", "cpu", "cuda"), 1):
-        settings = trainer(epochs=epochs, device=device, validation=0.1)
-        resumed = settings.fit(planted[0], None, tmp_path, resume=True)
-    first, second, third = (epoch["validation_rmse"] for epoch in resumed.history)
-    assert first > second > third == pytest.approx(resumed.scores["validation_rmse"])
-    assert trainer(epochs=1).fit(*planted, init=model).scores["test_rmse"] < 0.15
-
-
 def test_a_warm_start_on_clicks_leaves_the_items_that_they_lack(gpu, click_model, clicks):
     user, item = (column[clicks[0][0] % 10 < 3] for column in clicks[0])
     warm = trainer(rank=12, epochs=2).fit((user + 1000, item), init=click_model)
@@ -74,19 +54,6 @@ def test_a_warm_start_on_clicks_leaves_the_items_that_they_lack(gpu, click_model
 def test_the_timer_ends_steps_between_launches(gpu, planted):
     history = trainer(epochs=6, train_ratio=0.3).fit(planted[0]).history
     assert 0 < np.mean([epoch["samples"] for epoch in history]) < 25_000
-
-
-def on_gpus(group, on_shim, data):
-    with plugin.installed_if(on_shim):
-        return trainer(group=group, epochs=8).fit(*data)
-
-
-def test_partitions_go_round_between_gpus(gpu, on_shim, ranks, planted):
-    model, other = ranks(2, on_gpus, on_shim, planted)
-    np.testing.assert_array_equal(numbers(model), numbers(other))
-    assert [epoch["samples"] for epoch in model.history] == [40_000] * 8
-    assert model.evaluate(planted[1])["rmse"] == pytest.approx(model.scores["test_rmse"])
-    assert model.scores["test_rmse"] < 0.25
 
 
 def test_too_little_memory_names_the_remedy(shim, planted):

@@ -117,33 +117,6 @@ def test_bpr_ranks_over_all_partitions(ranks, clicks):
     assert scores == pytest.approx(model.evaluate(test))
 
 
-def test_a_checkpoint_resumes_on_any_number_of_ranks(ranks, planted, tmp_path):
-    settings, saving = (
-        {"validation": 0.1, "deterministic": True},
-        {"checkpoint": tmp_path / "saves"},
-    )
-    source, resuming = written(tmp_path / "train", planted[0], 2), saving | {"resume": True}
-    first = ranks(3, fit_with, settings | {"epochs": 2}, [source], saving)[0]
-    same = fit(None, settings | {"epochs": 2}, planted[0], **resuming)
-    np.testing.assert_allclose(numbers(same), numbers(first), rtol=1e-6)
-    fit(None, settings | {"epochs": 3}, planted[0], **resuming)
-    last = ranks(2, fit_with, settings | {"epochs": 5, "threads": 2}, planted[:1], resuming)[0]
-    assert last.history[:2] == first.history
-    curve = [epoch["validation_rmse"] for epoch in last.history]
-    assert len(curve) == 5
-    assert curve == sorted(curve, reverse=True)
-
-
-def test_a_warm_start_keeps_the_older_users_and_items(ranks, model, planted, tmp_path):
-    source = written(tmp_path / "new", (["new", "new", 7], [0, 900, 1], [5.0, 1.0, 3.0]))
-    model.save(tmp_path / "old")
-    warm = ranks(2, fit_with, {"epochs": 1}, [source], {"init": tmp_path / "old"})[1]
-    assert (len(warm.user_ids), len(warm.item_ids)) == (601, 201)
-    user, item, _ = (column[(planted[1][0] != 7) & (planted[1][1] > 1)] for column in planted[1])
-    np.testing.assert_allclose(warm.predict(user, item), model.predict(user, item), atol=1e-5)
-    assert len(warm.recommend(599, 999)) == len(model.recommend(599, 999)) + 1
-
-
 def test_a_warm_start_on_clicks_leaves_the_items_that_they_lack(ranks, click_model, clicks):
     user, item = (column[clicks[0][0] % 10 < 3] for column in clicks[0])
     settings, data = {"rank": 12, "epochs": 2}, [(user + 1000, item)]

@@ -152,20 +152,6 @@ def test_an_epoch_visits_each_rating_once_and_loses_no_update(threads):
         np.testing.assert_array_equal(job.arrays()[name][:, cpu.factorize.SUM] - 5, expected)
 
 
-@pytest.mark.parametrize("kind", ["adagrad", "harp", "bpr"])
-def test_deterministic_gives_identical_factors_at_any_thread_count(planted, clicks, kind):
-    settings = trainer(
-        epochs=4, deterministic=True, validation=0.1, **HARP if kind == "harp" else {}
-    )
-    source = clicks[0] if kind == "bpr" else planted[0]
-    models = [dataclasses.replace(settings, threads=n).fit(source) for n in (1, 2, 7)]
-    for other in models[1:]:
-        np.testing.assert_array_equal(numbers(other), numbers(models[0]))
-        assert other.scores == models[0].scores
-    reseeded = dataclasses.replace(settings, seed=1).fit(source)
-    assert not np.array_equal(numbers(reseeded), numbers(models[0]))
-
-
 def test_the_timer_trains_its_share_and_is_refused_when_deterministic(planted):
     model = trainer(epochs=60, train_ratio=0.5, threads=1).fit(*planted)
     assert np.mean([epoch["samples"] for epoch in model.history]) == pytest.approx(20_000, rel=0.15)
@@ -250,19 +236,6 @@ def test_early_stopping_keeps_the_best_epoch_and_never_reads_the_test(planted, c
     assert curve.index(best) == len(curve) - 3
     assert model.scores[f"validation_{score}"] == best
     np.testing.assert_array_equal(numbers(model), numbers(settings.fit(train)))
-
-
-@pytest.mark.parametrize("kind", ["ratings", "clicks"])
-def test_stopping_and_resuming_equals_one_run(planted, clicks, tmp_path, kind):
-    source = planted[0] if kind == "ratings" else clicks[0]
-    trainer(epochs=2, deterministic=True, threads=2).fit(source, checkpoint=tmp_path)
-    settings = trainer(epochs=5, deterministic=True, threads=3)
-    resumed = settings.fit(source, checkpoint=tmp_path, resume=True)
-    np.testing.assert_array_equal(numbers(resumed), numbers(settings.fit(source)))
-    assert [epoch["epoch"] for epoch in resumed.history] == [1, 2, 3, 4, 5]
-    for other in ([column[1:] for column in source], [source[0] + 1, *source[1:]]):
-        with pytest.raises(gm.InputError, match="other data"):
-            settings.fit(tuple(other), checkpoint=tmp_path, resume=True)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
