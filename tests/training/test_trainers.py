@@ -174,3 +174,38 @@ def test_a_run_survives_the_loss_of_its_checkpoints_and_a_disk_too_full_for_the_
         patch.setattr(Checkpoints, "would_crowd_out_model", deleted_then_full)
         assert len(trainer.fit(ratings, **folders)) == 4
     assert len(trainer.fit(ratings, **folders)) == 4
+
+
+def test_a_subclass_keeps_its_own_fit():
+    class Counting(gm.ClickTrainer):
+        def fit(self, data):
+            return len(super().fit(data).history)
+
+    assert Counting(epochs=2).fit({"user": USERS, "label": ROWS % 2}) == 2
+
+
+def test_a_small_update_of_clicks_is_learned():
+    user, item = np.divmod(np.arange(200 * 80), 80)
+    clicked = (user % 4 == item % 4) & (np.random.default_rng(0).random(len(user)) < 0.6)
+    trainer = gm.MatrixFactorization(rank=16, deterministic=True)
+    older = trainer.fit((user[clicked], item[clicked]))
+    newer = trainer.fit(([999] * 10, np.arange(1, 40, 4)), init=older)
+    for asker, kind in ((999, 1), (2, 2)):
+        assert {item % 4 for item, _ in newer.recommend(asker, k=5)} == {kind}
+    np.testing.assert_array_equal(newer.item_factors[::4], older.item_factors[::4])
+
+
+def test_a_resume_needs_the_older_vectors_that_it_started_from(tmp_path):
+    trainer, graph = gm.DeepWalk(dim=8, walk_length=5), gm.generate_graph(20, 60)
+    first, second = (gm.DeepWalk(dim=8, seed=s).fit(gm.generate_graph(40, 200)) for s in (0, 1))
+    trainer.fit(graph, checkpoint=tmp_path, init=first)
+    with pytest.raises(gm.InputError, match="same init"):
+        trainer.fit(graph, checkpoint=tmp_path, init=second, resume=True)
+
+
+def test_a_repeated_update_keeps_its_weight():
+    trainer, update = gm.LINE(dim=2, samples=1000), gm.generate_graph(20_000, 5000, seed=1)
+    model = first = trainer.fit(gm.generate_graph(20_000, 400_000))
+    for _ in range(4):
+        model = trainer.fit(update, init=model)
+    assert model.extras.data_size == pytest.approx(first.extras.data_size, rel=0.05)

@@ -23,14 +23,13 @@ class EmbeddingJob(Job):
         backend: EmbeddingBackend,
         source: ExampleSource,
         weights: EmbeddingWeights,
-        kept: int,
-        interpolates: bool,
+        older: str | None,
     ) -> None:
-        """After training, `kept` vectors of an older model will join the result, and its others may
-        be interpolated with ours. A checkpoint does not hold them, so a resume needs that model."""
+        """`older` is a digest of the model whose vectors will join the result, or be interpolated
+        with it. A checkpoint does not hold those, so a resume needs the same model."""
         self._settings, self._backend, self._group = settings, backend, Group.of(settings.group)
         self._source, self._weights = source, weights
-        self._needs_of_init = {"kept": kept, "interpolates": interpolates}
+        self._older = older
         self.chunks_per_epoch, self.fingerprint = source.chunks, source.fingerprint
         # Vectors of zeros score log 2 on every output.
         self.loss_limit = 10 * math.log(2) * (1 + settings.negative)
@@ -60,15 +59,14 @@ class EmbeddingJob(Job):
 
     def save(self, writer: Writer) -> None:
         self.arrays()
-        writer.meta.update(self._needs_of_init)
+        writer.meta["older"] = self._older
         self._weights.write(writer)
 
     def restore(self, stored: Stored) -> None:
-        needs = self._needs_of_init.items()
-        if any(stored.meta.get(name) and stored.meta[name] != need for name, need in needs):
+        if stored.meta.get("older", self._older) != self._older:
             raise InputError(
-                f"{printable(stored.folder)} is of a run that keeps vectors of an older model. "
-                f"Resume with the same {option('init')}."
+                f"{printable(stored.folder)} is of a run with another older model, or none. "
+                f"Resume with the same {option('init')} and {option('update_weight')}."
             )
         for name, matrix in self._weights.by_name().items():
             matrix.read(stored, name)

@@ -58,9 +58,9 @@ class EmbeddingTrainer(EmbeddingSettings, Trainer[Embedding]):
                     len(id_map), self._subvectors(), self.seed, self.threads, group
                 )
                 warm = None if older is None else WarmStart(older, source, self, weights)
-                needs = (warm.kept, warm.weight < 1) if warm else (0, False)
+                needs = warm.needs() if warm else None
                 at_start = weights.checksums()
-                job = EmbeddingJob(self, backend, source, weights, *needs)
+                job = EmbeddingJob(self, backend, source, weights, needs)
             history = run_job(self, job, request.checkpoint, request.resume)
         job.arrays()  # brings the weights back from the device
         trained, edges = weights.changed_since(at_start), source.edges

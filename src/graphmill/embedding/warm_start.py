@@ -3,11 +3,12 @@
 Ids that only the older model has take no part in training, and join the result as they were.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, fingerprint
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
@@ -63,6 +64,7 @@ class WarmStart:
         )
         # Across node types, a node's neighbours are not the nodes that it resembles.
         self._graph = source.graph if len(newer.spaces) < 2 else None
+        self._unit, self._size = source.unit, source.size
         self.weight, self.data_size = weigh(older, source, self._found)
         if settings.update_weight is not None:
             self.weight = settings.update_weight
@@ -128,6 +130,10 @@ class WarmStart:
         context = self._older.extras.context
         return self._older.vectors[rows], None if context is None else context[rows]
 
+    def needs(self) -> str | None:
+        """A digest of the older vectors, if some of them will be part of the result."""
+        return fingerprint(self._older.vectors) if self.kept or self.weight < 1 else None
+
     def trained(self, newly: Array) -> Array:
         """The rows of the result that either run has trained."""
         trained = np.zeros(len(self.id_map), bool)
@@ -137,10 +143,24 @@ class WarmStart:
 
     def edges(self, newly: Array | None) -> Array | None:
         """A sample of the edges that either run has seen."""
-        runs = ((self._older.extras.edges, self._old_rows), (newly, self._new_rows))
-        pairs = [rows[pairs_of(keys, len(rows))] for keys, rows in runs if keys is not None]
-        if not pairs:
+        old = self._older.extras
+        runs = [
+            (keys, rows, size)
+            for keys, rows, size in (
+                (old.edges, self._old_rows, old.data_size.get(self._unit)),
+                (newly, self._new_rows, self._size),
+            )
+            if keys is not None
+        ]
+        if not runs:
             return None
+        # Both are thinned to one rate, or the union would overstate the smaller run's share.
+        rate = min((len(keys) / size for keys, _, size in runs if size), default=1.0)
+        pairs = []
+        for keys, rows, size in runs:
+            count = min(len(keys), math.ceil(rate * size)) if size else len(keys)
+            kept = np.linspace(0, len(keys) - 1, count).round().astype(np.int64)
+            pairs.append(rows[pairs_of(keys[kept], len(rows))])
         keys = distinct_keys(np.hstack(pairs), len(self.id_map))
         return keys[sample_positions(len(keys), len(self.id_map))]
 

@@ -22,7 +22,7 @@ class FactorizationBackend(Protocol):
     def device(self) -> DeviceMemory: ...
 
     def train(self, step: Step) -> Array:
-        """For each of the step's bands: its samples, a sum of losses, and how many those are."""
+        """For each band: the ratings trained, a sum of losses, and the terms in that sum."""
 
 
 def make_backend(

@@ -79,29 +79,25 @@ class ItemLayout:
     counts: Array
     # The first column of each band.
     cuts: Array
-    # For clicks, the columns that may be drawn as negatives, ascending.
-    negatives: Array
     # The first band of each partition, which can be trained by itself. Only a group has several.
     partition_bands: Array
     # The columns that this process initialises and saves.
     owned: slice
 
     @classmethod
-    def of(cls, counts: Array, bands: int, is_negative: Array | None = None) -> Self:
-        """Bands have equal numbers of ratings, or with `is_negative` of the items that it marks."""
+    def of(cls, counts: Array, bands: int, clicks: bool = False) -> Self:
+        """Bands have equal numbers of ratings, or for `clicks` equal numbers of items."""
         # Fibonacci hashing of the order by popularity makes any run of columns a fair sample.
         hashes = np.arange(len(counts), dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         item_at = np.argsort(-counts, kind="stable")[np.argsort(hashes)]
         column_of = np.empty_like(item_at)
         column_of[item_at] = np.arange(len(counts))
-        weights, negatives = counts[item_at], np.empty(0, np.int64)
-        if is_negative is not None:
-            weights = is_negative[item_at]
-            negatives = np.flatnonzero(weights)
-            bands = max(1, min(bands, len(negatives) // _FEWEST_NEGATIVES))
+        weights = np.ones(len(counts), bool) if clicks else counts[item_at]
+        if clicks:
+            bands = max(1, min(bands, len(counts) // _FEWEST_NEGATIVES))
         cuts = balanced_cuts(np.cumsum(np.append(0, weights)), bands)
         all_bands, all_columns = np.array([0, len(cuts) - 1]), slice(0, len(counts))
-        return cls(item_at, column_of, counts[item_at], cuts, negatives, all_bands, all_columns)
+        return cls(item_at, column_of, counts[item_at], cuts, all_bands, all_columns)
 
     @property
     def partition_cuts(self) -> Array:

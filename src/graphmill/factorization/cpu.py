@@ -29,9 +29,6 @@ class CpuFactorization:
         self._settings, self._rule, self._layout = settings, rule, layout
         units = None if rule.objective.clicks else (rule.objective.offset, rule.objective.scale)
         self.grid = BlockGrid(ratings, layout, units, settings.threads)
-        starts = np.searchsorted(layout.negatives, layout.cuts)
-        within_band = layout.negatives - np.repeat(layout.cuts[:-1], np.diff(starts))
-        self._negatives = starts, within_band.astype(np.uint16)
         widest = int(np.diff(layout.cuts).max())
         self._scratch = ScratchPool(lambda: np.empty(widest, np.int32))
 
@@ -65,6 +62,4 @@ class CpuFactorization:
         bpr = cpu.factorize.bpr_trainer(width, adaptive)
         key = rng_key(self._settings.seed, "rivals", *step.key, band)
         with self._scratch.borrow() as clicked:
-            return bpr(
-                turn, blocks, users, items, step.constants, self._negatives, key, clicked, tally
-            )
+            return bpr(turn, blocks, users, items, step.constants, key, clicked, tally)

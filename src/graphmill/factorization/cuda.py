@@ -31,7 +31,6 @@ class _CudaRatings:
     indptr: Tensor
     indices: Tensor
     values: Tensor | None
-    negatives: Tensor
     # The first row of each band of users, and its first rating.
     band_rows: Array
     band_ratings: Array
@@ -75,14 +74,12 @@ class CudaFactorization:
                 ) / objective.scale
                 values[start:stop] = gpu.upload(block.astype(np.float32))
         users = np.flatnonzero(np.diff(ratings.indptr))
-        first, last = np.searchsorted(layout.negatives, [columns.start, columns.stop])
         return _CudaRatings(
             columns,
             gpu.upload(users),
             gpu.upload(np.append(ratings.indptr[users], len(ratings))),
             gpu.upload(ratings.indices),
             values,
-            gpu.upload(layout.negatives[first:last]),
             np.searchsorted(users, bands),
             ratings.indptr[bands],
         )
@@ -103,15 +100,14 @@ class CudaFactorization:
     def _launch(self, step: Step, ratings: _CudaRatings, bands: list[int]) -> Array:
         gpu, cuts = self.device, ratings.band_rows.tolist()
         order = gpu.torch.cat([self._numbers[cuts[band] : cuts[band + 1]] for band in bands])
-        items = len(ratings.negatives) or len(ratings.columns)
+        items = len(ratings.columns)
         warps = min(len(order), gpu.description.resident_threads // 32, items // _ITEMS_PER_WARP)
         tally = gpu.zeros(2, np.float64)
         self._kernels.train(
             *step.users,
             *step.items,
             ratings.columns.start,
-            ratings.negatives,
-            len(ratings.negatives),
+            items,
             self._column_of,
             self._item_at,
             ratings.users,

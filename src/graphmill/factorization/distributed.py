@@ -28,9 +28,7 @@ from graphmill.training.job import ChunkResult
 _RINGS = 2
 
 
-def rotation_layout(
-    group: Group, counts: Array, threads: int | None, is_negative: Array | None
-) -> ItemLayout:
+def rotation_layout(group: Group, counts: Array, threads: int | None, clicks: bool) -> ItemLayout:
     """An `ItemLayout` with a partition for each ring and rank."""
     partitions, total = _RINGS * group.size, int(counts.sum())
     if threads is None:
@@ -38,7 +36,7 @@ def rotation_layout(
     else:
         most = int(group.all_reduce(threads, "max"))
         each = max(-(-column_bands(total, 1) // partitions), 2 * most if most > 1 else 1)
-    layout = ItemLayout.of(counts, each * partitions, is_negative)
+    layout = ItemLayout.of(counts, each * partitions, clicks)
     # Partitions are whole bands, and as equal in their ratings as that allows.
     ends = np.cumsum(np.append(0, layout.counts))[layout.cuts]
     wanted = total * np.arange(1, partitions) / partitions

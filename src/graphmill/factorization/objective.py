@@ -1,8 +1,4 @@
-"""What training minimises, whatever the optimiser: the loss, the L2 penalty, and their units.
-
-A new loss needs a name in settings.py, a row in `_ON_CLICKS` here and in `_TUNING` in sgd_rule.py,
-its step in the two `factorize` kernels (chosen in cpu.py and cuda.py), and a solver in fold_in.py.
-"""
+"""What training minimises, whatever the optimiser: the loss, the L2 penalty, and their units."""
 
 import math
 from dataclasses import dataclass
@@ -24,7 +20,7 @@ class Objective:
     clicks: bool
     biases: bool
     regularization: float | None
-    # Harp's rule trains on the ratings as they are.
+    # As in Harp (squared loss, plain SGD, no biases), where ratings are not rescaled.
     is_harps: bool
     mean: float
     std: float
@@ -33,7 +29,7 @@ class Objective:
     def of(cls, settings: dict[str, Any], mean: float = 0.0, std: float = 1.0) -> Self:
         loss, biases = settings["loss"], settings["biases"]
         is_harps = loss == "squared" and not biases and settings.get("optimizer") == "sgd"
-        # Float32 tells nothing finer apart, and equal ratings have a deviation of 0.
+        # Keep std above float32's resolution at the mean, and use 1 if it is still 0.
         std = max(std, 1e-6 * abs(mean)) or 1.0
         return cls(
             loss, takes_clicks(loss), biases, settings["regularization"], is_harps, mean, std
@@ -71,7 +67,7 @@ class Objective:
             return 1 / np.sqrt(np.maximum(counts, 1))
         if not self.biases:
             return np.full(len(counts), max(mean_count, 1) ** -0.5)
-        # Long rows get nearer the optimum in the same epochs, so stopping regularises them less.
+        # Rows with many ratings converge sooner, so get less implicit regularisation.
         return np.clip((mean_count / 50) ** 0.2, 1, 1.6) / np.sqrt(np.maximum(counts, 1))
 
     @property

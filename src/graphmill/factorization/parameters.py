@@ -22,7 +22,7 @@ from graphmill.kernels import cpu
 
 _ROWS_PER_TASK = 1 << 14
 # The columns of the state, as in kernels/cpu/factorize.py.
-_BIAS, _SUM, _PENALTY, _STATE = 0, 1, 2, 4
+_BIAS, _SUM, _PENALTY, _FROZEN, _STATE = range(5)
 
 
 def initial_rows(
@@ -62,6 +62,8 @@ def initial_rows(
         user_sums, item_sums = 4 * user_counts * error, 4 * item_counts * error
         _warm_start(users, rows, init.user_factors, 1, old.user_biases / scale, user_sums)
         _warm_start(items, columns, init.item_factors, scale, old.item_biases / scale, item_sums)
+        # An item that the new clicks lack would be pushed down by every draw, and never up.
+        items[1][:, _FROZEN] = item_counts == 0
     return users, items
 
 

@@ -12,7 +12,7 @@ from graphmill.factorization.objective import Objective
 class _Tuning(NamedTuple):
     adagrad_rate: float
     sgd_rate: float
-    # Adagrad's accumulator at the start. A row's step has halved once it has added thrice this.
+    # Adagrad's accumulator at the start. A row's step has halved when it reaches 4 times this.
     initial_sum: float
     # The norm of a row's random start.
     initial_norm: float

@@ -84,10 +84,7 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
         )
 
     def _job(self, data: Dataset, init: Recommender | None) -> FactorJob:
-        is_negative = None
-        if takes_clicks(self.loss):
-            # An item that only `init` knows would be pushed down by every draw, and never up.
-            is_negative = (data.item_counts() > 0) | (init is None)
+        if clicks := takes_clicks(self.loss):
             data = self._as_clicks(data)
         if self.validation:
             data = self._with_validation(data)
@@ -95,9 +92,9 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
         counts = data.item_counts()
         threads = None if self.deterministic else thread_count(self.threads)
         if data.group.size == 1:
-            layout = ItemLayout.of(counts, column_bands(len(data.ratings), threads), is_negative)
+            layout = ItemLayout.of(counts, column_bands(len(data.ratings), threads), clicks)
             return FactorJob(self, rule, data, layout, init)
-        layout = rotation_layout(data.group, counts, threads, is_negative)
+        layout = rotation_layout(data.group, counts, threads, clicks)
         with data.group.raise_on_all():
             return RotatingJob(self, rule, data, layout, init)
 

@@ -35,7 +35,7 @@ class CpuSampling:
     def serve(
         self, queries: Array, senders: Array, hop: int
     ) -> tuple[Array, Array, dict[str, Array]]:
-        """Of striped rows it gives the arcs in place of the neighbours, and no edge ids."""
+        """Answers other ranks. On a 2-D partition it gives CSR positions, not neighbours."""
         plan, time, empty = self.plan, self.plan.rows.time, self.buffers.integers
         lengths, held = np.empty(len(queries), np.int32), plan.columns()
         dtype = np.int64 if plan.striped else index_type(plan.graph_nodes)

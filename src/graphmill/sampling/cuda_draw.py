@@ -1,7 +1,7 @@
 """Draws one hop's arcs on a GPU, for many batches at once, as draw.py does on the CPU.
 
 The CSR lies on the GPU, or in pinned host memory (UVA). kernels/cuda/row_ranges.cuh describes the
-records: a query is its Request, and a row range its Window.
+records: a query is its Request, and a row range its RowRange.
 """
 
 import weakref

@@ -1,7 +1,4 @@
-"""The ranges of CSR rows that a hop draws from, narrowed by node, edge type and time.
-
-The kernels call a range a window.
-"""
+"""The ranges of CSR rows that a hop draws from, narrowed by node, edge type and time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""A sharded table of sparse parameters that trains itself, and click models on it."""
+"""A sharded table of sparse parameters that trains itself."""

@@ -47,9 +47,9 @@ class Job(ABC):
 
     @abstractmethod
     def train(self, epoch: int, chunks: range) -> Iterable[ChunkResult]:
-        """Trains the chunks, and gives one tally each, in order. Giving fewer ends the epoch.
+        """Trains the chunks, and gives one result each, in order. Giving fewer ends the epoch.
 
-        In a group, all ranks are asked for the same chunks and must give as many tallies, each of
+        In a group, all ranks are asked for the same chunks and must give as many results, each of
         their own share of the work: the loop adds them up.
         """
 
@@ -59,7 +59,8 @@ class Job(ABC):
         return {}
 
     def arrays(self) -> dict[str, Array]:
-        """Everything that training changes. A job with other state overrides the next three."""
+        """Everything that training changes. For other state, override `save`, `restore` and
+        `is_finite`."""
         return {}
 
     def save(self, writer: Writer) -> None:

@@ -1,5 +1,6 @@
 """`fit`, the same for every trainer: check, claim the folders, train, then save or gather."""
 
+import inspect
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -55,6 +56,8 @@ class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if inspect.unwrap(cls.fit) is not Trainer.fit:  # a user's subclass has its own
+            return
         with_signature = takes(cls.read_options, cls.fit_lacks, f"{cls.__name__}.fit")
         cls.fit = with_signature(Trainer.fit)  # type: ignore[method-assign]
 
@@ -120,8 +123,9 @@ class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
             shard = self.train(request)
             if save_to is not None:
                 shard.save(save_to)
-                if checkpoint is not None and group.rank == 0:
-                    discard_unfinished(checkpoint)
+                with group.raise_on_all():
+                    if checkpoint is not None and group.rank == 0:
+                        discard_unfinished(checkpoint)
         return shard
 
 

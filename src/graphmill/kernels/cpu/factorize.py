@@ -5,7 +5,8 @@ Clicks: Bayesian personalised ranking (Rendle et al., 2009), which ranks a click
 negative drawn from the same band of columns.
 
 Beside its factors, each user and item has STATE numbers in a flat `state`: its bias, the sum of its
-squared errors, and the weight of its penalty. Adagrad divides its step by the root of that sum.
+squared errors, the weight of its penalty, and whether it is frozen when drawn as a negative.
+Adagrad divides its step by the root of that sum.
 """
 
 import functools
@@ -28,7 +29,7 @@ from graphmill.kernels.cpu.primitives import (
 )
 from graphmill.kernels.cpu.random import below, draw
 
-BIAS, SUM, PENALTY, STATE = 0, 1, 2, 4
+BIAS, SUM, PENALTY, FROZEN, STATE = range(5)
 ELSEWHERE = -2
 _AHEAD = 8
 _REDRAWS = 8
@@ -60,7 +61,7 @@ def _step(state: Array, row: int, error: Any, rule: Any, adaptive: bool) -> tupl
     rate, penalty, with_bias = rule
     at = row * STATE
     if adaptive:
-        # The sum from before this error: then the root need not wait for the product.
+        # The accumulator from before this error, so that the sqrt overlaps the dot product.
         squares = state[unsigned(at + SUM)]
         state[unsigned(at + SUM)] = squares + error * error
         step = rate / np.sqrt(squares)
@@ -140,7 +141,7 @@ def squared_trainer(
 @functools.cache
 def bpr_trainer(
     width: int, adaptive: bool
-) -> Callable[[Any, Any, Any, Any, Any, Any, Any, Array, Array], int]:
+) -> Callable[[Any, Any, Any, Any, Any, Any, Array, Array], int]:
     @inline
     def train_pair(
         users: Any, items: Any, row: int, positive: int, negative: int, rule: Any
@@ -154,7 +155,9 @@ def bpr_trainer(
         error = _ONE / (_ONE + np.exp(margin))
         w_keep, w_move = _step(w_state, row, error, (rule[0], rule[1], np.float32(0)), adaptive)
         pos_keep, pos_move = _step(h_state, positive, -error, rule, adaptive)
-        neg_keep, neg_move = _step(h_state, negative, error, rule, adaptive)
+        neg_keep, neg_move = _ONE, np.float32(0)
+        if not h_state[unsigned(negative * STATE + FROZEN)]:
+            neg_keep, neg_move = _step(h_state, negative, error, rule, adaptive)
         for lane in range(0, width, LANES):
             old_w = load(w, at_w + lane)
             old_pos, old_neg = load(h, at_pos + lane), load(h, at_neg + lane)
@@ -165,17 +168,10 @@ def bpr_trainer(
 
     @inline
     def train_block(
-        places: Array,
-        users: Any,
-        items: Any,
-        rule: Any,
-        negatives: Array,
-        stream: Any,
-        clicked: Array,
-        tally: Array,
+        places: Array, users: Any, items: Any, rule: Any, stream: Any, clicked: Array, tally: Array
     ) -> None:
-        count, marked_until = len(negatives), 0
-        clicked[: len(items[0])] = -1
+        count, marked_until = len(items[0]), 0
+        clicked[:count] = -1
         for i in range(len(places)):
             row = row_of(places[i])
             # A block is sorted by row, so the user's clicks in this band are the run ahead.
@@ -184,11 +180,9 @@ def bpr_trainer(
                 marked_until += 1
             ahead = places[unsigned(min(i + 3, len(places) - 1))]
             _prefetch_row(items[0], column_of(ahead), width)
-            coming = negatives[unsigned(below(draw(stream, (i + 3) * _REDRAWS), count))]
-            _prefetch_row(items[0], np.int64(coming), width)
+            _prefetch_row(items[0], below(draw(stream, (i + 3) * _REDRAWS), count), width)
             for attempt in range(_REDRAWS):
-                drawn = below(draw(stream, i * _REDRAWS + attempt), count)
-                negative = np.int64(negatives[unsigned(drawn)])
+                negative = below(draw(stream, i * _REDRAWS + attempt), count)
                 if clicked[unsigned(negative)] != row:
                     margin = train_pair(users, items, row, column_of(places[i]), negative, rule)
                     if i % 8 == 0:  # a logarithm costs as much as a step
@@ -203,16 +197,13 @@ def bpr_trainer(
         users: Any,
         items: Any,
         rule: Any,
-        negatives: Any,
         stream: Any,
         clicked: Array,
         tally: Array,
     ) -> int:
-        """As for ratings. `negatives` is a CSR of the columns that each band may draw, which
-        include all that were clicked. `clicked` is scratch, as long as the widest band."""
+        """As for ratings. `clicked` is scratch, with an entry per column of the widest band."""
         locks, pending, left, ticket, ordered = turn
         starts, column_cuts, places, _ = blocks
-        negative_starts, negative_columns = negatives
         while left:
             band = take_block(locks, pending, left, ticket, ordered)
             if band < 0:
@@ -220,8 +211,7 @@ def bpr_trainer(
             first, last = column_cuts[band], column_cuts[band + 1]
             columns = items[0][first:last], items[1][first * STATE : last * STATE]
             block = places[starts[band] : starts[band + 1]]
-            drawable = negative_columns[negative_starts[band] : negative_starts[band + 1]]
-            train_block(block, users, columns, rule, drawable, draw(stream, band), clicked, tally)
+            train_block(block, users, columns, rule, draw(stream, band), clicked, tally)
             release_block(locks, band, ticket, ordered)
             left -= 1
         return left

@@ -33,7 +33,7 @@ def _step_over(hidden: Array, first: Any, last: Any, arcs: Array, start: Any, st
     passed = first
     for j in range(start, stop):
         if passed > first and arcs[j] + passed - first <= hidden[passed - 1]:
-            passed = first  # only where arcs do not ascend, so a whole row takes one pass
+            passed = first  # only for arcs out of order; sorted ones take one pass
         while passed < last and hidden[passed] <= arcs[j] + passed - first:
             passed += 1
         arcs[j] += passed - first

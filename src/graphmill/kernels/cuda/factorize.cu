@@ -20,7 +20,8 @@ struct Move {
 };
 
 // This lane's share of a row's factors, and the row's state: x is its bias, y the sum of its squared
-// errors, z the weight of its penalty. It bypasses L1, which other multiprocessors' writes never reach.
+// errors, z the weight of its penalty, w whether it is frozen.
+// It bypasses L1, which other multiprocessors' writes never reach.
 struct Row {
     float4 quads[QUADS], state;
 
@@ -61,6 +62,7 @@ struct Row {
         }
     }
     INLINE void step(const Row& along, f32 error, SgdRule rule) {
+        if (state.w != 0) return;
         f32 size = ADAPTIVE ? rule.rate / sqrtf(state.y) : rule.rate;
         Move by = {1 - size * rule.penalty * state.z, size * error};
         if (ADAPTIVE) {
@@ -73,10 +75,8 @@ struct Row {
 };
 
 // Run r is user users[r], with the ratings starts[r]..starts[r + 1]-1, by ascending item. `values`
-// is null for clicks. `h` holds the columns from `first` on, and `negatives` lists those that may be
-// drawn against a click. `next` starts at 0.
-KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first,
-             const i64* __restrict__ negatives, i64 negative_count,
+// is null for clicks. `h` holds the `columns` columns from `first` on. `next` starts at 0.
+KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first, i64 columns,
              const i64* __restrict__ column_of, const i64* __restrict__ item_at,
              const i64* __restrict__ users, const i64* __restrict__ starts,
              const ITEM* __restrict__ items, const f32* __restrict__ values,
@@ -104,8 +104,7 @@ KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first,
             } else {
                 i64 negative = -1;
                 for (int attempt = 0; attempt < REDRAWS && negative < 0; ++attempt) {
-                    u64 bits = draw(own, done * REDRAWS + attempt);
-                    negative = negatives[below(bits, negative_count)] - first;
+                    negative = below(draw(own, done * REDRAWS + attempt), columns);
                     i64 drawn = item_at[first + negative];
                     i64 above = first_above(items, start, stop, drawn);
                     if (above > start && items[above - 1] == drawn) negative = -1;
