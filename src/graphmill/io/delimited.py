@@ -57,6 +57,7 @@ class TextSheet:
         self.layout = found = layout.detect(name, head, hints)
         self.names, self.width = found.names, found.width
         self.sample, self.facts = found.sample, found.facts
+        self.facts.is_text = True
         self._first, self._line = head[found.start :], 1 + head.count(b"\n", 0, found.start)
         self._unfinished, self._rows_met = b"", 0
         self.has_rows = found.declared_rows is not None or (

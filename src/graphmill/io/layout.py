@@ -10,6 +10,7 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.io import banners, headers
 from graphmill.io.cells import is_number
 from graphmill.io.options import MAX_COLUMNS, SEPARATORS, ReadOptions, Role, SourceInfo
+from graphmill.io.roles import is_header
 from graphmill.io.rows import Dialect, SplitRows
 
 SAMPLE_ROWS = 1000
@@ -105,7 +106,7 @@ def _first_lines(head: bytes, start: int, count: int) -> bytes:
 def _special(name: str, body: bytes, hints: Hints) -> Layout | None:
     lines = [line for line in body.split(b"\n", 40)[:40] if line.strip()]
     if lines and 2 * sum(bool(banners.LIBSVM.match(line)) for line in lines) > len(lines):
-        return Layout(Dialect(" "), SourceInfo("libSVM"), width=1)
+        return Layout(Dialect(" "), SourceInfo("libSVM", shape_of_rows="features"), width=1)
     if re.match(rb"\d+:\n(\d+:\n)*+\d+(,|\n)", body) or (
         hints.like and hints.like.arrangement == "groups" and re.match(rb"\d+:\n", body)
     ):
@@ -225,7 +226,9 @@ def _delimited(name: str, body: bytes, separator: str, hints: Hints) -> Layout:
     below = [row for row in rows[top:] if not (numeric and row[0].startswith(("#", "%")))]
     below = [row for row in below if at is None or row != rows[at]]
     if lists := _as_lists(name, below, separator, numeric, at is not None, hints):
-        return replace(lists, start=start, facts=replace(facts, format="lists"))
+        return replace(
+            lists, start=start, facts=replace(facts, format="lists", shape_of_rows="lists")
+        )
     if hints.like and hints.like.dialect.width in map(len, below[:5]) and len(below) < 6:
         width = hints.like.dialect.width
     if names is not None:
@@ -277,7 +280,7 @@ def _header_row(rows: list[list[str]], width: int, hints: Hints) -> int | None:
                 not ordinary and fits and filled >= fullest - 1 and not (like and not like.names)
             )
             forced = other and said and not like
-            if forced or ((named or usual or other) and headers.is_header(row, below, roles)):
+            if forced or ((named or usual or other) and is_header(row, below, roles)):
                 if fits and named:
                     return at
                 found.setdefault("unfit" if not fits else "usual" if usual else "other", at)
@@ -292,9 +295,7 @@ def _is_above_header(row: list[str], below: list[list[str]], roles: Sequence[Rol
     """Whether a row with gaps only groups the columns that the next one names: Pair,,Scores."""
     if not below or all(row) or not all(below[0]) or headers.role_names(row, roles) >= 2:
         return False
-    return not any(map(headers.is_value, row[:64])) and headers.is_header(
-        below[0], below[1:], roles
-    )
+    return not any(map(headers.is_value, row[:64])) and is_header(below[0], below[1:], roles)
 
 
 def _title_rows(rows: list[list[str]], width: int, numeric: bool) -> int:

@@ -99,6 +99,7 @@ class Field:
 class SourceInfo:
     """What a file says about itself, beyond its columns."""
 
+    # For messages only.
     format: str
     directed: bool | None = None
     bipartite: bool = False
@@ -117,6 +118,9 @@ class SourceInfo:
     first_column: int = 1
     # Whether the names are the format's own, not a header's.
     fixed_columns: bool = False
+    # "lists": a key, then any number of values. "features": a label, then index:value pairs.
+    shape_of_rows: Literal["table", "lists", "features"] = "table"
+    is_text: bool = False
     # For the note. A doubt is a guess that may well be wrong, and makes the note a warning.
     remarks: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)

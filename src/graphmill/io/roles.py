@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted
 from graphmill.io import headers
+from graphmill.io.cells import MISSING
 from graphmill.io.options import Role, SourceInfo
 from graphmill.io.parts import listed
 
@@ -290,3 +291,57 @@ def _is_unclear(table: ColumnRoles, needed: list[Role], free: list[int]) -> bool
 def _holds_fractions(table: ColumnRoles, at: int) -> bool:
     fraction = re.compile(r"-?\d*+[.,]0*+[1-9]\d*+")
     return table.kinds[at] == "number" and any(fraction.fullmatch(row[at]) for row in table.sample)
+
+
+def is_header(row: list[str], below: list[list[str]], roles: Sequence[Role]) -> bool:
+    named = [cell for cell in row if cell]
+    known, values = headers.known_names(named, roles), sum(map(headers.is_value, named))
+    if row[1:] and not row[0] and named == [str(at) for at in range(len(row) - 1)]:
+        return True  # pandas, given no names
+    if not row[0] and len(below) > 1 and [each[0] for each in below] == row[1 : len(below) + 1]:
+        return True  # a matrix, whose rows are named like its columns
+    if not named or (values and not known) or all(cell.lower() in MISSING for cell in named):
+        return False
+    below = [each for each in below if each != row]
+    if not below:
+        return known >= min(2, len(named)) and not values
+    columns = [column[:200] for column in zip(*below, strict=False)][:64]
+    # A name does not come again as a value, nor has it the form of those below: user1, user2.
+    again = {cell for each in below for cell in each[:64]}
+    forms = {re.sub(r"\d+", "0", cell) for cell in again if not headers.is_value(cell)}
+    alike = sum(re.sub(r"\d+", "0", cell) in forms for cell in named[:64])
+    pairs = [(cell, column) for cell, column in zip(row, columns, strict=False) if cell]
+    above_values = [
+        cell for cell, column in pairs if headers.kind_of(column) not in ("text", "empty")
+    ]
+    if values:  # such as id,0,1,2
+        counting = [cell for cell in named if headers.is_value(cell)]
+        numbered = counting in ([str(at + base) for at in range(values)] for base in (0, 1))
+        return not alike and (
+            (known >= 2 and not all(map(headers.is_value, above_values)))
+            or (
+                numbered
+                and values >= 3
+                and headers.key(named[0]) in ("id", "node", "nodeid", "name")
+            )
+        )
+    if any(cell.lower() not in MISSING for cell in above_values):
+        return known >= 2 or alike <= known
+    if any(len(cell) == 1 for cell in named) and any(len(cell) == 1 for cell in forms):
+        return False  # u and v, among other letters
+    if alike:
+        return alike < known and known >= 2
+    twins = re.fullmatch(r"(.{3,})[1a]\n\1[2b]", "\n".join(named[:2]).casefold())
+    indexed = not row[0] and len(named) > 1 and all(map(headers.is_integer, columns[0]))
+    if twins or indexed or known >= min(2, len(named)) or _above_codes(pairs):
+        return True
+    return known > 0 and len(below) >= 10 and headers.recurrence(below) >= 0.8
+
+
+def _above_codes(pairs: list[tuple[str, tuple[str, ...]]]) -> bool:
+    """Whether plain words stand above a column of codes, such as DB0042, addresses or UUIDs."""
+    if not all(headers._WORDS.fullmatch(cell) and not cell.isupper() for cell, _ in pairs):
+        return False  # words in capitals may be codes themselves: EGFR above TP53
+    return any(
+        len({*column}) >= 10 and all(map(headers._CODE.search, column)) for _, column in pairs
+    )
