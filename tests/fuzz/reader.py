@@ -33,7 +33,7 @@ from scipy import sparse
 import graphmill as gm
 from graphmill.base import arrays
 from graphmill.graph.csr import structure_fault
-from graphmill.io import layout, reader, rows, sources
+from graphmill.io import layout, reader, sources
 from graphmill.io.options import Field
 
 MEMORY_CAP = 4 << 30
@@ -170,7 +170,6 @@ def main(seconds: float, seed: int = 0) -> int:
     logging.getLogger("graphmill").setLevel(logging.ERROR)
     chance, folder = random.Random(seed), Path(tempfile.mkdtemp(prefix="graphmill-fuzz-"))
     path, files, refused, crashes = folder / "current", 0, 0, set()
-    rows._PLAIN_FROM = 64
     while time.process_time() < seconds:
         sources.BLOCK_BYTES = chance.choice([7, 90, 1 << 21])
         layout.SAMPLE_ROWS = chance.choice([3, 1000])

@@ -176,7 +176,6 @@ def small_blocks(monkeypatch):
     """Many blocks, all but the first few beyond what the layout is guessed from."""
     monkeypatch.setattr(sources, "BLOCK_BYTES", 700)
     monkeypatch.setattr("graphmill.io.layout.SAMPLE_ROWS", 30)
-    monkeypatch.setattr("graphmill.io.rows._PLAIN_FROM", 64)
 
 
 def with_line(line, at):

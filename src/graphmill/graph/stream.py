@@ -62,6 +62,8 @@ class EdgeStream:
         if facts.shape:
             sizes = facts.shape if self.bipartite else facts.shape[:1]
             self.id_ranges = [range(facts.first_index, facts.first_index + size) for size in sizes]
+        elif facts.id_counts:
+            self.id_ranges = [range(1, 1 + size) for size in facts.id_counts[: 1 + self.bipartite]]
         elif isinstance(facts.nodes, int) and not self.bipartite:
             self.id_ranges = [range(facts.nodes)]
         # Zero for a symmetric matrix. Over several parts it is their sum, modulo 2^64.
@@ -100,7 +102,7 @@ class EdgeStream:
         for batch in self.table.batches(fields, mirror):
             if _DIRECTION in batch:
                 self._check_direction(batch)
-            if self.id_ranges and not facts.shape:
+            if self.id_ranges and not (facts.shape or facts.id_counts):
                 self._check_declared(batch)
             if facts.shape and undecided and facts.directed is None and not self.bipartite:
                 more = asymmetry(batch["source"], batch["target"], batch.get("weight"))

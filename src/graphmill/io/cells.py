@@ -1,38 +1,42 @@
-"""Cells of text, and their conversion to ids, numbers and times.
+"""Arrow arrays to ids, numbers and times, so a value has one meaning whatever its source.
 
-Kernels convert what is plain. Each distinct odd value then goes through one Python function, the
-same wherever in the file it is met.
+Arrow converts what is plain. Each distinct odd number then goes through `number`.
 """
 
-import itertools
+import contextlib
 import math
 import re
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from graphmill.base import arrow
-from graphmill.base.arrays import Array, read_only
-from graphmill.base.errors import option, quote
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, option, quote
 from graphmill.io import dates
 from graphmill.io.options import MAX_ID_BYTES, Field
-from graphmill.kernels import cpu
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "<na>", "nat"}
+# Trimmed from around a value. The last three are no-break spaces.
+BLANKS = " \t\u00a0\u2007\u202f"
+# How pandas writes the integers of a column that has gaps.
+WHOLE_FLOAT = r"^(0|-?[1-9][0-9]{0,14})\.0$"
 
-_PLAIN = r"[+-]?([0-9]++\.?[0-9]*+|\.[0-9]++)([eE][+-]?[0-9]++)?"
+_PLAIN = r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?"
 _GROUPED = r"[+-]?[1-9][0-9]{0,2}(%s[0-9]{3})+"
 _NO_NUMBER = re.compile("[a-df-zA-DF-Z]")
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
 @dataclass(frozen=True)
-class Style:
-    """How a column writes its values, where that is known."""
+class Wanted:
+    """A field, what messages call it, and how its column writes values, where that is known."""
 
+    field: Field
+    label: str
     decimal: str | None = None
     dated: bool = False
     day_first: bool | None = None
@@ -47,93 +51,146 @@ class Fault:
     remedy: str = ""
 
 
-@dataclass(frozen=True)
-class Cells:
-    """The cells `first + column` of `spans`, which lie in `data`."""
-
-    data: Array
-    spans: Array
-    first: Array
-    column: int
-    quoted: bool = True
-
-    @classmethod
-    def of_text(cls, text: Any) -> Self:
-        """From under 2 GB of Arrow large strings."""
-        offsets, data = arrow.to_packed(text)
-        ends = (offsets - offsets[0]).astype(np.int32)
-        spans, first = np.stack([ends[:-1], ends[1:]], 1), np.arange(len(text), dtype=np.int32)
-        return cls(read_only(data[offsets[0] :]), spans, first, 0, quoted=False)
-
-    def _arguments(self) -> tuple[Array, Array, Array, int]:
-        return self.data, self.spans, self.first, self.column
-
-    def take(self, rows: Array) -> Self:
-        return replace(self, first=self.first[rows])
-
-    def lengths(self) -> Array:
-        spans = self.spans.take(self.first + self.column, axis=0)
-        return spans[:, 1] - spans[:, 0]
-
-    def string(self, row: int) -> str:
-        start, stop = self.spans[self.first[row] + self.column].tolist()
-        text = self.data[start:stop].tobytes().decode(errors="replace")
-        escaped = self.quoted and start and self.data[start - 1] == ord('"')
-        return text.replace('""', '"') if escaped else text
-
-    def integers(self) -> Array | None:
-        """int32 or int64, if every cell is an integer as written."""
-        out = np.empty(len(self.first), np.int64)
-        bits = cpu.text.integers(*self._arguments(), out)
-        return None if bits < 0 else out.astype(np.int32) if bits < 2**31 else out
-
-    def _packed(self, lengths: Array) -> tuple[Array, Array]:
-        offsets, out = np.empty(len(lengths) + 1, np.int64), np.empty(int(lengths.sum()), np.uint8)
-        cpu.text.pack(*self._arguments(), self.quoted, offsets, out)
-        return offsets, out
-
-    def text(self, lengths: Array | None = None) -> Any:
-        return arrow.from_packed(*self._packed(self.lengths() if lengths is None else lengths))
-
-    def strings(self) -> list[str]:
-        """Without Arrow, which a file of numbers then never has to load."""
-        offsets, out = self._packed(self.lengths())
-        data = out.tobytes()
-        return [data[start:stop].decode() for start, stop in itertools.pairwise(offsets.tolist())]
+def faults_where(bad: Array, describe: Callable[[int], str], remedy: str = "") -> list[Fault]:
+    return [Fault(bad, describe(int(bad.argmax())), remedy)] if bad.any() else []
 
 
-def convert(cells: Cells, field: Field, label: str, style: Style) -> tuple[Any, Fault | None]:
-    """The column's values. Those of faulty rows mean nothing."""
-    if field.kind in ("id", "text"):
-        return _labels(cells, field, label)
-    if field.kind == "time" and style.dated:
-        return _dates(cells, label, style)
-    if field.kind == "time" and (whole := cells.integers()) is not None:
-        return whole.astype(np.int64), None
-    values, fault = _numbers(cells, field, label, style)
-    return narrowed(values, field, label, fault, cells.string)
+def convert(column: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
+    """The values of an Arrow array or of NumPy's numbers. Those of faulty rows mean nothing."""
+    if isinstance(column, np.ndarray):
+        return _from_numbers(column, np.zeros(len(column), bool), wanted)
+    import pyarrow as pa
+
+    column, field = plain(column), wanted.field
+    kind = column.type
+    if pa.types.is_nested(kind):
+        raise InputError(f"The {wanted.label} holds {kind}, not single values. Explode it first.")
+    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    if field.kind == "time" and (pa.types.is_timestamp(kind) or pa.types.is_date(kind)):
+        column = column.cast(pa.timestamp("ns", getattr(kind, "tz", None))).cast(pa.int64())
+    elif field.kind in ("id", "text"):
+        if not numeric or field.missing or field.kind == "text":
+            return _labels(as_trimmed_text(column), wanted)
+    elif not (numeric or pa.types.is_boolean(kind)):
+        return (_dates if wanted.dated else _numbers)(as_trimmed_text(column), wanted)
+    absent = np.zeros(len(column), bool)
+    if column.null_count:
+        absent = arrow.to_numbers(column.is_null())
+    return _from_numbers(arrow.to_numbers(column), absent, wanted)
 
 
-def _labels(cells: Cells, field: Field, label: str) -> tuple[Any, Fault | None]:
-    if field.kind == "id" and (whole := cells.integers()) is not None:
-        return whole, None
-    lengths = cells.lengths()
-    text = cells.text(lengths)
-    bad = np.zeros(len(lengths), bool) if field.missing else lengths == 0
-    if field.kind == "id":
-        bad |= lengths > MAX_ID_BYTES
-        offsets, data = arrow.to_packed(text)
-        if cells.quoted:  # most likely two stray quotes, which have swallowed the rows between
-            breaks = np.flatnonzero(data[: offsets[-1]] == ord("\n"))
-            bad[np.searchsorted(offsets, breaks, side="right") - 1] = True
-    if not bad.any():
-        return text, None
-    row = int(bad.argmax())
-    if not lengths[row]:
-        return text, Fault(bad, f"the {label} is empty")
-    long = f"has {lengths[row]:,} bytes, and the limit is {MAX_ID_BYTES:,}"
-    fault = long if lengths[row] > MAX_ID_BYTES else "has a line break within its quotes"
-    return text, Fault(bad, f"the {label} {quote(cells.string(row))} {fault}")
+def plain(column: Any) -> Any:
+    """One array, without a dictionary or an extension type."""
+    import pyarrow as pa
+
+    column = arrow.whole(column)
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    if not pa.types.is_dictionary(column.type):
+        return column
+    values = column.dictionary  # Arrow cannot take from string views, which Polars uses
+    values = arrow.as_text(values) if pa.types.is_string_view(values.type) else values
+    return values.take(column.indices)
+
+
+def written(value: Any) -> str:
+    """A Python value as a text file would hold it."""
+    if isinstance(value, float | np.floating):
+        return "" if math.isnan(value) else str(int(value)) if value.is_integer() else str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return "" if value is None else str(value)
+
+
+def as_trimmed_text(column: Any) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_fixed_size_binary(column.type):
+        column = arrow.from_strings([value.hex() if value else "" for value in column.to_pylist()])
+    elif pa.types.is_timestamp(column.type):  # as a CSV file has it: without a fraction of zeros
+        column = pc.replace_substring_regex(arrow.as_text(column), r"\.0+$", "")
+    elif pa.types.is_floating(column.type):
+        column = arrow.from_strings([written(value) for value in column.to_pylist()])
+    text = arrow.as_text(column)
+    if text.null_count:
+        text = pc.coalesce(text, arrow.from_strings([""])[0])
+    # As a signed byte, anything beyond ASCII is below a space too.
+    has_blanks = _bytes_of(text).view(np.int8).min(initial=127) <= ord(" ")
+    return pc.utf8_trim(text, BLANKS) if has_blanks else text
+
+
+def _bytes_of(text: Any) -> Array:
+    offsets, data = arrow.to_packed(text)
+    return data[offsets[0] : offsets[-1]]
+
+
+def lengths_of(text: Any) -> Array:
+    return np.diff(arrow.to_packed(text)[0])
+
+
+def _from_numbers(values: Array, absent: Array, wanted: Wanted) -> tuple[Any, list[Fault]]:
+    kind, label, faults = wanted.field.kind, wanted.label, []
+    if values.dtype.kind == "f":
+        absent = absent | np.isnan(values)
+        odd, cause, remedy = np.isinf(values), "is not finite", ""
+        if kind == "id":  # pandas makes floats of a column with a gap
+            exact = 2.0 ** (np.finfo(values.dtype).nmant + 1)
+            odd = (values != np.rint(values)) | (np.abs(values) >= exact)
+            cause, remedy = "is a float that may have been rounded", "Keep ids as integers or text"
+        odd &= ~absent
+        faults += faults_where(odd, lambda row: f"the {label} {quote(values[row])} {cause}", remedy)
+        values = np.where(odd | absent, 0, values) if kind == "id" else values
+    if not wanted.field.missing:
+        faults += faults_where(absent, lambda row: f"the {label} is missing")
+    if kind == "id" or (kind == "time" and values.dtype.kind != "f"):
+        low, high = int(values.min(initial=0)), int(values.max(initial=0))
+        if high >= 2**63:
+            return arrow.as_text(values) if kind == "id" else values.astype(np.float64), faults
+        narrow = kind == "id" and max(-low, high) < 2**31
+        return values.astype(np.int32 if narrow else np.int64), faults
+    with np.errstate(over="ignore"):
+        numbers = values.astype(np.float32 if kind == "float32" else np.float64)
+    numbers[absent] = np.nan
+    return numbers, faults + faults_where(
+        np.isinf(numbers),
+        lambda row: f"the {label} {quote(values[row])} is too large for a 32-bit float",
+    )
+
+
+def _integers(text: Any) -> Array | None:
+    """The values, if each is an integer that reads back as written."""
+    import pyarrow as pa
+
+    (offsets, data), used, lengths = arrow.to_packed(text), _bytes_of(text), lengths_of(text)
+    if not lengths.all() or used.max(initial=0) > ord("9") or used.min(initial=99) < ord("-"):
+        return None
+    try:
+        values = arrow.to_numbers(text.cast(pa.int64()))
+    except pa.ArrowInvalid:
+        return None
+    lead = data[offsets[:-1] + (values < 0)]
+    return None if ((lead <= ord("0")) & (lengths > 1)).any() else values
+
+
+def _labels(text: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
+    import pyarrow.compute as pc
+
+    label, faults = wanted.label, []
+    if wanted.field.kind == "id":
+        if (_bytes_of(text) == ord(".")).any():
+            text = pc.replace_substring_regex(text, WHOLE_FLOAT, r"\1")
+        if (whole := _integers(text)) is not None:
+            return convert(whole, wanted)
+        faults += faults_where(
+            (sizes := lengths_of(text)) > MAX_ID_BYTES,
+            lambda row: (
+                f"the {label} {quote(text[row].as_py())} has {sizes[row]:,} bytes, and the limit "
+                f"is {MAX_ID_BYTES:,}"
+            ),
+        )
+    if not wanted.field.missing:
+        faults += faults_where(lengths_of(text) == 0, lambda row: f"the {label} is empty")
+    return text, faults
 
 
 def number(text: str, decimal: str | None = None) -> float:
@@ -182,83 +239,67 @@ def decimal_mark(values: list[str]) -> str | None:
     return "point" if marked and not any("," in text for text in marked) else None
 
 
-def _numbers(cells: Cells, field: Field, label: str, style: Style) -> tuple[Array, Fault | None]:
-    values = np.empty(len(cells.first))
-    point = ord("," if style.decimal == "comma" else ".")
-    empty, left = cpu.text.decimals(*cells._arguments(), point, values)
-    faults: dict[str, str] = {}
-    if left:
-        rows = np.flatnonzero(np.isinf(values))
-        text = cells.take(rows).text()
-        if (odd := _by_library(text, style)) is None:
-            odd = _each_distinct(text, lambda each: number(each, style.decimal), faults, np.inf)
-        values[rows] = odd
-    if not (left or (empty and not field.missing)):
-        return values, None
-    bad = np.isinf(values) if field.missing else ~np.isfinite(values)
-    if not bad.any():
-        return values, None
-    written = cells.string(int(bad.argmax()))
-    fault = faults.get(written, "is too large" if is_number(written) else "is not a number")
-    remedy = f"Pass {option('decimal', 'comma')} or {option('decimal', 'point')}"
-    described = f"the {label} {quote(written)} {fault}" if written else f"the {label} is empty"
-    return values, Fault(bad, described, remedy if "thousands" in fault else "")
+def is_value(text: str) -> bool:
+    return text.isdecimal() or is_number(text) or dates.is_date(text)
 
 
-def _by_library(text: Any, style: Style) -> Array | None:
-    """Long decimals, such as Python prints, if that is all there is."""
+def _cast(text: Any, rows: Array) -> Array:
+    """Those rows as doubles, and NaN for the others."""
+    import pyarrow as pa
+
+    buffers = [arrow.from_numbers(rows).buffers()[1], *map(pa.py_buffer, arrow.to_packed(text))]
+    values = pa.Array.from_buffers(text.type, len(text), buffers).cast(pa.float64())
+    return np.where(rows, arrow.to_numbers(values), np.nan)
+
+
+def _numbers(text: Any, wanted: Wanted) -> tuple[Array, list[Fault]]:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    if style.decimal == "comma":
-        if pc.any(pc.match_substring(text, ".")).as_py():
-            return None
-        text = pc.replace_substring(text, ",", ".")
-    try:
-        values = arrow.to_numbers(text.cast(pa.float64()))
-    except pa.ArrowInvalid:
-        return None
-    return values if np.isfinite(values).all() else None
+    if wanted.field.kind == "time" and (whole := _integers(text)) is not None:
+        return convert(whole, wanted)
+    pointed, filled, values = text, lengths_of(text) > 0, None
+    if wanted.decimal == "comma":
+        pointed = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
+    causes: dict[str, str] = {}
+    with contextlib.suppress(pa.ArrowInvalid):
+        values = _cast(pointed, filled)
+    if values is None:
+        simple = arrow.to_numbers(pc.match_substring_regex(pointed, f"^{_PLAIN}$"))
+        values, rest = _cast(pointed, simple), np.flatnonzero(filled & ~simple)
+        encoded, meanings = arrow.take(text, rest).dictionary_encode(), []
+        for each in encoded.dictionary.to_pylist():
+            try:
+                meanings.append(number(each, wanted.decimal))
+            except ValueError as error:
+                causes[each] = str(error)
+                meanings.append(np.inf)
+        values[rest] = np.array(meanings)[arrow.to_numbers(encoded.indices)]
+    bad, faults = np.isinf(values) if wanted.field.missing else ~np.isfinite(values), []
+    if bad.any():
+        cell = text[row := int(bad.argmax())].as_py()
+        cause = causes.get(cell, "is not a number" if np.isnan(values[row]) else "is not finite")
+        either = f"Pass {option('decimal', 'comma')} or {option('decimal', 'point')}"
+        fault = (
+            f"the {wanted.label} {quote(cell)} {cause}" if cell else f"the {wanted.label} is empty"
+        )
+        faults, values[bad] = [Fault(bad, fault, either if "thousands" in cause else "")], 0
+    numbers, more = convert(values, wanted)
+    return numbers, faults + more
 
 
-def _each_distinct(text: Any, parse: Callable[[str], Any], faults: dict[str, str], bad: Any) -> Any:
-    """`parse` of every cell, or `bad` where that fails for a reason which then goes in `faults`."""
-    encoded, values = text.dictionary_encode(), []
-    for each in encoded.dictionary.to_pylist():
-        try:
-            values.append(parse(each))
-        except ValueError as error:
-            faults[each] = str(error)
-            values.append(bad)
-    return np.array(values, type(bad))[arrow.to_numbers(encoded.indices)]
+def _dates(text: Any, wanted: Wanted) -> tuple[Array, list[Fault]]:
+    values = dates.nanoseconds(text, wanted.day_first)
 
+    def fault(code: int, cause: str, remedy: str = "") -> list[Fault]:
+        return faults_where(
+            values == code,
+            lambda row: f"the {wanted.label} {quote(text[row].as_py())} {cause}",
+            remedy,
+        )
 
-def narrowed(
-    values: Array, field: Field, label: str, fault: Fault | None, written: Callable[[int], Any]
-) -> tuple[Array, Fault | None]:
-    """Doubles in the field's own type."""
-    if field.kind != "float32":
-        return values, fault
-    with np.errstate(over="ignore"):
-        values = values.astype(np.float32)
-    if not (huge := np.isinf(values)).any():
-        return values, fault
-    if fault and fault.rows.argmax() <= huge.argmax():
-        return values, replace(fault, rows=fault.rows | huge)
-    text = f"the {label} {quote(written(int(huge.argmax())))} is too large for a 32-bit float"
-    return values, Fault(huge if fault is None else fault.rows | huge, text)
-
-
-def _dates(cells: Cells, label: str, style: Style) -> tuple[Array, Fault | None]:
-    text, bad = cells.text(), np.iinfo(np.int64).min
-    if (values := dates.all_iso(text)) is not None:
-        return values, None
-    faults: dict[str, str] = {}
-    values = _each_distinct(text, lambda each: dates.moment(each, style.day_first), faults, bad)
-    if not faults:
-        return values, None
-    written = cells.string(int(values.argmin()))
     either = f"Pass {option('dates', 'day-first')} or {option('dates', 'month-first')}"
-    remedy = either if "month" in faults[written] else ""
-    described = f"the {label} {quote(written)} {faults[written]}"
-    return values, Fault(values == bad, described, remedy)
+    return values, [
+        *fault(dates.NO_DATE, "is not a date in the years 1678 to 2261"),
+        *fault(dates.EITHER_WAY, "may start with the day or with the month", either),
+    ]

@@ -1,87 +1,96 @@
 """Dates as people write them, to nanoseconds since 1970. A date without a zone is taken as UTC."""
 
+import contextlib
 import re
-from datetime import UTC, datetime, timedelta
 from typing import Any
+
+import numpy as np
 
 from graphmill.base import arrow
 from graphmill.base.arrays import Array
 
-_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+# In place of a value that cannot be read. Both lie before 1678.
+NO_DATE, EITHER_WAY = -(2**63), 1 - 2**63
+
+_MONTH = r"(?P<name>jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _CLOCK = (
-    r"(?:,?[ T]+(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
-    r" ?(?P<half>[ap]m)? ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?"
+    r"(?:,?[ T]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
+    r"(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d{1,9})\d*)?)? ?(?P<half>[ap]m)? ?(?:z|utc|gmt)?"
+    r"(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?"
 )
 _FORMS = [
-    re.compile(date + _CLOCK, re.IGNORECASE | re.ASCII)
+    f"(?i)^{date}{_CLOCK}$"
     for date in (
         r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
         r"(?P<day>\d\d?)\.(?P<month>\d\d?)\.(?P<year>\d{4})",
         r"(?P<first>\d\d?)[-/](?P<other>\d\d?)[-/](?P<year>\d{4}|\d\d)",
-        r"(?P<day>\d\d?)[- ](?P<name>[a-z]{3,9})\.?[- ](?P<year>\d{4}|\d\d)",
-        r"(?P<name>[a-z]{3,9})\.? (?P<day>\d\d?),? (?P<year>\d{4})",
+        rf"(?P<day>\d\d?)[- ]{_MONTH}[- ](?P<year>\d{{4}}|\d\d)",
+        rf"{_MONTH} (?P<day>\d\d?),? (?P<year>\d{{4}})",
     )
 ]
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-
-
-def _pieces(text: str) -> dict[str, Any] | None:
-    for form in _FORMS:
-        if match := form.fullmatch(text.strip()):
-            pieces = {name: value.lower() for name, value in match.groupdict().items() if value}
-            return pieces if pieces.get("name", "jan")[:3] in _MONTHS else None
-    return None
 
 
 def is_date(text: str) -> bool:
-    return 6 <= len(text) <= 48 and _pieces(text) is not None
+    return 6 <= len(text) <= 48 and any(re.match(form, text, re.ASCII) for form in _FORMS)
 
 
 def day_first(values: list[str]) -> bool | None:
     """Whether dates like 01/02/2024 start with the day, if any of these shows it."""
-    for pieces in filter(None, map(_pieces, values)):
-        if "first" in pieces and max(int(pieces["first"]), int(pieces["other"])) > 12:
-            return int(pieces["first"]) > 12
+    for date in filter(None, map(re.compile(_FORMS[2]).match, values)):
+        if max(int(date["first"]), int(date["other"])) > 12:
+            return int(date["first"]) > 12
     return None
 
 
-def moment(text: str, day_first: bool | None) -> int:
-    """Raises ValueError with the fault."""
-    if (pieces := _pieces(text)) is None:
-        raise ValueError("is not a date")
-    whole = {name: int(value[:9]) for name, value in pieces.items() if value.isdigit()}
-    if "first" in whole:
-        pair = whole["first"], whole["other"]
-        if day_first is None and pair[0] != pair[1]:
-            raise ValueError("may start with the day or with the month")
-        whole["day"], whole["month"] = pair if day_first else pair[::-1]
-    month = whole["month"] if "month" in whole else 1 + _MONTHS.index(pieces["name"][:3])
-    year, hour = whole["year"], whole.get("hour", 0)
-    if len(pieces["year"]) == 2:
-        year += 1900 if year >= 69 else 2000
-    if "half" in pieces:
-        hour = hour % 12 + 12 * (pieces["half"] == "pm")
-    clock = hour, whole.get("minute", 0), whole.get("second", 0)
-    try:
-        written = datetime(year, month, whole["day"], *clock, tzinfo=UTC)
-    except ValueError:
-        raise ValueError("is not a date") from None
-    zone = 3600 * whole.get("hours", 0) + 60 * whole.get("minutes", 0)
-    seconds = (written - _EPOCH) // timedelta(seconds=1)
-    seconds += zone if pieces.get("sign") == "-" else -zone
-    nanoseconds = seconds * 10**9 + int(pieces.get("fraction", "")[:9].ljust(9, "0"))
-    if abs(nanoseconds) >= 2**63:
-        raise ValueError("is outside the years 1678 to 2261")
-    return nanoseconds
-
-
-def all_iso(text: Any) -> Array | None:
-    """The quick way, for Arrow text that is all in ISO 8601."""
+def nanoseconds(text: Any, day_first: bool | None) -> Array:
     import pyarrow as pa
+    import pyarrow.compute as pc
 
     for zone in (None, "UTC"):
-        try:
+        with contextlib.suppress(pa.ArrowInvalid):
+            text[:1].cast(pa.timestamp("ns", zone))  # a cast is slow to fail on every row
             return arrow.to_numbers(text.cast(pa.timestamp("ns", zone)).cast(pa.int64()))
-        except pa.ArrowInvalid:
-            continue
-    return None
+    encoded = text.dictionary_encode()
+    values = np.full(len(encoded.dictionary), NO_DATE)
+    for form in _FORMS:
+        found = pc.extract_regex(encoded.dictionary, form)
+        if found.null_count < len(found):
+            values[arrow.to_numbers(found.is_valid())] = _of_pieces(found.drop_null(), day_first)
+    return values[arrow.to_numbers(encoded.indices)]
+
+
+def _of_pieces(found: Any, day_first: bool | None) -> Array:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    pieces = {field.name: found.field(field.name) for field in found.type}
+
+    def whole(name: str) -> Array:
+        return arrow.to_numbers(pc.utf8_lpad(pieces[name], 1, "0").cast(pa.int64()))
+
+    def holds(name: str, text: str) -> Array:
+        return arrow.to_numbers(pc.match_substring(pieces[name], text, ignore_case=True))
+
+    if "first" in pieces:
+        pieces |= zip(
+            ("day", "month") if day_first else ("month", "day"),
+            [pieces["first"], pieces["other"]],
+            strict=True,
+        )
+    month, code = (pieces["name"], "%b") if "name" in pieces else (pieces["month"], "%m")
+    # Arrow would take February 31 for a day in March, so the day is added and checked here.
+    start = pc.strptime(arrow.joined(month, " 2000"), f"{code} %Y", "s", error_is_null=True)
+    year = whole("year")
+    year = np.where(year < 100, year + np.where(year < 69, 2000, 1900), year)
+    months = (12 * (year - 1970) + arrow.to_numbers(pc.month(start)) % 13 - 1).astype("M8[M]")
+    days = months.astype("M8[D]") + whole("day") - 1
+    good = arrow.to_numbers(start.is_valid()) & (days.astype("M8[M]") == months)
+    hour = np.where(holds("half", "m"), whole("hour") % 12 + 12 * holds("half", "p"), whole("hour"))
+    zone = (60 * whole("hours") + whole("minutes")) * np.where(holds("sign", "-"), -1, 1)
+    seconds = 60 * (1440 * days.astype(int) + 60 * hour + whole("minute") - zone) + whole("second")
+    pieces["fraction"] = pc.utf8_rpad(pieces["fraction"], 9, "0")
+    good &= (year >= 1678) & (year <= 2261)
+    values = np.where(good, seconds * 10**9 + whole("fraction"), NO_DATE)
+    if "first" in pieces and day_first is None:
+        values[whole("first") != whole("other")] = EITHER_WAY
+    return values

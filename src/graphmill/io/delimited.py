@@ -1,290 +1,287 @@
-"""Reads a text file's rows, a block to a task.
+"""A block of delimited lines to columns.
 
-Blocks are cut at line ends and parsed side by side, on the guess that no cut falls within quotes.
-Where one does, the block before reports its unfinished row, and the next is parsed again with it.
+Arrow parses the block. It has no comments, line numbers or rows of several widths, so a block with
+such lines is tidied first: only those lines, and a file's sample, are cut into cells in Python.
 """
 
-import functools
-import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from graphmill.base import arrow
 from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, option, quote
+from graphmill.base.errors import quote
 from graphmill.base.messages import counted
-from graphmill.base.threads import ScratchPool
-from graphmill.io import layout, sources
-from graphmill.io.cells import Cells, Fault, convert
-from graphmill.io.headers import is_integer
-from graphmill.io.options import MAX_LINE_BYTES, ReadStats, RowChunk
-from graphmill.io.rows import Scratch, SplitRows, cell_numbers
-from graphmill.io.shares import RankShare, blocks_by_seeking
-from graphmill.io.sheet import Task, Wanted, without_faults
+from graphmill.io.cells import BLANKS, as_trimmed_text, lengths_of
+from graphmill.io.options import Field
+from graphmill.io.sheet import ParsedRows
+from graphmill.io.sources import count_lines
+from graphmill.kernels import cpu
+
+_NEWLINE, _SPACE = ord("\n"), ord(" ")
+_QUOTED = rb'"(?:[^"]++|"")*+"'
+_POWERS = 10.0 ** np.arange(16)
 
 
-@dataclass
-class _ParsedBlock:
-    """One block's rows. Lines count from the block's start."""
-
-    columns: dict[str, Any]
-    line_of_row: Array
-    lines: int
-    comments: int
-    unfinished: bytes
-    bad_lines: Array
-    # The first bad row's line, fault and remedy.
-    fault: tuple[int, str, str] | None
-
-
-class TextSheet:
-    def __init__(
-        self,
-        name: str,
-        blocks: Iterator[bytes],
-        hints: layout.Hints,
-        scratch: ScratchPool[Scratch],
-        unit: str = "line",
-        path: Path | None = None,
-    ) -> None:
-        """`path` is given where the blocks are that file's own bytes."""
-        self.name, self._blocks, self._scratch, self._unit = name, blocks, scratch, unit
-        self._hints, self._path, self._head_bytes = hints, path, 0
-        head, self._western = self._head()
-        self.layout = found = layout.detect(name, head, hints)
-        self.names, self.width = found.names, found.width
-        self.sample, self.facts = found.sample, found.facts
-        self.facts.is_text = True
-        self._first, self._line = head[found.start :], 1 + head.count(b"\n", 0, found.start)
-        self._unfinished, self._rows_met = b"", 0
-        self.has_rows = found.declared_rows is not None or (
-            found.width > 0 and layout.PREAMBLE.match(self._first).end() < len(self._first)  # type: ignore[union-attr]
-        )
-
-    def _head(self) -> tuple[bytes, bool]:
-        """Enough of the file to reach past its comments and show some rows."""
-        head, western = b"", False
-        for raw in self._blocks:
-            data, odd = sources.cleaned(raw)
-            head, western = head + data, western or odd
-            self._head_bytes += len(raw)
-            self._path = self._path if raw.endswith(b"\n") else None
-            start = layout.PREAMBLE.match(head).end()  # type: ignore[union-attr]
-            if head.count(b"\n", start, start + (1 << 20)) >= layout.SAMPLE_ROWS:
-                break
-            if len(head) - start >= 1 << 20:
-                break
-            if start > MAX_LINE_BYTES:
-                raise layout.no_rows(f"The start of {self.name}", header=False)
-        return head or b"\n", western
-
-    def line_blocks(self, share: RankShare) -> Iterator[sources.TextBlock]:
-        blocks = itertools.chain([self._first] if self._first else [], self._blocks)
-        return sources.numbered(self.name, blocks, self._line, share)
-
-    def tasks(self, wanted: dict[str, Wanted], share: RankShare) -> Iterator[tuple[int, Task]]:
-        if share.cuts_files and self._can_be_cut():
-            for piece, raw, line in self._blocks_of(share):
-                yield piece, functools.partial(self._task_apart, raw, line, wanted)
-            return
-        group, piece = b"", 0
-        for piece, raw in enumerate(
-            itertools.chain([self._first] if self._first else [], self._blocks)
-        ):
-            if self.layout.arrangement == "groups":  # a block needs the last `item:` line before it
-                raw = (group or b"\n") + sources.cleaned(raw)[0]
-                if (end := raw.rfind(b":\n")) >= 0:
-                    group = raw[raw.rfind(b"\n", 0, end) + 1 : end + 2]
-            yield piece, functools.partial(self._task, raw, wanted, share.has(piece))
-        yield piece + 1, lambda: functools.partial(self._end, wanted, share.has(piece + 1))
-
-    def _can_be_cut(self) -> bool:
-        """Else every process parses all the blocks, and keeps its own."""
-        breaks = any("\n" in cell for row in self.sample for cell in row)
-        return not (breaks or self.layout.arrangement == "groups" or self.layout.declared_rows)
-
-    def _blocks_of(self, share: RankShare) -> Iterator[tuple[int, bytes, Callable[[], int]]]:
-        if self._path is None:
-            for block in self.line_blocks(share):
-                yield block.order - share.order(0), block.data, functools.partial(int, block.line)
-            return
-        if self._first and share.has(0):
-            yield 0, self._first, functools.partial(int, self._line)
-        yield from blocks_by_seeking(self._path, self._head_bytes, sources.BLOCK_BYTES, share)
-
-    def _prepared(self, raw: bytes) -> bytes:
-        data, western = sources.cleaned(raw)
-        self._western |= western
-        return self.layout.rewrite(data) if self.layout.rewrite else data
-
-    def _task(
-        self, raw: bytes, wanted: dict[str, Wanted], keep: bool
-    ) -> Callable[[ReadStats], RowChunk | None]:
-        data = self._prepared(raw)
-        piece = self._parse(data, wanted, final=self.layout.arrangement == "groups")
-
-        def finish(tally: ReadStats) -> RowChunk | None:
-            if not self._unfinished:
-                return self._next(piece, keep, tally)
-            joined = self._unfinished + data
-            return self._next(
-                self._parse(joined, wanted, len(joined) > MAX_LINE_BYTES), keep, tally
-            )
-
-        return finish
-
-    def _task_apart(
-        self, raw: bytes, line: Callable[[], int], wanted: dict[str, Wanted]
-    ) -> Callable[[ReadStats], RowChunk]:
-        """A block whose neighbours belong to other processes."""
-        piece = self._parse(self._prepared(raw), wanted, final=False)
-        if piece.unfinished:
-            raise InputError(
-                f"{self.name}, line {line() + piece.lines}: a quote stays open past the line's "
-                "end, so processes cannot share the file. Fix that row, or save it as Parquet."
-            )
-        return functools.partial(self._batch, piece, line)
-
-    def _end(self, wanted: dict[str, Wanted], keep: bool, tally: ReadStats) -> RowChunk | None:
-        batch = None
-        if self._unfinished:
-            batch = self._next(self._parse(self._unfinished, wanted, final=True), keep, tally)
-        declared = self.layout.declared_rows
-        if declared is not None and declared != self._rows_met:
-            cause = "is cut short" if self._rows_met < declared else "has a wrong size line"
-            raise InputError(
-                f"{self.name} {cause}: it declares {declared:,} entries, but holds "
-                f"{self._rows_met:,}. Fetch it again, or fix its size line."
-            )
-        return batch
-
-    def _next(self, piece: _ParsedBlock, keep: bool, tally: ReadStats) -> RowChunk | None:
-        start = self._line - (self.layout.arrangement == "groups")
-        self._line, self._unfinished = start + piece.lines, piece.unfinished
-        self._rows_met += len(piece.line_of_row) + len(piece.bad_lines)
-        return self._batch(piece, lambda: start, tally) if keep else None
-
-    def _batch(self, piece: _ParsedBlock, start: Callable[[], int], tally: ReadStats) -> RowChunk:
-        prefix, lines = f"{self.name}, {self._unit}", piece.line_of_row
-        tally.comments += piece.comments
-        if self._western and sources.western_remark() not in tally.remarks:
-            tally.remarks.append(sources.western_remark())
-        if piece.fault:
-            line, fault, remedy = piece.fault
-            where = "" if tally.skipped else f"{prefix} {start() + line}"
-            tally.bad_rows(len(piece.bad_lines), where, fault, remedy)
-            tally.gaps.append(tally.rows + np.searchsorted(lines, np.sort(piece.bad_lines)))
-        return RowChunk(
-            piece.columns, len(lines), lambda row: f"{prefix} {start() + int(lines[row])}"
-        )
-
-    def _parse(self, data: bytes, wanted: dict[str, Wanted], final: bool) -> _ParsedBlock:
-        with self._scratch.borrow() as scratch:
-            rows = SplitRows(data, self.layout.dialect, final, scratch)
-            misshapen, lines, cells_at = getattr(self, f"_{self.layout.arrangement}")(rows)
-            columns, faults = {}, []
-            for name, each in wanted.items():
-                cells = cells_at(each.field.position)
-                columns[name], fault = convert(cells, each.field, each.label, each.style)
-                if self.facts.shape and each.field.position < 2 and each.field.kind == "id":
-                    columns[name], fault = self._indices(cells, columns[name], each.field.position)
-                faults += [fault] if fault else []
-            if b"\0" in data and (zeros := _lines_with_zeros(rows, lines)).any():
-                faults.insert(0, Fault(zeros, "it holds zero bytes, so the file may be damaged"))
-            columns, kept, first = without_faults(columns, faults, len(lines))
-            found, bad_lines, left = [], rows.line[misshapen], lines.copy()
-            if len(misshapen):
-                found.append(self._shape_fault(rows, int(misshapen[0])))
-            if first is not None:
-                found.append((int(lines[first[0]]), first[1].text, first[1].remedy))
-                bad_lines, left = np.append(bad_lines, np.delete(lines, kept)), lines[kept]
-            earliest, rest = min(found, default=None), data[rows.done :]
-            return _ParsedBlock(columns, left, rows.lines, rows.comments, rest, bad_lines, earliest)
-
-    # Each arrangement gives the rows of a wrong shape, the others' lines, and a column's cells.
-
-    def _table(self, rows: SplitRows) -> tuple[Array, Array, Callable[[int], Cells]]:
-        good = rows.count == self.layout.dialect.width
-        whole = slice(None) if good.all() else good
-        cells = rows.cells(rows.first[whole])
-        return np.flatnonzero(~good), rows.line[whole], lambda at: replace(cells, column=at)
-
-    def _lists(self, rows: SplitRows) -> tuple[Array, Array, Callable[[int], Cells]]:
-        good = rows.count > 0
-        first, count = rows.first[good], rows.count[good]
-        _drop_colons(rows, first)
-        values = cell_numbers(first + 1, count - 1)
-        filled = rows.spans[values, 1] > rows.spans[values, 0]
-        owner = np.repeat(np.arange(len(first)), count - 1)[filled]
-        alone = np.bincount(owner, minlength=len(first)) == 0
-        if alone.any():  # nodes without edges; the order in which tasks add them does not matter
-            keys = rows.cells(first[alone])
-            self.facts.lone_keys.append(keys.take(keys.lengths() > 0).text())
-        pair = rows.cells(first[owner]), rows.cells(values[filled])
-        return np.flatnonzero(~good), rows.line[good][owner], pair.__getitem__
-
-    def _groups(self, rows: SplitRows) -> tuple[Array, Array, Callable[[int], Cells]]:
-        heads = np.zeros(len(rows.count), bool)
-        heads[rows.count == 1] = _drop_colons(rows, rows.first[rows.count == 1])
-        head = np.maximum.accumulate(np.where(heads, np.arange(len(heads)), -1))
-        good = ~heads & (head >= 0) & (rows.count == self.layout.dialect.width)
-        items, rest = rows.cells(rows.first[head[good]]), rows.cells(rows.first[good])
-
-        def cells_at(at: int) -> Cells:
-            return items if at == 1 else replace(rest, column=max(0, at - 1))
-
-        return np.flatnonzero(~good & ~heads), rows.line[good], cells_at
-
-    def _shape_fault(self, rows: SplitRows, row: int) -> tuple[int, str, str]:
-        line, count = int(rows.line[row]), int(rows.count[row])
-        if not count:
-            return line, "a quote opens here and never closes", ""
-        shown = rows.cells(rows.first[row] + np.arange(min(count, 20)))
-        text = self.layout.dialect.separator.replace("\t", " ").join(
-            shown.string(at) for at in range(len(shown.first))
-        )
-        width, remedy = self.layout.dialect.width, ""
-        if count > width and self.layout.dialect.separator != "\t":
-            remedy = "Put quotes around a value that holds the separator"
-        if self._hints.lists_option and not self.names and (count > width or len(self.sample) < 10):
-            remedy = (
-                f"Fix that row, pass {option(self._hints.lists_option, True)} if rows are lists"
-            )
-        return (
-            line,
-            f"{quote(text)} has {counted(count, 'column')}, but the others have {width}",
-            remedy,
-        )
-
-    def _indices(self, cells: Cells, column: Any, axis: int) -> tuple[Array, Fault | None]:
-        """A matrix's row or column numbers, which must lie within its declared shape."""
-        assert self.facts.shape
-        size = self.facts.shape[axis]
-        if not isinstance(column, np.ndarray):
-            written = column.to_pylist()
-            column = np.array(
-                [int(x) if is_integer(x) and len(x) < 19 else 0 for x in written], np.int64
-            )
-        if not len(column) or (column.min() >= 1 and column.max() <= size):
-            return column, None
-        bad = (column < 1) | (column > size)
-        index = quote(cells.string(int(bad.argmax())))
-        return column, Fault(
-            bad, f"the {('row', 'column')[axis]} {index} is not from 1 to {size:,}"
-        )
+@dataclass(frozen=True)
+class Dialect:
+    # A space stands for any run of spaces and tabs.
+    separator: str
+    width: int = 0
+    # Rows end in a separator, which some may lack.
+    padded: bool = False
+    # The first column holds numbers, so a line that starts with #5 is a comment.
+    numeric: bool = False
+    # The header's line, which joined files repeat.
+    header: bytes = b""
 
 
-def _drop_colons(rows: SplitRows, cells: Array) -> Array:
-    """Shortens those of the cells that end in a colon, and says which they were."""
-    start, stop = rows.spans[cells].T
-    marked = (stop - start > 1) & (rows.data[stop - 1] == ord(":"))
-    rows.spans[cells[marked], 1] -= 1
-    return marked
+def cells_at(data: bytes, at: int, separator: str) -> tuple[list[str] | None, int]:
+    """The row that starts at `at`, and where it ends. It is None if a quote never closes."""
+    end = data.index(b"\n", at) + 1
+    line = data[at : end - 1].decode()
+    if separator == " ":
+        line = re.sub(r"[ \t]#[ \t].*", "", line) if '"' not in line else line
+        found = re.findall(r'"((?:[^"]++|"")*+)"(?![^ \t])|([^ \t]+)', line)
+        return [(bare or quoted.replace('""', '"')).strip(BLANKS) for quoted, bare in found], end
+    if '"' not in line:
+        return [cell.strip(BLANKS) for cell in line.split(separator)], end
+    cells, mark = [], re.escape(separator).encode()
+    pattern = re.compile(rb' *+(?:(%b) *+|(?!(?!%b)")(.*?))(%b|\n)' % (_QUOTED, _QUOTED, mark))
+    while cell := pattern.match(data, at):
+        text = cell[1][1:-1].replace(b'""', b'"') if cell[1] else cell[2]
+        cells.append(text.decode().strip(BLANKS))
+        at = cell.end()
+        if cell[3] == b"\n":
+            return cells, at
+    return None, end
 
 
-def _lines_with_zeros(rows: SplitRows, lines: Array) -> Array:
-    ends = np.flatnonzero(rows.data == ord("\n"))
-    return np.isin(lines, np.searchsorted(ends, np.flatnonzero(rows.data == 0)))
+def is_comment(data: bytes, at: int, dialect: Dialect) -> bool:
+    """Whether the line cannot be a row whose id starts with # or %, such as #python."""
+    if not dialect.numeric:
+        after = rb"[ \t#%\n]"
+    else:
+        after = rb"" if dialect.separator == " " else rb"[ \t#%\n0-9]"
+    return bool(re.compile(rb" *+[#%]" + after).match(data, at))
+
+
+def rows_of(data: bytes, dialect: Dialect) -> Iterator[tuple[list[str], int, int]]:
+    """Each row that can be read and is not blank, with where it starts and ends."""
+    at = 0
+    while at < len(data):
+        if is_comment(data, at, dialect):
+            at = data.index(b"\n", at) + 1
+            continue
+        cells, end = cells_at(data, at, dialect.separator)
+        if cells and any(cells):
+            yield cells, at, end
+        at = end
+
+
+def open_row(data: bytes, separator: str) -> int:
+    """Where the row starts whose quote is still open at the end; the length, if none does."""
+    marks = re.escape(separator[0]).encode()
+    cell = rb'(?: *+%b[^\n%b]*+|(?! *+")[^\n%b]*+)' % (_QUOTED, marks, marks)
+    rows = rb'(?:[^"\n]*+\n|[#%%] [^\n]*+\n|%b(?:%b%b)*+\n)*+' % (cell, marks, cell)
+    return re.match(rows, data).end()  # type: ignore[union-attr]
+
+
+def parse_table(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows:
+    if dialect.separator == "::" and b'"' not in data and b"\x1f" not in data:
+        header = dialect.header.replace(b"::", b"\x1f")
+        dialect = Dialect("\x1f", dialect.width, dialect.padded, dialect.numeric, header)
+        data = data.replace(b"::", b"\x1f")
+    repeats = bool(dialect.header) and dialect.header in data
+    if not repeats and (rows := _plain_numbers(data, dialect, fields)):
+        return rows
+    import pyarrow as pa
+
+    if dialect.separator == " " and b'"' not in data:
+        data = _single_spaces(data)
+        repeats = bool(dialect.header) and _single_spaces(dialect.header) in data
+    positions = sorted({field.position for field in fields})
+    if not repeats and (lines := _lines_if_tidy(data, dialect.separator)) is not None:
+        with contextlib.suppress(pa.ArrowInvalid):  # a row of another width
+            return ParsedRows(_by_arrow(data, dialect, positions), lines)
+    data, rows = _tidied(data, dialect)
+    rows.columns = _by_arrow(data, dialect, positions)
+    return rows
+
+
+def _plain_numbers(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows | None:
+    """Over twice as fast as Arrow, which a file of numbers then never has to load."""
+    if len(dialect.separator) > 1 or not re.match(rb"(?:-?[0-9][0-9.]*+[^0-9\n]?)++\n", data):
+        return None
+    shape = dialect.width, count_lines(data)
+    if 2 * shape[0] * shape[1] > len(data) or any(each.kind == "text" for each in fields):
+        return None
+    digits, places = np.empty(shape, np.int64), np.zeros(shape, np.uint8)
+    text = np.frombuffer(data, np.uint8)
+    if not cpu.text.plain_numbers(text, ord(dialect.separator), digits, places):
+        return None
+    columns = {field.position: digits[field.position] for field in fields}
+    for field in fields:
+        if places[at := field.position].any():
+            if field.kind == "id":
+                return None
+            columns[at] = digits[at] / _POWERS[places[at]]
+    return ParsedRows(columns, np.arange(shape[1]))
+
+
+def _single_spaces(data: bytes) -> bytes:
+    text = np.frombuffer(data.replace(b"\t", b" "), np.uint8)
+    for step in (1, -1):  # spaces after a space or a newline, then those before one
+        extra = (text == _SPACE) & np.roll((text == _SPACE) | (text == _NEWLINE), step)
+        text = text[~extra] if extra.any() else text
+    return text.tobytes()
+
+
+def _simple_cell(separator: str) -> str:
+    """A cell that Arrow reads as `cells_at` does, in a pattern for both Python and Arrow."""
+    mark = f"\\x{ord(separator[0]):02x}"
+    if separator == " ":
+        return r'(?:"(?:[^"\n\x00]|"")+"|[^"# \t\n\x00][^ \t\n\x00]*)'
+    return rf'(?:"(?:[^"\n\x00]|"")*"| *[^" \n\x00{mark}][^\n\x00{mark}]*| *)'
+
+
+def _lines_if_tidy(data: bytes, separator: str) -> Array | None:
+    """The lines that hold rows, if Arrow can read the block as it is."""
+    import pyarrow.compute as pc
+
+    if len(separator) > 1 or b"\0" in data or (separator == " " and b"#" in data):
+        return None
+    text = np.frombuffer(data, np.uint8)
+    starts = np.append(0, np.flatnonzero(text == _NEWLINE) + 1)
+    first, lines = text[starts[:-1]], arrow.from_packed(starts, data)
+    mark, cell = f"\\x{ord(separator):02x}", _simple_cell(separator)
+    doubtful = (first <= ord("%")) | (first == ord(separator)) | (first == 0xC2)
+    if (doubtful := np.flatnonzero(doubtful & (first != _NEWLINE))).size:
+        no_row = rf'^ *[#%]|^["{BLANKS}{mark}]*\n'
+        if pc.any(pc.match_substring_regex(arrow.take(lines, doubtful), no_row)).as_py():
+            return None
+    simple = rf"^(?:{cell}(?:{mark}{cell})*)?\n"
+    if b'"' in data and not pc.all(pc.match_substring_regex(lines, simple)).as_py():
+        return None
+    return np.flatnonzero(first != _NEWLINE)
+
+
+def _tidied(data: bytes, dialect: Dialect) -> tuple[bytes, ParsedRows]:
+    """Only the rows of the right width, as Arrow reads them; and their lines and the faults."""
+    separator, width = dialect.separator, dialect.width
+    mark, cell = f"\\x{ord(separator[0]):02x}", _simple_cell(separator)
+    names = cells_at(dialect.header, 0, separator)[0] if dialect.header else None
+    no_row = rf' *[#%]|["\t \xc2\xa0{mark}]*\n' + ("|" if separator == "::" else "")
+    no_row += "".join(
+        rf'|"?{re.escape(name.encode().decode("latin-1"))}' for name in (names or [])[:1]
+    )
+    row = rf"(?!{no_row}){cell}(?:{mark}{cell}){{{width - 1}}}\n"
+    simple_rows = re.compile(f"(?:{row})*+".encode("latin-1"))
+    pieces, lines, rows, at, line = [], list[int](), ParsedRows({}, np.empty(0)), 0, 0
+    while at < len(data):
+        if (end := simple_rows.match(data, at).end()) > at:  # type: ignore[union-attr]
+            pieces.append(data[at:end])
+            lines += range(line, line + data.count(b"\n", at, end))
+        elif is_comment(data, at, dialect):
+            end, rows.comments = data.index(b"\n", at) + 1, rows.comments + 1
+        else:
+            cells, end = cells_at(data, at, separator)
+            if cells is None:
+                rows.unreadable[line] = "a quote opens here and never closes"
+            elif data.find(b"\0", at, end) >= 0:
+                rows.unreadable[line] = "it holds zero bytes, so the file may be damaged"
+            elif any(cells) and cells != names:
+                cells = fitted(cells, dialect)
+                marked = data[at:end].lstrip(b" ").startswith((b"#", b"%"))
+                worded = dialect.numeric and not "".join(cells[1:2])[:1].isdigit()
+                if marked and (len(cells) != width or worded):
+                    rows.comments += 1
+                elif len(cells) != width:
+                    shown = quote(
+                        data[at : end - 1][:200]
+                        .decode(errors="ignore")
+                        .replace("\x1f", "::")
+                        .replace("\t", " ")
+                    )
+                    count = counted(len(cells), "column")
+                    rows.unreadable[line] = f"{shown} has {count}, but the others have {width}"
+                else:
+                    quoted = ('"' + cell.replace('"', '""') + '"' for cell in cells)
+                    pieces.append(separator[0].join(quoted).encode() + b"\n")
+                    lines.append(line)
+        at, line = end, line + data.count(b"\n", at, end)
+    rows.lines = np.array(lines, np.int64)
+    return b"".join(pieces), rows
+
+
+def fitted(cells: list[str], dialect: Dialect) -> list[str]:
+    """The row at the table's width, if it differs only in empty cells at its end."""
+    width = dialect.width
+    if (
+        len(cells) < width
+        and dialect.numeric
+        and dialect.separator == "\t"
+        and cells[0][:1].isdigit()
+    ):
+        cells = " ".join(cells).split() if " " in "".join(cells) else cells  # spaces for a tab
+    if dialect.padded and len(cells) == width - 1:
+        return [*cells, ""]
+    return cells if any(cells[width:]) else cells[:width]
+
+
+def _by_arrow(data: bytes, dialect: Dialect, positions: list[int]) -> dict[int, Any]:
+    import pyarrow as pa
+    from pyarrow import csv
+
+    # Arrow refuses an empty block, and would drop a byte-order mark at the start of one.
+    data, wanted = b"\n" + data, [str(at) for at in positions]
+    names = [str(at) for at in range(dialect.width)]
+    table = csv.read_csv(
+        pa.BufferReader(data),
+        csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+        csv.ParseOptions(delimiter=dialect.separator[0], newlines_in_values=True),
+        csv.ConvertOptions(
+            column_types=dict.fromkeys(wanted, pa.large_string()),
+            include_columns=wanted,
+            check_utf8=False,
+        ),
+    )
+    return dict(zip(positions, map(arrow.whole, table.columns), strict=True))
+
+
+def words_of(data: bytes, dialect: Dialect) -> tuple[Any, Array]:
+    """Every cell that is not empty, of rows of any length, and the line of each."""
+    import pyarrow.compute as pc
+
+    if b'"' in data or b"#" in data or b"%" in data:
+        rows = list(rows_of(data, dialect))
+        words = arrow.from_strings([cell for cells, _, _ in rows for cell in cells])
+        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == _NEWLINE)
+        lines = np.searchsorted(ends, [start for _, start, _ in rows])
+        lines = np.repeat(lines, np.array([len(cells) for cells, _, _ in rows], int))
+    else:
+        data = data.replace(b"\t", b" ") if dialect.separator == " " else data
+        text = pc.split_pattern(arrow.from_packed(np.array([0, len(data)]), data), "\n").flatten()
+        lists = pc.split_pattern(text, dialect.separator)
+        words = as_trimmed_text(lists.flatten())
+        lines = arrow.to_numbers(pc.list_parent_indices(lists))
+    filled = lengths_of(words) > 0
+    return words.filter(arrow.from_numbers(filled)), lines[filled]
+
+
+def parse_lists(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows:
+    """Rows of `key value value ...`, as a column of keys and one of values."""
+    import pyarrow.compute as pc
+
+    words, lines = words_of(data, dialect)
+    is_key = np.diff(lines, prepend=-1) > 0
+    keys = pc.replace_substring_regex(words.filter(arrow.from_numbers(is_key)), "(.):$", r"\1")
+    owners = np.cumsum(is_key)[~is_key] - 1
+    columns = {0: arrow.take(keys, owners), 1: words.filter(arrow.from_numbers(~is_key))}
+    alone = np.flatnonzero(np.bincount(owners, minlength=len(keys)) == 0)
+    lone_keys = arrow.take(keys, alone) if len(alone) else None
+    return ParsedRows(columns, lines[~is_key], lone_keys=lone_keys)

@@ -48,7 +48,7 @@ class ReadOptions(Settings):
         None, "What 01/02/2024 means, if no other date shows it.", stored=False
     )
     encoding: str | None = setting(
-        None, "The text's encoding, if not UTF-8, UTF-16 or Latin-1.", stored=False
+        None, "The text's encoding, if it is not UTF-8 and has no byte-order mark.", stored=False
     )
 
     def __post_init__(self) -> None:
@@ -110,6 +110,8 @@ class SourceInfo:
     symmetric: bool = False
     # Every node, where the source lists them: a count for the ids 0..n-1, or the ids.
     nodes: Any = None
+    # How many sources and targets the file declares, numbered from 1, if it is no matrix.
+    id_counts: tuple[int, int] | None = None
     # Arrow text of the keys of lists that hold nothing else. It grows as rows are read.
     lone_keys: list[Any] = field(default_factory=list)
     # A matrix whose values are all 1.

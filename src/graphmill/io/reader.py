@@ -18,16 +18,15 @@ from graphmill.base import arrow
 from graphmill.base.arrays import check_fits
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import counted, log, warn
-from graphmill.base.threads import ScratchPool, ordered_map
+from graphmill.base.threads import ordered_map
 from graphmill.io import dates, headers, layout, matrices, parts, roles, sources, tables
-from graphmill.io.cells import Style, decimal_mark
-from graphmill.io.delimited import TextSheet
+from graphmill.io.cells import WHOLE_FLOAT, Wanted, decimal_mark
 from graphmill.io.folders import Picker
 from graphmill.io.gathering import ColumnBuilder
 from graphmill.io.options import Field, ReadOptions, ReadStats, Role, RowChunk
-from graphmill.io.rows import Scratch
-from graphmill.io.shares import RankShare, plain_path
-from graphmill.io.sheet import Sheet, Task, Wanted
+from graphmill.io.shares import RankShare
+from graphmill.io.sheet import Sheet, Task
+from graphmill.io.text import TextSheet
 
 
 class Source:
@@ -43,9 +42,9 @@ class Source:
         self._reading, self._threads = reading, threads
         self.tally = ReadStats(reading.skip_bad_rows)
         self._first, self._share = next(sheets)
-        if not (_has_rows(self._first) or self._first.facts.shape or self._first.facts.nodes):
-            header = isinstance(self._first, TextSheet) and bool(self._first.names)
-            if (found := next((each for each in sheets if _has_rows(each[0])), None)) is None:
+        if not (self._first.has_rows or self._first.facts.shape or self._first.facts.nodes):
+            header = self._first.facts.is_text and bool(self._first.names)
+            if (found := next((each for each in sheets if each[0].has_rows), None)) is None:
                 raise layout.no_rows(name, header)
             self._first, self._share = found
         self._later, self._parts, self._source = sheets, 1, name
@@ -67,9 +66,9 @@ class Source:
         self, wanted: Sequence[Role], found: dict[str, int] | None = None
     ) -> dict[str, Field]:
         """A field for each role that has a column. `found` are those the caller has worked out."""
-        if self.facts.format == "libSVM":
+        if self.facts.shape_of_rows == "features":
             raise InputError(
-                f"{self.name} is in libSVM's format, of labels and features, but these are needed: "
+                f"{self.name} holds labels and features ({self.facts.format}), but these are needed: "
                 f"{', '.join(role.name for role in wanted if role.required)}. Name another file."
             )
         if self._reading.columns is None:
@@ -139,15 +138,12 @@ class Source:
             yield from sheet.line_blocks(share)
 
     def _tasks(self, fields: dict[str, Field]) -> Iterator[tuple[int, Task]]:
-        first = {
-            name: Wanted(each, self._label(name, each), self._style(each))
-            for name, each in fields.items()
-        }
+        first = {name: self._wanted(name, each) for name, each in fields.items()}
         for sheet, share in itertools.chain([(self._first, self._share)], self._later):
             wanted = dict(first)
             if sheet is not self._first:
                 self._parts += 1
-                if not _has_rows(sheet):
+                if not sheet.has_rows:
                     continue
                 places, sheet.facts.lone_keys = self._places_in(sheet), self.facts.lone_keys
                 for name, each in first.items():
@@ -158,26 +154,24 @@ class Source:
                     (share.order(piece), task) for piece, task in sheet.tasks(wanted, share)
                 )
 
-    def _label(self, name: str, field: Field) -> str:
-        """A role's name; or, for a caller that only numbers its fields, the column's."""
-        if re.fullmatch("[a-z ]+", name):
-            return name
-        return f"value in column {self._called(field.position)}"
-
     def _called(self, at: int) -> str:
         named = self.names and self.names[at]
         return quote(named, 30) if named else str(at + self.facts.first_column)
 
-    def _style(self, field: Field) -> Style:
-        if field.kind in ("id", "text"):
-            return Style()
+    def _wanted(self, name: str, field: Field) -> Wanted:
+        # A caller may only number its fields.
+        is_role = re.fullmatch("[a-z ]+", name)
+        label = name if is_role else f"value in column {self._called(field.position)}"
         values = [row[field.position] for row in self.sample]
+        if field.kind == "id" and (like := next(filter(re.compile(WHOLE_FLOAT).match, values), "")):
+            self.facts.remarks.append(f"the {label} {quote(like)} is read as {like[:-2]}")
+        if field.kind in ("id", "text"):
+            return Wanted(field, label)
         if field.kind == "time" and self.kinds[field.position] == "date":
             said = self._reading.dates
-            return Style(
-                dated=True, day_first=said == "day-first" if said else dates.day_first(values)
-            )
-        return Style(self._reading.decimal or decimal_mark(values))
+            day_first = said == "day-first" if said else dates.day_first(values)
+            return Wanted(field, label, dated=True, day_first=day_first)
+        return Wanted(field, label, self._reading.decimal or decimal_mark(values))
 
     def _places_in(self, sheet: Sheet) -> list[int]:
         """Where a later part keeps each of the first part's columns."""
@@ -208,7 +202,7 @@ class Source:
             return used[at] if same else f"{used[at]}={self._called(at)}"
 
         facts = [self.facts.format + (f", {self._parts:,} parts" if self._parts > 1 else "")]
-        if isinstance(self._first, TextSheet) and self._first.layout.arrangement == "table":
+        if self.facts.is_text and self.facts.shape_of_rows == "table":
             facts[0] += ", no header" if self.names is None else ""
         if len(used) > 8:
             facts.append(counted(len(used), "column"))
@@ -236,10 +230,6 @@ class Source:
 
 def _run(task: tuple[int, Task]) -> tuple[int, Any]:
     return task[0], task[1]()
-
-
-def _has_rows(sheet: Sheet) -> bool:
-    return sheet.has_rows if isinstance(sheet, TextSheet) else bool(sheet.sample)
 
 
 def _mirrored(batch: RowChunk, fields: dict[str, Field]) -> RowChunk | None:
@@ -293,30 +283,27 @@ def _sheets(
     source: Any, hints: layout.Hints, picker: Picker, dealt: RankShare
 ) -> Generator[tuple[Sheet, RankShare], None, None]:
     """Every process opens the first file with rows, so that all understand the same."""
-    scratch, understood = ScratchPool(Scratch), False
+    understood = False
     with contextlib.closing(parts.open_all(source, picker.choose)) as files:
         for file, opened in enumerate(files):
             if (share := dealt.of_file(file, opened.files)).is_empty and understood:
                 continue
-            sheet = _sheet(opened, hints, picker.prefer, scratch)
-            if not understood and (understood := _has_rows(sheet)) and isinstance(sheet, TextSheet):
+            sheet = _sheet(opened, hints, picker.prefer)
+            if not understood and (understood := sheet.has_rows) and isinstance(sheet, TextSheet):
                 hints = replace(hints, like=sheet.layout)
             yield sheet, share
 
 
-def _sheet(
-    opened: parts.Opened, hints: layout.Hints, prefer: Sequence[str], scratch: ScratchPool[Scratch]
-) -> Sheet:
+def _sheet(opened: parts.Opened, hints: layout.Hints, prefer: Sequence[str]) -> Sheet:
     if opened.kind == "text":
         blocks = sources.raw_blocks(opened.stream, hints.reading.encoding)
-        recoded = hints.reading.encoding or sources.wide_encoding(opened.stream.peek(4096))
-        path = None if recoded else plain_path(opened.stream)
-        return TextSheet(opened.name, blocks, hints, scratch, path=path)
+        seekable = sources.seekable_text(opened.stream, hints.reading.encoding)
+        return TextSheet(opened.name, blocks, hints, seekable=seekable)
     if opened.kind == "xlsx":
         from graphmill.io.workbooks import sheet_blocks
 
         hints = replace(hints, reading=replace(hints.reading, separator=","))
-        sheet = TextSheet(*sheet_blocks(opened, prefer), hints, scratch, unit="row")
+        sheet = TextSheet(*sheet_blocks(opened, prefer), hints, unit="row")
         sheet.facts.format = "workbook"
         return sheet
     if opened.kind == "parquet":

@@ -4,19 +4,13 @@ Many files are dealt whole. Otherwise each file's blocks, or row groups, are dea
 piece has an `order`, which sorts the pieces of all processes back into the order of the source.
 """
 
-import functools
-import io
 import os
-import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from graphmill.base.errors import InputError
-from graphmill.base.messages import in_bytes
 from graphmill.io import parts
-from graphmill.io.options import MAX_LINE_BYTES
 
 _PIECE_BITS = 40
 
@@ -61,52 +55,3 @@ class RankShare:
 
     def order(self, piece: int) -> int:
         return (self.file << _PIECE_BITS) + piece
-
-
-def plain_path(stream: parts.Stream) -> Path | None:
-    """The file behind a stream, if its bytes are the stream's."""
-    plain = stream.packed is None and isinstance(stream.file, io.BufferedReader)
-    return (
-        Path(stream.file.name)
-        if plain and isinstance(stream.file.name, str) and stream.file.seekable()
-        else None
-    )
-
-
-def blocks_by_seeking(
-    path: Path, start: int, step: int, share: RankShare
-) -> Iterator[tuple[int, bytes, Callable[[], int]]]:
-    """The share's blocks from byte `start` on, numbered from 1, and a way to learn their lines.
-
-    A block is the lines that begin within its `step` bytes. Lines are counted only for a message.
-    """
-    with path.open("rb") as file:
-
-        def rest_of_line() -> bytes:
-            if len(rest := file.readline(MAX_LINE_BYTES + 1)) > MAX_LINE_BYTES:
-                raise line_too_long(parts.name_of(path))
-            return rest
-
-        for piece, low in enumerate(range(start, path.stat().st_size, step), 1):
-            if share.has(piece):
-                file.seek(low - 1)
-                begin = low - 1 + len(rest_of_line())
-                if data := file.read(max(0, low + step - begin)):
-                    data += b"" if data.endswith(b"\n") else rest_of_line()
-                    yield piece, data, functools.cache(functools.partial(_line_at, path, begin))
-
-
-def _line_at(path: Path, offset: int) -> int:
-    line = 1
-    with path.open("rb") as file:
-        while data := file.read(min(1 << 24, max(0, offset - file.tell()))):
-            data += file.read(1) if data.endswith(b"\r") else b""
-            line += data.count(b"\n") + len(re.findall(rb"\r(?!\n)", data))
-    return line
-
-
-def line_too_long(name: str) -> InputError:
-    return InputError(
-        f"{name} has a line of over {in_bytes(MAX_LINE_BYTES)}, which is the limit. "
-        "Check that it is text with one row to a line."
-    )

@@ -1,29 +1,22 @@
-"""Text from files, folders, globs and standard input, as blocks of whole lines.
-
-Whatever it was saved as, a block is UTF-8 with a bare newline after every line.
-"""
+"""Bytes to lines. Whatever it was saved as, a block is UTF-8 with a newline after every line."""
 
 import codecs
-from collections.abc import Iterator
+import functools
+import io
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graphmill.base.errors import InputError, option
-from graphmill.base.messages import log
+from graphmill.base.messages import in_bytes
 from graphmill.io import parts
 from graphmill.io.options import MAX_LINE_BYTES
-from graphmill.io.shares import RankShare, line_too_long
+from graphmill.io.shares import RankShare
 
 BLOCK_BYTES = 1 << 21
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# Windows-1252 is Latin-1 with letters in place of most of its control codes.
-_WESTERN = "".join(bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(256))
 
 
 @dataclass(frozen=True)
@@ -48,31 +41,60 @@ def line_blocks(
         if opened.kind != "text":
             raise InputError(f"{opened.name} is {opened.kind}, not text. Name a text file.")
         if not (share := dealt.of_file(file, opened.files)).is_empty:
-            yield from numbered(
-                opened.name, raw_blocks(opened.stream, encoding, long_lines), share=share
-            )
+            blocks = raw_blocks(opened.stream, encoding, long_lines)
+            yield from numbered(opened.name, blocks, 1, share)
 
 
 def numbered(
-    name: str, blocks: Iterator[bytes], line: int = 1, share: RankShare | None = None
+    name: str, blocks: Iterable[bytes], line: int, share: RankShare
 ) -> Iterator[TextBlock]:
-    told, share = False, share or RankShare()
     for piece, raw in enumerate(blocks):
-        data, western = cleaned(raw)
-        if western and not told:
-            log.info(f"{name}: {western_remark()}.")
+        data = cleaned(raw)
         if share.has(piece):
             yield TextBlock(data, name, line, share.order(piece))
-        line, told = line + data.count(b"\n") - raw.endswith(b" "), told or western
+        line += count_lines(data) - raw.endswith(b" ")
+
+
+def recoded(
+    name: str, pieces: Iterable[bytes], encoding: str | None, first_line: Callable[[], int] = int
+) -> Iterator[bytes]:
+    """The pieces in UTF-8. `first_line` gives the number of the first, if that is not 1."""
+    import webencodings
+
+    decoder: Any = webencodings.IncrementalDecoder("utf-8", "strict")
+    if encoding:
+        decoder = codecs.getincrementaldecoder(encoding)()
+    lines = 0
+    try:
+        for piece in pieces:
+            yield (data := decoder.decode(piece).encode())
+            lines += count_lines(data) or data.count(b"\r")
+        yield decoder.decode(b"", True).encode()
+    except UnicodeError as error:
+        codec = encoding or decoder.encoding.name
+        if isinstance(error, UnicodeDecodeError):
+            before = error.object[: error.start].decode(codec, "replace")
+            lines += before.count("\n") or before.count("\r")
+        raise InputError(
+            f"{name}, line {(first_line() or 1) + lines}: the text is not valid {codec}. Name its "
+            f"encoding, as in {option('encoding', 'cp1252')} (Western), cp1251 (Cyrillic) or "
+            "shift_jis, or save it as UTF-8."
+        ) from None
 
 
 def raw_blocks(
     stream: parts.Stream, encoding: str | None, long_lines: bool = False
 ) -> Iterator[bytes]:
-    """Blocks that end where a line does. `cleaned`, which may run on any thread, does the rest."""
+    """Blocks of UTF-8 that end where a line does. `cleaned` does the rest."""
     carried: list[bytes] = []
-    waiting = 0
-    for data in _byte_wide(stream, encoding):
+    waiting, pieces = 0, iter(lambda: stream.read(BLOCK_BYTES), b"")
+    for number, data in enumerate(recoded(stream.name, pieces, encoding)):
+        if not number and b"\0" in data[:1024]:
+            raise InputError(
+                f"{stream.name} is not text in {encoding or 'UTF-8'}, nor in a binary format that "
+                f"graphmill reads. Save it as CSV or Parquet, or name its {option('encoding')}, "
+                "such as utf-16-le or utf-32."
+            )
         # A last CR may be half of a CRLF.
         end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
         if not end and long_lines and waiting:
@@ -88,66 +110,65 @@ def raw_blocks(
         yield b"".join(carried)
 
 
-def _byte_wide(stream: parts.Stream, encoding: str | None) -> Iterator[bytes]:
-    """The stream in pieces, recoded to UTF-8 if it is in a wide or a named encoding."""
-    head = stream.peek(4096)
-    encoding = encoding or wide_encoding(head)
-    if encoding is None:
-        if b"\0" in head[:1024]:
-            raise InputError(
-                f"{stream.name} is not text, nor in a binary format that graphmill reads. "
-                "Save it as CSV or Parquet."
-            )
-        yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
-        return
-    decoder = codecs.getincrementaldecoder(encoding)()
-    try:
-        while data := stream.read(BLOCK_BYTES):
-            yield decoder.decode(data).encode()
-        yield decoder.decode(b"", final=True).encode()
-    except UnicodeError as error:
-        raise InputError(
-            f"{stream.name} is not valid {encoding} ({getattr(error, 'reason', error)}). "
-            f"Name its encoding with {option('encoding')}, or save it as UTF-8."
-        ) from None
+def cleaned(raw: bytes) -> bytes:
+    if b"\r" in raw:
+        raw = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if b"\xef" in raw:  # files that were joined bring their marks along
+        raw = raw.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+    return raw if raw.endswith(b"\n") else raw + b"\n"
 
 
-def wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of every separator and newline.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 16, 8 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
+def count_lines(data: bytes) -> int:
+    """Several times as fast as `bytes.count`, and other threads run meanwhile."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
+def seekable_text(stream: parts.Stream, encoding: str | None) -> tuple[Path, int] | None:
+    """The file behind a stream and where its text starts, if its own bytes are the UTF-8."""
+    file, start = stream.file, stream.peek(3)
+    if encoding or stream.packed or start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return None
+    if isinstance(file, io.BufferedReader) and isinstance(file.name, str) and file.seekable():
+        return Path(file.name), 3 * (start == codecs.BOM_UTF8)
     return None
 
 
-def _as_western(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return _WESTERN[error.object[error.start]], error.start + 1
+def blocks_by_seeking(
+    path: Path, start: int, share: RankShare
+) -> Iterator[tuple[int, bytes, Callable[[], int]]]:
+    """The share's blocks from byte `start` on, numbered from 1, and a way to learn their lines.
 
-
-codecs.register_error("graphmill.western", _as_western)
-
-
-def cleaned(raw: bytes) -> tuple[bytes, bool]:
-    """The block in its one form, and whether it held bytes that are not UTF-8.
-
-    Each such byte is read as Latin-1, so an id reads the same wherever in a file it comes.
+    A block is the lines that begin within its bytes. Lines are counted only for a message.
     """
-    western = False
-    if b"\r" in raw:
-        raw = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if not raw.isascii():
-        # Files that were joined bring their marks along.
-        raw = raw.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-        try:
-            raw.decode()
-        except UnicodeDecodeError:
-            raw, western = raw.decode("utf-8", "graphmill.western").encode(), True
-    return raw if raw.endswith(b"\n") else raw + b"\n", western
+    name = parts.name_of(path)
+    with path.open("rb") as file:
+
+        def rest_of_line() -> bytes:
+            if len(rest := file.readline(MAX_LINE_BYTES + 1)) > MAX_LINE_BYTES:
+                raise line_too_long(name)
+            return rest
+
+        for piece, low in enumerate(range(start, path.stat().st_size, BLOCK_BYTES), 1):
+            if share.has(piece):
+                file.seek(low - 1)
+                begin = low - 1 + len(rest_of_line())
+                if data := file.read(max(0, low + BLOCK_BYTES - begin)):
+                    data += b"" if data.endswith(b"\n") else rest_of_line()
+                    line = functools.cache(functools.partial(_line_at, path, begin))
+                    yield piece, cleaned(b"".join(recoded(name, [data], "utf-8", line))), line
 
 
-def western_remark() -> str:
-    return f"not UTF-8, so read as Latin-1 (name another with {option('encoding')})"
+def _line_at(path: Path, offset: int) -> int:
+    line = 1
+    with path.open("rb") as file:
+        while data := file.read(min(1 << 24, max(0, offset - file.tell()))):
+            data += file.read(1) if data.endswith(b"\r") else b""
+            line += data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
+    return line
+
+
+def line_too_long(name: str) -> InputError:
+    return InputError(
+        f"{name} has a line of over {in_bytes(MAX_LINE_BYTES)}, which is the limit. "
+        "Check that it is text with one row to a line."
+    )

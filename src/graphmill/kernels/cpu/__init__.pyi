@@ -2,7 +2,6 @@
 from . import alias as alias
 from . import blocks as blocks
 from . import by_type as by_type
-from . import bytewise as bytewise
 from . import clicks as clicks
 from . import column_shards as column_shards
 from . import compiler as compiler
