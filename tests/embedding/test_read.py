@@ -80,9 +80,11 @@ def test_a_repeated_id_keeps_its_first_vector(tmp_path):
     assert emb.vectors.tolist() == [[3, 4], [1, 2]]
 
 
-def test_words_cut_in_mid_character_stay_distinct(tmp_path):
-    emb = read(b"2 3\na\xc3 " + floats(1, 2, 3) + b"a\xc4 " + floats(4, 5, 6), tmp_path)
-    assert list(emb) == ["a\\xc3", "a\\xc4"]
+def test_words_cut_in_mid_character_ask_for_an_encoding(tmp_path):
+    content = b"2 3\na\xc3 " + floats(1, 2, 3) + b"a\xc4 " + floats(4, 5, 6)
+    with pytest.raises(gm.InputError, match="encoding='latin-1'"):
+        read(content, tmp_path)
+    assert list(read(content, tmp_path, encoding="latin-1")) == ["aÃ", "aÄ"]
 
 
 @pytest.mark.parametrize(

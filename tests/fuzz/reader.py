@@ -56,6 +56,12 @@ TEXTS = [
     b",Source,Target,Type\n0,1,2,Directed\n1,2,3,Directed\n",
     b":START_ID(A)|:END_ID(B)|:TYPE\n1|1|X\n2|1|Y\n",
     b"1 3:1 7:.5\n-1 2:1\n",
+    b"% METIS\n4 2 11\n7 2 5 3 1\n7 1 5\n% three\n7 1 1\n7\n",
+    b"4 2\n2 3\n1\n1\n\n",
+    b"c DIMACS\np sp 4 2\na 1 2 7\nc between\na 2 3 1\n",
+    b"% sym dynamic\n% 2 3 3\n1 2 1 1082008561\n1 2 -1 1082008562\n",
+    b'{"source": "a", "target": 2, "weight": 1.5}\n{"target": 3, "source": "b"}\n' * 3,
+    b"from,to,date\n1.0,2,31 Jan 2024 1:30 PM\n2.0,3,1/31/24 13:30:00.5+01:00\n",
 ]
 PIECES = [
     *(bytes([byte]) for byte in b"\"\n\r\t ,;|:#%-.e0{}'\0\xff"),

@@ -286,9 +286,6 @@ def test_the_note_is_one_line(caplog):
 
 
 def test_ids_that_look_like_slips_are_pointed_out():
-    with pytest.warns(gm.GraphmillWarning) as said:
-        assert read("1,2.0\n2,3.0\n").num_nodes == 4
-    assert 'the ids "2" and "2.0"' in str(said[0].message)
     with pytest.warns(gm.GraphmillWarning, match=r'because of "rows" \(the stream, line 4'):
         read("1 2\n2 3\n3 4\n3 rows\n")
 
@@ -313,12 +310,10 @@ def test_whole_numbers_taken_for_weights_are_pointed_out(caplog, recwarn, rows, 
     assert "column 3" not in told
 
 
-def test_unknown_words_are_a_header_above_codes_and_a_doubt_above_words():
+def test_unknown_words_are_a_header_above_codes():
     codes = "".join(f"DB{n:04},ill{'x' * n}\n" for n in range(12))
     assert read("drug,disease\n" + codes).num_edges == read(codes).num_edges == 12
     assert read("EGFR,KRAS\n" + codes).num_edges == 13
-    with pytest.warns(gm.GraphmillWarning, match="if it names the columns, pass header=True"):
-        assert read("airport,hub\n" + "JFK,LAX\nLAX,SFO\n" * 6).num_edges == 3
 
 
 def test_a_named_column_that_starts_empty_is_listed_as_unused(caplog):

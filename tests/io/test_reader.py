@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from graphmill import InputError, generate_graph
 from graphmill.base.errors import GraphmillWarning
-from graphmill.io import parts, reader, sources
+from graphmill.io import cells, parts, reader, sources
 from graphmill.io.options import Field, ReadOptions, Role
 
 ROLES = (
@@ -105,10 +105,7 @@ FORMS = {
     "npz": saved(
         lambda frame, out: np.savez(out, **{k: np.array(v.tolist()) for k, v in frame.items()})
     ),
-    **{
-        name: CLEAN.encode(name)
-        for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "latin-1")
-    },
+    **{name: f"\ufeff{CLEAN}".encode(name) for name in ("utf-8", "utf-16-le", "utf-16-be")},
     **{
         pack.__module__: pack(CLEAN.encode())
         for pack in (gzip.compress, bz2.compress, lzma.compress)
@@ -215,7 +212,7 @@ IDS = st.text(
     st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters="\ufeff"),
     min_size=1,
     max_size=6,
-)
+).filter(lambda text: text == text.strip(cells.BLANKS) and not text.endswith(".0"))
 
 
 @given(
@@ -307,7 +304,7 @@ def test_columns_can_be_given_in_each_way(columns):
         ("a;b;1.5\nc;d;2,5\n", {}, "line 2.*decimal point"),
         ("a,b\nc\n", {"separator": "ab"}, "separator is"),
         ("a,b\nc\n", {"encoding": "rot13"}, "encoding is"),
-        ('{"user": 1, "item": 2}\n', {}, "is JSON"),
+        ('[{"user": 1, "item": 2}]\n', {}, "is JSON"),
         ("1 3:1 7:1\n-1 2:1 9:1\n", {}, "libSVM"),
         (bytes(range(256)), {}, "is not text"),
         (b"1,2\n" * 500 + b"3,4\0\0\n", {}, "line 501: it holds zero bytes"),
@@ -451,7 +448,7 @@ def test_a_stream_is_not_read_far_ahead(small_blocks):
 
 
 def test_lines_come_whole_and_numbered(tmp_path, small_blocks):
-    (path := tmp_path / "text").write_bytes("déjà vu\r\n".encode("utf-16-le") * 300)
+    (path := tmp_path / "text").write_bytes(("déjà vu\r\n" * 300).encode("utf-16"))
     blocks = list(sources.line_blocks(path))
     assert b"".join(block.data for block in blocks).decode() == "déjà vu\n" * 300
     assert blocks[1].line == 1 + blocks[0].data.count(b"\n")

@@ -378,13 +378,11 @@ def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iter
 
 
 def _decoded(ids: list[bytes], encoding: str | None, name: str) -> list[str]:
-    joined = b" ".join(ids)
     try:
-        return joined.decode(encoding or "utf-8").split(" ")
+        return b" ".join(ids).decode(encoding or "utf-8").split(" ")
     except UnicodeError:
-        if encoding:
-            raise InputError(
-                f"{name} has an id that is not valid {encoding}. Check {option('encoding')}."
-            ) from None
-        # The original tool cuts long words in mid-character. Escapes keep such ids distinct.
-        return joined.decode(errors="backslashreplace").split(" ")
+        raise InputError(
+            f"{name} has an id that is not valid {encoding or 'utf-8'}. Name its "
+            f"{option('encoding')}. If word2vec has cut long words in mid-character, "
+            f"{option('encoding', 'latin-1')} keeps every byte."
+        ) from None

@@ -4,14 +4,15 @@ import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphmill.base import arrow
 from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, option, printable
-from graphmill.io import output, parts
+from graphmill.base.errors import InputError, printable
+from graphmill.io import output, parts, sources
 from graphmill.io.vector_lines import as_text, row_blocks
 
 CSV_HEADER = re.compile(rb'(?:\xef\xbb\xbf)?"?id"?(,"?v\d+"?)+\r?\n')
@@ -94,14 +95,14 @@ def _text_table(
 ) -> Any:
     from pyarrow import csv
 
+    blocks = sources.raw_blocks(stream, encoding)
     with _faults_named(stream.name):
         return csv.read_csv(
-            stream,
+            parts.Stream(SimpleNamespace(read=lambda size: next(blocks, b"")), stream.name),
             csv.ReadOptions(
                 column_names=list(types),
                 skip_rows=int("id" in types),
                 block_size=_BLOCK_BYTES,
-                encoding=encoding or "utf8",
             ),
             csv.ParseOptions(**how),
             csv.ConvertOptions(column_types=types, null_values=[]),
@@ -156,12 +157,8 @@ def npy_blocks(path: Path | None, name: str, encoding: str | None) -> Iterator[V
 
 def _with_ids(vectors: Array, path: Path, name: str, encoding: str | None) -> Iterator[VectorBlock]:
     """Pairs the rows with the lines of the file at `path`."""
-    try:
-        ids = arrow.from_strings(path.read_text(encoding or "utf-8-sig").splitlines())
-    except UnicodeError:
-        raise InputError(
-            f"{printable(path)} is not valid {encoding or 'UTF-8'}. Check {option('encoding')}."
-        ) from None
+    text = b"".join(sources.recoded(printable(path), [path.read_bytes()], encoding))
+    ids = arrow.from_strings(text.decode().splitlines())
     if len(ids) != len(vectors):
         raise InputError(
             f"{name} holds {len(vectors):,} vectors, but {printable(path)} has {len(ids):,} lines. "

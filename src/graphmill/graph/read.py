@@ -4,16 +4,15 @@ from typing import Any
 
 from graphmill import store
 from graphmill.base.arrays import check_fits
-from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import counted, log, warn
+from graphmill.base.errors import InputError, option
+from graphmill.base.messages import counted, log
 from graphmill.base.settings import settings_of, takes
 from graphmill.base.threads import checked_threads
 from graphmill.graph import pyg, storage
 from graphmill.graph.csr import EdgeList
 from graphmill.graph.graph import Graph
 from graphmill.graph.number_edges import numbered_ends, numbered_types
-from graphmill.graph.stream import EdgeStream, GraphReadOptions, open_edges
-from graphmill.ids.id_map import IdMap
+from graphmill.graph.stream import GraphReadOptions, open_edges
 from graphmill.io import parts, reader
 
 __all__ = ["GraphReadOptions", "read_graph"]
@@ -56,8 +55,6 @@ def read_graph(
     with open_edges(source, reading, threads) as stream:
         rows = reader.gather(stream.table, stream.fields, stream.batches())
     id_map, ends = numbered_ends(stream, rows.pop("source"), rows.pop("target"), threads)
-    if id_map.is_text and not stream.bipartite:
-        _warn_of_split_nodes(stream, id_map)
     types, numbers = numbered_types(stream, rows.pop("type", None), threads)
     edges = EdgeList(ends[0], ends[1], rows.get("weight"), rows.get("time"), numbers)
     arcs = len(rows) * (1 if stream.directed else 2)
@@ -84,18 +81,3 @@ def _unchanged(graph: Graph, reading: GraphReadOptions, name: str) -> Graph:
                 "Leave it out, or read the original file with it."
             )
     return graph
-
-
-def _warn_of_split_nodes(stream: EdgeStream, id_map: IdMap) -> None:
-    """pandas writes 7.0 in a column that had a gap, and 7 in the other."""
-    import pyarrow.compute as pc
-
-    ids = id_map.to_arrow()
-    pointed = ids.filter(pc.ends_with(ids, ".0"))[:10_000].to_pylist()
-    pointed = [each for each in pointed if each[:-2].isdigit()]
-    if pointed and (found := id_map.find([each[:-2] for each in pointed])).max() >= 0:
-        both = pointed[int(found.argmax())]
-        warn(
-            f"{stream.table.name} has the ids {quote(both[:-2])} and {quote(both)}, which are two "
-            "nodes, since ids are kept as written. If they are one, save both columns as integers."
-        )

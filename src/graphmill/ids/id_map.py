@@ -2,7 +2,8 @@
 
 Indices follow sorted ids: numerically if every id is an integer as written, else bytewise. With
 several id spaces (users and items, say), each space is sorted and they follow one another.
-Lookups match by written form: 7 finds "7", but not "007".
+Lookups match by written form: 7 finds "7", but not "007". Failing that, 7 finds "7.0",
+and "7.0" finds 7: the reader takes them for one id, but older models may hold "7.0".
 """
 
 import bisect
@@ -156,8 +157,20 @@ class IdMap:
 
     def find(self, ids: Any, space: str | None = None) -> Array:
         """The index of each id, or -1 where it is unknown."""
+        found = self._find(wanted := _as_ids(ids), space)
+        if (self.is_text or not isinstance(wanted, np.ndarray)) and found.min(initial=0) < 0:
+            import pyarrow.compute as pc
+
+            rows = np.flatnonzero(found < 0)
+            text = arrow.take(_as_text(wanted), rows)
+            whole = pc.match_substring_regex(text, r"^-?[0-9]+(\.0)?$")
+            if len(rows := rows[arrow.to_numbers(whole)]):
+                longer = arrow.joined(text.filter(whole), ".0")
+                found[rows] = self._find(pc.replace_substring(longer, ".0.0", ""), space)
+        return found
+
+    def _find(self, wanted: Any, space: str | None) -> Array:
         start, stop = self.bounds(space)
-        wanted = _as_ids(ids)
         if self.is_text:
             found = _find_text(self._values[start:stop], _as_text(wanted))
         elif isinstance(self._values, int):

@@ -31,7 +31,8 @@ _FORMS = [
 
 
 def is_date(text: str) -> bool:
-    return 6 <= len(text) <= 48 and any(re.match(form, text, re.ASCII) for form in _FORMS)
+    likely = 6 <= len(text) <= 48 and not text.isalnum()
+    return likely and any(re.match(form, text, re.ASCII) for form in _FORMS)
 
 
 def day_first(values: list[str]) -> bool | None:

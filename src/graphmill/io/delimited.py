@@ -16,14 +16,17 @@ from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import quote
 from graphmill.base.messages import counted
-from graphmill.io.cells import BLANKS, as_trimmed_text, lengths_of
+from graphmill.io.cells import BLANKS, WHOLE_FLOAT, as_trimmed_text, lengths_of
 from graphmill.io.options import Field
 from graphmill.io.sheet import ParsedRows
 from graphmill.io.sources import count_lines
 from graphmill.kernels import cpu
 
-_NEWLINE, _SPACE = ord("\n"), ord(" ")
+_NEWLINE, _SPACE, _QUOTE = b'\n "'
 _QUOTED = rb'"(?:[^"]++|"")*+"'
+_MARKED = re.compile(rb" *+[#%](.|\n)")
+_UNCLOSED = "a quote opens here and never closes"
+_ZERO_BYTES = "it holds zero bytes, so the file may be damaged"
 _POWERS = 10.0 ** np.arange(16)
 
 
@@ -63,11 +66,10 @@ def cells_at(data: bytes, at: int, separator: str) -> tuple[list[str] | None, in
 
 def is_comment(data: bytes, at: int, dialect: Dialect) -> bool:
     """Whether the line cannot be a row whose id starts with # or %, such as #python."""
-    if not dialect.numeric:
-        after = rb"[ \t#%\n]"
-    else:
-        after = rb"" if dialect.separator == " " else rb"[ \t#%\n0-9]"
-    return bool(re.compile(rb" *+[#%]" + after).match(data, at))
+    if not (line := _MARKED.match(data, at)):
+        return False
+    among_numbers = dialect.numeric and (dialect.separator == " " or line[1].isdigit())
+    return among_numbers or line[1] in b" \t#%\n"
 
 
 def rows_of(data: bytes, dialect: Dialect) -> Iterator[tuple[list[str], int, int]]:
@@ -114,7 +116,7 @@ def parse_table(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRow
 
 
 def _plain_numbers(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows | None:
-    """Over twice as fast as Arrow, which a file of numbers then never has to load."""
+    """Several times as fast as Arrow, which a file of numbers then never has to load."""
     if len(dialect.separator) > 1 or not re.match(rb"(?:-?[0-9][0-9.]*+[^0-9\n]?)++\n", data):
         return None
     shape = dialect.width, count_lines(data)
@@ -134,54 +136,69 @@ def _plain_numbers(data: bytes, dialect: Dialect, fields: list[Field]) -> Parsed
 
 
 def _single_spaces(data: bytes) -> bytes:
-    text = np.frombuffer(data.replace(b"\t", b" "), np.uint8)
+    data = data.replace(b"\t", b" ")
+    text = np.frombuffer(data, np.uint8)
+    blank = text <= _SPACE
+    if not (blank[0] or (blank[1:] & blank[:-1]).any()):
+        return data
     for step in (1, -1):  # spaces after a space or a newline, then those before one
-        extra = (text == _SPACE) & np.roll((text == _SPACE) | (text == _NEWLINE), step)
-        text = text[~extra] if extra.any() else text
+        text = text[~((text == _SPACE) & np.roll((text == _SPACE) | (text == _NEWLINE), step))]
     return text.tobytes()
 
 
-def _simple_cell(separator: str) -> str:
-    """A cell that Arrow reads as `cells_at` does, in a pattern for both Python and Arrow."""
-    mark = f"\\x{ord(separator[0]):02x}"
-    if separator == " ":
-        return r'(?:"(?:[^"\n\x00]|"")+"|[^"# \t\n\x00][^ \t\n\x00]*)'
-    return rf'(?:"(?:[^"\n\x00]|"")*"| *[^" \n\x00{mark}][^\n\x00{mark}]*| *)'
-
-
 def _lines_if_tidy(data: bytes, separator: str) -> Array | None:
-    """The lines that hold rows, if Arrow can read the block as it is."""
+    """The lines on which rows start, if Arrow can read the block as it is."""
     import pyarrow.compute as pc
 
     if len(separator) > 1 or b"\0" in data or (separator == " " and b"#" in data):
         return None
     text = np.frombuffer(data, np.uint8)
-    starts = np.append(0, np.flatnonzero(text == _NEWLINE) + 1)
-    first, lines = text[starts[:-1]], arrow.from_packed(starts, data)
-    mark, cell = f"\\x{ord(separator):02x}", _simple_cell(separator)
-    doubtful = (first <= ord("%")) | (first == ord(separator)) | (first == 0xC2)
-    if (doubtful := np.flatnonzero(doubtful & (first != _NEWLINE))).size:
-        no_row = rf'^ *[#%]|^["{BLANKS}{mark}]*\n'
-        if pc.any(pc.match_substring_regex(arrow.take(lines, doubtful), no_row)).as_py():
+    ends = np.flatnonzero(text == _NEWLINE)
+    starts = np.append(0, ends + 1)
+    is_row = text[starts[:-1]] != _NEWLINE
+    if b'"' in data:
+        # Quotes must come in pairs around whole cells. A doubled one closes and opens again.
+        quotes, edges = np.flatnonzero(text == _QUOTE), np.zeros(256, bool)
+        edges[[_NEWLINE, _QUOTE, ord(separator)]] = True
+        outside = np.append(text[quotes[::2] - 1], text[quotes[1::2] + 1])
+        if len(quotes) % 2 or not edges[outside].all():
             return None
-    simple = rf"^(?:{cell}(?:{mark}{cell})*)?\n"
-    if b'"' in data and not pc.all(pc.match_substring_regex(lines, simple)).as_py():
-        return None
-    return np.flatnonzero(first != _NEWLINE)
+        within = np.searchsorted(quotes, ends[:-1]) % 2 == 1
+        if separator == " " and (within.any() or _single_spaces(data) != data):
+            return None
+        is_row[1:] &= ~within
+    lines = np.flatnonzero(is_row)
+    first = text[starts[lines] + (text[starts[lines]] == _QUOTE)]
+    # Comments, and rows of blanks. In UTF-8 a no-break space starts with 0xC2.
+    if len(doubtful := lines[(first <= ord("%")) | (first == ord(separator)) | (first == 0xC2)]):
+        no_row = rf'^ *[#%]|^["{BLANKS}\x{ord(separator):02x}]*\n'
+        some = arrow.take(arrow.from_packed(starts, data), doubtful)
+        if pc.any(pc.match_substring_regex(some, no_row)).as_py():
+            return None
+    return lines
+
+
+def _simple_rows(dialect: Dialect, names: list[str] | None) -> re.Pattern[bytes]:
+    """Matches a run of lines that need no tidying."""
+    if dialect.separator == "::":
+        return re.compile(b"")
+    mark = re.escape(dialect.separator).encode()
+    cell = rb'(?:"(?:[^"\n\0]|"")*+"| *+[^"\n\0%b][^\n\0%b]*+| *+)' % (mark, mark)
+    if dialect.separator == " ":
+        cell = rb'(?:"(?:[^"\n\0]|"")++"|[^"# \t\n\0][^ \t\n\0]*+)'
+    no_row = rb' *[#%%]|["\t \xc2\xa0%b]*\n' % mark
+    if names:
+        no_row += rb'|[ "]*+%b[ "]*+[%b\n]' % (re.escape(names[0].encode()), mark)
+    return re.compile(
+        rb"(?:(?!%b)%b(?:%b%b){%d}\n)*+" % (no_row, cell, mark, cell, dialect.width - 1)
+    )
 
 
 def _tidied(data: bytes, dialect: Dialect) -> tuple[bytes, ParsedRows]:
     """Only the rows of the right width, as Arrow reads them; and their lines and the faults."""
-    separator, width = dialect.separator, dialect.width
-    mark, cell = f"\\x{ord(separator[0]):02x}", _simple_cell(separator)
-    names = cells_at(dialect.header, 0, separator)[0] if dialect.header else None
-    no_row = rf' *[#%]|["\t \xc2\xa0{mark}]*\n' + ("|" if separator == "::" else "")
-    no_row += "".join(
-        rf'|"?{re.escape(name.encode().decode("latin-1"))}' for name in (names or [])[:1]
-    )
-    row = rf"(?!{no_row}){cell}(?:{mark}{cell}){{{width - 1}}}\n"
-    simple_rows = re.compile(f"(?:{row})*+".encode("latin-1"))
-    pieces, lines, rows, at, line = [], list[int](), ParsedRows({}, np.empty(0)), 0, 0
+    names = cells_at(dialect.header, 0, dialect.separator)[0] if dialect.header else None
+    simple_rows, rows = _simple_rows(dialect, names), ParsedRows({}, np.empty(0))
+    pieces, lines, at, line = [], list[int](), 0, 0
     while at < len(data):
         if (end := simple_rows.match(data, at).end()) > at:  # type: ignore[union-attr]
             pieces.append(data[at:end])
@@ -189,33 +206,32 @@ def _tidied(data: bytes, dialect: Dialect) -> tuple[bytes, ParsedRows]:
         elif is_comment(data, at, dialect):
             end, rows.comments = data.index(b"\n", at) + 1, rows.comments + 1
         else:
-            cells, end = cells_at(data, at, separator)
+            cells, end = cells_at(data, at, dialect.separator)
             if cells is None:
-                rows.unreadable[line] = "a quote opens here and never closes"
-            elif data.find(b"\0", at, end) >= 0:
-                rows.unreadable[line] = "it holds zero bytes, so the file may be damaged"
+                rows.unreadable[line] = _UNCLOSED
             elif any(cells) and cells != names:
                 cells = fitted(cells, dialect)
-                marked = data[at:end].lstrip(b" ").startswith((b"#", b"%"))
+                fits = len(cells) == dialect.width
                 worded = dialect.numeric and not "".join(cells[1:2])[:1].isdigit()
-                if marked and (len(cells) != width or worded):
+                if _MARKED.match(data, at) and (worded or not fits):
                     rows.comments += 1
-                elif len(cells) != width:
-                    shown = quote(
-                        data[at : end - 1][:200]
-                        .decode(errors="ignore")
-                        .replace("\x1f", "::")
-                        .replace("\t", " ")
-                    )
-                    count = counted(len(cells), "column")
-                    rows.unreadable[line] = f"{shown} has {count}, but the others have {width}"
+                elif not fits or data.find(b"\0", at, end) >= 0:
+                    rows.has_long_rows |= len(cells) > dialect.width
+                    rows.unreadable[line] = _fault(data[at : end - 1], len(cells), dialect.width)
                 else:
                     quoted = ('"' + cell.replace('"', '""') + '"' for cell in cells)
-                    pieces.append(separator[0].join(quoted).encode() + b"\n")
+                    pieces.append(dialect.separator[0].join(quoted).encode() + b"\n")
                     lines.append(line)
         at, line = end, line + data.count(b"\n", at, end)
     rows.lines = np.array(lines, np.int64)
     return b"".join(pieces), rows
+
+
+def _fault(row: bytes, cells: int, width: int) -> str:
+    if b"\0" in row:
+        return _ZERO_BYTES
+    text = row[:200].decode(errors="ignore").replace("\x1f", "::").replace("\t", " ")
+    return f"{quote(text)} has {counted(cells, 'column')}, but the others have {width}"
 
 
 def fitted(cells: list[str], dialect: Dialect) -> list[str]:
@@ -253,35 +269,39 @@ def _by_arrow(data: bytes, dialect: Dialect, positions: list[int]) -> dict[int, 
     return dict(zip(positions, map(arrow.whole, table.columns), strict=True))
 
 
-def words_of(data: bytes, dialect: Dialect) -> tuple[Any, Array]:
-    """Every cell that is not empty, of rows of any length, and the line of each."""
+def words_of(data: bytes, dialect: Dialect) -> tuple[Any, ParsedRows]:
+    """Every cell that is not empty, of rows of any length; and the line of each."""
     import pyarrow.compute as pc
 
-    if b'"' in data or b"#" in data or b"%" in data:
-        rows = list(rows_of(data, dialect))
-        words = arrow.from_strings([cell for cells, _, _ in rows for cell in cells])
-        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == _NEWLINE)
-        lines = np.searchsorted(ends, [start for _, start, _ in rows])
-        lines = np.repeat(lines, np.array([len(cells) for cells, _, _ in rows], int))
-    else:
-        data = data.replace(b"\t", b" ") if dialect.separator == " " else data
-        text = pc.split_pattern(arrow.from_packed(np.array([0, len(data)]), data), "\n").flatten()
-        lists = pc.split_pattern(text, dialect.separator)
-        words = as_trimmed_text(lists.flatten())
-        lines = arrow.to_numbers(pc.list_parent_indices(lists))
-    filled = lengths_of(words) > 0
-    return words.filter(arrow.from_numbers(filled)), lines[filled]
+    separator, rows = dialect.separator, ParsedRows({}, np.empty(0))
+    if any(mark in data for mark in (b'"', b"\0", b"#", b"\n%", b" %")) or data[:1] == b"%":
+        lines, separator = data.split(b"\n"), "\0"
+        for number, line in enumerate(lines):
+            cells = cells_at(line + b"\n", 0, dialect.separator)[0]
+            if is_comment(line + b"\n", 0, dialect):
+                cells, rows.comments = [], rows.comments + 1
+            elif cells is None or b"\0" in line:
+                cells, rows.unreadable[number] = [], _ZERO_BYTES if cells else _UNCLOSED
+            lines[number] = separator.join(cells).encode()
+        data = b"\n".join(lines)
+    data = data.replace(b"\t", b" ") if separator == " " else data
+    text = pc.split_pattern(arrow.from_packed(np.array([0, len(data)]), data), "\n").flatten()
+    lists = pc.split_pattern(text, separator)
+    filled = lengths_of(words := as_trimmed_text(lists.flatten())) > 0
+    rows.lines = arrow.to_numbers(pc.list_parent_indices(lists))[filled]
+    return words.filter(arrow.from_numbers(filled)), rows
 
 
 def parse_lists(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows:
     """Rows of `key value value ...`, as a column of keys and one of values."""
     import pyarrow.compute as pc
 
-    words, lines = words_of(data, dialect)
-    is_key = np.diff(lines, prepend=-1) > 0
+    words, rows = words_of(data, dialect)
+    is_key = np.diff(rows.lines, prepend=-1) > 0
     keys = pc.replace_substring_regex(words.filter(arrow.from_numbers(is_key)), "(.):$", r"\1")
     owners = np.cumsum(is_key)[~is_key] - 1
-    columns = {0: arrow.take(keys, owners), 1: words.filter(arrow.from_numbers(~is_key))}
-    alone = np.flatnonzero(np.bincount(owners, minlength=len(keys)) == 0)
-    lone_keys = arrow.take(keys, alone) if len(alone) else None
-    return ParsedRows(columns, lines[~is_key], lone_keys=lone_keys)
+    rows.columns = {0: arrow.take(keys, owners), 1: words.filter(arrow.from_numbers(~is_key))}
+    rows.lines = rows.lines[~is_key]
+    if len(alone := np.flatnonzero(np.bincount(owners, minlength=len(keys)) == 0)):
+        rows.lone_keys = pc.replace_substring_regex(arrow.take(keys, alone), WHOLE_FLOAT, r"\1")
+    return rows

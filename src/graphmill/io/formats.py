@@ -24,11 +24,12 @@ _NUMBER = rb"[-+]?[\d.]++(?:[eE][-+]?\d++)?"
 _FEATURES = {
     "libffm": rb"[ \t]*+(%b[ \t]++)?(\w++:\w++:%b([ \t]++|$))++$" % (_NUMBER, _NUMBER),
     "libSVM": rb"[ \t]*+(%b[ \t]++)?((\w++:){1,2}%b([ \t]++|$))++(#.*)?$" % (_NUMBER, _NUMBER),
-    "Vowpal Wabbit": rb"(%b( ++%b){0,2} ++('?[^\s|]++ ?)?)?\|[^\s|]*+ ++[^\s|]"
-    % (_NUMBER, _NUMBER),
+    # A label, a weight and a tag; then a namespace and features, or features alone.
+    "Vowpal Wabbit": rb"([-+]?[01](\.0*+)? ([^\s|]++ ){0,3}[^\s|]*+|'[^\s|]*+ ?)?"
+    rb"\|([^\s|]++ ++[^\s|].*(?<!\|)| (?>[^|]*?[^\s|][ :][^\s|])[^|]*+(\|[^\s|].*)?)$",
 }
-# Tables that look like those: `1 | 2 | 3`, and two ids with colons, as in `chr1:500 chr2:70`.
-_NOT_FEATURES = rb"[^|]++(\| [^\s|:]++ ?)++$|\w*[^\W\d]\w*:|\d+:[\d:]++\s++\d+:[\d:]++$(?<!:1)"
+# Tables that look like those: ids with colons, as in `chr1:500 chr2:70` or `12:30 7:15`.
+_NOT_FEATURES = rb"\w*[^\W\d]\w*:|\d+:[\d:]++(\s++\d+:[\d:]++)?$(?<!:1)"
 _NETWORKX = re.compile(rb"[ \t]*+([^\s,;]++)[\s,;]++([^\s,;]++)[\s,;]++(\{.*\})[ \t]*+$")
 _ATTRIBUTE = re.compile(
     rb"""['"]([^'"\t]{1,100})['"]: (?:np\.\w+\()?(?:'([^'\t]*+)'|"([^"\t]*+)"|([^,)}\t]*+))"""
@@ -143,16 +144,17 @@ def _metis(first: FirstLines) -> Layout | None:
     step = 1 + int(flags[2])
     lines = first.body[sizes.end() :].decode().split("\n")[:-1]
     rows = [line.split()[skip:] for line in lines if not line.startswith("%")]
-    by_name = re.search(r"(?i)\.(graph|metis)(\.\w+)?$", first.name)
-    if not by_name and len({len(row) for row in rows if row}) < 2:
-        return None
     lists = {str(node): set(row[::step]) for node, row in enumerate(rows, 1)}
     listed = set[str]().union(*lists.values())
     if not all(re.fullmatch("[1-9][0-9]{0,12}", each) and int(each) <= nodes for each in listed):
         return None
-    # Every edge is listed at both its ends.
-    mutual = [key in lists[each] for key in lists for each in lists[key] if each in lists]
-    if not (all(mutual) and (len(mutual) >= 2 or by_name)) or any(rows[nodes:]):
+    # Every edge is listed at both its ends. Lists of one length are much like a table's rows.
+    mutual = [
+        key in lists[end] and key != end for key in lists for end in lists[key] if end in lists
+    ]
+    proof = 2 if len({len(row) for row in rows if row}) > 1 else 6
+    by_name = re.search(r"(?i)\.(graph|metis)(\.\w+)?$", first.name)
+    if not all(mutual) or (len(mutual) < proof and not by_name) or any(rows[nodes:]):
         return None
 
     def carry(blocks: Iterator[TextBlock]) -> Iterator[TextBlock]:
@@ -163,7 +165,8 @@ def _metis(first: FirstLines) -> Layout | None:
             node += count_lines(block.data) - (b"\n" + block.data).count(b"\n%")
 
     def parse(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows:
-        words, lines = words_of(data, dialect)
+        words, rows = words_of(data, dialect)
+        lines = rows.lines
         text = np.frombuffer(data, np.uint8)
         is_node = text[np.flatnonzero(text == ord("\n"))[:-1] + 1] != ord("%")
         numbers = int(words[0].as_py()) - 1 + np.append(0, np.cumsum(is_node))
@@ -173,8 +176,8 @@ def _metis(first: FirstLines) -> Layout | None:
         at = np.flatnonzero((lines > 0) & (place >= 0) & (place % step == 0) & ~uneven[lines])
         columns = [numbers[lines[at]], *(arrow.take(words, at + each) for each in range(step))]
         odd = [int(line) for line in np.flatnonzero(uneven & (counts > 0)) if line]
-        faults = dict.fromkeys(odd, "a neighbour has no weight")
-        return ParsedRows(dict(enumerate(columns)), lines[at], faults)
+        rows.unreadable |= dict.fromkeys(odd, "a neighbour has no weight")
+        return replace(rows, columns=dict(enumerate(columns)), lines=lines[at])
 
     found = _matrix("METIS", nodes, nodes, ["source", "target", "weight"][: 1 + step], sizes.end())
     found.facts.directed = False
@@ -225,7 +228,7 @@ def _features(first: FirstLines) -> Layout | None:
     """Lines of a label and features, which their own parsers read."""
     for format, pattern in _FEATURES.items():
         if _most_lines_match(first, pattern) and not _most_lines_match(first, _NOT_FEATURES):
-            return Layout(Dialect(" "), SourceInfo(format, shape_of_rows="features"), width=1)
+            return Layout(Dialect(" ", 1), SourceInfo(format, shape_of_rows="features"), width=1)
     return None
 
 
@@ -338,6 +341,10 @@ def _parse_json(
     # Given no types, Arrow would make times of text that looks like one.
     types = {str: pa.large_string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
     positions, lines = {field.position for field in fields}, count_lines(data)
+    if nested := [keys[at] for at in positions if kinds[at] & {list, dict}]:
+        raise InputError(
+            f"The key {quote(nested[0])} holds lists or objects, not single values. Explode it first."
+        )
     schema = {
         keys[at]: next((types[kind] for kind in types if kind in kinds[at]), types[str])
         for at in positions

@@ -131,9 +131,9 @@ def _separator(body: bytes, hints: Hints) -> str:
         widths = Counter(len(row) for row in rows if len(row) > 1)
         if widths and 3 * widths.total() >= len(rows):
             width, count = widths.most_common(1)[0]
-            if hints.like and hints.like.dialect.separator == mark:
-                if hints.like.dialect.width in (0, width):
-                    return mark
+            like = hints.like and hints.like.dialect
+            if like and like.separator == mark and like.width in (0, width):
+                return mark
             evenness[mark] = (count + widths.total()) / len(rows)
             cut[mark] = [row[:40] for row in rows if len(row) == width]
     # 1. It cuts most rows evenly.
@@ -224,16 +224,12 @@ def _top(rows: Rows, width: int, numeric: bool, hints: Hints) -> tuple[int, bool
         for at, row in enumerate(top)
         if sum(map(bool, row)) >= max(min(2, width), min(width, fullest) - 1)
     ]
-    # The header is a row that names two roles, else the first that is about as wide as the table.
-    places = [at for at in wide[:5] if _named_roles(top[at], hints) >= 2][:1] or wide[:1]
-    if not places or places == wide[:1]:
-        gaps = places and not all(top[places[0]]) and _named_roles(top[places[0]], hints) < 2
-        if gaps and wide[1:] and all(top[wide[1]]) and not any(map(is_value, top[wide[1]][:64])):
-            places = [wide[1], *places]  # the first may only group the columns: Pair,,Scores
-    for at in [*range(wide[0] + 1 if wide else 1)] if like and like.names else ():
-        if {*map(headers.key, top[at])} | {""} == {*map(headers.key, like.names or ())} | {""}:  # type: ignore[union-attr]
-            return at, True
-    for at in (places or [0]) if said is not False else ():
+    if like and like.names and said is not False:
+        names = {"", *map(headers.key, like.names)}
+        for at, row in enumerate(top[: 1 + min(wide, default=0)]):
+            if {"", *map(headers.key, row)} == names:
+                return at, True
+    for at in _header_places(top, wide, hints) if said is not False else ():
         below = [row for row in rows[at + 1 : at + 200] if len(row) == width]
         if like and not like.names and _named_roles(top[at], hints) < 2:
             break
@@ -245,6 +241,18 @@ def _top(rows: Rows, width: int, numeric: bool, hints: Hints) -> tuple[int, bool
         if not numeric or whole or _extent(row) == width == len(row):
             return at, False
     return 0, False
+
+
+def _header_places(top: Rows, wide: list[int], hints: Hints) -> list[int]:
+    """A row that names two roles; else the first that is about as wide as the table."""
+    if named := [at for at in wide[:5] if _named_roles(top[at], hints) >= 2]:
+        return named[:1]
+    # A row with gaps above one of words only groups the columns: Pair,,Scores.
+    if len(wide) > 1 and not all(top[wide[0]]):
+        second = top[wide[1]]
+        if all(second) and not any(map(is_value, second[:64])):
+            return [wide[1], wide[0]]
+    return wide[:1] or [0]
 
 
 def _fitted_names(names: list[str], below: Rows, width: int) -> list[str]:

@@ -68,8 +68,9 @@ class Source:
         """A field for each role that has a column. `found` are those the caller has worked out."""
         if self.facts.shape_of_rows == "features":
             raise InputError(
-                f"{self.name} holds labels and features ({self.facts.format}), but these are needed: "
-                f"{', '.join(role.name for role in wanted if role.required)}. Name another file."
+                f"{self.name} holds labels and features ({self.facts.format}), but these are "
+                f"needed: {', '.join(role.name for role in wanted if role.required)}. "
+                "Name another file."
             )
         if self._reading.columns is None:
             found = roles.detect(self, wanted, found or {})

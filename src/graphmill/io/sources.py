@@ -17,6 +17,7 @@ from graphmill.io.options import MAX_LINE_BYTES
 from graphmill.io.shares import RankShare
 
 BLOCK_BYTES = 1 << 21
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 @dataclass(frozen=True)
@@ -86,15 +87,16 @@ def raw_blocks(
     stream: parts.Stream, encoding: str | None, long_lines: bool = False
 ) -> Iterator[bytes]:
     """Blocks of UTF-8 that end where a line does. `cleaned` does the rest."""
+    head = stream.peek(1024)
+    is_utf16 = head.startswith(_UTF16_MARKS) and not head.startswith(codecs.BOM_UTF32_LE)
+    if b"\0" in head and not (encoding or is_utf16):
+        raise InputError(
+            f"{stream.name} is not text in UTF-8, nor in a binary format that graphmill reads. "
+            f"Save it as CSV or Parquet, or name its {option('encoding')}, such as utf-16-le."
+        )
     carried: list[bytes] = []
     waiting, pieces = 0, iter(lambda: stream.read(BLOCK_BYTES), b"")
-    for number, data in enumerate(recoded(stream.name, pieces, encoding)):
-        if not number and b"\0" in data[:1024]:
-            raise InputError(
-                f"{stream.name} is not text in {encoding or 'UTF-8'}, nor in a binary format that "
-                f"graphmill reads. Save it as CSV or Parquet, or name its {option('encoding')}, "
-                "such as utf-16-le or utf-32."
-            )
+    for data in recoded(stream.name, pieces, encoding):
         # A last CR may be half of a CRLF.
         end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
         if not end and long_lines and waiting:
@@ -126,7 +128,7 @@ def count_lines(data: bytes) -> int:
 def seekable_text(stream: parts.Stream, encoding: str | None) -> tuple[Path, int] | None:
     """The file behind a stream and where its text starts, if its own bytes are the UTF-8."""
     file, start = stream.file, stream.peek(3)
-    if encoding or stream.packed or start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+    if encoding or stream.packed or start.startswith(_UTF16_MARKS):
         return None
     if isinstance(file, io.BufferedReader) and isinstance(file.name, str) and file.seekable():
         return Path(file.name), 3 * (start == codecs.BOM_UTF8)

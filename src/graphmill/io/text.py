@@ -12,7 +12,7 @@ import numpy as np
 from graphmill.base import arrow
 from graphmill.base.errors import InputError, option, quote
 from graphmill.io import delimited, formats, layout, sources
-from graphmill.io.cells import Fault, Wanted, convert, faults_where, plain
+from graphmill.io.cells import Fault, Wanted, convert, faults_where
 from graphmill.io.options import MAX_LINE_BYTES, Field, ReadStats, RowChunk
 from graphmill.io.shares import RankShare
 from graphmill.io.sheet import Finish, ParsedRows, Task, converted
@@ -48,7 +48,7 @@ class TextSheet:
         self._first, self._line = head[found.start :], 1 + head.count(b"\n", 0, found.start)
         has_lines = found.width > 0 and layout.after_comments(self._first) < len(self._first)
         self.has_rows = has_lines or self.facts.shape is not None
-        self._has_breaks = any("\n" in cell for row in self.sample for cell in row)
+        self._has_breaks = any("\n" in "".join(row) for row in self.sample)
 
     def line_blocks(self, share: RankShare) -> Iterator[TextBlock]:
         blocks = itertools.chain([self._first] if self._first else [], self._blocks)
@@ -72,10 +72,10 @@ class TextSheet:
 
     def _seek(self, share: RankShare) -> Iterator[tuple[int, bytes, Callable[[], int]]]:
         assert self._seekable
-        first = [(0, self._first, lambda: self._line)] if self._first and share.has(0) else []
-        for piece, data, line in itertools.chain(
-            first, sources.blocks_by_seeking(*self._seekable, share)
-        ):
+        blocks = sources.blocks_by_seeking(*self._seekable, share)
+        if self._first and share.has(0):
+            blocks = itertools.chain([(0, self._first, functools.partial(int, self._line))], blocks)
+        for piece, data, line in blocks:
             if (end := self._open_row(data)) < len(data):
                 raise InputError(
                     f"{self.name}, line {line() + sources.count_lines(data[:end])}: a quote stays "
@@ -86,27 +86,33 @@ class TextSheet:
 
     def _open_row(self, data: bytes) -> int:
         separator = self.layout.dialect.separator
-        if separator == " " or b'"' not in data or not (self._has_breaks or data.count(b'"') % 2):
+        if separator == " " or b'"' not in data:
+            return len(data)
+        if not (
+            self._has_breaks or np.count_nonzero(np.frombuffer(data, np.uint8) == ord('"')) % 2
+        ):
             return len(data)
         return delimited.open_row(data, separator)
 
     def _whole_rows(self, blocks: Iterator[TextBlock]) -> Iterator[TextBlock]:
         """Moves a row that is cut within its quotes to the block where they close."""
         held: list[TextBlock] = []
+        separator = self.layout.dialect.separator
+        rest_of_cell = re.compile(
+            rb'(?:[^"]++|"")*+(" *+(?:%b|\n))?' % re.escape(separator).encode()
+        )
         for block in blocks:
-            if held and re.fullmatch(rb'(?:[^"]++|"")*+', block.data):
-                held.append(block)
-                if sum(len(each.data) for each in held) > MAX_LINE_BYTES:
+            if held and (cell := rest_of_cell.match(block.data)):
+                fits = sum(len(each.data) for each in held) + cell.end() <= MAX_LINE_BYTES
+                if fits and not cell[1] and cell.end() == len(block.data):
+                    held.append(block)
+                    continue
+                if not (fits and cell[1]):
                     yield from held  # parsed apart, they give the quote's line in little memory
                     held = []
-                continue
-            end = len(block.data)
             if held:
                 block = replace(held[0], data=b"".join(each.data for each in [*held, block]))
-                end = delimited.open_row(block.data, self.layout.dialect.separator)
-                end = end if len(block.data) <= MAX_LINE_BYTES else len(block.data)
-            else:
-                end = self._open_row(block.data)
+            end = delimited.open_row(block.data, separator) if held else self._open_row(block.data)
             done, rest, held = block.data[:end], block.data[end:], []
             if rest:
                 held = [replace(block, data=rest, line=block.line + sources.count_lines(done))]
@@ -118,10 +124,16 @@ class TextSheet:
     ) -> Finish:
         found, fields = self.layout, [each.field for each in wanted.values()]
         fields += [Field(2, "float64")] if found.has_removals else []
-        if any(each.decimal == "comma" for each in wanted.values()):
-            fields.append(replace(fields[0], kind="text"))  # keeps off the path for plain numbers
+        # With a decimal comma, 1.234 is no plain number.
+        fields += [
+            Field(each.field.position, "text")
+            for each in wanted.values()
+            if each.decimal == "comma" or each.dated
+        ]
         rows = found.parse(found.rewrite(data) if found.rewrite else data, found.dialect, fields)
-        faults = [*self._undeclared_ids(rows, wanted), *self._broken_ids(rows, wanted, data)]
+        faults = self._undeclared_ids(rows, wanted)
+        if b'"' in data and found.parse is delimited.parse_table:
+            faults += _ids_with_breaks(rows, wanted)
         if found.has_removals:
             signs, _ = convert(rows.columns[2], Wanted(Field(2, "float64", missing=True), ""))
             faults += faults_where(
@@ -130,8 +142,15 @@ class TextSheet:
                 "Apply the removals first; to keep every edge that was ever added, drop those rows",
             )
         remedy, setting = "", self._hints.lists_option
-        if setting and not self.names:
+        if (
+            rows.unreadable
+            and setting
+            and not self.names
+            and (rows.has_long_rows or len(self.sample) < 10)
+        ):
             remedy = f"Fix that row, pass {option(setting, True)} if rows are lists"
+        elif rows.has_long_rows and found.dialect.separator != "\t":
+            remedy = "Put quotes around a value that holds the separator"
         prefix, lone_keys = f"{self.name}, {self._unit}", rows.lone_keys
         batch = converted(rows, wanted, lambda at: f"{prefix} {line() + at}", faults, remedy)
         met = len(rows.lines) + len(rows.unreadable)
@@ -143,19 +162,6 @@ class TextSheet:
             return batch(tally) if keep else None
 
         return finish
-
-    def _broken_ids(self, rows: ParsedRows, wanted: dict[str, Wanted], data: bytes) -> list[Fault]:
-        """An id with a line break is most likely two stray quotes, and the rows between them."""
-        faults: list[Fault] = []
-        for each in wanted.values() if b'"' in data else ():
-            column = rows.columns[each.field.position]
-            if each.field.kind == "id" and str(getattr(column, "type", "")) == "large_string":
-                import pyarrow.compute as pc
-
-                fault = f"the {each.label} has a line break within its quotes"
-                broken = arrow.to_numbers(pc.match_substring(plain(column), "\n"))
-                faults += [Fault(broken, fault)] if broken.any() else []
-        return faults
 
     def _undeclared_ids(self, rows: ParsedRows, wanted: dict[str, Wanted]) -> list[Fault]:
         """Where the file declares how many there are, ids must be the numbers from 1 to that."""
@@ -182,3 +188,15 @@ class TextSheet:
                 f"{self.name} {cause}: it declares {declared:,} entries, but holds "
                 f"{self._rows_met:,}. Fetch it again, or fix its size line."
             )
+
+
+def _ids_with_breaks(rows: ParsedRows, wanted: dict[str, Wanted]) -> list[Fault]:
+    """An id with a line break is most likely two stray quotes, and the rows between them."""
+    faults = []
+    for each in (each for each in wanted.values() if each.field.kind == "id"):
+        if not isinstance(text := rows.columns[each.field.position], np.ndarray):
+            offsets, data = arrow.to_packed(text)
+            if len(breaks := np.flatnonzero(data[: offsets[-1]] == ord("\n"))):
+                bad = np.isin(np.arange(len(text)), np.searchsorted(offsets, breaks, "right") - 1)
+                faults.append(Fault(bad, f"the {each.label} has a line break within its quotes"))
+    return faults

@@ -1,7 +1,7 @@
 """Reads a block of lines that holds only plain numbers, in one pass. Arrow reads any other block.
 
-A plain number has a minus or no sign, no leading zero, and at most 18 digits, or 15 with a decimal
-point, so that one division gives the nearest double (Clinger, 1990).
+A plain number has a minus or no sign, no leading zero, and fits 64 bits. With a decimal point it
+has at most 15 digits, so that one division gives the nearest double (Clinger, 1990).
 """
 
 import numpy as np
@@ -24,19 +24,19 @@ def plain_numbers(data: Array, separator: int, digits: Array, places: Array) -> 
         for column in range(width):
             negative = data[unsigned(at)] == _MINUS
             at += negative
-            start, point, value = at, 0, 0
+            start, point, value = at, 0, np.uint64(0)
             while True:
                 byte = data[unsigned(at)]
-                digit = np.int64(byte) - _ZERO
-                if unsigned(digit) <= unsigned(9):
-                    value = value * 10 + digit
+                digit = np.uint64(byte) - np.uint64(_ZERO)
+                if digit <= np.uint64(9):
+                    value = value * np.uint64(10) + digit
                 elif byte == _POINT and not point:
                     point = at + 1
                 else:
                     break
                 at += 1
             whole = (point - 1 if point else at) - start
-            if not 0 < whole <= 18 or (negative and not value):
+            if not 0 < whole <= 19 or np.int64(value) < 0 or (negative and not value):
                 return False
             if data[unsigned(start)] == _ZERO and whole > 1:
                 return False
@@ -44,7 +44,7 @@ def plain_numbers(data: Array, separator: int, digits: Array, places: Array) -> 
                 if point == at or at - start > 16:
                     return False
                 places[column, line] = at - point
-            digits[column, line] = -value if negative else value
+            digits[column, line] = -np.int64(value) if negative else np.int64(value)
             if column == width - 1:
                 if byte != _NEWLINE:
                     return False
