@@ -118,7 +118,9 @@ def test_a_day_that_does_not_exist_is_a_bad_row(date):
 
 
 def test_a_model_of_a_file_with_float_ids_knows_the_frame_of_that_file(tmp_path):
-    frame = pd.DataFrame({"user": np.arange(60.0) % 6, "item": np.arange(60) % 7, "rating": 3.0})
+    frame = pd.DataFrame(
+        {"user": np.arange(42.0) % 6, "item": np.arange(42) % 7, "rating": np.arange(42) % 5}
+    )
     frame.to_csv(path := tmp_path / "ratings.csv", index=False)
     model, frame = gm.MatrixFactorization(rank=2, epochs=1).fit(path), pd.read_csv(path)
     assert model.evaluate(frame)["cold_pairs"] == 0

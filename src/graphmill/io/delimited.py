@@ -259,7 +259,8 @@ def _by_arrow(data: bytes, dialect: Dialect, positions: list[int]) -> dict[int, 
     table = csv.read_csv(
         pa.BufferReader(data),
         csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-        csv.ParseOptions(delimiter=dialect.separator[0], newlines_in_values=True),
+        # As one block, quotes may hold line breaks without the slow `newlines_in_values`.
+        csv.ParseOptions(delimiter=dialect.separator[0], quote_char='"' if b'"' in data else False),
         csv.ConvertOptions(
             column_types=dict.fromkeys(wanted, pa.large_string()),
             include_columns=wanted,
