@@ -219,7 +219,9 @@ def test_a_list_that_cannot_be_read_is_named():
 
 
 def test_konect_counts_each_side_of_a_bipartite_graph():
-    assert graph_of("% bip unweighted\n% 2 3 4\n1 1\n2 1\n").num_nodes == 7
+    text = "% bip positive\n% 2 3 4\n1 1 9\n2 4 9\n"
+    for columns, sizes in (("1,2", [3, 4]), ("2,1", [4, 3]), ("1,3", [2, 1])):
+        assert [*map(len, graph_of(text, columns=columns).node_types.values())] == sizes
 
 
 def test_a_removal_in_konect_is_no_weight():

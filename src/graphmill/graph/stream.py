@@ -63,7 +63,9 @@ class EdgeStream:
             sizes = facts.shape if self.bipartite else facts.shape[:1]
             self.id_ranges = [range(facts.first_index, facts.first_index + size) for size in sizes]
         elif facts.id_counts:
-            self.id_ranges = [range(1, 1 + size) for size in facts.id_counts[: 1 + self.bipartite]]
+            places = [self.fields[end].position for end in ("source", "target")]
+            sizes = tuple(facts.id_counts[at] for at in places) if max(places) < 2 else ()
+            self.id_ranges = [range(1, 1 + size) for size in sizes[: 1 + self.bipartite]]
         elif isinstance(facts.nodes, int) and not self.bipartite:
             self.id_ranges = [range(facts.nodes)]
         # Zero for a symmetric matrix. Over several parts it is their sum, modulo 2^64.

@@ -117,7 +117,9 @@ def parse_table(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRow
 
 def _plain_numbers(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows | None:
     """Several times as fast as Arrow, which a file of numbers then never has to load."""
-    if len(dialect.separator) > 1 or not re.match(rb"(?:-?[0-9][0-9.]*+[^0-9\n]?)++\n", data):
+    if dialect.separator in "::-.0123456789" or not re.match(
+        rb"(?:-?[0-9][0-9.]*+[^0-9\n]?)++\n", data
+    ):
         return None
     shape = dialect.width, count_lines(data)
     if 2 * shape[0] * shape[1] > len(data) or any(each.kind == "text" for each in fields):
@@ -182,7 +184,7 @@ def _simple_rows(dialect: Dialect, names: list[str] | None) -> re.Pattern[bytes]
     """Matches a run of lines that need no tidying."""
     if dialect.separator == "::":
         return re.compile(b"")
-    mark = re.escape(dialect.separator).encode()
+    mark = rb"\x%02x" % ord(dialect.separator)
     cell = rb'(?:"(?:[^"\n\0]|"")*+"| *+[^"\n\0%b][^\n\0%b]*+| *+)' % (mark, mark)
     if dialect.separator == " ":
         cell = rb'(?:"(?:[^"\n\0]|"")++"|[^"# \t\n\0][^ \t\n\0]*+)'

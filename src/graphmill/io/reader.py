@@ -177,7 +177,7 @@ class Source:
     def _places_in(self, sheet: Sheet) -> list[int]:
         """Where a later part keeps each of the first part's columns."""
         ours, theirs = ([headers.key(name) for name in each.names or ()] for each in (self, sheet))
-        said = [(each.shape, each.symmetric) for each in (self.facts, sheet.facts)]
+        said = [(each.shape, each.id_counts, each.symmetric) for each in (self.facts, sheet.facts)]
         directions = {self.facts.directed, sheet.facts.directed} - {None}
         if said[0] == said[1] and len(directions) < 2:
             if sheet.width == self.width and (ours == theirs or not theirs):
