@@ -213,6 +213,12 @@ def test_a_format_is_held_to_what_it_declares(text, message):
         graph_of(text)
 
 
+@pytest.mark.parametrize("words", range(1, 7))
+def test_networkxs_command_line_above_lists_is_no_header(words):
+    lists = "1 2 3 4\n2 1\n3 1 4\n4 1 3\n5\n6 7\n7 6 8 9\n8 7\n9 7\n10\n"
+    assert graph_of("#/bin/run" + " word" * words + "\n# GMT\n" + lists).num_nodes == 10
+
+
 def test_a_list_that_cannot_be_read_is_named():
     with pytest.raises(InputError, match="line 3: a quote opens"):
         rows_of('a,b,c\n# a note\nb,"c\nc,a\n', lists=True, header=False)

@@ -64,8 +64,8 @@ class EdgeStream:
             self.id_ranges = [range(facts.first_index, facts.first_index + size) for size in sizes]
         elif facts.id_counts:
             places = [self.fields[end].position for end in ("source", "target")]
-            sizes = tuple(facts.id_counts[at] for at in places) if max(places) < 2 else ()
-            self.id_ranges = [range(1, 1 + size) for size in sizes[: 1 + self.bipartite]]
+            counts = [facts.id_counts[at] for at in places] if max(places) < 2 else []
+            self.id_ranges = [range(1, 1 + size) for size in counts[: 1 + self.bipartite]]
         elif isinstance(facts.nodes, int) and not self.bipartite:
             self.id_ranges = [range(facts.nodes)]
         # Zero for a symmetric matrix. Over several parts it is their sum, modulo 2^64.

@@ -218,7 +218,7 @@ def _tidied(data: bytes, dialect: Dialect) -> tuple[bytes, ParsedRows]:
                 if _MARKED.match(data, at) and (worded or not fits):
                     rows.comments += 1
                 elif not fits or data.find(b"\0", at, end) >= 0:
-                    rows.has_long_rows |= len(cells) > dialect.width
+                    rows.first_is_long |= len(cells) > dialect.width and not rows.unreadable
                     rows.unreadable[line] = _fault(data[at : end - 1], len(cells), dialect.width)
                 else:
                     quoted = ('"' + cell.replace('"', '""') + '"' for cell in cells)

@@ -219,11 +219,14 @@ def _top(rows: Rows, width: int, numeric: bool, hints: Hints) -> tuple[int, bool
     valued = (sum(map(is_value, row[:64])) >= 2 and len(row) == width for row in rows[:_TITLE_ROWS])
     top = rows[: 1 + next((at for at, found in enumerate(valued) if found), _TITLE_ROWS)]
     fullest = max(sum(map(bool, row)) for row in _later(rows[:200]))
-    wide = [
-        at
-        for at, row in enumerate(top)
-        if sum(map(bool, row)) >= max(min(2, width), min(width, fullest) - 1)
-    ]
+
+    def is_wide(row: list[str]) -> bool:
+        if numeric and row[0].startswith(("#", "%")) and _named_roles(row, hints) < 2:
+            return len(row) == width and len({*map(len, _later(rows))}) < 3  # else a comment
+        filled = sum(map(bool, row)) >= max(min(2, width), min(width, fullest) - 1)
+        return filled and (len(row) >= width - 1 or _named_roles(row, hints) >= 2)
+
+    wide = [at for at, row in enumerate(top) if is_wide(row)]
     if like and like.names and said is not False:
         names = {"", *map(headers.key, like.names)}
         for at, row in enumerate(top[: 1 + min(wide, default=0)]):
@@ -247,11 +250,11 @@ def _header_places(top: Rows, wide: list[int], hints: Hints) -> list[int]:
     """A row that names two roles; else the first that is about as wide as the table."""
     if named := [at for at in wide[:5] if _named_roles(top[at], hints) >= 2]:
         return named[:1]
-    # A row with gaps above one of words only groups the columns: Pair,,Scores.
-    if len(wide) > 1 and not all(top[wide[0]]):
+    # A row with gaps above a fuller one of words only groups the columns: Pair,,Scores.
+    if len(wide) > 1 and sum(map(bool, top[wide[0]])) < len(top[wide[1]]):
         second = top[wide[1]]
         if all(second) and not any(map(is_value, second[:64])):
-            return [wide[1], wide[0]]
+            return wide[:2] if all(top[wide[0]]) else [wide[1], wide[0]]
     return wide[:1] or [0]
 
 

@@ -38,7 +38,8 @@ class ParsedRows:
     lines: Array
     # The lines that gave no row, and what is wrong with each.
     unreadable: dict[int, str] = field(default_factory=dict)
-    has_long_rows: bool = False
+    # Whether the first of those has too many cells.
+    first_is_long: bool = False
     comments: int = 0
     # Arrow text of the keys of lists that hold nothing else.
     lone_keys: Any = None

@@ -146,10 +146,10 @@ class TextSheet:
             rows.unreadable
             and setting
             and not self.names
-            and (rows.has_long_rows or len(self.sample) < 10)
+            and (rows.first_is_long or len(self.sample) < 10)
         ):
             remedy = f"Fix that row, pass {option(setting, True)} if rows are lists"
-        elif rows.has_long_rows and found.dialect.separator != "\t":
+        elif rows.first_is_long and found.dialect.separator != "\t":
             remedy = "Put quotes around a value that holds the separator"
         prefix, lone_keys = f"{self.name}, {self._unit}", rows.lone_keys
         batch = converted(rows, wanted, lambda at: f"{prefix} {line() + at}", faults, remedy)
