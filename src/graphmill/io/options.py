@@ -48,7 +48,7 @@ class ReadOptions(Settings):
         None, "What 01/02/2024 means, if no other date shows it.", stored=False
     )
     encoding: str | None = setting(
-        None, "The text's encoding, if not UTF-8, UTF-16 or Latin-1.", stored=False
+        None, "The text's encoding, if it is not UTF-8 and has no byte-order mark.", stored=False
     )
 
     def __post_init__(self) -> None:
@@ -99,6 +99,7 @@ class Field:
 class SourceInfo:
     """What a file says about itself, beyond its columns."""
 
+    # For messages only.
     format: str
     directed: bool | None = None
     bipartite: bool = False
@@ -109,6 +110,8 @@ class SourceInfo:
     symmetric: bool = False
     # Every node, where the source lists them: a count for the ids 0..n-1, or the ids.
     nodes: Any = None
+    # How many sources and targets the file declares, numbered from 1, if it is no matrix.
+    id_counts: tuple[int, int] | None = None
     # Arrow text of the keys of lists that hold nothing else. It grows as rows are read.
     lone_keys: list[Any] = field(default_factory=list)
     # A matrix whose values are all 1.
@@ -117,6 +120,9 @@ class SourceInfo:
     first_column: int = 1
     # Whether the names are the format's own, not a header's.
     fixed_columns: bool = False
+    # "lists": a key, then any number of values. "features": a label, then index:value pairs.
+    shape_of_rows: Literal["table", "lists", "features"] = "table"
+    is_text: bool = False
     # For the note. A doubt is a guess that may well be wrong, and makes the note a warning.
     remarks: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
