@@ -38,7 +38,7 @@ class ClickReadOptions(ReadOptions):
 
 @dataclass(frozen=True)
 class LogColumns:
-    """A log's layout. A feature's name is hashed into its keys; libSVM has no names at all."""
+    """A log's layout. A feature's name is hashed into its keys; lines of features have none."""
 
     names: tuple[str, ...] = ()
     label: str = ""
@@ -56,11 +56,11 @@ class LogColumns:
 
     @classmethod
     def of(cls, source: Source, reading: ClickReadOptions) -> "LogColumns":
-        if source.facts.format == "libSVM":
+        if source.facts.shape_of_rows == "features":
             for name in ("label", "ignore", "numeric", "categorical"):
                 if getattr(reading, name) is not None:
                     raise InputError(
-                        f"{source.name} is in libSVM's format, which has no columns. "
+                        f"{source.name} lists each row's features, and has no columns. "
                         f"Leave {option(name)} out."
                     )
             return cls()
@@ -99,8 +99,8 @@ class LogColumns:
 
     def places_in(self, source: Source) -> dict[str, int]:
         """Where a log keeps each of these columns. It may lack the label."""
-        if (source.facts.format == "libSVM") != (not self.names):
-            learned = "columns" if self.names else "libSVM lines"
+        if (source.facts.shape_of_rows == "features") != (not self.names):
+            learned = "columns" if self.names else "lines of features, such as libSVM's"
             raise InputError(
                 f"{source.name} is {source.facts.format}, but the model learns from {learned}. "
                 "Give it a file of the same kind."

@@ -142,7 +142,7 @@ class ClickLog:
 
     def _from_lines(self) -> Iterator[Samples]:
         tally, parsed = self.source.tally, 0
-        for rows in ordered_map(libsvm.parse, self.source.line_blocks(), self.threads):
+        for rows in libsvm.parse_all(self.source.line_blocks(), self.source.facts, self.threads):
             rows.report_faults(tally)
             if len(gaps := rows.gaps):
                 tally.gaps.append(parsed + gaps)

@@ -8,6 +8,9 @@ from graphmill.io.options import MAX_DECLARED_SIZE, SourceInfo
 
 LIBSVM = re.compile(
     rb"[ \t]*+[-+]?[\d.]++([eE][-+]?\d++)?([ \t]++(\w++:){1,2}[-+\d.eE]++)++[ \t]*+(#.*)?$"
+    rb"|([ \t]*+(\d++:){1,2}[-+\d.eE]++)++[ \t]*+$"  # without a label
+    rb"|([-+]?[01](\.0*+)? ([^\s|]++ ){0,3}[^\s|]*+|'[^\s|]*+ ?)?"  # Vowpal Wabbit
+    rb"\|([^\s|]++ ++[^\s|].*(?<!\|)| [^|]*?[^\s|][ :][^\s|][^|]*+(\|[^\s|].*)?)$"
 )
 NETWORKX = re.compile(rb"[ \t]*+([^\s,;]++)[\s,;]++([^\s,;]++)[\s,;]++(\{.*\})[ \t]*+$")
 _ATTRIBUTE = re.compile(
@@ -16,9 +19,7 @@ _ATTRIBUTE = re.compile(
 _OTHERS = {
     "JSON": rb'\s*+(\[\s*+)?\{\s*+"[^"\n]*+"\s*+:|\s*+\[\s*+\[',
     "XML or HTML": rb"(?i)\s*+<(\?xml|!doctype|html|graphml|gexf)",
-    "GML": rb"(Creator [^\n]*+\n)?\s*+graph\s*+\[",
     "Graphviz": rb"(strict )?(di)?graph\b[^\n{,;]*+\{",
-    "Pajek": rb"(?i)\*(vertices|network) ",
     "DIMACS": rb"(c\b[^\n]*+\n)*+p (edge|sp|col) \d+ \d+",
     "Markdown": rb"```|\|[^\n]*+\n\|[ :|-]++\n",
     "printed tuples or lists": rb"(\([^\n()]*+\)|\[[^\n\[\]]*+\]),?\n",

@@ -1,4 +1,15 @@
-"""Picks the files to read from a folder or an archive: the parts of one table, and nothing else."""
+"""Picks the parts of one table from a folder or an archive, and names whatever it leaves out.
+
+Each rule narrows what the one before has left:
+
+    Among the files                        Kept
+    Folders that graphmill saved           The rest
+    OGB's or KONECT's layout               The edges
+    A usual name, such as edges            Those of that name, with any number: edges_2.csv
+    Training files beside test files       The training files
+
+What remains is read, unless `_are_one_table` doubts it. docs/files.md has the same table.
+"""
 
 import contextlib
 import re
@@ -8,99 +19,130 @@ from pathlib import PurePosixPath
 from graphmill.base.errors import InputError, printable
 from graphmill.io import headers
 from graphmill.io.options import MAX_DECLARED_SIZE, SourceInfo
-from graphmill.io.parts import FilePart, listed, unpacked
+from graphmill.io.parts import FilePart, listed, open_part
 from graphmill.store import MANIFEST
 
-_HELD_OUT = {"test", "valid", "validation", "val", "dev", "holdout", "te", "probe", "qualifying"}
-_BESIDE = re.compile(r"node|label|feat|meta|vert|group|test|valid|holdout|\.te\.")
-_TRAINING = {"train", "training", "base", "tr"}
+_TRAINING = re.compile(r"(?i)(?<![a-z])(train|training|base|tr)(?![a-z])")
+_HELD_OUT = re.compile(
+    r"(?i)(?<![a-z])(test|valid|validation|val|dev|holdout|te|probe|qualifying)(?![a-z])"
+)
+# Names of what describes a table, and of what may repeat its rows.
+_BESIDE = re.compile(
+    r"(?i)node|vert|label|feat|meta|group|test|valid|holdout|genome|"
+    r"(?<![a-z])(users|items|movies|tags|links|te|val|dev)(?![a-z])"
+)
+_COPY = re.compile(r"(?i)\(\d+\)|(?<![a-z])(copy|old|bak|backup|all|full|merged|sample)(?![a-z])")
+
+
+def _name(path: str) -> str:
+    return re.sub(r"(?i)\.(gz|bz2|xz|zst|lz4)$", "", PurePosixPath(path).name)
 
 
 def _stem(path: str) -> str:
-    return PurePosixPath(path).name.split(".")[0]
+    return _name(path).partition(".")[0]
 
 
-def _family(path: str) -> str:
+def _family(name: str) -> str:
     """What the names of one table's parts share: all but a number, a UUID or split's letters."""
-    name = re.sub(r"(?i)\.(gz|bz2|xz|zst|lz4)$", "", PurePosixPath(path).name)
-    name = re.sub(r"[0-9a-f]{8}[0-9a-f-]*|\d+", "", name)
-    return re.sub(r"^x[a-z]{2}$|(?<![a-z])[a-z]{1,2}(?![a-z])", "", name.lower())
+    name = re.sub(r"[0-9a-f]{8}[0-9a-f-]*|\d+", "", name.lower())
+    return re.sub(r"(?<![a-z])(part|[a-z]{1,2})(?![a-z])|[-_ ]", "", name)
 
 
-def _without_saves(name: str, parts: dict[str, FilePart]) -> dict[str, FilePart]:
-    saves = [path.removesuffix(MANIFEST) for path in parts if path.endswith(f"/{MANIFEST}")]
-    others = {path: part for path, part in parts.items() if not path.startswith(tuple(saves))}
-    if not others:
+def _extension(path: str) -> str:
+    return PurePosixPath(_family(_name(path))).suffix
+
+
+def _with_usual_name(paths: list[str], prefer: Sequence[str]) -> list[str]:
+    for usual in filter(None, map(_family, map(headers.key, prefer))):  # a letter is no name
+        if named := [path for path in paths if _family(_stem(path)) == usual]:
+            return named
+    return paths
+
+
+def _for_training(paths: list[str]) -> list[str]:
+    training = [path for path in paths if _TRAINING.search(path)]
+    held_out = any(_HELD_OUT.search(path) for path in {*paths} - {*training})
+    return training if training and held_out else paths
+
+
+def _are_one_table(paths: list[str]) -> bool:
+    """Not folds such as u1.base and u2.base, nor of several formats, nor named as other things."""
+    folds = {path[: found.start()] for path in paths if (found := _TRAINING.search(path))}
+    if len(folds) > 1 or len(set(map(_extension, paths))) > 1:
+        return False
+    names = list(map(_name, paths))
+    is_odd = any(_BESIDE.search(name) or _COPY.search(name) for name in names)
+    return not is_odd or len(set(map(_family, names))) == 1
+
+
+def declared_nodes(name: str, counts: Sequence[object]) -> int:
+    """From OGB's list, which has a count for each graph."""
+    if len(counts) != 1:
+        raise InputError(f"{name} does not declare exactly one graph. Name a file of one's edges.")
+    if not re.fullmatch("[0-9]{1,18}", count := str(counts[0])) or int(count) > MAX_DECLARED_SIZE:
         raise InputError(
-            f"{name} holds only folders that graphmill saved. "
-            f"Name one, as in {name}/{printable(saves[0][:-1])}."
+            f"{name} declares {printable(count)} nodes, but that must be a whole number, and the "
+            f"limit is {MAX_DECLARED_SIZE:,}. Fix that file."
         )
-    return others
+    return int(count)
 
 
 class Picker:
+    """`prefer` are the usual names of the file that the caller wants, best first."""
+
     def __init__(self, prefer: Sequence[str]) -> None:
-        self.prefer = prefer
-        self._remarks: list[str] = []
-        self._nodes: int | None = None
+        self.prefer, self._found, self._keys = prefer, SourceInfo("OGB"), list[str]()
 
     def choose(self, name: str, parts: dict[str, FilePart]) -> list[FilePart]:
         if MANIFEST in parts:
             raise InputError(
                 f"{name} was saved by graphmill, and is not a table. Name a data file."
             )
-        parts = _without_saves(name, parts)
-        paths = self._of_ogb(name, parts) or self._of_one_table(list(parts))
-        if len(paths) < len(parts) and self._nodes is None:
-            self._remarks.append(f"left out: {listed(sorted(parts.keys() - paths), 3)}")
-        if len({_family(path) for path in paths}) > 1:
-            kinds = {PurePosixPath(_family(path)).suffix for path in paths}
-            sides = any(_BESIDE.search(PurePosixPath(path).name.lower()) for path in paths)
-            if sides or len(kinds) > 1:
-                raise InputError(
-                    f"{name} holds {listed(paths)}, which do not look like parts of one table. "
-                    f"Name one, as in {name}/{printable(paths[0])}, or several with a pattern."
-                )
+        saves = tuple(path.removesuffix(MANIFEST) for path in parts if _name(path) == MANIFEST)
+        if not (data := [path for path in parts if not path.startswith(saves)]):
+            raise InputError(
+                f"{name} holds only folders that graphmill saved. "
+                f"Name one, as in {name}/{printable(saves[0][:-1])}."
+            )
+        known = self._of_known_layout(name, parts)
+        paths = known or _for_training(_with_usual_name(data, self.prefer))
+        if not _are_one_table(paths):
+            raise InputError(
+                f"{name} holds {listed(paths)}, which do not look like parts of one table. "
+                f"Name one, as in {name}/{printable(paths[0])}, or several with a pattern."
+            )
+        if left_out := sorted({*data} - {*paths}):
+            alike = [path for path in left_out if _extension(path) == _extension(paths[0])]
+            likely = [
+                path for path in alike if not (_BESIDE.search(path) or _HELD_OUT.search(path))
+            ]
+            notes = self._found.doubts if likely and not known else self._found.remarks
+            notes.append(f"left out: {listed(dict.fromkeys(likely + left_out))}")
+        self._keys += re.findall("([^/=]+)=[^/]*/", paths[0])
         return [parts[path] for path in paths]
 
     def add_to(self, facts: SourceInfo) -> None:
-        facts.remarks += self._remarks
-        if self._nodes is not None:
-            facts.format, facts.nodes = "OGB", self._nodes
+        facts.remarks += self._found.remarks
+        facts.doubts += self._found.doubts
+        if self._found.nodes is not None:
+            facts.format, facts.nodes = "OGB", self._found.nodes
+        if self._keys and facts.is_text:
+            facts.doubts.append(f"not read from the folders' names: {listed(self._keys)}")
 
-    def _of_one_table(self, paths: list[str]) -> list[str]:
-        kinds = [PurePosixPath(path).name.partition(".")[0] for path in paths]
-        if {"out", "meta"} <= {*kinds} <= {"out", "meta", "ent", "rel"}:  # KONECT
-            return [path for path, kind in zip(paths, kinds, strict=True) if kind == "out"]
-        for usual in map(headers.key, self.prefer):
-            if named := [path for path in paths if headers.key(_stem(path)) == usual]:
-                families = {_family(path) for path in named}
-                paths = [path for path in paths if _family(path) in families]
-                break
-        words = {path: set(re.findall("[a-z]+", path.lower())) for path in paths}
-        training = [path for path in paths if words[path] & _TRAINING]
-        held_out = any(words[path] & _HELD_OUT for path in paths if path not in training)
-        return training if held_out and len({*map(_family, training)}) == 1 else paths
-
-    def _of_ogb(self, name: str, parts: dict[str, FilePart]) -> list[str]:
-        counts = [path for path in parts if _stem(path) == "num-node-list"]
-        edges = [path for path in parts if _stem(path) == "edge" and "raw" in (name + path)]
-        if not (counts and "edge" in self.prefer):
-            if any(_stem(path) == "num-node-dict" for path in parts):
-                raise InputError(
-                    f"{name} holds a graph with several relations. Name one relation's edge.csv.gz."
-                )
+    def _of_known_layout(self, name: str, parts: dict[str, FilePart]) -> list[str]:
+        stems = {path: _stem(path) for path in parts}
+        if {"out", "meta"} <= {*stems.values()} <= {"out", "meta", "ent", "rel"}:  # KONECT
+            return [path for path in parts if stems[path] == "out"]
+        if {"num-node-dict", "num_nodes_dict"} & {*stems.values()}:
+            raise InputError(f"{name} holds several relations. Name the file of one's edges.")
+        if "edge" not in self.prefer:
             return []
-        with contextlib.ExitStack() as stack:
-            sizes = unpacked(parts[counts[0]], stack)[0].read(1 << 10).split()
-        if len(edges) != 1 or len(sizes) != 1 or not re.fullmatch(rb"\d{1,18}", sizes[0]):
-            raise InputError(f"{name} does not hold exactly one graph. Name a file of edges.")
-        if int(sizes[0]) > MAX_DECLARED_SIZE:
-            raise InputError(
-                f"{parts[counts[0]].name} declares {int(sizes[0]):,} nodes, and the limit is "
-                f"{MAX_DECLARED_SIZE:,}. Fix that file."
-            )
-        self._nodes = int(sizes[0])
-        if others := [path for path in parts if re.match("edge[_-]", _stem(path))]:
-            self._remarks.append(f"left out: {listed(others, 3)}")
-        return edges
+        raw = [path for path, part in parts.items() if part.path.parent.name == "raw"]
+        counts = [path for path in raw if stems[path] == "num-node-list"]
+        sizes: list[str] = []
+        for path in counts:
+            with contextlib.closing(open_part(parts[path])) as files:
+                sizes += next(files).stream.read(1 << 10).decode(errors="replace").split()
+        if counts:
+            self._found.nodes = declared_nodes(f"{name}/{printable(counts[0])}", sizes)
+        return [path for path in raw if _name(path) == ("edge.csv" if counts else "data.npz")]

@@ -1,15 +1,27 @@
-"""Reads libSVM and libFM lines, `label index:value ...`, into compressed rows."""
+"""Reads lines of features into CSR rows: libSVM and libFM, libffm, and Vowpal Wabbit text."""
 
+import functools
+import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.errors import quote
-from graphmill.io.options import ReadStats
+from graphmill.base.errors import InputError, quote
+from graphmill.base.threads import ordered_map
+from graphmill.io.options import ReadStats, SourceInfo
 from graphmill.io.sources import TextBlock
 from graphmill.kernels import cpu
+
+_SVM, _FFM, _VW = "libSVM", "libffm", "Vowpal Wabbit"
+_FEATURES = {
+    _SVM: "7:0.5, with a 64-bit index and a finite value",
+    _FFM: "2:7:0.5, with a field, a 64-bit index and a finite value",
+    _VW: "price:0.5, after a bar and with a finite value",
+}
+_WEIGHTED = re.compile(rb"[ \t]*+([-+.\deE]++[ \t]++){2}[^|\n]*+\|")
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class SparseRows:
     _block: TextBlock
     _lines: Array
     _faults: Array
+    _dialect: str
 
     def where(self, row: int) -> str:
         return f"{self._block.name}, line {self._block.line + int(self._lines[row])}"
@@ -36,27 +49,55 @@ class SparseRows:
         """Stops at the first line that could not be read, or counts them all."""
         if not len(self._faults):
             return
+        data, name, first = self._block.data, self._block.name, self._block.line
+        # Skipping these would leave out just the rows that count for most.
+        for line, start in self._faults.tolist() if self._dialect == _VW else ():
+            if _WEIGHTED.match(data, begin := data.rfind(b"\n", 0, start) + 1) and (
+                b"|" not in data[begin:start]
+            ):
+                raise InputError(
+                    f"{name}, line {first + line} has an importance weight or a base after its "
+                    "label, and graphmill weighs every row alike. Remove them, or repeat such rows."
+                )
         line, start = map(int, self._faults[0])
-        word = re.split(rb"[ \t\n]", self._block.data[start : start + 100])[0]
-        tally.bad_rows(
-            len(self._faults),
-            f"{self._block.name}, line {self._block.line + line}",
-            f"{quote(word.decode(errors='replace'))} is not a label or a feature such as 7:0.5, "
-            "with a 64-bit index and a finite value",
-        )
+        word = re.split(rb"[ \t\n]", data[start : start + 100])[0].decode(errors="replace")
+        fault = f"{quote(word)} is not a label or a feature such as {_FEATURES[self._dialect]}"
+        tally.bad_rows(len(self._faults), f"{name}, line {first + line}", fault)
 
 
-def parse(block: TextBlock) -> SparseRows:
-    """Lines that cannot be read are left out. Zero values, comments and `qid:` are dropped."""
+def dialect_of(data: bytes) -> str:
+    """That of most of the first lines."""
+    lines = [line.partition(b"#")[0] for line in data.split(b"\n", 100)[:100]]
+    lines = [line for line in lines if b":" in line or b"|" in line]
+    for dialect, mark in ((_VW, rb"\|"), (_FFM, rb"\d:\d++:")):
+        if 2 * sum(bool(re.search(mark, line)) for line in lines) > len(lines):
+            return dialect
+    return _SVM
+
+
+def parse_all(
+    blocks: Iterator[TextBlock], facts: SourceInfo, threads: int | None
+) -> Iterator[SparseRows]:
+    """The first block decides the dialect, which `facts` then names."""
+    if (first := next(blocks, None)) is not None:
+        facts.format = dialect = dialect_of(first.data)
+        each = functools.partial(parse, dialect=dialect)
+        yield from ordered_map(each, itertools.chain([first], blocks), threads)
+
+
+def parse(block: TextBlock, dialect: str = _SVM) -> SparseRows:
+    """Unreadable lines are left out. Zero values, comments, `qid:` and tags are dropped."""
     if not block.data.endswith(b"\n"):
         block = TextBlock(block.data + b"\n", block.name, block.line)
-    most_rows, most_features = block.data.count(b"\n"), block.data.count(b":")
+    most_rows = block.data.count(b"\n")
+    most_features = sum(map(block.data.count, b" \t" if dialect == _VW else b":"))
     labels, lines = np.empty(most_rows, np.float64), np.empty(most_rows, np.int64)
     keys, values = np.empty(most_features, np.uint64), np.empty(most_features, np.float32)
     offsets, faults = np.zeros(most_rows + 1, np.int64), np.empty((most_rows, 2), np.int64)
-    text = np.frombuffer(block.data, np.uint8)
-    rows, faulty = cpu.libsvm.parse(text, labels, lines, offsets[1:], keys, values, faults)
-    end = offsets[rows]
-    return SparseRows(
-        labels[:rows], offsets[: rows + 1], keys[:end], values[:end], block, lines, faults[:faulty]
-    )
+    arrays = np.frombuffer(block.data, np.uint8), labels, lines, offsets[1:], keys, values, faults
+    if dialect == _VW:
+        rows, faulty = cpu.libsvm.parse_vw(*arrays)
+    else:
+        rows, faulty = cpu.libsvm.parse(*arrays, dialect == _FFM)
+    found = labels[:rows], offsets[: rows + 1], keys[: offsets[rows]], values[: offsets[rows]]
+    return SparseRows(*found, block, lines, faults[:faulty], dialect)

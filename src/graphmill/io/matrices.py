@@ -1,23 +1,23 @@
-"""Reads arrays and matrices, in memory or from .npy, .npz and .mat files, and NetworkX graphs."""
+"""Reads arrays, matrices and lists of rows, in memory or from .npy, .npz and .mat files."""
 
 import contextlib
-import math
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array, as_array, check_fits
-from graphmill.base.errors import InputError, printable, quote
-from graphmill.io import headers
-from graphmill.io.columnar import ColumnSheet, library_faults, written
+from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.io import headers, networks
+from graphmill.io.columnar import ColumnSheet, library_faults
+from graphmill.io.folders import declared_nodes
 from graphmill.io.options import MAX_COLUMNS, MAX_DECLARED_SIZE, Role, SourceInfo
 from graphmill.io.parts import Opened, listed
 from graphmill.io.tables import of_columns
 
 # Rows of pairs have at most a weight and a time beside them.
 _WIDEST_PAIRS = 4
+_TOP_RATING = 10
 
 
 def of_sparse(name: str, matrix: Any) -> ColumnSheet:
@@ -58,9 +58,9 @@ def of_array(name: str, array: Array, roles: Sequence[Role]) -> ColumnSheet:
             "real numbers."
         )
     rows, width = array.shape
-    facts = SourceInfo(f"{rows:,} x {width:,} array")
+    facts, is_numeric = SourceInfo(f"{rows:,} x {width:,} array"), array.dtype.kind in "biuf"
     if sum(role.required and role.kind == "id" for role in roles) >= 2:
-        if rows == width > 2 and array.dtype.kind in "biuf":
+        if rows == width > 2 and is_numeric:
             mirrored = np.array_equal(array, array.T) and not array.diagonal().any()
             if rows > _WIDEST_PAIRS or mirrored or np.isin(array, (0, 1)).all():
                 row, column = np.nonzero(array)
@@ -72,16 +72,30 @@ def of_array(name: str, array: Array, roles: Sequence[Role]) -> ColumnSheet:
             )
         if (rows == 2 and width > 2) or (rows == 3 and width > _WIDEST_PAIRS):
             array, facts.format = array.T, f"{facts.format}, by columns"
+        if is_numeric and _may_be_dense(array):
+            facts.question = (
+                f"{name} is {rows:,} x {width:,}, so it may be a matrix or a list of pairs. For a "
+                "matrix with 0 where there is no entry, give scipy.sparse.coo_array(array), which "
+                f"scipy.sparse.save_npz can save; for pairs, pass {option('columns', '1,2,3')}."
+            )
     if array.shape[1] > MAX_COLUMNS:
         raise InputError(f"{name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
     return of_columns(name, None, list(array.T), facts)
+
+
+def _may_be_dense(array: Array) -> bool:
+    """Too wide for pairs; or all like ratings, with zeros or with more rows than pairs."""
+    if not 2 < array.shape[1] <= _WIDEST_PAIRS:
+        return array.shape[1] > _WIDEST_PAIRS
+    is_odd = len(array) > (_TOP_RATING + 1) ** 2 or not array[:, 2:].all()
+    return is_odd and not (array[:1000] > _TOP_RATING).any() and array.max() <= _TOP_RATING
 
 
 def of_object(source: Any, roles: Sequence[Role]) -> ColumnSheet | None:
     if hasattr(source, "tocoo"):
         return of_sparse("the matrix", source)
     if all(hasattr(source, name) for name in ("is_directed", "adj", "edges")):
-        return _of_networkx(source)
+        return networks.of_graph("the graph", source, "NetworkX")
     if isinstance(source, tuple) and all(map(_is_column, source)):
         return of_columns("the columns", None, source, SourceInfo("columns"))
     if hasattr(source, "shape"):
@@ -137,98 +151,82 @@ def _is_column(values: Any) -> bool:
     return is_known and hasattr(values, "__len__") and not isinstance(values, tuple | str)
 
 
-def _of_networkx(graph: Any) -> ColumnSheet:
-    edges = list(graph.edges(data=True))
-    nodes = {node: written(node) for node in graph}
-    if len(set(nodes.values())) < len(nodes):
-        raise InputError(
-            'The graph has nodes that are written alike, like 1 and "1". Relabel them.'
-        )
-    columns: dict[str, list[Any]] = {
-        end: [nodes[edge[at]] for edge in edges] for at, end in enumerate(("source", "target"))
-    }
-    for key in ("weight", "time", "timestamp", "type"):
-        if any(key in data for _, _, data in edges):
-            columns[key] = [data.get(key, 1 if key == "weight" else None) for _, _, data in edges]
-    facts = SourceInfo(
-        "NetworkX", graph.is_directed(), nodes=list(nodes.values()), fixed_columns=True
-    )
-    return of_columns("the graph", list(columns), list(columns.values()), facts)
-
-
-def read_npy(name: str, file: IO[bytes], size: int, mapped: bool = False) -> Array:
-    """Checks the header against the file's size first. It never unpickles."""
+@contextlib.contextmanager
+def _numpy_faults(name: str) -> Iterator[None]:
     with library_faults(name, "a NumPy array"):
-        formats = np.lib.format
-        short = formats.read_magic(file) == (1, 0)
-        read_header = formats.read_array_header_1_0 if short else formats.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
-        if dtype.hasobject:
+        try:
+            yield
+        except MemoryError as error:  # NumPy allocates whatever a header declares
+            raise ValueError(error) from None
+        except ValueError as error:
+            if "allow_pickle" not in str(error) and "Python objects" not in str(error):
+                raise
             raise InputError(
                 f"{name} holds pickled Python objects, which are not safe to load. "
                 "Save it with a numeric or a string dtype."
-            )
-        declared, start = math.prod(shape) * dtype.itemsize, file.tell()
-        if min(shape, default=0) < 0 or not dtype.itemsize or declared > size - start:
-            raise InputError(
-                f"{name} is cut short: it declares {declared:,} bytes of shape {shape}, but holds "
-                f"{size - start:,}. Fetch or make it again."
-            )
-        order: Any = "F" if fortran else "C"
-        if mapped and declared:
-            with contextlib.suppress(OSError):  # a file in memory cannot be mapped
-                return np.asarray(np.memmap(file, dtype, "r", start, shape, order))
-            file.seek(start)
-        check_fits(declared, name, "Save it as a .npy or Parquet file, which is read in pieces.")
-        return np.frombuffer(file.read(declared), dtype).reshape(shape, order=order)
+            ) from None
 
 
 def of_npy(opened: Opened, roles: Sequence[Role]) -> ColumnSheet:
-    file = opened.seekable()
-    size = file.seek(0, 2)
-    file.seek(0)
-    return of_array(opened.name, read_npy(opened.name, file, size, mapped=True), roles)
+    path = opened.seekable(named=True).name
+    with _numpy_faults(opened.name):
+        array = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    return of_array(opened.name, array, roles)
 
 
 def of_npz(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> ColumnSheet:
-    archive = opened.stack.enter_context(zipfile.ZipFile(opened.seekable()))
-    members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
+    """A sparse matrix, OGB's graph, a column in each array, or else one array."""
+    name, archive = opened.name, np.load(opened.seekable(), allow_pickle=False)
+    keys, unused = archive.files, dict.fromkeys(archive.files)
 
-    def load(key: str) -> Array:
-        name = f"{opened.name}/{printable(key)}"
-        with library_faults(name, "a NumPy array"), archive.open(members[key]) as file:
-            return read_npy(name, file, members[key].file_size)
+    def load(key: str) -> Any:
+        size = archive.zip.getinfo(f"{key}.npy").file_size
+        check_fits(size, name, "Save it as a .npy or Parquet file, which is read in pieces.")
+        unused.pop(key, None)
+        with _numpy_faults(f"{name}/{printable(key)}"):
+            return np.asarray(archive[key])
 
-    for prefix in [f"{opened.inner}_"] if opened.inner else ["", "adj_", "adj_matrix."]:
-        if {f"{prefix}data", f"{prefix}shape"} <= members.keys():
-            with library_faults(opened.name, "a sparse matrix"):
-                return of_sparse(opened.name, _sparse(load, prefix, members))
+    prefixes = [f"{opened.inner}_"] if opened.inner else ["", "adj_", "adj_matrix."]
+    prefixes = [each for each in prefixes if {f"{each}data", f"{each}shape"} <= {*keys}]
     required = [role for role in roles if role.required]
-    by_name = all(any(headers.rank(key, role) for key in members) for role in required)
-    if not opened.inner and len(required) > 1 and by_name:
-        arrays = {key: load(key) for key in members}
-        rows = next(arrays[key].shape for key in members if headers.rank(key, required[0]))
-        columns = {key: array for key, array in arrays.items() if array.shape == rows}
-        return of_columns(opened.name, list(columns), list(columns.values()), SourceInfo("arrays"))
-    key = pick(opened, list(members), prefer)
-    return of_array(f"{opened.name}/{printable(key)}", load(key), roles)
+    by_name = [[key for key in keys if headers.rank(key, role)] for role in required]
+    is_graph = "edge" in prefer and opened.inner in (None, "edge_index")
+    if prefixes:
+        with library_faults(name, "a sparse matrix"):
+            sheet = of_sparse(name, _sparse(lambda key: load(prefixes[0] + key), prefixes[0], keys))
+    elif is_graph and {"edge_index", "num_nodes_list"} <= {*keys}:
+        nodes = declared_nodes(name, load("num_nodes_list").ravel()[:2].tolist())
+        if (ends := load("edge_index")).ndim != 2 or len(ends) != 2:
+            raise InputError(f"{name}/edge_index has shape {ends.shape}, but must have two rows.")
+        facts = SourceInfo("OGB", nodes=nodes, fixed_columns=True)
+        sheet = of_columns(name, ["source", "target"], list(ends), facts)
+    elif not opened.inner and len(required) > 1 and all(by_name):
+        arrays = {key: load(key) for key in keys}
+        unused = {key: None for key in keys if arrays[key].shape != arrays[by_name[0][0]].shape}
+        names = [key for key in keys if key not in unused]
+        sheet = of_columns(name, names, [arrays[key] for key in names], SourceInfo("arrays"))
+    else:
+        key = pick(opened, keys, prefer)
+        sheet = of_array(f"{name}/{printable(key)}", load(key), roles)
+    unused.pop("_is_array", None)  # SciPy's own mark
+    if unused and not opened.inner:
+        sheet.facts.remarks.append(f"left out: {listed(unused)}")
+    return sheet
 
 
-def _sparse(load: Callable[[str], Array], prefix: str, members: dict[str, Any]) -> Any:
+def _sparse(load: Callable[[str], Array], prefix: str, keys: list[str]) -> Any:
+    """SciPy's own loader knows no prefix, such as the adj_ of the citation graphs."""
     from scipy import sparse
 
-    def part(key: str) -> Array:
-        return load(prefix + key)
-
-    format = written(part("format").item()) if f"{prefix}format" in members else "csr"
-    shape = tuple(part("shape").tolist())
-    if format == "coo":
-        where = part("coords") if f"{prefix}coords" in members else (part("row"), part("col"))
-        return sparse.coo_array((part("data"), tuple(where)), shape=shape)
-    if format not in ("csr", "csc"):
-        raise ValueError(f"it is in the {format} layout, and not CSR, CSC or COO")
-    build = sparse.csr_array if format == "csr" else sparse.csc_array
-    return build((part("data"), part("indices"), part("indptr")), shape=shape)
+    layout = load("format").astype(str).item() if f"{prefix}format" in keys else "csr"
+    data, shape = load("data"), tuple(load("shape").tolist())
+    if layout == "coo":
+        where = load("coords") if f"{prefix}coords" in keys else (load("row"), load("col"))
+        return sparse.coo_array((data, tuple(where)), shape=shape)
+    if layout not in ("csr", "csc"):
+        raise ValueError(f"it is in the {layout} layout, and not CSR, CSC or COO")
+    build = sparse.csr_array if layout == "csr" else sparse.csc_array
+    return build((data, load("indices"), load("indptr")), shape=shape)
 
 
 def of_mat(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> ColumnSheet:

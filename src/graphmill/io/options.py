@@ -121,6 +121,8 @@ class SourceInfo:
     # "lists": a key, then any number of values. "features": a label, then index:value pairs.
     shape_of_rows: Literal["table", "lists", "features"] = "table"
     is_text: bool = False
+    # Why its columns cannot be guessed. It is asked unless the caller names them.
+    question: str = ""
     # For the note. A doubt is a guess that may well be wrong, and makes the note a warning.
     remarks: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)

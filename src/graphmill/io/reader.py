@@ -19,7 +19,7 @@ from graphmill.base.arrays import check_fits
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import counted, log, warn
 from graphmill.base.threads import ScratchPool, ordered_map
-from graphmill.io import dates, headers, layout, matrices, parts, roles, sources, tables
+from graphmill.io import dates, headers, layout, matrices, networks, parts, roles, sources, tables
 from graphmill.io.cells import Style, decimal_mark
 from graphmill.io.delimited import TextSheet
 from graphmill.io.folders import Picker
@@ -73,6 +73,8 @@ class Source:
                 f"{', '.join(role.name for role in wanted if role.required)}. Name another file."
             )
         if self._reading.columns is None:
+            if self.facts.question:
+                raise InputError(self.facts.question)
             found = roles.detect(self, wanted, found or {})
         else:
             found = roles.as_given(self, wanted, self._reading.columns)
@@ -280,9 +282,8 @@ def open_source(
             )
         yield Source(sheet.name, iter([(sheet, share)]), reading, threads)
         return
-    picker = Picker(
-        [f"{role.name}{s}" for role in roles for s in ("s", "")] if prefer is None else prefer
-    )
+    values = [role.name for role in roles if role.kind.startswith("float")]
+    picker = Picker([name + s for name in values for s in ("s", "")] if prefer is None else prefer)
     with contextlib.closing(_sheets(source, hints, picker, share)) as sheets:
         table = Source(parts.name_of(source), sheets, reading, threads)
         picker.add_to(table.facts)
@@ -307,6 +308,8 @@ def _sheets(
 def _sheet(
     opened: parts.Opened, hints: layout.Hints, prefer: Sequence[str], scratch: ScratchPool[Scratch]
 ) -> Sheet:
+    if opened.kind == "text" and (graph := networks.of_file(opened, hints.reading.encoding)):
+        return graph
     if opened.kind == "text":
         blocks = sources.raw_blocks(opened.stream, hints.reading.encoding)
         recoded = hints.reading.encoding or sources.wide_encoding(opened.stream.peek(4096))

@@ -1,7 +1,8 @@
-"""Opens typed columns: Parquet, Arrow, DataFrames and arrays."""
+"""Opens typed columns: Parquet and Arrow files, DataFrames, and columns in memory."""
 
 import functools
 import itertools
+import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,44 +22,64 @@ def of_parquet(opened: Opened) -> ColumnSheet:
 
     with library_faults(opened.name, "Parquet"):
         file = pq.ParquetFile(opened.seekable(), buffer_size=1 << 20, pre_buffer=False)
-        names = file.schema_arrow.names
-
+        stored = file.schema_arrow.names
         sizes = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
+        keys = _partition_keys(opened, stored)
+    names = [*stored, *keys]
 
     def slices(positions: list[int], rows: int, groups: Any = None) -> Iterator[dict[int, Any]]:
-        for batch in file.iter_batches(rows, groups, [names[at] for at in positions]):
+        wanted = [names[at] for at in positions if at < len(stored)]
+        for batch in file.iter_batches(rows, groups, wanted or stored[:1]):
+            batch = _with_keys(batch, keys)
             yield {at: batch.column(names[at]) for at in positions}
 
     sheet = ColumnSheet(opened.name, _named(names), len(names), slices, SourceInfo("Parquet"))
-    starts = itertools.accumulate(sizes[:-1], initial=0)
-    sheet.groups = [
-        (start, functools.partial(slices, groups=[at])) for at, start in enumerate(starts)
-    ]
+    starts = enumerate(itertools.accumulate(sizes[:-1], initial=0))
+    sheet.groups = [(start, functools.partial(slices, groups=[at])) for at, start in starts]
     return sheet
 
 
 def of_arrow_file(opened: Opened) -> ColumnSheet:
     import pyarrow as pa
 
-    source = opened.seekable()
-
-    def batches() -> Iterator[Any]:
-        source.seek(0)
-        if opened.kind == "arrow stream":
-            yield from pa.ipc.open_stream(source)
-        else:
-            file = pa.ipc.open_file(source)
-            yield from map(file.get_batch, range(file.num_record_batches))
+    source, is_stream = opened.seekable(), opened.kind == "arrow stream"
+    open_file = pa.ipc.open_stream if is_stream else pa.ipc.open_file
+    with library_faults(opened.name, "Arrow"):
+        stored = open_file(source).schema.names
+        keys = _partition_keys(opened, stored)
+    names = [*stored, *keys]
 
     def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
-        for batch in batches():
+        source.seek(0)
+        file = open_file(source)
+        for batch in file if is_stream else map(file.get_batch, range(file.num_record_batches)):
             batch.validate(full=True)
             for start, stop in spans(batch.num_rows, rows):
-                yield {at: batch.column(at)[start:stop] for at in positions}
+                piece = _with_keys(batch[start:stop], keys)
+                yield {at: piece.column(at) for at in positions}
 
-    with library_faults(opened.name, "Arrow"):
-        names: list[str] = next((batch.schema.names for batch in batches()), [])
     return ColumnSheet(opened.name, _named(names), len(names), slices, SourceInfo("Arrow"))
+
+
+def _partition_keys(opened: Opened, stored: list[str]) -> dict[str, str | None]:
+    """The columns that only Hive's folders hold, such as rating=5. They stay text: 007 is not 7."""
+    named = (urllib.parse.unquote(each.split("=")[0]) for each in opened.folders if "=" in each)
+    if not (keys := [key for key in named if key not in stored]):
+        return {}
+    import pyarrow as pa
+    import pyarrow.dataset as ds
+
+    hive = ds.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())))
+    values = ds.get_partition_keys(hive.parse("/".join(opened.folders) + "/"))
+    return {key: values.get(key) for key in keys}
+
+
+def _with_keys(batch: Any, keys: dict[str, str | None]) -> Any:
+    import pyarrow as pa
+
+    for key, value in keys.items():
+        batch = batch.append_column(key, pa.repeat(value or "", batch.num_rows))
+    return batch
 
 
 def of_columns(
@@ -137,6 +158,8 @@ def of_object(source: Any) -> ColumnSheet | None:
                 "as in [(key, each) for key in lists for each in lists[key]]."
             )
         return of_columns("the mapping", list(source), list(source.values()), SourceInfo("columns"))
+    if hasattr(source, "collect_schema"):  # Polars, eager or lazy
+        source = source.lazy().collect().to_arrow()
     if isinstance(source, pa.RecordBatch) or hasattr(source, "__arrow_c_stream__"):
         with library_faults("the table", "columns"):
             table = source if isinstance(source, pa.Table | pa.RecordBatch) else pa.table(source)

@@ -1,4 +1,8 @@
-"""Parses libSVM and libFM lines: `label [qid:n] index:value ... [# comment]`.
+"""Parses lines of features, whose label may be left out.
+
+    libSVM, libFM   label [qid:n] index:value ... [# comment]
+    libffm          label field:index:value ...
+    Vowpal Wabbit   label [importance] [tag]|namespace[:scale] name[:value] ... |namespace ...
 
 The text must end in a newline, which is what stops every scan.
 """
@@ -10,9 +14,10 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import unsigned
+from graphmill.kernels.cpu.random import draw
 
 _NEWLINE, _HASH, _COLON, _PLUS, _MINUS, _POINT, _ZERO = b"\n#:+-.0"
-_E, _Q, _I, _D, _SPACE, _TAB = b"eqid \t"
+_E, _Q, _I, _D, _SPACE, _TAB, _BAR, _QUOTE = b"eqid \t|'"
 _LOWER = 0x20
 _TENTH = np.uint64(2**64 // 10)
 _LARGEST = float(np.finfo(np.float32).max)
@@ -50,7 +55,7 @@ def _index(text: Array, at: Any) -> tuple[Any, Any]:
 
 @kernel
 def _number(text: Array, at: int) -> tuple[float, int]:
-    """The decimal number that fills the rest of a word, or NaN; and where it ends."""
+    """The decimal number at `at`, or NaN; and where it ends."""
     sign = -1.0 if text[at] == _MINUS else 1.0
     at += text[at] == _MINUS or text[at] == _PLUS
     value, digits, power, past_point = 0.0, 0, 0, False
@@ -71,12 +76,19 @@ def _number(text: Array, at: int) -> tuple[float, int]:
         digits *= at > start
     if power and value:
         value *= 10.0 ** np.float64(power)
-    return sign * value if digits and _ends_word(text[at]) and value <= _LARGEST else np.nan, at
+    return sign * value if digits and value <= _LARGEST else np.nan, at
 
 
 @kernel
 def parse(
-    text: Array, labels: Array, lines: Array, ends: Array, keys: Array, values: Array, faults: Array
+    text: Array,
+    labels: Array,
+    lines: Array,
+    ends: Array,
+    keys: Array,
+    values: Array,
+    faults: Array,
+    has_fields: bool,
 ) -> tuple[int, int]:
     """Returns the counts of rows and of faults.
 
@@ -95,6 +107,12 @@ def parse(
             is_query = text[at] == _Q and text[at + 1] == _I and text[at + 2] == _D
             key, at = _index(text, at + 3 * is_query)
             if at > start and text[unsigned(at)] == _COLON:
+                if has_fields and not is_query:
+                    index, end = _index(text, at + 1)
+                    if end == at + 1 or text[end] != _COLON:
+                        fault = start
+                        break
+                    key, at = draw(draw(0, key), index), end
                 value, at = _number(text, at + 1)
                 keys[features], values[features] = key, value
                 features += not is_query and value != 0
@@ -103,13 +121,81 @@ def parse(
                 value = label
             else:
                 value = np.nan
-            fault = start if np.isnan(value) else -1
+            fault = start if np.isnan(value) or not _ends_word(text[unsigned(at)]) else -1
         if fault >= 0:
             faults[faulty, 0], faults[faulty, 1] = line, fault
             faulty, features = faulty + 1, first
         elif words:
             labels[rows], lines[rows], ends[rows] = label, line, features
             rows += 1
+        while text[unsigned(at)] != _NEWLINE:
+            at += 1
+        at, line = at + 1, line + 1
+    return rows, faulty
+
+
+@inline
+def _ends_vw_word(byte: Any) -> Any:
+    return _is_blank(byte) | (byte == _NEWLINE) | (byte == _BAR)
+
+
+@kernel
+def _vw_label(text: Array, at: int) -> tuple[float, int, int]:
+    """Reads up to the first bar. Returns the label, where it stopped, and a fault's start or -1."""
+    label, numbers, first = np.nan, 0, at
+    while text[at] != _BAR:
+        if text[at] == _NEWLINE:
+            return label, at, first
+        start = at
+        while not _ends_vw_word(text[at]):
+            at += 1
+        if at == start:
+            at += 1
+        elif text[start] != _QUOTE and text[at] != _BAR:  # else it is a tag
+            value, end = _number(text, start)
+            # After the label, only an importance of 1 leaves the row's meaning as it is.
+            if end != at or np.isnan(value) or numbers > 1 or (numbers == 1 and value != 1):
+                return label, at, start
+            label, numbers = label if numbers else value, numbers + 1
+    return label, at, -1
+
+
+@kernel
+def parse_vw(
+    text: Array, labels: Array, lines: Array, ends: Array, keys: Array, values: Array, faults: Array
+) -> tuple[int, int]:
+    """As `parse`. A key is a hash of the namespace and the name; a blank comes before each."""
+    at = line = rows = features = faulty = 0
+    while at < len(text):
+        while _is_blank(text[at]):
+            at += 1
+        if text[at] != _NEWLINE and text[at] != _HASH:
+            label, at, fault = _vw_label(text, at)
+            first, space, scale = features, np.uint64(0), 1.0
+            while fault < 0 and text[unsigned(at)] != _NEWLINE:
+                is_space = text[unsigned(at)] == _BAR
+                start = at = at + 1
+                key, value = np.uint64(0) if is_space else space, 1.0
+                while not _ends_vw_word(text[unsigned(at)]) and text[unsigned(at)] != _COLON:
+                    key, at = draw(key, text[unsigned(at)]), at + 1
+                is_named = at > start
+                if text[unsigned(at)] == _COLON:
+                    value, at = _number(text, at + 1)
+                    value = value if is_named and _ends_vw_word(text[at]) else np.nan
+                value *= 1.0 if is_space else scale
+                if not abs(value) <= _LARGEST:
+                    fault = start
+                elif is_space:
+                    space, scale = draw(key, _BAR), value
+                elif is_named and value != 0:
+                    keys[features], values[features] = key, value
+                    features += 1
+            if fault >= 0:
+                faults[faulty, 0], faults[faulty, 1] = line, fault
+                faulty, features = faulty + 1, first
+            else:
+                labels[rows], lines[rows], ends[rows] = label, line, features
+                rows += 1
         while text[unsigned(at)] != _NEWLINE:
             at += 1
         at, line = at + 1, line + 1
