@@ -246,7 +246,7 @@ def test_unsafe_arrays_are_refused(tmp_path):
         gm.read_graph(path)
     np.save(path, np.ones((100, 2)))
     path.write_bytes(path.read_bytes()[:-8])
-    with pytest.raises(gm.InputError, match="declares 1,600 bytes"):
+    with pytest.raises(gm.InputError, match="cut short"):
         gm.read_graph(path)
     np.savez(tmp_path / "b", format="csr", shape=[2, 2], data=[1], indices=[9], indptr=[0, 1, 1])
     with pytest.raises(gm.InputError, match="sparse matrix"):

@@ -15,9 +15,7 @@ from graphmill.ctr.trainer import ClickTrainer
 def run(
     log: Annotated[
         str,
-        typer.Argument(
-            help="CSV, Parquet, libSVM, libffm or VW text: a file, folder or glob, or -."
-        ),
+        typer.Argument(help="CSV, Parquet, libSVM, libffm or VW: a file, folder or glob, or -."),
     ],
     output: Output,
     settings: Annotated[Given, From(ClickTrainer)],

@@ -16,20 +16,19 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
+from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, printable
 from graphmill.io import headers
 from graphmill.io.options import MAX_DECLARED_SIZE, SourceInfo
 from graphmill.io.parts import FilePart, listed, open_part
 from graphmill.store import MANIFEST
 
-_TRAINING = re.compile(r"(?i)(?<![a-z])(train|training|base|tr)(?![a-z])")
-_HELD_OUT = re.compile(
-    r"(?i)(?<![a-z])(test|valid|validation|val|dev|holdout|te|probe|qualifying)(?![a-z])"
-)
+# The short words do not count as a Hive folder's value: country=TR.
+_TRAINING = re.compile(r"(?i)(?<![a-z])(train(ing)?|(?<!=)(base|tr))(?![a-z])")
+_HELD_OUT = re.compile(r"(?i)(?<![a-z])(test|valid|holdout|qualif|probe|(?<!=)(te|val|dev)\b)")
 # Names of what describes a table, and of what may repeat its rows.
 _BESIDE = re.compile(
-    r"(?i)node|vert|label|feat|meta|group|test|valid|holdout|genome|"
-    r"(?<![a-z])(users|items|movies|tags|links|te|val|dev)(?![a-z])"
+    _HELD_OUT.pattern + r"|node|vert|label|feat|meta|group|genome|\b(user|item|movie|tag|link)s\b"
 )
 _COPY = re.compile(r"(?i)\(\d+\)|(?<![a-z])(copy|old|bak|backup|all|full|merged|sample)(?![a-z])")
 
@@ -49,7 +48,7 @@ def _family(name: str) -> str:
 
 
 def _extension(path: str) -> str:
-    return PurePosixPath(_family(_name(path))).suffix
+    return "".join(re.findall(r"\.[a-z]{3,}$", _name(path).lower()))
 
 
 def _with_usual_name(paths: list[str], prefer: Sequence[str]) -> list[str]:
@@ -75,7 +74,7 @@ def _are_one_table(paths: list[str]) -> bool:
     return not is_odd or len(set(map(_family, names))) == 1
 
 
-def declared_nodes(name: str, counts: Sequence[object]) -> int:
+def declared_nodes(name: str, counts: Sequence[str] | Array) -> int:
     """From OGB's list, which has a count for each graph."""
     if len(counts) != 1:
         raise InputError(f"{name} does not declare exactly one graph. Name a file of one's edges.")
@@ -91,13 +90,14 @@ class Picker:
     """`prefer` are the usual names of the file that the caller wants, best first."""
 
     def __init__(self, prefer: Sequence[str]) -> None:
-        self.prefer, self._found, self._keys = prefer, SourceInfo("OGB"), list[str]()
+        self.prefer = prefer
+        # What the files' names tell, and the columns of Hive's folders.
+        self._found = SourceInfo("folder")
+        self._keys: list[str] = []
 
     def choose(self, name: str, parts: dict[str, FilePart]) -> list[FilePart]:
         if MANIFEST in parts:
-            raise InputError(
-                f"{name} was saved by graphmill, and is not a table. Name a data file."
-            )
+            raise InputError(f"{name} was saved by graphmill, and is no table. Name a data file.")
         saves = tuple(path.removesuffix(MANIFEST) for path in parts if _name(path) == MANIFEST)
         if not (data := [path for path in parts if not path.startswith(saves)]):
             raise InputError(
@@ -113,9 +113,7 @@ class Picker:
             )
         if left_out := sorted({*data} - {*paths}):
             alike = [path for path in left_out if _extension(path) == _extension(paths[0])]
-            likely = [
-                path for path in alike if not (_BESIDE.search(path) or _HELD_OUT.search(path))
-            ]
+            likely = [path for path in alike if not _BESIDE.search(path)]
             notes = self._found.doubts if likely and not known else self._found.remarks
             notes.append(f"left out: {listed(dict.fromkeys(likely + left_out))}")
         self._keys += re.findall("([^/=]+)=[^/]*/", paths[0])

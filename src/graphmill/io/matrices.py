@@ -1,6 +1,6 @@
 """Reads arrays, matrices and lists of rows, in memory or from .npy, .npz and .mat files."""
 
-import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
 from typing import Any
 
@@ -18,6 +18,7 @@ from graphmill.io.tables import of_columns
 # Rows of pairs have at most a weight and a time beside them.
 _WIDEST_PAIRS = 4
 _TOP_RATING = 10
+_OGB_ARRAYS = ["edge_index", "num_nodes_list"]
 
 
 def of_sparse(name: str, matrix: Any) -> ColumnSheet:
@@ -28,9 +29,8 @@ def of_sparse(name: str, matrix: Any) -> ColumnSheet:
         )
     with library_faults(name, "a sparse matrix"):
         if hasattr(matrix, "check_format"):  # SciPy's own loops trust the indices too
-            matrix = matrix.copy()
-            matrix.check_format(full_check=True)
-        entries = matrix.tocoo(copy=matrix.format == "coo")
+            (matrix := matrix.copy()).check_format(full_check=True)
+        entries = matrix.tocoo(copy=matrix.format == "coo")  # a new one checks its indices
         if not getattr(matrix, "has_canonical_format", False):
             entries.sum_duplicates()
     return _of_entries(name, entries.row, entries.col, entries.data, entries.shape)
@@ -38,9 +38,6 @@ def of_sparse(name: str, matrix: Any) -> ColumnSheet:
 
 def _of_entries(name: str, row: Array, column: Array, value: Array, shape: Any) -> ColumnSheet:
     rows, columns = map(int, shape)
-    for indices, size in ((row, rows), (column, columns)):
-        if len(indices) and not 0 <= indices.min() <= indices.max() < size:
-            raise InputError(f"{name} has an entry outside its shape, {shape}. Make it again.")
     facts = SourceInfo(f"{rows:,} x {columns:,} matrix", shape=(rows, columns), fixed_columns=True)
     facts.bipartite, facts.pattern = rows != columns, bool((value == 1).all())
     return of_columns(name, ["row", "column", "value"], [row, column, value], facts)
@@ -88,7 +85,7 @@ def _may_be_dense(array: Array) -> bool:
     if not 2 < array.shape[1] <= _WIDEST_PAIRS:
         return array.shape[1] > _WIDEST_PAIRS
     is_odd = len(array) > (_TOP_RATING + 1) ** 2 or not array[:, 2:].all()
-    return is_odd and not (array[:1000] > _TOP_RATING).any() and array.max() <= _TOP_RATING
+    return is_odd and array.max() <= _TOP_RATING
 
 
 def of_object(source: Any, roles: Sequence[Role]) -> ColumnSheet | None:
@@ -96,137 +93,100 @@ def of_object(source: Any, roles: Sequence[Role]) -> ColumnSheet | None:
         return of_sparse("the matrix", source)
     if all(hasattr(source, name) for name in ("is_directed", "adj", "edges")):
         return networks.of_graph("the graph", source, "NetworkX")
-    if isinstance(source, tuple) and all(map(_is_column, source)):
+    if isinstance(source, tuple) and all(_is_collection(each, tuple) for each in source):
         return of_columns("the columns", None, source, SourceInfo("columns"))
     if hasattr(source, "shape"):
         return of_array("the array", as_array(source, "the array"), roles)
-    return _of_rows(list(source)) if _holds_rows(source) else None
+    is_view = type(source).__module__ == "networkx.classes.reportviews"
+    holds_rows = is_view or isinstance(source, Iterator) or _is_collection(source)
+    return _of_rows(list(source)) if holds_rows else None
 
 
-def _holds_rows(source: Any) -> bool:
+def _is_collection(values: Any, but: type = str) -> bool:
     """Not whatever can be iterated: many objects yield their attributes, which look like rows."""
-    if isinstance(source, Sequence | Set | MappingView | Iterator):
-        return not isinstance(source, bytes)
-    return type(source).__module__ == "networkx.classes.reportviews"
+    known = hasattr(values, "__array__") or isinstance(values, Sequence | Set | MappingView)
+    return known and hasattr(values, "__len__") and not isinstance(values, (str, bytes, but))
 
 
 def _of_rows(rows: list[Any]) -> ColumnSheet:
     """Tuples, named tuples or dicts, all of one form."""
     first = rows[0] if rows else ()
-    names = list(first) if isinstance(first, Mapping) else getattr(first, "_fields", None)
-    if isinstance(first, Mapping):
-        fits = (isinstance(row, Mapping) and row.keys() == first.keys() for row in rows)
+    if is_dict := isinstance(first, Mapping):
+        fits = [isinstance(row, Mapping) and row.keys() == first.keys() for row in rows]
     else:
-        fits = (_is_row(row) and len(row) == len(first) for row in rows)
-    for at, fit in enumerate(fits):
-        if not fit:
-            raise InputError(
-                f"the list, row {at + 1}: {quote(rows[at])} is not a row like the others. "
-                "Give every row as a tuple of one length, or as a dict with the same keys."
-            )
-    if isinstance(first, Mapping):
-        columns: list[Any] = [[row[name] for row in rows] for name in first]
-    elif any(isinstance(cell, Mapping) for cell in first):  # as from NetworkX's edges(data=True)
+        plain = (tuple, list)  # by far the commonest, and the quickest to tell
+        fits = [(type(x) in plain or _is_collection(x)) and len(x) == len(first) for x in rows]
+    if not all(fits):
         raise InputError(
-            f"the list, row 1: {quote(first)} holds a dict. Give each of its values a place in "
-            "the row, or pass the NetworkX graph itself."
+            f"the list, row {fits.index(False) + 1}: {quote(rows[fits.index(False)])} is not a row "
+            "like the others. Give tuples of one length, or dicts with the same keys."
         )
-    elif any(getattr(cell, "ndim", 0) > 1 for cell in first):
-        raise InputError("the list, row 1 holds a whole matrix. Give each cell a single value.")
-    else:
-        columns = list(zip(*rows, strict=True))
-    return of_columns("the list", names, columns, SourceInfo("rows"))
+    if not is_dict and any(isinstance(x, Mapping) or getattr(x, "ndim", 0) > 1 for x in first):
+        raise InputError(
+            f"the list, row 1: {quote(first)} holds a dict or a matrix. Give each value a place in "
+            "the row, or pass the graph itself."
+        )
+    names = list(first) if is_dict else getattr(first, "_fields", None)
+    columns = [[row[key] for row in rows] for key in first] if is_dict else zip(*rows, strict=True)
+    return of_columns("the list", names, list(columns), SourceInfo("rows"))
 
 
-def _is_row(row: Any) -> bool:
-    if isinstance(row, tuple | list):  # by far the commonest, and the quickest to tell
-        return True
-    if isinstance(row, Sequence | Set | MappingView | np.void):
-        return not isinstance(row, str | bytes)
-    return getattr(row, "ndim", 0) == 1
-
-
-def _is_column(values: Any) -> bool:
-    is_known = hasattr(values, "__array__") or _holds_rows(values)
-    return is_known and hasattr(values, "__len__") and not isinstance(values, tuple | str)
-
-
-@contextlib.contextmanager
-def _numpy_faults(name: str) -> Iterator[None]:
+def _loaded(name: str, load: Callable[[], Any]) -> Array:
     with library_faults(name, "a NumPy array"):
         try:
-            yield
-        except MemoryError as error:  # NumPy allocates whatever a header declares
-            raise ValueError(error) from None
-        except ValueError as error:
-            if "allow_pickle" not in str(error) and "Python objects" not in str(error):
-                raise
-            raise InputError(
-                f"{name} holds pickled Python objects, which are not safe to load. "
-                "Save it with a numeric or a string dtype."
-            ) from None
+            return np.asarray(load())
+        except (ValueError, MemoryError) as error:  # NumPy allocates whatever a header declares
+            if not re.search("allow_pickle|Python objects", str(error)):
+                raise ValueError(error) from None
+    raise InputError(f"{name} holds pickled objects, which are not safe. Save numbers or strings.")
 
 
 def of_npy(opened: Opened, roles: Sequence[Role]) -> ColumnSheet:
     path = opened.seekable(named=True).name
-    with _numpy_faults(opened.name):
-        array = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    array = _loaded(opened.name, lambda: np.load(path, mmap_mode="r", allow_pickle=False))
     return of_array(opened.name, array, roles)
 
 
 def of_npz(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> ColumnSheet:
     """A sparse matrix, OGB's graph, a column in each array, or else one array."""
-    name, archive = opened.name, np.load(opened.seekable(), allow_pickle=False)
-    keys, unused = archive.files, dict.fromkeys(archive.files)
+    name = opened.name
+    with library_faults(name, "NumPy arrays"):
+        archive = np.load(opened.seekable(), allow_pickle=False)
+    keys, sizes = archive.files, [each.file_size for each in archive.zip.infolist()]
+    remedy = "Save it as a .npy or Parquet file, which is read in pieces."
 
-    def load(key: str) -> Any:
-        size = archive.zip.getinfo(f"{key}.npy").file_size
-        check_fits(size, name, "Save it as a .npy or Parquet file, which is read in pieces.")
-        unused.pop(key, None)
-        with _numpy_faults(f"{name}/{printable(key)}"):
-            return np.asarray(archive[key])
+    def load(key: str) -> Array:
+        check_fits(sizes[keys.index(key)], name, remedy)
+        return _loaded(f"{name}/{printable(key)}", lambda: archive[key])
 
     prefixes = [f"{opened.inner}_"] if opened.inner else ["", "adj_", "adj_matrix."]
-    prefixes = [each for each in prefixes if {f"{each}data", f"{each}shape"} <= {*keys}]
-    required = [role for role in roles if role.required]
-    by_name = [[key for key in keys if headers.rank(key, role)] for role in required]
-    is_graph = "edge" in prefer and opened.inner in (None, "edge_index")
-    if prefixes:
+    for prefix in (each for each in prefixes if {f"{each}data", f"{each}shape"} <= {*keys}):
+        from scipy import sparse
+
         with library_faults(name, "a sparse matrix"):
-            sheet = of_sparse(name, _sparse(lambda key: load(prefixes[0] + key), prefixes[0], keys))
-    elif is_graph and {"edge_index", "num_nodes_list"} <= {*keys}:
-        nodes = declared_nodes(name, load("num_nodes_list").ravel()[:2].tolist())
-        if (ends := load("edge_index")).ndim != 2 or len(ends) != 2:
+            if not prefix and "format" in keys:
+                check_fits(sum(sizes), name, remedy)
+                return of_sparse(name, sparse.load_npz(opened.seekable()))
+            if f"{prefix}format" not in keys:  # bare CSR, as the citation graphs are published
+                *csr, shape = (load(prefix + key) for key in ("data", "indices", "indptr", "shape"))
+                return of_sparse(name, sparse.csr_array(tuple(csr), tuple(shape)))
+    by_name = [[key for key in keys if headers.rank(key, role)] for role in roles if role.required]
+    if "edge" in prefer and not opened.inner and {*_OGB_ARRAYS} <= {*keys}:
+        used, (ends, counts) = _OGB_ARRAYS, map(load, _OGB_ARRAYS)
+        facts = SourceInfo("OGB", nodes=declared_nodes(name, counts.ravel()))
+        if ends.shape[:-1] != (2,):
             raise InputError(f"{name}/edge_index has shape {ends.shape}, but must have two rows.")
-        facts = SourceInfo("OGB", nodes=nodes, fixed_columns=True)
         sheet = of_columns(name, ["source", "target"], list(ends), facts)
-    elif not opened.inner and len(required) > 1 and all(by_name):
+    elif not opened.inner and len(by_name) > 1 and all(by_name):
         arrays = {key: load(key) for key in keys}
-        unused = {key: None for key in keys if arrays[key].shape != arrays[by_name[0][0]].shape}
-        names = [key for key in keys if key not in unused]
-        sheet = of_columns(name, names, [arrays[key] for key in names], SourceInfo("arrays"))
+        used = [key for key in keys if arrays[key].shape == arrays[by_name[0][0]].shape]
+        sheet = of_columns(name, used, [arrays[key] for key in used], SourceInfo("arrays"))
     else:
-        key = pick(opened, keys, prefer)
-        sheet = of_array(f"{name}/{printable(key)}", load(key), roles)
-    unused.pop("_is_array", None)  # SciPy's own mark
-    if unused and not opened.inner:
-        sheet.facts.remarks.append(f"left out: {listed(unused)}")
+        used = [pick(opened, keys, prefer)]
+        sheet = of_array(f"{name}/{printable(used[0])}", load(used[0]), roles)
+    if len(used) < len(keys) and not opened.inner:
+        sheet.facts.remarks.append(f"left out: {listed(key for key in keys if key not in used)}")
     return sheet
-
-
-def _sparse(load: Callable[[str], Array], prefix: str, keys: list[str]) -> Any:
-    """SciPy's own loader knows no prefix, such as the adj_ of the citation graphs."""
-    from scipy import sparse
-
-    layout = load("format").astype(str).item() if f"{prefix}format" in keys else "csr"
-    data, shape = load("data"), tuple(load("shape").tolist())
-    if layout == "coo":
-        where = load("coords") if f"{prefix}coords" in keys else (load("row"), load("col"))
-        return sparse.coo_array((data, tuple(where)), shape=shape)
-    if layout not in ("csr", "csc"):
-        raise ValueError(f"it is in the {layout} layout, and not CSR, CSC or COO")
-    build = sparse.csr_array if layout == "csr" else sparse.csc_array
-    return build((data, load("indices"), load("indptr")), shape=shape)
 
 
 def of_mat(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> ColumnSheet:
@@ -250,14 +210,10 @@ def pick(opened: Opened, keys: list[str], prefer: Sequence[str]) -> str:
         if (key := opened.inner.removesuffix(".npy")) in keys:
             return key
         raise InputError(f"{opened.name} holds no {quote(key)}. Name one of: {listed(keys)}.")
-    for usual in map(headers.key, prefer):
-        for key in keys:
-            if headers.key(key) == usual:
-                return key
-    if len(keys) == 1:
-        return keys[0]
+    usual = [key for name in prefer for key in keys if headers.key(key) == headers.key(name)]
+    if usual or len(keys) == 1:
+        return (usual or keys)[0]
     if not keys:
         raise InputError(f"{opened.name} is empty. Check that it was written in full.")
-    raise InputError(
-        f"{opened.name} holds {listed(keys)}. Name one, as in {opened.name}/{printable(keys[0])}."
-    )
+    example = f"{opened.name}/{printable(keys[0])}"
+    raise InputError(f"{opened.name} holds {listed(keys)}. Name one, as in {example}.")

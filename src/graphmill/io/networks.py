@@ -57,9 +57,8 @@ def _gml(nx: Any, text: str) -> Any:
     text = re.sub(r"(?m)^\s*+graph\s*+\[", r"\g<0> multigraph 1 ", text, count=1)
     graph = nx.parse_gml(text, label="id")
     labels = {node: written(label) for node, label in graph.nodes(data="label")}
-    return (
-        nx.relabel_nodes(graph, labels) if len({*labels.values()} - {""}) == len(graph) else graph
-    )
+    are_distinct = len({*labels.values()} - {""}) == len(graph)
+    return nx.relabel_nodes(graph, labels) if are_distinct else graph
 
 
 def _graphml(nx: Any, name: str, data: bytes) -> Any:

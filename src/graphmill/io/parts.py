@@ -189,7 +189,7 @@ def open_all(source: Any, choose: Chooser = every_part) -> Generator[Opened, Non
     found = _each_once(_parts_of(source, choose))
     paths = [part.path for part in found]
     paths += [as_path(source)] if isinstance(source, str | os.PathLike) else []
-    root = len(os.path.commonprefix([path.parts for path in paths]))
+    root = len(os.path.commonprefix([path.parts for path in paths]))  # noqa: RUF071
     for part in found:
         with contextlib.closing(open_part(part, choose)) as files:
             for opened in files:
@@ -250,9 +250,7 @@ def _open_archive(part: FilePart, opened: Opened, choose: Chooser) -> Iterator[O
         named = {path: members[path] for path in members if f"/{path}".endswith(f"/{part.inner}")}
         found = named or {path: found[path] for path in found if f"/{part.inner}/" in f"/{path}"}
         if not found:
-            raise InputError(
-                f"{name} holds no {quote(part.inner)}. Name one of: {listed(members)}."
-            )
+            raise InputError(f"{name} holds no {quote(part.inner)}. Name one: {listed(members)}.")
     for member in _each_once(_chosen(name, found, choose)):
         yield from open_part(member, choose)
 
@@ -260,15 +258,16 @@ def _open_archive(part: FilePart, opened: Opened, choose: Chooser) -> Iterator[O
 def _entries(kind: str, file: IO[bytes]) -> tuple[Callable[[Any], Any], list[tuple[str, int, Any]]]:
     """What opens an archive's entry; and the path, size and entry of each of its files."""
     if kind == "zip":
-        files = (zipped := zipfile.ZipFile(file)).infolist()
-        return zipped.open, [(at.filename, at.file_size, at) for at in files if not at.is_dir()]
+        zipped = zipfile.ZipFile(file)
+        files = [each for each in zipped.infolist() if not each.is_dir()]
+        return zipped.open, [(each.filename, each.file_size, each) for each in files]
     file.seek(0)
     members = (tar := tarfile.TarFile(fileobj=file)).getmembers()
     # tarfile takes a cut between two members for the end; a whole archive ends in zeros.
     file.seek(tar.offset)
     if file.read(512) != bytes(512):
         raise EOFError("it has no end mark")
-    return tar.extractfile, [(at.name, at.size, at) for at in members if at.isfile()]
+    return tar.extractfile, [(each.name, each.size, each) for each in members if each.isfile()]
 
 
 def _is_data(path: str) -> bool:

@@ -22,9 +22,8 @@ def of_parquet(opened: Opened) -> ColumnSheet:
 
     with library_faults(opened.name, "Parquet"):
         file = pq.ParquetFile(opened.seekable(), buffer_size=1 << 20, pre_buffer=False)
-        stored = file.schema_arrow.names
+        keys = _partition_keys(opened, stored := file.schema_arrow.names)
         sizes = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
-        keys = _partition_keys(opened, stored)
     names = [*stored, *keys]
 
     def slices(positions: list[int], rows: int, groups: Any = None) -> Iterator[dict[int, Any]]:
@@ -45,8 +44,7 @@ def of_arrow_file(opened: Opened) -> ColumnSheet:
     source, is_stream = opened.seekable(), opened.kind == "arrow stream"
     open_file = pa.ipc.open_stream if is_stream else pa.ipc.open_file
     with library_faults(opened.name, "Arrow"):
-        stored = open_file(source).schema.names
-        keys = _partition_keys(opened, stored)
+        keys = _partition_keys(opened, stored := open_file(source).schema.names)
     names = [*stored, *keys]
 
     def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
@@ -61,7 +59,7 @@ def of_arrow_file(opened: Opened) -> ColumnSheet:
     return ColumnSheet(opened.name, _named(names), len(names), slices, SourceInfo("Arrow"))
 
 
-def _partition_keys(opened: Opened, stored: list[str]) -> dict[str, str | None]:
+def _partition_keys(opened: Opened, stored: list[str]) -> dict[str, Any]:
     """The columns that only Hive's folders hold, such as rating=5. They stay text: 007 is not 7."""
     named = (urllib.parse.unquote(each.split("=")[0]) for each in opened.folders if "=" in each)
     if not (keys := [key for key in named if key not in stored]):
@@ -71,14 +69,12 @@ def _partition_keys(opened: Opened, stored: list[str]) -> dict[str, str | None]:
 
     hive = ds.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())))
     values = ds.get_partition_keys(hive.parse("/".join(opened.folders) + "/"))
-    return {key: values.get(key) for key in keys}
+    return {key: functools.partial(pa.repeat, values.get(key) or "") for key in keys}
 
 
-def _with_keys(batch: Any, keys: dict[str, str | None]) -> Any:
-    import pyarrow as pa
-
-    for key, value in keys.items():
-        batch = batch.append_column(key, pa.repeat(value or "", batch.num_rows))
+def _with_keys(batch: Any, keys: dict[str, Any]) -> Any:
+    for key, repeated in keys.items():
+        batch = batch.append_column(key, repeated(len(batch)))
     return batch
 
 
@@ -94,16 +90,12 @@ def of_columns(
         if hasattr(column, "iloc"):
             return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
         if (array := as_array(column, name)).ndim != 1:
-            raise InputError(
-                f"{name} has a column of shape {array.shape}. Give each one dimension."
-            )
+            raise InputError(f"{name} has a column of shape {array.shape}. Give flat columns.")
         return array
 
     columns = [sliceable(column) for column in columns]
     if len(lengths := sorted({len(column) for column in columns})) > 1:
-        raise InputError(
-            f"{name} has columns of {lengths[0]:,} and of {lengths[-1]:,} rows. Make them equal."
-        )
+        raise InputError(f"{name} has columns of {lengths} rows. Make them equal.")
 
     def slices(positions: list[int], rows: int) -> Iterator[dict[int, Any]]:
         for start, stop in spans(lengths[0], rows):
