@@ -31,6 +31,7 @@ _BESIDE = re.compile(
     _HELD_OUT.pattern + r"|node|vert|label|feat|meta|group|genome|\b(user|item|movie|tag|link)s\b"
 )
 _COPY = re.compile(r"(?i)\(\d+\)|(?<![a-z])(copy|old|bak|backup|all|full|merged|sample)(?![a-z])")
+_COUNTS = re.compile(r"num-(node|edge)-list")  # OGB's, which hold no rows
 
 
 def _name(path: str) -> str:
@@ -111,7 +112,7 @@ class Picker:
                 f"{name} holds {listed(paths)}, which do not look like parts of one table. "
                 f"Name one, as in {name}/{printable(paths[0])}, or several with a pattern."
             )
-        if left_out := sorted({*data} - {*paths}):
+        if left_out := sorted(path for path in {*data} - {*paths} if not _COUNTS.search(path)):
             alike = [path for path in left_out if _extension(path) == _extension(paths[0])]
             likely = [path for path in alike if not _BESIDE.search(path)]
             notes = self._found.doubts if likely and not known else self._found.remarks
@@ -135,12 +136,13 @@ class Picker:
             raise InputError(f"{name} holds several relations. Name the file of one's edges.")
         if "edge" not in self.prefer:
             return []
-        raw = [path for path, part in parts.items() if part.path.parent.name == "raw"]
-        counts = [path for path in raw if stems[path] == "num-node-list"]
+        counts = [path for path in parts if stems[path] == "num-node-list"]
+        edges = [path for path in parts if _name(path) == "edge.csv"]
+        if not (counts and edges):  # the binary layout declares its nodes itself
+            return [path for path in parts if parts[path].path.match("raw/data.npz")]
         sizes: list[str] = []
         for path in counts:
             with contextlib.closing(open_part(parts[path])) as files:
                 sizes += next(files).stream.read(1 << 10).decode(errors="replace").split()
-        if counts:
-            self._found.nodes = declared_nodes(f"{name}/{printable(counts[0])}", sizes)
-        return [path for path in raw if _name(path) == ("edge.csv" if counts else "data.npz")]
+        self._found.nodes = declared_nodes(f"{name}/{printable(counts[0])}", sizes)
+        return edges
