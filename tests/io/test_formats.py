@@ -3,6 +3,7 @@
 import gzip
 import io
 import logging
+import re
 import sys
 import zipfile
 
@@ -89,9 +90,10 @@ def test_files_that_may_not_be_one_table_get_a_question(tmp_path, names):
     assert len(files_read(tmp_path / "*")) == len(names.split(","))
 
 
-def test_leaving_out_what_may_be_a_part_is_a_warning(tmp_path):
-    with pytest.warns(gm.GraphmillWarning, match='left out: "more_edges.csv", "a_nodes.csv"'):
-        assert files_read(folder(tmp_path, "edges.csv,more_edges.csv,a_nodes.csv")) == [0]
+@pytest.mark.parametrize("name", ["more_edges.csv", "edges_v2.csv", "edges (1).csv"])
+def test_leaving_out_what_may_be_a_part_is_a_warning(tmp_path, name):
+    with pytest.warns(gm.GraphmillWarning, match=re.escape(f'left out: "{name}", "a_nodes.csv"')):
+        assert files_read(folder(tmp_path, f"edges.csv,{name},a_nodes.csv")) == [0]
 
 
 def test_no_file_is_read_twice(tmp_path):

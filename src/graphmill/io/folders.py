@@ -53,8 +53,10 @@ def _extension(path: str) -> str:
 
 
 def _with_usual_name(paths: list[str], prefer: Sequence[str]) -> list[str]:
-    for usual in filter(None, map(_family, map(headers.key, prefer))):  # a letter is no name
-        if named := [path for path in paths if _family(_stem(path)) == usual]:
+    keys = {path: re.sub("[-_ ]", "", _stem(path).lower()) for path in paths}
+    for usual in (headers.key(name) for name in prefer if len(name) > 1):  # a.csv may be a part
+        numbered = re.compile(rf"{usual}(part)?\d*(of\d+)?")
+        if named := [path for path in paths if numbered.fullmatch(keys[path])]:
             return named
     return paths
 

@@ -54,7 +54,7 @@ _NOT_DATA = re.compile(
 _FORM = re.compile(r"(?i)(\.(csv|tsv|txt|parquet|feather|arrow|xlsx|gz|bz2|xz|zst|lz4|zip|tar))+$")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Stream:
     """Bytes in order, with `peek`. A read is short only at the end."""
 
