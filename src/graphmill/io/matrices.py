@@ -1,23 +1,24 @@
-"""Reads arrays and matrices, in memory or from .npy, .npz and .mat files, and NetworkX graphs."""
+"""Reads arrays, matrices and lists of rows, in memory or from .npy, .npz and .mat files."""
 
-import contextlib
-import math
-import zipfile
+import re
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array, as_array, check_fits
-from graphmill.base.errors import InputError, printable, quote
-from graphmill.io import headers
-from graphmill.io.columnar import ColumnSheet, library_faults, written
+from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.io import headers, networks
+from graphmill.io.columnar import ColumnSheet, library_faults
+from graphmill.io.folders import declared_nodes
 from graphmill.io.options import MAX_COLUMNS, MAX_DECLARED_SIZE, Role, SourceInfo
 from graphmill.io.parts import Opened, listed
 from graphmill.io.tables import of_columns
 
 # Rows of pairs have at most a weight and a time beside them.
 _WIDEST_PAIRS = 4
+_TOP_RATING = 10
+_OGB_ARRAYS = ["edge_index", "num_nodes_list"]
 
 
 def of_sparse(name: str, matrix: Any) -> ColumnSheet:
@@ -28,9 +29,8 @@ def of_sparse(name: str, matrix: Any) -> ColumnSheet:
         )
     with library_faults(name, "a sparse matrix"):
         if hasattr(matrix, "check_format"):  # SciPy's own loops trust the indices too
-            matrix = matrix.copy()
-            matrix.check_format(full_check=True)
-        entries = matrix.tocoo(copy=matrix.format == "coo")
+            (matrix := matrix.copy()).check_format(full_check=True)
+        entries = matrix.tocoo(copy=matrix.format == "coo")  # a new one checks its indices
         if not getattr(matrix, "has_canonical_format", False):
             entries.sum_duplicates()
     return _of_entries(name, entries.row, entries.col, entries.data, entries.shape)
@@ -38,9 +38,6 @@ def of_sparse(name: str, matrix: Any) -> ColumnSheet:
 
 def _of_entries(name: str, row: Array, column: Array, value: Array, shape: Any) -> ColumnSheet:
     rows, columns = map(int, shape)
-    for indices, size in ((row, rows), (column, columns)):
-        if len(indices) and not 0 <= indices.min() <= indices.max() < size:
-            raise InputError(f"{name} has an entry outside its shape, {shape}. Make it again.")
     facts = SourceInfo(f"{rows:,} x {columns:,} matrix", shape=(rows, columns), fixed_columns=True)
     facts.bipartite, facts.pattern = rows != columns, bool((value == 1).all())
     return of_columns(name, ["row", "column", "value"], [row, column, value], facts)
@@ -58,9 +55,9 @@ def of_array(name: str, array: Array, roles: Sequence[Role]) -> ColumnSheet:
             "real numbers."
         )
     rows, width = array.shape
-    facts = SourceInfo(f"{rows:,} x {width:,} array")
+    facts, is_numeric = SourceInfo(f"{rows:,} x {width:,} array"), array.dtype.kind in "biuf"
     if sum(role.required and role.kind == "id" for role in roles) >= 2:
-        if rows == width > 2 and array.dtype.kind in "biuf":
+        if rows == width > 2 and is_numeric:
             mirrored = np.array_equal(array, array.T) and not array.diagonal().any()
             if rows > _WIDEST_PAIRS or mirrored or np.isin(array, (0, 1)).all():
                 row, column = np.nonzero(array)
@@ -72,163 +69,124 @@ def of_array(name: str, array: Array, roles: Sequence[Role]) -> ColumnSheet:
             )
         if (rows == 2 and width > 2) or (rows == 3 and width > _WIDEST_PAIRS):
             array, facts.format = array.T, f"{facts.format}, by columns"
+        if is_numeric and _may_be_dense(array):
+            facts.question = (
+                f"{name} is {rows:,} x {width:,}, so it may be a matrix or a list of pairs. For a "
+                "matrix with 0 where there is no entry, give scipy.sparse.coo_array(array), which "
+                f"scipy.sparse.save_npz can save; for pairs, pass {option('columns', '1,2,3')}."
+            )
     if array.shape[1] > MAX_COLUMNS:
         raise InputError(f"{name} has {width:,} columns, and the limit is {MAX_COLUMNS:,}.")
     return of_columns(name, None, list(array.T), facts)
+
+
+def _may_be_dense(array: Array) -> bool:
+    """Too wide for pairs; or all like ratings, with zeros or with more rows than pairs."""
+    if not 2 < array.shape[1] <= _WIDEST_PAIRS:
+        return array.shape[1] > _WIDEST_PAIRS
+    is_odd = len(array) > (_TOP_RATING + 1) ** 2 or not array[:, 2:].all()
+    return is_odd and array.max() <= _TOP_RATING
 
 
 def of_object(source: Any, roles: Sequence[Role]) -> ColumnSheet | None:
     if hasattr(source, "tocoo"):
         return of_sparse("the matrix", source)
     if all(hasattr(source, name) for name in ("is_directed", "adj", "edges")):
-        return _of_networkx(source)
-    if isinstance(source, tuple) and all(map(_is_column, source)):
+        return networks.of_graph("the graph", source, "NetworkX")
+    if isinstance(source, tuple) and all(_is_collection(each, tuple) for each in source):
         return of_columns("the columns", None, source, SourceInfo("columns"))
     if hasattr(source, "shape"):
         return of_array("the array", as_array(source, "the array"), roles)
-    return _of_rows(list(source)) if _holds_rows(source) else None
+    is_view = type(source).__module__ == "networkx.classes.reportviews"
+    holds_rows = is_view or isinstance(source, Iterator) or _is_collection(source)
+    return _of_rows(list(source)) if holds_rows else None
 
 
-def _holds_rows(source: Any) -> bool:
+def _is_collection(values: Any, but: type = str) -> bool:
     """Not whatever can be iterated: many objects yield their attributes, which look like rows."""
-    if isinstance(source, Sequence | Set | MappingView | Iterator):
-        return not isinstance(source, bytes)
-    return type(source).__module__ == "networkx.classes.reportviews"
+    known = hasattr(values, "__array__") or isinstance(values, Sequence | Set | MappingView)
+    return known and hasattr(values, "__len__") and not isinstance(values, (str, bytes, but))
 
 
 def _of_rows(rows: list[Any]) -> ColumnSheet:
     """Tuples, named tuples or dicts, all of one form."""
     first = rows[0] if rows else ()
-    names = list(first) if isinstance(first, Mapping) else getattr(first, "_fields", None)
-    if isinstance(first, Mapping):
-        fits = (isinstance(row, Mapping) and row.keys() == first.keys() for row in rows)
+    if is_dict := isinstance(first, Mapping):
+        fits = [isinstance(row, Mapping) and row.keys() == first.keys() for row in rows]
     else:
-        fits = (_is_row(row) and len(row) == len(first) for row in rows)
-    for at, fit in enumerate(fits):
-        if not fit:
-            raise InputError(
-                f"the list, row {at + 1}: {quote(rows[at])} is not a row like the others. "
-                "Give every row as a tuple of one length, or as a dict with the same keys."
-            )
-    if isinstance(first, Mapping):
-        columns: list[Any] = [[row[name] for row in rows] for name in first]
-    elif any(isinstance(cell, Mapping) for cell in first):  # as from NetworkX's edges(data=True)
+        plain = (tuple, list)  # by far the commonest, and the quickest to tell
+        fits = [(type(x) in plain or _is_collection(x)) and len(x) == len(first) for x in rows]
+    if not all(fits):
         raise InputError(
-            f"the list, row 1: {quote(first)} holds a dict. Give each of its values a place in "
-            "the row, or pass the NetworkX graph itself."
+            f"the list, row {fits.index(False) + 1}: {quote(rows[fits.index(False)])} is not a row "
+            "like the others. Give tuples of one length, or dicts with the same keys."
         )
-    elif any(getattr(cell, "ndim", 0) > 1 for cell in first):
-        raise InputError("the list, row 1 holds a whole matrix. Give each cell a single value.")
-    else:
-        columns = list(zip(*rows, strict=True))
-    return of_columns("the list", names, columns, SourceInfo("rows"))
-
-
-def _is_row(row: Any) -> bool:
-    if isinstance(row, tuple | list):  # by far the commonest, and the quickest to tell
-        return True
-    if isinstance(row, Sequence | Set | MappingView | np.void):
-        return not isinstance(row, str | bytes)
-    return getattr(row, "ndim", 0) == 1
-
-
-def _is_column(values: Any) -> bool:
-    is_known = hasattr(values, "__array__") or _holds_rows(values)
-    return is_known and hasattr(values, "__len__") and not isinstance(values, tuple | str)
-
-
-def _of_networkx(graph: Any) -> ColumnSheet:
-    edges = list(graph.edges(data=True))
-    nodes = {node: written(node) for node in graph}
-    if len(set(nodes.values())) < len(nodes):
+    if not is_dict and any(isinstance(x, Mapping) or getattr(x, "ndim", 0) > 1 for x in first):
         raise InputError(
-            'The graph has nodes that are written alike, like 1 and "1". Relabel them.'
+            f"the list, row 1: {quote(first)} holds a dict or a matrix. Give each value a place in "
+            "the row, or pass the graph itself."
         )
-    columns: dict[str, list[Any]] = {
-        end: [nodes[edge[at]] for edge in edges] for at, end in enumerate(("source", "target"))
-    }
-    for key in ("weight", "time", "timestamp", "type"):
-        if any(key in data for _, _, data in edges):
-            columns[key] = [data.get(key, 1 if key == "weight" else None) for _, _, data in edges]
-    facts = SourceInfo(
-        "NetworkX", graph.is_directed(), nodes=list(nodes.values()), fixed_columns=True
-    )
-    return of_columns("the graph", list(columns), list(columns.values()), facts)
+    names = list(first) if is_dict else getattr(first, "_fields", None)
+    columns = [[row[key] for row in rows] for key in first] if is_dict else zip(*rows, strict=True)
+    return of_columns("the list", names, list(columns), SourceInfo("rows"))
 
 
-def read_npy(name: str, file: IO[bytes], size: int, mapped: bool = False) -> Array:
-    """Checks the header against the file's size first. It never unpickles."""
+def _loaded(name: str, load: Callable[[], Any]) -> Array:
     with library_faults(name, "a NumPy array"):
-        formats = np.lib.format
-        short = formats.read_magic(file) == (1, 0)
-        read_header = formats.read_array_header_1_0 if short else formats.read_array_header_2_0
-        shape, fortran, dtype = read_header(file)
-        if dtype.hasobject:
-            raise InputError(
-                f"{name} holds pickled Python objects, which are not safe to load. "
-                "Save it with a numeric or a string dtype."
-            )
-        declared, start = math.prod(shape) * dtype.itemsize, file.tell()
-        if min(shape, default=0) < 0 or not dtype.itemsize or declared > size - start:
-            raise InputError(
-                f"{name} is cut short: it declares {declared:,} bytes of shape {shape}, but holds "
-                f"{size - start:,}. Fetch or make it again."
-            )
-        order: Any = "F" if fortran else "C"
-        if mapped and declared:
-            with contextlib.suppress(OSError):  # a file in memory cannot be mapped
-                return np.asarray(np.memmap(file, dtype, "r", start, shape, order))
-            file.seek(start)
-        check_fits(declared, name, "Save it as a .npy or Parquet file, which is read in pieces.")
-        return np.frombuffer(file.read(declared), dtype).reshape(shape, order=order)
+        try:
+            return np.asarray(load())
+        except (ValueError, MemoryError) as error:  # NumPy allocates whatever a header declares
+            if not re.search("allow_pickle|Python objects", str(error)):
+                raise ValueError(error) from None
+    raise InputError(f"{name} holds pickled objects, which are not safe. Save numbers or strings.")
 
 
 def of_npy(opened: Opened, roles: Sequence[Role]) -> ColumnSheet:
-    file = opened.seekable()
-    size = file.seek(0, 2)
-    file.seek(0)
-    return of_array(opened.name, read_npy(opened.name, file, size, mapped=True), roles)
+    path = opened.seekable(named=True).name
+    array = _loaded(opened.name, lambda: np.load(path, mmap_mode="r", allow_pickle=False))
+    return of_array(opened.name, array, roles)
 
 
 def of_npz(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> ColumnSheet:
-    archive = opened.stack.enter_context(zipfile.ZipFile(opened.seekable()))
-    members = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
+    """A sparse matrix, OGB's graph, a column in each array, or else one array."""
+    name = opened.name
+    with library_faults(name, "NumPy arrays"):
+        archive = np.load(opened.seekable(), allow_pickle=False)
+    keys, sizes = archive.files, [each.file_size for each in archive.zip.infolist()]
+    remedy = "Save it as a .npy or Parquet file, which is read in pieces."
 
     def load(key: str) -> Array:
-        name = f"{opened.name}/{printable(key)}"
-        with library_faults(name, "a NumPy array"), archive.open(members[key]) as file:
-            return read_npy(name, file, members[key].file_size)
+        check_fits(sizes[keys.index(key)], name, remedy)
+        return _loaded(f"{name}/{printable(key)}", lambda: archive[key])
 
-    for prefix in [f"{opened.inner}_"] if opened.inner else ["", "adj_", "adj_matrix."]:
-        if {f"{prefix}data", f"{prefix}shape"} <= members.keys():
-            with library_faults(opened.name, "a sparse matrix"):
-                return of_sparse(opened.name, _sparse(load, prefix, members))
-    required = [role for role in roles if role.required]
-    by_name = all(any(headers.rank(key, role) for key in members) for role in required)
-    if not opened.inner and len(required) > 1 and by_name:
-        arrays = {key: load(key) for key in members}
-        rows = next(arrays[key].shape for key in members if headers.rank(key, required[0]))
-        columns = {key: array for key, array in arrays.items() if array.shape == rows}
-        return of_columns(opened.name, list(columns), list(columns.values()), SourceInfo("arrays"))
-    key = pick(opened, list(members), prefer)
-    return of_array(f"{opened.name}/{printable(key)}", load(key), roles)
+    prefixes = [f"{opened.inner}_"] if opened.inner else ["", "adj_", "adj_matrix."]
+    for prefix in (each for each in prefixes if {f"{each}data", f"{each}shape"} <= {*keys}):
+        from scipy import sparse
 
-
-def _sparse(load: Callable[[str], Array], prefix: str, members: dict[str, Any]) -> Any:
-    from scipy import sparse
-
-    def part(key: str) -> Array:
-        return load(prefix + key)
-
-    format = written(part("format").item()) if f"{prefix}format" in members else "csr"
-    shape = tuple(part("shape").tolist())
-    if format == "coo":
-        where = part("coords") if f"{prefix}coords" in members else (part("row"), part("col"))
-        return sparse.coo_array((part("data"), tuple(where)), shape=shape)
-    if format not in ("csr", "csc"):
-        raise ValueError(f"it is in the {format} layout, and not CSR, CSC or COO")
-    build = sparse.csr_array if format == "csr" else sparse.csc_array
-    return build((part("data"), part("indices"), part("indptr")), shape=shape)
+        with library_faults(name, "a sparse matrix"):
+            if not prefix and "format" in keys:
+                check_fits(sum(sizes), name, remedy)
+                return of_sparse(name, sparse.load_npz(opened.seekable()))
+            if f"{prefix}format" not in keys:  # bare CSR, as the citation graphs are published
+                *csr, shape = (load(prefix + key) for key in ("data", "indices", "indptr", "shape"))
+                return of_sparse(name, sparse.csr_array(tuple(csr), tuple(shape)))
+    by_name = [[key for key in keys if headers.rank(key, role)] for role in roles if role.required]
+    if "edge" in prefer and not opened.inner and {*_OGB_ARRAYS} <= {*keys}:
+        used, (ends, counts) = _OGB_ARRAYS, map(load, _OGB_ARRAYS)
+        facts = SourceInfo("OGB", nodes=declared_nodes(name, counts.ravel()))
+        if ends.shape[:-1] != (2,):
+            raise InputError(f"{name}/edge_index has shape {ends.shape}, but must have two rows.")
+        sheet = of_columns(name, ["source", "target"], list(ends), facts)
+    elif not opened.inner and len(by_name) > 1 and all(by_name):
+        arrays = {key: load(key) for key in keys}
+        used = [key for key in keys if arrays[key].shape == arrays[by_name[0][0]].shape]
+        sheet = of_columns(name, used, [arrays[key] for key in used], SourceInfo("arrays"))
+    else:
+        used = [pick(opened, keys, prefer)]
+        sheet = of_array(f"{name}/{printable(used[0])}", load(used[0]), roles)
+    if len(used) < len(keys) and not opened.inner:
+        sheet.facts.remarks.append(f"left out: {listed(key for key in keys if key not in used)}")
+    return sheet
 
 
 def of_mat(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> ColumnSheet:
@@ -252,14 +210,10 @@ def pick(opened: Opened, keys: list[str], prefer: Sequence[str]) -> str:
         if (key := opened.inner.removesuffix(".npy")) in keys:
             return key
         raise InputError(f"{opened.name} holds no {quote(key)}. Name one of: {listed(keys)}.")
-    for usual in map(headers.key, prefer):
-        for key in keys:
-            if headers.key(key) == usual:
-                return key
-    if len(keys) == 1:
-        return keys[0]
+    usual = [key for name in prefer for key in keys if headers.key(key) == headers.key(name)]
+    if usual or len(keys) == 1:
+        return (usual or keys)[0]
     if not keys:
         raise InputError(f"{opened.name} is empty. Check that it was written in full.")
-    raise InputError(
-        f"{opened.name} holds {listed(keys)}. Name one, as in {opened.name}/{printable(keys[0])}."
-    )
+    example = f"{opened.name}/{printable(keys[0])}"
+    raise InputError(f"{opened.name} holds {listed(keys)}. Name one, as in {example}.")
