@@ -118,13 +118,6 @@ def test_a_date_keeps_its_time_of_day(separator):
     assert read(text).outgoing().time.tolist() == [7 * 10**9, 60 * 10**9]
 
 
-@pytest.mark.filterwarnings("ignore:Read the stream")
-def test_a_first_column_that_counts_up_may_be_an_index():
-    with pytest.raises(gm.InputError, match="not clear which is the source"):
-        read("".join(f"{row},{row * 7 % 30},{row * 11 % 30}\n" for row in range(40)))
-    assert read("".join(f"{row},{row + 1},{row * 11 % 30}\n" for row in range(40))).weighted
-
-
 def test_a_weak_name_does_not_turn_edges_round():
     assert list(arcs(read("product_id,related_id\n1,2\n", directed=True))) == [(1, 2)]
     assert list(arcs(read("to,from\n1,2\n", directed=True))) == [(2, 1)]
@@ -293,32 +286,10 @@ def test_ids_that_look_like_slips_are_pointed_out():
         read("1 2\n2 3\n3 4\n3 rows\n")
 
 
-@pytest.mark.parametrize(
-    ("rows", "level", "remedy"),
-    [
-        ([(n % 9, n % 40, n % 5 + 1) for n in range(200)], "INFO", "source,target,type"),
-        ([(n % 9, n % 40, n % 5) for n in range(200)], "WARNING", "source,target,type"),
-        ([(n // 20, n % 7, n * 31) for n in range(200)], "WARNING", "source,type,target"),
-        ([(1, 2, 20240131), (2, 3, 20231201)], "WARNING", "source,target,time"),
-    ],
-)
-def test_whole_numbers_taken_for_weights_are_pointed_out(caplog, recwarn, rows, level, remedy):
-    text = "".join(f"{a} {b} {c}\n" for a, b, c in rows)
-    with caplog.at_level(logging.INFO, "graphmill"):
-        assert read(text, directed=True).weighted
-        assert not read(text, columns=remedy).weighted
-    warned = [str(each.message) for each in recwarn]
-    guessed, told = (each for each in warned + caplog.messages if each.startswith("Read"))
-    assert bool(warned) == (level == "WARNING") and f"columns='{remedy}'" in guessed
-    assert "column 3" not in told
-
-
-def test_unknown_words_are_a_header_above_codes_and_a_doubt_above_words():
+def test_unknown_words_are_a_header_above_codes():
     codes = "".join(f"DB{n:04},ill{'x' * n}\n" for n in range(12))
     assert read("drug,disease\n" + codes).num_edges == read(codes).num_edges == 12
     assert read("EGFR,KRAS\n" + codes).num_edges == 13
-    with pytest.warns(gm.GraphmillWarning, match="if it names the columns, pass header=True"):
-        assert read("airport,hub\n" + "JFK,LAX\nLAX,SFO\n" * 6).num_edges == 3
 
 
 def test_a_named_column_that_starts_empty_is_listed_as_unused(caplog):

@@ -299,7 +299,7 @@ def test_columns_can_be_given_in_each_way(columns):
         ("a,b\n1,2\n", {"columns": [0, 1]}, "a number from 1 to 2"),
         ("a,b\n1,2\n", {"columns": "a,a"}, "one column two roles"),
         ("a,b\n1,2\n", {"columns": "a"}, "gives no item"),
-        ("user,user,item\n1,2,3\n", {}, 'two columns named "user"'),
+        ("user,user,item\n1,2,3\n", {}, "not clear which is the user"),
         ("n,who,whom\n1,a,b\n2,c,d\n", {}, "not clear which is the user"),
         ("1\n2\n", {}, "has 1 column"),
         ("a,b," + "9" * 200_000 + "x\nc,d,1\nc,a,2\n", {"header": False}, "is not a number"),

@@ -167,6 +167,25 @@ def test_each_rank_reads_its_part_of_a_file(ranks, tmp_path, form):
     ranks(3, read_in_parts, path, {"bipartite": form == "bipartite"})
 
 
+def read_node_types(group, folder):
+    for replicate in (False, True):
+        with pytest.raises(gm.InputError, match=r"different weights.*directed=False"):
+            gm.partition_graph(folder / "both ways", group, replicate=replicate)
+    named = gm.partition_graph(folder / "named", group, replicate=True)
+    assert list(named.node_types) == ["user", "item"]
+    with pytest.raises(gm.InputError, match="graphmill convert"):
+        gm.partition_graph(folder / "typed", group)
+    assert gm.partition_graph(folder / "converted", group).num_nodes == 3
+
+
+def test_ranks_read_node_types_and_ask_about_directions(ranks, tmp_path):
+    (tmp_path / "both ways").write_text("1 2 5\n2 1 7\n")
+    (tmp_path / "named").write_text("user,item\n1,1\n2,1\n")
+    (tmp_path / "typed").write_text("src_type,src,dst_type,dst\na,1,b,1\nb,1,c,1\n")
+    gm.convert_graph(tmp_path / "typed", tmp_path / "converted")
+    ranks(2, read_node_types, tmp_path)
+
+
 def step_with_ddp(group, own_seeds):
     import torch
 

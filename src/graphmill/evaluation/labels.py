@@ -122,7 +122,7 @@ def _label_columns(table: reader.Source) -> list[int]:
 
 def _first_indicator(table: reader.Source) -> int | None:
     """Where the columns begin, if there is one of 0 and 1 for each class."""
-    has_ids = not table.facts.format.endswith("array")
+    has_ids = table.facts.is_text or bool(table.names)
     if has_ids and (not table.names or table.width < 3 or _label_columns(table)):
         return None
     values = {cell for row in table.sample for cell in row[has_ids:]}
@@ -154,11 +154,9 @@ def _evident_columns(table: reader.Source) -> dict[str, int]:
     *between, last = (table.kinds[at] for at in filled[1:])
     if last == "text" and all(kind in _NUMERIC for kind in between):
         return {"id": filled[0], "label": filled[-1]}
-    raise InputError(
-        f"{table.name} has {roles.shown(table)}, and it is not clear which is the label. "
-        f"Name the id and the label, as in {option('columns', f'1,{table.width}')}, or pass "
-        f"{option('label_lists', True)} if all after the id are labels."
-    )
+    readings = ({"id": filled[0], "label": at} for at in reversed(filled[1:]))
+    lists = f"; or, if all after the id are labels, pass {option('label_lists', True)}"
+    raise roles.unclear(table, "which is the label", *readings, other=lists)
 
 
 def _first_id(table: reader.Source, count: int, id_map: IdMap, node_type: str | None) -> int:

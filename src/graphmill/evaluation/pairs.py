@@ -10,6 +10,7 @@ from graphmill.base.errors import InputError
 from graphmill.base.messages import counted, log
 from graphmill.base.settings import settings_of
 from graphmill.graph.graph import Graph
+from graphmill.graph.number_edges import numbered_ends
 from graphmill.graph.pair_keys import distinct_pairs
 from graphmill.graph.read import read_graph
 from graphmill.graph.stream import GraphReadOptions, open_edges
@@ -58,16 +59,23 @@ def read_pairs(
     return edges, distinct_pairs(found[:, is_known & ~is_edge], len(id_map))
 
 
+def _rows_of_nodes(own: IdMap, id_map: IdMap) -> Array:
+    """The model's row of each of a graph's nodes, or -1."""
+    ids, names = own.to_arrow(), list(own.spaces)
+    if not names or len(id_map.spaces) < 2:
+        return rows_of(id_map, ids)
+    if not id_map.spaces.keys() >= {*names} and len(names) == len(id_map.spaces):
+        names = list(id_map.spaces)  # another file may name its columns differently
+    typed = zip(own.spaces, names, strict=True)
+    return np.concatenate([id_map.find(ids[slice(*own.bounds(a))], b) for a, b in typed])
+
+
 def _of_graph(graph: Graph, id_map: IdMap) -> _Found:
-    own, rows = graph.id_map, graph.outgoing()
-    ids, spaces = own.to_arrow(), list(id_map.spaces)
-    if len(spaces) > 1 and len(own.spaces) == len(spaces):
-        # Another file may have named its columns differently, and then their order decides.
-        names = list(own.spaces) if set(own.spaces) == set(spaces) else spaces
-        typed = zip(own.spaces, names, strict=True)
-        row_of = np.concatenate([id_map.find(ids[slice(*own.bounds(a))], b) for a, b in typed])
-    else:
-        row_of = rows_of(id_map, ids)
+    ids, rows, row_of = (
+        graph.id_map.to_arrow(),
+        graph.outgoing(),
+        _rows_of_nodes(graph.id_map, id_map),
+    )
     pairs = np.stack([rows.rows(), rows.indices])
     pairs = pairs if graph.directed else pairs[:, pairs[0] <= pairs[1]]
     found = row_of[pairs]
@@ -87,7 +95,14 @@ def _of_file(
         rows = reader.gather(table, fields, stream.batches())
     table.say(f"{counted(len(rows), 'row')} of {things}")
     ends = rows["source"], rows["target"]
+    if stream.has_node_types:
+        own, indices = numbered_ends(stream, *ends, threads)
+        pairs = np.stack(indices)
+        found = _rows_of_nodes(own, id_map)[pairs]
+        return found, own.to_arrow().take(pairs[found < 0][:1]), rows.get("weight")
     types: list[str | None] = [*id_map.spaces] if len(id_map.spaces) == 2 else [None, None]
+    if stream.sides and id_map.spaces.keys() >= {*stream.sides}:
+        types = [*stream.sides]
     found = np.stack([rows_of(id_map, *each) for each in zip(ends, types, strict=True)])
     side = int(found[0].min(initial=0) >= 0)
     unknown = as_text(ends[side].take(np.flatnonzero(found[side] < 0)[:1]))

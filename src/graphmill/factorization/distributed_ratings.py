@@ -18,9 +18,8 @@ from graphmill.distributed.reading import add_up_tallies, part_of
 from graphmill.distributed.route import Route, send_text
 from graphmill.factorization.dataset import Dataset, digest, read_whole, seen_pairs, sizes_of
 from graphmill.factorization.factors import MatchedRatings
-from graphmill.factorization.ratings import ROLES, Ratings, from_indices, no_ratings, say_read
+from graphmill.factorization.ratings import Ratings, from_indices, no_ratings, read_rows, say_read
 from graphmill.ids.id_map import IdMap
-from graphmill.io import reader
 from graphmill.io.options import ReadOptions
 from graphmill.io.parts import names_files
 from graphmill.training.trainer import FitRequest
@@ -123,7 +122,7 @@ class _ParsedRatings:
         group, options = request.group, ReadOptions(**request.read_options)
         self._group, self._threads = group, threads
         with group.raise_on_all():
-            rows = reader.read(source, ROLES, options, threads, part=part_of(group))
+            rows = read_rows(source, options, threads, part_of(group))
             local = [
                 IdMap.of(rows.pop(name), threads=threads, in_place=True)
                 for name in ("user", "item")
@@ -137,7 +136,8 @@ class _ParsedRatings:
         for space, ids in zip(spaces, known, strict=False):
             start, stop = (len(ids) * rank // group.size for rank in (group.rank, group.rank + 1))
             space.append(ids.to_arrow()[start:stop])
-        (self._users, users), (items, columns) = number_ids(group, *spaces)
+        # One at a time, so that each keeps its own type of id.
+        (self._users, users), (items, columns) = (number_ids(group, each)[0] for each in spaces)
         self._items = items.gathered()
         self._columns = dict(rows)
         for name, index, (_, (column,)) in zip(

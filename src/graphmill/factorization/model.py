@@ -20,10 +20,9 @@ from graphmill.factorization.factors import USERS_AT_ONCE, Factors, MatchedRatin
 from graphmill.factorization.fold_in import as_columns, with_new_users
 from graphmill.factorization.harp_files import write_harp
 from graphmill.factorization.objective import Objective
-from graphmill.factorization.ratings import ROLES, Ratings, read_ratings
+from graphmill.factorization.ratings import Ratings, read_ratings, read_rows
 from graphmill.factorization.scoring import ItemSubset, make_scorer, rmse_scores
 from graphmill.ids.id_map import IdMap, is_one_id
-from graphmill.io import reader
 from graphmill.io.options import ReadOptions
 from graphmill.io.output import File, unescaped
 from graphmill.io.vector_files import FORMATS, ExportOptions, write_vectors
@@ -223,9 +222,9 @@ class Recommender(Model):
         import pyarrow as pa
 
         self.verify()
-        given = reader.read(source, ROLES, reading)
+        given = read_rows(source, reading, None)
         given.table.say(f"{len(given):,} pairs")
-        is_text = given.table.facts.format not in ("Parquet", "Arrow")
+        is_text = given.table.facts.is_text
         is_ours = is_text and given.table.names in _WRITTEN_HEADERS
         for name, known in (("user", self.user_map), ("item", self.item_map)) if is_text else ():
             given[name] = _without_escapes(given[name], known, is_ours)

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,21 +18,16 @@ from graphmill.base.threads import checked_threads, parallel_map, spans
 from graphmill.graph.build import build_rows
 from graphmill.graph.csr import EdgeList
 from graphmill.ids.id_map import IdMap
-from graphmill.io import reader
-from graphmill.io.options import ReadOptions, Role
+from graphmill.io import reader, roles
+from graphmill.io.options import Field, ReadOptions, Role, RowChunk
 from graphmill.kernels import cpu
 
 ROLES = (
-    Role("user", "id", names="userid uid customer customerid reviewer reviewerid member visitorid"),
-    Role(
-        "item",
-        "id",
-        names="itemid iid movie movieid product productid asin book bookid isbn song songid",
-    ),
-    Role(
-        "rating", "float32", names="ratings score stars value overall", required=False, guess=True
-    ),
+    Role("user", "id", "uid customer reviewer member visitor"),
+    Role("item", "id", "iid movie product asin book isbn song sku stock_code"),
+    Role("rating", "float32", "ratings score stars value overall", required=False, guess=True),
 )
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|average):?")
 _BLOCK = 1 << 18
 
 
@@ -142,10 +139,8 @@ class Ratings:
 
     def without_unused_ids(self) -> "Ratings":
         users, items = np.flatnonzero(np.diff(self.indptr)), np.flatnonzero(self.item_counts)
-        maps = IdMap.of_each(
-            self.user_map.to_arrow().take(users), self.item_map.to_arrow().take(items)
-        )
-        (user_map, new_rows), (item_map, new_columns) = maps
+        user_map, (new_rows,) = IdMap.of(self.user_map.to_arrow().take(users))
+        item_map, (new_columns,) = IdMap.of(self.item_map.to_arrow().take(items))
         rows = np.repeat(new_rows, np.diff(self.indptr)[users])
         columns = new_columns[np.cumsum(self.item_counts > 0) - 1][self.indices]
         return from_indices(user_map, item_map, rows, columns, self.values, None)
@@ -167,7 +162,6 @@ class Ratings:
         """The same ratings under maps that hold the other's users and items too."""
         users, _ = IdMap.of(self.user_map.to_arrow(), other.user_map.to_arrow())
         items, _ = IdMap.of(self.item_map.to_arrow(), other.item_map.to_arrow())
-        (users, _), (items, _) = IdMap.of_each(users.to_arrow(), items.to_arrow())
         return self.reindexed(users, items, threads)
 
     @functools.cached_property
@@ -210,17 +204,46 @@ def read_ratings(
     <Ratings: 2 users, 2 items, 3 ratings>
     """
     threads = checked_threads(threads)
-    rows = reader.read(source, ROLES, ReadOptions(columns=columns, **reading), threads=threads)
+    rows = read_rows(source, ReadOptions(columns=columns, **reading), threads)
     table, values = rows.table, rows.get("rating")
     if not len(rows):
         raise no_ratings(table)
-    (users, user_of_row), (items, item_of_row) = IdMap.of_each(
-        rows["user"], rows["item"], threads=threads, in_place=True
-    )
+    users, (user_of_row,) = IdMap.of(rows["user"], threads=threads, in_place=True)
+    items, (item_of_row,) = IdMap.of(rows["item"], threads=threads, in_place=True)
     del rows
     ratings = from_indices(users, items, user_of_row, item_of_row, values, threads)
     say_read(table, len(users), len(items), len(ratings), ratings.repeats, values is not None)
     return ratings
+
+
+def read_rows(
+    source: Any, reading: ReadOptions, threads: int | None, part: tuple[int, int] | None = None
+) -> reader.WholeColumns:
+    """The columns "user", "item" and, if there is one, "rating"."""
+    with reader.open_source(source, reading, ROLES, threads, lists=None, part=part) as table:
+        fields = table.choose(ROLES)
+        batches = table.batches(fields)
+        if reading.columns is None:
+            batches = _refusing_a_total(table, fields, batches)
+        return reader.gather(table, fields, batches)
+
+
+def _refusing_a_total(
+    table: reader.Source, fields: dict[str, Field], batches: Iterator[RowChunk]
+) -> Iterator[RowChunk]:
+    """A spreadsheet's last row may sum up the others."""
+    fault = None
+    for batch in batches:
+        fault = None
+        for role in ("user", "item"):
+            ids = batch[role]
+            last = "" if isinstance(ids, np.ndarray) else ids[len(ids) - 1].as_py()
+            if _TOTAL.fullmatch(last) and ids.to_pylist().count(last) == 1:
+                fault = f"{batch.where(len(ids) - 1)}: {quote(last)} looks like a total, not an id"
+        yield batch
+    if fault:
+        given = roles.as_option(table, {name: field.position for name, field in fields.items()})
+        raise InputError(f"{fault}. Remove that row; or, if it is an id, pass {given}.")
 
 
 def no_ratings(table: reader.Source) -> InputError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphmill.base.arrays import Array, index_type, read_only, stable_order
-from graphmill.base.errors import option
+from graphmill.base.errors import InputError, option
 from graphmill.base.messages import counted, warn
 from graphmill.base.threads import parallel_map, spans
 from graphmill.graph.csr import CSR, EdgeList
@@ -87,12 +87,16 @@ def build_rows(
     return Built(rows, sum(count for _, count in results))
 
 
-def warn_of_disagreements(arcs: int) -> None:
-    if arcs:  # a pair is seen from both of its ends
-        warn(
-            f"The two directions have different weights in {counted(arcs // 2, 'pair')}, "
-            f"which took the larger. To keep both, pass {option('directed', True)}."
-        )
+def report_disagreements(arcs: int, ask: bool) -> None:
+    """With `ask`, nobody has said that the edges are undirected, so no weight may be dropped."""
+    if not arcs:
+        return
+    # A pair is seen from both of its ends.
+    fault = f"The two directions have different weights in {counted(arcs // 2, 'pair')}"
+    remedy = f"To keep both, pass {option('directed', True)}"
+    if ask:
+        raise InputError(f"{fault}. {remedy}; to keep the larger, {option('directed', False)}.")
+    warn(f"{fault}, which took the larger. {remedy}.")
 
 
 def transpose(rows: CSR, threads: int | None) -> CSR:

@@ -1,77 +1,89 @@
-"""Decides which columns hold an edge's ends, weight, time and type, or says why it cannot."""
+"""Decides which columns hold an edge's ends, weight, time and type, or asks.
+
+It adds the rules for graphs to those of io/roles.py.
+"""
 
 import re
+from collections import defaultdict
 
 from graphmill.base.errors import InputError, option
 from graphmill.io import headers, reader, roles
 from graphmill.io.options import Field, Role
 
-# The later names of the ends count only in pairs: a product beside a related one is no target.
-_SOURCE = "src from node1 sender citing follower", "start head subject u origin user"
-_TARGET = (
-    "dst dest destination to node2 tgt trg receiver recipient cited followee",
-    "end tail object v item movie product",
-)
+_SOURCE = "src from node1 sender citing follower"
+_TARGET = "dst dest destination to node2 tgt trg receiver recipient cited followee"
+_WEIGHT = "score count strength weights edge_weight w wt value rating similarity"
+_TIME = "timestamp date datetime ts t unix_ts unix_time epoch created_at year"
 ROLES = (
-    Role("source", "id", " ".join(_SOURCE)),
-    Role("target", "id", " ".join(_TARGET)),
-    Role(
-        "weight",
-        "float32",
-        "score count strength weights edge_weight w wt value rating similarity",
-        required=False,
-    ),
-    Role(
-        "time",
-        "time",
-        "timestamp date datetime ts t unix_ts unix_time epoch created_at year",
-        required=False,
-    ),
+    Role("source", "id", f"{_SOURCE} start head subject u origin user visitor customer"),
+    Role("target", "id", f"{_TARGET} end tail object v item movie product"),
+    Role("weight", "float32", _WEIGHT, required=False),
+    Role("time", "time", _TIME, required=False),
     Role("type", "id", "relation edge_type predicate rel relation_type etype", required=False),
+    Role("source_type", "text", "src_type from_type head_type", required=False),
+    Role("target_type", "text", "dst_type dest_type to_type tail_type", required=False),
 )
-_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])")
+# The ends' other names count only in pairs: a product beside a related one is no target.
+_SURE_ROLES = (Role("source", "id", _SOURCE), Role("target", "id", _TARGET), *ROLES[2:])
+_PERSON = re.compile("(user|customer|visitor|reviewer|member|author|actor)(id|idx|no)?")
+_THING = re.compile("(item|movie|product|book|song|track|artist|game|paper)(id|idx|no)?")
+_WEIGHTED = {"source": 0, "target": 1, "weight": 2}
+_TYPE_LAST = {"source": 0, "target": 1, "type": 2}
+_TYPE_BETWEEN = {"source": 0, "type": 1, "target": 2}
 
 
 def choose_fields(table: reader.Source, guessing: bool) -> dict[str, Field]:
     """`guessing` is whether the caller has left the columns to us."""
-    guessing = guessing and table.facts.format != "libSVM"
-    found: dict[str, int] = {}
+    guessing = guessing and table.facts.shape_of_rows != "features"
+    wanted, found, names = ROLES, {}, table.names or []
     if guessing and not table.facts.fixed_columns:
         _refuse_matrix_as_text(table)
-        found = {} if table.names else _triples(table)
-    wanted = ROLES
-    names = [name for at, name in enumerate(table.names or ()) if table.kinds[at] != "date"]
-    if guessing and headers.role_names(names, ROLES[:2]) < 2:
-        wanted = (Role("source", "id", _SOURCE[0]), Role("target", "id", _TARGET[0]), *ROLES[2:])
+        found = {} if names else _triples(table)
+    undated = [name for at, name in enumerate(names) if table.kinds[at] != "date"]
+    if guessing and headers.role_names(undated, ROLES[:2]) < 2:
+        wanted = _SURE_ROLES
+        if names and not headers.role_names(undated, wanted[:2]):
+            found = _paired_names(table)
     fields = table.choose(wanted, found)
     if table.facts.shape:
         if [fields[end].position for end in ("source", "target")] != [0, 1]:
             raise InputError(f"{table.name} is a matrix. Leave out {option('columns')}.")
         if table.facts.pattern:
             fields.pop("weight", None)
-    if guessing and not table.names:
-        _refuse_more_numbers(table, fields)
-        if table.width == 3 and "weight" in fields and table.kinds[2] == "integer":
-            _remark_on_whole_weights(table)
+    if guessing and not names:
+        _refuse_more_numbers(table, {role: field.position for role, field in fields.items()})
+    if len(lone := fields.keys() & {"source_type", "target_type"}) == 1:
+        if not guessing:
+            raise InputError(f"{option('columns')} must give both source_type and target_type.")
+        del fields[lone.pop()]
     return fields
 
 
-def _remark_on_whole_weights(table: reader.Source) -> None:
-    """Numbered triples, and dates such as 20240131, look just like weighted edges."""
-    second, third = ({row[at] for row in table.sample} for at in (1, 2))
-    if all(map(_COMPACT_DATE.fullmatch, third)):
-        other, meaning, likely = "source,target,time", "a date", True
-    elif table.kinds[:2] != ["integer", "integer"]:
-        return
-    elif len(table.sample) >= 50 and len(third) > 2 * len(second):
-        other, meaning, likely = "source,type,target", "the target of a triple", True
-    else:  # types are numbered from 0, which is a rare weight
-        other, meaning, likely = "source,target,type", "a type", "0" in third and len(third) > 2
-    remark = f"column 3 is read as a weight (if it is {meaning}, pass {option('columns', other)}"
-    if likely:
-        table.facts.doubts.append(f"{remark}; if not, {option('columns', 'source,target,weight')})")
-    else:
-        table.facts.remarks.append(f"{remark})")
+def named_node_types(table: reader.Source, source: int, target: int) -> tuple[str, ...]:
+    """("user", "movie") for `userId,movieId`, where one id may be both a user and a movie."""
+    if not table.names:
+        return ()
+    left, right = ({row[at] for row in table.sample} for at in (source, target))
+    if table.kinds[source] == table.kinds[target] != "text" or left & right:
+        for kinds in ((_PERSON, _THING), (_THING, _PERSON)):
+            names = (headers.key(table.names[at]) for at in (source, target))
+            first, second = map(re.fullmatch, kinds, names)
+            if first and second:
+                return first[1], second[1]
+    return ()
+
+
+def _paired_names(table: reader.Source) -> roles.Places:
+    """The ends, from two names that differ only in the role: `from_station` and `to_station`."""
+    by_stem: dict[str, roles.Places] = defaultdict(dict)
+    for at, name in roles.free_columns(table, {}).items():
+        if " " in name and roles.can_be_id(table, at, name):
+            for word, stem in (name.split(" ", 1), name.rsplit(" ", 1)[::-1]):
+                by_stem[stem] |= {end.name: at for end in ROLES[:2] if headers.rank(word, end)}
+    pairs = [pair for stem, pair in by_stem.items() if len(pair) == 2 and stem != "type"]
+    if len(pairs) > 1:
+        raise roles.unclear(table, "which are the source and the target", *pairs)
+    return pairs[0] if pairs else {}
 
 
 def _refuse_matrix_as_text(table: reader.Source) -> None:
@@ -83,46 +95,34 @@ def _refuse_matrix_as_text(table: reader.Source) -> None:
         )
 
 
-def _unclear(table: reader.Source, question: str, example: str, other: str = "") -> InputError:
-    return InputError(
-        f"{table.name} has no header and {roles.shown(table)}, so it is not clear {question}. "
-        f"Say which column is which, as in {option('columns', example)}{other}."
-    )
-
-
-def _refuse_more_numbers(table: reader.Source, fields: dict[str, Field]) -> None:
-    used = {field.position for field in fields.values()}
-    spare = [kind for at, kind in enumerate(table.kinds) if at not in used and at > min(used)]
-    if {"integer", "number"} & set(spare):
+def _refuse_more_numbers(table: reader.Source, found: roles.Places) -> None:
+    spare = set(range(min(found.values()), table.width)) - {*found.values()}
+    if numbers := sorted(at for at in spare if table.kinds[at] in ("integer", "number")):
+        timed = [] if "time" in found else [found | {"time": numbers[0]}]
         lists = f"; or, if each row lists a node's neighbours, pass {option('adjacency', True)}"
-        raise _unclear(table, "what the numbers mean", "source,target,weight,time", lists)
+        raise roles.unclear(table, "what the numbers mean", *timed, found, other=lists)
 
 
-def _triples(table: reader.Source) -> dict[str, int]:
+def _triples(table: reader.Source) -> roles.Places:
     """Finds the relation among three unnamed columns. It repeats, and is never a node."""
     if table.width < 3 or not table.sample:
         return {}
-    kinds, rows = table.kinds, len(table.sample)
+    kinds, rows = table.kinds[:3], len(table.sample)
     first, second, third = ({row[at] for row in table.sample} for at in range(3))
-    middle, last = {"source": 0, "type": 1, "target": 2}, {"source": 0, "target": 1, "type": 2}
-    question = "whether the second or the third is the target", "source,type,target"
     if kinds[2] == "text":
         if kinds[0] != "text" and kinds[1] == "text" and second & third:
             return {}  # pairs of names, after a row number
-        if 2 * len(third) > max(rows, 8):
-            last = {}  # too varied for a type
-        if kinds[1] != "text":
-            return last
-        ranks = [(len(first & each), len(each)) for each in (second, third)]
-        if ranks[0] == ranks[1]:
-            raise _unclear(table, *question)
-        return middle if ranks[1] > ranks[0] else last
-    if kinds[0] != kinds[2] or kinds[2] != "integer":
-        return {}
-    if kinds[1] == "text":
-        return middle if len(second) <= len(third) and (first & third or rows < 50) else {}
-    if kinds[1] == "integer" and rows >= 50 and 5 * len(second) <= min(len(first), len(third)):
-        digits = [max(map(len, each)) for each in (first, second, third)]
-        if digits[0] == digits[2] > digits[1]:
-            raise _unclear(table, *question)
+        last = _TYPE_LAST if 2 * len(third) <= max(rows, 8) else {}
+        as_node = [(len(first & each), len(each)) for each in (second, third)]
+        if kinds[1] == "text" and as_node[0] == as_node[1]:
+            question = "whether the second or the third is the target"
+            raise roles.unclear(table, question, _TYPE_BETWEEN, _TYPE_LAST)
+        return _TYPE_BETWEEN if kinds[1] == "text" and as_node[1] > as_node[0] else last
+    if kinds == ["integer", "text", "integer"]:
+        return _TYPE_BETWEEN if len(second) <= len(third) and (first & third or rows < 50) else {}
+    # Numbered types are few, and start at 0, which is a rare weight.
+    has_types = len(third) > 2 * len(second) or ("0" in third and len(third) > 2)
+    if kinds == ["integer"] * 3 and table.width == 3 and rows >= 50 and has_types:
+        question = "whether these are weighted edges or numbered triples"
+        raise roles.unclear(table, question, _WEIGHTED, _TYPE_BETWEEN, _TYPE_LAST)
     return {}

@@ -20,7 +20,7 @@ from graphmill.base.errors import InputError, option
 from graphmill.base.messages import counted
 from graphmill.base.threads import checked_threads
 from graphmill.graph import columns, storage
-from graphmill.graph.build import build_rows, transpose, warn_of_disagreements
+from graphmill.graph.build import build_rows, report_disagreements, transpose
 from graphmill.graph.csr import CSR, EdgeList, structure_fault, survey, weights_mirror
 from graphmill.ids.id_map import IdMap, SharedIdMap
 
@@ -107,13 +107,14 @@ class Graph(shared_memory.Shareable):
         keep_repeats: bool,
         edge_ids: bool | None,
         threads: int | None,
+        direction_is_default: bool = False,
     ) -> Self:
         directed, threads = columns.checked_direction(directed), checked_threads(threads)
         nodes, merge = len(id_map), not keep_repeats
         built = build_rows(
             edges, nodes, mirror=not directed, merge=merge, edge_ids=bool(edge_ids), threads=threads
         )
-        warn_of_disagreements(built.disagreements)
+        report_disagreements(built.disagreements, direction_is_default)
         arcs = len(built.rows.indices)
         count = arcs if directed else (arcs + survey(built.rows, threads)[0]) // 2
         graph = cls(

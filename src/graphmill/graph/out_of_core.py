@@ -21,7 +21,7 @@ from graphmill.base.messages import in_bytes, progress_bar
 from graphmill.base.settings import parse_size, takes
 from graphmill.base.threads import checked_threads, ordered_map, thread_count
 from graphmill.graph import bands, pyg, read, storage
-from graphmill.graph.build import warn_of_disagreements
+from graphmill.graph.build import report_disagreements
 from graphmill.graph.csr import EdgeList, row_spans
 from graphmill.graph.graph import Graph
 from graphmill.graph.spill import Place, Spill, SpilledEdges
@@ -91,6 +91,7 @@ class _Conversion:
             self._edges = SpilledEdges(
                 stream, self._new_spill(), chunk_bytes, self._check_nodes_fit
             )
+        self._direction_is_default = stream.direction_is_default
         id_map, types, directed = self._edges.id_map, self._edges.edge_types, stream.directed
         self._check_nodes_fit(len(id_map), id_map.values.nbytes if id_map.is_text else 0)
         for side in ("outgoing", "incoming") if directed else ("outgoing",):
@@ -145,7 +146,7 @@ class _Conversion:
                 del built, array
                 show(band + 1, side)
         banded.close()
-        warn_of_disagreements(disagreements)
+        report_disagreements(disagreements, self._direction_is_default)
         self._writer.array(f"{side}.indptr", indptr)
         for name, places in out.items():
             blocks = map(built_file.read, places)

@@ -112,6 +112,11 @@ def partition_graph(
         share = _share_of(graph, group, bool(edge_ids))
         return PartitionedGraph(share, group, shape, bool(edge_ids), threads)
     with group.raise_on_all(), open_edges(source, reading, threads, part=part_of(group)) as stream:
+        if stream.has_node_types:
+            raise InputError(
+                f"{stream.table.name} has columns of node types, which a group cannot read in "
+                "parts. Save it with graphmill convert first, and give that folder."
+            )
         rows = reader.gather(stream.table, stream.fields, stream.batches())
     add_up_tallies(group, stream.table)
     stream.refuse_counts_as_edge()
@@ -124,7 +129,8 @@ def partition_graph(
     starts = np.cumsum([0, *(count for _, count in rows.runs)])[:-1]
     ids = np.array([starts, row_numbers(group, rows.runs)], np.int64)
     edges = EdgeList(ends[0], ends[1], edge_type=numbers, **given)
-    share = EdgeShare(edges, ids, spaces, types, stream.directed, stream.keep_repeats)
+    options = (stream.directed, stream.keep_repeats, stream.direction_is_default)
+    share = EdgeShare(edges, ids, spaces, types, *options)
     graph = _built(share, group, shape, replicate, edge_ids, threads)
     stream.say(graph.num_nodes, graph.num_edges, {name: len(ids) for name, ids in spaces.items()})
     return graph
@@ -175,8 +181,7 @@ def _numbered(
     else:
         ((ids, ends),) = number_ids(group, [source, target, *stream.extra_ids])
         maps = [ids]
-    names = ("source", "target") if stream.bipartite else (None,)
-    return dict(zip(names, maps, strict=True)), ends
+    return dict(zip(stream.sides or (None,), maps, strict=True)), ends
 
 
 def _spaces_of(id_map: IdMap) -> dict[Any, DistributedIdMap | IdMap]:
@@ -229,7 +234,7 @@ def _built(
         order = stable_order(ids)
         edges, ids = edges.take(order), ids[order]
     options = (share.edge_types, share.directed, share.keep_repeats, edge_ids, threads)
-    graph = Graph.from_edge_list(edges, id_map, *options)
+    graph = Graph.from_edge_list(edges, id_map, *options, share.direction_is_default)
     if edge_ids and share.edge_id.ndim == 1:
         graph._outgoing = dataclasses.replace(graph._outgoing, edge_id=ids[graph._outgoing.edge_id])
     return graph

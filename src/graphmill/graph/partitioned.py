@@ -20,7 +20,7 @@ from graphmill.distributed.group import Group
 from graphmill.distributed.id_map import DistributedIdMap
 from graphmill.distributed.route import Route
 from graphmill.graph import bands
-from graphmill.graph.build import Built, warn_of_disagreements
+from graphmill.graph.build import Built, report_disagreements
 from graphmill.graph.columns import counts_from
 from graphmill.graph.csr import CSR, EdgeList
 from graphmill.ids.id_map import IdMap, is_one_id, unknown_space
@@ -45,6 +45,7 @@ class EdgeShare:
     edge_types: tuple[Any, ...]
     directed: bool
     keep_repeats: bool
+    direction_is_default: bool = False
 
     def ids_of(self, start: int, stop: int) -> Array:
         if self.edge_id.ndim == 1:
@@ -130,7 +131,7 @@ class PartitionedGraph:
             node_of_arc = (built.rows.rows() + first) * group.size + group.rank
             disagreements += built.disagreements
             yield built, int((node_of_arc == built.rows.indices).sum())
-        warn_of_disagreements(int(group.all_reduce(disagreements)))
+        report_disagreements(int(group.all_reduce(disagreements)), share.direction_is_default)
 
     def _striped_along_grid_row(self, whole: Array) -> Array:
         """The stripes that this rank holds for its grid row. `whole` shrinks as it is sent."""

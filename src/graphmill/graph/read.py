@@ -24,7 +24,7 @@ def read_graph(
     source: Any,
     directed: bool | None = None,
     columns: Any = None,
-    bipartite: bool = False,
+    bipartite: bool | None = None,
     *,
     edge_ids: bool | None = None,
     threads: int | None = None,
@@ -56,7 +56,7 @@ def read_graph(
     with open_edges(source, reading, threads) as stream:
         rows = reader.gather(stream.table, stream.fields, stream.batches())
     id_map, ends = numbered_ends(stream, rows.pop("source"), rows.pop("target"), threads)
-    if id_map.is_text and not stream.bipartite:
+    if id_map.is_text and not id_map.spaces:
         _warn_of_split_nodes(stream, id_map)
     types, numbers = numbered_types(stream, rows.pop("type", None), threads)
     edges = EdgeList(ends[0], ends[1], rows.get("weight"), rows.get("time"), numbers)
@@ -66,9 +66,8 @@ def read_graph(
         f"Building a graph from the {len(rows):,} rows of {stream.table.name}",
         f"Run graphmill convert with {option('memory')}.",
     )
-    graph = Graph.from_edge_list(
-        edges, id_map, types, stream.directed, stream.keep_repeats, edge_ids, threads
-    )
+    options = (stream.directed, stream.keep_repeats, edge_ids, threads)
+    graph = Graph.from_edge_list(edges, id_map, types, *options, stream.direction_is_default)
     stream.say(graph.num_nodes, graph.num_edges, id_map.spaces)
     return graph
 
@@ -78,6 +77,8 @@ def _unchanged(graph: Graph, reading: GraphReadOptions, name: str) -> Graph:
     holds = {"directed": graph.directed, "bipartite": len(graph.node_types) == 2}
     for key, declared in settings_of(GraphReadOptions).items():
         value = getattr(reading, key)
+        if key == "bipartite" and not value:
+            continue
         if key != "skip_bad_rows" and value is not declared.default and value is not holds.get(key):
             raise InputError(
                 f"{name} is a graph that is already built, so {option(key, value)} cannot apply. "

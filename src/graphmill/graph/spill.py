@@ -17,7 +17,13 @@ from graphmill.base.arrays import Array, index_type
 from graphmill.base.messages import progress_bar
 from graphmill.base.threads import spans
 from graphmill.graph.csr import EdgeList
-from graphmill.graph.number_edges import declared_ends, declared_ids, joined_ids, type_names
+from graphmill.graph.number_edges import (
+    declared_ends,
+    declared_ids,
+    joined_ids,
+    parted_by_type,
+    type_names,
+)
 from graphmill.graph.stream import EdgeStream
 from graphmill.ids.id_map import IdMap
 from graphmill.io import reader
@@ -132,19 +138,25 @@ class SpilledEdges:
             if "target" in spaces:
                 maps = [each for each, _ in IdMap.of_one_type([*maps, spaces["target"].finish()])]
         dtype, types = index_type(sum(map(len, maps))), None
-        for name, ids, first in zip(("source", "target"), maps, (0, len(maps[0])), strict=False):
-            if name in spaces:
-                self._renumber(name, ids, first, dtype)
+        if stream.has_node_types:
+            id_map, moved = parted_by_type(maps[0])
+            self._renumber("source", lambda own: moved[maps[0].find(own)], dtype)
+        else:
+            id_map = joined_ids(stream, maps)
+            if "source" in spaces:
+                self._renumber("source", maps[0].find, dtype)
+            if "target" in spaces:
+                self._renumber("target", lambda own: len(maps[0]) + maps[1].find(own), dtype)
         if "type" in spaces:
             types = spaces["type"].finish()
-            self._renumber("type", types, 0, np.dtype(np.int32))
-        return joined_ids(maps), () if types is None else type_names(stream, types)
+            self._renumber("type", types.find, np.dtype(np.int32))
+        return id_map, () if types is None else type_names(stream, types)
 
-    def _renumber(self, space: str, ids: IdMap, first: int, dtype: np.dtype[Any]) -> None:
+    def _renumber(self, space: str, find: Callable[[Any], Array], dtype: np.dtype[Any]) -> None:
         for chunk in self._chunks:
             arrays = [self._spill.read(place) for place in chunk.ids[space]]
             own = arrays[0] if len(arrays) == 1 else arrow.from_packed(*arrays)
-            index = (first + ids.find(own)).astype(dtype)
+            index = find(own).astype(dtype)
             for name in self._spaces[space].columns:
                 old = chunk.columns[name]
                 at = old.at if old.dtype == dtype else None

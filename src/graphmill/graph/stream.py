@@ -13,13 +13,14 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted
 from graphmill.base.settings import setting
-from graphmill.graph.edge_columns import ROLES, choose_fields
+from graphmill.graph.edge_columns import ROLES, choose_fields, named_node_types
 from graphmill.io import headers, reader
 from graphmill.io.options import Field, ReadOptions, RowChunk
 
 _USUAL_NAMES = "edges edge edge_index edge_list relationships links network graph adj adjacency A"
-_ITEMS = ("item", "movie", "product", "book", "song", "track", "artist")
 _DIRECTION = "direction"
+# Joins a node's type to its id, until number_edges.py parts them again.
+TYPE_MARK = "\x1f"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,8 +33,11 @@ class GraphReadOptions(ReadOptions):
         "or types.",
         stored=False,
     )
-    bipartite: bool = setting(
-        False, "Keep the two columns' ids apart: user 1 is not item 1.", stored=False
+    bipartite: bool | None = setting(
+        None,
+        "Keep the two columns' ids apart: user 1 is not item 1. By default, only if the file or "
+        "its header says so.",
+        stored=False,
     )
     keep_repeats: bool = setting(False, "Keep repeated pairs as separate edges.", stored=False)
     adjacency: bool | None = setting(
@@ -45,6 +49,7 @@ class EdgeStream:
     """Batches have "source" and "target", and the "weight", "time" and "type" that `fields` has.
 
     Ids are as the reader gives them. `directed` and `extra_ids` are final once all have been read.
+    If `has_node_types`, an id is text: its node's type, `TYPE_MARK`, and the id as written.
     """
 
     def __init__(self, table: reader.Source, reading: GraphReadOptions) -> None:
@@ -54,7 +59,17 @@ class EdgeStream:
         self.fields = choose_fields(table, guessing=reading.columns is None)
         if "type" in self.fields and self.fields["type"].position == self._direction_at:
             del self.fields["type"]
-        self.bipartite = reading.bipartite or facts.bipartite
+        typed = [name for name in ("source_type", "target_type") if name in self.fields]
+        self._node_types = {name: self.fields.pop(name) for name in typed}
+        self.has_node_types = bool(typed)
+        # The node types of the sources and of the targets, if each column has its own.
+        self.sides: tuple[str, ...] = ()
+        if (reading.bipartite or facts.bipartite) and not typed:
+            self.sides = ("source", "target")
+        elif reading.bipartite is None and not typed and not facts.fixed_columns:
+            ends = (self.fields[end].position for end in ("source", "target"))
+            self.sides = named_node_types(table, *ends)
+        self.bipartite = bool(self.sides)
         # A matrix has one entry for a pair; its mirror image is no repeat.
         self.keep_repeats = reading.keep_repeats and not facts.shape
         # The ids of each id space, where the source declares them.
@@ -70,6 +85,11 @@ class EdgeStream:
     @property
     def directed(self) -> bool:
         return self._direction()[0]
+
+    @property
+    def direction_is_default(self) -> bool:
+        """Whether neither the caller nor the source has said that the edges are undirected."""
+        return self._direction()[1] == "by default"
 
     def _direction(self) -> tuple[bool, str]:
         facts = self.table.facts
@@ -92,7 +112,7 @@ class EdgeStream:
 
     def batches(self) -> Iterator[RowChunk]:
         """Can be read once, in bounded memory."""
-        facts, fields = self.table.facts, dict(self.fields)
+        facts, fields = self.table.facts, self.fields | self._node_types
         undecided = self._reading.directed is None
         if self._direction_at is not None and undecided:
             fields[_DIRECTION] = Field(self._direction_at, "text", missing=True)
@@ -100,6 +120,8 @@ class EdgeStream:
         for batch in self.table.batches(fields, mirror):
             if _DIRECTION in batch:
                 self._check_direction(batch)
+            for end in ("source", "target") if self.has_node_types else ():
+                batch[end] = _with_types(batch.pop(f"{end}_type"), batch[end])
             if self.id_ranges and not facts.shape:
                 self._check_declared(batch)
             if facts.shape and undecided and facts.directed is None and not self.bipartite:
@@ -115,7 +137,8 @@ class EdgeStream:
         """
         table, cells = self.table, [cell for row in self.table.sample for cell in row]
         guessed = table.names is None and self._reading.header is None
-        if not (guessed and table.facts.format.endswith("separated") and table.width == 2):
+        is_plain = table.facts.is_text and table.facts.shape_of_rows == "table"
+        if not (guessed and is_plain and table.facts.directed is None and table.width == 2):
             return
         if len(cells) > 20 and all(headers.is_integer(cell) and len(cell) < 19 for cell in cells):
             nodes, edges, *ids = map(int, cells)
@@ -157,7 +180,7 @@ class EdgeStream:
         """The one-line note. `spaces` has the size of each id space."""
         facts, (directed, why) = self.table.facts, self._direction()
         nodes = counted(num_nodes, "node")
-        if self.bipartite:
+        if spaces.keys() - {None}:
             sizes = " and ".join(counted(size, name) for name, size in spaces.items())
             nodes += f" ({sizes})"
         edges = counted(num_edges, "directed edge" if directed else "undirected edge")
@@ -167,18 +190,7 @@ class EdgeStream:
             summary += (
                 f" from {counted(self.table.tally.rows, 'row')}; {merged:,} {repeats} and merged"
             )
-        self.table.say(summary, self._two_kinds_of_node())
-
-    def _two_kinds_of_node(self) -> list[str]:
-        table, ends = self.table, [self.fields[end].position for end in ("source", "target")]
-        if self.bipartite or not table.names or {table.kinds[at] for at in ends} != {"integer"}:
-            return []
-        source, target = (headers.key(table.names[at]) for at in ends)
-        if not target.startswith(_ITEMS) or source[:4] == target[:4]:
-            return []
-        return [
-            f"the columns share one set of ids (to part them, pass {option('bipartite', True)})"
-        ]
+        self.table.say(summary)
 
 
 @contextlib.contextmanager
@@ -200,6 +212,13 @@ def open_edges(
         part=part,
     ) as table:
         yield EdgeStream(table, reading)
+
+
+def _with_types(types: Any, ids: Any) -> Any:
+    import pyarrow.compute as pc
+
+    mark = arrow.from_strings([TYPE_MARK])[0]
+    return pc.binary_join_element_wise(arrow.as_text(types), arrow.as_text(ids), mark)
 
 
 def _gephi_direction(table: reader.Source) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from graphmill.base.errors import InputError, option, quote
+from graphmill.base.errors import InputError, option
 from graphmill.io import banners, headers
 from graphmill.io.cells import is_number
 from graphmill.io.options import MAX_COLUMNS, SEPARATORS, ReadOptions, Role, SourceInfo
@@ -212,11 +212,6 @@ def _delimited(name: str, body: bytes, separator: str, hints: Hints) -> Layout:
     width = max(later, key=lambda count: (count > 1, later[count]))
     at = _header_row(rows, width, hints)
     top = at + 1 if at is not None else _title_rows(rows, width, numeric)
-    if at is None and hints.reading.header is None and not numeric and _stands_out(rows):
-        facts.doubts.append(
-            f"the first row, {quote(' '.join(rows[0]))}, is read as data "
-            f"(if it names the columns, pass {option('header', True)})"
-        )
     if titles := top - (at is not None):
         facts.remarks.append(f"{titles} title row{'s' * (titles > 1)} skipped")
     names = None if at is None else [cell.lstrip("#% ") for cell in rows[at]]
@@ -244,13 +239,6 @@ def _delimited(name: str, body: bytes, separator: str, hints: Hints) -> Layout:
     return Layout(
         Dialect(separator, width, padded, numeric, header), facts, start, names, width, sample
     )
-
-
-def _stands_out(rows: list[list[str]]) -> bool:
-    """Whether the first row's ids are the only ones, or nearly, that never come again."""
-    again = {cell for row in rows[1:] for cell in row[:2]}
-    alone = not again & {*rows[0][:2]} and not any(map(headers.is_value, rows[0]))
-    return alone and len(rows) > 10 and headers.recurrence(rows[1:]) >= 0.8
 
 
 def _header_row(rows: list[list[str]], width: int, hints: Hints) -> int | None:

@@ -1,6 +1,12 @@
-"""Decides which column plays which role: as the caller says, else by name, else by position."""
+"""Decides whether a row is a header, and which column plays which role.
 
+The tables in `is_header` and `detect` are those under "Columns" in docs/files.md.
+"""
+
+import contextlib
+import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -11,15 +17,23 @@ from graphmill.io.cells import MISSING
 from graphmill.io.options import Role, SourceInfo
 from graphmill.io.parts import listed
 
+# The place of each role's column, from 0.
+Places = dict[str, int]
+
 _SKIP = ("", "-", "_", "skip", "ignore", "none")
-_ROW_NUMBERS = re.compile(
-    r"|unnamed\d+|index|indexlevel\d+|row(id|no|number)?|(edge|link)(id|no)|no"
+_NUMBERS = ("integer", "number")
+_FITTING = {"float32": _NUMBERS, "float64": _NUMBERS, "time": ("time", "date")}
+# What names say, matched against their words with spaces between.
+_ROW_NUMBER = re.compile(r"(|unnamed.*|index( level.*)?|(row|edge|link) ?(id|no|number)|row|no)$")
+_NO_ID = re.compile(
+    r"\b(time|timestamp|date|datetime|ts|year|month|week|day|hour|price|cost|helpful|position|rank|"
+    r"age|lat|lon|lng|latitude|longitude|rating|weight|score)\b| at$"
 )
-_FITTING = {
-    "float32": ("integer", "number"),
-    "float64": ("integer", "number"),
-    "time": ("time", "date"),
-}
+_NO_VALUE = re.compile(r"id$|\b(id|session|zip|code|category|type)\b")
+_AMOUNT = re.compile(r"\b((play)?count|plays|listens|views|clicks|quantity|hours|weight|stars)$")
+_OF_A_NODE = re.compile(r"^(source|target|src|dst|from|to|node) ")
+_PLAIN_WORDS = re.compile(r"(?:[^\W\d]|[ -])+")
+_FRACTION = re.compile(r"-?\d*+[.,]0*+[1-9]\d*+")
 
 
 class ColumnRoles(Protocol):
@@ -31,6 +45,230 @@ class ColumnRoles(Protocol):
 
     @property
     def kinds(self) -> list[str]: ...
+
+
+def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role]) -> bool:
+    """The first rule that applies decides.
+
+    1. It numbers the columns, or names them as the rows are named   header
+    2. It holds a number or a date, and under two usual names        data
+    3. A word stands above numbers or dates                          header
+    4. Its cells come again below, or their like: user1, user2       data
+    5. It has usual names, or plain words above codes                header
+    6. It has plain words that stand out from those below            a question
+    7. Anything else                                                 data
+    """
+    below = [each[:64] for each in below[:200] if each != row]
+    if _labels_a_matrix(row, below):
+        return True
+    cells = [cell for cell in row[:64] if cell.lower() not in MISSING]
+    words = [cell for cell in cells if not headers.is_value(cell)]
+    known = headers.known_names(words, wanted)
+    if not words or (words != cells and known < 2):
+        return False
+    columns = dict(zip(row, zip(*below, strict=False), strict=False))
+    columns = {word: columns[word] for word in words if word in columns}
+    forms = {re.sub(r"\d+", "0", cell) for each in below for cell in each}
+    alike = sum(re.sub(r"\d+", "0", word) in forms for word in words)
+    if any(headers.kind_of(column) not in ("text", "empty") for column in columns.values()):
+        return known >= 2 or alike <= known
+    if any(len(form) == 1 for form in forms - {"0"}):  # u and v are no names among other letters
+        known = headers.known_names([word for word in words if len(word) > 1], wanted)
+    if words != cells or (alike and known < max(2, alike + 1)):
+        return False
+    twins = re.fullmatch(r"(.{3,})[1a]\n\1[2b]", "\n".join(words[:2]).casefold())
+    if known >= min(2, len(words)) or twins or (not row[0] and _counts_up(below)):
+        return True
+    if not columns or not all(map(_PLAIN_WORDS.fullmatch, words)):
+        return False
+    # Words in capitals may be codes themselves: EGFR above TP53.
+    if any(map(_holds_codes, columns.values())) and not any(map(str.isupper, words)):
+        return True
+    if headers.known_names(words, wanted) or _stands_out(columns):
+        raise InputError(
+            f"The first row, {listed(words)}, may name the columns or be data. "
+            f"Pass {option('header', True)} or {option('header', False)}."
+        )
+    return False
+
+
+def _labels_a_matrix(row: list[str], below: list[list[str]]) -> bool:
+    """As pandas writes `,0,1`, `id,0,1,2`, or `,a,b,c` above the rows a, b and c."""
+    corner, *labels = row
+    numbered = _counts_up([[label] for label in labels])
+    if corner:
+        return numbered and len(labels) >= 3 and headers.is_usual(corner)
+    keys = [each[0] for each in below]
+    return (numbered and labels[0] == "0") or (len(keys) > 1 and keys == labels[: len(keys)])
+
+
+def _holds_codes(column: Sequence[str]) -> bool:
+    return len({*column}) >= 10 and all(re.search(r"\d|@|://", cell) for cell in column)
+
+
+def _stands_out(columns: dict[str, tuple[str, ...]]) -> bool:
+    """Whether only the first row has capitals, or only it lacks them, or most other ids repeat."""
+    ids = Counter(cell for column in list(columns.values())[:2] for cell in column)
+    top, rest = ({cell[:1].isupper() for cell in cells} for cells in (columns, ids))
+    repeated = sum(count for count in ids.values() if count > 1)
+    return not top & rest or 3 * repeated >= 2 * ids.total()
+
+
+def _counts_up(rows: list[list[str]]) -> bool:
+    """Whether the first column is 0, 1, 2, ... or 1, 2, 3, ..."""
+    counts = ([str(first + at) for at in range(len(rows))] for first in (0, 1))
+    return bool(rows) and [row[0] for row in rows] in counts
+
+
+def detect(table: ColumnRoles, roles: Sequence[Role], found: Places) -> Places:
+    """Adds to the columns already `found`. Each rule fills roles that those before left open.
+
+    1. The role's name, or a name that ends in it     `userId`, `src`; `user_rating`
+    2. Ids: the first columns that can be ids         not a date, `price` or a row number
+    3. Values: by place, unless the name says other   `plays`; not `price`, `session` or `day`
+    """
+    found = dict(found)
+    if table.facts.shape and not found:  # a matrix: row, column, value
+        order = [*roles[:2], *(role for role in roles[2:] if role.kind.startswith("float"))]
+        return {role.name: at for at, role in enumerate(order[: min(3, table.width)])}
+    for rule in (_by_name, _ids_by_place, _values_by_place):
+        rule(table, roles, found)
+    return {role.name: found[role.name] for role in roles if role.name in found}
+
+
+def free_columns(table: ColumnRoles, found: Places) -> dict[int, str]:
+    """The columns without a role, each with the words of its name."""
+    names = enumerate((table.names or [""] * table.width)[:4096])
+    return {at: " ".join(headers.words(name)) for at, name in names if at not in found.values()}
+
+
+def _is_named(table: ColumnRoles) -> bool:
+    """pandas numbers the columns that have no names."""
+    return any(name and not name.isdigit() for name in table.names or ())
+
+
+def _fit(table: ColumnRoles, at: int, name: str, role: Role) -> tuple[float, int] | None:
+    """How well a named column fits a role, lowest best; None if it does not."""
+    kind = table.kinds[at]
+    if kind == "date" and role.kind not in ("time", "text"):
+        return None
+    if kind == "empty" and table.sample and not role.required:
+        return None
+    endings = tuple(f" {each}" for each in [role.name, *role.names.split()[:3]])
+    ends_in_it = name.endswith(endings) and not _OF_A_NODE.match(name)
+    by_ending = (math.inf, 0) if ends_in_it and kind in _FITTING.get(role.kind, ()) else None
+    return headers.rank(name, role) or by_ending
+
+
+def _by_name(table: ColumnRoles, roles: Sequence[Role], found: Places) -> None:
+    fits = defaultdict(list)
+    for at, name in free_columns(table, found).items():
+        for order, role in enumerate(roles):
+            if name and (fit := _fit(table, at, name, role)):
+                fits[fit, order, role.name].append(at)
+    for (_, _, name), places in sorted(fits.items()):
+        places = [at for at in places if name not in found and at not in found.values()]
+        if len(places) > 1:
+            raise unclear(table, f"which is the {name}", *(found | {name: at} for at in places))
+        found.update((name, at) for at in places)
+
+
+def can_be_id(table: ColumnRoles, at: int, name: str) -> bool:
+    kind, values = table.kinds[at], [row[at] for row in table.sample]
+    if kind == "date" or (kind == "time" and len(values[0]) == len("20240131")):
+        return False
+    if kind == "number" and any(map(_FRACTION.fullmatch, values)):
+        return False
+    return (any(values) or not values) and not _NO_ID.search(name)
+
+
+def _ids_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -> None:
+    needed = [role for role in roles if role.required and role.name not in found]
+    if not needed:
+        return
+    free = free_columns(table, found)
+    if any(role.kind != "id" for role in needed) or table.facts.fixed_columns:
+        able = list(free)
+    elif len(free) == len(needed) == table.width:  # there is no other reading
+        able = [at for at in free if table.kinds[at] != "date"]
+    else:
+        able = [at for at in free if can_be_id(table, at, free[at])]
+    if table.names and len(able) > len(needed) and _ROW_NUMBER.match(free[able[0]]):
+        del able[0]
+    names = [role.name for role in needed]
+    if len(able) < len(needed):
+        remedy = option("separator" if table.width == 1 else "columns")
+        raise InputError(
+            f"{table.name} has {shown(table)}, and none is left that can be the {names[-1]}. "
+            f"Check that it is the right file, or give {remedy}."
+        )
+    if not table.facts.fixed_columns and _has_rivals(table, able, len(needed), free):
+        choices = [each for each in (able, able[1:]) if len(each) >= len(names)]
+        readings = [found | dict(zip(names, each, strict=False)) for each in choices]
+        for reading in readings:
+            with contextlib.suppress(InputError):
+                _values_by_place(table, roles, reading)
+        raise unclear(table, f"which is the {' and which the '.join(names)}", *readings)
+    found.update(zip(names, able, strict=False))
+
+
+def _has_rivals(table: ColumnRoles, able: list[int], count: int, names: dict[int, str]) -> bool:
+    """Whether others of the columns may as well be the ids as the first `count`."""
+    taken, rest, kinds = able[:count], able[count:], table.kinds
+    if not _is_named(table):
+        passed = [at for at in names if at < taken[-1] and at not in taken and kinds[at] != "empty"]
+        if not all(can_be_id(table, at, "") for at in passed):
+            return True
+        # A first column of 0, 1, 2, ... may number the rows.
+        if count < 2 or not rest or kinds[rest[0]] != kinds[taken[1]] or not table.facts.is_text:
+            return False
+        return len(table.sample) >= (3 if kinds[1] == "text" else 20) and _counts_up(table.sample)
+    if count > 1 and rest and names[taken[0]] == "id":
+        return True
+    first, last = ({row[at] for row in table.sample} for at in (taken[0], taken[-1]))
+    usual = {at for at in able if headers.is_usual(names[at])}
+    rivals = {at for at in rest if kinds[at] == "text" or (at in usual and taken[-1] not in usual)}
+    is_plain = (count > 1 and first & last) or (usual.issuperset(taken) and not usual & rivals)
+    return bool(rivals) and not is_plain
+
+
+def _values_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -> None:
+    named, last = _is_named(table), max(found.values(), default=-1)
+    for role in roles:
+        if role.name in found or (named and not role.guess):
+            continue
+        free = free_columns(table, found)
+        able = [at for at in free if table.kinds[at] in _FITTING.get(role.kind, ())]
+        if not named:
+            able = [at for at in able if at > last or role.kind == "time"][:1]
+        elif amounts := [at for at in able if _AMOUNT.search(free[at])]:
+            able = amounts
+        else:
+            others = (_ROW_NUMBER.match, _NO_ID.search, _NO_VALUE.search)
+            able = [at for at in able if not any(says(free[at]) for says in others)]
+        # Where no name is known, as in another language, the header says nothing.
+        is_sure = not named or amounts or not headers.role_names(table.names or (), roles)
+        if len(able) > 1 or (able and not is_sure):
+            readings = [found | {role.name: at} for at in able[:3]]
+            raise unclear(table, f"which is the {role.name}, if any", *readings, found)
+        found.update((role.name, at) for at in able)
+
+
+def unclear(table: ColumnRoles, question: str, *readings: Places, other: str = "") -> InputError:
+    """A question, with each of the readings as an option that is ready to paste."""
+    return InputError(
+        f"{table.name} has {shown(table)}, and it is not clear {question}. Say which column is "
+        f"which, as in {' or '.join(as_option(table, each) for each in readings[:4])}{other}."
+    )
+
+
+def as_option(table: ColumnRoles, reading: Places) -> str:
+    """Columns go by their names, where those are unique and need no quotes in a shell."""
+    names, pieces = table.names or [""] * table.width, []
+    for role, at in sorted(reading.items(), key=lambda item: item[1]):
+        is_plain = re.fullmatch(r"[^\W\d][\w.-]*", names[at]) and names.count(names[at]) == 1
+        pieces.append(f"{role}={names[at] if is_plain else at + table.facts.first_column}")
+    return option("columns", ",".join(pieces))
 
 
 def shown(table: ColumnRoles) -> str:
@@ -58,35 +296,37 @@ def position(table: ColumnRoles, column: Any) -> int:
     )
 
 
-def as_given(table: ColumnRoles, roles: Sequence[Role], columns: Any) -> dict[str, int]:
-    """`columns` is by role (weight=3), in the roles' order (2,1), or each column's role."""
+def as_given(table: ColumnRoles, roles: Sequence[Role], columns: Any) -> Places:
+    """`columns` is by role (weight=3), each column's role (-,source,target), or in order (2,1)."""
     if isinstance(columns, str):
         columns = [piece.strip() for piece in columns.split(",")]
     if not isinstance(columns, Mapping | Sequence) or not columns:
         raise InputError(f"{option('columns')} is {quote(columns)}, but must name columns.")
     names = {headers.key(name) for name in table.names or ()}
-    if isinstance(columns, Sequence):
-        words = [str(each) for each in columns if each is not None and str(each) not in _SKIP]
-        if words and all("=" in word and headers.key(word) not in names for word in words):
-            columns = dict(word.split("=", 1) for word in words)
+    words = [str(each) for each in columns if not _is_skip(each)]
+    roles_only = all(_role_named(word, roles) for word in words)
     if isinstance(columns, Mapping):
         found = _by_role(table, roles, columns)
-    elif not {headers.key(word) for word in words} <= names and all(
-        _role_named(word, roles) for word in words
-    ):
+    elif words and all("=" in word and headers.key(word) not in names for word in words):
+        found = _by_role(table, roles, dict(word.split("=", 1) for word in words))
+    elif roles_only and not names.issuperset(map(headers.key, words)):
         found = _in_file_order(table, roles, columns)
     else:
         found = _in_role_order(table, roles, columns)
-    missing = [role.name for role in roles if role.required and role.name not in found]
-    if missing or len(set(found.values())) < len(found):
-        fault = f"gives no {missing[0]}" if missing else "gives one column two roles"
-        raise InputError(f"{option('columns')} {fault}. {_how(roles)}")
+    if missing := [role.name for role in roles if role.required and role.name not in found]:
+        raise _misgiven(f"gives no {missing[0]}", roles)
+    if len(set(found.values())) < len(found):
+        raise _misgiven("gives one column two roles", roles)
     return found
 
 
-def _how(roles: Sequence[Role]) -> str:
-    example = ",".join(f"{role.name}={at + 1}" for at, role in enumerate(roles[:3]))
-    return f"Say which column is which, as in {option('columns', example)}."
+def _is_skip(column: Any) -> bool:
+    return column is None or str(column).strip() in _SKIP
+
+
+def _misgiven(fault: str, roles: Sequence[Role]) -> InputError:
+    known = ", ".join(role.name for role in roles)
+    return InputError(f"{option('columns')} {fault}. Write role=column; the roles are: {known}.")
 
 
 def _role_named(word: str, roles: Sequence[Role]) -> Role | None:
@@ -94,57 +334,42 @@ def _role_named(word: str, roles: Sequence[Role]) -> Role | None:
     return roles[min(ranked)[1]] if ranked else None
 
 
-def _by_role(
-    table: ColumnRoles, roles: Sequence[Role], columns: Mapping[Any, Any]
-) -> dict[str, int]:
+def _by_role(table: ColumnRoles, roles: Sequence[Role], columns: Mapping[Any, Any]) -> Places:
     """Required roles that are left out are found as usual. Optional ones stay out."""
     found = {}
     for name, column in columns.items():
         if (role := _role_named(str(name), roles)) is None:
-            known = ", ".join(role.name for role in roles)
-            raise InputError(
-                f"{option('columns')} names {quote(name)}, but the roles are: {known}."
-            )
-        if column is not None and (
-            str(column).strip() not in _SKIP or column in (table.names or ())
-        ):
+            raise _misgiven(f"names {quote(name)}", roles)
+        if not _is_skip(column) or column in (table.names or ()):
             found[role.name] = position(table, column)
     return found | detect(table, [role for role in roles if role.required], found)
 
 
-def _in_file_order(
-    table: ColumnRoles, roles: Sequence[Role], columns: Sequence[Any]
-) -> dict[str, int]:
-    named = [(at, _role_named(str(word), roles)) for at, word in enumerate(columns) if word]
-    found = {role.name: at for at, role in named if role}
-    if len(found) < sum(role is not None for _, role in named):
-        raise InputError(f"{option('columns')} gives a role twice. {_how(roles)}")
-    for name, at in found.items():
-        if at >= table.width:
-            raise InputError(
-                f"{table.name} has {shown(table)}, so none is the {name}. {_how(roles)}"
-            )
-        stated = _role_named(table.names[at], roles) if table.names else None
-        if stated and stated.name != name and not table.facts.fixed_columns:
-            raise InputError(
-                f"{option('columns')} makes column {at + 1} the {name}, but {table.name} has "
-                f"{shown(table)}. {_how(roles)}"
-            )
+def _in_file_order(table: ColumnRoles, roles: Sequence[Role], columns: Sequence[Any]) -> Places:
+    found: Places = {}
+    for at, word in enumerate(columns):
+        if (role := _role_named(str(word), roles)) is None:
+            continue
+        if role.name in found:
+            raise _misgiven("gives a role twice", roles)
+        is_headed = table.names and at < table.width and not table.facts.fixed_columns
+        stated = _role_named(table.names[at], roles) if table.names and is_headed else None
+        if at >= table.width or stated not in (None, role):
+            fault = f"makes column {at + 1} the {role.name}, but {table.name} has {shown(table)}"
+            raise _misgiven(fault, roles)
+        found[role.name] = at
     return found
 
 
-def _in_role_order(
-    table: ColumnRoles, roles: Sequence[Role], columns: Sequence[Any]
-) -> dict[str, int]:
+def _in_role_order(table: ColumnRoles, roles: Sequence[Role], columns: Sequence[Any]) -> Places:
     """Past the required roles, a column that is plainly a time or a type becomes that."""
-    found: dict[str, int] = {}
+    found: Places = {}
     free = list(roles)
     for column in columns:
         if not free:
-            known = ", ".join(role.name for role in roles)
-            raise InputError(f"{option('columns')} names too many columns. The roles are: {known}.")
+            raise _misgiven("names too many columns", roles)
         role = free[0]
-        if column is not None and str(column) not in _SKIP:
+        if not _is_skip(column):
             at = position(table, column)
             if not role.required:
                 kind, name = table.kinds[at], table.names[at] if table.names else ""
@@ -155,193 +380,3 @@ def _in_role_order(
             continue
         free.remove(role)
     return found
-
-
-def detect(table: ColumnRoles, roles: Sequence[Role], found: dict[str, int]) -> dict[str, int]:
-    """Adds to the columns already `found`."""
-    found = dict(found)
-    if table.facts.shape and not found:
-        numbers = [role for role in roles[2:] if role.kind.startswith("float")]
-        found = {
-            role.name: at for at, role in enumerate([*roles[:2], *numbers][: min(3, table.width)])
-        }
-    elif table.names:
-        _by_name(table, roles, found)
-    _required_by_position(table, roles, found)
-    last = max(found.values(), default=-1)
-    # pandas numbers the columns that have no names.
-    named = any(name and not name.isdigit() for name in table.names or ())
-    for role in roles:
-        if role.name not in found and (role.guess or not named):
-            for at in range(0 if named else last + 1, table.width):
-                taken = at in found.values() or (named and _is_other(table, at))
-                if not taken and table.kinds[at] in _FITTING.get(role.kind, ("text",) * role.guess):
-                    found[role.name] = at
-                    break
-    return {role.name: found[role.name] for role in roles if role.name in found}
-
-
-def _is_other(table: ColumnRoles, at: int) -> bool:
-    """Whether a column is named as a row number, an id or a time."""
-    words = headers.words(table.names[at]) if table.names else []
-    timed = {"id", "time", "timestamp", "date", "year", "ts"} & set(words)
-    return bool(timed or _ROW_NUMBERS.fullmatch("".join(words)))
-
-
-def _by_name(table: ColumnRoles, roles: Sequence[Role], found: dict[str, int]) -> None:
-    names = (table.names or [])[:4096]
-    ranked = sorted(
-        (rank, order, at)
-        for order, role in enumerate(roles)
-        for at, name in enumerate(names)
-        if (rank := headers.rank(name, role))
-        and (role.required or table.kinds[at] != "empty" or not table.sample)
-    )
-    for rank, order, at in ranked:
-        role = roles[order]
-        if role.name in found or at in found.values():
-            continue
-        if sum(each[:2] == (rank, order) for each in ranked) > 1:
-            raise InputError(
-                f"{table.name} has two columns named {quote(names[at])}. {_how(roles)}"
-            )
-        found[role.name] = at
-    ids = {name for role in roles if role.kind == "id" for name in headers.names_of(role)}
-    for role in roles:  # such as combined_score, but not source_weight
-        for at, words in enumerate(map(headers.words, names) if role.kind in _FITTING else ()):
-            free = role.name not in found and at not in found.values()
-            fits = words[1:] and words[-1] in headers.names_of(role)[:4] and words[0] not in ids
-            if free and fits and table.kinds[at] in _FITTING[role.kind]:
-                found[role.name] = at
-
-
-def _required_by_position(table: ColumnRoles, roles: Sequence[Role], found: dict[str, int]) -> None:
-    needed = [role for role in roles if role.required and role.name not in found]
-    if not needed:
-        return
-    free = [at for at in range(table.width) if at not in found.values()]
-    unclear = False
-    if not table.facts.fixed_columns and table.sample:
-        filled = [at for at in free if any(row[at] for row in table.sample)]
-        free = filled if len(filled) >= len(needed) else free
-        spare = [at for at in free[:2] if _numbers_the_rows(table, at, needed)]
-        free = (
-            [at for at in free if at not in spare]
-            if len(free) - len(spare) >= len(needed)
-            else free
-        )
-        unclear = len(free) > len(needed) and _is_unclear(table, needed, free)
-    if len(free) < len(needed):
-        wanted = ", ".join(role.name for role in roles if role.required)
-        remedy = (
-            f"name the {option('separator')}" if table.width == 1 else f"see {option('columns')}"
-        )
-        raise InputError(
-            f"{table.name} has {shown(table)}, but these are needed: {wanted}. "
-            f"Check that it is the right file, or {remedy}."
-        )
-    if unclear:
-        raise InputError(
-            f"{table.name} has {shown(table)}, and it is not clear which is the "
-            f"{' and which the '.join(role.name for role in needed)}. {_how(roles)}"
-        )
-    found.update(zip((role.name for role in needed), free, strict=False))
-
-
-def _counts_up(table: ColumnRoles, at: int) -> bool:
-    values = [row[at] for row in table.sample]
-    return any(values == [str(base + row) for row in range(len(values))] for base in (0, 1))
-
-
-def _numbers_the_rows(table: ColumnRoles, at: int, needed: list[Role]) -> bool:
-    """A pandas index, say."""
-    if table.names:
-        return bool(_ROW_NUMBERS.fullmatch(headers.key(table.names[at])))
-    pairs = [role.kind for role in needed[:2]] == ["id", "id"] and len(table.sample) >= 3
-    return at == 0 and pairs and table.kinds[1:3] == ["text", "text"] and _counts_up(table, 0)
-
-
-def _is_unclear(table: ColumnRoles, needed: list[Role], free: list[int]) -> bool:
-    kinds, taken, rest = table.kinds, free[: len(needed)], free[len(needed) :]
-    ids = [at for at, role in zip(taken, needed, strict=True) if role.kind == "id"]
-    if any(kinds[at] == "date" or _holds_fractions(table, at) for at in ids):
-        return True
-    if table.names:
-        names = table.names
-        if len(ids) > 1 and any(headers.key(names[at]) in ("id", "year", "time") for at in ids):
-            return True
-        values = [{row[at] for row in table.sample} for at in ids]
-        usual = [
-            headers.is_usual(name) or headers.words(name)[-1:] == ["id"]
-            for name in names[: free[-1] + 1]
-        ]
-        rivals = [at for at in rest if kinds[at] == "text"]
-        if not (ids and rivals) or (len(ids) > 1 and values[0] & values[1]):
-            return False
-        return not all(usual[at] for at in ids) or any(usual[at] for at in rivals)
-    # A first column of 0, 1, 2, ... may be an index, if there are ids enough without it.
-    if len(ids) < 2 or len(table.sample) < 20 or not _counts_up(table, taken[0]):
-        return False
-    second, third = ([row[at] for row in table.sample] for at in (taken[1], rest[0]))
-    chain = second[:-1] == [row[taken[0]] for row in table.sample[1:]]
-    alike = max(map(len, second)) == max(map(len, third)) and 2 * len({*third}) >= len({*second})
-    return kinds[rest[0]] == kinds[taken[1]] and len({*third}) > 5 and alike and not chain
-
-
-def _holds_fractions(table: ColumnRoles, at: int) -> bool:
-    fraction = re.compile(r"-?\d*+[.,]0*+[1-9]\d*+")
-    return table.kinds[at] == "number" and any(fraction.fullmatch(row[at]) for row in table.sample)
-
-
-def is_header(row: list[str], below: list[list[str]], roles: Sequence[Role]) -> bool:
-    named = [cell for cell in row if cell]
-    known, values = headers.known_names(named, roles), sum(map(headers.is_value, named))
-    if row[1:] and not row[0] and named == [str(at) for at in range(len(row) - 1)]:
-        return True  # pandas, given no names
-    if not row[0] and len(below) > 1 and [each[0] for each in below] == row[1 : len(below) + 1]:
-        return True  # a matrix, whose rows are named like its columns
-    if not named or (values and not known) or all(cell.lower() in MISSING for cell in named):
-        return False
-    below = [each for each in below if each != row]
-    if not below:
-        return known >= min(2, len(named)) and not values
-    columns = [column[:200] for column in zip(*below, strict=False)][:64]
-    # A name does not come again as a value, nor has it the form of those below: user1, user2.
-    again = {cell for each in below for cell in each[:64]}
-    forms = {re.sub(r"\d+", "0", cell) for cell in again if not headers.is_value(cell)}
-    alike = sum(re.sub(r"\d+", "0", cell) in forms for cell in named[:64])
-    pairs = [(cell, column) for cell, column in zip(row, columns, strict=False) if cell]
-    above_values = [
-        cell for cell, column in pairs if headers.kind_of(column) not in ("text", "empty")
-    ]
-    if values:  # such as id,0,1,2
-        counting = [cell for cell in named if headers.is_value(cell)]
-        numbered = counting in ([str(at + base) for at in range(values)] for base in (0, 1))
-        return not alike and (
-            (known >= 2 and not all(map(headers.is_value, above_values)))
-            or (
-                numbered
-                and values >= 3
-                and headers.key(named[0]) in ("id", "node", "nodeid", "name")
-            )
-        )
-    if any(cell.lower() not in MISSING for cell in above_values):
-        return known >= 2 or alike <= known
-    if any(len(cell) == 1 for cell in named) and any(len(cell) == 1 for cell in forms):
-        return False  # u and v, among other letters
-    if alike:
-        return alike < known and known >= 2
-    twins = re.fullmatch(r"(.{3,})[1a]\n\1[2b]", "\n".join(named[:2]).casefold())
-    indexed = not row[0] and len(named) > 1 and all(map(headers.is_integer, columns[0]))
-    if twins or indexed or known >= min(2, len(named)) or _above_codes(pairs):
-        return True
-    return known > 0 and len(below) >= 10 and headers.recurrence(below) >= 0.8
-
-
-def _above_codes(pairs: list[tuple[str, tuple[str, ...]]]) -> bool:
-    """Whether plain words stand above a column of codes, such as DB0042, addresses or UUIDs."""
-    if not all(headers._WORDS.fullmatch(cell) and not cell.isupper() for cell, _ in pairs):
-        return False  # words in capitals may be codes themselves: EGFR above TP53
-    return any(
-        len({*column}) >= 10 and all(map(headers._CODE.search, column)) for _, column in pairs
-    )

@@ -1,5 +1,6 @@
 """`fit`, the same for every trainer: check, claim the folders, train, then save or gather."""
 
+import numbers
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -104,6 +105,7 @@ class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
         any data is read."""
         group, model = Group.of(self.group), self.model_type
         with group.raise_on_all():
+            _refuse_targets(test)
             _check_folders(checkpoint, resume, save_to, model.kind)
             gpu = gpu_of(self.device) if isinstance(self, DeviceSetting) else None
             older = model.open(init) if isinstance(init, str | os.PathLike) else init
@@ -123,6 +125,17 @@ class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
                 if checkpoint is not None and group.rank == 0:
                     discard_unfinished(checkpoint)
         return shard
+
+
+def _refuse_targets(test: Any) -> None:
+    """scikit-learn's users write fit(X, y)."""
+    has_fields = getattr(getattr(test, "dtype", None), "names", None)
+    is_column = len(getattr(test, "shape", ())) == 1 and not has_fields
+    if is_column or (isinstance(test, list) and test and isinstance(test[0], numbers.Number)):
+        raise InputError(
+            "The second argument of fit is test data, but this is one column, as in fit(X, y). "
+            "Make y a column of the data, and call fit(data)."
+        )
 
 
 def _check_folders(checkpoint: Any, resume: bool, save_to: Any, kind: str) -> None:

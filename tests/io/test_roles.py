@@ -1,0 +1,191 @@
+"""Which row is a header and which column plays which role, and that a question's options work."""
+
+import ast
+import io
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import graphmill as gm
+from graphmill.evaluation.pairs import read_pairs
+from graphmill.io.options import ReadOptions
+
+
+def graph(text, **settings):
+    return gm.read_graph(io.StringIO(text), **settings)
+
+
+def ratings(text, **settings):
+    return gm.read_ratings(io.StringIO(text), **settings)
+
+
+def values(found):
+    return None if found.values is None else found.values.tolist()
+
+
+def arcs(found):
+    rows, ids = found.outgoing(), found.ids.tolist()
+    return [(ids[a], ids[b]) for a, b in zip(rows.rows(), rows.indices, strict=True)]
+
+
+def answers(read, source):
+    """What each option that the question suggests gives."""
+    with pytest.raises(gm.InputError) as asked:
+        read(source)
+    options = re.findall(r"(\w+)=('[^']*'|True|False)", str(asked.value))
+    return [read(source, **{name: ast.literal_eval(value)}) for name, value in options]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("user_id,item_id,helpful,user_rating\n1,2,9,4\n", [4]),
+        ("user,item,price\n1,2,9.5\n", None),
+        ("user,item,session\n1,2,9\n", None),
+        ("user,item,day\n1,2,9\n", None),
+        ("user,item,position\n1,2,9\n", None),
+        ("wer,was,price\n1,2,9\n", None),
+        ("1,2,20240101\n", None),
+        ("user,item,price,plays\n1,2,9.5,7\n", [7]),
+        ("user,item,count\n1,2,7\n", [7]),
+        ("wer,was,note\n1,2,3\n", [3]),
+        ("timestamp,visitorid,event,itemid,transactionid\n1433221332117,1,buy,2,4\n", None),
+        ("day,who,what\n9,1,2\n", None),
+    ],
+)
+def test_names_outrank_position(text, expected):
+    found = ratings(text)
+    assert (found.user_ids.tolist(), found.item_ids.tolist(), values(found)) == ([1], [2], expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("user,item,dwell\n1,2,3\n", [[3], None]),
+        ("user,item,food_rating,room_rating\n1,2,3,4\n", [[3], [4]]),
+        ("user,item,plays,view count\n1,2,3,4\n", [[3], [4], None]),
+        ("2024-01-31,1,2,3\n", [[3], None]),
+    ],
+)
+def test_a_rating_that_is_unclear_is_asked_for(text, expected):
+    assert [values(each) for each in answers(ratings, text)] == expected
+
+
+@pytest.mark.parametrize("date", ["2024-01-31", "20240131", "1706659200"])
+def test_a_date_is_never_an_id(date):
+    with pytest.raises(gm.InputError, match="none is left that can be the user"):
+        ratings(f"item,rating,date\n1,4,{date}\n")
+
+
+def test_a_date_without_a_header_is_a_time():
+    assert graph("1 2 20240131\n").outgoing().time.tolist() == [20240131]
+
+
+@pytest.mark.parametrize(
+    "header", ["to_station,from_station,trips", "End Station,Start Station,n", "ip_dst,ip_src,n"]
+)
+def test_names_that_differ_in_the_role_give_the_direction(header):
+    assert arcs(graph(f"{header}\na,b,3\n", directed=True)) == [("b", "a")]
+
+
+def test_several_such_pairs_are_a_question():
+    text = "to_city,from_city,to_gate,from_gate\na,b,c,d\ne,f,g,h\n"
+    assert [each.ids.tolist() for each in answers(graph, text)] == [list("abef"), list("cdgh")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Owner,Pet\nAnn,Rex\nBob,Tom\n",
+        "Keeper,Beast\nann,rex\nbob,tom\n",
+        "airport,hub\n" + "jfk,lax\nsfo,ord\n" * 6,
+        "u,v\na,b\nc,d\n",
+    ],
+)
+def test_words_above_words_are_a_question(text):
+    assert [each.num_nodes for each in answers(graph, text)] == [4, 6]
+
+
+def test_a_first_column_that_counts_up_may_be_an_index():
+    text = "".join(f"{row},{100 + row % 7},{200 + row % 3}\n" for row in range(40))
+    assert [each.num_nodes for each in answers(graph, text)] == [47, 10]
+
+
+@pytest.mark.parametrize("third", [lambda n: n % 5, lambda n: n * 31 + 1])
+def test_numbered_triples_are_a_question(third):
+    text = "".join(f"{100 + n // 7},{n % 7},{third(n)}\n" for n in range(200))
+    weighted, between, last = answers(graph, text)
+    assert weighted.weighted and between.edge_types == tuple(range(7))
+    assert set(last.edge_types) == set(map(third, range(200)))
+
+
+def test_users_and_movies_are_two_node_types():
+    text = "userId,movieId,rating\n1,1,4\n2,1,5\n"
+    for settings in ({}, {"columns": "userId,movieId"}):
+        assert graph(text, **settings).node_types == {"user": range(2), "movie": range(2, 3)}
+    assert list(graph(text, bipartite=True).node_types) == ["source", "target"]
+    assert graph(text, bipartite=False).num_nodes == 2
+    assert graph("user,movie\nann,up\n").index_of("up") == 1
+
+
+TYPED = (
+    "src_type,src,relation,dst_type,dst\n"
+    "user,1,buys,item,1\nitem,1,of,brand,1\nuser,10,buys,item,1\nuser,9,knows,user,1\n"
+)
+
+
+@pytest.mark.parametrize("memory", [None, "400M"])
+def test_columns_of_node_types_give_id_spaces(tmp_path, memory):
+    gm.convert_graph(io.StringIO(TYPED), tmp_path / "graph", memory=memory)
+    found = gm.load(tmp_path / "graph")
+    assert found.node_types == {"brand": range(1), "item": range(1, 2), "user": range(2, 5)}
+    assert found.ids.tolist() == [1, 1, 1, 9, 10]
+    pairs = [[1, 2, 3, 4], [0, 1, 2, 1]]
+    assert [found.outgoing().rows().tolist(), found.outgoing().indices.tolist()] == pairs
+    test, _ = read_pairs(found.id_map, ReadOptions(), None, io.StringIO(TYPED), "edges")
+    assert set(map(frozenset, test.T.tolist())) == set(map(frozenset, zip(*pairs, strict=True)))
+
+
+@pytest.mark.filterwarnings("ignore:.*took the larger")
+@pytest.mark.parametrize("memory", [None, "400M"])
+def test_two_directions_with_different_weights_are_a_question(tmp_path, memory):
+    def convert(text, **settings):
+        gm.convert_graph(io.StringIO(text), tmp_path / "graph", memory=memory, **settings)
+        return gm.load(tmp_path / "graph").outgoing().weight.tolist()
+
+    assert answers(convert, "1 2 5\n2 1 7\n") == [[5, 7], [7, 7]]
+    assert convert("1 2 5\n2 1 5\n") == [5, 5]
+
+
+def test_a_total_is_no_user():
+    text = "user,item,rating\nann,a,4\nbob,b,5\n"
+    with pytest.raises(gm.InputError, match="line 4"):
+        ratings(text + "Total,,9\n")
+    (kept,) = answers(ratings, text + "Total,all,9\n")
+    assert kept.num_users == 3
+
+
+def test_users_and_items_each_keep_their_type_of_id(tmp_path):
+    text = "user,item,rating\nann,11,4\nbob,2,5\nbob,11,3\n"
+    assert ratings(text).item_ids.tolist() == [2, 11]
+    gm.MatrixFactorization(rank=2, epochs=1).fit(io.StringIO(text)).save(tmp_path / "model")
+    assert [item for item, _ in gm.load(tmp_path / "model").recommend("ann")] == [2]
+
+
+@pytest.mark.parametrize("y", [np.array([4, 5]), pd.Series([4.0, 5.0]), [4, 5]])
+def test_fit_names_the_mistake_of_x_and_y(y):
+    with pytest.raises(gm.InputError, match=r"fit\(X, y\)"):
+        gm.MatrixFactorization().fit(np.array([[1, 2], [3, 4]]), y)
+
+
+@pytest.mark.filterwarnings("ignore::graphmill.GraphmillWarning")
+def test_public_ratings(data):
+    clicks = gm.read_ratings(data / "gowalla" / "train.txt.gz")
+    assert repr(clicks) == "<Ratings: 29,858 users, 40,981 items, 810,128 clicks>"
+    steam = gm.read_ratings(data / "steam")
+    assert (steam.num_users, len(steam) + steam.repeats) == (9418, 70_489)
+    (retail,) = answers(gm.read_ratings, data / "online-retail")
+    assert (retail.num_users, len(retail) + retail.repeats) == (4372, 541_909 - 135_080)
+    assert "85123A" in retail.item_ids and retail.values.min() < 0
