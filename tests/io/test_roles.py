@@ -67,6 +67,7 @@ def test_names_outrank_position(text, expected):
         ("user,item,food_rating,room_rating\n1,2,3,4\n", [[3], [4]]),
         ("user,item,plays,view count\n1,2,3,4\n", [[3], [4], None]),
         ("2024-01-31,1,2,3\n", [[3], None]),
+        ("user,user,item,stars\n1,2,3,4\n", [[4], [4]]),
     ],
 )
 def test_a_rating_that_is_unclear_is_asked_for(text, expected):
@@ -87,7 +88,8 @@ def test_a_date_without_a_header_is_a_time():
     "header", ["to_station,from_station,trips", "End Station,Start Station,n", "ip_dst,ip_src,n"]
 )
 def test_names_that_differ_in_the_role_give_the_direction(header):
-    assert arcs(graph(f"{header}\na,b,3\n", directed=True)) == [("b", "a")]
+    for columns in (None, "weight=3"):
+        assert arcs(graph(f"{header}\na,b,3\n", directed=True, columns=columns)) == [("b", "a")]
 
 
 def test_several_such_pairs_are_a_question():
@@ -109,8 +111,8 @@ def test_words_above_words_are_a_question(text):
 
 
 def test_a_first_column_that_counts_up_may_be_an_index():
-    text = "".join(f"{row},{100 + row % 7},{200 + row % 3}\n" for row in range(40))
-    assert [each.num_nodes for each in answers(graph, text)] == [47, 10]
+    text = "".join(f"{row},{100 + row % 7},{200 + row % 6}\n" for row in range(40))
+    assert [each.num_nodes for each in answers(graph, text)] == [47, 13]
 
 
 @pytest.mark.parametrize("third", [lambda n: n % 5, lambda n: n * 31 + 1])
@@ -128,6 +130,8 @@ def test_users_and_movies_are_two_node_types():
     assert list(graph(text, bipartite=True).node_types) == ["source", "target"]
     assert graph(text, bipartite=False).num_nodes == 2
     assert graph("user,movie\nann,up\n").index_of("up") == 1
+    assert graph("user_id,friend_id\n1,1\n").num_nodes == 1
+    assert [each.num_nodes for each in answers(graph, "user_id,anime_id\n1,1\n")] == [2, 1]
 
 
 TYPED = (

@@ -50,7 +50,9 @@ class Dataset:
         return f"{total % 2**64:016x}"
 
 
-def read_dataset(request: FitRequest[Any], older: Ratings | None, threads: int | None) -> Dataset:
+def read_dataset(
+    request: FitRequest[Any], older: Ratings | None, threads: int | None, one_id_type: bool
+) -> Dataset:
     """For one process. `older` is what a model to start from has seen; its ids are kept."""
     test, options = request.test, request.read_options
     # The test data is the smaller, so a fault in it shows before the long read.
@@ -59,6 +61,8 @@ def read_dataset(request: FitRequest[Any], older: Ratings | None, threads: int |
     sizes = sizes_of(ratings)
     if older is not None:
         ratings = ratings.with_ids_of(older, threads)
+    if one_id_type:
+        ratings = ratings.with_one_id_type(threads)
     if test is not None:
         test = MatchedRatings.of(test, ratings.user_map, ratings.item_map)
     seen = seen_pairs(ratings, older)

@@ -51,7 +51,9 @@ class DatasetShard(Dataset):
         return parts
 
 
-def read_shard(request: FitRequest[Any], older: Ratings | None, threads: int | None) -> Dataset:
+def read_shard(
+    request: FitRequest[Any], older: Ratings | None, threads: int | None, one_id_type: bool
+) -> Dataset:
     """`read_dataset` for one rank of a group."""
     group, source, test, options = request.group, request.data, request.test, request.read_options
     kinds = [None if each is None else names_files(each) for each in (source, test)]
@@ -59,11 +61,11 @@ def read_shard(request: FitRequest[Any], older: Ratings | None, threads: int | N
 
     def read(source: Any, name: str, older: Ratings | None) -> _ParsedRatings | _ReplicatedRatings:
         if names_files(source):
-            return _ParsedRatings(request, source, older, threads)
+            return _ParsedRatings(request, source, older, threads, one_id_type)
         with group.raise_on_all():
             whole = read_whole(source, name, options, threads)
         group.check_same({f"the {name}": f"{digest(whole, 0, threads):016x}"})
-        return _ReplicatedRatings(group, whole, older, threads)
+        return _ReplicatedRatings(group, whole, older, threads, one_id_type)
 
     test = None if test is None else read(test, "test data", None)
     starts, ratings, sizes = read(source, "training data", older).shard()
@@ -87,10 +89,17 @@ class _ReplicatedRatings:
     """Ratings that every rank has in full."""
 
     def __init__(
-        self, group: Group, whole: Ratings, older: Ratings | None, threads: int | None
+        self,
+        group: Group,
+        whole: Ratings,
+        older: Ratings | None,
+        threads: int | None,
+        one_id_type: bool,
     ) -> None:
         self._group, self._sizes = group, sizes_of(whole)
         self._whole = whole if older is None else whole.with_ids_of(older, threads)
+        if one_id_type:
+            self._whole = self._whole.with_one_id_type(threads)
 
     def shard(self) -> tuple[Array, Ratings, dict[str, int]]:
         """Each rank's first user, this rank's ratings, and the sizes of the input."""
@@ -117,7 +126,12 @@ class _ParsedRatings:
     """This rank's part of the files' rows. Ids are numbered over all ranks, with `older`'s."""
 
     def __init__(
-        self, request: FitRequest[Any], source: Any, older: Ratings | None, threads: int | None
+        self,
+        request: FitRequest[Any],
+        source: Any,
+        older: Ratings | None,
+        threads: int | None,
+        one_id_type: bool,
     ) -> None:
         group, options = request.group, ReadOptions(**request.read_options)
         self._group, self._threads = group, threads
@@ -136,8 +150,10 @@ class _ParsedRatings:
         for space, ids in zip(spaces, known, strict=False):
             start, stop = (len(ids) * rank // group.size for rank in (group.rank, group.rank + 1))
             space.append(ids.to_arrow()[start:stop])
-        # One at a time, so that each keeps its own type of id.
-        (self._users, users), (items, columns) = (number_ids(group, each)[0] for each in spaces)
+        if one_id_type:
+            (self._users, users), (items, columns) = number_ids(group, *spaces)
+        else:
+            (self._users, users), (items, columns) = (number_ids(group, each)[0] for each in spaces)
         self._items = items.gathered()
         self._columns = dict(rows)
         for name, index, (_, (column,)) in zip(

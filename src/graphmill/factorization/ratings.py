@@ -164,6 +164,12 @@ class Ratings:
         items, _ = IdMap.of(self.item_map.to_arrow(), other.item_map.to_arrow())
         return self.reindexed(users, items, threads)
 
+    def with_one_id_type(self, threads: int | None) -> "Ratings":
+        """The same ratings, with text ids on both sides if either has them."""
+        (users, _), (items, _) = IdMap.of_one_type([self.user_map, self.item_map])
+        unchanged = users is self.user_map and items is self.item_map
+        return self if unchanged else self.reindexed(users, items, threads)
+
     @functools.cached_property
     def item_counts(self) -> Array:
         counts = np.zeros(self.num_items, np.int64)

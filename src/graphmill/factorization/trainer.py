@@ -19,9 +19,14 @@ from graphmill.factorization.settings import FactorizationSettings
 from graphmill.factorization.sgd_rule import SgdRule
 from graphmill.factorization.shard import RecommenderShard
 from graphmill.io.options import ReadOptions
+from graphmill.training.checkpoints import saved_fingerprint
 from graphmill.training.loop import run_job
 from graphmill.training.model import Record
 from graphmill.training.trainer import FitRequest, Trainer
+
+# Ends a fingerprint. Checkpoints without it have integer items in the order of text if the users
+# are text, and the other way round, so they resume with one type of id for both.
+_OWN_ID_TYPES = " own id types"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +47,11 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
     def train(self, request: FitRequest[Recommender]) -> RecommenderShard:
         group, init = request.group, request.init
         read = read_dataset if group.size == 1 else read_shard
-        data = read(request, None if init is None else init.seen, self.threads)
+        saved = (
+            saved_fingerprint(request.checkpoint) if request.checkpoint and request.resume else None
+        )
+        one_id_type = saved is not None and not saved.endswith(_OWN_ID_TYPES)
+        data = read(request, None if init is None else init.seen, self.threads, one_id_type)
         release_freed_memory()  # the factors would not reuse what reading has freed
         settled = self._with_loss(data, init)
         with group.raise_on_all():
@@ -51,6 +60,7 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
         if request.checkpoint is not None or group.size > 1:
             mean = None if init is None else init.objective.mean
             job.fingerprint = f"{data.fingerprint(self.threads)} {mean!r}"
+            job.fingerprint += "" if one_id_type else _OWN_ID_TYPES
         history = run_job(settled, job, request.checkpoint, request.resume)
         settings = {"method": "factorization", **settled.stored_values()}
         record, seen = Record(history, settings, job.finish()), data.seen.without_values()

@@ -5,8 +5,10 @@ It adds the rules for graphs to those of io/roles.py.
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
-from graphmill.base.errors import InputError, option
+from graphmill.base.errors import InputError, option, quote
 from graphmill.io import headers, reader, roles
 from graphmill.io.options import Field, Role
 
@@ -35,15 +37,16 @@ _TYPE_BETWEEN = {"source": 0, "type": 1, "target": 2}
 def choose_fields(table: reader.Source, guessing: bool) -> dict[str, Field]:
     """`guessing` is whether the caller has left the columns to us."""
     guessing = guessing and table.facts.shape_of_rows != "features"
-    wanted, found, names = ROLES, {}, table.names or []
+    wanted: Sequence[Role] = ROLES
+    found, names = {}, table.names or []
     if guessing and not table.facts.fixed_columns:
         _refuse_matrix_as_text(table)
         found = {} if names else _triples(table)
     undated = [name for at, name in enumerate(names) if table.kinds[at] != "date"]
-    if guessing and headers.role_names(undated, ROLES[:2]) < 2:
-        wanted = _SURE_ROLES
-        if names and not headers.role_names(undated, wanted[:2]):
-            found = _paired_names(table)
+    if headers.role_names(undated, ROLES[:2]) < 2:
+        wanted = _SURE_ROLES if guessing else ROLES
+        if names and not headers.role_names(undated, _SURE_ROLES[:2]):
+            wanted = _with_paired_names(table, wanted, guessing)
     fields = table.choose(wanted, found)
     if table.facts.shape:
         if [fields[end].position for end in ("source", "target")] != [0, 1]:
@@ -64,26 +67,42 @@ def named_node_types(table: reader.Source, source: int, target: int) -> tuple[st
     if not table.names:
         return ()
     left, right = ({row[at] for row in table.sample} for at in (source, target))
-    if table.kinds[source] == table.kinds[target] != "text" or left & right:
-        for kinds in ((_PERSON, _THING), (_THING, _PERSON)):
-            names = (headers.key(table.names[at]) for at in (source, target))
-            first, second = map(re.fullmatch, kinds, names)
-            if first and second:
-                return first[1], second[1]
+    if not (table.kinds[source] == table.kinds[target] != "text" or left & right):
+        return ()
+    names = table.names[source], table.names[target]
+    for step in (1, -1):
+        one, other = names[::step]
+        if not (person := _PERSON.fullmatch(headers.key(one))):
+            continue
+        if thing := _THING.fullmatch(headers.key(other)):
+            return (person[1], thing[1])[::step]
+        *stem, ending = headers.words(other) or [""]
+        if stem and ending == "id" and not any(map(headers.is_usual, stem)):
+            raise InputError(
+                f"{table.name}: it is not clear whether {quote(one)} and {quote(other)} hold one "
+                f"kind of node or two. For two, pass {option('bipartite', True)}; for one, "
+                f"{option('bipartite', False)}."
+            )
     return ()
 
 
-def _paired_names(table: reader.Source) -> roles.Places:
-    """The ends, from two names that differ only in the role: `from_station` and `to_station`."""
+def _with_paired_names(table: reader.Source, wanted: Sequence[Role], ask: bool) -> Sequence[Role]:
+    """Two names that differ only in the role name the ends: `from_station` and `to_station`."""
+    columns = roles.free_columns(table, {})
     by_stem: dict[str, roles.Places] = defaultdict(dict)
-    for at, name in roles.free_columns(table, {}).items():
+    for at, name in columns.items():
         if " " in name and roles.can_be_id(table, at, name):
             for word, stem in (name.split(" ", 1), name.rsplit(" ", 1)[::-1]):
                 by_stem[stem] |= {end.name: at for end in ROLES[:2] if headers.rank(word, end)}
     pairs = [pair for stem, pair in by_stem.items() if len(pair) == 2 and stem != "type"]
-    if len(pairs) > 1:
-        raise roles.unclear(table, "which are the source and the target", *pairs)
-    return pairs[0] if pairs else {}
+    if len(pairs) > 1 and ask:
+        readings = (roles.detect(table, wanted, pair) for pair in pairs)
+        raise roles.unclear(table, "which are the source and the target", *readings)
+    if not pairs:
+        return wanted
+    names = {end: columns[at].replace(" ", "") for end, at in pairs[0].items()}
+    ends = [replace(end, names=f"{names[end.name]} {end.names}") for end in wanted[:2]]
+    return [*ends, *wanted[2:]]
 
 
 def _refuse_matrix_as_text(table: reader.Source) -> None:

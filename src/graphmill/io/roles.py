@@ -4,6 +4,7 @@ The tables in `is_header` and `detect` are those under "Columns" in docs/files.m
 """
 
 import contextlib
+import itertools
 import math
 import re
 from collections import Counter, defaultdict
@@ -30,7 +31,9 @@ _NO_ID = re.compile(
     r"age|lat|lon|lng|latitude|longitude|rating|weight|score)\b| at$"
 )
 _NO_VALUE = re.compile(r"id$|\b(id|session|zip|code|category|type)\b")
-_AMOUNT = re.compile(r"\b((play)?count|plays|listens|views|clicks|quantity|hours|weight|stars)$")
+_AMOUNT = re.compile(
+    r"\b((play)?count|plays|listens|views|clicks|quantity|qty|hours|weight|stars|rate|grade)$"
+)
 _OF_A_NODE = re.compile(r"^(source|target|src|dst|from|to|node) ")
 _PLAIN_WORDS = re.compile(r"(?:[^\W\d]|[ -])+")
 _FRACTION = re.compile(r"-?\d*+[.,]0*+[1-9]\d*+")
@@ -45,6 +48,10 @@ class ColumnRoles(Protocol):
 
     @property
     def kinds(self) -> list[str]: ...
+
+
+class _Tie(InputError):
+    """Its arguments are a question and the readings that would answer it."""
 
 
 def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role]) -> bool:
@@ -131,8 +138,17 @@ def detect(table: ColumnRoles, roles: Sequence[Role], found: Places) -> Places:
     if table.facts.shape and not found:  # a matrix: row, column, value
         order = [*roles[:2], *(role for role in roles[2:] if role.kind.startswith("float"))]
         return {role.name: at for at, role in enumerate(order[: min(3, table.width)])}
-    for rule in (_by_name, _ids_by_place, _values_by_place):
-        rule(table, roles, found)
+    rules = (_by_name, _ids_by_place, _values_by_place)
+    try:
+        for rule in rules:
+            rule(table, roles, found)
+    except _Tie as tie:
+        question, readings = tie.args[0], tie.args[1][:4]
+        # An option reads only what it names, so each must name the other roles too.
+        for reading, rule in itertools.product(readings, rules):
+            with contextlib.suppress(InputError):
+                rule(table, roles, reading)
+        raise unclear(table, question, *readings) from None
     return {role.name: found[role.name] for role in roles if role.name in found}
 
 
@@ -169,7 +185,7 @@ def _by_name(table: ColumnRoles, roles: Sequence[Role], found: Places) -> None:
     for (_, _, name), places in sorted(fits.items()):
         places = [at for at in places if name not in found and at not in found.values()]
         if len(places) > 1:
-            raise unclear(table, f"which is the {name}", *(found | {name: at} for at in places))
+            raise _Tie(f"which is the {name}", [found | {name: at} for at in places])
         found.update((name, at) for at in places)
 
 
@@ -193,7 +209,7 @@ def _ids_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -> N
         able = [at for at in free if table.kinds[at] != "date"]
     else:
         able = [at for at in free if can_be_id(table, at, free[at])]
-    if table.names and len(able) > len(needed) and _ROW_NUMBER.match(free[able[0]]):
+    if len(able) > len(needed) and _is_row_number(table, able[0], free[able[0]]):
         del able[0]
     names = [role.name for role in needed]
     if len(able) < len(needed):
@@ -205,11 +221,15 @@ def _ids_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -> N
     if not table.facts.fixed_columns and _has_rivals(table, able, len(needed), free):
         choices = [each for each in (able, able[1:]) if len(each) >= len(names)]
         readings = [found | dict(zip(names, each, strict=False)) for each in choices]
-        for reading in readings:
-            with contextlib.suppress(InputError):
-                _values_by_place(table, roles, reading)
-        raise unclear(table, f"which is the {' and which the '.join(names)}", *readings)
+        raise _Tie(f"which is the {' and which the '.join(names)}", readings)
     found.update(zip(names, able, strict=False))
+
+
+def _is_row_number(table: ColumnRoles, at: int, name: str) -> bool:
+    if table.names:
+        return bool(_ROW_NUMBER.match(name))
+    before_text = at == 0 and table.kinds[1:3] == ["text", "text"]
+    return before_text and len(table.sample) >= 3 and _counts_up(table.sample)
 
 
 def _has_rivals(table: ColumnRoles, able: list[int], count: int, names: dict[int, str]) -> bool:
@@ -219,10 +239,12 @@ def _has_rivals(table: ColumnRoles, able: list[int], count: int, names: dict[int
         passed = [at for at in names if at < taken[-1] and at not in taken and kinds[at] != "empty"]
         if not all(can_be_id(table, at, "") for at in passed):
             return True
-        # A first column of 0, 1, 2, ... may number the rows.
-        if count < 2 or not rest or kinds[rest[0]] != kinds[taken[1]] or not table.facts.is_text:
+        if count < 2 or not rest or len(table.sample) < 20 or not table.facts.is_text:
             return False
-        return len(table.sample) >= (3 if kinds[1] == "text" else 20) and _counts_up(table.sample)
+        # A first column of 0, 1, 2, ... may number the rows, if the third is like the second.
+        second, third = ({row[at] for row in table.sample} for at in (taken[1], rest[0]))
+        is_like = kinds[rest[0]] == kinds[taken[1]] and len(third) > max(5, len(second) / 2)
+        return is_like and _counts_up(table.sample)
     if count > 1 and rest and names[taken[0]] == "id":
         return True
     first, last = ({row[at] for row in table.sample} for at in (taken[0], taken[-1]))
@@ -250,7 +272,7 @@ def _values_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -
         is_sure = not named or amounts or not headers.role_names(table.names or (), roles)
         if len(able) > 1 or (able and not is_sure):
             readings = [found | {role.name: at} for at in able[:3]]
-            raise unclear(table, f"which is the {role.name}, if any", *readings, found)
+            raise _Tie(f"which is the {role.name}, if any", [*readings, found])
         found.update((role.name, at) for at in able)
 
 

@@ -98,6 +98,16 @@ def _next_number(folder: Path) -> int:
     return max(_numbers(folder), default=0) + 1
 
 
+def saved_fingerprint(folder: store.Folder) -> str | None:
+    """That of the latest checkpoint that can be opened, if there is one."""
+    for number in reversed(_whole(as_path(folder))):
+        with contextlib.suppress(InputError):  # resuming reports the damage
+            return str(
+                store.open_store(_path(as_path(folder), number), KIND).meta.get("fingerprint")
+            )
+    return None
+
+
 @contextlib.contextmanager
 def claimed(
     checkpoint: store.Folder | None, resume: bool, save_to: store.Folder | None, group: Group
