@@ -66,6 +66,17 @@ def test_ranks_find_the_planted_model_and_save_it_in_parts(ranks, planted, tmp_p
     assert (model.seen.to_scipy() != alone.seen.to_scipy()).nnz == 0
 
 
+def ids_of_model(group, path):
+    trainer = gm.MatrixFactorization(rank=2, epochs=1, group=group)
+    model = trainer.fit(path)
+    return model.user_ids.tolist(), model.item_ids.tolist()
+
+
+def test_users_and_items_each_keep_their_type_of_id(ranks, tmp_path):
+    (path := tmp_path / "ratings").write_text("user,item,rating\nann,11,4\nbob,2,5\n")
+    assert ranks(2, ids_of_model, path) == [(["ann", "bob"], [2, 11])] * 2
+
+
 def visits(group, source, threads):
     """With steps too small to matter, Adagrad's sums count the visits."""
     data = read_shard(FitRequest(source, None, None, False, None, {}, group), None, threads)

@@ -51,7 +51,7 @@ class Dataset:
 
 
 def read_dataset(
-    request: FitRequest[Any], older: Ratings | None, threads: int | None, one_id_type: bool
+    request: FitRequest[Any], older: Ratings | None, threads: int | None, one_id_type: bool = False
 ) -> Dataset:
     """For one process. `older` is what a model to start from has seen; its ids are kept."""
     test, options = request.test, request.read_options

@@ -52,7 +52,7 @@ class DatasetShard(Dataset):
 
 
 def read_shard(
-    request: FitRequest[Any], older: Ratings | None, threads: int | None, one_id_type: bool
+    request: FitRequest[Any], older: Ratings | None, threads: int | None, one_id_type: bool = False
 ) -> Dataset:
     """`read_dataset` for one rank of a group."""
     group, source, test, options = request.group, request.data, request.test, request.read_options
