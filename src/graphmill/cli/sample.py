@@ -97,4 +97,5 @@ def _read_seeds(source: str, graph: Any, group: Group) -> Any:
         rows = reader.read(source, [Role("seed", "id", "id node")], ReadOptions())
         rows.table.say(f"{len(rows):,} seeds")
     # A bipartite graph's seeds are taken from its second column, to which edges flow.
-    return graph.index_of(rows["seed"], "target" if "target" in graph.node_types else None)
+    types = list(graph.node_types)
+    return graph.index_of(rows["seed"], types[-1] if len(types) == 2 else None)

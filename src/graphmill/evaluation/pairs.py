@@ -71,11 +71,8 @@ def _rows_of_nodes(own: IdMap, id_map: IdMap) -> Array:
 
 
 def _of_graph(graph: Graph, id_map: IdMap) -> _Found:
-    ids, rows, row_of = (
-        graph.id_map.to_arrow(),
-        graph.outgoing(),
-        _rows_of_nodes(graph.id_map, id_map),
-    )
+    ids, rows = graph.id_map.to_arrow(), graph.outgoing()
+    row_of = _rows_of_nodes(graph.id_map, id_map)
     pairs = np.stack([rows.rows(), rows.indices])
     pairs = pairs if graph.directed else pairs[:, pairs[0] <= pairs[1]]
     found = row_of[pairs]
