@@ -23,7 +23,7 @@ def read_graph(
     source: Any,
     directed: bool | None = None,
     columns: Any = None,
-    bipartite: bool = False,
+    bipartite: bool | None = None,
     *,
     edge_ids: bool | None = None,
     threads: int | None = None,
@@ -63,9 +63,8 @@ def read_graph(
         f"Building a graph from the {len(rows):,} rows of {stream.table.name}",
         f"Run graphmill convert with {option('memory')}.",
     )
-    graph = Graph.from_edge_list(
-        edges, id_map, types, stream.directed, stream.keep_repeats, edge_ids, threads
-    )
+    options = (stream.directed, stream.keep_repeats, edge_ids, threads)
+    graph = Graph.from_edge_list(edges, id_map, types, *options, stream.direction_is_default)
     stream.say(graph.num_nodes, graph.num_edges, id_map.spaces)
     return graph
 
@@ -75,6 +74,8 @@ def _unchanged(graph: Graph, reading: GraphReadOptions, name: str) -> Graph:
     holds = {"directed": graph.directed, "bipartite": len(graph.node_types) == 2}
     for key, declared in settings_of(GraphReadOptions).items():
         value = getattr(reading, key)
+        if key == "bipartite" and not value:
+            continue
         if key != "skip_bad_rows" and value is not declared.default and value is not holds.get(key):
             raise InputError(
                 f"{name} is a graph that is already built, so {option(key, value)} cannot apply. "

@@ -8,7 +8,8 @@ from typing import Any
 from graphmill.base.arrays import check_fits
 from graphmill.base.errors import InputError, require
 from graphmill.io import sources
-from graphmill.io.columnar import ColumnSheet, library_faults, written
+from graphmill.io.cells import written
+from graphmill.io.columnar import ColumnSheet, library_faults
 from graphmill.io.options import SourceInfo
 from graphmill.io.parts import Opened, listed
 from graphmill.io.tables import of_columns

@@ -12,7 +12,8 @@ from graphmill.base import arrow
 from graphmill.base.arrays import as_array
 from graphmill.base.errors import InputError
 from graphmill.base.threads import spans
-from graphmill.io.columnar import ColumnSheet, library_faults, written
+from graphmill.io.cells import written
+from graphmill.io.columnar import ColumnSheet, library_faults
 from graphmill.io.options import SourceInfo
 from graphmill.io.parts import Opened
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphmill.base.errors import printable, require
-from graphmill.io.columnar import library_faults, written
+from graphmill.io.cells import written
+from graphmill.io.columnar import library_faults
 from graphmill.io.matrices import pick
 from graphmill.io.parts import Opened
 
