@@ -15,8 +15,6 @@ from graphmill.io.options import SourceInfo
 from graphmill.io.shares import RankShare
 from graphmill.io.sheet import Finish, ParsedRows, Task, converted
 
-__all__ = ["ColumnSheet", "library_faults", "written"]
-
 _CELLS_PER_BATCH = 1 << 19
 _SAMPLE_CELLS = 1 << 16
 

@@ -37,9 +37,7 @@ _ATTRIBUTE = re.compile(
 _UNREAD = {
     "JSON": rb'\s*+(\[\s*+)?\{\s*+"[^"\n]*+"\s*+:|\s*+\[\s*+\[',
     "XML or HTML": rb"(?i)\s*+<(\?xml|!doctype|html|graphml|gexf)",
-    "GML": rb"(Creator [^\n]*+\n)?\s*+graph\s*+\[",
     "Graphviz": rb"(strict )?(di)?graph\b[^\n{,;]*+\{",
-    "Pajek": rb"(?i)\*(vertices|network) ",
     "Markdown": rb"```|\|[^\n]*+\n\|[ :|-]++\n",
     "printed tuples or lists": rb"(\([^\n()]*+\)|\[[^\n\[\]]*+\]),?\n",
     "a Git LFS pointer": rb"version https://git-lfs",
