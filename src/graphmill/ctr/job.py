@@ -24,7 +24,6 @@ from graphmill.ctr.log import NO_SAMPLES, Samples
 from graphmill.ctr.model import gathered, predicted, scores_of
 from graphmill.ctr.settings import ClickSettings
 from graphmill.store import Stored, Writer
-from graphmill.table.collectives import pad_to_longest_rank, total
 from graphmill.table.cpu import CpuTable, PulledRows
 from graphmill.table.keys import UnfitGradientError
 from graphmill.table.table import EmbeddingTable
@@ -120,7 +119,7 @@ class ClickJob(Job):
             self.close()
             self._chunks = self._epoch(epoch, chunks.start)
         started = perf_counter()
-        padded = pad_to_longest_rank(self._group, self._chunks, _Minibatches([], 0))
+        padded = self._group.pad_to_longest(self._chunks, _Minibatches([], 0))
         for number, chunk in zip(chunks, padded, strict=False):
             read = perf_counter()
             loss = self._train_chunk(chunk.batches)
@@ -210,8 +209,8 @@ class ClickJob(Job):
         if checksum is not None:
             return checksum == self._checksum
         # Saves of 0.1 have only a count of rows, which held-out ones make vary with the ranks.
-        comparable = not total(group, data.validation is not None)
-        return not comparable or total(group, rows) == history[-1]["samples"]
+        comparable = not group.total(data.validation is not None)
+        return not comparable or group.total(rows) == history[-1]["samples"]
 
     def saved_bytes(self) -> tuple[int, int]:
         table, best = self.table.local.saved_bytes(), self._best.values()

@@ -20,7 +20,6 @@ from graphmill.distributed.group import Group
 from graphmill.distributed.save import distributed_save
 from graphmill.io.options import ReadOptions
 from graphmill.scoring.metrics import auc, log_loss
-from graphmill.table.collectives import pad_to_longest_rank
 from graphmill.table.table import EmbeddingTable
 from graphmill.training.model import Model, Record
 
@@ -36,7 +35,7 @@ def predicted(
     """Each sample's chance of a click. A feature that has no row adds nothing."""
     size = max(1, _FEATURES_AT_ONCE * len(samples) // max(len(samples.keys), 1))
     logits = [np.empty(0, np.float32)]
-    for span in pad_to_longest_rank(table.group, spans(len(samples), size), (0, 0)):
+    for span in table.group.pad_to_longest(spans(len(samples), size), (0, 0)):
         batch = Minibatch.of(samples.cut(*span))
         logits.append(machine.logits(table.pull(batch.keys, create=False), batch, bias))
     found = np.concatenate(logits)
@@ -119,7 +118,7 @@ class ClickModel(Model):
 
         pieces = [(NO_SAMPLES.labels, NO_SAMPLES.labels)]
         if group.size > 1:
-            pieces += map(predict, pad_to_longest_rank(group, log.samples, NO_SAMPLES))
+            pieces += map(predict, group.pad_to_longest(log.samples, NO_SAMPLES))
         else:
             pieces += ordered_map(predict, log.samples, log.threads)
         log.say(group)

@@ -18,7 +18,6 @@ from graphmill.ctr.log import ClickLog, open_log
 from graphmill.ctr.model import ClickModel, scores_of
 from graphmill.ctr.settings import ClickSettings
 from graphmill.distributed.group import Group
-from graphmill.table.collectives import total
 from graphmill.training.loop import run_job
 from graphmill.training.model import History, Record
 from graphmill.training.trainer import FitRequest, Trainer
@@ -96,8 +95,8 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
         group = table.group
         if older is None:
             machine = FactorizationMachine.sized_for(head, table.dim - 1, group)
-            rows = total(group, len(head))
-            clicks = total(group, int(np.count_nonzero(head.labels)))
+            rows = group.total(len(head))
+            clicks = group.total(int(np.count_nonzero(head.labels)))
             bias = math.log((clicks + 1) / (rows - clicks + 1))
         else:
             machine, bias = older.machine, older.bias
@@ -107,7 +106,7 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
             for block in older.table.items():
                 keys, values = (each[group.rank :: group.size] for each in block)
                 table.assign(keys, values, older.table.state(keys))
-        held = 0 if data.validation is None else total(group, len(data.validation))
+        held = 0 if data.validation is None else group.total(len(data.validation))
         with contextlib.closing(ClickJob(settled, data, machine, table, bias)) as job:
             history = run_job(settled, job, checkpoint, resume)
         job.return_to_best()

@@ -7,15 +7,18 @@ thread that also runs DDP's. With one rank, each is a plain local call.
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, quote, require
 from graphmill.distributed import failures
+
+Counts = Sequence[int] | Array
+Item = TypeVar("Item")
 
 
 class Collectives:
@@ -93,31 +96,48 @@ class Collectives:
         given = given.astype(np.float64 if given.dtype.kind == "f" else np.int64)
         return self.start_all_reduce(given, how)().reshape(np.shape(values))
 
-    def exchange_counts(self, counts: Sequence[int] | Array) -> Array:
+    def total(self, count: int) -> int:
+        return int(self.all_reduce(count)) if self.size > 1 else int(count)
+
+    def kth_smallest(self, values: Array, k: int) -> int:
+        """Among all ranks' unsigned integers, counting from 1. A radix select on all-reduced
+        histograms, so that no values travel."""
+        if self.size == 1:
+            return int(np.partition(values, k - 1)[k - 1])
+        found = 0
+        for shift in range(8 * values.itemsize - 8, -8, -8):
+            digits = (values >> shift).astype(np.uint8)
+            below = np.cumsum(self.all_reduce(np.bincount(digits, minlength=256)))
+            digit = int(np.searchsorted(below, k))
+            k -= int(below[digit - 1]) if digit else 0
+            found, values = found << 8 | digit, values[digits == digit]
+        return found
+
+    def pad_to_longest(self, items: Iterable[Item], filler: Item) -> Iterator[Item]:
+        """This rank's items, then `filler` for as long as any rank has more."""
+        remaining = iter(items)
+        while True:
+            with self.raise_on_all():
+                item = next(remaining, None)
+            if not self.total(item is not None):
+                return
+            yield filler if item is None else item
+
+    def exchange_counts(self, counts: Counts) -> Array:
         ones = [1] * self.size
         return self.all_to_all(np.array(counts, np.int64), ones, ones)
 
     def start_all_to_all(
-        self,
-        rows: Any,
-        counts: Sequence[int] | Array,
-        received: Sequence[int] | Array,
-        out: Any = None,
+        self, rows: Any, counts: Counts, received: Counts, out: Any = None
     ) -> Callable[[], Any]:
         """Sends the first counts[0] rows to rank 0, and so on; gives the rows received, by rank."""
         if self.size == 1 and out is None:
             return lambda: rows
-        shape = (int(sum(received)), *rows.shape[1:])
-        if out is None:
-            out = (
-                np.empty(shape, rows.dtype)
-                if isinstance(rows, np.ndarray)
-                else rows.new_empty(shape)
-            )
+        out = empty_rows(rows, int(sum(received))) if out is None else out
         if self.size == 1:
             out[...] = rows
             return lambda: out
-        width = int(np.prod(shape[1:])) * rows.dtype.itemsize
+        width = int(np.prod(rows.shape[1:])) * rows.dtype.itemsize
         sending, arriving = ([int(count) * width for count in each] for each in (counts, received))
         sent, wire = self._wire_bytes(rows), self._wire_bytes(out)
         self.bytes_sent += sum(sending) - sending[self.rank]
@@ -128,13 +148,7 @@ class Collectives:
             out,
         )
 
-    def all_to_all(
-        self,
-        rows: Any,
-        counts: Sequence[int] | Array,
-        received: Sequence[int] | Array,
-        out: Any = None,
-    ) -> Any:
+    def all_to_all(self, rows: Any, counts: Counts, received: Counts, out: Any = None) -> Any:
         return self.start_all_to_all(rows, counts, received, out)()
 
     def start_send_recv(self, rows: Any, to: int, out: Any, source: int) -> Callable[[], Any]:
@@ -148,8 +162,7 @@ class Collectives:
         if self.size == 1:
             return rows, np.array([len(rows)])
         counts = self.exchange_counts([len(rows)] * self.size)
-        shape, ends = (int(counts.sum()), *rows.shape[1:]), np.cumsum(counts)
-        out = np.empty(shape, rows.dtype) if isinstance(rows, np.ndarray) else rows.new_empty(shape)
+        out, ends = empty_rows(rows, int(counts.sum())), np.cumsum(counts)
         out[ends[self.rank] - len(rows) : ends[self.rank]] = rows
         waits = []
         for step in range(1, self.size):
@@ -190,3 +203,9 @@ class Collectives:
         if self.size > 1 and self.all_reduce(0):
             reports = enumerate(self.all_gather_json(None))
             raise failures.raised_by(*next(each for each in reports if each[1]))
+
+
+def empty_rows(like: Any, count: int) -> Any:
+    """So many rows like those of an array, or of a tensor."""
+    shape = (count, *like.shape[1:])
+    return np.empty(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_empty(shape)

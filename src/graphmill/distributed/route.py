@@ -6,6 +6,7 @@ import numpy as np
 
 from graphmill.base import arrow
 from graphmill.base.arrays import Array
+from graphmill.distributed.collectives import empty_rows
 from graphmill.distributed.group import Group
 from graphmill.kernels import cpu
 
@@ -42,11 +43,7 @@ class Route:
     def answer(self, rows: Any) -> Any:
         """`send_back`, with the rows in the items' own order."""
         arrived = self.send_back(rows)
-        out = (
-            np.empty_like(arrived)
-            if isinstance(rows, np.ndarray)
-            else arrived.new_empty(arrived.shape)
-        )
+        out = empty_rows(arrived, len(arrived))
         out[self.order] = arrived
         return out
 

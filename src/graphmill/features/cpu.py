@@ -1,6 +1,5 @@
 """Gathers feature rows on CPU threads, from a cache in memory or from where the rows lie."""
 
-import contextlib
 import mmap
 from typing import Any
 
@@ -22,7 +21,7 @@ _ROWS_PER_REQUEST = 1 << 12
 
 
 class CpuFeatures(Shareable):
-    device, xp = "cpu", np
+    device, gpu = "cpu", None
 
     def __init__(self, rows: HostRows, cached: Array, threads: int | None) -> None:
         self._rows, self._buffers, self._from_disk = rows, BufferPool(), _outgrows_memory(rows)
@@ -43,15 +42,10 @@ class CpuFeatures(Shareable):
         return self._rows.dtype if name is None else getattr(require("torch", "torch"), name)
 
     def checked_indices(self, indices: Any, count: int) -> Array:
-        return as_indices(indices, count, "indices", "rows of features").astype(
-            np.int64, copy=False
-        )
+        return as_indices(indices, count, "indices", "rows of features")
 
     def gather_bytes(self, indices: Any, threads: int | None) -> Array:
-        wanted, width = (
-            as_indices(indices, len(self._rows), "indices", "rows of features"),
-            self._rows.width,
-        )
+        wanted, width = self.checked_indices(indices, len(self._rows)), self._rows.width
         out = self._buffers.empty(len(wanted) * width)
         if len(out):
             self._fill(out, wanted, threads)
@@ -77,15 +71,6 @@ class CpuFeatures(Shareable):
         if self._rows.torch_name is None:
             return out
         return require("torch", "torch").from_numpy(out).view(self.dtype)
-
-    def empty_bytes(self, count: int) -> Array:
-        return np.empty((count, self._rows.width), np.uint8)
-
-    def upload(self, array: Array) -> Array:
-        return array
-
-    def memory_for_batch(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
 
 
 def _outgrows_memory(rows: HostRows) -> bool:

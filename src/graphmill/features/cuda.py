@@ -1,6 +1,6 @@
 """Gathers feature rows on a GPU: cached ones from its memory, the rest from pinned host memory."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,17 +20,13 @@ _WORDS = {16: "uint4", 8: "u64", 4: "u32", 2: "u16", 1: "u8"}
 class CudaFeatures(Shareable):
     def __init__(self, rows: HostRows, cached: Array, device: str) -> None:
         self._rows, self.index, self.device = rows, index_of_cache(cached, len(rows)), device
-        self.dtype = getattr(self.xp, rows.torch_name or rows.dtype.name, None)
+        self.dtype = getattr(require("torch", "cuda"), rows.torch_name or rows.dtype.name, None)
         if self.dtype is None or not rows.dtype.isnative:
             raise InputError(f"A GPU cannot hold {rows.dtype} values. Convert the rows to float32.")
         self._placed: tuple[CudaDevice, Any, Tensor, Tensor] | None = self._place()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_placed": None}
-
-    @property
-    def xp(self) -> Any:
-        return require("torch", "cuda")
 
     def _place(self) -> tuple[CudaDevice, Any, Tensor, Tensor]:
         """The GPU, and the kernel's rows, cache and index. A full cache serves as the rows."""
@@ -53,12 +49,12 @@ class CudaFeatures(Shareable):
         return self._placed
 
     @property
-    def _gpu(self) -> CudaDevice:
+    def gpu(self) -> CudaDevice:
         return get_device(self._on_gpu()[0].name)  # which refuses a forked child
 
     def checked_indices(self, indices: Any, count: int) -> Tensor:
         """Checking indices that lie on a GPU costs one wait."""
-        gpu = self._gpu
+        gpu = self.gpu
         torch, on_gpu = gpu.torch, getattr(indices, "is_cuda", False) and indices.dim() == 1
         if on_gpu and indices.dtype in (torch.int32, torch.int64) and len(indices):
             lowest, highest = torch.stack([indices.min(), indices.max()]).tolist()
@@ -67,9 +63,9 @@ class CudaFeatures(Shareable):
         return gpu.upload(as_indices(indices, count, "indices", "rows of features"), np.int64)
 
     def gather_bytes(self, indices: Any, threads: int | None) -> Tensor:
-        with self.memory_for_batch():
+        with memory_for_batch(self.gpu):
             wanted = self.checked_indices(indices, len(self._rows))
-            out = self.empty_bytes(len(wanted))
+            out = self.gpu.empty((len(wanted), self._rows.width), np.uint8)
         (gpu, rows, cache, index), width = self._on_gpu(), self._rows.width
         word = next(size for size in _WORDS if (width | rows.data_ptr()) % size == 0)
         words, gather = width // word, gpu.kernels("gather", WORD=_WORDS[word]).gather
@@ -79,11 +75,7 @@ class CudaFeatures(Shareable):
     def typed(self, raw: Tensor) -> Tensor:
         return raw.view(-1).view(self.dtype).view(len(raw), *self._rows.shape[1:])
 
-    def empty_bytes(self, count: int) -> Tensor:
-        return self._gpu.empty((count, self._rows.width), np.uint8)
 
-    def upload(self, array: Array) -> Tensor:
-        return self._gpu.upload(array)
-
-    def memory_for_batch(self) -> AbstractContextManager[None]:
-        return self._gpu.memory_for("the rows of a batch", "Lower cache_size or the batch size.")
+def memory_for_batch(gpu: CudaDevice | None) -> AbstractContextManager[None]:
+    remedy = "Lower cache_size or the batch size."
+    return gpu.memory_for("the rows of a batch", remedy) if gpu else nullcontext()

@@ -15,6 +15,7 @@ from graphmill.base.threads import checked_threads
 from graphmill.distributed.group import Group
 from graphmill.distributed.route import Route
 from graphmill.features.cache import expected_uses
+from graphmill.features.cuda import memory_for_batch
 from graphmill.features.store import FeatureStore
 from graphmill.graph.columns import check_row_per_node
 from graphmill.graph.graph import Graph
@@ -70,9 +71,10 @@ class PartitionedFeatures:
             self._cache = FeatureStore(
                 copied, cache_size=on_gpu, threads=threads, device=own.device
             )
+            upload = own.backend.gpu.upload if own.backend.gpu else np.asarray
             # It ends with a number above every index, so that any search lands within it.
-            self._hot_lookup = own.backend.upload(np.append(self._hot, len(self)))
-            self._block_starts = own.backend.upload(self._starts)
+            self._hot_lookup = upload(np.append(self._hot, len(self)))
+            self._block_starts = upload(self._starts)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -104,18 +106,16 @@ class PartitionedFeatures:
     def _most_used(self, uses: Array, count: int) -> Array:
         """Which of this rank's rows are among the `count` best of all. Ties go to the earlier row.
 
-        The threshold is found by bisection, so no rank holds every row's score.
+        No rank ever holds every row's score.
         """
+
         if not count:
             return np.arange(0)
         group, bits = self._group, uses.astype(np.float64).view(np.int64)
-        scores = np.where(bits < 0, -(bits & (2**63 - 1)), bits)  # integers in the floats' order
-        ordered, threshold, highest = np.sort(scores), -(2**63), 2**63 - 1
-        while threshold < highest:
-            middle = (threshold + highest + 1) // 2
-            reaching = group.all_reduce(len(ordered) - np.searchsorted(ordered, middle))
-            threshold, highest = (middle, highest) if reaching >= count else (threshold, middle - 1)
-        chosen, tied = np.flatnonzero(scores > threshold), np.flatnonzero(scores == threshold)
+        # Unsigned integers that fall as the floats rise.
+        costs = (2**63 - 1) - np.where(bits < 0, -(bits & (2**63 - 1)), bits).view(np.uint64)
+        threshold = group.kth_smallest(costs, count)
+        chosen, tied = np.flatnonzero(costs < threshold), np.flatnonzero(costs == threshold)
         sizes = group.all_gather(np.array([[len(chosen), len(tied)]]))[0]
         spare = max(0, count - sizes[:, 0].sum() - sizes[: group.rank, 1].sum())
         return np.sort(np.append(chosen, tied[:spare]))
@@ -123,14 +123,16 @@ class PartitionedFeatures:
     def gather(self, indices: Any) -> Any:
         """The rows at `indices`. Every rank must call it, if only with no indices."""
         group, backend, hot = self._group, self._own.backend, len(self._hot)
-        with group.raise_on_all(), backend.memory_for_batch():
-            wanted, xp = backend.checked_indices(indices, len(self)), backend.xp
+        with group.raise_on_all(), memory_for_batch(gpu := backend.gpu):
+            xp = gpu.torch if gpu else np
+            wanted = backend.checked_indices(indices, len(self))
+            wanted = wanted if gpu else wanted.astype(np.int64, copy=False)  # alike on all ranks
             place = xp.searchsorted(self._hot_lookup, wanted)
             (cold,) = xp.where(self._hot_lookup[place] != wanted)
             if hot:
                 out = self._cache.gather(place.clip(max=hot - 1))
             else:
-                out = backend.empty_bytes(len(wanted))
+                out = (gpu or np).empty((len(wanted), self._own.rows.width), np.uint8)
             remote = wanted[cold]
             owners = xp.searchsorted(self._block_starts, remote, side="right") - 1
         route = Route(group, owners)

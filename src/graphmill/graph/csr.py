@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -55,8 +57,7 @@ class CSR:
             object.__setattr__(self, name, read_only(array))
 
     def _arrays(self) -> dict[str, Array]:
-        present = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return {name: array for name, array in present if array is not None}
+        return {name: array for name, array in vars(self).items() if array is not None}
 
     def degrees(self) -> Array:
         """The length of each row."""
@@ -75,6 +76,11 @@ def row_spans(indptr: Array, arcs: int = 1 << 22) -> list[tuple[int, int]]:
     by_arcs = np.searchsorted(indptr, np.arange(arcs, indptr[-1], arcs))
     cuts = np.unique(np.concatenate([np.arange(0, rows, arcs), by_arcs, [rows]])).tolist()
     return list(itertools.pairwise(cuts))
+
+
+def map_rows(work: Callable[[int, int], Any], rows: CSR, threads: int | None) -> list[Any]:
+    """`work(first, stop)` of each span of rows, in parallel."""
+    return parallel_map(lambda span: work(*span), row_spans(rows.indptr), threads)
 
 
 def structure_fault(indptr: Array, indices: Array, threads: int | None) -> str | None:
@@ -100,11 +106,7 @@ def structure_fault(indptr: Array, indices: Array, threads: int | None) -> str |
 
 def survey(rows: CSR, threads: int | None) -> tuple[int, bool, bool]:
     """The number of self-loops, whether rows are sorted, and whether every arc has its mirror."""
-    found = parallel_map(
-        lambda span: cpu.csr.survey(rows.indptr, rows.indices, *span),
-        row_spans(rows.indptr),
-        threads,
-    )
+    found = map_rows(partial(cpu.csr.survey, rows.indptr, rows.indices), rows, threads)
     loops, descents, asymmetry = (sum(int(each[i]) for each in found) for i in range(3))
     return loops, descents == 0, asymmetry % 2**64 == 0
 
@@ -114,12 +116,8 @@ def weights_mirror(rows: CSR, threads: int | None) -> bool:
     if rows.weight is None:
         return True
     bits = rows.weight.view(np.uint32)
-    found = parallel_map(
-        lambda span: int(cpu.csr.weight_asymmetry(rows.indptr, rows.indices, bits, *span)),
-        row_spans(rows.indptr),
-        threads,
-    )
-    return sum(found) % 2**64 == 0
+    asymmetry = partial(cpu.csr.weight_asymmetry, rows.indptr, rows.indices, bits)
+    return sum(map(int, map_rows(asymmetry, rows, threads))) % 2**64 == 0
 
 
 def check_probabilities(rows: CSR, remedy: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,13 @@ from graphmill.base.arrays import Array, as_indices, check_fits, index_type, rea
 from graphmill.base.errors import InputError, option
 from graphmill.base.rng import rng_key
 from graphmill.base.settings import DeviceSetting, JobSettings, setting, takes
-from graphmill.base.threads import ordered_map, parallel_map, thread_count
+from graphmill.base.threads import ordered_map, thread_count
 from graphmill.graph.build import build_rows
-from graphmill.graph.csr import CSR, EdgeList, check_probabilities, row_spans
+from graphmill.graph.csr import CSR, EdgeList, check_probabilities, map_rows
 from graphmill.graph.graph import Graph
 from graphmill.graph.workers import Counter, worker_seeds
 from graphmill.kernels import cpu
-from graphmill.kernels.cuda.device import CudaDevice, Tensor, gpu_of
+from graphmill.kernels.cuda.device import CudaDevice, gpu_of
 
 _STEPS_PER_TASK = 1 << 19
 _STEPS_PER_LAUNCH = 1 << 25
@@ -53,45 +54,6 @@ class RandomWalks(BiasedWalks):
     )
 
 
-class _CpuWalks:
-    def __init__(self, rows: CSR, sums: Array | None, biases: _Biases | None, symmetric: bool):
-        self._graph = rows.indptr, rows.indices, sums
-        self._biases, self._symmetric = biases, symmetric
-
-    def upload(self, starts: Array) -> Array:
-        return starts
-
-    def fill_starts(self, key: np.uint64, first: int, nodes: int, out: Array) -> None:
-        cpu.walks.fill_starts(key, first, nodes, out)
-
-    def walk(self, key: np.uint64, first: int, out: Array, steps: int) -> None:
-        (indptr, indices, sums), biases = self._graph, self._biases
-        state = np.zeros(cpu.walks.SCRATCH_SHAPE, np.int64)
-        if biases is None:
-            cpu.walks.walk(indptr, indices, sums, key, first, out, steps, state)
-        else:
-            cpu.walks.walk_with_memory(
-                indptr, indices, sums, self._symmetric, biases, key, first, out, steps, state
-            )
-
-
-class _CudaWalks:
-    def __init__(self, gpu: CudaDevice, rows: CSR, sums: Array | None, biases: _Biases | None):
-        node = index_type(len(rows.indptr) - 1)
-        self.kernels = gpu.kernels("walks", INDEX=rows.indices.dtype, NODE=node)
-        self._biases, self.upload = biases or (), gpu.upload
-        with gpu.memory_for("the graph", f"Use {option('device', 'cpu')}."):
-            placed_sums = None if sums is None else gpu.upload(sums.view(np.int32))
-            self._graph = gpu.upload(rows.indptr), gpu.upload(rows.indices), placed_sums
-
-    def fill_starts(self, key: np.uint64, first: int, nodes: int, out: Tensor) -> None:
-        self.kernels.fill_starts(key, first, nodes, out, len(out), threads=len(out))
-
-    def walk(self, key: np.uint64, first: int, out: Tensor, steps: int) -> None:
-        kernel = self.kernels.walk_with_memory if self._biases else self.kernels.walk
-        kernel(*self._graph, *self._biases, key, first, out, *out.shape, steps, threads=len(out))
-
-
 class Walker:
     """A graph made ready for walking. It costs 4 bytes an arc if weighted, and else nothing.
 
@@ -110,12 +72,13 @@ class Walker:
         self.rows = rows = rows if biases is None else _ascending(rows, threads)
         self._sums = sums = _prefix_sums(rows, threads)
         self.dtype, self.gpu = index_type(graph.num_nodes), gpu_of(settings.device)
-        self._backend: _CpuWalks | _CudaWalks
-        if self.gpu:
-            self._backend = _CudaWalks(self.gpu, rows, sums, biases)
-            self.kernels = self._backend.kernels
-        else:
-            self._backend = _CpuWalks(rows, sums, biases, symmetric=not graph.directed)
+        self._graph, self._biases = (rows.indptr, rows.indices, sums), biases
+        self._symmetric = not graph.directed
+        if gpu := self.gpu:
+            self.kernels = gpu.kernels("walks", INDEX=rows.indices.dtype, NODE=self.dtype)
+            with gpu.memory_for("the graph", f"Use {option('device', 'cpu')}."):
+                placed_sums = None if sums is None else gpu.upload(sums.view(np.int32))
+                self._graph = gpu.upload(rows.indptr), gpu.upload(rows.indices), placed_sums
 
     def empty(self, shape: Any, dtype: Any = None) -> Any:
         """An array where the walks are; by default, of node indices."""
@@ -133,7 +96,16 @@ class Walker:
         """A row of `width` for each start: the start, up to `steps` further nodes, then -1."""
         out = self.empty((len(starts), width))
         out[:, 0] = starts
-        self._backend.walk(key, first_walk, out, steps)
+        graph, biases, walks = self._graph, self._biases, (key, first_walk, out)
+        if self.gpu:
+            kernel = self.kernels.walk_with_memory if biases else self.kernels.walk
+            kernel(*graph, *(biases or ()), *walks, *out.shape, steps, threads=len(out))
+            return out
+        state = np.zeros(cpu.walks.SCRATCH_SHAPE, np.int64)
+        if biases:
+            cpu.walks.walk_with_memory(*graph, self._symmetric, biases, *walks, steps, state)
+        else:
+            cpu.walks.walk(*graph, *walks, steps, state)
         return out
 
     def numbered(
@@ -151,9 +123,14 @@ class Walker:
         if starts is None:
             chosen = self.empty(stop - first, np.int64)
             order = rng_key(int(key if order_key is None else order_key), "starts")
-            self._backend.fill_starts(order, first, len(self.rows.indptr) - 1, chosen)
+            given = (order, first, len(self.rows.indptr) - 1, chosen)
+            if self.gpu:
+                self.kernels.fill_starts(*given, len(chosen), threads=len(chosen))
+            else:
+                cpu.walks.fill_starts(*given)
         else:
-            chosen = self._backend.upload(starts[np.arange(first, stop) % len(starts)])
+            chosen = starts[np.arange(first, stop) % len(starts)]
+            chosen = self.gpu.upload(chosen) if self.gpu else chosen
         return self.walk(key, first, chosen, length - 1, length + padding)
 
 
@@ -209,22 +186,14 @@ def _prefix_sums(rows: CSR, threads: int | None) -> Array | None:
     if (weight := rows.weight) is None:
         return None
     sums = np.empty(len(weight), np.uint32)
-    parallel_map(
-        lambda span: cpu.walks.accumulate(rows.indptr, weight, span[0], span[1], sums),
-        row_spans(rows.indptr),
-        threads,
-    )
+    map_rows(lambda a, b: cpu.walks.accumulate(rows.indptr, weight, a, b, sums), rows, threads)
     return read_only(sums)
 
 
 def _ascending(rows: CSR, threads: int | None) -> CSR:
     """The rows sorted by neighbour, with repeats merged into weights and without arcs of weight
     zero. They are copied only if they are not so already."""
-    ascend = parallel_map(
-        lambda span: cpu.walks.rows_ascend(rows.indptr, rows.indices, *span),
-        row_spans(rows.indptr),
-        threads,
-    )
+    ascend = map_rows(partial(cpu.walks.rows_ascend, rows.indptr, rows.indices), rows, threads)
     if all(ascend) and (rows.weight is None or rows.weight.all()):
         return rows
     weight = np.ones(len(rows.indices), np.float32) if rows.weight is None else rows.weight

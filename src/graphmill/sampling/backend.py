@@ -3,13 +3,13 @@
 Arrays typed `Any` lie on the backend's device.
 """
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from graphmill.base.arrays import Array
 from graphmill.distributed.route import Route
-from graphmill.kernels.cuda.device import gpu_of
-from graphmill.sampling.batch import Batch, BatchRequest
+from graphmill.kernels.cuda.device import CudaDevice, gpu_of
+from graphmill.sampling.batch import Batch, BatchRequest, smaller_batches
 from graphmill.sampling.cpu import CpuSampling
 from graphmill.sampling.cuda import CudaSampling
 from graphmill.sampling.settings import Plan
@@ -34,6 +34,9 @@ class SamplingBackend(Protocol):
     # The errors which mean that fewer batches at once may yet fit the device.
     overflows: tuple[type[Exception], ...]
 
+    @property
+    def gpu(self) -> CudaDevice | None: ...
+
     def start(self, requests: list[BatchRequest]) -> Bulk: ...
 
     def serve(self, queries: Any, senders: Array, hop: int) -> tuple[Any, Array, dict[str, Any]]:
@@ -43,12 +46,12 @@ class SamplingBackend(Protocol):
     def segment_sums(self, values: Any, sizes: Array) -> Array:
         """The sum of the first sizes[0] values, of the next sizes[1], and so on."""
 
-    def upload(self, array: Array) -> Any: ...
-
-    def memory_for(self, in_bulk: bool) -> AbstractContextManager[None]:
-        """Within it, a lack of device memory is a clear error. `in_bulk` adds a remedy."""
-
 
 def sampling_backend(plan: Plan, device: str, uva: bool, threads: int) -> SamplingBackend:
     gpu = gpu_of(device)
     return CudaSampling(gpu, plan, uva) if gpu else CpuSampling(plan, threads)
+
+
+def memory_for(gpu: CudaDevice | None, what: str, remedy: str = "") -> AbstractContextManager[None]:
+    """Within it, a lack of GPU memory is a clear error."""
+    return gpu.memory_for(what, remedy + smaller_batches()) if gpu else nullcontext()

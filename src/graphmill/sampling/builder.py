@@ -66,10 +66,9 @@ class BatchBuilder:
             edge_index=np.ascontiguousarray(self._edge_index[:, : self._edges]),
             nodes_per_hop=self._nodes_per_hop,
             edges_per_hop=self._edges_per_hop,
-            edge_ids=columns.get("edge_ids"),
-            edge_types=columns.get("edge_types"),
             seed_of=self.labels.trees,
             _edges_are=self._plan.expand,
+            **columns,
         )
 
 
@@ -90,9 +89,8 @@ def induced_batch(plan: Plan, batch: BatchBuilder, slots: Slots) -> Batch:
         batch.finish(),
         edge_index=np.ascontiguousarray(edges[:2]),
         edges_per_hop=[edges.shape[1]],
-        edge_ids=columns.get("edge_ids"),
-        edge_types=columns.get("edge_types"),
         _edges_are="induced",
+        **columns,
     )
 
 

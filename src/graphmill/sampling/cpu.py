@@ -3,7 +3,6 @@
 Each pass is a tight loop that knows its next addresses, so that its cache misses overlap.
 """
 
-import contextlib
 import itertools
 
 import numpy as np
@@ -23,6 +22,7 @@ _QUERIES_PER_TASK = 1 << 15
 
 
 class CpuSampling:
+    gpu = None
     overflows: tuple[type[Exception], ...] = ()
 
     def __init__(self, plan: Plan, threads: int) -> None:
@@ -58,12 +58,6 @@ class CpuSampling:
 
     def segment_sums(self, values: Array, sizes: Array) -> Array:
         return np.array([part.sum() for part in np.split(values, sizes.cumsum()[:-1])], np.int64)
-
-    def upload(self, array: Array) -> Array:
-        return array
-
-    def memory_for(self, in_bulk: bool) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
 
 
 class CpuBulk:

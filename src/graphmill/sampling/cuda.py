@@ -6,7 +6,6 @@ kernels/cuda/relabel.cu describes keys and the hash table that relabels them.
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -48,17 +47,17 @@ class _TooManyError(InputError):
 
 class CudaSampling:
     def __init__(self, gpu: CudaDevice, plan: Plan, uva: bool) -> None:
-        self.graph, self._gpu = CudaGraph(gpu, plan, uva), gpu
+        self.graph, self.gpu = CudaGraph(gpu, plan, uva), gpu
         self.overflows: tuple[type[Exception], ...] = (_TooManyError, gpu.torch.OutOfMemoryError)
 
     def start(self, requests: list[BatchRequest]) -> "CudaBulk":
-        get_device(self._gpu.name)  # which refuses a forked child
+        get_device(self.gpu.name)  # which refuses a forked child
         return CudaBulk(self.graph, requests)
 
     def serve(
         self, queries: Tensor, senders: Array, hop: int
     ) -> tuple[Tensor, Array, dict[str, Tensor]]:
-        gpu, ranges = self._gpu, self.graph.find_ranges(queries, hop, HiddenArcs())
+        gpu, ranges = self.gpu, self.graph.find_ranges(queries, hop, HiddenArcs())
         starts = ranges.first_edges(gpu.arange(len(queries) + 1))
         edges, kept = self.graph.draw(ranges, gpu.download(starts[gpu.upload(starts_of(senders))]))
         lengths = (starts if kept is None else gpu.torch.searchsorted(kept, starts)).diff()
@@ -69,16 +68,8 @@ class CudaSampling:
         )
 
     def segment_sums(self, values: Tensor, sizes: Array) -> Array:
-        gpu = self._gpu
+        gpu = self.gpu
         return np.diff(gpu.download(prefix_sums(gpu, values)[gpu.upload(starts_of(sizes))]))
-
-    def upload(self, array: Array) -> Tensor:
-        return self._gpu.upload(array)
-
-    def memory_for(self, in_bulk: bool) -> AbstractContextManager[None]:
-        if in_bulk:
-            return self._gpu.memory_for("these batches", f"Lower bulk. {smaller_batches()}")
-        return self._gpu.memory_for("a batch", smaller_batches())
 
 
 def starts_of(counts: Array | Sequence[int]) -> Array:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from graphmill.distributed.route import Route
 from graphmill.graph.partitioned import PartitionedGraph
-from graphmill.sampling.backend import SamplingBackend
+from graphmill.sampling.backend import SamplingBackend, memory_for
 from graphmill.sampling.batch import Batch, BatchRequest
 from graphmill.sampling.settings import Plan
 
@@ -31,7 +31,8 @@ class DistributedBulk:
 
     @contextlib.contextmanager
     def _local_work(self) -> Iterator[None]:
-        with self._graph.group.raise_on_all(), self._backend.memory_for(in_bulk=True):
+        group, gpu = self._graph.group, self._backend.gpu
+        with group.raise_on_all(), memory_for(gpu, "these batches", "Lower bulk. "):
             yield
 
     def _prepare(self, hop: int) -> None:

@@ -31,7 +31,7 @@ AnyBatch = TypeVar("AnyBatch", bound=Batch)
 Step = tuple[Array, Key]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Epoch(Settings):
     batch_size: int = setting(1024, "Seeds per batch.", at_least=1)
     shuffle: bool = setting(True, "Take the seeds in random order.")

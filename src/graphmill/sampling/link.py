@@ -118,13 +118,7 @@ class LinkSampler(Settings):
             links = self._checked_links(source, target)
             time = sampler.core.checked_time(time, links.shape[1])
             features = checked_features(features, sampler.graph, sampler.threads)
-            schedule = Epoch(
-                batch_size=batch_size,
-                shuffle=shuffle,
-                drop_last=drop_last,
-                epoch=epoch,
-                own_seeds=own_seeds,
-            )
+            schedule = Epoch(batch_size, shuffle, drop_last, epoch, own_seeds)
         sample = functools.partial(self._sample_steps, links, time)
         return schedule.batches(sampler, links.T, sample, features, worker)
 
@@ -142,7 +136,7 @@ class LinkSampler(Settings):
             for at, key in steps
         ]
         batches = core.sample([request for request, _, _ in planned])
-        upload = core.backend().upload
+        upload = gpu.upload if (gpu := core.backend().gpu) else np.asarray
         return [
             LinkBatch(**vars(batch), link_index=upload(index), link_label=upload(label))
             for batch, (_, index, label) in zip(batches, planned, strict=True)

@@ -97,13 +97,7 @@ class NeighborSampler(NeighborSettings):
             seeds = self.core.checked_seeds(seeds)
             time = self.core.checked_time(time, len(seeds))
             features = checked_features(features, self.graph, self.threads)
-            schedule = Epoch(
-                batch_size=batch_size,
-                shuffle=shuffle,
-                drop_last=drop_last,
-                epoch=epoch,
-                own_seeds=own_seeds,
-            )
+            schedule = Epoch(batch_size, shuffle, drop_last, epoch, own_seeds)
         sample = functools.partial(self._sample_steps, seeds, time)
         return schedule.batches(self, seeds, sample, features, worker)
 

@@ -16,7 +16,7 @@ from graphmill.graph.columns import as_times, check_row_per_node
 from graphmill.graph.csr import CSR
 from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
-from graphmill.sampling.backend import Bulk, SamplingBackend, sampling_backend
+from graphmill.sampling.backend import Bulk, SamplingBackend, memory_for, sampling_backend
 from graphmill.sampling.batch import NO_ARCS, Batch, BatchRequest
 from graphmill.sampling.distributed import DistributedBulk
 from graphmill.sampling.settings import NeighborSettings, Plan
@@ -64,7 +64,7 @@ class SamplerCore:
         if isinstance(self.graph, PartitionedGraph):
             return self._run_hops(DistributedBulk(self.graph, self.plan, backend, requests))
         if len(requests) == 1:
-            with backend.memory_for(in_bulk=False):
+            with memory_for(backend.gpu, "a batch"):
                 return self._run_hops(backend.start(requests))
         try:
             return self._run_hops(backend.start(requests))

@@ -10,8 +10,7 @@ from graphmill.base.arrays import Array, as_array, read_only
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, setting
 from graphmill.base.shared_memory import Shareable
-from graphmill.base.threads import parallel_map
-from graphmill.graph.csr import CSR, check_probabilities, row_spans
+from graphmill.graph.csr import CSR, check_probabilities, map_rows
 from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.kernels import cpu
@@ -160,9 +159,5 @@ def _prefix_sums(rows: CSR, threads: int | None) -> Array:
     check_probabilities(rows, f"Mend the weights, or sample without {option('weighted', True)}.")
     indptr, weight, sums = rows.indptr, rows.weight, np.empty(rows.indptr[-1], np.int64)
     assert weight is not None
-    parallel_map(
-        lambda span: cpu.weighted.running_sums(indptr, weight, span[0], span[1], sums),
-        row_spans(indptr),
-        threads,
-    )
+    map_rows(lambda a, b: cpu.weighted.running_sums(indptr, weight, a, b, sums), rows, threads)
     return read_only(sums)

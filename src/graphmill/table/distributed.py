@@ -13,7 +13,6 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.distributed.route import Route
-from graphmill.table.collectives import total
 from graphmill.table.eviction import Hold
 from graphmill.table.keys import Bags, Push, array_module, unfit_gradient
 from graphmill.table.local import LocalTable
@@ -57,6 +56,7 @@ class ShardedTable:
         return coalesced
 
     def send_to_owners(self, coalesced: Push) -> Push:
+        """The parts of all ranks' pushes whose keys this rank owns."""
         local, keys = self._local, coalesced.keys
         with local.allocating(on_all_ranks=True):
             owners = local.owners(keys)
@@ -83,7 +83,7 @@ class ShardedTable:
         self._local.assign(route.send(keys), arrived)
 
     def remove(self, keys: Array) -> int:
-        return total(self._group, self._local.remove(self._host_route(keys).send(keys)))
+        return self._group.total(self._local.remove(self._host_route(keys).send(keys)))
 
     def statistics(self) -> dict[str, Any]:
         ranks = self._group.all_gather_json(self._local.statistics())

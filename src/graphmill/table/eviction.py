@@ -11,7 +11,6 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option
 from graphmill.distributed.group import Group
 from graphmill.distributed.route import Route
-from graphmill.table.collectives import total
 from graphmill.table.hash_index import HashIndex
 from graphmill.table.memory import GrowableArray
 from graphmill.table.settings import TableSettings
@@ -106,7 +105,7 @@ class EvictionPolicy:
     ) -> tuple[Array, Array]:
         """Down to the budget: the lowest score first, and among equals the lowest key."""
         group, budget = self._group, self.budget
-        if not budget or (excess := total(group, len(self._index) + room_for) - budget) <= 0:
+        if not budget or (excess := group.total(len(self._index) + room_for) - budget) <= 0:
             return _NOTHING
         ages, removable = self._ages(len(occupied), now), self._removable(occupied)
         if spare_latest:
@@ -114,13 +113,13 @@ class EvictionPolicy:
         scores = self.usage["uses"].array[: len(ages)] if "uses" in self.usage else ~ages
         ranked = scores[removable]
         excess += budget // 16 if budget > _EXACT_BUDGET else 0
-        if not (count := min(excess, total(group, len(ranked)))):
+        if not (count := min(excess, group.total(len(ranked)))):
             return _NOTHING
-        highest = _kth_smallest(group, ranked, count)
+        highest = group.kth_smallest(ranked, count)
         keys, rows = self._index.entries(removable & (scores <= highest))
         chosen = scores[rows] < highest
-        wanted = count - total(group, int(np.count_nonzero(chosen)))
-        chosen |= keys <= _kth_smallest(group, keys[~chosen], wanted)
+        wanted = count - group.total(int(np.count_nonzero(chosen)))
+        chosen |= keys <= group.kth_smallest(keys[~chosen], wanted)
         return keys[chosen], rows[chosen]
 
 
@@ -136,18 +135,3 @@ def _row_budget(settings: TableSettings, row_bytes: int) -> int | None:
             'Give a size such as "8G".'
         )
     return min(fitting, settings.max_rows or fitting)
-
-
-def _kth_smallest(group: Group, values: Array, k: int) -> int:
-    """Among all ranks' unsigned integers, counting from 1. A radix select on all-reduced
-    histograms, so that no values travel."""
-    if group.size == 1:
-        return int(np.partition(values, k - 1)[k - 1])
-    found = 0
-    for shift in range(8 * values.itemsize - 8, -8, -8):
-        digits = (values >> shift).astype(np.uint8)
-        below = np.cumsum(group.all_reduce(np.bincount(digits, minlength=256)))
-        digit = int(np.searchsorted(below, k))
-        k -= int(below[digit - 1]) if digit else 0
-        found, values = found << 8 | digit, values[digits == digit]
-    return found

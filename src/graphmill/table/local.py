@@ -62,16 +62,18 @@ class LocalTable(ABC):
     def as_floats(self, values: Any, shape: tuple[int, ...], name: str) -> Any: ...
 
     @abstractmethod
-    def pull(self, keys: Any, create: bool, bags: Bags | None = None) -> Any: ...
+    def pull(self, keys: Any, create: bool, bags: Bags | None = None) -> Any:
+        """A row for each key, or for each of the `bags`, which hold those keys."""
 
     @abstractmethod
     def push(
         self, push: Push, releasing: Sequence[Hold | None] = (), optimizer: Optimizer | None = None
     ) -> None:
-        """`optimizer` stands in for the table's own, for this step."""
+        """Steps each row once, by `optimizer` if given, and then lets the held rows be evicted."""
 
     @abstractmethod
-    def coalesce(self, push: Push) -> Push: ...
+    def coalesce(self, push: Push) -> Push:
+        """The same push with each key once. Not collective. Raises `UnfitGradientError`."""
 
     # What `ShardedTable` needs of a device
 
@@ -110,6 +112,7 @@ class LocalTable(ABC):
         return hold
 
     def read(self, keys: Array, names: Sequence[str]) -> dict[str, Array]:
+        """The arrays that `TablePartition.layout` names; "present" says which keys have rows."""
         with self.reading():
             rows = self.partition.index.find(keys)
             return {

@@ -17,7 +17,6 @@ from graphmill.base.settings import settings_of
 from graphmill.base.signals import uninterrupted
 from graphmill.base.threads import spans
 from graphmill.store import Folder, Stored, Writer, is_store, open_store
-from graphmill.table.collectives import total
 from graphmill.table.dedup import UniqueKeys, distinct
 from graphmill.table.keys import check_finite
 from graphmill.table.optimizers import OPTIMIZERS, Optimizer
@@ -45,10 +44,10 @@ def describe(partition: TablePartition) -> dict[str, Any]:
         "settings": partition.settings.stored_values(),
         "optimizer": {"name": type(optimizer).__name__, **optimizer.stored_values()},
         "counters": {
-            name: count if name in CLOCKS else total(partition.group, count)
+            name: count if name in CLOCKS else partition.group.total(count)
             for name, count in partition.counters.items()
         },
-        "rows": total(partition.group, len(partition.index)),
+        "rows": partition.group.total(len(partition.index)),
     }
 
 
@@ -161,7 +160,7 @@ def read(partition: TablePartition, stored: Stored) -> None:
                 _add_waiting(partition, {name: stored.array(name) for name in names})
         except _Unfit as error:
             raise stored.damaged(str(error).rstrip(".")) from None
-    if (found := total(partition.group, len(partition.index))) != rows:
+    if (found := partition.group.total(len(partition.index))) != rows:
         raise stored.damaged(f"it holds {found:,} rows, not {rows:,}")
     partition.mark_saved(stored.save_id)
     partition.trim()

@@ -17,7 +17,6 @@ from graphmill.base.settings import takes
 from graphmill.distributed.group import Group
 from graphmill.table import storage
 from graphmill.table.backend import open_backend
-from graphmill.table.collectives import total
 from graphmill.table.keys import Push, as_bags, as_events, as_floats, as_keys, check_finite
 from graphmill.table.optimizers import Adagrad, Optimizer
 from graphmill.table.settings import TableSettings
@@ -75,7 +74,7 @@ class EmbeddingTable:
             partition.optimizer = storage.configuration(described, {"optimizer": optimizer})[1]
 
     def __len__(self) -> int:
-        return total(self.group, len(self.local.partition.index))
+        return self.group.total(len(self.local.partition.index))
 
     def __contains__(self, key: Any) -> bool:
         return bool(self.contains(key))
