@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphmill.base.arrays import Array, aligned_empty, padded_width
-from graphmill.base.threads import spans
 from graphmill.ctr.log import Samples
 from graphmill.distributed.group import Group
 from graphmill.kernels import cpu
@@ -30,10 +29,6 @@ class Minibatch:
     def of(cls, samples: Samples) -> "Minibatch":
         unique = unique_keys(samples.keys, np.arange(len(samples.keys)))
         return cls(samples, unique.keys, unique.inverse)
-
-    @classmethod
-    def all_of(cls, samples: Samples, size: int) -> "list[Minibatch]":
-        return [cls.of(samples.cut(*span)) for span in spans(len(samples), size)]
 
 
 @dataclass(frozen=True)

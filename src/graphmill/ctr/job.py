@@ -26,6 +26,7 @@ from graphmill.ctr.settings import ClickSettings
 from graphmill.store import Stored, Writer
 from graphmill.table.cpu import CpuTable, PulledRows
 from graphmill.table.keys import UnfitGradientError
+from graphmill.table.storage import saved_bytes
 from graphmill.table.table import EmbeddingTable
 from graphmill.training.job import ChunkResult, Job
 from graphmill.training.model import History
@@ -97,8 +98,8 @@ class ClickJob(Job):
             digest = zlib.crc32(samples.keys.sum().tobytes() + samples.labels.tobytes())
             if self._checksum is None:
                 self._checksums[numbered[0]] = samples.checksum()
-            batches = [] if numbered[0] < first else Minibatch.all_of(samples, settings.batch_size)
-            return _Minibatches(batches, digest)
+            cuts = [] if numbered[0] < first else spans(len(samples), settings.batch_size)
+            return _Minibatches([Minibatch.of(samples.cut(*span)) for span in cuts], digest)
 
         rest = self._data.rest()
         try:
@@ -213,7 +214,7 @@ class ClickJob(Job):
         return not comparable or group.total(rows) == history[-1]["samples"]
 
     def saved_bytes(self) -> tuple[int, int]:
-        table, best = self.table.local.saved_bytes(), self._best.values()
+        table, best = saved_bytes(self.table.local.partition), self._best.values()
         return table + sum(array.nbytes for array in best) + self._histogram.nbytes, table
 
     def return_to_best(self) -> None:

@@ -59,7 +59,7 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
                     opening = open_log(test, reading, opened.columns, "needed", self.threads, group)
                     testing = stack.enter_context(opening)
             data = read_data(self, log, reading, opened)
-            model = self._train(data, opened, older, request.checkpoint, request.resume)
+            model = self._train(request, data, opened)
             if data.is_long:
                 opened.say(group)
             if testing is not None:
@@ -76,14 +76,8 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
                 "Use the same, or start without it."
             )
 
-    def _train(
-        self,
-        data: ClickData,
-        log: ClickLog,
-        older: ClickModel | None,
-        checkpoint: store.Folder | None,
-        resume: bool,
-    ) -> ClickModel:
+    def _train(self, request: FitRequest[ClickModel], data: ClickData, log: ClickLog) -> ClickModel:
+        older = request.init
         rank = _LONG_LOG_RANK if data.is_long else _SHORT_LOG_RANK
         rank = older.machine.rank if older else self.rank or rank
         settled = dataclasses.replace(
@@ -108,7 +102,7 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
                 table.assign(keys, values, older.table.state(keys))
         held = 0 if data.validation is None else group.total(len(data.validation))
         with contextlib.closing(ClickJob(settled, data, machine, table, bias)) as job:
-            history = run_job(settled, job, checkpoint, resume)
+            history = run_job(settled, job, request.checkpoint, request.resume)
         job.return_to_best()
         rows = history[-1]["samples"] + held
         record = Record(history, settled.stored_values(), _best_scores(history))

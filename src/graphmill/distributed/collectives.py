@@ -148,8 +148,8 @@ class Collectives:
             out,
         )
 
-    def all_to_all(self, rows: Any, counts: Counts, received: Counts, out: Any = None) -> Any:
-        return self.start_all_to_all(rows, counts, received, out)()
+    def all_to_all(self, rows: Any, counts: Counts, received: Counts) -> Any:
+        return self.start_all_to_all(rows, counts, received)()
 
     def start_send_recv(self, rows: Any, to: int, out: Any, source: int) -> Callable[[], Any]:
         """Sends `rows` to one rank while filling `out` from one. All ranks take part."""

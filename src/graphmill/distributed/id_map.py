@@ -13,7 +13,7 @@ import numpy as np
 from graphmill.base import arrow
 from graphmill.base.arrays import Array, index_type, release_freed_memory
 from graphmill.distributed.group import Group
-from graphmill.distributed.route import gather_text, send_text
+from graphmill.distributed.route import send_text
 from graphmill.ids import remap
 from graphmill.ids.id_map import IdMap
 from graphmill.store import Writer
@@ -113,7 +113,11 @@ def _kind(distinct: Any) -> str:
 
 
 def _gathered(group: Group, ids: Any) -> Any:
-    return group.all_gather(ids)[0] if isinstance(ids, np.ndarray) else gather_text(group, ids)
+    if isinstance(ids, np.ndarray):
+        return group.all_gather(ids)[0]
+    offsets, data = arrow.to_packed(ids)
+    ends = np.concatenate([[0], np.cumsum(group.all_gather(np.diff(offsets))[0])])
+    return arrow.from_packed(ends, group.all_gather(data[offsets[0] : offsets[-1]])[0])
 
 
 def _spread(group: Group, ids: Any) -> tuple[DistributedIdMap, Array]:

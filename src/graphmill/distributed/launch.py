@@ -3,7 +3,6 @@
 They meet through a file and talk over loopback, so nothing listens on the network.
 """
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -25,7 +24,13 @@ def run_workers(command: list[str], count: int) -> tuple[int, str | None]:
     """Runs the command as `count` ranks. Gives the exit status, and what failed first."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     workers: list[subprocess.Popen[bytes]] = []
-    with tempfile.TemporaryDirectory(prefix="graphmill-") as folder, _forwarding_signals(workers):
+
+    def forward(number: int, frame: object) -> None:
+        for worker in workers:
+            worker.send_signal(number)
+
+    forwarding = handling([signal.SIGINT, signal.SIGTERM], forward)
+    with tempfile.TemporaryDirectory(prefix="graphmill-") as folder, forwarding:
         watched, held = os.pipe()
         shared = {RENDEZVOUS: folder, _LIFELINE: str(watched)}
         shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
@@ -67,16 +72,6 @@ def _watch(workers: list["subprocess.Popen[bytes]"], folder: Path) -> tuple[int,
         return 1, f"Rank {rank} was killed by {cause}, so all ranks were stopped.{hint}"
     report = folder / f"error-{rank}"
     return status, report.read_text("utf-8") if report.exists() else None
-
-
-def _forwarding_signals(
-    workers: list["subprocess.Popen[bytes]"],
-) -> contextlib.AbstractContextManager[None]:
-    def forward(number: int, frame: object) -> None:
-        for worker in workers:
-            worker.send_signal(number)
-
-    return handling([signal.SIGINT, signal.SIGTERM], forward)
 
 
 def end_with_launcher() -> None:

@@ -59,11 +59,3 @@ def send_text(group: Group, text: Any, counts: Array, received: Array) -> Any:
     )
     data = group.all_to_all(data[offsets[0] : offsets[-1]], sending, arriving)
     return arrow.from_packed(arrived, data)
-
-
-def gather_text(group: Group, text: Any) -> Any:
-    """`all_gather` for an Arrow array of large strings."""
-    offsets, data = arrow.to_packed(text)
-    ends = np.concatenate([[0], np.cumsum(group.all_gather(np.diff(offsets))[0])])
-    data = group.all_gather(data[offsets[0] : offsets[-1]])[0]
-    return arrow.from_packed(ends, data)

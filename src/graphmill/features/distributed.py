@@ -108,7 +108,6 @@ class PartitionedFeatures:
 
         No rank ever holds every row's score.
         """
-
         if not count:
             return np.arange(0)
         group, bits = self._group, uses.astype(np.float64).view(np.int64)

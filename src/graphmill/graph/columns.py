@@ -40,6 +40,13 @@ def as_ends(source: Any, target: Any) -> tuple[Array, Array]:
     return source, target
 
 
+def as_pairs(values: Any, name: str) -> Array:
+    pairs = as_array(values, name)
+    if pairs.ndim != 2 or len(pairs) != 2:
+        raise InputError(f"{name} has shape {pairs.shape}, but must have shape (2, edges).")
+    return pairs
+
+
 def as_weights(values: Any, edges: int) -> Array:
     given = _one_per_edge(values, edges, "weight", "biuf")
     with np.errstate(over="ignore"):

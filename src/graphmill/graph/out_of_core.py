@@ -91,11 +91,11 @@ class _Conversion:
             self._edges = SpilledEdges(
                 stream, self._new_spill(), chunk_bytes, self._check_nodes_fit
             )
-        self._direction_is_default = stream.direction_is_default
+        self._stream = stream
         id_map, types, directed = self._edges.id_map, self._edges.edge_types, stream.directed
         self._check_nodes_fit(len(id_map), id_map.values.nbytes if id_map.is_text else 0)
         for side in ("outgoing", "incoming") if directed else ("outgoing",):
-            arcs, loops = self._build(side, len(id_map), directed, not stream.keep_repeats)
+            arcs, loops = self._build(side, len(id_map))
         edges = arcs if directed else (arcs + loops) // 2
         storage.write_header(self._writer, id_map, directed, edges, types)
         stream.say(len(id_map), edges, id_map.spaces)
@@ -113,20 +113,20 @@ class _Conversion:
         for first, edges in self._edges.steps(size):
             yield first, edges if side == "outgoing" else edges.reversed()
 
-    def _build(self, side: str, nodes: int, directed: bool, merge: bool) -> tuple[int, int]:
+    def _build(self, side: str, nodes: int) -> tuple[int, int]:
         """Writes one side's rows. Gives the numbers of arcs and of self-loops."""
         indptr, columns = np.zeros(nodes + 1, np.int64), {}
         for _, edges in self._steps(side):
             columns = bands.column_types(edges)
             source, target = read_only(edges.source), read_only(edges.target)
-            cpu.csr.count_buckets(source, target, not directed, 0, indptr[1:])
+            cpu.csr.count_buckets(source, target, not self._stream.directed, 0, indptr[1:])
         np.cumsum(indptr, out=indptr)
         origin = index_type(2 * self._edges.rows) if self._edge_ids or columns else None
         record = bands.record_type(index_type(nodes), origin, columns)
         fitting = (self._working - _BYTES_PER_NODE * nodes) // (4 * record.itemsize + 32)
         cuts = row_spans(indptr, max(1 << 10, min(1 << 23, fitting))) or [(0, 0)]
         starts = indptr[[first for first, _ in cuts] + [nodes]]
-        banded = self._sorted_by_band(side, directed, record, cuts, starts, nodes)
+        banded = self._sorted_by_band(side, record, cuts, starts)
         every_arc = Place(0, record, starts[-1])
 
         out: dict[str, list[Place]] = {}
@@ -134,7 +134,7 @@ class _Conversion:
         with progress_bar("Building", len(cuts)) as show:
             for band, (first, stop) in enumerate(cuts):
                 arcs = banded.read(every_arc.part(starts[band], starts[band + 1]))
-                options = (merge, self._edge_ids, self._threads)
+                options = (not self._stream.keep_repeats, self._edge_ids, self._threads)
                 built = bands.build_band(arcs, arcs["row"] - first, stop - first, nodes, *options)
                 del arcs
                 indptr[first + 1 : stop + 1] = built.rows.indptr[1:] + indptr[first]
@@ -146,7 +146,7 @@ class _Conversion:
                 del built, array
                 show(band + 1, side)
         banded.close()
-        report_disagreements(disagreements, self._direction_is_default)
+        report_disagreements(disagreements, self._stream.direction_is_default)
         self._writer.array(f"{side}.indptr", indptr)
         for name, places in out.items():
             blocks = map(built_file.read, places)
@@ -155,13 +155,7 @@ class _Conversion:
         return int(indptr[-1]), loops
 
     def _sorted_by_band(
-        self,
-        side: str,
-        directed: bool,
-        record: np.dtype[Any],
-        cuts: list[tuple[int, int]],
-        starts: Array,
-        nodes: int,
+        self, side: str, record: np.dtype[Any], cuts: list[tuple[int, int]], starts: Array
     ) -> Spill:
         """A file of all arcs, by band, and within a band in input order."""
         banded, cursor = self._new_spill(), starts[:-1].copy()
@@ -171,7 +165,7 @@ class _Conversion:
         def sorted_arcs(step: tuple[int, EdgeList]) -> tuple[Array, Array]:
             first, edges = step
             ids = np.arange(first, first + len(edges.source))
-            arcs = bands.arcs_of(edges, ids, not directed, range(nodes), record)
+            arcs = bands.arcs_of(edges, ids, not self._stream.directed, range(len(band_of)), record)
             band = band_of[arcs["row"]]
             counts, order = np.bincount(band, minlength=len(cuts)), np.empty(len(arcs), np.int64)
             cpu.routes.order_by_owner(band, np.cumsum(counts) - counts, order)

@@ -78,8 +78,7 @@ def partition_edges(
     edge_ids = True if ids is not None and edge_ids is None else edge_ids
     if ids is None:  # one run of consecutive ids
         ids = np.array([[0], row_numbers(group, [(group.rank, count)])])
-    spaces: dict[Any, Any] = {name: IdMap(size) for name, size in id_map.spaces.items()}
-    spaces = spaces or {None: id_map}
+    spaces = _spaces_of(id_map)
     share = EdgeShare(EdgeList(*ends, **given), ids, spaces, types, directed, keep_repeats)
     return _built(share, group, shape, replicate, edge_ids, threads)
 

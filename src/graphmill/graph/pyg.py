@@ -70,7 +70,7 @@ def graph_of(
     nodes, stores = node_stores(data), edge_stores(data)
     if not stores or not all("edge_index" in store for store in stores.values()):
         raise InputError(f"The {name} lacks an edge_index. Keep all its edges in that form.")
-    pairs = {kind: _edge_index(store) for kind, store in stores.items()}
+    pairs = {k: columns.as_pairs(plain(stores[k]["edge_index"]), "edge_index") for k in stores}
     counts = _node_counts(nodes, pairs)
     id_map = columns.counted_ids(counts if typed else counts[None])
     first = dict(zip(counts, np.cumsum([0, *counts.values()]), strict=False))
@@ -106,13 +106,6 @@ def graph_of(
         f"{counted(graph.num_edges, 'directed edge' if directed else 'undirected edge')}."
     )
     return graph
-
-
-def _edge_index(store: Any) -> Array:
-    pair = as_array(plain(store["edge_index"]), "edge_index")
-    if pair.ndim != 2 or len(pair) != 2:
-        raise InputError(f"edge_index has shape {pair.shape}, but must have shape (2, edges).")
-    return pair
 
 
 def _node_counts(nodes: dict[Any, Any], pairs: dict[Any, Array]) -> dict[Any, int]:

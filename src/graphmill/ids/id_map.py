@@ -94,12 +94,10 @@ class IdMap:
         """Several id spaces, one after another, under one id type."""
         parts = [space.values for space in spaces.values()]
         sizes = {name: len(space) for name, space in spaces.items()}
-        if len({getattr(part, "dtype", None) for part in parts} - {None}) == 1 and all(
-            isinstance(part, np.ndarray) for part in parts
-        ):
-            return cls(np.concatenate(parts), sizes)
-        if not all(space.is_text for space in spaces.values()):
+        if len({getattr(part, "dtype", None) for part in parts}) > 1:
             raise ValueError("Id spaces must share one id type.")
+        if not all(space.is_text for space in spaces.values()):
+            return cls(np.concatenate(parts), sizes)
         import pyarrow as pa
 
         return cls(pa.concat_arrays(parts), sizes)
@@ -292,11 +290,10 @@ def _as_text(ids: Any) -> Any:
 
 def _as_integers_of(ids: Any, dtype: np.dtype[Any]) -> tuple[Array, Array]:
     """The ids in an integer type, and which of them that type holds as written."""
+    limits = np.iinfo(dtype)
     if isinstance(ids, np.ndarray):
-        limits = np.iinfo(dtype)
         return ids.astype(dtype, copy=False), (ids >= limits.min) & (ids <= limits.max)
     if len(ids) <= _FEW:  # without Arrow's functions, which are slow to import
-        limits = np.iinfo(dtype)
         parsed = [int(text) if re.fullmatch(_INTEGER, text) else None for text in ids.to_pylist()]
         fits = [each is not None and limits.min <= each <= limits.max for each in parsed]
         held = [each if fit else 0 for each, fit in zip(parsed, fits, strict=True)]
@@ -307,9 +304,8 @@ def _as_integers_of(ids: Any, dtype: np.dtype[Any]) -> tuple[Array, Array]:
     ids = arrow.whole(ids)
     valid, wide = pc.match_substring_regex(ids, _INTEGER), pa.decimal128(21, 0)
     values = pc.if_else(valid, ids, "0").cast(wide)
-    for compare, limit in ((pc.less_equal, "max"), (pc.greater_equal, "min")):
-        bound = pa.scalar(int(getattr(np.iinfo(dtype), limit)), wide)
-        valid = pc.and_(valid, compare(values, bound))
+    for compare, limit in ((pc.less_equal, limits.max), (pc.greater_equal, limits.min)):
+        valid = pc.and_(valid, compare(values, pa.scalar(limit, wide)))
     values = pc.if_else(valid, values, pa.scalar(0, wide)).cast(pa.from_numpy_dtype(dtype))
     return arrow.to_numbers(values), arrow.to_numbers(valid)
 

@@ -4,7 +4,7 @@ Integers within a modest range are marked off in a table. Others are made distin
 time, and then looked up. Text is hashed by Arrow, and only the distinct values are sorted.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,11 +37,9 @@ def of_integers(
     if high - low <= rows + (1 << 16) and high < 2**63:
         known, index_of = _by_table(pieces, 0 if 0 <= low <= 1 << 16 else low, high, threads)
     else:
-        distinct = DistinctIntegers()
-        for piece in ordered_map(sorted_distinct, pieces, threads):
-            distinct.add(piece)
-        known = distinct.finish().astype(np.uint64 if high >= 2**63 else np.int64, copy=False)
-        index_of = Locator(known).find if rows > _FEW else _searcher(known)
+        known = _merged(ordered_map(sorted_distinct, pieces, threads))
+        known = known.astype(np.uint64 if high >= 2**63 else np.int64, copy=False)
+        index_of = Locator(known).find if rows > _FEW else known.searchsorted
     dtype = index_type(known if isinstance(known, int) else len(known))
     reused = [in_place and each.dtype == dtype and each.flags.carray for each in columns]
     outs = [
@@ -57,10 +55,6 @@ def of_integers(
     tasks = [(at, slice(*span)) for at in busy for span in spans(len(columns[at]), _PIECE)]
     parallel_map(convert, tasks, threads)
     return known, outs
-
-
-def _searcher(known: Array) -> Callable[[Array], Array]:
-    return lambda ids: np.searchsorted(known, ids)
 
 
 def _by_table(
@@ -89,35 +83,29 @@ def sorted_distinct(values: Array) -> Array:
     return values[keep]
 
 
-class DistinctIntegers:
-    """Collects integers of one signedness, in a few times the memory of the distinct ones."""
+def _merged(pieces: Iterable[Array]) -> Array:
+    """The sorted distinct values of one or more pieces, in a few times the memory of the result."""
+    runs: list[Array] = []
+    waiting = 0
 
-    def __init__(self) -> None:
-        self._runs: list[Array] = []
-        self._waiting = 0
+    def merge() -> Array:
+        joined = np.concatenate(runs)
+        runs.clear()  # before the sort copies them
+        return sorted_distinct(joined)
 
-    def add(self, values: Array) -> None:
-        self._runs.append(values)
-        self._waiting += len(values)
-        if self._waiting > max(1 << 22, len(self._runs[0])):
-            self.finish()
-
-    def finish(self) -> Array:
-        """Those so far, sorted."""
-        joined = np.concatenate(self._runs) if self._runs else np.empty(0, np.int64)
-        self._runs, self._waiting = [], 0
-        self._runs = [sorted_distinct(joined)]
-        return self._runs[0]
+    for piece in pieces:
+        runs.append(piece)
+        if (waiting := waiting + len(piece)) > max(1 << 22, len(runs[0])):
+            runs, waiting = [merge()], 0
+    return merge()
 
 
 class Locator:
     """Finds many ids among `known`, which is sorted, distinct, not empty and 64 bits wide."""
 
     def __init__(self, known: Array) -> None:
-        self._dtype, self._known = (
-            known.dtype,
-            read_only(np.ascontiguousarray(known).view(np.int64)),
-        )
+        self._dtype = known.dtype
+        self._known = read_only(np.ascontiguousarray(known).view(np.int64))
         distance = self._known.view(np.uint64) - self._known.view(np.uint64)[0]
         farthest = int(distance.max())  # not the last, which a damaged save could make smaller
         self._shift = min(63, max(0, farthest.bit_length() - len(known).bit_length()))

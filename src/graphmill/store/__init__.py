@@ -3,10 +3,9 @@
 docs/storage.md describes the format.
 """
 
-from graphmill.store.locking import locked
 from graphmill.store.manifest import CHECKPOINTS, FORMAT, MANIFEST, Folder, is_store
 from graphmill.store.open import Stored, open_store, verify_mapped
-from graphmill.store.write import Writer, check_destination, remove, saving
+from graphmill.store.write import Writer, check_destination, locked, remove, saving
 
 __all__ = [
     "CHECKPOINTS",

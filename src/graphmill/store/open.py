@@ -83,14 +83,7 @@ class Stored:
             yield
         except InputError:
             raise
-        except (
-            KeyError,
-            IndexError,
-            TypeError,
-            ValueError,
-            AttributeError,
-            OverflowError,
-        ) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise self.damaged(f"its manifest does not describe a {self.kind}") from error
 
     def parts(self, name: str) -> list[Any]:

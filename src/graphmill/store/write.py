@@ -5,6 +5,7 @@ name of its save, which is how tidying up knows ours from anyone else's.
 """
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -21,7 +22,6 @@ from graphmill.base.errors import InputError, printable, quote
 from graphmill.base.paths import as_path
 from graphmill.base.threads import spans
 from graphmill.base.version import VERSION
-from graphmill.store.locking import locked
 from graphmill.store.manifest import (
     BLOCK_BYTES,
     CHECKPOINTS,
@@ -169,6 +169,36 @@ def _remove_if_empty(folder: Path) -> None:
         if all(entry.name == _LOCK for entry in folder.iterdir()):
             (folder / _LOCK).unlink(missing_ok=True)
             folder.rmdir()
+
+
+@contextlib.contextmanager
+def locked(path: Path, seconds: float, refusal: str, *, keep: bool = True) -> Iterator[None]:
+    """Holds the lock file `path`, or raises `refusal` after `seconds`. The system frees it however
+    its holder ends. Without `keep`, the file is deleted afterwards, and a file system without locks
+    does without."""
+    import filelock
+
+    held: contextlib.AbstractContextManager[object]
+    while True:
+        try:
+            held = filelock.FileLock(path).acquire(timeout=seconds)
+        except filelock.Timeout:
+            raise InputError(refusal) from None
+        except OSError as error:
+            if keep or error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            held = contextlib.nullcontext()
+        with held:
+            if not path.exists() and not isinstance(held, contextlib.nullcontext):
+                # Its last holder deleted it as we opened it.
+                continue
+            try:
+                yield
+            finally:
+                if not keep:
+                    with contextlib.suppress(OSError):  # Windows keeps an open file
+                        path.unlink()
+            return
 
 
 def _locked(folder: Path) -> contextlib.AbstractContextManager[None]:

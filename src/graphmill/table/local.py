@@ -4,9 +4,11 @@ Pulls and pushes are each device's own. All else takes NumPy arrays, and is writ
 """
 
 import os
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,11 +22,56 @@ from graphmill.table import storage
 from graphmill.table.dedup import UniqueKeys, distinct
 from graphmill.table.eviction import Hold
 from graphmill.table.keys import Bags, Push, as_keys
-from graphmill.table.locks import ReadWriteLock
 from graphmill.table.optimizers import Optimizer
 from graphmill.table.partition import TablePartition
 from graphmill.table.resharding import RankState, reshard
 from graphmill.table.settings import TableSettings
+
+
+class ReadWriteLock:
+    """A waiting writer goes before later readers, so that lookups cannot starve training."""
+
+    def __init__(self) -> None:
+        self._reset()
+        _locks.add(self)
+
+    def _reset(self) -> None:
+        self._turn = threading.RLock()
+        self._no_readers = threading.Condition(threading.Lock())
+        self._readers: set[object] = set()
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        reader = object()
+        try:
+            with self._turn:
+                self._readers.add(reader)
+            yield
+        finally:
+            with self._no_readers:
+                self._readers.discard(reader)
+                self._no_readers.notify()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with self._turn:
+            if self._readers:
+                with self._no_readers:
+                    self._no_readers.wait_for(lambda: not self._readers)
+            yield
+
+
+_locks: weakref.WeakSet[ReadWriteLock] = weakref.WeakSet()
+
+
+def _reset_locks() -> None:
+    """The threads that held them do not exist in a forked child."""
+    for lock in _locks:
+        lock._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_locks)
 
 
 class LocalTable(ABC):
@@ -141,18 +188,6 @@ class LocalTable(ABC):
         with self.changing():
             return self.partition.remove(found)
 
-    def keys(self) -> Array:
-        with self.reading():
-            return self.partition.index.entries()[0]
-
-    def items(self, keys: Array) -> Iterator[tuple[Array, Array]]:
-        """In blocks, those of the keys that still have rows, with the rows."""
-        for block in storage.blocks_of(self.partition, len(keys)):
-            with self.reading():
-                rows = self.partition.index.find(keys[block])
-                values = self.partition.rows.read(rows[rows != 0])
-            yield keys[block][rows != 0], values
-
     def statistics(self) -> dict[str, Any]:
         with self.reading():
             partition, shards = self.partition, self.settings.shards
@@ -172,7 +207,7 @@ class LocalTable(ABC):
         with self.reading():
             return self.partition.is_finite()
 
-    # Saving and loading. In a group, all but `saved_bytes` and `to_arrays` are collective.
+    # Saving and loading. In a group, all but `to_arrays` are collective.
 
     def save(self, folder: store.Folder, delta: bool) -> None:
         with self.changing():
@@ -187,9 +222,6 @@ class LocalTable(ABC):
         """Adds the table to a model's save or a checkpoint."""
         with self.reading():
             storage.write(self.partition, writer)
-
-    def saved_bytes(self) -> int:
-        return storage.saved_bytes(self.partition)
 
     def load(self, stored: store.Stored) -> None:
         with self.changing():

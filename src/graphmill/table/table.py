@@ -195,14 +195,20 @@ class EmbeddingTable:
         """The keys of the table, or of one shard, as sorted uint64. In a group: this rank's."""
         if shard is not None and shard not in range(self.shards):
             raise InputError(f"shard is {quote(shard)}, but must be from 0 to {self.shards - 1}.")
-        keys = self.local.keys()
+        with self.local.reading():
+            keys = self.local.partition.index.entries()[0]
         keys = keys if shard is None else keys[self.shard_of(keys) == shard]
         keys.sort()
         return keys
 
     def items(self, shard: int | None = None) -> Iterator[tuple[Array, Array]]:
         """Yields `(keys, rows)` in blocks, by key. Keys removed meanwhile are left out."""
-        yield from self.local.items(self.keys(shard))
+        keys, local = self.keys(shard), self.local
+        for block in storage.blocks_of(local.partition, len(keys)):
+            with local.reading():
+                rows = local.partition.index.find(keys[block])
+                values = local.partition.rows.read(rows[rows != 0])
+            yield keys[block][rows != 0], values
 
     def statistics(self) -> dict[str, Any]:
         """Sizes and counts. With several shards, this reads every key."""

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
 
-from graphmill.base.arrays import Array, as_array, as_indices, index_type
+from graphmill.base.arrays import Array, as_indices, index_type
 from graphmill.base.errors import InputError, quote
-from graphmill.graph.columns import as_times, as_weights
+from graphmill.graph.columns import as_pairs, as_times, as_weights
 from graphmill.graph.graph import Graph
 from graphmill.graph.pyg import edge_stores, end_types, join_times, label, node_stores, plain
 
@@ -59,9 +59,7 @@ class Topology:
     def checked_pairs(self, kind: Any, pairs: Any, name: str) -> tuple[Array, Array]:
         if getattr(pairs, "layout", torch.strided) != torch.strided:
             raise InputError(f"{name} is a sparse matrix, but must have the shape (2, edges).")
-        array = as_array(plain(pairs), name)
-        if array.ndim != 2 or len(array) != 2:
-            raise InputError(f"{name} has shape {array.shape}, but must have shape (2, edges).")
+        array = as_pairs(plain(pairs), name)
         source, target = (
             self.checked_nodes(end, array[side], f"{name}[{side}]")
             for side, end in enumerate(end_types(kind))

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from graphmill.base import shared_memory
-from graphmill.base.arrays import Array, as_array, as_integers, check_fits
+from graphmill.base.arrays import Array, as_integers, check_fits
 from graphmill.base.errors import InputError
+from graphmill.graph.columns import as_pairs
 from graphmill.graph.graph import Graph
 from graphmill.graph.pyg import plain
 
@@ -39,9 +40,7 @@ class CSRTopo(shared_memory.Shareable):
             )
             graph, given = Graph.from_csr(indptr, indices, directed=True), len(indices)
         else:
-            pairs = as_array(plain(edge_index), "edge_index")
-            if pairs.ndim != 2 or len(pairs) != 2:
-                raise InputError(f"edge_index has shape {pairs.shape}, but must be (2, edges).")
+            pairs = as_pairs(plain(edge_index), "edge_index")
             graph = Graph.from_edges(
                 *pairs, directed=True, num_nodes=num_nodes, edge_ids=eid is not None
             )

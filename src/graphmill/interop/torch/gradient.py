@@ -69,11 +69,8 @@ class TableGradient:
         if group.all_reduce(coalesced is None) or coalesced is None:
             self._finite = False
         elif self._finite:
-            parts = [
-                each
-                for each in (self._sum, table.backend.send_to_owners(coalesced))
-                if each is not None
-            ]
+            arrived = table.backend.send_to_owners(coalesced)
+            parts = [arrived] if self._sum is None else [self._sum, arrived]
             if len(parts) > 1 or group.size > 1:
                 coalesced = None
                 with contextlib.suppress(UnfitGradientError):
