@@ -10,7 +10,7 @@ from pyarrow import parquet
 import graphmill as gm
 from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.ids.id_map import IdMap
-from graphmill.io import vector_files, vector_lines
+from graphmill.io import vector_files
 
 WORDS = ["the", "007", "7", "NA", "東京", 'say,"hi"', "=1+1", *(f"w{i}" for i in range(93))]
 VECTORS = np.random.default_rng(0).normal(size=(100, 6)).astype(np.float32)
@@ -18,7 +18,7 @@ VECTORS = np.random.default_rng(0).normal(size=(100, 6)).astype(np.float32)
 
 @pytest.fixture
 def emb(monkeypatch):
-    monkeypatch.setattr(vector_lines, "_BLOCK_VALUES", 100)
+    monkeypatch.setattr(vector_files, "_BLOCK_VALUES", 100)
     monkeypatch.setattr(vector_files, "_VALUES_PER_ROW_GROUP", 100)
     return gm.Embedding(WORDS, VECTORS)
 

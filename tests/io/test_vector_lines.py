@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from graphmill.io.vector_lines import write_vector_lines
+from graphmill.io.vector_files import write_vector_lines
 
 pytestmark = pytest.mark.kernels
 
@@ -39,6 +39,6 @@ def test_the_longest_numbers_fit_their_buffer():
 
 def test_ids_separators_and_row_order():
     vectors = [[1, 2], [3, 4], [5, 6]]
-    assert written(np.array([7, -8, 9]), vectors, separator=" : ").startswith("7 : 1 2\n-8 : 3 4\n")
+    assert written(pa.array([7, -8, 9]), vectors, separator=" : ").startswith("7 : 1 2\n-8 : 3 4\n")
     ids = pa.array(["skipped", "é", "b", "東京"])[1:]
     assert written(ids, vectors, delimiter="\t", rows=np.array([2, 0])) == "東京 5\t6\né 1\t2\n"

@@ -9,8 +9,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.embedding.cpu import CpuEmbedding
 from graphmill.embedding.cuda import CudaEmbedding
-from graphmill.embedding.examples import Examples
-from graphmill.embedding.schedule import EpochSchedule, LossSums, PreparedChunk
+from graphmill.embedding.examples import EpochSchedule, Examples, PreparedChunk
 from graphmill.embedding.settings import EmbeddingSettings
 from graphmill.embedding.weights import KernelWeights
 from graphmill.graph.walks import Walker
@@ -25,6 +24,8 @@ class ShardPasses(Protocol):
     offsets: Array
     # The column numbers of a padded row, on the device.
     columns: Array
+    # The sums of a `ChunkResult`, on the device.
+    sums: Array
 
     def find_dots(self, batch: slice) -> Array:
         """This shard's partial dot products, and 16 spare floats after them."""
@@ -34,8 +35,6 @@ class ShardPasses(Protocol):
 
     def apply(self, batch: slice, limit: float) -> None:
         """Takes the SGD steps, clipped for any row whose curvature is above `limit`."""
-
-    def sums(self) -> LossSums: ...
 
 
 class EmbeddingBackend(Protocol):

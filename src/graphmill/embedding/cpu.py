@@ -10,8 +10,7 @@ import numpy as np
 
 from graphmill.base.arrays import LANES, Array, aligned_zeros
 from graphmill.base.threads import ordered_map, parallel_map, spans, thread_count
-from graphmill.embedding.examples import Examples
-from graphmill.embedding.schedule import EpochSchedule, LossSums, PreparedChunk
+from graphmill.embedding.examples import EpochSchedule, Examples, PreparedChunk
 from graphmill.embedding.weights import CURVATURE_BINS, KernelWeights
 from graphmill.graph.walks import Walker
 from graphmill.kernels import cpu
@@ -92,29 +91,22 @@ def _empty_examples(items: Array, slots: int) -> tuple[Array, Array]:
 def _train_chunk(chunk: PreparedChunk) -> ChunkResult:
     started = perf_counter()
     sums = [step(weights, examples, chunk.rates) for weights, examples in chunk.work]
-    pairs, loss, scored = map(sum, zip(*sums, strict=True))
     phases = {"sample": chunk.seconds, "train": perf_counter() - started}
-    return ChunkResult(pairs, loss, scored, phases)
+    return ChunkResult.of(np.sum(sums, axis=0), phases)
 
 
-def step(weights: KernelWeights, examples: Examples, rates: tuple[float, float]) -> LossSums:
-    """SGD on whole rows, example by example."""
-    tokens, windows, targets, lead = (
-        examples.tokens,
-        examples.spans,
-        examples.targets,
-        examples.lead,
-    )
-    matrices, slots = weights.arguments, targets.shape[1]
+def step(
+    weights: KernelWeights, examples: Examples, rates: tuple[float, float]
+) -> tuple[int, float, int]:
+    """SGD on whole rows, example by example. Returns the sums of a `ChunkResult`."""
+    matrices, windows, slots = weights.arguments, examples.windows(), examples.targets.shape[1]
     if examples.cbow or examples.window is None:
         scratch = aligned_zeros(2 * weights.width + slots + 16)
-        return cpu.one_input.train(
-            *matrices, tokens, windows, targets, lead, rates, examples.cbow, scratch
-        )
+        return cpu.one_input.train(matrices, windows, rates, examples.cbow, scratch)
     piece = int(max(1, min(_LONGEST_PIECE, _LARGEST_STEP / rates[0] / (1 + examples.repeats))))
     rows, groups = np.empty(piece + 1, np.int64), slots // cpu.negative_sampling.GROUP
     coefficients = aligned_zeros((groups, (piece + 1) * cpu.skip_gram.HALF))
-    return cpu.skip_gram.train(*matrices, tokens, windows, targets, lead, rates, rows, coefficients)
+    return cpu.skip_gram.train(matrices, windows, rates, rows, coefficients)
 
 
 class CpuShardPasses:
@@ -127,7 +119,7 @@ class CpuShardPasses:
         self._widest = int(inputs.max(initial=1))
         self.offsets = np.append(0, np.cumsum(np.minimum(inputs, 1) if examples.cbow else inputs))
         self.columns: Array = np.arange(weights.width)
-        self._curvatures, self._sums = np.empty(CURVATURE_BINS, np.float32), np.zeros(3)
+        self._curvatures, self.sums = np.empty(CURVATURE_BINS, np.float32), np.zeros(3)
 
     def _shares(self, batch: slice, total: int) -> list[slice]:
         pairs = int(self.offsets[batch.stop] - self.offsets[batch.start])
@@ -135,32 +127,26 @@ class CpuShardPasses:
         tasks = max(1, min(self._threads, worth, total))
         return [slice(total * i // tasks, total * (i + 1) // tasks) for i in range(tasks)]
 
-    def _batch(self, batch: slice) -> tuple[Array, Array, Array, bool]:
-        examples = self._examples
-        return examples.tokens, examples.spans[batch], examples.targets[batch], examples.cbow
-
     def find_dots(self, batch: slice) -> Array:
-        weights, first, lead = self._weights, self.offsets[batch.start], self._examples.lead
+        weights, examples, first = self._weights, self._examples, self.offsets[batch.start]
         dots = np.empty((self.offsets[batch.stop] - first) * self._slots + LANES, np.float32)
         dots[-LANES:] = 0
 
         def find(share: slice) -> None:
             own = slice(batch.start + share.start, batch.start + share.stop)
-            tokens, windows, targets, cbow = self._batch(own)
-            scratch = aligned_zeros(2 * weights.width)
+            windows, scratch = examples.windows(own), aligned_zeros(2 * weights.width)
             out = dots[(self.offsets[own.start] - first) * self._slots :]
-            cpu.column_shards.find_dots(
-                *weights.arguments, tokens, windows, targets, cbow, lead, scratch, out
-            )
+            cpu.column_shards.find_dots(weights.arguments, windows, examples.cbow, scratch, out)
 
         parallel_map(find, self._shares(batch, batch.stop - batch.start), self._threads)
         return dots
 
     def find_coefficients(self, batch: slice, dots: Array, rate: float) -> None:
         self._coefficients = out = np.empty_like(dots)
-        negatives, has_context = self._examples.negatives, self._weights.has_context
-        self._sums += cpu.column_shards.find_coefs(
-            dots, *self._batch(batch), negatives, has_context, rate, self._curvatures, out
+        examples, apart = self._examples, self._weights.has_context
+        windows, cbow = examples.windows(batch), examples.cbow
+        self.sums += cpu.column_shards.find_coefs(
+            dots, windows, cbow, examples.negatives, apart, rate, self._curvatures, out
         )
 
     def apply(self, batch: slice, limit: float) -> None:
@@ -169,12 +155,9 @@ class CpuShardPasses:
         def apply_to_columns(share: slice) -> None:
             start, width = LANES * share.start, LANES * (share.stop - share.start)
             cpu.column_shards.adjust(
-                weights.inputs[start:],
-                weights.outputs[start:],
-                weights.strides,
-                width,
-                *self._batch(batch),
-                self._examples.lead,
+                (weights.inputs[start:], weights.outputs[start:], weights.strides, width),
+                self._examples.windows(batch),
+                self._examples.cbow,
                 weights.has_context,
                 self._coefficients,
                 self._curvatures,
@@ -184,7 +167,3 @@ class CpuShardPasses:
             )
 
         parallel_map(apply_to_columns, self._shares(batch, weights.width // LANES), self._threads)
-
-    def sums(self) -> LossSums:
-        pairs, loss, scored = self._sums.tolist()
-        return int(pairs), loss, int(scored)

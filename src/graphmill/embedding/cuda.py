@@ -9,8 +9,7 @@ import numpy as np
 from graphmill.base.arrays import LANES, Array
 from graphmill.base.errors import option
 from graphmill.base.threads import spans
-from graphmill.embedding.examples import Examples
-from graphmill.embedding.schedule import EpochSchedule, LossSums, PreparedChunk
+from graphmill.embedding.examples import EpochSchedule, Examples, PreparedChunk
 from graphmill.embedding.weights import CURVATURE_BINS, KernelWeights
 from graphmill.graph.walks import Walker
 from graphmill.kernels.cuda.device import CudaDevice, Tensor
@@ -83,16 +82,13 @@ class CudaEmbedding:
             rate = schedule.rate(chunks[start] + (stop - start) / 2)
             for weights, examples in schedule.prepare(chunks[start], stop - start).work:
                 self.step(weights, examples, rate, sums[start])
-        totals = self._gpu.download(sums).tolist()
-        return [ChunkResult(int(pairs), loss, int(scored)) for pairs, loss, scored in totals]
+        return [ChunkResult.of(each) for each in self._gpu.download(sums)]
 
     def step(self, weights: KernelWeights, examples: Examples, rate: float, sums: Tensor) -> None:
         """SGD on whole rows. Adds to `sums`, three float64 on the GPU, and does not wait."""
         (count, slots), used = examples.targets.shape, 1 + examples.negatives
-        rows, resident = (
-            len(weights.outputs) // weights.strides[1],
-            self._gpu.description.resident_threads,
-        )
+        rows = len(weights.outputs) // weights.strides[1]
+        resident = self._gpu.description.resident_threads
         warps = max(1, min(count, rows // _ROWS_PER_WARP, resident // 32))
         constants = {"NODE": examples.tokens.dtype, "WIDTH": weights.width, "GROUP": min(used, 6)}
         matrices = (weights.inputs, weights.outputs, *weights.strides)
@@ -116,10 +112,8 @@ class CudaShardPasses:
         self._offsets = gpu.zeros(len(inputs) + 1, np.int64)
         self._offsets[1:] = (inputs.clamp(max=1) if examples.cbow else inputs).cumsum(0)
         self.offsets, self.columns = gpu.download(self._offsets), gpu.arange(weights.width)
-        self._curvatures, self._sums = (
-            gpu.empty(CURVATURE_BINS, np.float32),
-            gpu.zeros(3, np.float64),
-        )
+        self._curvatures = gpu.empty(CURVATURE_BINS, np.float32)
+        self.sums = gpu.zeros(3, np.float64)
 
     def _batch(self, batch: slice) -> tuple[Any, ...]:
         examples, count = self._examples, batch.stop - batch.start
@@ -137,14 +131,10 @@ class CudaShardPasses:
     def find_coefficients(self, batch: slice, dots: Tensor, rate: float) -> None:
         self._coefficients = dots
         given = (dots, *self._batch(batch), self._examples.negatives, self._has_context, rate)
-        out = (self._curvatures.zero_(), CURVATURE_BINS, self._sums)
+        out = (self._curvatures.zero_(), CURVATURE_BINS, self.sums)
         self._kernels.find_coefs(*given, *out, threads=batch.stop - batch.start)
 
     def apply(self, batch: slice, limit: float) -> None:
         given = (*self._matrices, *self._batch(batch), self._examples.cbow, self._has_context)
         steps = (self._coefficients, self._curvatures, CURVATURE_BINS, limit)
         self._kernels.adjust(*given, *steps, threads=32 * (batch.stop - batch.start))
-
-    def sums(self) -> LossSums:
-        pairs, loss, scored = self._gpu.download(self._sums).tolist()
-        return int(pairs), loss, int(scored)

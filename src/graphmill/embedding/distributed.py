@@ -16,8 +16,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.distributed.group import Group
 from graphmill.embedding.backend import EmbeddingBackend
-from graphmill.embedding.examples import Examples
-from graphmill.embedding.schedule import LossSums, PreparedChunk
+from graphmill.embedding.examples import Examples, PreparedChunk
 from graphmill.embedding.weights import KernelWeights
 from graphmill.training.job import ChunkResult
 
@@ -43,7 +42,7 @@ def train_sharded(
         phases[phase] += perf_counter() - started
         return result
 
-    def train(weights: KernelWeights, examples: Examples) -> LossSums:
+    def train(weights: KernelWeights, examples: Examples) -> Array:
         passes, (first_rate, last_rate) = backend.shard_passes(weights, examples), chunk.rates
         offsets, pairs = passes.offsets, passes.offsets[-1]
 
@@ -65,13 +64,11 @@ def train_sharded(
                 finish(*pending.pop(0))
         for each in pending:
             finish(*each)
-        return passes.sums()
+        return passes.sums
 
-    pairs, loss, scored = map(sum, zip(*(train(*each) for each in chunk.work), strict=True))
+    sums = np.sum([train(*each).tolist() for each in chunk.work], axis=0)
     # Every rank has the sums of all, and the training loop adds up the ranks.
-    return (
-        ChunkResult(0, 0.0, 0, phases) if group.rank else ChunkResult(pairs, loss, scored, phases)
-    )
+    return ChunkResult.of((0, 0, 0) if group.rank else sums, phases)
 
 
 def _mean_squared_norm(weights: KernelWeights, targets: Array, columns: Array) -> Any:

@@ -1,14 +1,22 @@
-"""Examples for negative sampling, and the interface of their sources: walks, edges or text."""
+"""Examples for negative sampling, their sources' interface, and each chunk's learning rate."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from graphmill.base.arrays import Array, padded_width
+from graphmill.base.rng import rng_key
+from graphmill.embedding.settings import EmbeddingSettings
+from graphmill.embedding.weights import KernelWeights
 from graphmill.graph.csr import CSR
 from graphmill.ids.id_map import IdMap
 from graphmill.kernels import cpu
+
+# The last learning rate, as a share of the first.
+_LAST_RATE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -27,10 +35,9 @@ class Examples:
     # CBOW trains the mean of the inputs, and skip-gram each of them.
     cbow: bool = False
 
-    @property
-    def lead(self) -> int:
-        """The prefetch distance, in tokens past a centre."""
-        return (self.window or 1) + 2
+    def windows(self, batch: slice = slice(None)) -> tuple[Array, Array, Array, int]:
+        """As CPU kernels take them, with the prefetch distance."""
+        return self.tokens, self.spans[batch], self.targets[batch], (self.window or 1) + 2
 
 
 class ExampleSource(ABC):
@@ -71,3 +78,35 @@ def chunk_size(total: int, dim: int, negatives: int, inputs: int) -> int:
     """
     products = padded_width(dim) * slots_for(negatives) * (inputs + 3)
     return max(1, min(350_000_000 // products, 1 << 16, max(total // 128, 2048)))
+
+
+class PreparedChunk(NamedTuple):
+    # Each subvector's weights, with the examples for them.
+    work: list[tuple[KernelWeights, Examples]]
+    # The learning rates at its start and at its end.
+    rates: tuple[float, float]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class EpochSchedule:
+    """What each chunk of an epoch trains on. The learning rate decays linearly."""
+
+    settings: EmbeddingSettings
+    source: ExampleSource
+    weights: list[KernelWeights]
+    epoch: int
+
+    def prepare(self, chunk: int, count: int = 1) -> PreparedChunk:
+        """The examples of `count` chunks from this one on."""
+        started, seed = perf_counter(), self.settings.seed
+        work = [
+            (weights, self.source.examples(rng_key(seed, name, self.epoch), chunk, count))
+            for weights, name in zip(self.weights, ("walks", "second part"), strict=False)
+        ]
+        rates = self.rate(chunk), self.rate(chunk + count)
+        return PreparedChunk(work, rates, perf_counter() - started)
+
+    def rate(self, chunk: float) -> float:
+        left = 1 - (self.epoch + chunk / self.source.chunks) / self.settings.epochs
+        return min(max(self.settings.learning_rate * max(left, _LAST_RATE), 1e-30), 1e30)

@@ -8,8 +8,7 @@ from graphmill.base.errors import InputError, option, printable
 from graphmill.distributed.group import Group
 from graphmill.embedding.backend import EmbeddingBackend
 from graphmill.embedding.distributed import train_sharded
-from graphmill.embedding.examples import ExampleSource
-from graphmill.embedding.schedule import EpochSchedule
+from graphmill.embedding.examples import EpochSchedule, ExampleSource
 from graphmill.embedding.settings import EmbeddingSettings
 from graphmill.embedding.weights import EmbeddingWeights
 from graphmill.store import Stored, Writer

@@ -12,7 +12,7 @@ from graphmill.base.arrays import Array, as_array, read_only
 from graphmill.base.errors import InputError, UnknownIdError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
-from graphmill.base.settings import MAX_DIM
+from graphmill.base.settings import MAX_DIM, takes
 from graphmill.base.threads import parallel_map, spans
 from graphmill.embedding import storage
 from graphmill.embedding.read import VectorReadOptions, holds_vectors, read_vector_file
@@ -20,7 +20,7 @@ from graphmill.embedding.storage import KIND, EmbeddingExtras
 from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.ids.matching import rows_of
 from graphmill.io.output import File
-from graphmill.io.vector_files import write_vectors
+from graphmill.io.vector_files import ExportOptions, write_vectors
 from graphmill.scoring.top_k import inverse_norms, only, top_k
 from graphmill.training.model import Model, Record, ranked_lists
 
@@ -155,9 +155,8 @@ class Embedding(Model):
                 continue
             own = rows[asked]
             found, cosines = self._search(self._vectors[own], own, k, among or space, threads)
-            for position, ranked in zip(
-                asked, ranked_lists(self.id_map, found, cosines), strict=True
-            ):
+            lists = ranked_lists(self.id_map, found, cosines)
+            for position, ranked in zip(asked, lists, strict=True):
                 answers[position] = ranked
         return answers[0] if is_one_id(ids) else answers
 
@@ -215,17 +214,8 @@ class Embedding(Model):
             found, cosines = found[:, :most], cosines[:, :most]
         return np.where(found < 0, -1, found + start), cosines.clip(-1, 1)
 
-    def export(
-        self,
-        path: File,
-        format: str | None = None,
-        *,
-        node_type: str | None = None,
-        replace_spaces: str | None = None,
-        slices: int | None = None,
-        trained_only: bool = False,
-        threads: int | None = None,
-    ) -> list[Path]:
+    @takes(ExportOptions)
+    def export(self, path: File, format: str | None = None, **options: Any) -> list[Path]:
         """Writes the vectors for another tool, and returns the files written.
 
         `format` is word2vec, word2vec-binary, glove, parquet, csv, npy, angel or tensorboard; by
@@ -233,20 +223,18 @@ class Embedding(Model):
         column in Parquet; `node_type` writes one of them with its plain ids. `trained_only` leaves
         out the vectors that were never trained.
         """
+        settings, rows = ExportOptions(**options), self.extras.order
+        node_type = settings.node_type
         start, stop = (0, len(self)) if node_type is None else self.id_map.bounds(node_type)
-        rows = self.extras.order
         return write_vectors(
             path,
             format,
             self.id_map.to_arrow()[start:stop],
             self._vectors[start:stop],
+            settings,
             types=self.id_map.spaces if node_type is None else None,
             rows=None if rows is None else rows[(rows >= start) & (rows < stop)] - start,
             trained=None if self.extras.trained is None else self.extras.trained[start:stop],
-            trained_only=trained_only,
-            replace_spaces=replace_spaces,
-            slices=slices,
-            threads=threads,
         )
 
     def vectors_by_id(self) -> tuple[IdMap, Array]:

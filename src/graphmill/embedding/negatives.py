@@ -50,6 +50,7 @@ class ExampleBuilder:
     ) -> None:
         self._table, self._backend = AliasTable(frequencies, power, backend), backend
         self._count, self._slots = count, slots_for(count)
+        self._repeats = count * self._table.top_share
 
     def for_windows(
         self, key: np.uint64, tokens: Array, window: int, cbow: bool = False
@@ -57,23 +58,14 @@ class ExampleBuilder:
         """An example for each token of sentences that end in -1, with the tokens around it."""
         reach = rng_key(int(key), "reach")
         spans, targets = self._backend.find_windows(tokens, window, reach, self._slots)
-        return self._with_negatives(key, tokens, spans, targets, window, cbow)
+        self._draw_negatives(key, targets, (max(_WINDOW_PERIOD, 2 * window + 1), _WINDOW_USES))
+        return Examples(tokens, spans, targets, self._count, window, self._repeats, cbow)
 
     def for_pairs(self, key: np.uint64, pairs: Array) -> Examples:
         """An example for each (input, output) row."""
         spans, targets = self._backend.find_pairs(pairs, self._slots)
-        return self._with_negatives(key, pairs.reshape(-1), spans, targets, None, False)
+        self._draw_negatives(key, targets, _PAIR_REUSE)
+        return Examples(pairs.reshape(-1), spans, targets, self._count, None, self._repeats)
 
-    def _with_negatives(
-        self,
-        key: np.uint64,
-        tokens: Array,
-        spans: Array,
-        targets: Array,
-        window: int | None,
-        cbow: bool,
-    ) -> Examples:
-        reuse = (max(_WINDOW_PERIOD, 2 * window + 1), _WINDOW_USES) if window else _PAIR_REUSE
+    def _draw_negatives(self, key: np.uint64, targets: Array, reuse: tuple[int, int]) -> None:
         self._table.fill(rng_key(int(key), "negatives"), targets, range(1, 1 + self._count), reuse)
-        repeats = self._count * self._table.top_share
-        return Examples(tokens, spans, targets, self._count, window, repeats, cbow)

@@ -24,7 +24,7 @@ from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM, setting, threads_setting
 from graphmill.base.threads import ordered_map
 from graphmill.embedding import read_tables
-from graphmill.embedding.read_tables import ParquetColumns, VectorBlock
+from graphmill.embedding.read_tables import VectorBlock
 from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.ids.id_map import IdMap
 from graphmill.io import parts, sources
@@ -54,14 +54,14 @@ def read_vector_file(
         path = as_path(path) / "vectors.tsv"
     with contextlib.closing(parts.open_all(path, _only_file)) as files:
         name = (opened := next(files)).name
+        types = trained = declared = None
         if opened.kind == "parquet":
-            blocks, columns = read_tables.open_parquet(opened, limit)
-            form, declared, blocks = "Parquet", None, _checked(blocks, name)
+            form, (blocks, types, trained) = "Parquet", read_tables.open_parquet(opened, limit)
         else:
             form, declared, blocks = _open(path, opened, files, settings)
-            columns = ParquetColumns()
         wanted = min(limit or 2**63, 2**63 if declared is None else declared + 1)
-        kept = list(_first_rows(blocks, wanted))
+        where = parts.name_of(path) if form == "slices" else name
+        kept = list(_first_rows(blocks, wanted, where))
         if form != "slices" and next(files, None):
             raise _several_files(path)
     count = sum(len(vectors) for _, vectors in kept)
@@ -73,7 +73,7 @@ def read_vector_file(
         )
     if not count:
         raise InputError(f"{name} holds no vectors. Name a file in {_FORMS}.")
-    id_map, vectors, extras = _sorted(kept, name, *columns)
+    id_map, vectors, extras = _sorted(kept, name, types, trained)
     log.info(f"Read {name} ({form}): {counted(len(vectors), 'vector')} of {vectors.shape[1]}.")
     return id_map, vectors, extras
 
@@ -94,24 +94,24 @@ def _open(
     stream, name, head = opened.stream, opened.name, opened.stream.peek(_SAMPLE_BYTES)
     file = as_path(path) if isinstance(path, str | os.PathLike) else None
     if opened.kind == "npy":
-        form, blocks = "npy", read_tables.npy_blocks(file, name, settings.encoding)
-    elif opened.kind != "text":
+        return "npy", None, read_tables.npy_blocks(file, name, settings.encoding)
+    if opened.kind != "text":
         raise InputError(
             f"{name} is {opened.kind}, but must be in {_FORMS}. "
             "In Python, Embedding(ids, vectors) takes any arrays."
         )
-    elif file and _is_projector(file):
-        form, blocks = "projector", read_tables.projector_blocks(file, stream, settings.encoding)
-    elif read_tables.CSV_HEADER.match(head):
-        form, blocks = "CSV", read_tables.csv_blocks(stream, settings.encoding)
-    elif _is_slice(head, name):
+    if file and _is_projector(file):
+        return "projector", None, read_tables.projector_blocks(file, stream, settings.encoding)
+    if read_tables.CSV_HEADER.match(head):
+        return "CSV", None, read_tables.csv_blocks(stream, settings.encoding)
+    if _is_slice(head, name):
         return "slices", None, _slice_blocks(path, itertools.chain([opened], rest), settings)
-    elif _is_binary(head, name):
-        return "word2vec binary", *_open_binary(stream, settings)
-    else:
-        declared, blocks = _open_text(stream, settings)
-        return "text" if declared is None else "word2vec text", declared, blocks
-    return form, None, _checked(blocks, name)
+    if (header := _HEADER.match(head)) and _is_binary(head[header.end() :], int(header[2]), name):
+        count, dim = _declared_sizes(header, name, settings)
+        stream.read(header.end())
+        return "word2vec binary", count, _binary_blocks(stream, dim, settings.encoding)
+    declared, blocks = _open_text(stream, settings)
+    return "text" if declared is None else "word2vec text", declared, blocks
 
 
 def _several_files(path: Any) -> InputError:
@@ -139,10 +139,7 @@ def _refuse_gap(where: str, names: list[str], first: int | None = None) -> None:
             )
 
 
-def _is_binary(head: bytes, name: str) -> bool:
-    if not (header := _HEADER.match(head)):
-        return False
-    dim, body = int(header[2]), head[header.end() :]
+def _is_binary(body: bytes, dim: int, name: str) -> bool:
     # Raw floats could spell one number by chance, so short vectors need several lines as proof.
     lines = body.lstrip().splitlines()[: 1 if dim > 2 else 4]
     if all(_split_line(line, dim) for line in lines if line.strip()):
@@ -172,8 +169,14 @@ def _check_dim(dim: int, name: str) -> None:
         )
 
 
-def _first_rows(blocks: Iterator[VectorBlock], wanted: int) -> Iterator[VectorBlock]:
+def _first_rows(blocks: Iterator[VectorBlock], wanted: int, where: str) -> Iterator[VectorBlock]:
     for ids, vectors in blocks:
+        _check_dim(vectors.shape[1], where)
+        if not (is_finite := np.isfinite(vectors).all(axis=1)).all():
+            raise InputError(
+                f"{where}: the vector of {quote(ids[int(is_finite.argmin())].as_py())} holds NaN "
+                "or infinity. The training that made it diverged, or the file is damaged."
+            )
         yield ids[:wanted], vectors[:wanted]
         if (wanted := wanted - len(vectors)) <= 0:
             return
@@ -219,22 +222,6 @@ def _sorted(
     order = rows[is_first]
     trained = None if trained is None else trained[is_first][np.argsort(order)]
     return id_map, vectors, EmbeddingExtras(order=order, trained=trained)
-
-
-def _checked(blocks: Iterator[VectorBlock], name: str) -> Iterator[VectorBlock]:
-    for rows in blocks:
-        _check_dim(rows[1].shape[1], name)
-        yield _check_finite(rows, name)
-
-
-def _check_finite(rows: VectorBlock, where: str) -> VectorBlock:
-    ids, vectors = rows
-    if not (is_finite := np.isfinite(vectors).all(axis=1)).all():
-        raise InputError(
-            f"{where}: the vector of {quote(ids[int(is_finite.argmin())].as_py())} holds NaN or "
-            "infinity. The training that made it diverged, or the file is damaged."
-        )
-    return rows
 
 
 # Text
@@ -315,7 +302,7 @@ def _parse(block: sources.TextBlock, dim: int) -> VectorBlock:
         is_id = arrow.from_numbers(np.tile(np.arange(dim + 1) == 0, len(split)))
         with contextlib.suppress(pa.ArrowInvalid):
             numbers = arrow.to_numbers(words.filter(pc.invert(is_id)).cast(pa.float32()))
-            return _check_finite((words.filter(is_id), numbers.reshape(-1, dim)), block.name)
+            return words.filter(is_id), numbers.reshape(-1, dim)
     return _parse_by_line(block, dim)
 
 
@@ -336,21 +323,10 @@ def _parse_by_line(block: sources.TextBlock, dim: int) -> VectorBlock:
         ids.append(words[0])
         vectors.append(np.array(words[1:], np.float64))
     with np.errstate(over="ignore"):
-        rows = pa.array(ids, pa.large_string()), np.array(vectors, np.float32).reshape(-1, dim)
-    return _check_finite(rows, block.name)
+        return pa.array(ids, pa.large_string()), np.array(vectors, np.float32).reshape(-1, dim)
 
 
 # Binary
-
-
-def _open_binary(
-    stream: parts.Stream, settings: VectorReadOptions
-) -> tuple[int | None, Iterator[VectorBlock]]:
-    header = _HEADER.match(stream.peek(_SAMPLE_BYTES))
-    assert header is not None
-    count, dim = _declared_sizes(header, stream.name, settings)
-    stream.read(header.end())
-    return count, _binary_blocks(stream, dim, settings.encoding)
 
 
 def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iterator[VectorBlock]:
@@ -371,7 +347,7 @@ def _binary_blocks(stream: parts.Stream, dim: int, encoding: str | None) -> Iter
         if ids:
             windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(data, np.uint8), size)
             words = arrow.from_strings(_decoded(ids, encoding, stream.name))
-            yield _check_finite((words, windows[starts].view("<f4")), stream.name)
+            yield words, windows[starts].view("<f4")
         data, done = data[at:], done + len(ids)
     if data.strip():
         raise InputError(f"{stream.name} is cut short in vector {done + 1:,}. Fetch it again.")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, printable
 from graphmill.io import output, parts, sources
-from graphmill.io.vector_lines import as_text, row_blocks
+from graphmill.io.vector_files import as_text, row_blocks
 
 CSV_HEADER = re.compile(rb'(?:\xef\xbb\xbf)?"?id"?(,"?v\d+"?)+\r?\n')
 # More than the longest line of the widest vectors.
@@ -22,13 +22,6 @@ _ROWS_PER_BATCH = 1 << 13
 
 # Arrow text, and a row of float32 for each.
 VectorBlock = tuple[Any, Array]
-
-
-class ParquetColumns(NamedTuple):
-    """What only Parquet says of each row: its node type as Arrow text, and if it was trained."""
-
-    types: Any = None
-    trained: Array | None = None
 
 
 @contextlib.contextmanager
@@ -53,7 +46,8 @@ def _without_gaps(column: Any, name: str) -> Any:
 
 def open_parquet(
     opened: parts.Opened, limit: int | None
-) -> tuple[Iterator[VectorBlock], ParquetColumns]:
+) -> tuple[Iterator[VectorBlock], Any, Array | None]:
+    """The blocks, and what only Parquet may say of a row: its node type and if it was trained."""
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -71,7 +65,7 @@ def open_parquet(
 
         types = column("node_type", pa.large_string()) if "node_type" in names else None
         trained = arrow.to_numbers(column("trained", pa.bool_())) if "trained" in names else None
-    return _parquet_blocks(file, name), ParquetColumns(types, trained)
+    return _parquet_blocks(file, name), types, trained
 
 
 def _parquet_blocks(file: Any, name: str) -> Iterator[VectorBlock]:

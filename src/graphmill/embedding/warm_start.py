@@ -1,9 +1,14 @@
 """Starts training from an older model, whose rows are matched by id.
 
 Ids that only the older model has take no part in training, and join the result as they were.
+
+SGD on a few new edges forgets the old ones (catastrophic forgetting). So the result interpolates
+between the older vectors and the newly trained ones, by the new data's share of all the data. Data
+that repeats the old has all the weight, and then the older model is only a starting point.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,12 +18,17 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
 from graphmill.embedding.examples import ExampleSource
-from graphmill.embedding.incremental import fold_in, weigh
 from graphmill.embedding.model import Embedding
 from graphmill.embedding.settings import EmbeddingSettings
 from graphmill.embedding.weights import EmbeddingWeights
-from graphmill.graph.pair_keys import distinct_keys, pairs_of, sample_positions
+from graphmill.graph.csr import CSR, row_spans
+from graphmill.graph.pair_keys import distinct_keys, pair_keys, pairs_of, sample_positions
 from graphmill.ids.id_map import IdMap
+from graphmill.scoring.top_k import inverse_norms
+
+# Most ids are rare, so a share of the data covers a far larger share of the ids: 2% of the edges
+# touch about half of the nodes. This power turns the second share into a low guess at the first.
+_COVERAGE_POWER = 8
 
 
 def check_dim(older: Embedding, dim: int) -> None:
@@ -65,7 +75,7 @@ class WarmStart:
         # Across node types, a node's neighbours are not the nodes that it resembles.
         self._graph = source.graph if len(newer.spaces) < 2 else None
         self._unit, self._size = source.unit, source.size
-        self.weight, self.data_size = weigh(older, source, self._found)
+        self.weight, self.data_size = _weigh(older, source, self._found)
         if settings.update_weight is not None:
             self.weight = settings.update_weight
         elif self.weight < 1:
@@ -74,20 +84,20 @@ class WarmStart:
                 f"vectors move that share of the way. {option('update_weight')} sets another."
             )
         self._weights = weights
-        self._start()
-
-    def _start(self) -> None:
         if self.kept:
-            self._weights.check_room(len(self._found) + len(self.id_map))
+            weights.check_room(len(newer) + len(self.id_map))
+        self._in_blocks(self._found >= 0, self._start)
 
-        def copy(block: slice) -> None:
-            rows = block.start + np.flatnonzero(self._found[block] >= 0)
-            older = self._older_rows(self._found[rows])
-            if not all(each is None or np.isfinite(each).all() for each in older):
-                raise InputError(f"The model given as {option('init')} holds NaN or infinity.")
-            self._weights.start_from(rows, *older)
+    def _in_blocks(self, wanted: Array, work: Callable[[Array], None]) -> None:
+        """Gives `work` the wanted rows of the weights, on threads."""
+        blocks = self._weights.vectors.blocks
+        parallel_map(lambda at: work(at.start + np.flatnonzero(wanted[at])), blocks, self._threads)
 
-        parallel_map(copy, self._weights.vectors.blocks, self._threads)
+    def _start(self, rows: Array) -> None:
+        older = self._older_rows(self._found[rows])
+        if not all(each is None or np.isfinite(each).all() for each in older):
+            raise InputError(f"The model given as {option('init')} holds NaN or infinity.")
+        self._weights.start_from(rows, *older)
 
     def finish(self) -> None:
         """Turns the trained weights into the result's."""
@@ -102,29 +112,25 @@ class WarmStart:
         is_known = (self._found >= 0) & self._older.trained[self._found]
         both = [matrix.values for matrix in self._weights.by_name().values()]
 
-        def move_back(block: slice) -> None:
-            rows = block.start + np.flatnonzero(is_known[block])
+        def move_back(rows: Array) -> None:
             trained = [matrix[rows] for matrix in both]
             self._weights.start_from(rows, *self._older_rows(self._found[rows]))
             for matrix, values in zip(both, trained, strict=True):
                 matrix[rows] += np.float32(self.weight) * (values - matrix[rows])
 
-        parallel_map(move_back, self._weights.vectors.blocks, self._threads)
+        self._in_blocks(is_known, move_back)
         if self._graph is not None:
             for matrix in both:
-                fold_in(matrix, self._graph, is_known, 1 - self.weight)
+                _fold_in(matrix, self._graph, is_known, 1 - self.weight)
 
     def _add_kept_rows(self) -> None:
         self._weights.grow(len(self.id_map), self._new_rows)
         sources = np.full(len(self.id_map), -1)
         sources[self._old_rows] = np.arange(len(self._older))
         sources[self._new_rows] = -1
-
-        def copy(block: slice) -> None:
-            rows = block.start + np.flatnonzero(sources[block] >= 0)
-            self._weights.keep(rows, *self._older_rows(sources[rows]))
-
-        parallel_map(copy, self._weights.vectors.blocks, self._threads)
+        self._in_blocks(
+            sources >= 0, lambda rows: self._weights.keep(rows, *self._older_rows(sources[rows]))
+        )
 
     def _older_rows(self, rows: Array) -> tuple[Array, Array | None]:
         context = self._older.extras.context
@@ -188,3 +194,67 @@ def _union(older: IdMap, newer: IdMap) -> IdMap:
         return maps[0]
     alike = (id_map for id_map, _ in IdMap.of_one_type(maps))
     return IdMap.joined(dict(zip(newer.spaces, alike, strict=True)))
+
+
+def _weigh(older: Embedding, source: ExampleSource, found: Array) -> tuple[float, dict[str, int]]:
+    """The new data's share of old and new together, and the size of that whole if it is known.
+
+    `found` has the older model's row for each of the source's, or -1.
+    """
+    unit, size, sample = source.unit, source.size, older.extras.edges
+    old_size = older.extras.data_size.get(unit)
+    if old_size is None:
+        # Word vectors from elsewhere are given for fine-tuning, and cover other words by design.
+        is_pretrained = source.graph is None and not older.history
+        weight = 1.0 if is_pretrained else _repeated_by_coverage(older, source, found)
+        return weight, {unit: size} if weight == 1 else {}
+    if source.graph is not None and sample is not None and len(sample):
+        repeated = _repeated_edges(sample, len(older), source.graph, found)
+    else:
+        repeated = min(_repeated_by_coverage(older, source, found), size / old_size)
+    whole = size + round((1 - repeated) * old_size)
+    return size / whole, {unit: whole}
+
+
+def _repeated_edges(sample: Array, old_nodes: int, graph: CSR, found: Array) -> float:
+    """The share of the older model's sample of edges that is in the graph."""
+    new_row = np.full(old_nodes, -1)
+    new_row[found[found >= 0]] = np.flatnonzero(found >= 0)
+    ends = new_row[pairs_of(sample, old_nodes)]
+    wanted = distinct_keys(ends[:, (ends >= 0).all(axis=0)], len(found))
+    is_met = np.zeros(len(wanted), bool)
+    for start, stop in row_spans(graph.indptr) if len(wanted) else ():
+        indptr = graph.indptr[start : stop + 1]
+        sources = np.repeat(np.arange(start, stop), np.diff(indptr))
+        keys = pair_keys(sources, graph.indices[indptr[0] : indptr[-1]], len(found))
+        places = np.searchsorted(wanted, keys).clip(max=len(wanted) - 1)
+        is_met[places[wanted[places] == keys]] = True
+    return int(is_met.sum()) / len(sample)
+
+
+def _repeated_by_coverage(older: Embedding, source: ExampleSource, found: Array) -> float:
+    """A guess at the share of the old data that is repeated, from the old ids that occur again."""
+    # Not every model marks its untrained rows, but those are still as short as they began.
+    was_trained = older.trained & (inverse_norms(older.vectors) < 2 * older.dim**0.5)
+    again = was_trained[found[(found >= 0) & source.occurs]]
+    return float(again.sum() / was_trained.sum()) ** _COVERAGE_POWER if was_trained.any() else 1.0
+
+
+def _fold_in(matrix: Array, graph: CSR, is_known: Array, strength: float) -> None:
+    """Moves each new node towards the mean of its known neighbours, by their share of its edges.
+
+    It was trained beside vectors that have since been moved back to where the older model had them.
+    """
+    from scipy import sparse
+
+    new = np.flatnonzero(~is_known)
+    starts, degrees = graph.indptr[new], graph.indptr[new + 1] - graph.indptr[new]
+    indptr = np.append(0, np.cumsum(degrees))
+    arcs = np.arange(indptr[-1]) + np.repeat(starts - indptr[:-1], degrees)
+    neighbours = graph.indices[arcs]
+    weights = np.ones(len(arcs), np.float32) if graph.weight is None else graph.weight[arcs]
+    shape = (len(new), len(matrix))
+    total = sparse.csr_array((weights, neighbours, indptr), shape).sum(axis=1)
+    shares = strength * weights * is_known[neighbours] / np.repeat(total.clip(1e-30), degrees)
+    pull = sparse.csr_array((shares.astype(np.float32), neighbours, indptr), shape)
+    matrix[new] += pull @ matrix - pull.sum(axis=1)[:, None] * matrix[new]

@@ -22,7 +22,7 @@ from graphmill.ids.id_map import IdMap
 from graphmill.ids.matching import are_trained, check_matched, rows_of
 from graphmill.io import reader
 from graphmill.io.options import Role
-from graphmill.io.vector_lines import as_text
+from graphmill.io.vector_files import as_text
 from graphmill.scoring import metrics
 from graphmill.scoring.top_k import checked_count
 

@@ -14,7 +14,7 @@ from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.ids.matching import are_trained, check_matched, rows_of
 from graphmill.io import headers, reader, roles
 from graphmill.io.options import Field, ReadOptions, Role
-from graphmill.io.vector_lines import as_text
+from graphmill.io.vector_files import as_text
 
 _ID = Role("id", "id", "node vertex paper user item movie word name")
 _LABEL = Role("label", "text", "labels class category group community genres genre topic subject")

@@ -18,7 +18,7 @@ from graphmill.ids.id_map import IdMap
 from graphmill.ids.matching import are_trained, check_matched, rows_of
 from graphmill.io import headers, parts, reader
 from graphmill.io.options import Field, ReadOptions
-from graphmill.io.vector_lines import as_text
+from graphmill.io.vector_files import as_text
 
 _MARK_NAMES = ("label", "y", "isedge", "linked", "exists", "class")
 

@@ -83,7 +83,7 @@ class RotatingJob(FactorJob):
             computing += perf_counter() - started
             partitions.send(ring, then)
         phases = {"train": computing, "wait": perf_counter() - began - computing}
-        return ChunkResult(int(sums[0]), sums[1], int(sums[2]), phases)
+        return ChunkResult.of(sums, phases)
 
     def write_arrays(self, writer: Writer, arrays: dict[str, Array], prefix: str) -> None:
         own = {name: a for name, a in arrays.items() if name != "noise" or self.group.rank == 0}

@@ -10,8 +10,7 @@ from graphmill.base.threads import spans
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.ratings import Ratings
 from graphmill.io import output
-from graphmill.io.vector_files import ExportOptions
-from graphmill.io.vector_lines import refuse_ids, write_vector_lines
+from graphmill.io.vector_files import ExportOptions, refuse_ids, write_vector_lines
 
 _VALUES_AT_ONCE = 1 << 24
 

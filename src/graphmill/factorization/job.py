@@ -59,7 +59,7 @@ class FactorJob(Job):
         with explaining_memory(self.device):
             sums = self._train_bands(bands, 0, self._items.on_device(), (epoch,), seconds)
         self.timer.record(int(sums[:, 0].sum()), perf_counter() - started)
-        return [ChunkResult(int(n), loss, int(scored)) for n, loss, scored in sums.tolist()]
+        return [ChunkResult.of(each) for each in sums]
 
     def _band_order(self, key: tuple[int, ...]) -> Array:
         return permutation(rng_key(self.settings.seed, "rows", *key), len(self.band_sizes))

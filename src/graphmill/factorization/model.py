@@ -14,6 +14,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
+from graphmill.base.settings import takes
 from graphmill.base.threads import checked_threads, spans
 from graphmill.factorization import storage
 from graphmill.factorization.factors import USERS_AT_ONCE, Factors, MatchedRatings
@@ -237,26 +238,16 @@ class Recommender(Model):
             scores = rmse_scores(squares[~cold].sum(), squares[cold].sum(), cold.sum(), len(rows))
         return pa.table(table | {"prediction": found, "cold": cold}), scores
 
-    def export(
-        self,
-        path: File,
-        format: str | None = None,
-        *,
-        node_type: str | None = None,
-        replace_spaces: str | None = None,
-        slices: int | None = None,
-        trained_only: bool = False,
-        threads: int | None = None,
-    ) -> list[Path]:
+    @takes(ExportOptions)
+    def export(self, path: File, format: str | None = None, **keywords: Any) -> list[Path]:
         """Writes the factors for another tool, and returns the files written.
 
         `format` is harp, which a path with no ending means too, or one of `Embedding.export`'s.
         Those hold the items' factors, or with `node_type="user"` the users'. Every row is trained,
         so `trained_only` changes nothing.
         """
-        options = ExportOptions(
-            node_type=node_type, replace_spaces=replace_spaces, slices=slices, threads=threads
-        )
+        options = ExportOptions(**keywords)
+        node_type = options.node_type
         if format not in (None, "harp", *FORMATS):
             choices = ", ".join(["harp", *FORMATS])
             raise InputError(
@@ -273,8 +264,7 @@ class Recommender(Model):
             rmse, biases = self.scores.get("test_rmse_warm", math.nan), self.objective.biases
             return write_harp(path, self.factors, self.seen, biases, rmse, options)
         ids, vectors = (users, self.user_factors) if node_type == "user" else self.vectors_by_id()
-        keywords = {key: getattr(options, key) for key in ("replace_spaces", "slices", "threads")}
-        return write_vectors(path, format, ids.to_arrow(), vectors, **keywords)
+        return write_vectors(path, format, ids.to_arrow(), vectors, options)
 
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens without reading it into memory."""

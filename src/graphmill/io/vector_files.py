@@ -6,20 +6,20 @@ A format is one entry in `FORMATS`, at the end of this file.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from graphmill import store
 from graphmill.base import arrow
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import Settings, setting, threads_setting
-from graphmill.base.threads import spans
+from graphmill.base.threads import ordered_map, spans
 from graphmill.io import output
-from graphmill.io.vector_lines import as_text, refuse_ids, row_blocks, write_vector_lines
+from graphmill.kernels import cpu
 
 _ROWS_PER_SLICE = 1_000_000
 _VALUES_PER_ROW_GROUP = 1 << 23
@@ -29,6 +29,7 @@ _PROJECTOR_CONFIG = b"""embeddings {
   metadata_path: "metadata.tsv"
 }
 """
+_BLOCK_VALUES = 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,18 +84,18 @@ def write_vectors(
     format: str | None,
     ids: Any,
     vectors: Array,
+    settings: ExportOptions,
     *,
     types: dict[str, int] | None = None,
     rows: Array | None = None,
     trained: Array | None = None,
-    **options: Any,
 ) -> list[Path]:
     """Writes a vector per id of an Arrow column, in the order `rows`, and returns the files.
 
     `types` gives the name and size of each run of ids that has a node type of its own.
     `trained` is False for each vector that is still random.
     """
-    settings, chosen = ExportOptions(**options), _chosen_format(path, format)
+    chosen = _chosen_format(path, format)
     if settings.slices is not None and not chosen.takes_slices:
         raise InputError(f"{option('slices')} applies only to {option('format', 'angel')}.")
     store.verify_mapped(vectors)
@@ -147,6 +148,60 @@ def _without_spaces(ids: Any, replacement: str) -> Any:
             "Choose another replacement."
         )
     return after
+
+
+def as_text(ids: Any) -> Any:
+    """An Arrow or NumPy column of ids as Arrow text, in one piece."""
+    is_strings = isinstance(ids, np.ndarray) and ids.dtype.kind not in "iu"
+    return arrow.from_strings(ids.tolist()) if is_strings else arrow.whole(arrow.as_text(ids))
+
+
+def refuse_ids(ids: Any, pattern: str, fault: str) -> None:
+    """Refuses the first id that matches `pattern`. `fault` ends the sentence 'The id "x" ...'."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    is_text = pa.types.is_large_string(ids.type) or pa.types.is_string(ids.type)
+    if is_text and len(unfit := ids.filter(pc.match_substring_regex(ids, pattern))):
+        raise InputError(f"The id {quote(unfit[0].as_py())} {fault}")
+
+
+def row_blocks(count: int, dim: int) -> list[tuple[int, int]]:
+    return spans(count, max(1, _BLOCK_VALUES // dim))
+
+
+def write_vector_lines(
+    file: IO[bytes],
+    ids: Any,
+    vectors: Array,
+    *,
+    separator: str = " ",
+    delimiter: str = " ",
+    rows: Array | None = None,
+    threads: int | None = None,
+) -> None:
+    """Writes a line per vector, in digits that read back exactly; with `rows`, in that order.
+
+    `ids` is an Arrow column, or None for numbers alone. Ids are written as they are: use
+    `refuse_ids` first for those that the format cannot hold.
+    """
+    if vectors.ndim != 2 or not vectors.shape[1] or (ids is not None and len(ids) != len(vectors)):
+        raise ValueError("Expected one vector per id.")
+    kernels = cpu.vector_lines
+
+    def format_block(span: tuple[int, int]) -> Array:
+        chosen = np.arange(*span) if rows is None else rows[slice(*span)]
+        block = read_only(np.ascontiguousarray(vectors[chosen], np.float32))
+        heads, offsets = np.empty(0, np.uint8), np.zeros(len(block) + 1, np.int64)
+        if ids is not None:
+            offsets, heads = arrow.to_packed(arrow.joined(arrow.take(ids, chosen), separator))
+        out = np.empty(offsets[-1] + block.size * kernels.MOST_BYTES, np.uint8)
+        arguments = read_only(heads), read_only(offsets), block, ord(delimiter), out
+        return out[: kernels.write_lines(*arguments)]
+
+    blocks = row_blocks(len(vectors if rows is None else rows), vectors.shape[1])
+    for lines in ordered_map(format_block, blocks, threads):
+        file.write(lines.data)
 
 
 def _write_values(file: Any, values: Any) -> None:

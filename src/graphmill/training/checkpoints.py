@@ -73,12 +73,12 @@ class Cursor:
             self.bin_chunks *= 2
         if self.chunk % self.bin_chunks == 0:
             self.bins.append([0.0, 0.0])
-        self.bins[-1][0] += float(tally.loss)
-        self.bins[-1][1] += int(tally.scored)
+        self.bins[-1][0] += tally.loss
+        self.bins[-1][1] += tally.scored
         self.chunk += 1
-        self.samples += int(tally.samples)
-        self.loss += float(tally.loss)
-        self.scored += int(tally.scored)
+        self.samples += tally.samples
+        self.loss += tally.loss
+        self.scored += tally.scored
 
 
 def _path(folder: Path, number: int) -> Path:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,6 +23,11 @@ class ChunkResult:
     scored: int
     # Time by phase, in any one unit. The loop scales them to the time that passed.
     phases: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, sums: Any, phases: dict[str, float] | None = None) -> Self:
+        """From the three sums as floats, as kernels and collectives give them."""
+        return cls(int(sums[0]), float(sums[1]), int(sums[2]), phases or {})
 
 
 class Job(ABC):

@@ -148,13 +148,8 @@ class _Loop:
 
     def _add(self, tallies: list[ChunkResult], seconds: float) -> None:
         cursor = self.cursor
-        sums = self.group.all_reduce(
-            [[float(t.samples), t.loss, t.scored] for t in tallies]
-        ).tolist()
-        tallies = [
-            ChunkResult(n, loss, scored, t.phases)
-            for (n, loss, scored), t in zip(sums, tallies, strict=True)
-        ]
+        sums = self.group.all_reduce([[float(t.samples), t.loss, t.scored] for t in tallies])
+        tallies = [ChunkResult.of(each, t.phases) for each, t in zip(sums, tallies, strict=True)]
         loss, scored = sum(tally.loss for tally in tallies), sum(tally.scored for tally in tallies)
         if not math.isfinite(loss) or loss / max(scored, 1) > self.job.loss_limit:
             self._diverged()

@@ -18,6 +18,8 @@ from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.negative_sampling import (
     GROUP,
     SCORE_EVERY,
+    Matrices,
+    Windows,
     add,
     average,
     dot_six,
@@ -50,19 +52,10 @@ def fill_uniform(
 
 @kernel
 def find_dots(
-    inputs: Array,
-    outputs: Array,
-    strides: tuple[int, int],
-    width: int,
-    tokens: Array,
-    spans: Array,
-    targets: Array,
-    averaged: bool,
-    lead: int,
-    floats: Array,
-    dots: Array,
+    matrices: Matrices, windows: Windows, averaged: bool, floats: Array, dots: Array
 ) -> None:
     """Writes the dot products of all examples, one after another. Scratch: 2 x width `floats`."""
+    (inputs, outputs, strides, width), (tokens, spans, targets, lead) = matrices, windows
     (examples, slots), (input_stride, output_stride), at = targets.shape, strides, 0
     mean, unused = floats[:width], floats[width : 2 * width]
     source = mean if averaged else inputs
@@ -103,9 +96,7 @@ def _curvature(coef: Any, per_rate: Any) -> Any:
 @kernel
 def find_coefs(
     dots: Array,
-    tokens: Array,
-    spans: Array,
-    targets: Array,
+    windows: Windows,
     averaged: bool,
     negatives: int,
     apart: bool,
@@ -115,6 +106,7 @@ def find_coefs(
 ) -> tuple[int, float, int]:
     """Fills `coefs`, which has 16 floats to spare, as `dots` has, and sums the curvature by row in
     `loads`. `apart`: the outputs are another matrix. Returns what `skip_gram.train` does."""
+    tokens, spans, targets, _ = windows
     slots, pairs, loss, scored = targets.shape[1], 0, 0.0, 0
     per_rate = np.float32(1 / rate)
     for i in range(len(loads)):
@@ -150,15 +142,9 @@ def _damping(loads: Array, row: Any, is_output: Any, limit: float) -> Any:
 
 @kernel
 def adjust(
-    inputs: Array,
-    outputs: Array,
-    strides: tuple[int, int],
-    width: int,
-    tokens: Array,
-    spans: Array,
-    targets: Array,
+    matrices: Matrices,
+    windows: Windows,
     averaged: bool,
-    lead: int,
     apart: bool,
     coefs: Array,
     loads: Array,
@@ -168,6 +154,7 @@ def adjust(
 ) -> None:
     """Steps each example's rows in turn. Scratch: int64 `rows` for the most inputs of an example,
     and that many `floats` more than (slots + 2) x width."""
+    (inputs, outputs, strides, width), (tokens, spans, targets, lead) = matrices, windows
     (examples, slots), (input_stride, output_stride), at = targets.shape, strides, 0
     mean, unused = floats[:width], floats[width : 2 * width]
     steps, scales = floats[2 * width : (slots + 2) * width], floats[(slots + 2) * width :]

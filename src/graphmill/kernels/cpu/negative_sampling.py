@@ -30,6 +30,11 @@ GROUP = 6
 SCORE_EVERY = 97
 _BURST = 16
 
+# The inputs, the outputs, their strides, and the width.
+Matrices = tuple[Array, Array, tuple[int, int], int]
+# The tokens, spans and targets of examples, and how many tokens past a centre to prefetch.
+Windows = tuple[Array, Array, Array, int]
+
 
 @inline
 def sigmoid(x: Any) -> Any:
@@ -154,9 +159,9 @@ def prefetch_three(outputs: Array, rows: Any, column: int) -> None:
 
 
 @inline
-def look_up_pages(matrices: Any, strides: Any, data: Any, lead: int, example: int) -> None:
+def look_up_pages(matrices: Matrices, windows: Windows, example: int) -> None:
     """Now and then, touches the rows of the coming examples, so that their page lookups overlap."""
-    (inputs, outputs), (tokens, spans, targets) = matrices, data
+    (inputs, outputs, strides, _), (tokens, spans, targets, lead) = matrices, windows
     if example % _BURST == 0:
         for later in range(example + 2, min(example + 2 + _BURST, len(spans))):
             token = tokens[unsigned(min(spans[unsigned(later), 1] + lead, len(tokens) - 1))]

@@ -12,6 +12,8 @@ from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.negative_sampling import (
     GROUP,
     SCORE_EVERY,
+    Matrices,
+    Windows,
     add,
     average,
     dot_six,
@@ -50,26 +52,17 @@ def _spread(inputs: Array, tokens: Array, span: Any, stride: int, step: Array) -
 
 @kernel
 def train(
-    inputs: Array,
-    outputs: Array,
-    strides: tuple[int, int],
-    width: int,
-    tokens: Array,
-    spans: Array,
-    targets: Array,
-    lead: int,
-    rates: tuple[float, float],
-    averaged: bool,
-    floats: Array,
+    matrices: Matrices, windows: Windows, rates: tuple[float, float], averaged: bool, floats: Array
 ) -> tuple[int, float, int]:
     """Like `skip_gram.train`. The input is a span's first token or, with `averaged`, the mean of
     its tokens, which each take the mean's whole step. `floats` has 2 x width + slots + 16."""
+    (inputs, outputs, strides, width), (tokens, spans, targets, lead) = matrices, windows
     (examples, slots), (input_stride, output_stride) = targets.shape, strides
     mean, step, coefs = floats[:width], floats[width : 2 * width], floats[2 * width :]
     source, destination = (mean, step) if averaged else (inputs, inputs)
     slope, loss, scored = (rates[1] - rates[0]) / max(examples, 1), 0.0, 0
     for example in range(examples):
-        look_up_pages((inputs, outputs), strides, (tokens, spans, targets), lead, example)
+        look_up_pages(matrices, windows, example)
         span = first, centre, _ = spans[example, 0], spans[example, 1], spans[example, 2]
         rate, later = np.float32(rates[0] + slope * example), min(example + 2, examples - 1)
         coming = tokens[unsigned(min(centre + lead, len(tokens) - 1))] * input_stride

@@ -16,6 +16,8 @@ from graphmill.kernels.cpu.lanes import half_totals, load_halves
 from graphmill.kernels.cpu.negative_sampling import (
     GROUP,
     SCORE_EVERY,
+    Matrices,
+    Windows,
     add,
     look_up_pages,
     offsets_of,
@@ -100,29 +102,20 @@ def _three(own: Array, slot: int, stride: int) -> Any:
 
 @kernel
 def train(
-    inputs: Array,
-    outputs: Array,
-    strides: tuple[int, int],
-    width: int,
-    tokens: Array,
-    spans: Array,
-    targets: Array,
-    lead: int,
-    rates: tuple[float, float],
-    rows: Array,
-    coefs: Array,
+    matrices: Matrices, windows: Windows, rates: tuple[float, float], rows: Array, coefs: Array
 ) -> tuple[int, float, int]:
     """Trains examples in order, at a rate that moves from the first of `rates` to the second.
     Returns the pairs trained, a sum of losses, and the pairs in that sum.
 
-    The token `lead` places past a centre is prefetched. Inputs are trained in pieces, one shorter
-    than the int64 scratch `rows`. `coefs` is scratch too: len(rows) x HALF for each group.
+    Inputs are trained in pieces, one shorter than the int64 scratch `rows`. `coefs` is scratch
+    too: len(rows) x HALF for each group.
     """
+    (inputs, outputs, strides, width), (tokens, spans, targets, lead) = matrices, windows
     examples, (input_stride, output_stride) = len(targets), strides
     slope = (rates[1] - rates[0]) / max(examples, 1)
     pairs, loss, scored = 0, 0.0, 0
     for example in range(examples):
-        look_up_pages((inputs, outputs), strides, (tokens, spans, targets), lead, example)
+        look_up_pages(matrices, windows, example)
         first, centre, stop = spans[example, 0], spans[example, 1], spans[example, 2]
         rate, own = np.float32(rates[0] + slope * example), targets[example]
         later = targets[unsigned(min(example + 1, examples - 1))]
