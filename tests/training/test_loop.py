@@ -10,8 +10,10 @@ import pytest
 
 import graphmill as gm
 from graphmill.base.settings import setting
+from graphmill.distributed.group import Group
+from graphmill.training import loop
+from graphmill.training.checkpoints import claimed
 from graphmill.training.job import ChunkResult, Job
-from graphmill.training.loop import run_job
 from graphmill.training.settings import TrainingSettings
 
 CHUNKS = 70
@@ -41,6 +43,11 @@ class Recorder(Job):
 
     def arrays(self):
         return {"visits": self.visits}
+
+
+def run_job(settings, job, folder, resume):
+    with claimed(folder, resume, None, Group.of(None)):
+        return loop.run_job(settings, job, folder, resume)
 
 
 def timeless(history):

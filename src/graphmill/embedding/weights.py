@@ -97,7 +97,8 @@ class ColumnShardedMatrix:
         """Fills those of a section's columns that come before column `columns` of a whole row."""
         whole = self.whole[section]
         where = (self.held[section].start, whole.start, min(whole.stop, columns) - whole.start)
-        cpu.column_shards.fill_uniform(key, self.values, block.start, block.stop, where, reach)
+        reach = float(np.float32(reach))
+        cpu.random.fill_uniform(key, self.values, (block.start, block.stop), where, -reach, reach)
 
     def put(self, rows: slice | Array, whole_rows: Array) -> None:
         for held, whole in zip(self.held, self.whole, strict=True):

@@ -14,9 +14,9 @@ from graphmill.factorization.blocks import (
     run_blocks,
 )
 from graphmill.factorization.device_rows import HostMemory
+from graphmill.factorization.objective import SgdRule
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.settings import FactorizationSettings
-from graphmill.factorization.sgd_rule import SgdRule
 from graphmill.kernels import cpu
 
 

@@ -11,9 +11,9 @@ from graphmill.base.arrays import Array, padded_width
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import spans
 from graphmill.factorization.blocks import ItemLayout, Step, row_cuts
+from graphmill.factorization.objective import SgdRule
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.settings import FactorizationSettings
-from graphmill.factorization.sgd_rule import SgdRule
 from graphmill.kernels.cuda.device import CudaDevice, Tensor
 
 # Warps that meet on an item lose all but one of their steps, so few items get few warps.

@@ -1,5 +1,6 @@
 """The ratings that one process trains on, leaves out of rankings, and is scored on."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,8 @@ from graphmill.training.trainer import FitRequest
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """Its methods are collective, and answer as one process with all the ratings would."""
+
     ratings: Ratings
     # The pairs of all the input, and those that an older model was trained on.
     seen: Ratings
@@ -40,10 +43,22 @@ class Dataset:
         return self.group.all_reduce(self.ratings.item_counts)
 
     def mean_and_std(self, threads: int | None) -> tuple[float, float]:
-        return self.ratings.mean_and_std(threads)
+        own = self.ratings.mean_and_std(threads) if len(self.ratings) else (0.0, 0.0)
+        counts, means, stds = self.group.all_gather(np.array([[len(self.ratings), *own]]))[0].T
+        origin = means[counts.argmax()]  # so that equal ratings have a deviation of exactly 0
+        shares = counts / counts.sum()
+        mean = origin + shares @ (means - origin)
+        return float(mean), math.sqrt(shares @ (stds**2 + (means - mean) ** 2))
 
     def hold_out(self, share: float, seed: int) -> tuple[Ratings, Ratings]:
-        return self.ratings.hold_out(share, seed)
+        """The ranks take turns, since an item's last rating must stay."""
+        group, left = self.group, self.item_counts().copy()
+        before = int(group.exchange_counts([len(self.ratings)] * group.size)[: group.rank].sum())
+        for rank in range(group.size):
+            if rank == group.rank:
+                parts = self.ratings.hold_out(share, seed, before, left)
+            left = group.all_reduce(left, "min")
+        return parts
 
     def fingerprint(self, threads: int | None) -> str:
         total = sum(self.group.all_gather_json(digest(self.ratings, self.first_user, threads)))
@@ -58,11 +73,7 @@ def read_dataset(
     # The test data is the smaller, so a fault in it shows before the long read.
     test = None if test is None else read_whole(test, "test data", options, threads)
     ratings = read_whole(request.data, "training data", options, threads)
-    sizes = sizes_of(ratings)
-    if older is not None:
-        ratings = ratings.with_ids_of(older, threads)
-    if one_id_type:
-        ratings = ratings.with_one_id_type(threads)
+    sizes, ratings = sizes_of(ratings), ratings.with_ids_of(older, one_id_type, threads)
     if test is not None:
         test = MatchedRatings.of(test, ratings.user_map, ratings.item_map)
     seen = seen_pairs(ratings, older)

@@ -4,7 +4,6 @@ Each rank parses a part of the files, and an all-to-all takes every row to its u
 memory must be the same on all ranks, and each takes its own range of it.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -30,27 +29,6 @@ _RANGES_PER_RANK = 1 << 10
 _RATINGS_PER_ROW = 8
 
 
-class DatasetShard(Dataset):
-    """Its methods are collective, and answer as one process with all the ratings would."""
-
-    def mean_and_std(self, threads: int | None) -> tuple[float, float]:
-        own = self.ratings.mean_and_std(threads) if len(self.ratings) else (0.0, 0.0)
-        counts, means, stds = self.group.all_gather(np.array([[len(self.ratings), *own]]))[0].T
-        origin = means[counts.argmax()]  # so that equal ratings have a deviation of exactly 0
-        mean = origin + np.average(means - origin, weights=counts)
-        return float(mean), math.sqrt(np.average(stds**2 + (means - mean) ** 2, weights=counts))
-
-    def hold_out(self, share: float, seed: int) -> tuple[Ratings, Ratings]:
-        """The ranks take turns, since an item's last rating must stay."""
-        group, left = self.group, self.item_counts()
-        before = int(group.exchange_counts([len(self.ratings)] * group.size)[: group.rank].sum())
-        for rank in range(group.size):
-            if rank == group.rank:
-                parts = self.ratings.hold_out(share, seed, before, left)
-            left = group.all_reduce(left, "min")
-        return parts
-
-
 def read_shard(
     request: FitRequest[Any], older: Ratings | None, threads: int | None, one_id_type: bool = False
 ) -> Dataset:
@@ -65,13 +43,15 @@ def read_shard(
         with group.raise_on_all():
             whole = read_whole(source, name, options, threads)
         group.check_same({f"the {name}": f"{digest(whole, 0, threads):016x}"})
-        return _ReplicatedRatings(group, whole, older, threads, one_id_type)
+        return _ReplicatedRatings(
+            group, whole.with_ids_of(older, one_id_type, threads), sizes_of(whole)
+        )
 
     test = None if test is None else read(test, "test data", None)
     starts, ratings, sizes = read(source, "training data", older).shard()
     seen = seen_pairs(ratings, older)
     test = None if test is None else test.matched(starts, ratings)
-    return DatasetShard(ratings, seen, test, sizes, group, int(starts[group.rank]), int(starts[-1]))
+    return Dataset(ratings, seen, test, sizes, group, int(starts[group.rank]), int(starts[-1]))
 
 
 def _balanced_starts(size: int, users: Array, ratings: Array) -> Array:
@@ -88,18 +68,8 @@ def _balanced_starts(size: int, users: Array, ratings: Array) -> Array:
 class _ReplicatedRatings:
     """Ratings that every rank has in full."""
 
-    def __init__(
-        self,
-        group: Group,
-        whole: Ratings,
-        older: Ratings | None,
-        threads: int | None,
-        one_id_type: bool,
-    ) -> None:
-        self._group, self._sizes = group, sizes_of(whole)
-        self._whole = whole if older is None else whole.with_ids_of(older, threads)
-        if one_id_type:
-            self._whole = self._whole.with_one_id_type(threads)
+    def __init__(self, group: Group, whole: Ratings, sizes: dict[str, int]) -> None:
+        self._group, self._whole, self._sizes = group, whole, sizes
 
     def shard(self) -> tuple[Array, Ratings, dict[str, int]]:
         """Each rank's first user, this rank's ratings, and the sizes of the input."""

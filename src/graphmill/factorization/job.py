@@ -15,10 +15,10 @@ from graphmill.factorization.dataset import Dataset
 from graphmill.factorization.device_rows import DeviceRows, Rows
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.model import Recommender
+from graphmill.factorization.objective import SgdRule
 from graphmill.factorization.parameters import as_factors, initial_rows, weighted_norms
 from graphmill.factorization.scoring import ItemSubset, TrainingScorer
 from graphmill.factorization.settings import FactorizationSettings
-from graphmill.factorization.sgd_rule import SgdRule
 from graphmill.store import Stored
 from graphmill.training.job import ChunkResult, Job
 

@@ -14,10 +14,9 @@ from graphmill.factorization.dataset import Dataset
 from graphmill.factorization.device_rows import Rows
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.model import Recommender
-from graphmill.factorization.objective import Objective
+from graphmill.factorization.objective import Objective, SgdRule
 from graphmill.factorization.ratings import skip_draws
 from graphmill.factorization.settings import FactorizationSettings
-from graphmill.factorization.sgd_rule import SgdRule
 from graphmill.kernels import cpu
 
 _ROWS_PER_TASK = 1 << 14
@@ -39,7 +38,7 @@ def initial_rows(
         factors = aligned_zeros((len(counts), padded_width(dim)))
         key, (low, high) = skip_draws(rng_key(settings.seed, side), first), rule.initial_bounds(dim)
         parallel_map(
-            lambda span: cpu.random.fill_uniform(key, factors, span[0], span[1], dim, low, high),
+            lambda span: cpu.random.fill_uniform(key, factors, span, (0, 0, dim), low, high),
             spans(len(counts), _ROWS_PER_TASK),
             settings.threads,
         )

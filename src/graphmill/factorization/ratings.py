@@ -158,15 +158,17 @@ class Ratings:
         """The same ratings under maps that hold all of our ids, and perhaps more."""
         return from_indices(users, items, *self._pairs_in(users, items), self.values, threads)
 
-    def with_ids_of(self, other: "Ratings", threads: int | None) -> "Ratings":
-        """The same ratings under maps that hold the other's users and items too."""
-        users, _ = IdMap.of(self.user_map.to_arrow(), other.user_map.to_arrow())
-        items, _ = IdMap.of(self.item_map.to_arrow(), other.item_map.to_arrow())
-        return self.reindexed(users, items, threads)
-
-    def with_one_id_type(self, threads: int | None) -> "Ratings":
-        """The same ratings, with text ids on both sides if either has them."""
-        (users, _), (items, _) = IdMap.of_one_type([self.user_map, self.item_map])
+    def with_ids_of(
+        self, other: "Ratings | None", one_type: bool, threads: int | None
+    ) -> "Ratings":
+        """The same ratings under maps that hold the other's users and items too. With `one_type`,
+        ids are text on both sides if they are on either."""
+        users, items = self.user_map, self.item_map
+        if other is not None:
+            users, _ = IdMap.of(users.to_arrow(), other.user_map.to_arrow())
+            items, _ = IdMap.of(items.to_arrow(), other.item_map.to_arrow())
+        if one_type:
+            (users, _), (items, _) = IdMap.of_one_type([users, items])
         unchanged = users is self.user_map and items is self.item_map
         return self if unchanged else self.reindexed(users, items, threads)
 

@@ -4,24 +4,30 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from graphmill.base.arrays import check_fits, padded_width, release_freed_memory
+import numpy as np
+
+from graphmill.base.arrays import check_fits, index_type, padded_width, release_freed_memory
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
 from graphmill.base.threads import thread_count
+from graphmill.distributed.group import Group
+from graphmill.distributed.id_map import DistributedIdMap
+from graphmill.distributed.save import distributed_save
+from graphmill.factorization import storage
 from graphmill.factorization.blocks import ItemLayout, column_bands
 from graphmill.factorization.dataset import Dataset, read_dataset
 from graphmill.factorization.distributed import RotatingJob, rotation_layout
 from graphmill.factorization.distributed_ratings import read_shard
 from graphmill.factorization.job import FactorJob
 from graphmill.factorization.model import Recommender
-from graphmill.factorization.objective import Objective, takes_clicks
+from graphmill.factorization.objective import Objective, SgdRule, takes_clicks
+from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.settings import FactorizationSettings
-from graphmill.factorization.sgd_rule import SgdRule
-from graphmill.factorization.shard import RecommenderShard
 from graphmill.io.options import ReadOptions
+from graphmill.store import Folder
 from graphmill.training.checkpoints import saved_fingerprint
 from graphmill.training.loop import run_job
-from graphmill.training.model import Record
+from graphmill.training.model import History, Record
 from graphmill.training.trainer import FitRequest, Trainer
 
 # Ends a fingerprint. Checkpoints without it have integer items in the order of text if the users
@@ -44,7 +50,7 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
     model_type = Recommender
     read_options = ReadOptions
 
-    def train(self, request: FitRequest[Recommender]) -> RecommenderShard:
+    def train(self, request: FitRequest[Recommender]) -> "RecommenderShard":
         group, init = request.group, request.init
         read = read_dataset if group.size == 1 else read_shard
         saved = (
@@ -135,3 +141,44 @@ class MatrixFactorization(FactorizationSettings, Trainer[Recommender]):
         if init is not None:  # rows that these ratings do not reach must keep their meaning
             mean, std = init.objective.mean, max(init.objective.std, std)
         return Objective.of(self.stored_values(), mean, std)
+
+
+@dataclass(frozen=True, eq=False)
+class RecommenderShard:
+    """In a group, `model` has only this rank's users and its share of the items' factors."""
+
+    model: Recommender
+    group: Group
+    # The input's users, items, ratings and repeats.
+    sizes: dict[str, int]
+
+    @property
+    def history(self) -> History:
+        return self.model.history
+
+    def _joinable(self) -> tuple[DistributedIdMap, Ratings]:
+        """The users, and seen pairs whose arrays join those of the other ranks end to end."""
+        group, seen = self.group, self.model.seen
+        users, pairs = group.all_gather(np.array([[seen.num_users, len(seen)]]))[0].T
+        indptr = seen.indptr[bool(group.rank) :] + pairs[: group.rank].sum()
+        indices = seen.indices.astype(index_type(seen.num_items), copy=False)
+        ids = DistributedIdMap(group, seen.user_map.values, np.append(0, np.cumsum(users)))
+        return ids, dataclasses.replace(seen, indptr=indptr, indices=indices)
+
+    def gather(self) -> Recommender:
+        model, group = self.model, self.group
+        if group.size == 1:
+            return model
+        names, (users, seen) = ("users", "items", "user_biases", "item_biases"), self._joinable()
+        joined = {name: group.all_gather(getattr(model.factors, name))[0] for name in names}
+        indptr, indices = group.all_gather(seen.indptr)[0], group.all_gather(seen.indices)[0]
+        factors = dataclasses.replace(model.factors, **joined)
+        seen = Ratings(users.gathered(), seen.item_map, indptr, indices, None)
+        return Recommender(factors, seen, model.objective, model.noise, model.record())
+
+    def save(self, folder: Folder) -> None:
+        users, seen = self._joinable()
+        with distributed_save(self.group, folder, storage.KIND) as writer:
+            storage.write(writer, self.model.factors, seen, with_item_ids=self.group.rank == 0)
+            writer.meta.update(self.model.meta())
+            writer.meta["user_ids"]["count"] = len(users)

@@ -51,17 +51,13 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
     scores, pictures = dict(model.scores), []
     if isinstance(model, VectorModel):
         (id_map, vectors), extras = model.vectors_by_id(), extras_of(model)
-        trained = extras.trained
-        known = None if labels is None else read_labels(labels, id_map, settings, trained)
-        scores |= _label_scores(vectors, known, settings.seed)
-        rows = projection.sample_rows(
-            len(vectors), known, extras.order, trained, settings.points, settings.seed
-        )
+        known = None if labels is None else read_labels(labels, id_map, settings, extras.trained)
+        seed = settings.seed
+        scores |= _label_scores(vectors, known, seed)
+        rows = projection.sample_rows(len(vectors), known, extras, settings.points, seed)
         if len(rows) > 1:
-            picture = projection.map_html(
-                id_map, vectors, rows, known, settings.layout, settings.seed
-            )
-            nearest = projection.neighbours_html(id_map, vectors, trained, rows)
+            picture = projection.map_html(id_map, vectors, rows, known, settings.layout, seed)
+            nearest = projection.neighbours_html(model, rows)
             pictures = [_row(_section("Map", picture)), _row(_section("Neighbours", nearest))]
     elif labels is not None:
         raise InputError(f"This model has no vectors to colour. Leave out {option('labels')}.")

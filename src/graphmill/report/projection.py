@@ -7,11 +7,13 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.base.errors import MissingExtraError, require
 from graphmill.base.messages import log
+from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.evaluation.draws import random_order
+from graphmill.evaluation.evaluate import VectorModel
 from graphmill.evaluation.labels import Labels
 from graphmill.ids.id_map import IdMap
 from graphmill.report import charts
-from graphmill.scoring.top_k import inverse_norms, only, top_k
+from graphmill.scoring.top_k import inverse_norms
 
 _FEWEST_FOR_TSNE = 30
 _TSNE_COMPONENTS = 50
@@ -20,18 +22,13 @@ _EXAMPLES, _NEIGHBOURS = 8, 5
 
 
 def sample_rows(
-    count: int,
-    labels: Labels | None,
-    ranked: Array | None,
-    trained: Array | None,
-    size: int,
-    seed: int,
+    count: int, labels: Labels | None, extras: EmbeddingExtras, size: int, seed: int
 ) -> Array:
-    """Labelled rows at random; else trained ones: the first that `ranked` lists, or any."""
+    """Labelled rows at random; else trained ones: the first in the model's order, or any."""
     if labels is not None:
         return labels.rows[random_order(len(labels.rows), seed, "map")[:size]]
-    rows = random_order(count, seed, "map") if ranked is None else ranked
-    rows = (rows if trained is None else rows[trained[rows]])[:size]
+    rows = random_order(count, seed, "map") if extras.order is None else extras.order
+    rows = (rows if extras.trained is None else rows[extras.trained[rows]])[:size]
     return rows[random_order(len(rows), seed, "names")]
 
 
@@ -106,23 +103,14 @@ def _colours(groups: list[Any], names: list[str]) -> tuple[Array, list[tuple[str
     return colour_of[commonest], entries
 
 
-def neighbours_html(id_map: IdMap, vectors: Array, trained: Array | None, rows: Array) -> str:
+def neighbours_html(model: VectorModel, rows: Array) -> str:
     """The nearest others of the same type, for the first few rows."""
-    scale, panels = inverse_norms(vectors), []
-    bounds = np.cumsum([0, *(id_map.spaces.values() or [len(vectors)])])
-    for row in rows[:_EXAMPLES].tolist():
-        kind = np.searchsorted(bounds, row, side="right")
-        own = slice(bounds[kind - 1], bounds[kind])
-        (found,), (cosines,) = top_k(
-            vectors[[row]] * scale[row],
-            vectors[own],
-            _NEIGHBOURS,
-            scale=scale[own],
-            bias=None if trained is None else only(trained[own]),
-            excluded=(np.arange(2), np.array([row - own.start])),
-        )
-        name, *others = map(str, id_map.take([row, *(found[found >= 0] + own.start)]))
-        lines = [(id, f"{cosine:.2f}") for id, cosine in zip(others, cosines, strict=False)]
-        panels.append(f"<div><h3>{charts.text(name)}</h3>{charts.table(lines, 'near')}</div>")
+    id_map, panels = model.vectors_by_id()[0], []
+    for row, id in zip(rows, id_map.take(rows[:_EXAMPLES]), strict=False):
+        types = [name for name in id_map.spaces if row < id_map.bounds(name)[1]]
+        typed: dict[str, Any] = {"node_type": types[0]} if types else {}
+        nearest = model.most_similar(id, _NEIGHBOURS, **typed)
+        lines = [(str(other), f"{cosine:.2f}") for other, cosine in nearest]
+        panels.append(f"<div><h3>{charts.text(id)}</h3>{charts.table(lines, 'near')}</div>")
     note = '<p class="note">By cosine, for a few points of the map.</p>'
     return f'{note}<div class="neighbours">{"".join(panels)}</div>'

@@ -15,7 +15,7 @@ from graphmill.base.signals import handling
 from graphmill.base.threads import thread_count
 from graphmill.distributed.group import Group
 from graphmill.store import Folder
-from graphmill.training.checkpoints import Checkpoints, Cursor, claimed
+from graphmill.training.checkpoints import Checkpoints, Cursor
 from graphmill.training.job import ChunkResult, Job
 from graphmill.training.model import History
 from graphmill.training.settings import TrainingSettings
@@ -27,8 +27,8 @@ _ROUND_SECONDS = 0.3
 def run_job(
     trainer: TrainingSettings, job: Job, checkpoint: Folder | None, resume: bool
 ) -> History:
-    """Runs the job to its end. With a `checkpoint` folder, the last checkpoint is of that end,
-    unless the model needs its room."""
+    """Runs the job to its end. The caller has `claimed` any `checkpoint` folder. The last
+    checkpoint is of that end, unless the model needs its room."""
     group = Group.of(trainer.group)
     if group.size > 1:
         saving = {
@@ -42,14 +42,10 @@ def run_job(
     loop = _Loop(trainer, job, checkpoints, group)
     title = type(trainer).__name__
     total = None if job.chunks_per_epoch is None else trainer.epochs * job.chunks_per_epoch
-    with claimed(checkpoint, resume, None, group):
-        if resume:
-            loop.resume()
-        with (
-            _deferred_signals(checkpoint is not None) as caught,
-            progress_bar(title, total) as show,
-        ):
-            loop.run(caught, show)
+    if resume:
+        loop.resume()
+    with _deferred_signals(checkpoint is not None) as caught, progress_bar(title, total) as show:
+        loop.run(caught, show)
     return loop.cursor.history
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from graphmill.base.arrays import Array
 from graphmill.ids.id_map import IdMap
-from graphmill.store import Folder, Stored, open_store, verify_mapped
+from graphmill.store import Folder, Stored, open_store
 
 # One dict per epoch: epoch, loss, samples, seconds, phases (seconds by name), trace (the loss
 # through the epoch), and any scores.
@@ -64,9 +64,8 @@ class Model(ABC):
         """The model that `init` names."""
         return cls.from_store(open_store(path, cls.kind))
 
-    def verify(self) -> None:
+    def verify(self) -> None:  # noqa: B027
         """Checks the arrays that are still mapped from a save, before they are copied."""
-        verify_mapped(*vars(self).values())
 
 
 def ranked_lists(ids: IdMap, found: Array, scores: Array) -> list[Ranked]:

@@ -46,7 +46,7 @@ def test_draws_equal_the_cpus_bit_for_bit(gpu):
     probes(gpu).draws(rng_key(5, "x"), gpu.upload(counts), 500, picks, shares, threads=500)
     expected, row = np.empty(500, np.int64), np.empty((1, 500), np.float32)
     cpu.random.fill_below(rng_key(5, "x"), counts, expected)
-    cpu.random.fill_uniform(rng_key(5, "x"), row, 0, 1, 500, 0.0, 1.0)
+    cpu.random.fill_uniform(rng_key(5, "x"), row, (0, 1), (0, 0, 500), 0.0, 1.0)
     np.testing.assert_array_equal(gpu.download(picks), expected)
     np.testing.assert_array_equal(gpu.download(shares), row[0])
 

@@ -32,22 +32,7 @@ from graphmill.kernels.cpu.negative_sampling import (
     to_coefs,
 )
 from graphmill.kernels.cpu.primitives import LANES, load, prefetch, unsigned
-from graphmill.kernels.cpu.random import below, draw, uniform
-
-
-@kernel
-def fill_uniform(
-    stream: Any, rows: Array, start: int, stop: int, columns: tuple[int, int, int], reach: float
-) -> None:
-    """Draws rows start..stop-1 within ±reach. `columns` is (where they go, the number of the first
-    in the whole row, how many), so that a value does not depend on how rows are sliced."""
-    for row in range(start, stop):
-        own = draw(stream, row)
-        for i in range(columns[2]):
-            share = uniform(draw(own, columns[1] + i))
-            rows[row, unsigned(columns[0] + i)] = np.float32(reach) * (
-                share + share - np.float32(1)
-            )
+from graphmill.kernels.cpu.random import below
 
 
 @kernel

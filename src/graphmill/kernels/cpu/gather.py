@@ -23,11 +23,10 @@ from graphmill.kernels.cpu.moves import (
     move_4,
     move_8,
     move_32,
-    prefetch_once,
     stream_4,
     stream_16,
 )
-from graphmill.kernels.cpu.primitives import prefetch, unsigned
+from graphmill.kernels.cpu.primitives import prefetch, prefetch_once, unsigned
 
 _BYTES_AHEAD = 5120
 

@@ -22,15 +22,11 @@ from graphmill.kernels.cpu.primitives import (
     _narrowed,
     _primitive,
     _shuffled,
+    _spread,
     _vector,
     _widened,
     _words,
 )
-
-
-def _spread(builder: Any, word: Any) -> Any:
-    first = builder.insert_element(_WORDS(None), word, _I32(0))
-    return _shuffled(builder, first, first, [0] * LANES)
 
 
 def _piece(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any, str]:
@@ -154,9 +150,8 @@ def first_equal(typing: Any, array: Any, offset: Any, count: Any, key: Any) -> A
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         line, address = ir.VectorType(_I64, 8), _address(context, builder, signature, values, 8)
-        first = builder.insert_element(line(None), values[3], _I32(0))
         held = builder.load(builder.bitcast(address, line.as_pointer()), align=8)
-        equal = builder.icmp_unsigned("==", held, _shuffled(builder, first, first, [0] * 8))
+        equal = builder.icmp_unsigned("==", held, _spread(builder, values[3], 8))
         bits = builder.zext(builder.bitcast(equal, ir.IntType(8)), _I64)
         return builder.cttz(builder.or_(bits, builder.shl(_I64(1), values[2])), cgutils.true_bit)
 

@@ -63,14 +63,3 @@ def ask_for_pages(typing: Any, address: Any, size: Any) -> Any:
         _call(builder, "posix_madvise", _I32, [start, values[1], _I32(_WILL_NEED)])
 
     return types.void(types.int64, types.int64), emit
-
-
-@_primitive
-def prefetch_once(typing: Any, array: Any, offset: Any) -> Any:
-    """A prefetch of a line that will be read once, and need not stay in the cache."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _address(context, builder, signature, values, checked_span=0)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(0), _I32(1)])
-
-    return types.void(array, offset), emit

@@ -105,11 +105,11 @@ def select(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
 # Memory
 
 
-def _prefetcher(for_writing: bool) -> Callable[..., Any]:
+def _prefetcher(for_writing: bool, locality: int = 3) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address = _address(context, builder, signature, values, checked_span=0)
         address = builder.bitcast(address, cgutils.voidptr_t)
-        hints = [_I32(int(for_writing)), _I32(3), _I32(1)]
+        hints = [_I32(int(for_writing)), _I32(locality), _I32(1)]
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *hints])
 
     def prefetch(typing: Any, array: Any, offset: Any) -> Any:
@@ -121,6 +121,8 @@ def _prefetcher(for_writing: bool) -> Callable[..., Any]:
 # (array, offset): starts loading that cache line. Any offset is safe, in range or not.
 prefetch = _prefetcher(for_writing=False)
 prefetch_for_write = _prefetcher(for_writing=True)
+# For a line that will be read once, and need not stay in the cache.
+prefetch_once = _prefetcher(for_writing=False, locality=0)
 
 
 @_primitive
@@ -260,12 +262,15 @@ def _shuffled(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.VectorType(_I32, len(lanes))(lanes))
 
 
+def _spread(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
+    return _shuffled(builder, first, first, [0] * lanes)
+
+
 def _as_vector(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     if kind == _vector:
         return value
-    number = context.cast(builder, value, kind, types.float32)
-    first = builder.insert_element(_VECTOR(None), number, _I32(0))
-    return _shuffled(builder, first, first, [0] * LANES)
+    return _spread(builder, context.cast(builder, value, kind, types.float32))
 
 
 @_primitive

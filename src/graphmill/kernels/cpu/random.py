@@ -50,13 +50,15 @@ def fill_permutation(stream: Any, out: Array) -> None:
 
 @kernel
 def fill_uniform(
-    stream: Any, rows: Array, start: int, stop: int, dim: int, low: float, high: float
+    stream: Any, rows: Array, span: tuple[int, int], columns: Any, low: float, high: float
 ) -> None:
-    """Draws the first `dim` columns of rows start..stop-1; a row depends only on its number."""
-    for row in range(start, stop):
-        row_stream = draw(stream, row)
-        for column in range(dim):
-            rows[row, column] = low + (high - low) * uniform(draw(row_stream, column))
+    """`columns` is (where they go, the number of the first in a whole row, how many). A value
+    depends only on the numbers of its row and column, and not on how rows are sliced."""
+    for row in range(span[0], span[1]):
+        own = draw(stream, row)
+        for i in range(columns[2]):
+            share = uniform(draw(own, columns[1] + i))
+            rows[row, unsigned(columns[0] + i)] = low + (high - low) * share
 
 
 @kernel

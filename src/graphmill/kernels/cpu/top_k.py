@@ -12,6 +12,7 @@ import numpy as np
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import LANES, load, maximum, splat, store, total, unsigned
+from graphmill.kernels.cpu.row_ranges import first_above
 
 AT_ONCE = 6
 # Candidates that stay in the cache while every panel of queries passes over them.
@@ -20,15 +21,8 @@ _TILE = 32 * AT_ONCE
 
 @inline
 def _holds(ordered: Array, start: int, stop: int, wanted: int) -> bool:
-    while start < stop:
-        middle = (start + stop) >> 1
-        if ordered[middle] == wanted:
-            return True
-        if ordered[middle] < wanted:
-            start = middle + 1
-        else:
-            stop = middle
-    return False
+    at = first_above(ordered, start, stop, wanted - 1)
+    return at < stop and ordered[at] == wanted
 
 
 @inline

@@ -28,27 +28,25 @@ class PinningError(Exception):
     """The driver's reason for not pinning some memory."""
 
 
-def gpu_count() -> int:
-    """How many GPUs torch can use; an error with the remedy if none."""
-    torch: Any = require("torch", "cuda")
-    on_cpu = f"or use {option('device', 'cpu')}"
-    if torch.version.cuda is None:
-        raise InputError(
-            f"No GPU can be used: torch {torch.__version__} was built without CUDA. "
-            f"Install a CUDA build of torch (see pytorch.org), {on_cpu}."
-        )
-    if not torch.cuda.is_available():
-        raise InputError(
-            "No GPU was found. Check that nvidia-smi lists one, that its driver supports CUDA "
-            f"{torch.version.cuda} and that CUDA_VISIBLE_DEVICES does not hide it, {on_cpu}."
-        )
-    return torch.cuda.device_count()
-
-
 class Driver:
     """One GPU. Work is queued on torch's current stream for it."""
 
-    count = staticmethod(gpu_count)
+    @staticmethod
+    def count() -> int:
+        """How many GPUs torch can use; an error with the remedy if none."""
+        torch: Any = require("torch", "cuda")
+        on_cpu = f"or use {option('device', 'cpu')}"
+        if torch.version.cuda is None:
+            raise InputError(
+                f"No GPU can be used: torch {torch.__version__} was built without CUDA. "
+                f"Install a CUDA build of torch (see pytorch.org), {on_cpu}."
+            )
+        if not torch.cuda.is_available():
+            raise InputError(
+                "No GPU was found. Check that nvidia-smi lists one, that its driver supports CUDA "
+                f"{torch.version.cuda} and that CUDA_VISIBLE_DEVICES does not hide it, {on_cpu}."
+            )
+        return torch.cuda.device_count()
 
     @staticmethod
     def current() -> int:
