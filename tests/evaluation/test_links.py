@@ -4,7 +4,7 @@ from scipy.stats import chisquare
 from sklearn.metrics import roc_auc_score
 
 import graphmill as gm
-from graphmill.evaluation import links
+from graphmill.evaluation.evaluate import draw_unlinked
 from graphmill.graph.pair_keys import pair_keys
 from graphmill.ids.id_map import IdMap
 
@@ -47,7 +47,7 @@ def test_a_graph_too_thin_to_split_says_so():
 
 def test_negatives_are_uniform_over_unlinked_pairs_of_the_same_types():
     linked = pair_keys(np.array([0, 1]), np.array([3, 5]), 7)
-    drawn = links.draw_unlinked(np.tile([[0], [3]], 5000), linked, np.array([3, 7]), seed=0)
+    drawn = draw_unlinked(np.tile([[0], [3]], 5000), linked, np.array([3, 7]), seed=0)
     found, counts = np.unique(drawn, axis=1, return_counts=True)
     expected = {(a, b) for a in range(3) for b in range(3, 7)} - {(0, 3), (1, 5)}
     assert set(map(tuple, found.T.tolist())) == expected

@@ -124,7 +124,8 @@ class WarmStart:
                 _fold_in(matrix, self._graph, is_known, 1 - self.weight)
 
     def _add_kept_rows(self) -> None:
-        self._weights.grow(len(self.id_map), self._new_rows)
+        for matrix in (self._weights.vectors, self._weights.context):
+            matrix.grow(len(self.id_map), self._new_rows)
         sources = np.full(len(self.id_map), -1)
         sources[self._old_rows] = np.arange(len(self._older))
         sources[self._new_rows] = -1

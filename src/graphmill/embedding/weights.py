@@ -4,7 +4,6 @@ In a group, each rank holds a shard of the columns of every row. Saves and resul
 without padding, so they do not depend on the number of ranks.
 """
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -85,13 +84,11 @@ class ColumnShardedMatrix:
     def allocate(self) -> None:
         self.values = aligned_zeros((self.rows, self.width))
 
-    def grown(self, rows: int, places: Array) -> "ColumnShardedMatrix":
-        """A matrix of more rows, with these at `places` and zeros between."""
-        grown = copy.copy(self)
-        grown.rows = rows
-        grown.allocate()
-        grown.values[places] = self.values
-        return grown
+    def grow(self, rows: int, places: Array) -> None:
+        """Moves the rows to `places` among more, with zeros between."""
+        old, self.rows = self.values, rows
+        self.allocate()
+        self.values[places] = old
 
     def draw(self, key: np.uint64, section: int, columns: int, reach: float, block: slice) -> None:
         """Fills those of a section's columns that come before column `columns` of a whole row."""
@@ -237,11 +234,6 @@ class EmbeddingWeights:
                 context[:, self._context_dim :] = 0
             self.context.put(rows, context)
         self.vectors.put(rows, vectors)
-
-    def grow(self, rows: int, places: Array) -> None:
-        """Moves the finished rows to `places` among more, which `keep` then fills."""
-        self.vectors = self.vectors.grown(rows, places)
-        self.context = self.context.grown(rows, places)
 
     def keep(self, rows: Array, vectors: Array, context: Array | None) -> None:
         """Sets some rows to an older model's finished ones."""

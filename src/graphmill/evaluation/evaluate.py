@@ -10,10 +10,11 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted, log, warn
 from graphmill.base.settings import setting, takes, threads_setting
+from graphmill.base.threads import parallel_map, spans
 from graphmill.embedding.model import Embedding
 from graphmill.embedding.storage import EmbeddingExtras
-from graphmill.evaluation import links
 from graphmill.evaluation.classification import classify_nodes
+from graphmill.evaluation.draws import random_bits
 from graphmill.evaluation.labels import LabelReadOptions, read_labels
 from graphmill.evaluation.pairs import read_pairs
 from graphmill.factorization.model import Recommender
@@ -24,7 +25,7 @@ from graphmill.io import reader
 from graphmill.io.options import Role
 from graphmill.io.vector_files import as_text
 from graphmill.scoring import metrics
-from graphmill.scoring.top_k import checked_count
+from graphmill.scoring.top_k import checked_count, inverse_norms
 
 VectorModel = Embedding | Recommender
 _WORD_PAIR = (
@@ -32,6 +33,7 @@ _WORD_PAIR = (
     Role("word2", "text", "word_2 second"),
     Role("similarity", "float64", "simlex999 score sim human human_mean rating mean"),
 )
+_DRAWING_ROUNDS = 2_000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -144,9 +146,9 @@ def _on_edges(
         if graph is None:
             log.info(f"Without {option('graph')}, some random negatives may be training edges.")
         type_ends = np.cumsum(list(id_map.spaces.values()) or [count])
-        negative = links.draw_unlinked(positive, linked, type_ends, settings.seed, trained)
+        negative = draw_unlinked(positive, linked, type_ends, settings.seed, trained)
     high, low = (
-        links.pair_scores(vectors, pairs, settings.similarity == "cosine", settings.threads)
+        _pair_scores(vectors, pairs, settings.similarity == "cosine", settings.threads)
         for pairs in (positive, negative)
     )
     is_edge = np.arange(len(high) + len(low)) < len(high)
@@ -200,9 +202,49 @@ def _on_word_pairs(model: VectorModel, source: Any, settings: EvaluateOptions) -
     known = np.flatnonzero(is_known)
     known = known[are_trained(pairs[:, known], trained, id_map, rated.table.name, "word pairs")]
     cosine = settings.similarity == "cosine"
-    ours = links.pair_scores(vectors, pairs[:, known], cosine, settings.threads)
+    ours = _pair_scores(vectors, pairs[:, known], cosine, settings.threads)
     return {
         "spearman": metrics.spearman(ours, rated["similarity"][known]),
         "word_pairs": len(ours),
         "unknown_word_pairs": len(rated) - len(ours),
     }
+
+
+def draw_unlinked(
+    positive: Array, linked: Array, type_ends: Array, seed: int, trained: Array | None = None
+) -> Array:
+    """For each positive pair, a uniform pair of the same node types that is not linked.
+
+    `linked` holds sorted pair keys, and `type_ends` the row after each node type's last.
+    With the mask `trained`, only those rows are drawn.
+    """
+    rows = np.arange(type_ends[-1]) if trained is None else np.flatnonzero(trained)
+    bounds = np.searchsorted(rows, np.append(0, type_ends))
+    types = np.searchsorted(type_ends, positive, side="right")
+    starts, sizes = bounds[types], np.diff(bounds)[types].astype(np.uint64)
+    pairs, pending = np.empty_like(positive), np.arange(positive.shape[1])
+    for turn in range(_DRAWING_ROUNDS):
+        bits = random_bits(2 * len(pending), seed, "unlinked", turn).reshape(2, -1)
+        drawn = rows[starts[:, pending] + (bits % sizes[:, pending]).astype(np.int64)]
+        pairs[:, pending] = drawn
+        keys = pair_keys(drawn[0], drawn[1], type_ends[-1])
+        remaining = pending[(drawn[0] == drawn[1]) | is_among(keys, linked)]
+        if not len(remaining):
+            return pairs
+        if len(remaining) == len(pending) > 100_000:
+            break
+        pending = remaining
+    raise InputError(
+        "Nearly every pair of nodes is linked, so there are no unlinked pairs to compare with. "
+        f"Give some with {option('negatives')}."
+    )
+
+
+def _pair_scores(vectors: Array, pairs: Array, cosine: bool, threads: int | None) -> Array:
+    def score(span: tuple[int, int]) -> Array:
+        first, second = vectors[pairs[:, slice(*span)]]
+        dots = np.einsum("ij,ij->i", first, second, dtype=np.float64)
+        return dots * inverse_norms(first, 1) * inverse_norms(second, 1) if cosine else dots
+
+    blocks = spans(pairs.shape[1], max(1, (1 << 19) // vectors.shape[1]))
+    return np.concatenate(parallel_map(score, blocks, threads))

@@ -19,14 +19,20 @@ from graphmill.base.threads import checked_threads, spans
 from graphmill.factorization import storage
 from graphmill.factorization.factors import USERS_AT_ONCE, Factors, MatchedRatings
 from graphmill.factorization.fold_in import as_columns, with_new_users
-from graphmill.factorization.harp_files import write_harp
 from graphmill.factorization.objective import Objective
 from graphmill.factorization.ratings import Ratings, read_ratings, read_rows
 from graphmill.factorization.scoring import ItemSubset, make_scorer, rmse_scores
 from graphmill.ids.id_map import IdMap, is_one_id
+from graphmill.io import output
 from graphmill.io.options import ReadOptions
 from graphmill.io.output import File, unescaped
-from graphmill.io.vector_files import FORMATS, ExportOptions, write_vectors
+from graphmill.io.vector_files import (
+    FORMATS,
+    ExportOptions,
+    refuse_ids,
+    write_vector_lines,
+    write_vectors,
+)
 from graphmill.scoring.top_k import checked_count, inverse_norms, top_k
 from graphmill.training.model import Model, Record, ranked_lists
 
@@ -36,6 +42,7 @@ _WRITTEN_HEADERS = (
     ["user", "item", "prediction", "cold"],
     ["user", "item", "rating", "prediction", "cold"],
 )
+_VALUES_AT_ONCE = 1 << 24
 
 
 class Recommender(Model):
@@ -262,7 +269,7 @@ class Recommender(Model):
         if format == "harp" or (format is None and not path.suffix and path.name != "-"):
             # As in Harp, pairs with an unseen user or item do not count.
             rmse, biases = self.scores.get("test_rmse_warm", math.nan), self.objective.biases
-            return write_harp(path, self.factors, self.seen, biases, rmse, options)
+            return _write_harp(path, self.factors, self.seen, biases, rmse, options)
         ids, vectors = (users, self.user_factors) if node_type == "user" else self.vectors_by_id()
         return write_vectors(path, format, ids.to_arrow(), vectors, options)
 
@@ -310,3 +317,36 @@ def _without_escapes(ids: Any, known: IdMap, is_ours: bool) -> Any:
         return bare
     better = (known.find(ids) < 0) & (known.find(bare) >= 0)
     return pc.if_else(arrow.from_numbers(better), bare, ids)
+
+
+def _write_harp(
+    path: Path, factors: Factors, seen: Ratings, biases: bool, rmse: float, options: ExportOptions
+) -> list[Path]:
+    """Writes the users in W-n, the items in H-n, and `evaluation`, as Harp's SGD does. Harp has no
+    biases, so they become two more columns, and a product is still a prediction."""
+    for name in ("node_type", "replace_spaces"):
+        if getattr(options, name) is not None:
+            raise InputError(f"{option(name)} does not apply to Harp's files. Leave it out.")
+    w, h = [factors.users[:, : factors.dim]], [factors.items[:, : factors.dim]]
+    if biases:
+        w += [factors.user_biases + np.float32(factors.offset), np.ones_like(factors.user_biases)]
+        h += [np.ones_like(factors.item_biases), factors.item_biases]
+    sides = {"W": (seen.user_map.to_arrow(), w), "H": (seen.item_map.to_arrow(), h)}
+    refusal = "has a blank or a colon, which Harp's files cannot hold."
+    for ids, _ in sides.values():
+        refuse_ids(ids, r"^$|[\x00-\x20:]", f"{refusal} Pass {option('format', 'parquet')}.")
+    names, threads = [], options.threads
+    with output.writing_folder(path) as folder:
+        for side, (ids, columns) in sides.items():
+            for number, rows in enumerate(np.array_split(np.arange(len(ids)), options.slices or 1)):
+                names.append(f"{side}-{number}")
+                with output.writing(folder / names[-1]) as file:
+                    for start, stop in spans(len(rows), _VALUES_AT_ONCE // factors.dim):
+                        some = rows[start:stop]
+                        lines = ids.take(some), np.column_stack([each[some] for each in columns])
+                        write_vector_lines(file, *lines, separator=" : ", threads=threads)
+        if not math.isnan(rmse):
+            names.append("evaluation")
+            with output.writing(folder / names[-1]) as file:
+                file.write(f"{rmse!r}\n".encode())
+    return [path / name for name in names]

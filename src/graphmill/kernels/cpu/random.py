@@ -50,10 +50,15 @@ def fill_permutation(stream: Any, out: Array) -> None:
 
 @kernel
 def fill_uniform(
-    stream: Any, rows: Array, span: tuple[int, int], columns: Any, low: float, high: float
+    stream: Any,
+    rows: Array,
+    span: tuple[int, int],
+    columns: tuple[int, ...],
+    low: float,
+    high: float,
 ) -> None:
-    """`columns` is (where they go, the number of the first in a whole row, how many). A value
-    depends only on the numbers of its row and column, and not on how rows are sliced."""
+    """Draws a span of rows. `columns` is (where they go, the number of the first in a whole row,
+    how many), so that a value does not depend on how rows are sliced."""
     for row in range(span[0], span[1]):
         own = draw(stream, row)
         for i in range(columns[2]):
