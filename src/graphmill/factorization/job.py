@@ -15,10 +15,10 @@ from graphmill.factorization.dataset import Dataset
 from graphmill.factorization.device_rows import DeviceRows, Rows
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.model import Recommender
+from graphmill.factorization.objective import SgdRule
 from graphmill.factorization.parameters import as_factors, initial_rows, weighted_norms
 from graphmill.factorization.scoring import ItemSubset, TrainingScorer
 from graphmill.factorization.settings import FactorizationSettings
-from graphmill.factorization.sgd_rule import SgdRule
 from graphmill.store import Stored
 from graphmill.training.job import ChunkResult, Job
 
@@ -59,7 +59,7 @@ class FactorJob(Job):
         with explaining_memory(self.device):
             sums = self._train_bands(bands, 0, self._items.on_device(), (epoch,), seconds)
         self.timer.record(int(sums[:, 0].sum()), perf_counter() - started)
-        return [ChunkResult(int(n), loss, int(scored)) for n, loss, scored in sums.tolist()]
+        return [ChunkResult.of(each) for each in sums]
 
     def _band_order(self, key: tuple[int, ...]) -> Array:
         return permutation(rng_key(self.settings.seed, "rows", *key), len(self.band_sizes))
