@@ -32,8 +32,11 @@ from scipy import sparse
 
 import graphmill as gm
 from graphmill.base import arrays
+from graphmill.ctr.columns import ClickReadOptions
+from graphmill.ctr.log import open_log
+from graphmill.distributed.group import Group
 from graphmill.graph.csr import structure_fault
-from graphmill.io import layout, reader, sources
+from graphmill.io import delimited, layout, reader, sources
 from graphmill.io.options import Field
 
 MEMORY_CAP = 4 << 30
@@ -62,7 +65,24 @@ TEXTS = [
     b"% sym dynamic\n% 2 3 3\n1 2 1 1082008561\n1 2 -1 1082008562\n",
     b'{"source": "a", "target": 2, "weight": 1.5}\n{"target": 3, "source": "b"}\n' * 3,
     b"from,to,date\n1.0,2,31 Jan 2024 1:30 PM\n2.0,3,1/31/24 13:30:00.5+01:00\n",
+    b"p edge 4 3\ne 1 2\ne 2 3\nn 1 5\ne 3 4\n",
+    b'graph [\n directed 1\n node [ id 1 label "a" ]\n node [ id 2 label "b" ]\n'
+    b" edge [ source 1 target 2 weight 1.5 ]\n]\n",
+    b'<?xml version="1.0"?>\n<graphml xmlns="http://graphml.graphdrawing.org/xmlns">\n'
+    b'<key id="w" for="edge" attr.name="weight" attr.type="double"><default>2</default></key>\n'
+    b'<graph edgedefault="directed"><node id="a"/><node id="b"/>\n'
+    b'<edge source="a" target="b"><data key="w">1.5</data></edge></graph></graphml>\n',
+    b'*Vertices 3\n1 "a"\n2 "b c" 0.1 0.2 box\n3 "d"\n*Arcs\n1 2 1.5\n2 3 2\n',
+    b"% Pajek\n*Vertices 3\n*Edges\n1 2\n2 3\n",
+    b"name: a\nurl: b c\ncode: 7\n",
 ]
+CLICKS = [
+    b"1 3:1 7:.5 # a\n-1 qid:2 2:1e3\n" * 3,
+    b"1 0:3:1 1:7:.5\n0 0:2:1\n" * 3,
+    b"1 'tag|user age:0.5 id_7 |item:2 a b\n-1 |user age:2 |item c\n" * 3,
+    b"label\tprice\tsite\n" + b'1\t-15\t"a"\n0\t\t68fd1e64a\n1\t1.5\t\n' * 3,
+]
+TEXTS += CLICKS
 PIECES = [
     *(bytes([byte]) for byte in b"\"\n\r\t ,;|:#%-.e0{}'\0\xff"),
     *(b"::", b'""', b"\r\n", b"\xef\xbb\xbf", b"nan", b"inf", b"1e999", b"9" * 20, b"9" * 5000),
@@ -143,8 +163,8 @@ def damaged(data: bytes, chance: random.Random) -> bytes:
     return data
 
 
-def make_file(chance: random.Random) -> bytes:
-    data = damaged(chance.choice(BINARIES if chance.random() < 0.1 else TEXTS), chance)
+def make_file(texts: list[bytes], chance: random.Random) -> bytes:
+    data = damaged(chance.choice(BINARIES if chance.random() < 0.1 else texts), chance)
     while chance.random() < 0.15:
         data = chance.choice(PACKERS)(data)
         data = damaged(data, chance) if chance.random() < 0.5 else data
@@ -168,6 +188,14 @@ def read_every_column(path: Path, chance: random.Random) -> None:
             batch.where(len(batch) - 1)
 
 
+def read_as_clicks(path: Path, skip_bad_rows: bool) -> None:
+    reading = ClickReadOptions(skip_bad_rows=skip_bad_rows)
+    with open_log(path, reading, None, "optional", 1, Group.of(None)) as log:
+        for samples in log.samples:
+            assert samples.offsets[-1] == len(samples.keys)
+            assert np.isfinite(samples.values).all()
+
+
 def main(seconds: float, seed: int = 0) -> int:
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     arrays.memory_limit = lambda: MEMORY_CAP // 16
@@ -178,19 +206,24 @@ def main(seconds: float, seed: int = 0) -> int:
     path, files, refused, crashes = folder / "current", 0, 0, set()
     while time.process_time() < seconds:
         sources.BLOCK_BYTES = chance.choice([7, 90, 1 << 21])
+        delimited.WORTH_CUTTING = chance.choice([0, 1 << 16])
         layout.SAMPLE_ROWS = chance.choice([3, 1000])
         settings = {
             name: chance.choice(values)
             for name, values in SETTINGS.items()
             if chance.random() < 0.12
         }
-        path.write_bytes(make_file(chance))
+        as_clicks = chance.random() < 0.15
+        path.write_bytes(make_file(CLICKS if as_clicks else TEXTS, chance))
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_PER_FILE)
         faulthandler.dump_traceback_later(SECONDS_PER_FILE, exit=True)
         try:
-            read_as_graph(path, settings) if chance.random() < 0.8 else read_every_column(
-                path, chance
-            )
+            if as_clicks:
+                read_as_clicks(path, chance.random() < 0.5)
+            elif chance.random() < 0.8:
+                read_as_graph(path, settings)
+            else:
+                read_every_column(path, chance)
         except gm.InputError as error:
             assert str(error).isprintable(), repr(error)
             refused += 1

@@ -148,9 +148,42 @@ def test_a_missing_hive_value_is_a_bad_row(tmp_path):
         ratings(tmp_path)
 
 
-def test_text_in_hive_folders_warns_of_the_lost_column(tmp_path):
+@pytest.mark.parametrize("pattern", ["", "*/*.csv", "day=*", "**/*.csv"])
+def test_text_in_hive_folders_warns_of_the_lost_column(tmp_path, pattern):
     with pytest.warns(gm.GraphmillWarning, match='not read from the folders\' names: "day"'):
-        assert files_read(folder(tmp_path, "day=1/part.csv,day=2/part.csv")) == [0, 1]
+        assert files_read(folder(tmp_path, "day=1/part.csv,day=2/part.csv") / pattern) == [0, 1]
+
+
+@pytest.mark.parametrize("shape", [(10**12, 2), (10**18, 10**18)])
+def test_an_array_that_declares_a_huge_shape_is_damaged(tmp_path, shape):
+    with (tmp_path / "a.npy").open("wb") as file:
+        header = {"descr": "<i8", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+    np.savez(tmp_path / "b.npz")
+    np.savez(tmp_path / "c.npz", format="csr", shape=(3, 3))
+    for name, keys in (("b.npz", ["edges"]), ("c.npz", ["data", "indices", "indptr"])):
+        with zipfile.ZipFile(tmp_path / name, "a") as archive:
+            for key in keys:
+                archive.write(tmp_path / "a.npy", f"{key}.npy")
+    for path in tmp_path.iterdir():
+        with pytest.raises(gm.InputError, match="cannot be read as a NumPy array"):
+            gm.read_graph(path)
+
+
+def test_a_later_part_does_not_ask_for_a_header_that_was_given(tmp_path):
+    (tmp_path / "part-1.csv").write_text("Left,Right\nann,bob\n")
+    (tmp_path / "part-2.csv").write_text("Foo,Bar\nann,bob\nbob,ann\n")
+    with pytest.raises(gm.InputError, match="not parts of one table"):
+        gm.read_graph(tmp_path, header=True)
+
+
+@pytest.mark.parametrize(
+    "text", ["name: A b\ncode: A\nurl: c d\n", "rate: 0.1\nepochs: 5\nloss: l2\nk: 3\nseed: 0\n"]
+)
+def test_lines_of_a_key_and_a_value_are_no_clicks(text):
+    with pytest.raises(gm.InputError, match=r"a key and a value.*separator"):
+        gm.read_ratings(io.StringIO(text))
+    assert len(gm.read_ratings(io.StringIO(text), separator="space")) == 5
 
 
 def test_polars_frames():

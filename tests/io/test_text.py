@@ -48,6 +48,7 @@ def matrix_of(graph):
 @pytest.fixture(params=[16, 1 << 21])
 def blocks(request, monkeypatch):
     monkeypatch.setattr(sources, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(delimited, "WORTH_CUTTING", 0)
     monkeypatch.setattr("graphmill.io.layout.SAMPLE_ROWS", 4 if request.param < 100 else 1000)
 
 
@@ -152,7 +153,32 @@ def test_the_path_for_plain_numbers_agrees_with_arrow(rows, kind):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delimited, "_plain_numbers", lambda *_: None)
         expected = read()
-    assert read() == expected
+        patch.setattr(delimited, "WORTH_CUTTING", 0)
+        by_cells = read()
+    assert read() == by_cells == expected
+
+
+WORDS = st.text('07-a ,"#\u00a0\n', max_size=3) | st.sampled_from(["", '""', '"7"', "abcdefghi"])
+
+
+@given(st.lists(st.tuples(WORDS, WORDS, WORDS), min_size=1, max_size=3))
+def test_the_path_for_plain_cells_agrees_with_arrow(rows):
+    fields = {"a": Field(0, "text", True), "b": Field(1, "float32", True), "c": Field(2, "id")}
+
+    def read():
+        text = io.StringIO("a,1,1\n" + "".join(",".join(row) + "\n" for row in rows))
+        reading = ReadOptions(header=False, separator=",", skip_bad_rows=True)
+        try:
+            with reader.open_source(text, reading) as table:
+                columns = [np.asarray(each).tolist() for each in table.read(fields).values()]
+                return repr(columns), table.tally.first_skipped, table.tally.comments
+        except (InputError, ValueError) as error:
+            return str(error)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "WORTH_CUTTING", 0)
+        by_cells = read()
+    assert by_cells == read()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")

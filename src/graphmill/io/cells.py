@@ -73,10 +73,8 @@ def convert(column: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
             return _labels(as_trimmed_text(column), wanted)
     elif not (numeric or pa.types.is_boolean(kind)):
         return (_dates if wanted.dated else _numbers)(as_trimmed_text(column), wanted)
-    absent = np.zeros(len(column), bool)
-    if column.null_count:
-        absent = arrow.to_numbers(column.is_null())
-    return _from_numbers(arrow.to_numbers(column), absent, wanted)
+    nulls = arrow.to_numbers(column.is_null()) if column.null_count else np.zeros(len(column), bool)
+    return _from_numbers(arrow.to_numbers(column), nulls, wanted)
 
 
 def plain(column: Any) -> Any:
@@ -128,10 +126,10 @@ def lengths_of(text: Any) -> Array:
     return np.diff(arrow.to_packed(text)[0])
 
 
-def _from_numbers(values: Array, absent: Array, wanted: Wanted) -> tuple[Any, list[Fault]]:
-    kind, label, faults = wanted.field.kind, wanted.label, []
+def _from_numbers(values: Array, nulls: Array, wanted: Wanted) -> tuple[Any, list[Fault]]:
+    kind, label, faults, absent = wanted.field.kind, wanted.label, [], nulls
     if values.dtype.kind == "f":
-        absent = absent | np.isnan(values)
+        absent = nulls | np.isnan(values)
         odd, cause, remedy = np.isinf(values), "is not finite", ""
         if kind == "id":  # pandas makes floats of a column with a gap
             exact = 2.0 ** (np.finfo(values.dtype).nmant + 1)
@@ -150,7 +148,7 @@ def _from_numbers(values: Array, absent: Array, wanted: Wanted) -> tuple[Any, li
         return values.astype(np.int32 if narrow else np.int64), faults
     with np.errstate(over="ignore"):
         numbers = values.astype(np.float32 if kind == "float32" else np.float64)
-    numbers[absent] = np.nan
+    numbers[nulls] = np.nan
     return numbers, faults + faults_where(
         np.isinf(numbers),
         lambda row: f"the {label} {quote(values[row])} is too large for a 32-bit float",
@@ -161,8 +159,10 @@ def _integers(text: Any) -> Array | None:
     """The values, if each is an integer that reads back as written."""
     import pyarrow as pa
 
-    (offsets, data), used, lengths = arrow.to_packed(text), _bytes_of(text), lengths_of(text)
-    if not lengths.all() or used.max(initial=0) > ord("9") or used.min(initial=99) < ord("-"):
+    (offsets, data), used = arrow.to_packed(text), _bytes_of(text)
+    if used.max(initial=0) > ord("9") or used.min(initial=99) < ord("-"):
+        return None
+    if not (lengths := lengths_of(text)).all():
         return None
     try:
         values = arrow.to_numbers(text.cast(pa.int64()))
@@ -172,12 +172,18 @@ def _integers(text: Any) -> Array | None:
     return None if ((lead <= ord("0")) & (lengths > 1)).any() else values
 
 
+def _has_point_zero(text: Any) -> bool:
+    """Spares addresses and the like the search for 7.0."""
+    points = (data := _bytes_of(text))[:-1] == ord(".")
+    return bool(points.any() and (points & (data[1:] == ord("0"))).any())
+
+
 def _labels(text: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
     import pyarrow.compute as pc
 
     label, faults = wanted.label, []
     if wanted.field.kind == "id":
-        if (_bytes_of(text) == ord(".")).any():
+        if _has_point_zero(text):
             text = pc.replace_substring_regex(text, WHOLE_FLOAT, r"\1")
         if (whole := _integers(text)) is not None:
             return convert(whole, wanted)

@@ -1,11 +1,13 @@
 """A block of delimited lines to columns.
 
-Arrow parses the block. It has no comments, line numbers or rows of several widths, so a block with
-such lines is tidied first: only those lines, and a file's sample, are cut into cells in Python.
+Kernels read a block of plain numbers or plain cells, and Arrow any other. It has no comments, line
+numbers or rows of several widths, so a block with such lines is tidied first: only those lines, and
+a file's sample, are cut into cells in Python.
 """
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +30,8 @@ _MARKED = re.compile(rb" *+[#%](.|\n)")
 _UNCLOSED = "a quote opens here and never closes"
 _ZERO_BYTES = "it holds zero bytes, so the file may be damaged"
 _POWERS = 10.0 ** np.arange(16)
+# A smaller block, in bytes, would not repay compiling the kernels that cut cells.
+WORTH_CUTTING = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,8 @@ def parse_table(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRow
     if dialect.separator == " " and b'"' not in data:
         data = _single_spaces(data)
         repeats = bool(dialect.header) and _single_spaces(dialect.header) in data
+    if len(data) >= WORTH_CUTTING and not repeats and (rows := _plain_cells(data, dialect, fields)):
+        return rows
     positions = sorted({field.position for field in fields})
     if not repeats and (lines := _lines_if_tidy(data, dialect.separator)) is not None:
         with contextlib.suppress(pa.ArrowInvalid):  # a row of another width
@@ -135,6 +141,32 @@ def _plain_numbers(data: bytes, dialect: Dialect, fields: list[Field]) -> Parsed
                 return None
             columns[at] = digits[at] / _POWERS[places[at]]
     return ParsedRows(columns, np.arange(shape[1]))
+
+
+def _plain_cells(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows | None:
+    """Faster than Arrow with the checks that it needs, and integers are never made text."""
+    separator, width = dialect.separator, dialect.width
+    if len(separator) > 1 or b"\0" in data or (separator == " " and (b"#" in data or b'"' in data)):
+        return None
+    text, edges = np.frombuffer(data, np.uint8), np.empty(len(data) + 1, np.int32)
+    # The first lines spare most blocks that are not plain a pass over all of them.
+    for some in (text[: data.find(b"\n", 1 << 14) + 1 or None], text):
+        bits = np.packbits((some == ord(separator)) | (some == _NEWLINE), bitorder="little")
+        ends = np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view("<u8")
+        if not (rows := cpu.text.plain_cells(some, ends, ord(separator), width, edges)):
+            return None
+    columns, packed = dict[int, Any](), np.empty(len(data), np.uint8)
+    # A column that has two fields is text, which serves any.
+    uses = Counter(field.position for field in fields)
+    for field in fields:
+        at, is_float = field.position, field.kind.startswith("float")
+        columns[at] = np.empty(rows, np.float64 if is_float else np.int64)
+        cells, gaps = (text, edges[at:], width), is_float and field.missing
+        is_text = field.kind == "text" or uses[at] > 1
+        if is_text or not cpu.text.column_integers(*cells, gaps, columns[at]):
+            cpu.text.column_text(*cells, offsets := np.empty(rows + 1, np.int64), packed)
+            columns[at] = arrow.from_packed(offsets, packed[: offsets[-1]].copy())
+    return ParsedRows(columns, np.arange(rows))
 
 
 def _single_spaces(data: bytes) -> bytes:

@@ -94,9 +94,8 @@ class Picker:
 
     def __init__(self, prefer: Sequence[str]) -> None:
         self.prefer = prefer
-        # What the files' names tell, and the columns of Hive's folders.
+        # What the files' names tell.
         self._found = SourceInfo("folder")
-        self._keys: list[str] = []
 
     def choose(self, name: str, parts: dict[str, FilePart]) -> list[FilePart]:
         if MANIFEST in parts:
@@ -119,7 +118,6 @@ class Picker:
             likely = [path for path in alike if not _BESIDE.search(path)]
             notes = self._found.doubts if likely and not known else self._found.remarks
             notes.append(f"left out: {listed(dict.fromkeys(likely + left_out))}")
-        self._keys += re.findall("([^/=]+)=[^/]*/", paths[0])
         return [parts[path] for path in paths]
 
     def add_to(self, facts: SourceInfo) -> None:
@@ -127,8 +125,6 @@ class Picker:
         facts.doubts += self._found.doubts
         if self._found.nodes is not None:
             facts.format, facts.nodes = "OGB", self._found.nodes
-        if self._keys and facts.is_text:
-            facts.doubts.append(f"not read from the folders' names: {listed(self._keys)}")
 
     def _of_known_layout(self, name: str, parts: dict[str, FilePart]) -> list[str]:
         stems = {path: _stem(path) for path in parts}

@@ -34,6 +34,17 @@ _NETWORKX = re.compile(rb"[ \t]*+([^\s,;]++)[\s,;]++([^\s,;]++)[\s,;]++(\{.*\})[
 _ATTRIBUTE = re.compile(
     rb"""['"]([^'"\t]{1,100})['"]: (?:np\.\w+\()?(?:'([^'\t]*+)'|"([^"\t]*+)"|([^,)}\t]*+))"""
 )
+_KEYED = re.compile(rb"[ \t]*+([a-zA-Z](?:[\w-]*[a-zA-Z])?):(?:[ \t]|$)(.*)")
+_DESCRIBING = {
+    b"name",
+    b"title",
+    b"description",
+    b"url",
+    b"version",
+    b"license",
+    b"author",
+    b"cite",
+}
 _UNREAD = {
     "JSON": rb'\s*+(\[\s*+)?\{\s*+"[^"\n]*+"\s*+:|\s*+\[\s*+\[',
     "XML or HTML": rb"(?i)\s*+<(\?xml|!doctype|html|graphml|gexf)",
@@ -341,7 +352,8 @@ def _parse_json(
     positions, lines = {field.position for field in fields}, count_lines(data)
     if nested := [keys[at] for at in positions if kinds[at] & {list, dict}]:
         raise InputError(
-            f"The key {quote(nested[0])} holds lists or objects, not single values. Explode it first."
+            f"The key {quote(nested[0])} holds lists or objects, not single values. "
+            "Explode it first."
         )
     schema = {
         keys[at]: next((types[kind] for kind in types if kind in kinds[at]), types[str])
@@ -368,6 +380,21 @@ def _parse_json(
     return ParsedRows(columns, np.array(list(good), np.int64), faults)
 
 
+def _description(first: FirstLines) -> None:
+    """Lines of `key: value` look like lists, but have a description's keys or share no word."""
+    if first.hints.lists or not _most_lines_match(first, _KEYED):
+        return
+    lines = first.body.split(b"\n", 200)[:200]
+    pairs = [(found[1].lower(), found[2]) for found in map(_KEYED.match, lines) if found]
+    words = [word for key, value in pairs for word in {key, *re.split(rb"[\s,;]+", value)} if word]
+    is_unshared = len(pairs) >= 5 and len({*words}) == len(words)
+    if is_unshared or len(_DESCRIBING & {key for key, _ in pairs}) >= 2:
+        raise InputError(
+            f"{first.name} has lines of a key and a value, such as {quote(lines[0].decode())}, and "
+            f"no rows. Name the data file; if they are lists, pass {option('separator', 'space')}."
+        )
+
+
 def _unread(first: FirstLines) -> None:
     for format, pattern in _UNREAD.items():
         if re.match(pattern, first.body):
@@ -379,4 +406,4 @@ def _unread(first: FirstLines) -> None:
 
 # The first to recognise a file reads it. Naming a separator turns off those that are inferred.
 _DECLARED = [_matrix_market, _dimacs, _snap, _konect, _json_lines, _unread]
-_INFERRED = [_features, _netflix, _networkx, _metis]
+_INFERRED = [_features, _netflix, _networkx, _metis, _description]

@@ -236,7 +236,7 @@ def _top(rows: Rows, width: int, numeric: bool, hints: Hints) -> tuple[int, bool
         below = [row for row in rows[at + 1 : at + 200] if len(row) == width]
         if like and not like.names and _named_roles(top[at], hints) < 2:
             break
-        if (said and not like) or is_header(top[at], below, hints.roles):
+        if (said and not like) or is_header(top[at], below, hints.roles, bool(said)):
             return at, True
     # Without a header, only words above rows of numbers are surely a title.
     for at, row in enumerate(top):

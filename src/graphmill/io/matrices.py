@@ -131,10 +131,10 @@ def _of_rows(rows: list[Any]) -> ColumnSheet:
     return of_columns("the list", names, list(columns), SourceInfo("rows"))
 
 
-def _loaded(name: str, load: Callable[[], Any]) -> Array:
-    with library_faults(name, "a NumPy array"):
+def _loaded(name: str, load: Callable[[], Any]) -> Any:
+    with library_faults(name, "a NumPy array"), np.errstate(over="ignore"):
         try:
-            return np.asarray(load())
+            return load()
         except (ValueError, MemoryError) as error:  # NumPy allocates whatever a header declares
             if not re.search("allow_pickle|Python objects", str(error)):
                 raise ValueError(error) from None
@@ -144,7 +144,7 @@ def _loaded(name: str, load: Callable[[], Any]) -> Array:
 def of_npy(opened: Opened, roles: Sequence[Role]) -> ColumnSheet:
     path = opened.seekable(named=True).name
     array = _loaded(opened.name, lambda: np.load(path, mmap_mode="r", allow_pickle=False))
-    return of_array(opened.name, array, roles)
+    return of_array(opened.name, np.asarray(array), roles)
 
 
 def of_npz(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> ColumnSheet:
@@ -157,7 +157,7 @@ def of_npz(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> Colu
 
     def load(key: str) -> Array:
         check_fits(sizes[keys.index(key)], name, remedy)
-        return _loaded(f"{name}/{printable(key)}", lambda: archive[key])
+        return _loaded(f"{name}/{printable(key)}", lambda: np.asarray(archive[key]))
 
     prefixes = [f"{opened.inner}_"] if opened.inner else ["", "adj_", "adj_matrix."]
     for prefix in (each for each in prefixes if {f"{each}data", f"{each}shape"} <= {*keys}):
@@ -166,7 +166,7 @@ def of_npz(opened: Opened, roles: Sequence[Role], prefer: Sequence[str]) -> Colu
         with library_faults(name, "a sparse matrix"):
             if not prefix and "format" in keys:
                 check_fits(sum(sizes), name, remedy)
-                return of_sparse(name, sparse.load_npz(opened.seekable()))
+                return of_sparse(name, _loaded(name, lambda: sparse.load_npz(opened.seekable())))
             if f"{prefix}format" not in keys:  # bare CSR, as the citation graphs are published
                 *csr, shape = (load(prefix + key) for key in ("data", "indices", "indptr", "shape"))
                 return of_sparse(name, sparse.csr_array(tuple(csr), tuple(shape)))

@@ -291,6 +291,10 @@ def _sheets(
             if (share := dealt.of_file(file, opened.files)).is_empty and understood:
                 continue
             sheet = _sheet(opened, hints, picker.prefer)
+            keys = (each.partition("=")[0] for each in opened.folders if "=" in each)
+            lost = [key for key in keys if key not in (sheet.names or ())]
+            if lost and sheet.facts.is_text:
+                sheet.facts.doubts.append(f"not read from the folders' names: {parts.listed(lost)}")
             if not understood and (understood := sheet.has_rows) and isinstance(sheet, TextSheet):
                 hints = replace(hints, like=sheet.layout)
             yield sheet, share

@@ -54,8 +54,8 @@ class _Tie(InputError):
     """Its arguments are a question and the readings that would answer it."""
 
 
-def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role]) -> bool:
-    """The first rule that applies decides.
+def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role], said: bool) -> bool:
+    """The first rule that applies decides. `said` answers the question: there is a header.
 
     1. It numbers the columns, or names them as the rows are named   header
     2. It holds a number or a date, and under two usual names        data
@@ -91,12 +91,13 @@ def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role]) ->
     # Words in capitals may be codes themselves: EGFR above TP53.
     if any(map(_holds_codes, columns.values())) and not any(map(str.isupper, words)):
         return True
-    if headers.known_names(words, wanted) or _stands_out(columns):
+    is_doubtful = bool(headers.known_names(words, wanted)) or _stands_out(columns)
+    if is_doubtful and not said:
         raise InputError(
             f"The first row, {listed(words)}, may name the columns or be data. "
             f"Pass {option('header', True)} or {option('header', False)}."
         )
-    return False
+    return is_doubtful
 
 
 def _labels_a_matrix(row: list[str], below: list[list[str]]) -> bool:

@@ -65,10 +65,15 @@ def recoded(
     decoder: Any = webencodings.IncrementalDecoder("utf-8", "strict")
     if encoding:
         decoder = codecs.getincrementaldecoder(encoding)()
-    lines = 0
+    lines, keeps_ascii = 0, False
     try:
         for piece in pieces:
-            yield (data := decoder.decode(piece).encode())
+            yield (
+                data := piece if keeps_ascii and piece.isascii() else decoder.decode(piece).encode()
+            )
+            # ASCII is its own UTF-8, unless it follows half of a character.
+            codec = encoding or getattr(decoder.encoding, "name", None)
+            keeps_ascii = codec == "utf-8" and piece[-1:] < b"\x80"
             lines += count_lines(data) or data.count(b"\r")
         yield decoder.decode(b"", True).encode()
     except UnicodeError as error:
