@@ -1,8 +1,8 @@
 """A block of delimited lines to columns.
 
-Kernels read a block of plain numbers or plain cells, and Arrow any other. It has no comments, line
-numbers or rows of several widths, so a block with such lines is tidied first: only those lines, and
-a file's sample, are cut into cells in Python.
+Kernels read a block of plain numbers or plain cells, and Arrow any other. Arrow has no comments,
+line numbers or rows of several widths, so a block with such lines is tidied first: only those
+lines, and a file's sample, are cut into cells in Python.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ from graphmill.kernels import cpu
 _NEWLINE, _SPACE, _QUOTE = b'\n "'
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 _MARKED = re.compile(rb" *+[#%](.|\n)")
+_PLAIN_LINE = re.compile(rb"(?:-?[0-9]++(?:\.[0-9]{1,14}+)?(?:[^0-9.\n]|(?=\n)))++\n")
 _UNCLOSED = "a quote opens here and never closes"
 _ZERO_BYTES = "it holds zero bytes, so the file may be damaged"
 _POWERS = 10.0 ** np.arange(16)
@@ -123,9 +124,7 @@ def parse_table(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRow
 
 def _plain_numbers(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows | None:
     """Several times as fast as Arrow, which a file of numbers then never has to load."""
-    if dialect.separator in "::-.0123456789" or not re.match(
-        rb"(?:-?[0-9][0-9.]*+[^0-9\n]?)++\n", data
-    ):
+    if dialect.separator in "::-.0123456789" or not _PLAIN_LINE.match(data):
         return None
     shape = dialect.width, count_lines(data)
     if 2 * shape[0] * shape[1] > len(data) or any(each.kind == "text" for each in fields):

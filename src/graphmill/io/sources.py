@@ -68,9 +68,8 @@ def recoded(
     lines, keeps_ascii = 0, False
     try:
         for piece in pieces:
-            yield (
-                data := piece if keeps_ascii and piece.isascii() else decoder.decode(piece).encode()
-            )
+            data = piece if keeps_ascii and piece.isascii() else decoder.decode(piece).encode()
+            yield data
             # ASCII is its own UTF-8, unless it follows half of a character.
             codec = encoding or getattr(decoder.encoding, "name", None)
             keeps_ascii = codec == "utf-8" and piece[-1:] < b"\x80"
