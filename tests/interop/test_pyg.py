@@ -379,7 +379,7 @@ def test_read_graph_takes_a_heterodata(tmp_path):
         (lambda: gm.read_graph(Data(edge_index=PLAIN.edge_index, num_nodes=2)), "are 2 nodes"),
         (lambda: gm.read_graph(PLAIN, bipartite=True), "cannot apply"),
         (lambda: gm.read_graph([PLAIN, PLAIN]), "is not a row"),
-        (lambda: gm.read_graph(list(PLAIN)), "whole matrix"),
+        (lambda: gm.read_graph(list(PLAIN)), "or a matrix"),
         (lambda: gm.read_ratings(PLAIN), "Data cannot be read"),
     ],
 )

@@ -193,3 +193,44 @@ def test_public_ratings(data):
     (retail,) = answers(gm.read_ratings, data / "online-retail")
     assert (retail.num_users, len(retail) + retail.repeats) == (4372, 541_909 - 135_080)
     assert "85123A" in retail.item_ids and retail.values.min() < 0
+
+
+def test_customers_and_stock_codes_may_be_two_kinds():
+    text = "CustomerID,StockCode\n15036,22000\n17850,15036\n17850,22000\n"
+    with pytest.raises(gm.InputError, match="bipartite=True"):
+        graph(text)
+    assert graph(text, bipartite=True).num_nodes == 4
+
+
+def test_a_display_name_is_not_taken_for_the_class():
+    rows = "".join(f"{node},name{node},{node % 2}\n" for node in range(20))
+    model = gm.Embedding(range(20), [[1, 0], [0, 1]] * 10)
+    with pytest.raises(gm.InputError, match="which is the label"):
+        gm.evaluate(model, labels=io.StringIO("Id,Label,modularity_class\n" + rows))
+
+
+def test_ids_that_look_like_dates_stay_ids_under_a_name():
+    found = ratings("student,course,rating\n20190101,11,4\n20190102,12,5\n")
+    assert found.user_ids.tolist() == [20190101, 20190102] and values(found) == [4, 5]
+
+
+def test_a_space_for_a_tab_does_not_make_ratings_into_lists():
+    assert values(ratings("1\t10\t5\n1\t11\t4\n2\t10 3\n2\t12\t1\n")) == [5, 4, 3, 1]
+
+
+def test_naming_the_weight_leaves_the_direction():
+    assert arcs(graph("product,related,n\n1,2,5\n", directed=True, columns="weight=n")) == [(1, 2)]
+
+
+def test_formats_with_odd_first_lines_are_not_read_as_tables():
+    pajek = 'My net\n*Vertices 3\n1 "a"\n2 "b"\n3 "c"\n*Edges\n1 2\n2 3\n'
+    assert graph(pajek).ids.tolist() == ["a", "b", "c"]
+    with pytest.raises(gm.InputError, match="DIMACS without its p line"):
+        graph("e 1 2\ne 2 3\ne 3 1\ne 3 4\n")
+
+
+def test_a_block_may_end_on_a_netflix_item_line(monkeypatch):
+    text = "".join(f"{item}:\n1,3,2005-01-02\n22,4,2005-01-03\n" for item in range(1, 2000))
+    for size in (101, 102, 103):
+        monkeypatch.setattr("graphmill.io.sources.BLOCK_BYTES", size)
+        assert len(ratings(text)) == 2 * 1999

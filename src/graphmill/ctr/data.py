@@ -21,7 +21,6 @@ from graphmill.distributed.group import Group
 from graphmill.io.folders import Picker
 from graphmill.io.parts import bytes_on_disk
 from graphmill.kernels import cpu
-from graphmill.table.collectives import total
 
 # A log of up to this many cells, in all, is kept in memory, and can afford many passes.
 _IN_MEMORY = 1 << 22
@@ -54,16 +53,16 @@ def read_data(
     group = Group.of(settings.group)
     with group.raise_on_all():
         head, first_rest = _read_head(log.samples)
-    rows = total(group, len(head))
-    cells = rows + total(group, len(head.keys))
-    is_long = total(group, first_rest is not None) > 0 or cells > _IN_MEMORY
+    rows = group.total(len(head))
+    cells = rows + group.total(len(head.keys))
+    is_long = group.total(first_rest is not None) > 0 or cells > _IN_MEMORY
     # Of a long log only the start is known yet; the job checks the rest as it resumes.
     known = (log.first_rows, _size_of(source)) if is_long else (rows, _digest(head, group))
     described = f"({log.columns.fingerprint()}, {known!a})"
     fingerprint = f"{zlib.crc32(described.encode()):08x}"
     if not is_long:
         log.say(group)
-        if (clicks := total(group, int(np.count_nonzero(head.labels)))) in (0, rows):
+        if (clicks := group.total(int(np.count_nonzero(head.labels)))) in (0, rows):
             warn(f"Every label in {log.name} is {int(clicks > 0)}, so there is little to learn.")
     elif (settings.epochs or 1) > 1 and _is_read_once(source):
         raise InputError(
@@ -80,7 +79,7 @@ def read_data(
             yield from _read_head(again.samples)[1] or ()
 
     validation = None
-    if total(group, held := _rows_to_hold_out(settings, rows, is_long) * len(head) // rows):
+    if group.total(held := _rows_to_hold_out(settings, rows, is_long) * len(head) // rows):
         order = permutation(len(head), settings.seed, "validation")
         head, validation = head.take(order[held:]), head.take(order[:held])
         fingerprint += " less some rows"

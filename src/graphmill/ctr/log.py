@@ -21,7 +21,6 @@ from graphmill.io import libsvm
 from graphmill.io.options import Field, ReadOptions, Role, RowChunk
 from graphmill.io.reader import Source, open_source
 from graphmill.kernels import cpu
-from graphmill.table.collectives import total
 
 # An amount keeps its sign, its exponent and one bit more: two buckets for each doubling.
 _DROPPED_BITS = 22
@@ -121,10 +120,10 @@ class ClickLog:
 
     def say(self, group: Group) -> None:
         """Says what was read, once every rank has read its part."""
-        if total(group, not self.ended):
+        if group.total(not self.ended):
             return
         add_up_tallies(group, self.source)
-        if not (rows := total(group, self.rows)):
+        if not (rows := group.total(self.rows)):
             skipped = self.source.tally.first_skipped
             raise InputError(f"No row of {self.name} can be read. {skipped}.")
         columns, summary = self.columns, counted(rows, "row")

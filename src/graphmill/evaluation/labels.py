@@ -147,7 +147,8 @@ def _evident_columns(table: reader.Source) -> dict[str, int]:
         repeating = [
             at for at in named if len({row[at] for row in table.sample}) < len(table.sample)
         ]
-        return {"label": (repeating or named)[0]}
+        if repeating or table.width == 2 or len(table.sample) < 4:
+            return {"label": (repeating or named)[0]}
     filled = [at for at, kind in enumerate(table.kinds) if kind != "empty"]
     if len(filled) <= 2:
         return {}

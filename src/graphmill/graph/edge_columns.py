@@ -44,7 +44,7 @@ def choose_fields(table: reader.Source, guessing: bool) -> dict[str, Field]:
         found = {} if names else _triples(table)
     undated = [name for at, name in enumerate(names) if table.kinds[at] != "date"]
     if headers.role_names(undated, ROLES[:2]) < 2:
-        wanted = _SURE_ROLES if guessing else ROLES
+        wanted = _SURE_ROLES if guessing or headers.role_names(undated, ROLES[:2]) else ROLES
         if names and not headers.role_names(undated, _SURE_ROLES[:2]):
             wanted = _with_paired_names(table, wanted, guessing)
     fields = table.choose(wanted, found)
@@ -77,7 +77,11 @@ def named_node_types(table: reader.Source, source: int, target: int) -> tuple[st
         if thing := _THING.fullmatch(headers.key(other)):
             return (person[1], thing[1])[::step]
         *stem, ending = headers.words(other) or [""]
-        if stem and ending == "id" and not any(map(headers.is_usual, stem)):
+        if (
+            stem
+            and ending in ("id", "code", "no", "number")
+            and not any(map(headers.is_usual, stem))
+        ):
             raise InputError(
                 f"{table.name}: it is not clear whether {quote(one)} and {quote(other)} hold one "
                 f"kind of node or two. For two, pass {option('bipartite', True)}; for one, "

@@ -49,6 +49,7 @@ _UNREAD = {
     "JSON": rb'\s*+(\[\s*+)?\{\s*+"[^"\n]*+"\s*+:|\s*+\[\s*+\[',
     "XML or HTML": rb"(?i)\s*+<(\?xml|!doctype|html|graphml|gexf)",
     "Graphviz": rb"(strict )?(di)?graph\b[^\n{,;]*+\{",
+    "DIMACS without its p line": rb"([^\n]*+\n){0,5}(e \d++ \d++[^\n]*+\n){3}",
     "Markdown": rb"```|\|[^\n]*+\n\|[ :|-]++\n",
     "printed tuples or lists": rb"(\([^\n()]*+\)|\[[^\n\[\]]*+\]),?\n",
     "a Git LFS pointer": rb"version https://git-lfs",
@@ -163,7 +164,11 @@ def _metis(first: FirstLines) -> Layout | None:
     ]
     proof = 2 if len({len(row) for row in rows if row}) > 1 else 6
     by_name = re.search(r"(?i)\.(graph|metis)(\.\w+)?$", first.name)
-    if not all(mutual) or (len(mutual) < proof and not by_name) or any(rows[nodes:]):
+    if (
+        not all(mutual)
+        or (len(mutual) < proof and not (by_name and len(rows) >= min(nodes, 500)))
+        or any(rows[nodes:])
+    ):
         return None
 
     def carry(blocks: Iterator[TextBlock]) -> Iterator[TextBlock]:
@@ -259,7 +264,7 @@ def _netflix(first: FirstLines) -> Layout | None:
 
     def rewrite(data: bytes) -> bytes:
         """Starts each row with its item."""
-        before, *groups = re.split(rb"\n(\d+):(?=\n)", b"\n" + data[:-1])
+        before, *groups = re.split(rb"\n(\d+):(?=\n|\Z)", b"\n" + data[:-1])
         pairs = zip(groups[::2], groups[1::2], strict=True)
         rows = (b"\n" + rows.replace(b"\n", b"\n%b," % item) for item, rows in pairs)
         return re.sub(rb"\n\d+, *(?=\n)", b"\n", b"".join([before, *rows, b"\n"]))[1:]

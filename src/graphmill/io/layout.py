@@ -277,7 +277,8 @@ def _as_lists(first: FirstLines, rows: Rows, dialect: Dialect, named: bool) -> L
     keyed = all(row[0].endswith(":") for row in rows)
     ragged = len({*map(len, rows)}) > 1
     nested = sum(len(row) == 2 and bool(re.fullmatch(r"\d+([, ]+\d+)+", row[1])) for row in rows)
-    if dialect.numeric and dialect.separator != "," and 5 * nested >= len(rows):  # 1<tab>2,3,4
+    is_pairs = lists or all(len(row) <= 2 for row in rows)
+    if is_pairs and dialect.numeric and dialect.separator != "," and 5 * nested >= len(rows):
         blanks = bytes.maketrans(b"," + dialect.separator[0].encode(), b"  ")
         rows = [re.findall(r"[^, ]+", " ".join(row)) or [""] for row in rows]
         lists, dialect = True, replace(dialect, separator=" ")
@@ -288,7 +289,7 @@ def _as_lists(first: FirstLines, rows: Rows, dialect: Dialect, named: bool) -> L
     rows = [[cell for cell in row if cell] or [""] for row in rows]
     if named and all(len(row) <= 2 for row in rows):
         return None
-    by_name = re.search(r"(?i)\.adj(list)?(\.\w+)?$", first.name)
+    by_name = re.search(r"(?i)\.adj(list)?(\.\w+)?$", first.name) and not named
     if not (lists or by_name or (not named and (keyed or (ragged and _are_lists(rows))))):
         return None
     sample = [[row[0].rstrip(":"), cell] for row in rows for cell in row[1:20]][:SAMPLE_ROWS]

@@ -16,7 +16,7 @@ from graphmill.io.tables import of_columns
 
 _STARTS = {
     "GML": rb"((#|Creator|Version)[^\n]*+\s++)*+graph\s*+\[\s*+[#a-zA-Z]",
-    "Pajek": rb"(?i)((%|\*network)[^\n]*+\s++)*+\*vertices\s++\d",
+    "Pajek": rb"(?i)((?!\*vertices)[^\n]*+\s++){0,30}\*vertices\s++\d",
     "GraphML": rb"(?s)(<!--.*?-->\s*+|<(\?|!DOCTYPE)[^\[>]*+(\[.*?\])?\s*+>\s*+)*+<graphml",
 }
 
@@ -86,14 +86,14 @@ def _pajek(nx: Any, name: str, text: str) -> Any:
     for line in map(str.strip, text.split("\n")):
         if line.startswith("*"):
             sections.append([line.lower()])
-        elif line and not line.startswith("%"):
+        elif line and sections and not line.startswith("%"):
             sections[-1].append(line)
     (title, *vertices), *rest = (each for each in sections if not each[0].startswith("*network"))
     rest, count = [each for each in rest if each[1:]], int(title.split()[1])
     if (kinds := [each[0].split()[0] for each in rest]) not in ([], ["*edges"], ["*arcs"]):
         raise InputError(
             f"{name} has the sections {listed(kinds)}, but graphmill reads one list, of *Edges or "
-            "of *Arcs. Save it with only one."
+            "of *Arcs. Save it in that form."
         )
     check_fits(500 * count, f"The {count:,} vertices of {name}", "Fix its *Vertices line.")
     vertices = vertices or [f"{at} {at}" for at in range(1, count + 1)]

@@ -146,6 +146,7 @@ class Source:
             wanted = dict(first)
             if sheet is not self._first:
                 self._parts += 1
+                self.facts.doubts += [f"{sheet.name}: {each}" for each in sheet.facts.remarks]
                 if not sheet.has_rows:
                     continue
                 places, sheet.facts.lone_keys = self._places_in(sheet), self.facts.lone_keys

@@ -192,7 +192,7 @@ def _by_name(table: ColumnRoles, roles: Sequence[Role], found: Places) -> None:
 
 def can_be_id(table: ColumnRoles, at: int, name: str) -> bool:
     kind, values = table.kinds[at], [row[at] for row in table.sample]
-    if kind == "date" or (kind == "time" and len(values[0]) == len("20240131")):
+    if kind == "date" or (kind == "time" and not name and len(values[0]) == len("20240131")):
         return False
     if kind == "number" and any(map(_FRACTION.fullmatch, values)):
         return False
@@ -290,6 +290,7 @@ def as_option(table: ColumnRoles, reading: Places) -> str:
     names, pieces = table.names or [""] * table.width, []
     for role, at in sorted(reading.items(), key=lambda item: item[1]):
         is_plain = re.fullmatch(r"[^\W\d][\w.-]*", names[at]) and names.count(names[at]) == 1
+        is_plain = is_plain or (names[at].isdigit() and names.count(names[at]) == 1)
         pieces.append(f"{role}={names[at] if is_plain else at + table.facts.first_column}")
     return option("columns", ",".join(pieces))
 

@@ -88,8 +88,11 @@ class TextSheet:
         separator = self.layout.dialect.separator
         if separator == " " or b'"' not in data:
             return len(data)
-        if not (
-            self._has_breaks or np.count_nonzero(np.frombuffer(data, np.uint8) == ord('"')) % 2
+        text = np.frombuffer(data, np.uint8)
+        quotes = np.flatnonzero(text == ord('"'))
+        if (
+            not len(quotes) % 2
+            and np.isin(text[quotes[::2] - 1], [*b'\n"', ord(separator[0])]).all()
         ):
             return len(data)
         return delimited.open_row(data, separator)
