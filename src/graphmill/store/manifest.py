@@ -11,7 +11,7 @@ from graphmill.base.errors import InputError, printable
 from graphmill.base.paths import as_path
 from graphmill.base.version import VERSION
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "graphmill.json"
 CHECKPOINTS = "checkpoints"
 OUR_FILE = re.compile(r"[\w.-]+\.gm-[0-9a-f]{16}\.(npy|arrow|json)")
