@@ -31,7 +31,7 @@ PEERS = {
         pip=("--no-cache-dir", "libmf==0.9.2", "numpy"),
         build_environment={"CFLAGS": _AVX, "CXXFLAGS": _AVX, "LDFLAGS": "-fopenmp"},
     ),
-    "implicit": Peer(pip=("implicit",)),
+    "implicit": Peer(pip=("implicit==0.7.3", "irspack==0.5.2")),
     "fbgemm": Peer(pip=("torch==2.13.0", "fbgemm-gpu-cpu==1.8.0", "numpy")),
 }
 

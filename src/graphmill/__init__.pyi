@@ -13,9 +13,10 @@ from .embedding.model import Embedding as Embedding
 from .embedding.model import read_vectors as read_vectors
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.holdout import split_edges as split_edges
+from .factorization.als.trainer import ALS as ALS
 from .factorization.model import Recommender as Recommender
 from .factorization.ratings import Ratings as Ratings
-from .factorization.ratings import read_ratings as read_ratings
+from .factorization.read import read_ratings as read_ratings
 from .factorization.trainer import MatrixFactorization as MatrixFactorization
 from .features.distributed import PartitionedFeatures as PartitionedFeatures
 from .features.store import FeatureStore as FeatureStore

@@ -239,3 +239,34 @@ class ScratchPool(Generic[Result]):
             scratch = self._make()
         yield scratch
         self._free.append(scratch)
+
+
+class _BlasLimit:
+    """The limit holds for the whole process, so calls that overlap share one."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._limit = threading.Lock(), 0, contextlib.ExitStack()
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        from threadpoolctl import ThreadpoolController
+
+        return ThreadpoolController()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps NumPy's BLAS from starting threads of its own, while our tasks call it."""
+        with self._lock:
+            if not self._holders:
+                self._limit.enter_context(self._libraries.limit(limits=1, user_api="blas"))
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._limit.close()
+
+
+one_blas_thread = _BlasLimit().held

@@ -76,13 +76,16 @@ def keyword(name: str, kind: Any, declared: Any, default: Any = None) -> inspect
 
 
 class From:
-    def __init__(self, *classes: type[Settings], without: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, *classes: type[Settings], without: tuple[str, ...] = (), called: Sequence[str] = ()
+    ) -> None:
         # Each setting, as each class that has it declares it.
         self.settings: dict[str, dict[str, Setting]] = {}
-        for cls in classes:
+        owners = called or [cls.__name__.lower() for cls in classes]
+        for cls, owner in zip(classes, owners, strict=True):
             for name, each in settings_of(cls).items():
                 if each.declared.on_command_line and name not in without:
-                    self.settings.setdefault(name, {})[cls.__name__.lower()] = each
+                    self.settings.setdefault(name, {})[owner] = each
         self._classes = len(classes)
         self.distributed = any(issubclass(cls, GroupSetting) for cls in classes)
 

@@ -7,7 +7,7 @@ from graphmill.base.errors import InputError, printable
 from graphmill.cli.models import open_model
 from graphmill.cli.options import From, Given, Threads, check_not_input, file_option, output_file
 from graphmill.cli.result import Result, scored_table
-from graphmill.factorization.ratings import read_ratings
+from graphmill.factorization.read import read_item_lists
 from graphmill.io.options import ReadOptions
 from graphmill.io.output import check_table_file, write_table
 
@@ -25,8 +25,18 @@ def run(
         file_option("New users' ratings or clicks; recommend for them."),
     ] = None,
     include_seen: Annotated[
-        bool, typer.Option("--include-seen", help="Keep the items that a user has rated.")
+        bool, typer.Option("--include-seen", help="Keep the items that a user has seen.")
     ] = False,
+    allow: Annotated[
+        str | None, file_option("Recommend only these: a list of items, or rows of user and item.")
+    ] = None,
+    exclude: Annotated[
+        str | None, file_option("Never these: a list of items, or rows of user and item.")
+    ] = None,
+    min_support: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Users that an item needs; by default 5, or 2 for events."),
+    ] = None,
     output: Annotated[Path | None, output_file("A CSV, TSV or Parquet file to write")] = None,
     threads: Threads = None,
 ) -> Result:
@@ -39,12 +49,15 @@ def run(
         raise InputError("The options for reading a file apply only with --fold-in.")
     if output is not None:
         check_table_file(output)
-    check_not_input(output, fold_in)
+    check_not_input(output, fold_in, allow, exclude)
     recommender = open_model(model, "recommender", verify=everyone)
     if fold_in is not None:
-        new = read_ratings(fold_in, threads=threads, **reading)
-        recommender = recommender.fold_in(new, keep_others=bool(users) or everyone)
-    table = recommender.recommendation_table(users or None, k, include_seen, threads)
+        recommender = recommender.fold_in(fold_in, keep_others=bool(users) or everyone, **reading)
+    lists = {"allow": allow, "exclude": exclude}
+    only = {name: file and read_item_lists(file, threads) for name, file in lists.items()}
+    table = recommender.recommendation_table(
+        users or None, k, include_seen, threads, min_support=min_support, **only
+    )
     if output is not None:
         write_table(output, table)
         wrote = f"Wrote {len(table):,} recommendations to {printable(output)}."

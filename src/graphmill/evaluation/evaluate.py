@@ -80,8 +80,8 @@ def evaluate(
         )
     if edges is not None and isinstance(model, Recommender):
         raise InputError(
-            f"{option('edges')} scores node vectors. To score a recommender, train it with "
-            f"{option('test')}."
+            f"{option('edges')} scores node vectors. To score a recommender, give the held-out "
+            "rows to graphmill evaluate MODEL FILE, or to its own evaluate."
         )
     if edges is None and (graph is not None or negatives is not None):
         given = option("graph" if negatives is None else "negatives")

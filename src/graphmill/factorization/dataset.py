@@ -1,7 +1,7 @@
 """The ratings that one process trains on, leaves out of rankings, and is scored on."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map
 from graphmill.distributed.group import Group
 from graphmill.factorization.factors import MatchedRatings
-from graphmill.factorization.ratings import Ratings, merged_pairs, read_ratings
+from graphmill.factorization.ratings import Feedback, Ratings
+from graphmill.factorization.read import ParsedRows, ratings_of, read_rows
 from graphmill.graph.csr import row_spans
 from graphmill.ids.id_map import IdMap
+from graphmill.io.options import ReadOptions
 from graphmill.kernels import cpu
 from graphmill.training.trainer import FitRequest
 
@@ -25,7 +27,7 @@ class Dataset:
     """Its methods are collective, and answer as one process with all the ratings would."""
 
     ratings: Ratings
-    # The pairs of all the input, and those that an older model was trained on.
+    # All the input, and what an older model was trained on. The model keeps it.
     seen: Ratings
     test: MatchedRatings | None
     # The input's users, items, ratings and repeats.
@@ -37,7 +39,12 @@ class Dataset:
     validation: Ratings | None = None
 
     def count(self, ratings: Ratings) -> int:
-        return int(self.group.all_reduce(len(ratings)))
+        return self.group.total(len(ratings))
+
+    def alike(self, ratings: Ratings) -> Ratings:
+        """With values if any rank's have them, as when only one rank's clicks repeat."""
+        valued = self.group.total(ratings.values is not None)
+        return replace(ratings, values=ratings.values_or_ones()) if valued else ratings
 
     def item_counts(self) -> Array:
         return self.group.all_reduce(self.ratings.item_counts)
@@ -65,31 +72,61 @@ class Dataset:
         return f"{total % 2**64:016x}"
 
 
-def read_dataset(
-    request: FitRequest[Any], older: Ratings | None, threads: int | None, one_id_type: bool = False
-) -> Dataset:
-    """For one process. `older` is what a model to start from has seen; its ids are kept."""
-    test, options = request.test, request.read_options
+def quantile(group: Group, values: Array, share: float) -> float:
+    """Of all ranks' floats: one of them, or NaN if there is none."""
+    if not (count := group.total(len(values))):
+        return math.nan
+    # With these bits flipped, floats sort as unsigned integers.
+    bits, sign = values.astype(np.float64).view(np.uint64), np.uint64(1 << 63)
+    keys = np.where(bits & sign, ~bits, bits | sign)
+    key = np.uint64(group.kth_smallest(keys, max(1, math.ceil(share * count))))
+    return float((key ^ sign if key & sign else ~key).view(np.float64))
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    """How a trainer wants its data read."""
+
+    threads: int | None
+    # What values without a telling name are; None leaves it to their distribution.
+    expected: Feedback | None
+    # As for `read_rows`.
+    timed: bool | None
+    # What a model to start from has seen. Its ids are kept.
+    older: Ratings | None = None
+    one_id_type: bool = False
+
+
+def read_dataset(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
+    """For one process."""
+    test, options, threads = request.test, request.read_options, plan.threads
     # The test data is the smaller, so a fault in it shows before the long read.
-    test = None if test is None else read_whole(test, "test data", options, threads)
-    ratings = read_whole(request.data, "training data", options, threads)
-    sizes, ratings = sizes_of(ratings), ratings.with_ids_of(older, one_id_type, threads)
+    test = None if test is None else opened(test, options, threads, timed=False)
+    ratings = opened(request.data, options, threads, plan.timed)
+    ratings = as_ratings(ratings, "training data", plan.expected, threads)
+    sizes = sizes_of(ratings)
+    ratings = ratings.with_ids_of(plan.older, plan.one_id_type, threads)
     if test is not None:
+        test = as_ratings(test, "test data", ratings.kind, threads)
         test = MatchedRatings.of(test, ratings.user_map, ratings.item_map)
-    seen = seen_pairs(ratings, older)
-    return Dataset(ratings, seen, test, sizes, request.group, 0, ratings.num_users)
+    return Dataset(ratings, ratings, test, sizes, request.group, 0, ratings.num_users)
 
 
-def seen_pairs(new: Ratings, older: Ratings | None) -> Ratings:
-    return new if older is None else merged_pairs(new.user_map, new.item_map, older, new)
+def opened(
+    source: Any, options: dict[str, Any], threads: int | None, timed: bool | None
+) -> Ratings | ParsedRows:
+    if isinstance(source, Ratings):
+        return source
+    return read_rows(source, ReadOptions(**options), threads, timed=timed)
 
 
-def read_whole(source: Any, name: str, options: dict[str, Any], threads: int | None) -> Ratings:
-    if not isinstance(source, Ratings):
-        source = read_ratings(source, threads=threads, **options)
-    if not len(source):
+def as_ratings(
+    source: Ratings | ParsedRows, name: str, expected: Feedback | None, threads: int | None
+) -> Ratings:
+    ratings = source if isinstance(source, Ratings) else ratings_of(source, expected, threads)
+    if not len(ratings):
         raise InputError(f"The {name} is empty. Give it at least one row.")
-    return source
+    return ratings
 
 
 def sizes_of(ratings: Ratings) -> dict[str, int]:
@@ -102,6 +139,8 @@ def digest(ratings: Ratings, first_user: int, threads: int | None) -> int:
     tables = {"users": _id_words(ratings.user_map), "columns": (ratings.indptr, ratings.indices)}
     if ratings.values is not None:
         tables["values"] = ratings.indptr, ratings.values.view(np.int32)
+    if ratings.times is not None:
+        tables["times"] = ratings.indptr, ratings.times.view(np.int64)
     if first_user == 0:
         tables["items"] = _id_words(ratings.item_map)
 

@@ -111,6 +111,7 @@ class RotatingJob(FactorJob):
         items = self.layout.item_at[self.layout.owned]
         ours = as_factors(users, rows, np.arange(len(items)), self.objective, self.dim)
         route = Route(self.group, items * self.group.size // len(self.layout.item_at))
-        order = np.argsort(route.send(items))
+        order = np.argsort(arrived := route.send(items))
         vectors, biases = route.send(ours.items)[order], route.send(ours.item_biases)[order]
-        return dataclasses.replace(ours, items=vectors, item_biases=biases)
+        trained = dataclasses.replace(ours, items=vectors, item_biases=biases)
+        return self._blended(trained, arrived[order])

@@ -4,6 +4,7 @@ Each rank parses a part of the files, and an all-to-all takes every row to its u
 memory must be the same on all ranks, and each takes its own range of it.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ from graphmill.distributed.group import Group
 from graphmill.distributed.id_map import DistributedIdMap, number_ids
 from graphmill.distributed.reading import add_up_tallies, part_of
 from graphmill.distributed.route import Route, send_text
-from graphmill.factorization.dataset import Dataset, digest, read_whole, seen_pairs, sizes_of
+from graphmill.factorization.dataset import Dataset, ReadPlan, as_ratings, digest, opened, sizes_of
 from graphmill.factorization.factors import MatchedRatings
-from graphmill.factorization.ratings import Ratings, from_indices, no_ratings, read_rows, say_read
+from graphmill.factorization.ratings import Ratings, from_indices
+from graphmill.factorization.read import SAMPLE, feedback_of, no_ratings, read_rows, say_read
+from graphmill.graph.csr import EdgeList
 from graphmill.ids.id_map import IdMap
 from graphmill.io.options import ReadOptions
 from graphmill.io.parts import names_files
@@ -29,29 +32,29 @@ _RANGES_PER_RANK = 1 << 10
 _RATINGS_PER_ROW = 8
 
 
-def read_shard(
-    request: FitRequest[Any], older: Ratings | None, threads: int | None, one_id_type: bool = False
-) -> Dataset:
+def read_shard(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
     """`read_dataset` for one rank of a group."""
     group, source, test, options = request.group, request.data, request.test, request.read_options
     kinds = [None if each is None else names_files(each) for each in (source, test)]
     group.check_same({"the kind of data": kinds, "the reading": options})
 
-    def read(source: Any, name: str, older: Ratings | None) -> _ParsedRatings | _ReplicatedRatings:
+    def read(source: Any, name: str, plan: ReadPlan) -> _ParsedRatings | _ReplicatedRatings:
         if names_files(source):
-            return _ParsedRatings(request, source, older, threads, one_id_type)
+            return _ParsedRatings(request, source, plan)
+        threads = plan.threads
         with group.raise_on_all():
-            whole = read_whole(source, name, options, threads)
-        group.check_same({f"the {name}": f"{digest(whole, 0, threads):016x}"})
-        return _ReplicatedRatings(
-            group, whole.with_ids_of(older, one_id_type, threads), sizes_of(whole)
-        )
+            every = as_ratings(
+                opened(source, options, threads, plan.timed), name, plan.expected, threads
+            )
+        group.check_same({f"the {name}": f"{digest(every, 0, threads):016x}"})
+        numbered = every.with_ids_of(plan.older, plan.one_id_type, threads)
+        return _ReplicatedRatings(group, numbered, sizes_of(every))
 
-    test = None if test is None else read(test, "test data", None)
-    starts, ratings, sizes = read(source, "training data", older).shard()
-    seen = seen_pairs(ratings, older)
-    test = None if test is None else test.matched(starts, ratings)
-    return Dataset(ratings, seen, test, sizes, group, int(starts[group.rank]), int(starts[-1]))
+    starts, ratings, sizes = read(source, "training data", plan).shard()
+    if test is not None:
+        like_training = replace(plan, expected=ratings.kind, timed=False, older=None)
+        test = read(test, "test data", like_training).matched(starts, ratings)
+    return Dataset(ratings, ratings, test, sizes, group, int(starts[group.rank]), int(starts[-1]))
 
 
 def _balanced_starts(size: int, users: Array, ratings: Array) -> Array:
@@ -75,11 +78,8 @@ class _ReplicatedRatings:
         """Each rank's first user, this rank's ratings, and the sizes of the input."""
         group, whole = self._group, self._whole
         starts = _balanced_starts(group.size, np.arange(whole.num_users + 1), whole.indptr)
-        start, stop = starts[group.rank : group.rank + 2].tolist()
-        indptr, users = whole.indptr[start : stop + 1], IdMap(whole.user_map.values[start:stop])
-        part = slice(indptr[0], indptr[-1])
-        values = None if whole.values is None else whole.values[part]
-        own = Ratings(users, whole.item_map, indptr - indptr[0], whole.indices[part], values)
+        ours = slice(*starts[group.rank : group.rank + 2].tolist())
+        own = whole.of_users(ours, IdMap(whole.user_map.values[ours]))
         return starts, own, self._sizes
 
     def matched(self, starts: Array, train: Ratings) -> MatchedRatings:
@@ -95,37 +95,36 @@ class _ReplicatedRatings:
 class _ParsedRatings:
     """This rank's part of the files' rows. Ids are numbered over all ranks, with `older`'s."""
 
-    def __init__(
-        self,
-        request: FitRequest[Any],
-        source: Any,
-        older: Ratings | None,
-        threads: int | None,
-        one_id_type: bool,
-    ) -> None:
+    def __init__(self, request: FitRequest[Any], source: Any, plan: ReadPlan) -> None:
         group, options = request.group, ReadOptions(**request.read_options)
+        older, threads = plan.older, plan.threads
         self._group, self._threads = group, threads
         with group.raise_on_all():
-            rows = read_rows(source, options, threads, part_of(group))
+            self._rows = read_rows(source, options, threads, part_of(group), plan.timed)
+            rows = self._rows.columns
             local = [
                 IdMap.of(rows.pop(name), threads=threads, in_place=True)
                 for name in ("user", "item")
             ]
-        self._table, self._runs = rows.table, rows.runs
-        add_up_tallies(group, self._table)
-        if not self._table.tally.rows:
-            raise no_ratings(self._table)
+        self._runs = rows.runs
+        add_up_tallies(group, rows.table)
+        if not rows.table.tally.rows:
+            raise no_ratings(rows.table)
+        values = rows.get("value", np.empty(0, np.float32))
+        sample = group.all_gather(values[:: 1 + group.total(len(values)) // SAMPLE])[0]
+        self._kind = feedback_of(self._rows, sample, plan.expected)
+        del values
         spaces = [[ids.to_arrow()] for ids, _ in local]
         known = () if older is None else (older.user_map, older.item_map)
         for space, ids in zip(spaces, known, strict=False):
             start, stop = (len(ids) * rank // group.size for rank in (group.rank, group.rank + 1))
             space.append(ids.to_arrow()[start:stop])
-        if one_id_type:
+        if plan.one_id_type:
             (self._users, users), (items, columns) = number_ids(group, *spaces)
         else:
             (self._users, users), (items, columns) = (number_ids(group, each)[0] for each in spaces)
         self._items = items.gathered()
-        self._columns = dict(rows)
+        self._columns = {name: rows.pop(name) for name in list(rows.keys())}
         for name, index, (_, (column,)) in zip(
             ("user", "item"), (users[0], columns[0]), local, strict=True
         ):
@@ -196,12 +195,12 @@ class _ParsedRatings:
         columns, self._columns = self._columns, {}
         with self._group.raise_on_all():
             rows = columns.pop("user").astype(index_type(len(users)), copy=False)
-            values = columns.get("rating")
-            ratings = from_indices(users, self._items, rows, columns["item"], values, self._threads)
+            pairs = EdgeList(rows, columns["item"], columns.get("value"), columns.get("time"))
+            ratings = from_indices(users, self._items, pairs, self._kind, self._threads)
         count, repeats = self._group.all_reduce([len(ratings), ratings.repeats]).tolist()
-        has_values = values is not None
-        say_read(self._table, len(self._users), len(self._items), count, repeats, has_values)
-        return ratings
+        say_read(self._rows, len(self._users), len(self._items), count, repeats, self._kind)
+        # If any rank's clicks repeat, all have counts.
+        return replace(ratings, values=ratings.values_or_ones()) if repeats else ratings
 
 
 def _repartitioned(ids: DistributedIdMap, starts: Array) -> IdMap:

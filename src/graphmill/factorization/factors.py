@@ -1,13 +1,14 @@
 """A recommender's factors and biases, by index: predictions, and each user's top k items."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.threads import parallel_map, spans
-from graphmill.factorization.ratings import Ratings
+from graphmill.distributed.group import Group
+from graphmill.factorization.ratings import Ratings, places_of
 from graphmill.ids.id_map import IdMap
 from graphmill.scoring.top_k import top_k
 from graphmill.store import verify_mapped
@@ -47,17 +48,30 @@ class Factors:
     dim: int
     mean: float
     offset: float
+    # What ALS's trend has multiplied each item's vector by, since training.
+    item_boosts: Array | None = None
 
     def __post_init__(self) -> None:
         for name in ("users", "items", "user_biases", "item_biases"):
             object.__setattr__(self, name, read_only(getattr(self, name)))
 
     def verify(self) -> None:
-        verify_mapped(self.users, self.items, self.user_biases, self.item_biases)
+        verify_mapped(self.users, self.user_biases)
+        self.verify_items()
 
     def verify_items(self) -> None:
         """Checks the items' files, once: cheap for a caller that reads every item anyway."""
-        verify_mapped(self.items, self.item_biases)
+        verify_mapped(self.items, self.item_biases, self.item_boosts)
+
+    def unboosted_items(self, columns: Array) -> Array:
+        vectors = self.items.take(columns, axis=0)[:, : self.dim]
+        return vectors if self.item_boosts is None else vectors / self.item_boosts[columns, None]
+
+    def with_all_items(self, group: Group) -> "Factors":
+        """Where each rank has a share of the items, in order. Collective."""
+        names = "items", "item_biases", "item_boosts"
+        shares = {name: x for name in names if (x := getattr(self, name)) is not None}
+        return replace(self, **{name: group.all_gather(x)[0] for name, x in shares.items()})
 
     def predict(self, rows: Array, columns: Array, threads: int | None) -> Array:
         out = np.empty(len(rows), np.float32)
@@ -81,40 +95,39 @@ class Factors:
         self,
         rows: Array,
         k: int,
-        seen: Ratings | None,
+        excluded: tuple[Array, Array] | None,
+        allowed: Array | None,
         threads: int | None,
-        places: Array | None = None,
     ) -> tuple[Array, Array]:
         """Each user's best items and their predictions, ending in -1 where items run out.
 
-        If we hold only some of `seen`'s items, `places` gives each one's row, or is negative.
+        `excluded` is CSR, with a row for each of `rows`. `allowed` marks items; None is all.
         """
         self.verify_items()
-        cold, excluded = rows < 0, None if seen is None else items_of(seen, rows)
+        cold = rows < 0
         vectors = np.where(cold[:, None], 0, self.users[rows, : self.dim])
         base = np.where(cold, self.mean, self.user_biases[rows] + np.float64(self.offset))
-        # One user should not cost a pass over all of them, unless its row looks damaged.
         sizes = np.abs(vectors).max(axis=1) + cold
         if not np.all((sizes > 0) & (sizes < _IMPLAUSIBLE) & (np.abs(base) < np.inf)):
             self.verify()
-        if excluded is not None and places is not None:
-            here = places[excluded[1]]
-            excluded = np.append(0, np.cumsum(here >= 0))[excluded[0]], here[here >= 0]
-        found, scores = top_k(
-            vectors,
-            self.items[:, : self.dim],
-            k,
-            bias=self.item_biases,
-            excluded=excluded,
-            threads=threads,
-        )
+        items, bias = self.items[:, : self.dim], self.biases_of(allowed)
+        found, scores = top_k(vectors, items, k, bias=bias, excluded=excluded, threads=threads)
         return found, (scores + base[:, None]).astype(np.float32)
+
+    def biases_of(self, allowed: Array | None) -> Array:
+        """The items' biases, which keep all but the `allowed` out of a ranking."""
+        return self.item_biases if allowed is None else np.where(allowed, self.item_biases, -np.inf)
+
+    def of_user(self, row: int) -> tuple[Array, float]:
+        """The vector and the bias. One user should not cost a pass over all of them, so they are
+        verified only if this one looks damaged."""
+        vector, bias = self.users[row, : self.dim], float(self.user_biases[row])
+        if not (0 < np.abs(vector).max() < _IMPLAUSIBLE and abs(bias) < np.inf):
+            self.verify()
+        return vector, bias
 
 
 def items_of(ratings: Ratings, rows: Array) -> tuple[Array, Array]:
     """The items of some users, as CSR. Row -1 has none."""
-    starts = ratings.indptr[rows]
-    lengths = np.where(rows < 0, 0, ratings.indptr[rows + 1] - starts)
-    indptr = np.append(0, np.cumsum(lengths))
-    places = np.repeat(starts - indptr[:-1], lengths) + np.arange(indptr[-1])
+    indptr, places = places_of(ratings.indptr, rows)
     return indptr, ratings.indices[places]

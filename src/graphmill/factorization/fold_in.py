@@ -1,7 +1,4 @@
-"""Fold-in: solves for new users' vectors and biases with the items' factors held fixed.
-
-Ratings take ridge regression. BPR takes Newton's method, against a fixed sample of negatives.
-"""
+"""Fold-in: adds users and items to a model, and leaves its other vectors as they are."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,129 +6,109 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import warn
-from graphmill.base.rng import rng_key
-from graphmill.factorization.blocks import permutation
+from graphmill.base.messages import counted, warn
 from graphmill.factorization.factors import Factors
-from graphmill.factorization.objective import Objective
-from graphmill.factorization.ratings import ROLES, Ratings, merged_pairs
+from graphmill.factorization.ratings import Ratings, from_indices, joined
+from graphmill.factorization.read import ITEM, USER
+from graphmill.factorization.solvers import NewRows, RowSolver
+from graphmill.graph.csr import EdgeList
 from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.io import headers
 
-_NEGATIVES = 512
-_MOST_NEWTON_STEPS = 12
-# Keeps the equations solvable when the model was trained without a penalty.
-_LEAST_PENALTY = 1e-4
 
-
-def with_new_users(
-    old: Factors, seen: Ratings, objective: Objective, noise: float, new: Ratings, keep_others: bool
+def only_users(
+    old: Factors, items: IdMap, solver: RowSolver, new: Ratings, clicks: bool
 ) -> tuple[Factors, Ratings]:
-    """The factors and the seen pairs of a model that knows the users of `new`."""
-    solver = _UserSolver(old, objective, noise, len(seen) / seen.num_users)
-    new = _on_known_items(new, seen.item_map)
-    users, now_seen = new.user_map, new
-    if keep_others:
-        users, _ = IdMap.of(seen.user_map.to_arrow(), new.user_map.to_arrow())
-    vectors = np.zeros((len(users), old.users.shape[1]), np.float32)
-    biases, rows = np.zeros(len(users), np.float32), users.find(new.user_map.to_arrow())
-    if keep_others:
-        at = users.find(seen.user_map.to_arrow())
-        vectors[at], biases[at] = old.users, old.user_biases
-        stays = np.repeat(~np.isin(at, rows), np.diff(seen.indptr))
-        now_seen = merged_pairs(users, seen.item_map, seen.select(stays), new)
-    given = new.clicks() if objective.clicks else new
-    for user, row in enumerate(rows):
-        part = slice(*given.indptr[user : user + 2])
-        values = None if given.values is None else given.values[part]
-        vectors[row, : old.dim], biases[row] = solver.solve(given.indices[part], values)
-    return dataclasses.replace(old, users=vectors, user_biases=biases), now_seen.without_values()
-
-
-def _on_known_items(ratings: Ratings, items: IdMap) -> Ratings:
-    columns = items.find(ratings.item_map.to_arrow())
-    known = ratings.select(columns[ratings.indices] >= 0)
-    if not len(known):
-        items.index_of(ratings.item_map.to_arrow(), thing="item")
-    if len(known) < len(ratings):
-        example = quote(ratings.item_map.take([columns.argmin()])[0])
+    """The factors and the pairs of a model whose users are those of `new`."""
+    known = new.reindexed(new.user_map, items, None)
+    if len(known) < len(new):
+        example = quote(new.item_map.take([items.find(new.item_map.to_arrow()).argmin()])[0])
         warn(
-            f"{len(ratings) - len(known):,} of the rows are left out: the model has not seen "
-            f"their items, such as {example}. Training with {option('init')} adds items."
+            f"{len(new) - len(known):,} of the rows are left out: the model has not seen their "
+            f"items, such as {example}. Its items look like {quote(items.take([0])[0])}."
         )
-    known = known.without_unused_ids()
-    return known.reindexed(known.user_map, items, None)
+    vectors, biases = solver.users(_rows_of(known, clicks))
+    users = np.zeros((len(vectors), old.users.shape[1]), np.float32)
+    users[:, : old.dim] = vectors
+    return dataclasses.replace(old, users=users, user_biases=biases.astype(np.float32)), known
 
 
-class _UserSolver:
-    """Minimises the training objective for one user at a time."""
+def with_users(
+    old: Factors, seen: Ratings, solver: RowSolver, new: Ratings, clicks: bool
+) -> tuple[Factors, Ratings]:
+    """Adds the users of `new`. One who has rows on known items is solved anew, from those alone."""
+    users, _ = IdMap.of(seen.user_map.to_arrow(), new.user_map.to_arrow())
+    known = new.reindexed(new.user_map, seen.item_map, None)
+    solved = np.flatnonzero(np.diff(known.indptr))
+    kept, rows = users.find(seen.user_map.to_arrow()), users.find(new.user_map.to_arrow())[solved]
+    vectors, biases = solver.users(_rows_of(known, clicks))
+    factors = dataclasses.replace(
+        old,
+        users=_placed(len(users), kept, old.users, rows, vectors[solved]),
+        user_biases=_placed(len(users), kept, old.user_biases, rows, biases[solved]),
+    )
+    stays = np.repeat(~np.isin(kept, rows), np.diff(seen.indptr))
+    return factors, _joined(users, seen.item_map, seen.select(stays), known)
 
-    def __init__(
-        self, factors: Factors, objective: Objective, noise: float, mean_count: float
-    ) -> None:
-        self._factors, self._objective, self._mean_count = factors, objective, mean_count
-        self._penalty = objective.penalty(noise)
-        if objective.clicks:
-            self._negatives = permutation(rng_key(0, "rivals"), len(factors.items))[:_NEGATIVES]
 
-    def solve(self, columns: Array, values: Array | None) -> tuple[Array, float]:
-        if not len(columns):
-            return np.zeros(self._factors.dim), 0.0
-        weight = self._objective.penalty_weights(np.array([len(columns)]), self._mean_count)[0]
-        penalty = len(columns) * max(self._penalty * weight, _LEAST_PENALTY)
-        if self._objective.loss == "bpr":
-            return self._bpr(columns, np.setdiff1d(self._negatives, columns), penalty), 0.0
-        assert values is not None
-        return self._ridge(columns, values, penalty)
+def with_items(
+    old: Factors, seen: Ratings, solver: RowSolver, new: Ratings, clicks: bool
+) -> tuple[Factors, Ratings]:
+    """Adds the items of `new` that the model lacks. It must know every user of `new`."""
+    unknown = seen.item_map.find(new.item_map.to_arrow()) < 0
+    rows = seen.user_map.find(new.user_map.to_arrow())[new.user_of_pairs()]
+    # A user with no known item says nothing about a new one.
+    is_told = (np.diff(seen.indptr)[rows] > 0) & unknown[new.indices]
+    if left_out := np.count_nonzero(unknown[new.indices] & ~is_told):
+        example = quote(new.item_map.take([new.indices[unknown[new.indices] & ~is_told][0]])[0])
+        warn(
+            f"{counted(int(left_out), 'row')} left out, of users for whom the model knows no item, "
+            f"such as {example}. They get what suits a stranger. The model's items look like "
+            f"{quote(seen.item_map.take([0])[0])}."
+        )
+    if not is_told.any():
+        return old, seen
+    told = new.select(is_told)
+    added = np.flatnonzero(told.item_counts)
+    pairs = EdgeList(np.searchsorted(added, told.indices), rows[is_told], told.values, told.times)
+    by_item = from_indices(IdMap(len(added)), seen.user_map, pairs, told.kind, None)
+    vectors, biases = solver.items(_rows_of(by_item, clicks))
+    ids = new.item_map.to_arrow().take(added)
+    items, (kept, columns) = IdMap.of(seen.item_map.to_arrow(), ids)
+    boosts = old.item_boosts
+    factors = dataclasses.replace(
+        old,
+        items=_placed(len(items), kept, old.items, columns, vectors),
+        item_biases=_placed(len(items), kept, old.item_biases, columns, biases),
+        item_boosts=boosts if boosts is None else _placed(len(items), kept, boosts, columns, 1),
+    )
+    return factors, _joined(seen.user_map, items, seen, told)
 
-    def _rows(self, columns: Array) -> tuple[Array, Array]:
-        factors = self._factors
-        vectors = factors.items[columns, : factors.dim].astype(np.float64)
-        return vectors, factors.item_biases[columns].astype(np.float64)
 
-    def _ridge(self, columns: Array, values: Array, penalty: float) -> tuple[Array, float]:
-        """Solves in training's units."""
-        units, (vectors, biases) = self._objective, self._rows(columns)
-        inputs = np.column_stack([vectors / units.scale, np.full(len(columns), units.biases)])
-        targets = (values - biases - units.offset) / units.scale
-        if len(inputs) < inputs.shape[1]:  # the same answer from the smaller system
-            gram = inputs @ inputs.T + penalty * np.eye(len(inputs))
-            solved = inputs.T @ np.linalg.solve(gram, targets)
-        else:
-            gram = inputs.T @ inputs + penalty * np.eye(inputs.shape[1])
-            solved = np.linalg.solve(gram, inputs.T @ targets)
-        return solved[:-1], float(solved[-1] * units.scale)
+def _rows_of(ratings: Ratings, clicks: bool) -> NewRows:
+    given = ratings.events() if clicks else ratings
+    return NewRows(given.indptr, given.indices, given.values, given.times)
 
-    def _bpr(self, columns: Array, negatives: Array, penalty: float) -> Array:
-        """Minimises the loss over every pair of a click and a negative."""
-        vector = np.zeros(self._factors.dim)
-        if not len(negatives):
-            return vector
-        (liked, liked_biases), (other, other_biases) = self._rows(columns), self._rows(negatives)
 
-        def margins(vector: Array) -> Array:
-            return (liked @ vector + liked_biases)[:, None] - (other @ vector + other_biases)
+def _placed(count: int, kept: Array, old: Array, added: Array, new: Any) -> Array:
+    """`old` may be padded beyond the width of `new`."""
+    placed = np.zeros((count, *old.shape[1:]), np.float32)
+    placed[kept] = old
+    placed[added if old.ndim == 1 else (added, slice(new.shape[1]))] = new
+    return placed
 
-        def loss(vector: Array) -> float:
-            pairs = np.logaddexp(0, -margins(vector)).sum() / len(negatives)
-            return pairs + penalty / 2 * (vector @ vector)
 
-        for _ in range(_MOST_NEWTON_STEPS):
-            wrong = (1 - np.tanh(margins(vector) / 2)) / 2
-            descent = (liked.T @ wrong.sum(1) - other.T @ wrong.sum(0)) / len(negatives)
-            curvature = wrong * (1 - wrong) / len(negatives)
-            cross = liked.T @ curvature @ other
-            hessian = (liked.T * curvature.sum(1)) @ liked + (other.T * curvature.sum(0)) @ other
-            hessian += penalty * np.eye(len(vector)) - cross - cross.T
-            step, before = np.linalg.solve(hessian, descent - penalty * vector), loss(vector)
-            if np.abs(step).max() < 1e-4:
-                break
-            vector += next(
-                (step / 2**i for i in range(20) if loss(vector + step / 2**i) < before), 0
-            )
-        return vector
+def _joined(users: IdMap, items: IdMap, seen: Ratings, new: Ratings) -> Ratings:
+    """New rows without times are as late as any; a model without values or times gains none."""
+    times = None
+    if seen.times is not None:
+        latest = np.full(len(new), seen.times.max(initial=0))
+        times = latest if new.times is None else new.times
+    values = None if seen.kind == "ratings" and seen.values is None else new.values
+    new = dataclasses.replace(new, values=values, times=times, log=None)
+    return joined(users, items, [seen, new], seen.kind, None)
 
 
 def as_columns(source: Any) -> Any:
@@ -140,7 +117,7 @@ def as_columns(source: Any) -> Any:
         return source
     if any(map(is_one_id, source.values())):
         raise InputError("Give each user's items, as in {user: {item: rating}} or {user: [item]}.")
-    if headers.role_names([str(key) for key in source], ROLES[:2]) == 2:
+    if headers.role_names([str(key) for key in source], (USER, ITEM)) == 2:
         return source
     if any(items is None or hasattr(items, "iloc") for items in source.values()):
         raise InputError(
@@ -151,5 +128,33 @@ def as_columns(source: Any) -> Any:
         "item": [item for items in source.values() for item in items],
     }
     if all(isinstance(items, Mapping) for items in source.values()):
-        columns["rating"] = [value for items in source.values() for value in items.values()]
+        columns["value"] = [value for items in source.values() for value in items.values()]
     return columns
+
+
+def one_history(history: Any, items: IdMap, clicks: bool) -> tuple[NewRows, Array]:
+    """Of [item, ...] or {item: value}: the row to solve, and every known item in it."""
+    is_valued = isinstance(history, Mapping)
+    if is_one_id(history) or not (is_valued or clicks):
+        form = "[item, ...] or {item: count}" if clicks else "{item: rating}"
+        raise InputError(f"{option('history')} is {quote(history)}, but must be {form}.")
+    columns, values = items.find(list(history) if is_valued else history), None
+    if is_valued:
+        given = as_array(list(history.values()), "history")
+        if given.ndim != 1 or given.dtype.kind not in "biuf" or not (np.abs(given) < 1e38).all():
+            raise InputError(f"A value in {option('history')} is not a finite number. Remove it.")
+        values = given.astype(np.float32)
+    if len(columns) and columns.min() < 0:
+        if columns.max() < 0:
+            warn(
+                f"The model has none of the items in {option('history')}, so it gives what suits "
+                f"a stranger. Its items look like {quote(items.take([0])[0])}."
+            )
+        columns, values = columns[columns >= 0], None if values is None else values[columns >= 0]
+    used = columns
+    if values is None and len(set(columns.tolist())) < len(columns):
+        used, counts = np.unique(columns, return_counts=True)
+        values = counts.astype(np.float32)
+    elif values is not None and clicks:
+        used, values = columns[values > 0], values[values > 0]
+    return NewRows(np.array([0, len(used)]), used, values), columns

@@ -1,5 +1,7 @@
 """Factorisation in one process, as the training loop sees it. A chunk is one band of users."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from time import perf_counter
@@ -10,16 +12,17 @@ from graphmill.base.arrays import Array
 from graphmill.base.rng import rng_key
 from graphmill.factorization import storage
 from graphmill.factorization.backend import explaining_memory, make_backend
+from graphmill.factorization.baselines import biases_alone, blended
 from graphmill.factorization.blocks import ItemLayout, Step, StepTimer, permutation, row_cuts
 from graphmill.factorization.dataset import Dataset
 from graphmill.factorization.device_rows import DeviceRows, Rows
 from graphmill.factorization.factors import Factors
-from graphmill.factorization.model import Recommender
 from graphmill.factorization.objective import SgdRule
-from graphmill.factorization.parameters import as_factors, initial_rows, weighted_norms
+from graphmill.factorization.parameters import WarmStart, as_factors, initial_rows, weighted_norms
 from graphmill.factorization.scoring import ItemSubset, TrainingScorer
 from graphmill.factorization.settings import FactorizationSettings
-from graphmill.store import Stored
+from graphmill.factorization.tuning import Tuning
+from graphmill.store import Stored, Writer
 from graphmill.training.job import ChunkResult, Job
 
 
@@ -27,6 +30,8 @@ class FactorJob(Job):
     # Set only for checkpoints and groups, as it takes a pass over the data.
     fingerprint = ""
     chunks_depend_on_ranks = True
+    # For checkpoints, so that a resumed run need not tune again.
+    tuning = Tuning()
 
     def __init__(
         self,
@@ -34,21 +39,23 @@ class FactorJob(Job):
         rule: SgdRule,
         data: Dataset,
         layout: ItemLayout,
-        init: Recommender | None,
+        start: WarmStart | None,
     ) -> None:
         self.settings, self.rule, self.data, self.layout = settings, rule, data, layout
         self.objective, self.dim = rule.objective, settings.rank
-        self.scorer = TrainingScorer(data, self.objective.clicks, settings.k, settings.threads)
+        mean = None if self.objective.clicks else self.objective.mean
+        self.scorer = TrainingScorer(data, mean, settings.k, settings.threads)
         self.watched, self.watched_rises = self.scorer.watched, self.objective.clicks
         self.patience, self.loss_limit = settings.patience, rule.loss_limit
         self.timer = StepTimer(settings.train_ratio)
         self.band_sizes = np.diff(data.ratings.indptr[row_cuts(data.ratings)])
         self.chunks_per_epoch = len(self.band_sizes)
         # What `Objective.penalty` takes. It is an array so that checkpoints hold it.
-        self.noise = np.array([1.0 if init is None else init.noise])
+        self.noise = np.array([1.0 if start is None else start.objective.noise])
+        self._follows_noise = self.objective.follows_noise and not (start and start.keeps_noise)
         self.backend = make_backend(settings, rule, data.ratings, layout)
         self.device = self.backend.device
-        users, items = initial_rows(settings, rule, data, layout, init)
+        users, items = initial_rows(settings, rule, data, layout, start)
         with explaining_memory(self.device):
             self.users = DeviceRows(users, self.device)
             self._place_items(items)
@@ -76,16 +83,36 @@ class FactorJob(Job):
     def score(self, epoch: int, loss: float) -> dict[str, float]:
         scores = {} if self.objective.clicks else {"train_rmse": math.sqrt(loss)}
         with explaining_memory(self.device):
-            if self.objective.follows_noise:
+            if self._follows_noise:
                 norms, total = self._item_norms(), int(self.layout.counts.sum())
                 self.noise[0] = self.objective.next_noise(self.noise.item(), loss, norms, total)
-            return scores | self.scorer.epoch_scores(self._item_subsets())
+            return scores | self.scorer.epoch_scores(self._blended_subsets)
 
     def finish(self) -> dict[str, float]:
         """Frees the backend's copy of the ratings, and gives the final scores."""
         del self.backend
         with explaining_memory(self.device):
-            return self.scorer.final_scores(self._item_subsets())
+            return self.scorer.final_scores(self._blended_subsets, lambda: self._biases)
+
+    @functools.cached_property
+    def _biases(self) -> Factors:
+        data, objective, threads = self.data, self.objective, self.settings.threads
+        return biases_alone(data.group, data.ratings, objective.mean, objective.priors, threads)
+
+    def _blended(self, factors: Factors, items: Array | slice) -> Factors:
+        share = self.objective.blend
+        return factors if share == 1 else blended(factors, self._biases, share, items)
+
+    def _blended_subsets(self) -> Iterator[ItemSubset]:
+        if self.objective.blend < 1:
+            _ = self._biases  # collective, so not while partitions are in flight
+        for subset in self._item_subsets():
+            items = slice(None) if subset.items is None else subset.items
+            yield dataclasses.replace(subset, factors=self._blended(subset.factors, items))
+
+    def save(self, writer: Writer) -> None:
+        super().save(writer)
+        writer.meta["tuning"] = dataclasses.asdict(self.tuning)
 
     def arrays(self) -> dict[str, Array]:
         names = ("users", "user_state", "items", "item_state", "noise")
@@ -123,4 +150,5 @@ class FactorJob(Job):
 
     def factors(self) -> Factors:
         users, items = self.users.on_host(), self._items.on_host()
-        return as_factors(users, items, self.layout.column_of, self.objective, self.dim)
+        trained = as_factors(users, items, self.layout.column_of, self.objective, self.dim)
+        return self._blended(trained, slice(None))

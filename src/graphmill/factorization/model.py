@@ -1,7 +1,9 @@
 """The trained recommender: predictions, recommendations and similar items, by the user's ids."""
 
+import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -16,25 +18,30 @@ from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import takes
 from graphmill.base.threads import checked_threads, spans
-from graphmill.factorization import storage
-from graphmill.factorization.factors import USERS_AT_ONCE, Factors, MatchedRatings
-from graphmill.factorization.fold_in import as_columns, with_new_users
-from graphmill.factorization.objective import Objective
-from graphmill.factorization.ratings import Ratings, read_ratings, read_rows
-from graphmill.factorization.scoring import ItemSubset, make_scorer, rmse_scores
+from graphmill.distributed.group import Group
+from graphmill.factorization import fold_in, storage
+from graphmill.factorization.als.objective import AlsObjective
+from graphmill.factorization.baselines import biases_alone
+from graphmill.factorization.dataset import as_ratings, opened
+from graphmill.factorization.factors import USERS_AT_ONCE, Factors, MatchedRatings, items_of
+from graphmill.factorization.harp import write_harp
+from graphmill.factorization.objective import Objective, takes_clicks
+from graphmill.factorization.ratings import Ratings
+from graphmill.factorization.read import read_rows
+from graphmill.factorization.scoring import Evaluation, ItemSubset, rmse_scores
+from graphmill.factorization.serving import ItemFilter, well_supported
+from graphmill.factorization.solvers import RowSolver, make_solver
+from graphmill.factorization.tuning import Tuning
 from graphmill.ids.id_map import IdMap, is_one_id
-from graphmill.io import output
 from graphmill.io.options import ReadOptions
 from graphmill.io.output import File, unescaped
 from graphmill.io.vector_files import (
     FORMATS,
     ExportOptions,
-    refuse_ids,
-    write_vector_lines,
     write_vectors,
 )
-from graphmill.scoring.top_k import checked_count, inverse_norms, top_k
-from graphmill.training.model import Model, Record, ranked_lists
+from graphmill.scoring.top_k import checked_count, inverse_norms, top_k, top_k_of_one
+from graphmill.training.model import Model, Ranked, Record, ranked_lists
 
 # Of the files that `recommend` and `predict` write.
 _WRITTEN_HEADERS = (
@@ -42,11 +49,12 @@ _WRITTEN_HEADERS = (
     ["user", "item", "prediction", "cold"],
     ["user", "item", "rating", "prediction", "cold"],
 )
-_VALUES_AT_ONCE = 1 << 24
+# So many ids, none of them known, are more likely written in another form than all new.
+_SUSPICIOUS = 10
 
 
 class Recommender(Model):
-    """What `MatrixFactorization.fit` returns, and `load` opens.
+    """What `ALS.fit` and `MatrixFactorization.fit` return, and `load` opens.
 
     With biases, a prediction is mean + user bias + item bias + the product of their factors.
     Without, it is the product alone.
@@ -55,15 +63,30 @@ class Recommender(Model):
     kind = storage.KIND
 
     def __init__(
-        self, factors: Factors, seen: Ratings, objective: Objective, noise: float, record: Record
+        self,
+        factors: Factors,
+        seen: Ratings,
+        objective: Objective | AlsObjective,
+        record: Record,
+        tuning: Tuning,
+        support: Array,
     ) -> None:
         super().__init__(record)
-        self.factors, self.seen, self.objective, self.noise = factors, seen, objective, noise
-        self.user_map, self.item_map = seen.user_map, seen.item_map
+        self.factors, self.seen, self.objective, self.tuning = factors, seen, objective, tuning
+        self.user_map, self.item_map, self.support = seen.user_map, seen.item_map, support
+
+    def changed(self, factors: Factors, seen: Ratings, support: Array) -> "Recommender":
+        return Recommender(factors, seen, self.objective, self.record(), self.tuning, support)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.user_map):,} users, {len(self.item_map):,} items"
-        return f"<Recommender: {sizes}, rank {self.factors.dim}, {self.settings['loss']} loss>"
+        how = f"{self.settings['loss']} loss" if "loss" in self.settings else "ALS"
+        return f"<Recommender: {sizes}, rank {self.factors.dim}, {how}>"
+
+    @property
+    def chosen(self) -> dict[str, float]:
+        """The settings that training chose for itself."""
+        return dict(self.tuning.chosen)
 
     @property
     def user_ids(self) -> Array:
@@ -112,76 +135,184 @@ class Recommender(Model):
                 f"There are {len(rows):,} users but {len(columns):,} items. "
                 "Give an item for each user, or one id on either side."
             )
+        self._warn_if_none_known(rows, columns)
         rows, columns = np.broadcast_arrays(rows, columns)
         found = self.factors.predict(rows, columns, checked_threads(threads))
         return float(found[0]) if is_one_id(users) and is_one_id(items) else found
 
+    def _warn_if_none_known(self, rows: Array, columns: Array) -> None:
+        for name, ids, found in (("user", self.user_map, rows), ("item", self.item_map, columns)):
+            if len(found) >= _SUSPICIOUS and found.max() < 0:
+                warn(
+                    f"The model has seen none of these {name}s, so every pair gets the fallback. "
+                    f"Check the form of the ids: its {name}s look like {quote(ids.take([0])[0])}."
+                )
+
     def recommend(
-        self, user: Any, k: int = 10, *, include_seen: bool = False, threads: int | None = None
+        self,
+        user: Any,
+        k: int = 10,
+        *,
+        allow: Any = None,
+        exclude: Any = None,
+        include_seen: bool = False,
+        min_support: int | None = None,
+        threads: int | None = None,
     ) -> Any:
-        """The user's best items as (item, prediction), leaving out those already rated.
+        """The user's best items as (item, prediction), leaving out those already seen.
 
         Given many users, it returns a list for each. An unseen user gets the items of highest
-        bias, with a warning.
+        bias, with a warning. `allow` and `exclude` are items, or {user: items}. An item needs
+        `min_support` users; by default 5 for ratings, and 2 for events.
         """
-        rows = self._rows_to_serve([user] if is_one_id(user) else user)
+        wanted = self._filter(allow, exclude, min_support)
+        if is_one_id(user) and not wanted.is_by_user and (row := self.user_map.find_one(user)) >= 0:
+            seen = self.seen.indices[self.seen.indptr[row] : self.seen.indptr[row + 1]]
+            unwanted = seen[:0] if include_seen else seen
+            return self._best_for_one(*self.factors.of_user(row), unwanted, k, wanted, threads)
         lists = [
             ranked
-            for _, found, scores in self._best(rows, k, include_seen, threads)
+            for _, found, scores in self._best(
+                [user] if is_one_id(user) else user, k, wanted, include_seen, threads
+            )
             for ranked in ranked_lists(self.item_map, found, scores)
         ]
         return lists[0] if is_one_id(user) else lists
 
+    def recommend_for(
+        self,
+        history: Any,
+        k: int = 10,
+        *,
+        allow: Any = None,
+        exclude: Any = None,
+        include_seen: bool = False,
+        min_support: int | None = None,
+        threads: int | None = None,
+    ) -> Ranked:
+        """`recommend` for someone with this `history`: [item, ...], or {item: rating or count}.
+
+        It folds that one user in, and changes nothing. Items that the model lacks are passed over.
+        """
+        if (wanted := self._filter(allow, exclude, min_support)).is_by_user:
+            raise InputError("With a history there is no user. Give one list of items.")
+        self.factors.verify_items()
+        row, seen = fold_in.one_history(history, self.item_map, self.objective.clicks)
+        vectors, biases = self._solver.users(row)
+        vector, unwanted = vectors[0].astype(np.float32), seen[:0] if include_seen else seen
+        return self._best_for_one(vector, float(biases[0]), unwanted, k, wanted, threads)
+
+    @functools.cached_property
+    def _solver(self) -> RowSolver:
+        return make_solver(self.factors, self.seen, self.objective)
+
+    @functools.cached_property
+    def _usual_filter(self) -> ItemFilter:
+        self.factors.verify_items()
+        store.verify_mapped(self.support)
+        allowed = well_supported(self.support, self.objective.clicks)
+        return ItemFilter(allowed, self.factors.biases_of(allowed))
+
+    def _filter(self, allow: Any, exclude: Any, min_support: int | None) -> ItemFilter:
+        usual = self._usual_filter
+        if allow is None and exclude is None and min_support is None:
+            return usual
+        if not (min_support is None or isinstance(min_support, numbers.Integral)):
+            raise InputError(
+                f"{option('min_support')} is {quote(min_support)}, but must be a whole number."
+            )
+        given = allow, exclude, min_support
+        return ItemFilter.of(
+            self.factors, self.item_map, self.support, self.objective.clicks, *given
+        )
+
+    def _best_for_one(
+        self,
+        vector: Array,
+        bias: float,
+        unwanted: Array,
+        k: int,
+        wanted: ItemFilter,
+        threads: int | None,
+    ) -> Ranked:
+        k, threads = checked_count(k, "k"), checked_threads(threads)
+        found, scores = top_k_of_one(
+            vector, self.item_factors, k, None, wanted.biases, unwanted, threads
+        )
+        scores += bias + self.factors.offset
+        return list(zip(self.item_map.take(found), scores.tolist(), strict=True))
+
     def _rows_to_serve(self, users: Any) -> Array:
-        if not self.objective.biases:  # nothing could rank the items for a stranger
-            return self.user_map.index_of(users, thing="user")
         rows = self.user_map.find(users)
         if len(cold := np.flatnonzero(rows < 0)):
+            if len(cold) == len(rows) and not self.objective.biases:
+                self.user_map.index_of(users, thing="user")
             example = quote(self.user_map.take([0])[0])
             others = f" and {len(cold) - 1:,} more" if len(cold) > 1 else ""
+            result = "items are ranked by bias alone" if self.objective.biases else "they get none"
             warn(
-                f"The model has not seen the user {quote(list(users)[cold[0]])}{others}, so items "
-                f"are ranked by bias alone. Its users look like {example}."
+                f"The model has not seen the user {quote(list(users)[cold[0]])}{others}, so "
+                f"{result}. Its users look like {example}."
             )
         return rows
 
     def _best(
-        self, rows: Array, k: int, include_seen: bool, threads: int | None
+        self, users: Any, k: int, wanted: ItemFilter, include_seen: bool, threads: int | None
     ) -> Iterator[tuple[int, Array, Array]]:
-        """Batch by batch: its first position in `rows`, the best items and their predictions."""
-        k = min(checked_count(k, "k"), len(self.item_map))
-        seen = None if include_seen else self.seen
+        """Batch by batch: its first position in `users`, the best items and their predictions."""
+        k, threads = min(checked_count(k, "k"), len(self.item_map)), checked_threads(threads)
+        rows, list_rows = self._rows_to_serve(users), wanted.list_rows(users)
         for start, stop in spans(len(rows), min(USERS_AT_ONCE, 1 + (1 << 22) // k)):
-            yield start, *self.factors.best_items(rows[start:stop], k, seen, threads)
+            some = rows[start:stop]
+            seen = None if include_seen else items_of(self.seen, some)
+            found, scores = wanted.best(
+                self.factors, some, list_rows[:, start:stop], seen, k, threads
+            )
+            if not self.objective.biases:  # nothing ranks the items for a stranger
+                found[some < 0] = -1
+            yield start, found, scores
 
     def recommendation_table(
-        self, users: list[str] | None, k: int, include_seen: bool, threads: int | None
+        self, users: list[str] | None, k: int, include_seen: bool, threads: int | None, **only: Any
     ) -> Any:
         """An Arrow table with a row per recommendation; without `users`, for all of them."""
         import pyarrow as pa
 
-        rows = np.arange(len(self.user_map)) if users is None else self._rows_to_serve(users)
-        known = self.user_map.to_arrow()
-        names = pa.array(users, pa.large_string()) if rows.min() < 0 else known.take(rows)
+        names = self.user_map.to_arrow()
+        if users is not None:
+            rows = self.user_map.find(users)
+            names = pa.array(users, pa.large_string()) if rows.min() < 0 else names.take(rows)
         items, tables = self.item_map.to_arrow(), []
-        for start, found, scores in self._best(rows, k, include_seen, threads):
+        for start, found, scores in self._best(
+            users or names, k, self._filter(**only), include_seen, threads
+        ):
             user, place = valid = np.nonzero(found >= 0)
             columns = names.take(start + user), place + 1, items.take(found[valid]), scores[valid]
             tables.append(pa.table(list(columns), ["user", "rank", "item", "score"]))
         return pa.concat_tables(tables)
 
     def most_similar(self, item: Any, k: int = 10, *, threads: int | None = None) -> Any:
-        """The nearest other items as (item, cosine). Given many items, a list for each."""
+        """The nearest other items as (item, cosine).
+
+        Given many items, it returns a list for each, which is empty for an unseen one.
+        """
         self.factors.verify_items()
-        columns = np.atleast_1d(self.item_map.index_of(item, thing="item"))
+        items = [item] if is_one_id(item) else item
+        columns = self.item_map.find(items)
+        if len(cold := np.flatnonzero(columns < 0)):
+            if len(cold) == len(columns):
+                self.item_map.index_of(items, thing="item")
+            others = f" and {len(cold) - 1:,} more" if len(cold) > 1 else ""
+            warn(f"The model has not seen the item {quote(list(items)[cold[0]])}{others}.")
         found, cosines = top_k(
             self.item_factors[columns] * self._inverse_norms[columns, None],
             self.item_factors,
             k,
             scale=self._inverse_norms,
-            excluded=(np.arange(len(columns) + 1), columns),
+            excluded=(np.arange(len(columns) + 1), columns.clip(0)),
             threads=threads,
         )
+        found[cold] = -1
         lists = ranked_lists(self.item_map, found, cosines.clip(-1, 1))
         return lists[0] if is_one_id(item) else lists
 
@@ -189,54 +320,93 @@ class Recommender(Model):
     def _inverse_norms(self) -> Array:
         return inverse_norms(self.item_factors)
 
-    def evaluate(self, test: Any, k: int = 10, *, threads: int | None = None) -> dict[str, float]:
-        """Scores held-out data: `rmse` and `rmse_warm`, or for clicks `recall` and `ndcg` at k.
+    @takes(ReadOptions)
+    def evaluate(
+        self,
+        test: Any,
+        k: int = 10,
+        *,
+        include_seen: bool = False,
+        threads: int | None = None,
+        **reading: Any,
+    ) -> dict[str, float]:
+        """Scores held-out data: `recall` and `ndcg` at k, for ratings `rmse`, and the baselines'.
 
-        Of its `pairs`, `cold_pairs` have an unseen user or item; `rmse_warm` leaves those out.
+        The lists leave out `seen_pairs`, those that training saw too, unless `include_seen` counts
+        repeats. `cold_pairs` have an unseen user or item; scores that end in `_warm` omit them.
         """
-        threads = checked_threads(threads)
+        k, threads, group = checked_count(k, "k"), checked_threads(threads), Group.of(None)
         self.verify()
-        matched = MatchedRatings.of(self._as_ratings(test, threads), self.user_map, self.item_map)
-        scorer = make_scorer(self.objective.clicks, matched, self.seen, k, threads)
-        scorer.add(ItemSubset(self.factors))
-        return scorer.scores(*scorer.sums.tolist())
+        test = self._as_ratings(test, reading, threads, timed=False)
+        matched = MatchedRatings.of(test, self.user_map, self.item_map)
+        self._warn_if_none_known(matched.rows, matched.columns)
+        objective, seen, biases = self.objective, self.seen, None
+        if isinstance(objective, Objective) and not objective.clicks and seen.values is not None:
+            biases = biases_alone(group, seen, self.mean, objective.priors, threads)
+        liked_from = None if objective.clicks else self.mean
+        evaluation = Evaluation(matched, seen, group, k, threads, liked_from, include_seen)
+        return evaluation.with_baselines([ItemSubset(self.factors)], biases)
 
-    def _as_ratings(self, source: Any, threads: int | None) -> Ratings:
-        ratings = source if isinstance(source, Ratings) else read_ratings(source, threads=threads)
-        if ratings.values is None and not self.objective.clicks:
+    def _as_ratings(
+        self, source: Any, reading: dict[str, Any], threads: int | None, timed: bool
+    ) -> Ratings:
+        ratings = as_ratings(
+            opened(source, reading, threads, timed), "data", self.seen.kind, threads
+        )
+        if ratings.kind == "clicks" and not self.objective.clicks:
             raise InputError(
                 "This model predicts ratings, but the data has only users and items. "
                 f"Name the ratings' column with {option('columns')}."
             )
         return ratings
 
-    def fold_in(self, ratings: Any, *, keep_others: bool = True) -> "Recommender":
-        """A model that also knows these users, without training again. Items do not change.
+    @takes(ReadOptions)
+    def fold_in(self, ratings: Any, *, keep_others: bool = True, **reading: Any) -> "Recommender":
+        """A model that also knows these users and items, without training again.
 
-        `ratings` is {user: {item: rating}}, {user: [item, ...]} for clicks, or what `read_ratings`
-        takes. A known user's ratings replace the old ones. `keep_others=False` gives a model of
-        these users alone, which saves copying the rest.
+        `ratings` is {user: {item: value}}, {user: [item, ...]} for clicks, or what `read_ratings`
+        takes. A known user's rows on known items replace the old ones. `keep_others=False` gives
+        a model of these users alone and the old items, which saves copying the rest.
         """
         self.factors.verify_items()
-        if keep_others:  # they are copied
-            self.verify()
-        new = self._as_ratings(as_columns(ratings), None)
-        objective, noise = self.objective, self.noise
-        factors, seen = with_new_users(self.factors, self.seen, objective, noise, new, keep_others)
-        return Recommender(factors, seen, objective, noise, self.record())
+        is_timed, clicks = self.seen.times is not None, self.objective.clicks
+        new = self._as_ratings(fold_in.as_columns(ratings), reading, None, is_timed)
+        if not keep_others:
+            factors, seen = fold_in.only_users(
+                self.factors, self.item_map, self._solver, new, clicks
+            )
+            return self.changed(
+                factors, dataclasses.replace(seen, kind=self.seen.kind), self.support
+            )
+        self.verify()
+        factors, seen = fold_in.with_users(self.factors, self.seen, self._solver, new, clicks)
+        solver = make_solver(factors, seen, self.objective)
+        factors, seen = fold_in.with_items(factors, seen, solver, new, clicks)
+        return self.changed(factors, seen, (seen.events() if clicks else seen).item_counts)
+
+    def seen_with_values(self, threads: int | None) -> Ratings:
+        """What it was trained on. Format 1 lacks the ratings, so its predictions stand in."""
+        seen = self.seen
+        if seen.values is not None or self.objective.clicks:
+            return seen
+        predicted = self.factors.predict(seen.user_of_pairs(), seen.indices, threads)
+        return dataclasses.replace(seen, values=predicted)
 
     def predict_file(self, source: Any, reading: ReadOptions) -> tuple[Any, dict[str, float]]:
         """A row of prediction for each row of the file, and scores if it has ratings."""
         import pyarrow as pa
 
         self.verify()
-        given = read_rows(source, reading, None)
+        given = read_rows(source, reading, None).columns
         given.table.say(f"{len(given):,} pairs")
         is_text = given.table.facts.is_text
         is_ours = is_text and given.table.names in _WRITTEN_HEADERS
         for name, known in (("user", self.user_map), ("item", self.item_map)) if is_text else ():
             given[name] = _without_escapes(given[name], known, is_ours)
         rows, columns = self.user_map.find(given["user"]), self.item_map.find(given["item"])
+        self._warn_if_none_known(rows, columns)
+        if "value" in given:
+            given["rating"] = given.pop("value")
         found, cold = self.factors.predict(rows, columns, None), (rows < 0) | (columns < 0)
         scores: dict[str, float] = {"pairs": len(rows), "cold_pairs": int(cold.sum())}
         table = {name: given[name] for name in ("user", "item", "rating") if name in given}
@@ -269,37 +439,47 @@ class Recommender(Model):
         if format == "harp" or (format is None and not path.suffix and path.name != "-"):
             # As in Harp, pairs with an unseen user or item do not count.
             rmse, biases = self.scores.get("test_rmse_warm", math.nan), self.objective.biases
-            return _write_harp(path, self.factors, self.seen, biases, rmse, options)
+            return write_harp(path, self.factors, self.seen, biases, rmse, options)
         ids, vectors = (users, self.user_factors) if node_type == "user" else self.vectors_by_id()
         return write_vectors(path, format, ids.to_arrow(), vectors, options)
 
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens without reading it into memory."""
         with store.saving(folder, self.kind) as writer:
-            storage.write(writer, self.factors, self.seen)
+            storage.write(writer, self.factors, self.seen, self.support)
             writer.meta.update(self.meta())
 
     def verify(self) -> None:
         self.factors.verify()
-        store.verify_mapped(self.seen.indptr, self.seen.indices)
+        seen = self.seen
+        store.verify_mapped(seen.indptr, seen.indices, seen.values, seen.times, self.support)
 
     def meta(self) -> dict[str, Any]:
-        """The manifest's entries, where "spread" is the ratings' standard deviation."""
-        return self.record().meta() | {"spread": self.objective.std, "noise": self.noise}
+        tuning = {"tuning": dataclasses.asdict(self.tuning)}
+        return self.record().meta() | self.objective.meta() | tuning
 
     @classmethod
     def from_store(cls, stored: store.Stored) -> Self:
-        (factors, seen), record = storage.read(stored), Record.read(stored)
+        record, meta = Record.read(stored), stored.meta
         with stored.understood():
-            objective = Objective.of(record.settings, factors.mean, float(stored.meta["spread"]))
+            is_als = record.settings["method"] == "als"
+            clicks = is_als or takes_clicks(record.settings["loss"])
+        factors, seen, support = storage.read(stored, clicks)
+        with stored.understood():
             if record.settings["rank"] != factors.dim:
                 raise stored.damaged("its factors do not have the rank in its settings")
-            return cls(factors, seen, objective, float(stored.meta["noise"]), record)
+            tuning = Tuning.read(meta, len(seen))
+            if is_als:
+                return cls(factors, seen, AlsObjective.read(meta), record, tuning, support)
+            units = factors.mean, float(meta["spread"])
+            objective = Objective.of(record.settings, tuning.chosen, *units)
+            objective = dataclasses.replace(objective, noise=float(meta["noise"]))
+            return cls(factors, seen, objective, record, tuning, support)
 
     def describe(self) -> dict[str, Any]:
         seen = self.seen
         sizes = {"users": seen.num_users, "items": seen.num_items, "ratings": len(seen)}
-        return {**sizes, "settings": self.settings, "scores": self.scores}
+        return {**sizes, "settings": self.settings, "chosen": self.chosen, "scores": self.scores}
 
     def vectors_by_id(self) -> tuple[IdMap, Array]:
         return self.item_map, self.item_factors
@@ -317,36 +497,3 @@ def _without_escapes(ids: Any, known: IdMap, is_ours: bool) -> Any:
         return bare
     better = (known.find(ids) < 0) & (known.find(bare) >= 0)
     return pc.if_else(arrow.from_numbers(better), bare, ids)
-
-
-def _write_harp(
-    path: Path, factors: Factors, seen: Ratings, biases: bool, rmse: float, options: ExportOptions
-) -> list[Path]:
-    """Writes the users in W-n, the items in H-n, and `evaluation`, as Harp's SGD does. Harp has no
-    biases, so they become two more columns, and a product is still a prediction."""
-    for name in ("node_type", "replace_spaces"):
-        if getattr(options, name) is not None:
-            raise InputError(f"{option(name)} does not apply to Harp's files. Leave it out.")
-    w, h = [factors.users[:, : factors.dim]], [factors.items[:, : factors.dim]]
-    if biases:
-        w += [factors.user_biases + np.float32(factors.offset), np.ones_like(factors.user_biases)]
-        h += [np.ones_like(factors.item_biases), factors.item_biases]
-    sides = {"W": (seen.user_map.to_arrow(), w), "H": (seen.item_map.to_arrow(), h)}
-    refusal = "has a blank or a colon, which Harp's files cannot hold."
-    for ids, _ in sides.values():
-        refuse_ids(ids, r"^$|[\x00-\x20:]", f"{refusal} Pass {option('format', 'parquet')}.")
-    names, threads = [], options.threads
-    with output.writing_folder(path) as folder:
-        for side, (ids, columns) in sides.items():
-            for number, rows in enumerate(np.array_split(np.arange(len(ids)), options.slices or 1)):
-                names.append(f"{side}-{number}")
-                with output.writing(folder / names[-1]) as file:
-                    for start, stop in spans(len(rows), _VALUES_AT_ONCE // factors.dim):
-                        some = rows[start:stop]
-                        lines = ids.take(some), np.column_stack([each[some] for each in columns])
-                        write_vector_lines(file, *lines, separator=" : ", threads=threads)
-        if not math.isnan(rmse):
-            names.append("evaluation")
-            with output.writing(folder / names[-1]) as file:
-                file.write(f"{rmse!r}\n".encode())
-    return [path / name for name in names]

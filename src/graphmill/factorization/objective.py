@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from graphmill.base.arrays import Array
+from graphmill.factorization.baselines import USUAL_PRIORS
 
 # Whether each loss learns from implicit feedback, and so is scored by ranking instead of by RMSE.
 _ON_CLICKS = {"squared": False, "bpr": True}
@@ -24,16 +25,30 @@ class Objective:
     is_harps: bool
     mean: float
     std: float
+    # Multiplies the default penalty.
+    penalty_scale: float
+    # The model's share of what SGD learned. The rest is the biases alone, with these `priors`.
+    blend: float
+    priors: tuple[float, float]
+    # As `penalty` takes it, when training ended.
+    noise: float = 1.0
 
     @classmethod
-    def of(cls, settings: dict[str, Any], mean: float = 0.0, std: float = 1.0) -> Self:
+    def of(cls, settings: dict[str, Any], chosen: dict[str, Any], mean: float, std: float) -> Self:
         loss, biases = settings["loss"], settings["biases"]
         is_harps = loss == "squared" and not biases and settings.get("optimizer") == "sgd"
         # Keep std above float32's resolution at the mean, and use 1 if it is still 0.
         std = max(std, 1e-6 * abs(mean)) or 1.0
-        return cls(
-            loss, takes_clicks(loss), biases, settings["regularization"], is_harps, mean, std
+        given = loss, takes_clicks(loss), biases, settings["regularization"], is_harps, mean, std
+        priors = (
+            chosen.get("user_prior", USUAL_PRIORS[0]),
+            chosen.get("item_prior", USUAL_PRIORS[1]),
         )
+        return cls(*given, chosen.get("penalty_scale", 1.0), chosen.get("blend", 1.0), priors)
+
+    def meta(self) -> dict[str, Any]:
+        """For a manifest, where "spread" is the ratings' standard deviation."""
+        return {"spread": self.std, "noise": self.noise}
 
     @property
     def offset(self) -> float:
@@ -52,7 +67,7 @@ class Objective:
             return self.regularization
         if self.clicks:
             return 0.15
-        return (1.0 if self.biases else 0.7) * noise * self.std / self.scale
+        return self.penalty_scale * (1.0 if self.biases else 0.7) * noise * self.std / self.scale
 
     def penalty_weights(self, counts: Array, mean_count: float) -> Array:
         """What multiplies `penalty` for users or items with these numbers of ratings.

@@ -4,6 +4,8 @@ A user or an item has a row of factors, padded to whole cache lines, and a row o
 training's units, and items are in the order of an `ItemLayout`.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from graphmill.base.arrays import Array, aligned_zeros, padded_width
@@ -20,8 +22,22 @@ from graphmill.factorization.settings import FactorizationSettings
 from graphmill.kernels import cpu
 
 _ROWS_PER_TASK = 1 << 14
+_TRAINED_EPOCHS = 20
 # The columns of the state, as in kernels/cpu/factorize.py.
-_BIAS, _SUM, _PENALTY, _FROZEN, _STATE = range(5)
+_BIAS, _SUM, _PENALTY, _STATE = 0, 1, 2, 4
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """An update `keeps_noise` as the model has it: its old rows would pass for less noisy."""
+
+    model: Recommender
+    keeps_noise: bool
+
+    @property
+    def objective(self) -> Objective:
+        assert isinstance(self.model.objective, Objective)
+        return self.model.objective
 
 
 def initial_rows(
@@ -29,7 +45,7 @@ def initial_rows(
     rule: SgdRule,
     data: Dataset,
     layout: ItemLayout,
-    init: Recommender | None,
+    start: WarmStart | None,
 ) -> tuple[Rows, Rows]:
     """This process's users and items. A row's random start depends only on its number."""
     dim, total = settings.rank, int(layout.counts.sum())
@@ -51,18 +67,17 @@ def initial_rows(
     user_counts, item_counts = np.diff(data.ratings.indptr), layout.counts[layout.owned]
     users = random_rows("users", user_counts, data.first_user, data.num_users)
     items = random_rows("items", item_counts, layout.owned.start, len(layout.counts))
-    if init is not None:
-        old, scale = init.factors, rule.objective.scale
+    if start is not None:
+        init, old, scale = start.model, start.model.factors, rule.objective.scale
         rows = data.ratings.user_map.find(init.user_map.to_arrow())
         known = data.ratings.item_map.find(init.item_map.to_arrow())
         columns = layout.column_of[known] - layout.owned.start
-        # Trained rows go on with the smaller steps that a few epochs would have left them.
-        error = 0.1 if rule.objective.clicks else init.noise**2
-        user_sums, item_sums = 4 * user_counts * error, 4 * item_counts * error
+        # Trained rows go on with the smaller steps that their training would have left them.
+        error = _TRAINED_EPOCHS * (0.1 if rule.objective.clicks else start.objective.noise**2)
+        user_sums, item_sums = np.diff(init.seen.indptr) * error, init.support * error
+        stretch = scale * start.objective.blend
         _warm_start(users, rows, init.user_factors, 1, old.user_biases / scale, user_sums)
-        _warm_start(items, columns, init.item_factors, scale, old.item_biases / scale, item_sums)
-        # An item that the new clicks lack would be pushed down by every draw, and never up.
-        items[1][:, _FROZEN] = item_counts == 0
+        _warm_start(items, columns, init.item_factors, stretch, old.item_biases / scale, item_sums)
     return users, items
 
 
@@ -76,7 +91,7 @@ def _warm_start(
         at = places[old := ours[start:stop]]
         factors[at, : vectors.shape[1]] = vectors[old] / scale
         state[at, _BIAS] = biases[old]
-        state[at, _SUM] += sums[at]
+        state[at, _SUM] += sums[old]
 
 
 def weighted_norms(rows: Rows, counts: Array) -> float:

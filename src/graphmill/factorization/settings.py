@@ -9,6 +9,8 @@ from graphmill.training.settings import GpuTrainingSettings
 
 # On a GPU, a warp holds up to five rows in registers.
 _WIDEST_ON_GPU = 1024
+# Where they are neither given nor tuned: from a random start, and to update a model.
+USUAL_EPOCHS, UPDATE_EPOCHS = 20, 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,9 +18,11 @@ class FactorizationSettings(GpuTrainingSettings):
     rank: int = setting(
         100, "Length of each user's and item's vector.", at_least=1, at_most=MAX_DIM
     )
-    epochs: int = setting(20, "Passes over the ratings.", at_least=1)
+    epochs: int | None = setting(  # type: ignore[assignment]  # settled before the loop runs
+        None, f"Passes over the data; by default tuned, or {USUAL_EPOCHS} for BPR.", at_least=1
+    )
     loss: Literal["squared", "bpr"] | None = setting(
-        None, "squared predicts ratings; bpr ranks clicks. By default, bpr if there are no ratings."
+        None, "squared predicts ratings; bpr ranks clicks. By default, bpr for counts and clicks."
     )
     biases: bool = setting(True, "Learn an offset for each user and item.")
     optimizer: Literal["adagrad", "sgd"] = setting(
@@ -28,7 +32,7 @@ class FactorizationSettings(GpuTrainingSettings):
         None, "The first step's size; by default, one that suits the optimizer.", above=0
     )
     regularization: float | None = setting(
-        None, "L2 penalty for each rating; by default, one that follows the data.", at_least=0
+        None, "L2 penalty for each rating; by default, tuned.", at_least=0
     )
     validation: float = setting(
         0.0, "Share of the ratings to hold out, for early stopping.", at_least=0, at_most=0.5

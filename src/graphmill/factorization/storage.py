@@ -1,37 +1,56 @@
 """A recommender's layout in the store, and the checks between a saved one and a kernel."""
 
+import typing
+
 import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.threads import spans
 from graphmill.factorization.factors import Factors
-from graphmill.factorization.ratings import Ratings
+from graphmill.factorization.ratings import Feedback, Ratings
 from graphmill.ids.id_map import IdMap
 from graphmill.store import Stored, Writer
 
 KIND = "recommender"
 
 
-def write(writer: Writer, factors: Factors, seen: Ratings, with_item_ids: bool = True) -> None:
-    writer.meta.update(mean=factors.mean, offset=factors.offset)
+def write(
+    writer: Writer, factors: Factors, seen: Ratings, support: Array, is_first: bool = True
+) -> None:
+    """What every rank has whole, only the first writes."""
+    writer.meta.update(mean=factors.mean, offset=factors.offset, feedback=seen.kind)
     seen.user_map.write(writer, "user_ids")
-    if with_item_ids:
+    if is_first:
         seen.item_map.write(writer, "item_ids")
+        writer.array("item_support", support)
     writer.array("user_factors", factors.users[:, : factors.dim])
     writer.array("item_factors", factors.items[:, : factors.dim])
     writer.array("user_biases", factors.user_biases)
     writer.array("item_biases", factors.item_biases)
     writer.array("seen.indptr", seen.indptr)
     writer.array("seen.items", seen.indices)
+    optional = {"item_boosts": factors.item_boosts, "seen.values": seen.values}
+    for name, array in (optional | {"seen.times": seen.times}).items():
+        if array is not None:
+            writer.array(name, array)
 
 
-def size(seen: Ratings, items: int, dim: int, with_item_ids: bool) -> int:
+def size(seen: Ratings, items: int, dim: int, is_first: bool) -> int:
     """About how many bytes `write` takes, with the factors of so many items."""
-    ids = seen.user_map.nbytes + (seen.item_map.nbytes if with_item_ids else 0)
-    return 4 * (seen.num_users + items) * (dim + 1) + seen.indptr.nbytes + seen.indices.nbytes + ids
+    ids = seen.user_map.nbytes + (seen.item_map.nbytes + 8 * seen.num_items if is_first else 0)
+    pairs = [
+        each for each in (seen.indptr, seen.indices, seen.values, seen.times) if each is not None
+    ]
+    return 4 * (seen.num_users + items) * (dim + 1) + sum(each.nbytes for each in pairs) + ids
 
 
-def read(stored: Stored) -> tuple[Factors, Ratings]:
+def read(stored: Stored, clicks: bool) -> tuple[Factors, Ratings, Array]:
+    """The factors, the pairs that they were trained on, and each item's support. Format 1 has
+    neither the pairs' values nor the support."""
+
+    def optional(name: str, dtype: type, count: int) -> Array | None:
+        return stored.array(name, dtype, (count,)) if name in stored else None
+
     users, items = IdMap.read(stored, "user_ids"), IdMap.read(stored, "item_ids")
     user_factors = stored.array("user_factors", np.float32, (len(users), None))
     dim = user_factors.shape[1]
@@ -46,6 +65,7 @@ def read(stored: Stored) -> tuple[Factors, Ratings]:
             dim,
             float(stored.meta["mean"]),
             float(stored.meta["offset"]),
+            optional("item_boosts", np.float32, len(items)),
         )
     indptr = stored.array("seen.indptr", np.int64, (len(users) + 1,))
     columns = stored.array("seen.items", (np.int32, np.int64), (None,))
@@ -54,7 +74,14 @@ def read(stored: Stored) -> tuple[Factors, Ratings]:
     for start, stop in spans(len(columns), 1 << 18):
         if columns[start:stop].min() < 0 or columns[start:stop].max() >= len(items):
             raise stored.damaged(f"seen.items points beyond its {len(items):,} items")
-    return factors, Ratings(users, items, indptr, columns, None)
+    kind = stored.meta.get("feedback", "clicks" if clicks else "ratings")
+    if kind not in typing.get_args(Feedback):
+        raise stored.damaged("it holds neither ratings, counts nor clicks")
+    values = optional("seen.values", np.float32, len(columns))
+    times = optional("seen.times", np.float64, len(columns))
+    seen = Ratings(users, items, indptr, columns, values, kind, times)
+    support = optional("item_support", np.int64, len(items))
+    return factors, seen, np.bincount(columns, minlength=len(items)) if support is None else support
 
 
 def read_rows(stored: Stored, name: str, out: Array, first: int, count: int) -> None:

@@ -167,6 +167,18 @@ class IdMap:
                 found[rows] = self._find(pc.replace_substring(longer, ".0.0", ""), space)
         return found
 
+    def find_one(self, id: Any) -> int:
+        """`find` for one id, in a few microseconds if it is known and of the map's own type."""
+        known = self._values
+        if type(id) is str and self.is_text:
+            if (index := _place_among(known, id)) < len(known) and known[index].as_py() == id:
+                return index
+        elif isinstance(id, int | np.int32 | np.int64) and isinstance(known, np.ndarray):
+            fits = known.dtype == np.int64 and abs(int(id)) < 2**63 and not isinstance(id, bool)
+            if fits and (index := int(known.searchsorted(id))) < len(known) and known[index] == id:
+                return index
+        return int(self.find([id])[0])
+
     def _find(self, wanted: Any, space: str | None) -> Array:
         start, stop = self.bounds(space)
         if self.is_text:

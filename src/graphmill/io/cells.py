@@ -140,7 +140,8 @@ def _from_numbers(values: Array, nulls: Array, wanted: Wanted) -> tuple[Any, lis
         values = np.where(odd | absent, 0, values) if kind == "id" else values
     if not wanted.field.missing:
         faults += faults_where(absent, lambda row: f"the {label} is missing")
-    if kind == "id" or (kind == "time" and values.dtype.kind != "f"):
+    is_gapped = wanted.field.missing and nulls.any()
+    if kind == "id" or (kind == "time" and values.dtype.kind != "f" and not is_gapped):
         low, high = int(values.min(initial=0)), int(values.max(initial=0))
         if high >= 2**63:
             return arrow.as_text(values) if kind == "id" else values.astype(np.float64), faults
@@ -295,11 +296,18 @@ def _numbers(text: Any, wanted: Wanted) -> tuple[Array, list[Fault]]:
 
 
 def _dates(text: Any, wanted: Wanted) -> tuple[Array, list[Fault]]:
+    """With `missing`, an empty cell is `dates.NO_DATE`."""
     values = dates.nanoseconds(text, wanted.day_first)
+    needed = np.ones(len(values), bool)
+    if wanted.field.missing and values.min(initial=0) == dates.NO_DATE:
+        import pyarrow.compute as pc
+
+        words = arrow.from_strings(sorted(MISSING))
+        needed = ~arrow.to_numbers(pc.is_in(pc.utf8_lower(text), words))
 
     def fault(code: int, cause: str, remedy: str = "") -> list[Fault]:
         return faults_where(
-            values == code,
+            needed & (values == code),
             lambda row: f"the {wanted.label} {quote(text[row].as_py())} {cause}",
             remedy,
         )

@@ -18,6 +18,9 @@ _QUERIES_PER_TASK = 256
 # Multiply-adds in one task: some hundredths of a second.
 _TASK_WORK = 1 << 30
 _BLOCK_VALUES = 1 << 20
+# BLAS would give a larger product threads of its own. Fewer blocks are not worth waking ours.
+_VALUES_FOR_ONE_THREAD, _BLOCKS_FOR_THREADS = 1 << 18, 8
+_LOWEST = np.finfo(np.float32).min
 
 
 def checked_count(value: Any, name: str) -> int:
@@ -78,19 +81,52 @@ def top_k(
     )
     if not k or not len(queries):
         return np.empty((len(queries), k), np.int64), np.empty((len(queries), k), np.float32)
-    search = _Search(
-        queries,
-        _with_plain_rows(candidates),
-        k,
-        _per_candidate(scale, len(candidates)),
-        _per_candidate(bias, len(candidates)),
-        *_sorted_rows(excluded, len(queries), len(candidates)),
-        threads,
-    )
-    found, scores = search.one() if len(queries) == 1 else search.many()
+    candidates, count = _with_plain_rows(candidates), len(candidates)
+    scales, biases = _per_candidate(scale, count), _per_candidate(bias, count)
+    indptr, unwanted = _sorted_rows(excluded, len(queries), count)
+    if len(queries) == 1:
+        found, scores = np.full((1, k), -1), np.full((1, k), -np.inf, np.float32)
+        best, values = top_k_of_one(queries[0], candidates, k, scale, bias, unwanted, threads)
+        found[0, : len(best)], scores[0, : len(best)] = best, values
+        return found, scores
+    search = _Search(queries, candidates, k, scales, biases, indptr, unwanted, threads)
+    found, scores = search.run()
     order = np.lexsort((found, -scores))[:, :k]
     scores = np.take_along_axis(scores, order, 1)
     return np.where(scores > -np.inf, np.take_along_axis(found, order, 1), -1), scores
+
+
+def top_k_of_one(
+    query: Array,
+    candidates: Array,
+    k: int,
+    scale: Array | None,
+    bias: Array | None,
+    excluded: Array,
+    threads: int | None,
+) -> tuple[Array, Array]:
+    """`top_k` for one query of float32, with no checks and no padding.
+
+    One query is bound by memory, so NumPy does as well as a kernel, and a command starts sooner.
+    """
+    scores = np.empty(len(candidates), np.float32)
+
+    def fill(span: tuple[int, int]) -> None:
+        np.matmul(candidates[span[0] : span[1]], query, out=scores[span[0] : span[1]])
+
+    blocks = spans(len(scores), max(1, _VALUES_FOR_ONE_THREAD // max(1, len(query))))
+    parallel_map(fill, blocks, 1 if len(blocks) < _BLOCKS_FOR_THREADS else threads)
+    if scale is not None:
+        scores *= scale
+    if bias is not None:
+        scores += bias
+    scores[excluded] = -np.inf
+    np.fmax(scores, -np.inf, out=scores)  # in place of NaN
+    k = min(k, len(scores))
+    bar = max(np.partition(scores, -k)[-k], _LOWEST)
+    found = np.flatnonzero(scores >= bar)
+    found = found[np.argsort(-scores[found], kind="stable")[:k]]
+    return found, scores[found]
 
 
 def _with_plain_rows(rows: Array) -> Array:
@@ -120,7 +156,7 @@ def _sorted_rows(rows: tuple[Array, Array] | None, queries: int, count: int) -> 
 
 @dataclass(frozen=True, eq=False)
 class _Search:
-    """Both methods give at least k unsorted (indices, scores) per query."""
+    """Gives at least k unsorted (indices, scores) per query."""
 
     queries: Array
     candidates: Array
@@ -131,25 +167,7 @@ class _Search:
     excluded: Array
     threads: int
 
-    def one(self) -> tuple[Array, Array]:
-        """One query is bound by memory, so NumPy does as well, and a command starts sooner."""
-        scores = np.empty(len(self.candidates), np.float32)
-
-        def fill(span: tuple[int, int]) -> None:
-            rows = slice(*span)
-            np.einsum("ij,j->i", self.candidates[rows], self.queries[0], out=scores[rows])
-
-        parallel_map(fill, spans(len(scores), _rows_per_block(self.candidates)), self.threads)
-        if len(self.scale):
-            scores *= self.scale
-        if len(self.bias):
-            scores += self.bias
-        scores[self.excluded] = scores[np.isnan(scores)] = -np.inf
-        bar = np.partition(scores, -self.k)[-self.k]
-        found = np.append(np.flatnonzero(scores > bar), np.flatnonzero(scores == bar)[: self.k])
-        return found[None], scores[found][None]
-
-    def many(self) -> tuple[Array, Array]:
+    def run(self) -> tuple[Array, Array]:
         (count, dim), queries = self.candidates.shape, len(self.queries)
         stride = self.candidates.strides[0] // 4
         flat = np.lib.stride_tricks.as_strided(

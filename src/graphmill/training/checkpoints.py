@@ -98,13 +98,11 @@ def _next_number(folder: Path) -> int:
     return max(_numbers(folder), default=0) + 1
 
 
-def saved_fingerprint(folder: store.Folder) -> str | None:
-    """That of the latest checkpoint that can be opened, if there is one."""
+def latest_checkpoint(folder: store.Folder) -> store.Stored | None:
+    """The latest that can be opened, if there is one."""
     for number in reversed(_whole(as_path(folder))):
         with contextlib.suppress(InputError):  # resuming reports the damage
-            return str(
-                store.open_store(_path(as_path(folder), number), KIND).meta.get("fingerprint")
-            )
+            return store.open_store(_path(as_path(folder), number), KIND)
     return None
 
 

@@ -49,6 +49,13 @@ def run_job(
     return loop.cursor.history
 
 
+def run_trial(trainer: TrainingSettings, job: Job) -> History:
+    """Runs a job that only tries some settings: with no checkpoint, and without a word."""
+    loop = _Loop(trainer, job, None, Group.of(trainer.group), say=lambda note: None)
+    loop.run([], lambda done, detail: None)
+    return loop.cursor.history
+
+
 @contextlib.contextmanager
 def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
     """Holds back Ctrl-C and SIGTERM until a checkpoint is written. A second one acts at once."""
@@ -72,8 +79,14 @@ def _deferred_signals(enabled: bool) -> Iterator[list[int]]:
 
 class _Loop:
     def __init__(
-        self, trainer: TrainingSettings, job: Job, checkpoints: Checkpoints | None, group: Group
+        self,
+        trainer: TrainingSettings,
+        job: Job,
+        checkpoints: Checkpoints | None,
+        group: Group,
+        say: Callable[[str], None] = log.info,
     ) -> None:
+        self.say = say
         self.trainer, self.job, self.checkpoints, self.group = trainer, job, checkpoints, group
         self.cursor = Cursor()
         self.best: dict[str, Array] = {}
@@ -126,7 +139,7 @@ class _Loop:
         for name, array in self.best.items():
             self.job.arrays()[name][...] = array
         if self.job.watched and (since := self._epochs_since_best()):
-            log.info(f"Keeping epoch {self.cursor.epoch - since}, the best by {self.job.watched}.")
+            self.say(f"Keeping epoch {self.cursor.epoch - since}, the best by {self.job.watched}.")
 
     def _train_round(self) -> bool:
         """Trains some chunks, and says whether the epoch is over."""
@@ -178,7 +191,7 @@ class _Loop:
             self.best = copy.deepcopy(self.job.arrays())
         shown = "".join(f", {name} {value:.4f}" for name, value in scores.items())
         took = f"{seconds:.2f} s" if seconds >= 0.1 else f"{1000 * seconds:.1f} ms"
-        log.info(f"Epoch {entry['epoch']}/{self.trainer.epochs}: loss {loss:.4f}{shown}, {took}")
+        self.say(f"Epoch {entry['epoch']}/{self.trainer.epochs}: loss {loss:.4f}{shown}, {took}")
 
     def _epochs_since_best(self) -> int:
         scores = [entry[self.job.watched or ""] for entry in self.cursor.history]

@@ -1,5 +1,6 @@
 # For mypy, which cannot follow the lazy imports.
 from . import alias as alias
+from . import als as als
 from . import blocks as blocks
 from . import by_type as by_type
 from . import clicks as clicks

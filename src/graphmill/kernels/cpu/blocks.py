@@ -17,6 +17,7 @@ from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
 from graphmill.kernels.cpu.primitives import compare_and_swap, unsigned
 from graphmill.kernels.cpu.random import draw, uniform
+from graphmill.kernels.cpu.row_ranges import first_above
 
 _HELD = -1
 # About 0.1 ms of trying. After that the holder has probably lost its core, so we give up ours.
@@ -27,6 +28,18 @@ _TRIES = 1 << 14
 def count_columns(columns: Array, counts: Array) -> None:
     for i in range(len(columns)):
         counts[unsigned(columns[i])] += 1
+
+
+@kernel
+def find_pairs(indptr: Array, indices: Array, rows: Array, columns: Array, places: Array) -> None:
+    """Where each pair lies in a CSR with sorted rows, or -1. A row below 0 has none."""
+    for i in range(len(rows)):
+        places[i] = -1
+        if rows[i] >= 0:
+            stop = indptr[rows[i] + 1]
+            at = first_above(indices, indptr[rows[i]], stop, columns[i] - 1)
+            if at < stop and indices[at] == columns[i]:
+                places[i] = at
 
 
 @kernel

@@ -5,8 +5,7 @@ Clicks: Bayesian personalised ranking (Rendle et al., 2009), which ranks a click
 negative drawn from the same band of columns.
 
 Beside its factors, each user and item has STATE numbers in a flat `state`: its bias, the sum of its
-squared errors, the weight of its penalty, and whether it is frozen when drawn as a negative.
-Adagrad divides its step by the root of that sum.
+squared errors, and the weight of its penalty. Adagrad divides its step by the root of that sum.
 """
 
 import functools
@@ -29,7 +28,7 @@ from graphmill.kernels.cpu.primitives import (
 )
 from graphmill.kernels.cpu.random import below, draw
 
-BIAS, SUM, PENALTY, FROZEN, STATE = range(5)
+BIAS, SUM, PENALTY, STATE = 0, 1, 2, 4
 ELSEWHERE = -2
 _AHEAD = 8
 _REDRAWS = 8
@@ -155,9 +154,7 @@ def bpr_trainer(
         error = _ONE / (_ONE + np.exp(margin))
         w_keep, w_move = _step(w_state, row, error, (rule[0], rule[1], np.float32(0)), adaptive)
         pos_keep, pos_move = _step(h_state, positive, -error, rule, adaptive)
-        neg_keep, neg_move = _ONE, np.float32(0)
-        if not h_state[unsigned(negative * STATE + FROZEN)]:
-            neg_keep, neg_move = _step(h_state, negative, error, rule, adaptive)
+        neg_keep, neg_move = _step(h_state, negative, error, rule, adaptive)
         for lane in range(0, width, LANES):
             old_w = load(w, at_w + lane)
             old_pos, old_neg = load(h, at_pos + lane), load(h, at_neg + lane)
@@ -249,3 +246,19 @@ def squared_errors(model: Any, rows: Array, column_of_item: Array, ratings: Any)
                 cold += (error + mean) ** 2
                 cold_count += 1
     return warm, cold, cold_count
+
+
+@kernel
+def fit_user_biases(
+    ratings: Any, mean: float, prior: float, users: Array, items: Array, left: Array
+) -> None:
+    """Over a CSR: each user's bias given the items', shrunk by `prior` ratings at the mean. Adds to
+    `left` what each item's own bias has to explain."""
+    indptr, columns, values = ratings
+    for row in range(len(users)):
+        sums = 0.0
+        for i in range(indptr[row], indptr[row + 1]):
+            sums += values[unsigned(i)] - mean - items[unsigned(columns[unsigned(i)])]
+        users[row] = sums / (indptr[row + 1] - indptr[row] + prior)
+        for i in range(indptr[row], indptr[row + 1]):
+            left[unsigned(columns[unsigned(i)])] += values[unsigned(i)] - mean - users[row]

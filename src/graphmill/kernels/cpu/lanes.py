@@ -118,6 +118,26 @@ def half_totals(typing: Any, six: Any) -> Any:
 
 
 @_primitive
+def four_totals(typing: Any, four: Any) -> Any:
+    """The sum of each of four vectors, in half the instructions of four calls of `total`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def fold(left: Any, right: Any, first: list[int], second: list[int]) -> Any:
+            return builder.fadd(*(_shuffled(builder, left, right, at) for at in (first, second)))
+
+        low, high = list(range(8)), list(range(8, 16))
+        a, b, c, d = (fold(v, v, low, high) for v in cgutils.unpack_tuple(builder, values[0]))
+        woven = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
+        paired = [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]
+        halves = fold(fold(a, b, *woven), fold(c, d, *woven), *paired)
+        sums = fold(halves, halves, low[:4], low[4:])
+        totals = [builder.extract_element(sums, _I32(lane)) for lane in range(4)]
+        return context.make_tuple(builder, signature.return_type, totals)
+
+    return types.UniTuple(types.float32, 4)(types.UniTuple(_vector, 4)), emit
+
+
+@_primitive
 def store_past_cache(typing: Any, array: Any, offset: Any, value: Any) -> Any:
     """Fills a whole, aligned cache line without reading it first. End with `moves.drain`."""
 

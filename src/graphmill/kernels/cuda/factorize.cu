@@ -20,7 +20,7 @@ struct Move {
 };
 
 // This lane's share of a row's factors, and the row's state: x is its bias, y the sum of its squared
-// errors, z the weight of its penalty, w whether it is frozen.
+// errors, z the weight of its penalty.
 // It bypasses L1, which other multiprocessors' writes never reach.
 struct Row {
     float4 quads[QUADS], state;
@@ -62,7 +62,6 @@ struct Row {
         }
     }
     INLINE void step(const Row& along, f32 error, SgdRule rule) {
-        if (state.w != 0) return;
         f32 size = ADAPTIVE ? rule.rate / sqrtf(state.y) : rule.rate;
         Move by = {1 - size * rule.penalty * state.z, size * error};
         if (ADAPTIVE) {

@@ -1,0 +1,38 @@
+"""A recommender's scores as lines for people, each beside its baselines."""
+
+import math
+
+_BASELINES = {"popularity_ndcg": "popularity", "recent_popularity_ndcg": "recent popularity"}
+_WORSE = "; the model does worse"
+
+
+def score_lines(title: str, scores: dict[str, float], k: int, repeats: bool = False) -> list[str]:
+    """`scores` are named as `Recommender.evaluate` names them."""
+    lines = []
+    if "rmse" in scores:
+        lines.append(f"{title} RMSE {scores['rmse']:.4f}")
+        if "biases_rmse" in scores:
+            lines[-1] += f" (the biases alone: {scores['biases_rmse']:.4f})"
+            if _is_above(scores["rmse"], scores["biases_rmse"]):
+                lines[-1] += _WORSE
+    if not math.isnan(ndcg := scores.get("ndcg", math.nan)):
+        theirs = {said: scores[name] for name, said in _BASELINES.items() if name in scores}
+        beside = ", ".join(f"{said}: {value:.4f}" for said, value in theirs.items())
+        lines.append(f"{title} recall at {k} {scores['recall']:.4f}, NDCG {ndcg:.4f} ({beside})")
+        if _is_above(max(theirs.values()), ndcg):
+            lines[-1] += _WORSE
+            if "rmse" in scores:
+                lines.append("For the best lists, rather than ratings, train with --method als")
+    if cold := scores.get("cold_pairs"):
+        lines.append(f"{cold:,} of {scores['pairs']:,} pairs have an unseen user or item")
+        name, said = ("rmse_warm", "RMSE") if "rmse" in scores else ("ndcg_warm", "NDCG")
+        if not math.isnan(scores[name]):
+            lines[-1] += f" ({said} {scores[name]:.4f} without them)"
+    if seen := scores.get("seen_pairs"):
+        fate = "count as repeats" if repeats else "are left out of the lists"
+        lines.append(f"{seen:,} pairs were in the training data too, and {fate}")
+    return lines
+
+
+def _is_above(score: float, other: float) -> bool:
+    return round(score, 4) > round(other, 4)

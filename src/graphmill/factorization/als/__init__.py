@@ -1,0 +1,1 @@
+"""Implicit alternating least squares, for counts and clicks."""

@@ -1,0 +1,103 @@
+"""Chooses SGD's settings for ratings: the penalty, the epochs, and how far to trust the factors.
+
+Where users and items have few ratings, factors add more noise than they explain. So the model is a
+blend of what SGD learned and of the biases alone, in the share that predicts held-out ratings best.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.messages import log
+from graphmill.factorization.baselines import USUAL_PRIORS, biases_alone
+from graphmill.factorization.dataset import Dataset
+from graphmill.factorization.factors import Factors
+from graphmill.factorization.job import FactorJob
+from graphmill.factorization.settings import USUAL_EPOCHS, FactorizationSettings
+from graphmill.factorization.tuning import Choice, Tuning, climb, trial_data
+from graphmill.training.loop import run_trial
+
+_MOST_RATINGS, _MOST_EPOCHS, _MOST_TRIALS = 1 << 19, 2 * USUAL_EPOCHS, 6
+_PENALTY_SCALES = [0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8]
+_PRIORS = [0.3, 1.0, 2.0, 5.0, 10.0, 25.0, 60.0]
+# A smaller gain in RMSE is mostly noise.
+_MARGIN = 0.001
+# With less, a later update could not recover the factors.
+_LEAST_BLEND = 0.01
+
+MakeJob = Callable[[Any, Dataset, Choice], FactorJob]
+
+
+def tuned(settings: FactorizationSettings, data: Dataset, make_job: MakeJob) -> Tuning:
+    """`make_job` takes settings, data and what has been chosen."""
+    pairs, picks_penalty = data.count(data.ratings), settings.regularization is None
+    picks_epochs = settings.epochs is None and not settings.validation
+    wanted = picks_penalty or picks_epochs
+    if not wanted or (trial := trial_data(data, _MOST_RATINGS, settings.seed)) is None:
+        return Tuning(pairs=pairs)
+    judge = _Judge(trial, settings.threads)
+    priors = {"user_prior": _PRIORS, "item_prior": _PRIORS}
+    start = dict(zip(priors, USUAL_PRIORS, strict=True))
+    chosen = climb(priors, start, lambda each: -judge.rmse(judge.of_biases(each)), 0, 20)
+    baseline = judge.of_biases(chosen)
+    stops_early = settings.epochs is None or bool(settings.validation)
+    short = dataclasses.replace(settings, epochs=settings.epochs or _MOST_EPOCHS, train_ratio=1.0)
+    watched = trial if stops_early else dataclasses.replace(trial, validation=None)
+
+    @functools.cache
+    def outcome(scale: float) -> tuple[float, Choice]:
+        job = make_job(short, watched, {"penalty_scale": scale})
+        history = run_trial(short, job)
+        errors = judge.errors(job.factors().with_all_items(data.group))
+        found: Choice = {"penalty_scale": scale} if picks_penalty else {}
+        if picks_epochs:
+            found["epochs"] = 1 + int(np.argmin([epoch["validation_rmse"] for epoch in history]))
+        if picks_penalty and settings.biases:
+            found["blend"] = judge.best_share(errors, baseline)
+            errors = baseline + found["blend"] * (errors - baseline)
+        rmse = judge.rmse(errors)
+        log.info(f"Trial of {Tuning(found).summary()}: RMSE {rmse:.4f}")
+        return rmse, found
+
+    scales = {"scale": _PENALTY_SCALES if picks_penalty else [1.0]}
+    best = climb(scales, {"scale": 1.0}, lambda x: -outcome(x["scale"])[0], _MARGIN, _MOST_TRIALS)
+    rmse, found = outcome(best["scale"])
+    scores = {"validation_rmse": rmse, "validation_biases_rmse": judge.rmse(baseline)}
+    return Tuning(found | chosen, pairs, scores)
+
+
+class _Judge:
+    """Errors on the validation ratings. Its methods are collective."""
+
+    def __init__(self, data: Dataset, threads: int | None) -> None:
+        assert data.validation is not None
+        self._data, self._held, self._threads = data, data.validation, threads
+        self._mean, self._count = data.mean_and_std(threads)[0], data.count(data.validation)
+
+    def errors(self, model: Factors) -> Array:
+        held = self._held
+        predicted = model.predict(held.user_of_pairs(), held.indices, self._threads)
+        return predicted.astype(np.float64) - held.values_or_ones()
+
+    def of_biases(self, choice: Choice) -> Array:
+        data, priors = self._data, (choice["user_prior"], choice["item_prior"])
+        return self.errors(
+            biases_alone(data.group, data.ratings, self._mean, priors, self._threads)
+        )
+
+    def _dot(self, left: Array, right: Array) -> float:
+        return float(self._data.group.all_reduce(np.einsum("i,i", left, right)))
+
+    def rmse(self, errors: Array) -> float:
+        return math.sqrt(self._dot(errors, errors) / self._count)
+
+    def best_share(self, errors: Array, baseline: Array) -> float:
+        """Least squares along the line from the baseline to the model."""
+        step = errors - baseline
+        share = -self._dot(baseline, step) / (self._dot(step, step) or 1)
+        return round(min(max(share, _LEAST_BLEND), 1.0), 2)
