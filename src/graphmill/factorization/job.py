@@ -52,7 +52,7 @@ class FactorJob(Job):
         self.chunks_per_epoch = len(self.band_sizes)
         # What `Objective.penalty` takes. It is an array so that checkpoints hold it.
         self.noise = np.array([1.0 if start is None else start.objective.noise])
-        self._follows_noise = self.objective.follows_noise and not (start and start.keeps_noise)
+        self._follows_noise = self.objective.follows_noise and (not start or start.changed is None)
         self.backend = make_backend(settings, rule, data.ratings, layout)
         self.device = self.backend.device
         users, items = initial_rows(settings, rule, data, layout, start)

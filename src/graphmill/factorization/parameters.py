@@ -17,22 +17,28 @@ from graphmill.factorization.device_rows import Rows
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.objective import Objective, SgdRule
-from graphmill.factorization.ratings import skip_draws
+from graphmill.factorization.ratings import Ratings, skip_draws
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.kernels import cpu
 
 _ROWS_PER_TASK = 1 << 14
-_TRAINED_EPOCHS = 20
+_TRAINED_EPOCHS = 4
+# A step so much smaller changes no float32.
+_HELD_STILL = 1e-12
 # The columns of the state, as in kernels/cpu/factorize.py.
 _BIAS, _SUM, _PENALTY, _STATE = 0, 1, 2, 4
 
 
 @dataclass(frozen=True)
 class WarmStart:
-    """An update `keeps_noise` as the model has it: its old rows would pass for less noisy."""
+    """A model to start from. In an update, `changed` are the pairs that are new to it or differ.
+
+    Training all rows on and on would overfit them, night after night. So in an update a row's step
+    shrinks to the share of its pairs that have changed, and the penalty stays as it was.
+    """
 
     model: Recommender
-    keeps_noise: bool
+    changed: Ratings | None
 
     @property
     def objective(self) -> Objective:
@@ -78,6 +84,10 @@ def initial_rows(
         stretch = scale * start.objective.blend
         _warm_start(users, rows, init.user_factors, 1, old.user_biases / scale, user_sums)
         _warm_start(items, columns, init.item_factors, stretch, old.item_biases / scale, item_sums)
+        if (changed := start.changed) is not None:
+            of_items = data.group.all_reduce(changed.item_counts)[layout.item_at[layout.owned]]
+            _slow_down(users, np.diff(changed.indptr), user_counts)
+            _slow_down(items, of_items, item_counts)
     return users, items
 
 
@@ -92,6 +102,11 @@ def _warm_start(
         factors[at, : vectors.shape[1]] = vectors[old] / scale
         state[at, _BIAS] = biases[old]
         state[at, _SUM] += sums[old]
+
+
+def _slow_down(rows: Rows, changed: Array, counts: Array) -> None:
+    """Adagrad's step is 1 over the root of its sum."""
+    rows[1][:, _SUM] /= np.clip(changed / np.maximum(counts, 1), _HELD_STILL, 1) ** 2
 
 
 def weighted_norms(rows: Rows, counts: Array) -> float:

@@ -56,7 +56,10 @@ def tuned(settings: FactorizationSettings, data: Dataset, make_job: MakeJob) -> 
         errors = judge.errors(job.factors().with_all_items(data.group))
         found: Choice = {"penalty_scale": scale} if picks_penalty else {}
         if picks_epochs:
-            found["epochs"] = 1 + int(np.argmin([epoch["validation_rmse"] for epoch in history]))
+            # More data than a sample's needs fewer epochs, so there the first good one is taken.
+            curve = np.array([epoch["validation_rmse"] for epoch in history])
+            slack = _MARGIN if trial.num_users < data.num_users else 0
+            found["epochs"] = 1 + int(np.argmax(curve <= curve.min() * (1 + slack)))
         if picks_penalty and settings.biases:
             found["blend"] = judge.best_share(errors, baseline)
             errors = baseline + found["blend"] * (errors - baseline)

@@ -10,7 +10,7 @@ from graphmill.training.settings import GpuTrainingSettings
 # On a GPU, a warp holds up to five rows in registers.
 _WIDEST_ON_GPU = 1024
 # Where they are neither given nor tuned: from a random start, and to update a model.
-USUAL_EPOCHS, UPDATE_EPOCHS = 20, 5
+USUAL_EPOCHS, UPDATE_EPOCHS = 20, 10
 
 
 @dataclass(frozen=True, kw_only=True)

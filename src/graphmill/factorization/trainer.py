@@ -66,10 +66,14 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
             fingerprint = f"{data.fingerprint(self.threads)} {mean!r}"
             fingerprint += "" if has_one_id_type(request) else OWN_ID_TYPES
         if init is not None:
-            data = with_older(data, init, self.threads)
+            data, changed = with_older(data, init, self.threads)
         data = settled._for_training(data)
         settled, tuning, is_update = settled._tuned(data, request)
-        start = None if init is None else WarmStart(init, keeps_noise=is_update)
+        start = (
+            None
+            if init is None
+            else WarmStart(init, changed if is_update and data.count(changed) else None)
+        )
         job = settled._job(data, tuning.chosen, start)
         job.fingerprint, job.tuning = fingerprint, tuning
         history = run_job(settled, job, request.checkpoint, request.resume)

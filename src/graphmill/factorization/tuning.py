@@ -17,7 +17,7 @@ from graphmill.kernels import cpu
 
 _HELD_OUT = 0.15
 # Fewer held-out pairs, or users with one, could not tell one setting from another.
-_FEWEST_PAIRS, _FEWEST_USERS_BY_TIME = 500, 200
+_FEWEST_PAIRS, _FEWEST_USERS_BY_TIME = 100, 200
 # A sample has at least this share of the pairs.
 _LEAST_SHARE = 1 / 20
 # An update keeps what was chosen, until the data has grown by this factor.

@@ -10,11 +10,21 @@ from graphmill.factorization.model import Recommender
 from graphmill.factorization.ratings import Ratings, joined
 
 
-def with_older(data: Dataset, model: Recommender, threads: int | None) -> Dataset:
-    """A new rating replaces the old one. New events add to the old, unless they are those again."""
+def with_older(data: Dataset, model: Recommender, threads: int | None) -> tuple[Dataset, Ratings]:
+    """All the data, and the pairs that are new or have another rating.
+
+    A new rating replaces the old one. New events add to the old, unless they are those again.
+    """
     new = data.ratings
     old = model.seen_with_values(threads).reindexed(new.user_map, new.item_map, threads)
     kind = new.kind if old.kind == "clicks" else old.kind
+    places = new.places_in(old)
+    is_changed = places < 0
+    if not model.objective.clicks:
+        is_changed[places >= 0] = (
+            new.values_or_ones()[places >= 0] != old.values_or_ones()[places[places >= 0]]
+        )
+    changed = new.select(is_changed)
     if kind != "ratings":
         old, new = _without_overlap(data, old, new)
     if old.times is None:
@@ -22,7 +32,7 @@ def with_older(data: Dataset, model: Recommender, threads: int | None) -> Datase
     elif new.times is None:
         new = replace(new, times=np.full(len(new), latest_time(data.group, old.times)))
     both = data.alike(joined(new.user_map, new.item_map, [old, new.rows()], kind, threads))
-    return replace(data, ratings=both, seen=both)
+    return replace(data, ratings=both, seen=both), changed
 
 
 def _without_overlap(data: Dataset, old: Ratings, new: Ratings) -> tuple[Ratings, Ratings]:

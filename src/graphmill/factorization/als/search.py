@@ -19,6 +19,7 @@ from graphmill.factorization.tuning import Choice, Tuning, climb, trial_data
 from graphmill.training.loop import run_trial
 
 _MOST_PAIRS, _TRIAL_EPOCHS, _MOST_TRIALS = 1 << 20, 4, 30
+_HIGHEST_RANK, _TRIAL_RANK = 384, 128
 # Lists of at least this length are ranked for so many users. A smaller gain is mostly noise.
 _SHORTEST_LIST, _RANKED_USERS, _MARGIN = 20, 4000, 0.004
 # The penalty, the confidence and the half-life go in steps from their first guess.
@@ -38,10 +39,10 @@ _FIRST: Choice = {
 }
 
 
-def usual_rank(pairs: int, rows: int) -> int:
-    """A power of two that grows as the root of the pairs, within about 8 GB of vectors."""
-    wanted = 2 ** round(math.log2(math.sqrt(pairs) / 4))
-    return int(np.clip(min(wanted, 2 ** math.floor(math.log2(2**31 / rows))), 32, 256))
+def usual_rank(pairs: int, users: int, items: int) -> int:
+    """Grows as the root of the pairs, within about 8 GB of vectors."""
+    wanted = min(math.sqrt(pairs) / 2, min(users, items) / 8, 2**31 / (users + items))
+    return int(np.clip(32 * round(wanted / 32), 32, _HIGHEST_RANK))
 
 
 class _Scale:
@@ -69,7 +70,7 @@ class _Scale:
         penalty = self._penalty * place["regularization"] * (1 + confidence) ** 0.6
         found = {"regularization": penalty, "confidence": confidence}
         found["half_life"] = self._days * place["half_life"]
-        return {name: float(f"{x:.3g}") for name, x in (place | found).items()} | given
+        return place | {name: float(f"{x:.3g}") for name, x in found.items()} | given
 
 
 def tuned(settings: AlsSettings, data: Dataset, facts: EventStatistics) -> Tuning:
@@ -92,7 +93,8 @@ def _search(
     settings: AlsSettings, data: Dataset, start: Choice, names: set[str], given: Choice, pairs: int
 ) -> tuple[Choice, dict[str, float]]:
     """The best place on the ladders of these `names`, and its scores. All the data has `pairs`."""
-    assert data.validation is not None
+    rank = settings.rank
+    assert data.validation is not None and rank is not None
     facts, sides = EventStatistics(data), BothSides.of(data, settings.threads)
     scale, held_out = _Scale(data, facts), matched_to_itself(data.validation)
     if "regularization" in given:  # singular values grow as the root of the users
@@ -104,25 +106,36 @@ def _search(
         return Evaluation(held_out, data.ratings, data.group, k, settings.threads)
 
     @functools.lru_cache(maxsize=3)
-    def trained(*values: tuple[str, float]) -> AlsJob:
-        objective = AlsObjective.of(dict(values), facts)
-        job = AlsJob(short, objective, unscored, facts, sides, Tuning())
+    def trained(rank: int, *values: tuple[str, float]) -> AlsJob:
+        objective, sized = (
+            AlsObjective.of(dict(values), facts),
+            dataclasses.replace(short, rank=rank),
+        )
+        job = AlsJob(sized, objective, unscored, facts, sides, Tuning())
         run_trial(short, job)
         return job
 
     def model(place: Choice) -> AlsJob:
         values = scale.settings(place, given)
-        return trained(*(values | {"trend": 0.0}).items()).with_trend(values["trend"])
+        return trained(values.pop("rank"), *(values | {"trend": 0.0}).items()).with_trend(
+            values["trend"]
+        )
 
     def score(place: Choice) -> float:
         ndcg = judge.ranking(model(place).subsets(), _RANKED_USERS)["ndcg"]
-        tried = Tuning({name: scale.settings(place, given)[name] for name in ladders})
+        tried = Tuning({name: scale.settings(place, given)[name] for name in ("rank", *ladders)})
         log.info(f"Trial of {tried.summary()}: NDCG at {judge.k} {ndcg:.4f}")
         return ndcg
 
     judge = evaluation(max(settings.k, _SHORTEST_LIST))
     ladders = {name: ladder for name, ladder in _LADDERS.items() if name in names}
-    best = climb(ladders, start, score, _MARGIN, _MOST_TRIALS)
+    best = climb(ladders, start | {"rank": min(rank, _TRIAL_RANK)}, score, _MARGIN, _MOST_TRIALS)
+    if rank > _TRIAL_RANK and "regularization" in ladders:
+        # Longer vectors like the same settings, except that they may need a higher penalty.
+        higher = [step for step in ladders["regularization"] if step >= best["regularization"]]
+        best = climb(
+            {"regularization": higher}, best | {"rank": rank}, score, _MARGIN, _MOST_TRIALS
+        )
     scores = evaluation(settings.k).with_baselines(model(best).subsets(), None, _RANKED_USERS)
     kept = [name for name in scores if name.endswith(("recall", "ndcg"))]
     return best, {f"validation_{name}": scores[name] for name in kept}

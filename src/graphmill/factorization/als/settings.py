@@ -13,7 +13,7 @@ _WIDEST = 4096
 class AlsSettings(TrainingSettings):
     rank: int | None = setting(
         None,
-        "Length of each user's and item's vector; for ALS, by default 32 to 256, by the data.",
+        "Length of each user's and item's vector; for ALS, by default 32 to 384, by the data.",
         at_least=1,
         at_most=_WIDEST,
     )

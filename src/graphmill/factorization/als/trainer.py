@@ -50,7 +50,7 @@ class ALS(AlsSettings, RecommenderTrainer):
         if init is not None:
             rank = self.rank or init.factors.dim
             check_same_as(init, {"method": self.method, "rank": rank})
-            data = with_older(data, init, self.threads)
+            data, _ = with_older(data, init, self.threads)
         data = as_events(data)
         facts = EventStatistics(data)
         settled, tuning = self._settled(data, facts, request)
@@ -72,7 +72,7 @@ class ALS(AlsSettings, RecommenderTrainer):
         """With every setting chosen: as a checkpoint or `init` has it, or else on the data."""
         events, init = data.ratings, request.init
         rank = init.factors.dim if init else self.rank
-        rank = rank or usual_rank(facts.pairs, data.num_users + events.num_items)
+        rank = rank or usual_rank(facts.pairs, data.num_users, events.num_items)
         with data.group.raise_on_all():
             check_fits(
                 4 * (events.num_users + 2 * events.num_items) * padded_width(rank)
