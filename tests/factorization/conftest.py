@@ -33,3 +33,17 @@ def model(planted):
 @pytest.fixture(scope="session")
 def click_model(clicks):
     return gm.MatrixFactorization(rank=12, deterministic=True).fit(*clicks)
+
+
+@pytest.fixture(scope="session")
+def plays():
+    """User u plays 20 of the 50 items whose number is u's modulo 4, with log-normal counts."""
+    random = np.random.default_rng(2)
+    item = np.concatenate([random.choice(50, 20, replace=False) * 4 + u % 4 for u in range(400)])
+    counts = np.ceil(random.lognormal(2, 1.5, len(item)))
+    return {"user": np.repeat(np.arange(400), 20), "item": item, "plays": counts}
+
+
+@pytest.fixture(scope="session")
+def als_model(plays):
+    return gm.ALS(rank=8).fit(plays)

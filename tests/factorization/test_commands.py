@@ -87,8 +87,9 @@ def test_predict_keeps_every_row_in_order_and_scores_them(cli, folder, tmp_path)
     ran = cli(
         "predict", folder / "model", folder / "test.csv", "-o", tmp_path / "out.csv", "--json"
     )
-    for name, value in model.evaluate(folder / "test.csv").items():
-        assert ran.json[name] == pytest.approx(value, rel=1e-4)
+    scores = model.evaluate(folder / "test.csv")
+    for name in ("rmse", "rmse_warm", "pairs", "cold_pairs"):
+        assert ran.json[name] == pytest.approx(scores[name], rel=1e-4)
     assert len((tmp_path / "out.csv").read_text().splitlines()) == 4002
     pairs = "user,item\nu2,i1\n=1+1,i1\nu2,i1\n"
     rows = list(csv.DictReader(io.StringIO(cli("predict", folder / "model", "-", stdin=pairs).out)))
@@ -192,3 +193,73 @@ def test_the_shared_commands_serve_a_recommender(cli, folder, tmp_path):
     assert sorted(path.name for path in (tmp_path / "harp").iterdir()) == ["H-0", "W-0"]
     cli("report", folder / "model", "-o", tmp_path / "page.html")
     assert "rmse" in (tmp_path / "page.html").read_text().lower()
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory, plays, cli):
+    """A log with counts and dates, its split by time, and the default model of the first part."""
+    folder, days = (
+        tmp_path_factory.mktemp("shop"),
+        np.random.default_rng(0).integers(300, size=8000),
+    )
+    rows = zip(*plays.values(), np.datetime64("2024-01-01") + days, strict=True)
+    lines = "".join(f"u{user},{item},{count:g},{day}\n" for user, item, count, day in rows)
+    (folder / "log.csv").write_text(f"customer,product,quantity,date\n{lines}")
+    cli("split", folder / "log.csv", "--ratings", "--by", "time", "-o", folder / "parts")
+    cli("factorize", folder / "parts/train.parquet", "-o", folder / "model")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("options", "method"),
+    [
+        ("", "als"),
+        ("--confidence 5", "als"),
+        ("--loss bpr", "sgd"),
+        ("--learning-rate 0.3", "sgd"),
+        ("--method sgd", "sgd"),
+    ],
+)
+def test_counts_get_als_unless_an_option_names_sgd(cli, shop, tmp_path, options, method):
+    ran = cli("factorize", shop / "log.csv", *options.split(), "-o", tmp_path, "--json")
+    assert (ran.json["feedback"], ran.json["method"]) == ("counts", method)
+    assert "8,000 counts" in ran.err
+    lists = cli("recommend", tmp_path, "--all", "-k", 5, "--json").json["recommendations"]
+    assert np.mean([row["item"] % 4 == int(row["user"][1:]) % 4 for row in lists]) > 0.95
+
+
+def test_options_of_both_methods_are_refused(cli, shop, tmp_path):
+    words = "--confidence", 5, "--loss", "bpr", "-o", tmp_path
+    assert "is for ALS, but --loss" in cli("factorize", shop / "log.csv", *words, status=2).err
+
+
+def test_evaluate_and_the_report_show_the_baselines(cli, shop, tmp_path):
+    train, test = (gm.read_ratings(shop / f"parts/{name}.parquet") for name in ("train", "test"))
+    assert train.times.max() < test.times.min() and len(train) + len(test) == 8000
+    words = "evaluate", shop / "model", shop / "parts/test.parquet", "-k", 5
+    scores = gm.load(shop / "model").evaluate(test, 5)
+    assert cli(*words, "--json").json == pytest.approx(scores)
+    assert f"recent popularity: {scores['recent_popularity_ndcg']:.4f}" in cli(*words).out
+    cli("report", shop / "model", "-o", tmp_path / "page.html")
+    assert "recent popularity" in (tmp_path / "page.html").read_text()
+
+
+def test_a_nightly_update_goes_on_with_the_models_method(cli, shop, tmp_path):
+    words = "factorize", shop / "parts/test.parquet", "--init", shop / "model", "-o", tmp_path
+    assert cli(*words, "--json").json["method"] == "als"
+    assert (len(gm.load(tmp_path).seen), gm.load(tmp_path).chosen) == (
+        8000,
+        gm.load(words[3]).chosen,
+    )
+
+
+def test_recommend_takes_files_of_items_and_of_pairs(cli, shop, tmp_path):
+    (tmp_path / "stock.txt").write_text("".join(f"{item}\n" for item in range(100)))
+    model = gm.load(shop / "model")
+    best = model.recommend("u3", 1, allow=range(100))[0][0]
+    (tmp_path / "never.csv").write_text(f"item,user\n{best},u3\n")
+    files = "--allow", tmp_path / "stock.txt", "--exclude", tmp_path / "never.csv"
+    rows = cli("recommend", shop / "model", "u3", "u7", *files, "--json").json["recommendations"]
+    wanted = model.recommend(["u3", "u7"], allow=range(100), exclude={"u3": [best]})
+    assert [row["item"] for row in rows] == [item for each in wanted for item, _ in each]
+    assert best not in dict(wanted[0])

@@ -11,6 +11,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.factorization.cpu import CpuFactorization
+from graphmill.factorization.dataset import ReadPlan
 from graphmill.factorization.distributed_ratings import read_shard
 from graphmill.training.trainer import FitRequest
 
@@ -79,8 +80,9 @@ def test_users_and_items_each_keep_their_type_of_id(ranks, tmp_path):
 
 def visits(group, source, threads):
     """With steps too small to matter, Adagrad's sums count the visits."""
-    data = read_shard(FitRequest(source, None, None, False, None, {}, group), None, threads)
-    job = trainer(loss="squared", threads=threads, learning_rate=1e-30)._job(data, None)
+    plan = ReadPlan(threads, "ratings", timed=False)
+    data = read_shard(FitRequest(source, None, None, False, None, {}, group), plan)
+    job = trainer(loss="squared", threads=threads, learning_rate=1e-30)._job(data, {})
     job.arrays()["users"][:] = job.arrays()["items"][:] = 0
     job.train(0, range(1))
     job.train(0, range(1, group.size))
@@ -104,7 +106,7 @@ def test_an_epoch_brings_each_rating_its_item_once(ranks, size, items):
 def test_text_ids_repeats_and_the_validation_split_are_one_processs(ranks, planted, tmp_path):
     """Steps too small to matter leave the start, which only equal data and splits score alike."""
     user, item, rating = (column[:6000] for column in planted[0])
-    again = np.r_[user, user[:900]], np.r_[item, item[:900]], np.r_[rating, rating[:900] + 9]
+    again = np.r_[user, user[:900]], np.r_[item, item[:900]], np.r_[rating, 6 - rating[:900]]
     data = (
         written(tmp_path / "train", again, 17, "u"),
         written(tmp_path / "test", planted[1], 1, "u"),
@@ -150,7 +152,7 @@ def timed_shares(group, source):
 
     trained, CpuFactorization.train = [], slowly
     try:
-        fit(group, {"epochs": 5, "train_ratio": 0.5}, source)
+        fit(group, {"epochs": 5, "regularization": 0.05, "train_ratio": 0.5}, source)
     finally:
         CpuFactorization.train = train
     return sum(trained)

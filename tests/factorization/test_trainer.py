@@ -6,7 +6,7 @@ import pytest
 import graphmill as gm
 from graphmill.base.rng import rng_key
 from graphmill.factorization.blocks import permutation
-from graphmill.factorization.dataset import read_dataset
+from graphmill.factorization.dataset import ReadPlan, read_dataset
 from graphmill.factorization.job import FactorJob
 from graphmill.kernels import cpu
 from graphmill.training import loop
@@ -26,8 +26,8 @@ def numbers(model):
 
 def job_for(settings, source):
     request = FitRequest(source, None, None, False, None, {}, gm.Group.of(None))
-    data = read_dataset(request, None, None)
-    return settings._with_loss(data, None)._job(data, None)
+    data = read_dataset(request, ReadPlan(None, "ratings", timed=False))
+    return settings._with_loss(data, None)._job(data, {})
 
 
 def starting_factors(job):
@@ -179,10 +179,10 @@ def test_the_defaults_do_not_depend_on_the_rating_scale(planted, model, shift, s
     assert rmse / abs(scale) == pytest.approx(model.scores["test_rmse"], rel=0.05)
 
 
-def test_heavy_tailed_counts_do_not_blow_up(planted):
+def test_heavy_tailed_ratings_do_not_blow_up(planted):
     user, item, rating = planted[0]
-    counts = np.exp(2 * rating)
-    assert trainer().fit((user, item, counts)).scores["train_rmse"] < counts.std()
+    model = trainer().fit((user, item, values := np.exp(2 * rating)), columns="user,item,rating")
+    assert model.scores["train_rmse"] < values.std()
 
 
 @pytest.mark.kernels
@@ -220,7 +220,7 @@ def test_bpr_takes_only_positive_values_as_clicks(clicks):
     )
     settings = trainer(loss="bpr", epochs=2, deterministic=True)
     np.testing.assert_array_equal(numbers(settings.fit(source)), numbers(settings.fit(clicks[0])))
-    with pytest.raises(gm.InputError, match="there are none"):
+    with pytest.raises(gm.InputError, match="no event to learn from"):
         settings.fit(([1], [1], [0.0]))
 
 
@@ -279,7 +279,7 @@ def test_a_warm_start_matches_ids_and_keeps_old_rows(model, planted, tmp_path, n
     before, after = (each.predict(user[untouched], item[untouched]) for each in (model, warm))
     np.testing.assert_allclose(after, before, atol=1e-5)
     assert warm.predict(newcomer, 0) > warm.predict(newcomer, 900)
-    left = {int(item) for item, _ in warm.recommend(7, 999)}
+    left = {int(item) for item, _ in warm.recommend(7, 999, min_support=1)}
     assert left == {item for item, _ in model.recommend(7, 999)} - {unseen} | {900}
 
 

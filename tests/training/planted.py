@@ -42,7 +42,7 @@ class Ratings:
 
     def data(self, groups=ALL):
         user, item, likes, held_out = self.pairs(groups)
-        if self.trainer.loss == "bpr":
+        if isinstance(self.trainer, gm.ALS) or self.trainer.loss == "bpr":
             return user[likes & ~held_out], item[likes & ~held_out]
         return user[~held_out], item[~held_out], 1 + 3.0 * likes[~held_out]
 
@@ -83,6 +83,7 @@ CASES = {name: Vectors(trainer) for name, trainer in vectors.METHODS.items()} | 
     "ratings": Ratings(gm.MatrixFactorization(rank=12, epochs=12)),
     "harp": Ratings(gm.MatrixFactorization(rank=12, epochs=40, biases=False, optimizer="sgd")),
     "bpr": Ratings(gm.MatrixFactorization(rank=40, epochs=60, loss="bpr")),
+    "als": Ratings(gm.ALS(rank=40)),
     "fm": Clicks(gm.ClickTrainer(epochs=6)),
     "lr": Clicks(gm.ClickTrainer(epochs=2, method="lr")),
 }

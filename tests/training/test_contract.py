@@ -10,12 +10,13 @@ import pytest
 
 import graphmill as gm
 from graphmill.training import loop
+from graphmill.training.settings import GpuTrainingSettings
 from tests.shim.plugin import installed_if
 from tests.training.planted import CASES, FIRST, LAST, Clicks
 
 # One of each kernel and layout, for the places where a run takes longer.
-VARIED = ["deepwalk", "line-both", "cbow", "ratings", "bpr", "fm"]
-ON_GPU = [name for name in CASES if not isinstance(CASES[name], Clicks)]
+VARIED = ["deepwalk", "line-both", "cbow", "ratings", "bpr", "als", "fm"]
+ON_GPU = [name for name in CASES if isinstance(CASES[name].trainer, GpuTrainingSettings)]
 PLACES = [
     *((name, 1, "cpu") for name in CASES),
     *((name, 3, "cpu") for name in VARIED),
@@ -99,7 +100,8 @@ def test_the_planted_answer_is_found_saved_and_kept_by_a_warm_start(place, tmp_p
     place.fit(LAST, init=tmp_path / "older", save_to=tmp_path / "newer")
     newer = gm.load(tmp_path / "newer")
     assert case.quality(newer) > 0.9
-    if not isinstance(case, Clicks):  # whose every prediction moves with the bias
+    # A click model's every prediction moves with its bias, and ALS solves every vector anew.
+    if not isinstance(case, Clicks) and place.name != "als":
         np.testing.assert_allclose(*(case.weights(m, range(2)) for m in (newer, older)), rtol=1e-6)
 
 

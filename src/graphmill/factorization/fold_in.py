@@ -72,11 +72,17 @@ def with_items(
         return old, seen
     told = new.select(is_told)
     added = np.flatnonzero(told.item_counts)
+    items, (kept, columns) = IdMap.of(seen.item_map.to_arrow(), new.item_map.to_arrow().take(added))
+    if items.is_text and not seen.item_map.is_text:  # every item would come back as text
+        example = min(new.item_map.take(added), key=str.isdigit)
+        warn(
+            f"{counted(len(added), 'new item')} left out: the model's items are integers, and "
+            f"some of these are text, such as {quote(example)}."
+        )
+        return old, seen
     pairs = EdgeList(np.searchsorted(added, told.indices), rows[is_told], told.values, told.times)
     by_item = from_indices(IdMap(len(added)), seen.user_map, pairs, told.kind, None)
     vectors, biases = solver.items(_rows_of(by_item, clicks))
-    ids = new.item_map.to_arrow().take(added)
-    items, (kept, columns) = IdMap.of(seen.item_map.to_arrow(), ids)
     boosts = old.item_boosts
     factors = dataclasses.replace(
         old,

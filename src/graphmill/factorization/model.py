@@ -72,6 +72,10 @@ class Recommender(Model):
         support: Array,
     ) -> None:
         super().__init__(record)
+        # Laid out as in a save, or BLAS would give a loaded model other last bits.
+        items = np.ascontiguousarray(factors.items[:, : factors.dim])
+        if items.shape != factors.items.shape:
+            factors = dataclasses.replace(factors, items=items)
         self.factors, self.seen, self.objective, self.tuning = factors, seen, objective, tuning
         self.user_map, self.item_map, self.support = seen.user_map, seen.item_map, support
 

@@ -137,16 +137,16 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
         init, pairs = request.init, data.count(data.ratings)
         is_update = init is not None and init.tuning.still_suits(pairs)
         if saved := resumed(request, "MatrixFactorization"):
-            epochs, tuning = saved[0]["epochs"], saved[1]
+            tuning = saved[1]
         elif init is not None and is_update:
             chosen = init.tuning.chosen if self.regularization is None else {}
             chosen = {name: value for name, value in chosen.items() if name != "epochs"}
-            epochs, tuning = UPDATE_EPOCHS, Tuning(chosen, init.tuning.pairs)
+            tuning = Tuning(chosen, init.tuning.pairs)
         elif takes_clicks(self.loss):
-            epochs, tuning = USUAL_EPOCHS, Tuning(pairs=pairs)
+            tuning = Tuning(pairs=pairs)
         else:
             tuning = tuned(self, data, MatrixFactorization._job)
-            epochs = tuning.chosen.get("epochs", USUAL_EPOCHS)
+        epochs = tuning.chosen.get("epochs", UPDATE_EPOCHS if is_update else USUAL_EPOCHS)
         return dataclasses.replace(self, epochs=self.epochs or epochs), tuning, is_update
 
     def _job(self, data: Dataset, chosen: Choice, start: WarmStart | None = None) -> FactorJob:

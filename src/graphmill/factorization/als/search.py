@@ -74,7 +74,7 @@ class _Scale:
 
 
 def tuned(settings: AlsSettings, data: Dataset, facts: EventStatistics) -> Tuning:
-    """Chooses the settings that are None."""
+    """Chooses the settings that are None, unless the data lacks the counts or times they need."""
     given = {name: getattr(settings, name) for name in TUNED if getattr(settings, name) is not None}
     place = _FIRST | ({"count_power": 0.0} if data.ratings.values is None else {})
     moot = ["count_power"] if data.ratings.values is None else []
@@ -86,7 +86,8 @@ def tuned(settings: AlsSettings, data: Dataset, facts: EventStatistics) -> Tunin
         open_names -= {"half_life", "trend"} if trial.ratings.times is None else set()
         place, scores = _search(settings, trial, place, open_names, given, facts.pairs)
     found = _Scale(data, facts).settings(place, given)
-    return Tuning({name: found[name] for name in TUNED if name not in given}, facts.pairs, scores)
+    chosen = {name: found[name] for name in TUNED if name not in (*given, *moot)}
+    return Tuning(chosen, facts.pairs, scores)
 
 
 def _search(

@@ -92,7 +92,7 @@ class ALS(AlsSettings, RecommenderTrainer):
             values, tuning = init.settings, dataclasses.replace(init.tuning, scores={})
         else:
             tuning = tuned(sized, data, facts)
-            values = tuning.chosen
+            values = dict.fromkeys(TUNED, 0.0) | tuning.chosen
         open_values = {name: values[name] for name in TUNED if getattr(self, name) is None}
         chosen = {name: x for name, x in tuning.chosen.items() if name in open_values}
         return dataclasses.replace(sized, **open_values), dataclasses.replace(tuning, chosen=chosen)
