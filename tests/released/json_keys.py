@@ -22,6 +22,8 @@ evaluate vectors --labels labels.csv --edges parts/test --graph parts/train
 export vectors -o vectors.csv
 report vectors -o report.html
 factorize ratings.csv --epochs 1 --test ratings.csv -o model
+evaluate model ratings.csv
+split ratings.csv --ratings -o held
 recommend model 1
 predict model ratings.csv -o predicted.csv
 ctr clicks.csv --epochs 1 --test clicks.csv -o clicks

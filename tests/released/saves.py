@@ -18,6 +18,7 @@ HERE = Path(__file__).parent
 ROWS = np.arange(60)
 EDGES = {"source": [f"n{i % 11}" for i in ROWS], "target": [f"é{i * i % 7}" for i in ROWS]}
 RATINGS = {"user": ROWS % 12, "item": [f"{i * 7 % 5:03}" for i in ROWS], "rating": 1 + ROWS % 5}
+EVENTS = {"user": ROWS % 11, "item": RATINGS["item"], "plays": 1 + ROWS % 4, "day": ROWS // 2}
 CLICKS = {"label": ROWS % 2, "site": [f"s{i % 4}" for i in ROWS], "visits": ROWS % 7}
 KEYS = np.array([0, 5, 6, 2**64 - 1], np.uint64)
 # Each trainer's settings and data. Its model is saved under its name, and its checkpoint beside it.
@@ -25,6 +26,7 @@ TRAINED = {
     "embedding": ("DeepWalk", {"dim": 3, "walks_per_node": 2, "walk_length": 5}, EDGES),
     "recommender": ("MatrixFactorization", {"rank": 3}, RATINGS),
     "click-model": ("ClickTrainer", {}, CLICKS),
+    "als": ("ALS", {"rank": 3, "half_life": 2, "trend": 0.5}, EVENTS),
 }
 
 

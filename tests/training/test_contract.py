@@ -33,6 +33,8 @@ def fit(group, name, device, groups, settings, interrupt, arguments):
     case, rounds, train_round = CASES[name], [], loop._Loop._train_round
 
     def interrupting(self):
+        if self.checkpoints is None:  # a trial of tuning
+            return train_round(self)
         self.round_size = 1
         rounds.append(None)
         if len(rounds) == 2 and (group is None or group.rank == group.size - 1):

@@ -235,14 +235,15 @@ def _shape_of(sample: Array) -> str:
     if len(positive) < _FEWEST:
         return "level"
     # A stray 99 among stars must not make a tail.
-    top = np.quantile(positive, 1 - max(0.002, 3 / len(positive)))
+    stray = max(0.002, 3 / len(positive))
+    bottom, middle, top = np.quantile(positive, [stray, 0.5, 1 - stray])
     clipped = np.minimum(positive, top)
-    if (spread := clipped.std()) < 1e-6 * top:
+    if (spread := clipped.std()) < 1e-6 * top or top - middle < 2 * (middle - bottom):
         return "level"
     skew = np.mean(((clipped - clipped.mean()) / spread) ** 3)
     if skew < 0.5 + 2 * math.sqrt(6 / len(positive)):  # beyond twice its standard error
         return "level"
-    return "long tail" if skew > 1 and top > max(10, 3 * np.median(positive)) else "leaning"
+    return "long tail" if skew > 1 and top > max(10, 3 * middle) else "leaning"
 
 
 def ratings_of(rows: ParsedRows, expected: Feedback | None, threads: int | None) -> Ratings:
