@@ -171,7 +171,9 @@ def fit_on(group, trainer, *data, **options):
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_give_the_model_of_one_process(ranks, events, tmp_path, size):
     rows = np.column_stack(list(events.values()))
-    rows = np.random.default_rng(0).permutation(np.vstack([rows, np.add(rows[:200], [0, 0, 0, DAY])]))
+    rows = np.random.default_rng(0).permutation(
+        np.vstack([rows, np.add(rows[:200], [0, 0, 0, DAY])])
+    )
     for number, part in enumerate(np.array_split(rows, 5)):
         np.savetxt(
             tmp_path / f"{number}.csv", part, "%d", ",", header=",".join(events), comments=""

@@ -32,6 +32,7 @@ def rows_of(ratings):
         ("value", np.ones(N), "counts"),
         ("value", STARS, "ratings"),
         ("value", np.r_[STARS[1:], 99], "ratings"),
+        ("value", np.where(STARS == 5, 4, 1), "ratings"),
         ("value", RANDOM.uniform(-10, 10, N), "ratings"),
         ("score", RANDOM.integers(0, 101, N), "ratings"),
         ("rating", LEANING, "ratings"),

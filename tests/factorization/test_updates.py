@@ -88,8 +88,9 @@ def test_800_new_ratings_leave_movielens_no_worse(u1):
     assert newer.scores["test_rmse"] <= older.scores["test_rmse"] < 0.925
 
 
-def test_thirty_daily_updates_lie_between_a_stale_model_and_a_new_one(u1):
-    (train, test), trainer = u1, gm.MatrixFactorization(deterministic=True)
+@pytest.mark.parametrize("optimizer", ["adagrad", "sgd"])
+def test_thirty_daily_updates_lie_between_a_stale_model_and_a_new_one(u1, optimizer):
+    (train, test), trainer = u1, gm.MatrixFactorization(optimizer=optimizer, deterministic=True)
     age = (train[3].max() - train[3]) // DAY
     stale = model = trainer.fit(part(train[:3], age >= 30))
     for day in np.unique(age[age < 30])[::-1]:

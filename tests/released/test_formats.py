@@ -31,10 +31,14 @@ def test_a_released_save_opens_whole(path):
             assert seen[name] == value, name
 
 
-@pytest.mark.parametrize("name", saves.RESUMED)
-@pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
-def test_a_released_checkpoint_resumes(folder, name, tmp_path):
-    copy = shutil.copytree(folder / f"{name}-checkpoints", tmp_path / "checkpoints")
+@pytest.mark.parametrize(
+    "path",
+    sorted(saves.HERE.glob("format-*/*-checkpoints")),
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
+def test_a_released_checkpoint_resumes(path, tmp_path):
+    name = path.name.removesuffix("-checkpoints")
+    copy = shutil.copytree(path, tmp_path / "checkpoints")
     before = store.open_store(next(copy.glob("checkpoint-*"))).meta["cursor"]["history"]
     history = saves.train(name, copy, epochs=3).history
     assert len(history) == 3 and history[:2] == before

@@ -14,7 +14,7 @@ from graphmill.base.threads import parallel_map
 from graphmill.distributed.group import Group
 from graphmill.factorization.factors import MatchedRatings
 from graphmill.factorization.ratings import Feedback, Ratings
-from graphmill.factorization.read import ParsedRows, ratings_of, read_rows
+from graphmill.factorization.read import RatingRows, ratings_of, read_rows
 from graphmill.graph.csr import row_spans
 from graphmill.ids.id_map import IdMap
 from graphmill.io.options import ReadOptions
@@ -114,14 +114,14 @@ def read_dataset(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
 
 def opened(
     source: Any, options: dict[str, Any], threads: int | None, timed: bool | None
-) -> Ratings | ParsedRows:
+) -> Ratings | RatingRows:
     if isinstance(source, Ratings):
         return source
     return read_rows(source, ReadOptions(**options), threads, timed=timed)
 
 
 def as_ratings(
-    source: Ratings | ParsedRows, name: str, expected: Feedback | None, threads: int | None
+    source: Ratings | RatingRows, name: str, expected: Feedback | None, threads: int | None
 ) -> Ratings:
     ratings = source if isinstance(source, Ratings) else ratings_of(source, expected, threads)
     if not len(ratings):

@@ -18,7 +18,7 @@ from graphmill.factorization.dataset import Dataset
 from graphmill.factorization.device_rows import DeviceRows, Rows
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.objective import SgdRule
-from graphmill.factorization.parameters import WarmStart, as_factors, initial_rows, weighted_norms
+from graphmill.factorization.parameters import OlderModel, as_factors, initial_rows, weighted_norms
 from graphmill.factorization.scoring import ItemSubset, TrainingScorer
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.factorization.tuning import Tuning
@@ -39,7 +39,7 @@ class FactorJob(Job):
         rule: SgdRule,
         data: Dataset,
         layout: ItemLayout,
-        start: WarmStart | None,
+        start: OlderModel | None,
     ) -> None:
         self.settings, self.rule, self.data, self.layout = settings, rule, data, layout
         self.objective, self.dim = rule.objective, settings.rank
@@ -52,7 +52,7 @@ class FactorJob(Job):
         self.chunks_per_epoch = len(self.band_sizes)
         # What `Objective.penalty` takes. It is an array so that checkpoints hold it.
         self.noise = np.array([1.0 if start is None else start.objective.noise])
-        self._follows_noise = self.objective.follows_noise and (not start or start.changed is None)
+        self._follows_noise = self.objective.follows_noise and not (start and start.is_update)
         self.backend = make_backend(settings, rule, data.ratings, layout)
         self.device = self.backend.device
         users, items = initial_rows(settings, rule, data, layout, start)

@@ -103,7 +103,7 @@ def takes_clicks(loss: str | None) -> bool:
     return _ON_CLICKS[str(loss)]
 
 
-class _Tuning(NamedTuple):
+class _StepConstants(NamedTuple):
     adagrad_rate: float
     sgd_rate: float
     # Adagrad's accumulator at the start. A row's step has halved when it reaches 4 times this.
@@ -112,7 +112,10 @@ class _Tuning(NamedTuple):
     initial_norm: float
 
 
-_TUNING = {"squared": _Tuning(0.2, 0.03, 5.0, 0.2), "bpr": _Tuning(0.4, 0.05, 2.0, 0.7)}
+_CONSTANTS = {
+    "squared": _StepConstants(0.2, 0.03, 5.0, 0.2),
+    "bpr": _StepConstants(0.4, 0.05, 2.0, 0.7),
+}
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,7 @@ class SgdRule:
 
     @property
     def initial_sum(self) -> float:
-        return _TUNING[self.objective.loss].initial_sum
+        return _CONSTANTS[self.objective.loss].initial_sum
 
     def initial_bounds(self, dim: int) -> tuple[float, float]:
         """Factors start uniform between these."""
@@ -144,15 +147,15 @@ class SgdRule:
         if objective.is_harps:
             return 0.0, 1 / math.sqrt(dim)
         middle = math.sqrt(max(objective.mean - objective.offset, 0) / objective.scale / dim)
-        reach = _TUNING[objective.loss].initial_norm * math.sqrt(3 / dim)
+        reach = _CONSTANTS[objective.loss].initial_norm * math.sqrt(3 / dim)
         return middle - reach, middle + reach
 
     def kernel_constants(self, noise: float) -> tuple[np.float32, ...]:
         """The learning rate, the penalty, and 1 if biases are trained."""
-        objective, tuning = self.objective, _TUNING[self.objective.loss]
+        objective, usual = self.objective, _CONSTANTS[self.objective.loss]
         if self.adaptive:
-            rate = (self.learning_rate or tuning.adagrad_rate) * math.sqrt(tuning.initial_sum)
+            rate = (self.learning_rate or usual.adagrad_rate) * math.sqrt(usual.initial_sum)
         else:
-            rate = self.learning_rate or tuning.sgd_rate / self._target_size
+            rate = self.learning_rate or usual.sgd_rate / self._target_size
         with np.errstate(over="ignore"):
             return tuple(np.array([rate, objective.penalty(noise), objective.biases], np.float32))

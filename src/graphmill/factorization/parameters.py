@@ -17,28 +17,29 @@ from graphmill.factorization.device_rows import Rows
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.objective import Objective, SgdRule
-from graphmill.factorization.ratings import Ratings, skip_draws
+from graphmill.factorization.ratings import skip_draws
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.kernels import cpu
 
 _ROWS_PER_TASK = 1 << 14
 _TRAINED_EPOCHS = 4
-# A step so much smaller changes no float32.
-_HELD_STILL = 1e-12
 # The columns of the state, as in kernels/cpu/factorize.py.
-_BIAS, _SUM, _PENALTY, _STATE = 0, 1, 2, 4
+_BIAS, _SUM, _PENALTY, _HELD, _STATE = range(5)
 
 
 @dataclass(frozen=True)
-class WarmStart:
-    """A model to start from. In an update, `changed` are the pairs that are new to it or differ.
+class OlderModel:
+    """A model to start from. Only the users and items that have new pairs move.
 
-    Training all rows on and on would overfit them, night after night. So in an update a row's step
-    shrinks to the share of its pairs that have changed, and the penalty stays as it was.
+    Training those on and on would overfit them, night after night. So if `is_update`, a row's step
+    shrinks to the share of its pairs that are new, and the penalty stays as it was.
     """
 
     model: Recommender
-    changed: Ratings | None
+    # How many new pairs each of this rank's users has, and each of all items.
+    new_of_users: Array
+    new_of_items: Array
+    is_update: bool
 
     @property
     def objective(self) -> Objective:
@@ -51,7 +52,7 @@ def initial_rows(
     rule: SgdRule,
     data: Dataset,
     layout: ItemLayout,
-    start: WarmStart | None,
+    start: OlderModel | None,
 ) -> tuple[Rows, Rows]:
     """This process's users and items. A row's random start depends only on its number."""
     dim, total = settings.rank, int(layout.counts.sum())
@@ -84,10 +85,12 @@ def initial_rows(
         stretch = scale * start.objective.blend
         _warm_start(users, rows, init.user_factors, 1, old.user_biases / scale, user_sums)
         _warm_start(items, columns, init.item_factors, stretch, old.item_biases / scale, item_sums)
-        if (changed := start.changed) is not None:
-            of_items = data.group.all_reduce(changed.item_counts)[layout.item_at[layout.owned]]
-            _slow_down(users, np.diff(changed.indptr), user_counts)
-            _slow_down(items, of_items, item_counts)
+        for (_, state), new, counts in (
+            (users, start.new_of_users, user_counts),
+            (items, start.new_of_items[layout.item_at[layout.owned]], item_counts),
+        ):
+            share = new / np.maximum(counts, 1) if start.is_update else new
+            state[:, _HELD] = 1 - share.clip(0, 1)
     return users, items
 
 
@@ -102,11 +105,6 @@ def _warm_start(
         factors[at, : vectors.shape[1]] = vectors[old] / scale
         state[at, _BIAS] = biases[old]
         state[at, _SUM] += sums[old]
-
-
-def _slow_down(rows: Rows, changed: Array, counts: Array) -> None:
-    """Adagrad's step is 1 over the root of its sum."""
-    rows[1][:, _SUM] /= np.clip(changed / np.maximum(counts, 1), _HELD_STILL, 1) ** 2
 
 
 def weighted_norms(rows: Rows, counts: Array) -> float:

@@ -65,7 +65,7 @@ def read_ratings(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ParsedRows:
+class RatingRows:
     """The `columns` "user", "item" and, where the source has them, "value" and "time"."""
 
     columns: reader.WholeColumns
@@ -84,7 +84,7 @@ def read_rows(
     threads: int | None,
     part: tuple[int, int] | None = None,
     timed: bool | None = False,
-) -> ParsedRows:
+) -> RatingRows:
     """`timed` says whether times are wanted; None, unless a name says that these are ratings."""
     with reader.open_source(source, reading, ROLES, threads, lists=None, part=part) as table:
         fields = _choose(table, reading)
@@ -103,7 +103,7 @@ def read_rows(
         columns["value"] = columns.pop(name)
     if "time" in fields:
         columns["time"] = _in_seconds(columns["time"], table, fields["time"].position)
-    return ParsedRows(columns, fields, kind)
+    return RatingRows(columns, fields, kind)
 
 
 def _name(table: reader.Source, field: Field) -> str:
@@ -196,7 +196,7 @@ def _refusing_a_total(
         raise InputError(f"{fault}. Remove that row; or, if it is an id, pass {given}.")
 
 
-def feedback_of(rows: ParsedRows, sample: Array, expected: Feedback | None) -> Feedback:
+def feedback_of(rows: RatingRows, sample: Array, expected: Feedback | None) -> Feedback:
     """What the values are, given a fair sample. The first rule that applies decides.
 
     1. `columns` or a count's name says so                 that
@@ -243,10 +243,13 @@ def _shape_of(sample: Array) -> str:
     skew = np.mean(((clipped - clipped.mean()) / spread) ** 3)
     if skew < 0.5 + 2 * math.sqrt(6 / len(positive)):  # beyond twice its standard error
         return "level"
-    return "long tail" if skew > 1 and top > max(10, 3 * middle) else "leaning"
+    if skew > 1 and top > max(10, 3 * middle):
+        return "long tail"
+    # Small counts thin out step by step. A scale's top is as well used as the step below.
+    return "level" if np.sum(positive == top) > np.sum(positive == top - 1) + 10 else "leaning"
 
 
-def ratings_of(rows: ParsedRows, expected: Feedback | None, threads: int | None) -> Ratings:
+def ratings_of(rows: RatingRows, expected: Feedback | None, threads: int | None) -> Ratings:
     """Numbers the ids, and takes the columns out of `rows` so that they can be freed."""
     columns = rows.columns
     if not len(columns):
@@ -283,7 +286,7 @@ def no_ratings(table: reader.Source) -> InputError:
 
 
 def say_read(
-    rows: ParsedRows, users: int, items: int, pairs: int, repeats: int, kind: Feedback
+    rows: RatingRows, users: int, items: int, pairs: int, repeats: int, kind: Feedback
 ) -> None:
     table, remarks = rows.table, []
     if kind == "counts" and rows.kind is None:

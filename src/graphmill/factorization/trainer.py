@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from graphmill.base.arrays import check_fits, padded_width
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
@@ -23,7 +25,7 @@ from graphmill.factorization.fitting import (
 from graphmill.factorization.job import FactorJob
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.objective import Objective, SgdRule, takes_clicks
-from graphmill.factorization.parameters import WarmStart
+from graphmill.factorization.parameters import OlderModel
 from graphmill.factorization.ratings import Feedback
 from graphmill.factorization.search import tuned
 from graphmill.factorization.settings import UPDATE_EPOCHS, USUAL_EPOCHS, FactorizationSettings
@@ -69,11 +71,12 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
             data, changed = with_older(data, init, self.threads)
         data = settled._for_training(data)
         settled, tuning, is_update = settled._tuned(data, request)
-        start = (
-            None
-            if init is None
-            else WarmStart(init, changed if is_update and data.count(changed) else None)
-        )
+        start = None
+        if init is not None:
+            is_update = is_update and bool(data.count(changed))
+            new = changed if is_update else ratings
+            counts = np.diff(new.indptr), group.all_reduce(new.item_counts)
+            start = OlderModel(init, *counts, is_update)
         job = settled._job(data, tuning.chosen, start)
         job.fingerprint, job.tuning = fingerprint, tuning
         history = run_job(settled, job, request.checkpoint, request.resume)
@@ -149,7 +152,7 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
         epochs = tuning.chosen.get("epochs", UPDATE_EPOCHS if is_update else USUAL_EPOCHS)
         return dataclasses.replace(self, epochs=self.epochs or epochs), tuning, is_update
 
-    def _job(self, data: Dataset, chosen: Choice, start: WarmStart | None = None) -> FactorJob:
+    def _job(self, data: Dataset, chosen: Choice, start: OlderModel | None = None) -> FactorJob:
         clicks = takes_clicks(self.loss)
         mean, std = (0.0, 1.0) if clicks else data.mean_and_std(self.threads)
         if start is not None and not clicks:  # the old rows must keep their meaning

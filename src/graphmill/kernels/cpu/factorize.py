@@ -5,7 +5,8 @@ Clicks: Bayesian personalised ranking (Rendle et al., 2009), which ranks a click
 negative drawn from the same band of columns.
 
 Beside its factors, each user and item has STATE numbers in a flat `state`: its bias, the sum of its
-squared errors, and the weight of its penalty. Adagrad divides its step by the root of that sum.
+squared errors, the weight of its penalty, and the share of its step that an update holds back.
+Adagrad divides its step by the root of that sum.
 """
 
 import functools
@@ -28,7 +29,7 @@ from graphmill.kernels.cpu.primitives import (
 )
 from graphmill.kernels.cpu.random import below, draw
 
-BIAS, SUM, PENALTY, STATE = 0, 1, 2, 4
+BIAS, SUM, PENALTY, HELD, STATE = range(5)
 ELSEWHERE = -2
 _AHEAD = 8
 _REDRAWS = 8
@@ -59,6 +60,7 @@ def _step(state: Array, row: int, error: Any, rule: Any, adaptive: bool) -> tupl
     """Steps the row's bias. Returns its factors' weight decay multiplier, and step x error."""
     rate, penalty, with_bias = rule
     at = row * STATE
+    rate -= rate * state[unsigned(at + HELD)]
     if adaptive:
         # The accumulator from before this error, so that the sqrt overlaps the dot product.
         squares = state[unsigned(at + SUM)]

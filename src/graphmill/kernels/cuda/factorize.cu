@@ -20,7 +20,7 @@ struct Move {
 };
 
 // This lane's share of a row's factors, and the row's state: x is its bias, y the sum of its squared
-// errors, z the weight of its penalty.
+// errors, z the weight of its penalty, w the share of its step that an update holds back.
 // It bypasses L1, which other multiprocessors' writes never reach.
 struct Row {
     float4 quads[QUADS], state;
@@ -62,6 +62,7 @@ struct Row {
         }
     }
     INLINE void step(const Row& along, f32 error, SgdRule rule) {
+        rule.rate -= rule.rate * state.w;
         f32 size = ADAPTIVE ? rule.rate / sqrtf(state.y) : rule.rate;
         Move by = {1 - size * rule.penalty * state.z, size * error};
         if (ADAPTIVE) {
