@@ -64,6 +64,7 @@ def implicit_model(rank, iterations=ITERATIONS):
 
 def blas_threads(count):
     """implicit asks for one, beside its own threads."""
+    import scipy.linalg  # noqa: F401  # its BLAS must be loaded, to be limited
     from threadpoolctl import threadpool_limits
 
     return threadpool_limits(count, "blas")
@@ -77,13 +78,17 @@ def iteration_figures(seconds, users, items, clicks):
     return figures | {"loss": loss_of(users, items, clicks)}
 
 
-def our_iterations(path, rank):
-    clicks = load_clicks(path)
-    model = trainer(rank).fit(clicks)
-    seconds = [epoch["seconds"] for epoch in model.history]
+def our_iterations(path, rank, text=None):
+    """From the peers' matrix, or from the `text` that it was made of."""
+    if text is None:
+        model = trainer(rank).fit(clicks := load_clicks(path))
+    else:
+        model = trainer(rank).fit(text, columns="user,item")
+    seconds, peak = [epoch["seconds"] for epoch in model.history], peak_memory()
+    clicks = clicks if text is None else load_clicks(path)
     figures = iteration_figures(seconds, model.user_factors, model.item_factors, clicks)
     verify(abs(model.history[-1]["loss"] / figures["loss"] - 1) < 1e-3, "the reported loss is true")
-    return figures
+    return figures | {"peak_bytes": peak}
 
 
 def implicit_iterations(path, rank):
@@ -114,7 +119,8 @@ def irspack_iterations(path, rank):
 def iterations_at(rank, rounds):
     work = {"path": clicks_file(), "rank": rank}
     sides = [
-        Side("graphmill", our_iterations, work),
+        Side("graphmill", our_iterations, work | {"text": movielens_10m()["train"]}),
+        Side("graphmill, from a matrix", our_iterations, work),
         Side("implicit", implicit_iterations, work, "implicit"),
         Side("irspack", irspack_iterations, work, "implicit"),
     ]

@@ -5,6 +5,7 @@ graphmill gets no option but those that name columns or skip rows.
 
 import gzip
 import itertools
+import json
 import tempfile
 from pathlib import Path
 from time import perf_counter
@@ -18,8 +19,8 @@ from benchmarks.harness import DATA, THREADS, WORKLOADS, Side, compare, main, pe
 # Those of the best Recall@20 that were found for it.
 GOWALLA_SETTINGS = {"factors": 256, "regularization": 100, "alpha": 100}
 GRID = {
-    "factors": (16, 32, 64, 128),
-    "regularization": (10, 30, 100, 300, 1000),
+    "factors": (16, 32, 64),
+    "regularization": (30, 100, 300, 1000),
     "alpha": (3, 10, 30),
     "scale": ("none", "log"),
 }
@@ -35,7 +36,7 @@ def matrix_of(users, items, values, shape):
 def scores_of(lists, test):
     """Recall and NDCG of a list for each row of `test` that is not empty."""
     counts, users = np.diff(test.indptr), np.flatnonzero(np.diff(test.indptr))
-    hits = np.array([np.isin(best, test[u].indices) for best, u in zip(lists, users, strict=True)])
+    hits = (test[users[:, None], np.asarray(lists)].toarray() > 0) & (np.asarray(lists) >= 0)
     gains = 1 / np.log2(np.arange(2, 2 + hits.shape[1]))
     ideal = gains.cumsum()[np.minimum(counts[users], len(gains)) - 1]
     return {"recall": np.mean(hits.sum(1) / counts[users]), "ndcg": np.mean(hits @ gains / ideal)}
@@ -114,8 +115,10 @@ def implicit_grid(name, k):
 
 def beside_implicit(name, path, k, rounds, settings=None, options=()):
     if settings is None:
-        settings = run(Side("implicit", implicit_grid, {"name": name, "k": k}, "implicit"))
-        del settings["peak_bytes"]
+        if not (best := WORKLOADS / name / "implicit.json").exists():
+            found = run(Side("implicit", implicit_grid, {"name": name, "k": k}, "implicit"))
+            best.write_text(json.dumps({setting: found[setting] for setting in GRID}))
+        settings = json.loads(best.read_text())
     work = {"name": name, "k": k}
     sides = [
         Side("graphmill factorize", ours, work | {"path": path, "options": options}),

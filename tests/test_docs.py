@@ -62,7 +62,10 @@ def named_files(tmp_path, monkeypatch):
     edges, labels = [f"{a % 25},{b % 19}" for a, b in pairs], [f"{n},c{n % 2}" for n in range(25)]
     ratings = ["user,item,rating", *(f"{a},{b},{1 + a * b % 5}" for a, b in pairs)]
     files = dict.fromkeys(["ratings.csv", "held-out.csv", "new-users.csv", "pairs.csv"], ratings)
-    files["events.csv"] = ["user,item,plays,day", *(f"{a},{b},{a % 7},{a * b % 99}" for a, b in pairs)]
+    files["events.csv"] = [
+        "user,item,plays,day",
+        *(f"{a},{b},{a % 7},{a * b % 99}" for a, b in pairs),
+    ]
     files["in-stock.txt"] = ["318", "319"]
     files |= dict.fromkeys(["train/part.csv", "test/part.csv"], ratings)
     files |= dict.fromkeys(["edges.csv", "edges.csv.gz"], sorted(set(edges)))

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphmill import InputError
+from graphmill.scoring.shortlist import Shortlist
 from graphmill.scoring.top_k import inverse_norms, top_k
 
 
@@ -74,3 +75,35 @@ def test_queries_must_be_as_wide_as_the_vectors():
 def test_norms_survive_zeros_and_values_whose_squares_overflow():
     rows = np.array([[3, 4], [0, 0], [3e30, 4e30]], np.float32)
     np.testing.assert_allclose(inverse_norms(rows), [0.2, 0, 2e-31], rtol=1e-6)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("k", [1, 10, 3000])
+def test_a_shortlist_gives_the_answers_of_the_whole_search(k):
+    random = np.random.default_rng(0)
+    lengths = random.permutation(np.arange(1, 5001) ** -0.8)
+    candidates = (random.normal(size=(5000, 8)) * lengths[:, None]).astype(np.float32)
+    queries = random.normal(size=(200, 8)).astype(np.float32)
+    bias = random.uniform(0, 1e-3, 5000).astype(np.float32)
+    shortlist = Shortlist.of(candidates, bias, queries)
+    # Some queries may have none of the long candidates, and one is all zeros.
+    unwanted = random.random((200, 5000)) < np.where(
+        lengths > 0.002, np.linspace(0, 1.2, 200)[:, None], 0.01
+    )
+    queries[5], bias[::7] = 0, -np.inf
+    excluded = np.append(0, np.cumsum(unwanted.sum(1))), np.nonzero(unwanted)[1]
+    dense = np.where(unwanted, -np.inf, queries @ candidates.T + bias)
+    found, scores = shortlist.top_k(queries, k, bias, excluded, None)
+    assert not np.isin(found, shortlist.indices).all()
+    np.testing.assert_allclose(scores, -np.sort(-dense)[:, :k], atol=1e-6)
+    listed = np.where(found < 0, -np.inf, np.take_along_axis(dense, found, 1))
+    np.testing.assert_allclose(listed, scores, atol=1e-6)
+    for row, query in enumerate(queries):
+        best, values = shortlist.top_k_of_one(query, k, bias, np.flatnonzero(unwanted[row]), None)
+        np.testing.assert_allclose(values, scores[row, found[row] >= 0], atol=1e-6)
+        np.testing.assert_allclose(values, dense[row, best], atol=1e-6)
+
+
+def test_candidates_of_one_length_get_no_shortlist():
+    vectors = np.random.default_rng(0).normal(size=(5000, 32)).astype(np.float32)
+    assert Shortlist.of(vectors, np.zeros(5000, np.float32), vectors) is None

@@ -77,10 +77,12 @@ def quantile(group: Group, values: Array, share: float) -> float:
     if not (count := group.total(len(values))):
         return math.nan
     # With these bits flipped, floats sort as unsigned integers.
-    bits, sign = values.astype(np.float64).view(np.uint64), np.uint64(1 << 63)
-    keys = np.where(bits & sign, ~bits, bits | sign)
-    key = np.uint64(group.kth_smallest(keys, max(1, math.ceil(share * count))))
-    return float((key ^ sign if key & sign else ~key).view(np.float64))
+    unsigned = np.dtype(f"u{values.itemsize}").type
+    keys, sign = values.view(unsigned).copy(), unsigned(1 << 8 * values.itemsize - 1)
+    np.invert(keys, keys, where=(is_negative := keys >= sign))
+    np.bitwise_or(keys, sign, keys, where=~is_negative)
+    key = unsigned(group.kth_smallest(keys, max(1, math.ceil(share * count))))
+    return float((key ^ sign if key & sign else ~key).view(values.dtype))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A recommender's factors and biases, by index: predictions, and each user's top k items."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,11 +11,14 @@ from graphmill.base.threads import parallel_map, spans
 from graphmill.distributed.group import Group
 from graphmill.factorization.ratings import Ratings, places_of
 from graphmill.ids.id_map import IdMap
-from graphmill.scoring.top_k import top_k
+from graphmill.scoring.shortlist import Shortlist
+from graphmill.scoring.top_k import top_k, top_k_of_one
 from graphmill.store import verify_mapped
 
 _PAIRS_PER_TASK = 1 << 11
 USERS_AT_ONCE = 1 << 14
+# Fewer users would not repay the making of a shortlist.
+_USERS_FOR_SHORTLIST = 1000
 # Users' factors are trained in standard units, and lie near 1.
 _IMPLAUSIBLE = 1e6
 
@@ -111,8 +115,23 @@ class Factors:
         if not np.all((sizes > 0) & (sizes < _IMPLAUSIBLE) & (np.abs(base) < np.inf)):
             self.verify()
         items, bias = self.items[:, : self.dim], self.biases_of(allowed)
-        found, scores = top_k(vectors, items, k, bias=bias, excluded=excluded, threads=threads)
+        if len(rows) >= _USERS_FOR_SHORTLIST and self._shortlist is not None:
+            found, scores = self._shortlist.top_k(vectors, k, bias, excluded, threads)
+        else:
+            found, scores = top_k(vectors, items, k, bias=bias, excluded=excluded, threads=threads)
         return found, (scores + base[:, None]).astype(np.float32)
+
+    def best_for_one(
+        self, vector: Array, k: int, excluded: Array, biases: Array, threads: int | None
+    ) -> tuple[Array, Array]:
+        """The best items for any vector, and their scores. `biases` are from `biases_of`."""
+        if self._shortlist is not None:
+            return self._shortlist.top_k_of_one(vector, k, biases, excluded, threads)
+        return top_k_of_one(vector, self.items[:, : self.dim], k, None, biases, excluded, threads)
+
+    @functools.cached_property
+    def _shortlist(self) -> Shortlist | None:
+        return Shortlist.of(self.items[:, : self.dim], self.item_biases, self.users[:, : self.dim])
 
     def biases_of(self, allowed: Array | None) -> Array:
         """The items' biases, which keep all but the `allowed` out of a ranking."""

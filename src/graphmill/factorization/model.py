@@ -40,7 +40,7 @@ from graphmill.io.vector_files import (
     ExportOptions,
     write_vectors,
 )
-from graphmill.scoring.top_k import checked_count, inverse_norms, top_k, top_k_of_one
+from graphmill.scoring.top_k import checked_count, inverse_norms, top_k
 from graphmill.training.model import Model, Ranked, Record, ranked_lists
 
 # Of the files that `recommend` and `predict` write.
@@ -240,9 +240,7 @@ class Recommender(Model):
         threads: int | None,
     ) -> Ranked:
         k, threads = checked_count(k, "k"), checked_threads(threads)
-        found, scores = top_k_of_one(
-            vector, self.item_factors, k, None, wanted.biases, unwanted, threads
-        )
+        found, scores = self.factors.best_for_one(vector, k, unwanted, wanted.biases, threads)
         scores += bias + self.factors.offset
         return list(zip(self.item_map.take(found), scores.tolist(), strict=True))
 

@@ -173,8 +173,10 @@ class IdMap:
         if type(id) is str and self.is_text:
             if (index := _place_among(known, id)) < len(known) and known[index].as_py() == id:
                 return index
-        elif isinstance(id, int | np.int32 | np.int64) and isinstance(known, np.ndarray):
-            fits = known.dtype == np.int64 and abs(int(id)) < 2**63 and not isinstance(id, bool)
+        elif type(id) in (int, np.int32, np.int64):
+            if isinstance(known, int) and 0 <= id < known:
+                return int(id)
+            fits = isinstance(known, np.ndarray) and known.dtype == np.int64 and abs(id) < 2**63
             if fits and (index := int(known.searchsorted(id))) < len(known) and known[index] == id:
                 return index
         return int(self.find([id])[0])

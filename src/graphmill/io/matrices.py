@@ -1,5 +1,6 @@
 """Reads arrays, matrices and lists of rows, in memory or from .npy, .npz and .mat files."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence, Set
 from typing import Any
@@ -29,7 +30,7 @@ def of_sparse(name: str, matrix: Any) -> ColumnSheet:
         )
     with library_faults(name, "a sparse matrix"):
         if hasattr(matrix, "check_format"):  # SciPy's own loops trust the indices too
-            (matrix := matrix.copy()).check_format(full_check=True)
+            (matrix := copy.copy(matrix)).check_format(full_check=True)
         entries = matrix.tocoo(copy=matrix.format == "coo")  # a new one checks its indices
         if not getattr(matrix, "has_canonical_format", False):
             entries.sum_duplicates()

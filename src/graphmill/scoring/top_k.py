@@ -147,11 +147,14 @@ def _sorted_rows(rows: tuple[Array, Array] | None, queries: int, count: int) -> 
     indptr = np.asarray(rows[0], np.int64)
     if len(indptr) != queries + 1 or indptr[0] < 0 or indptr[-1] > len(rows[1]):
         raise ValueError("The excluded candidates need one row per query.")
-    indices = np.asarray(rows[1][indptr[0] : indptr[-1]], np.int64)
+    indices = np.ascontiguousarray(rows[1][indptr[0] : indptr[-1]], np.int64)
     if len(indices) and not (indices.min() >= 0 and indices.max() < count):
         raise ValueError("An excluded candidate does not exist.")
-    offsets = np.repeat(np.arange(queries) * count, np.diff(indptr))
-    return read_only(indptr - indptr[0]), read_only(np.sort(indices + offsets) - offsets)
+    indptr = indptr - indptr[0]
+    if not np.isin(np.flatnonzero(indices[1:] < indices[:-1]) + 1, indptr).all():
+        offsets = np.repeat(np.arange(queries) * count, np.diff(indptr))
+        indices = np.sort(indices + offsets) - offsets
+    return read_only(indptr), read_only(indices)
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,7 +51,7 @@ class ALS(AlsSettings, RecommenderTrainer):
             rank = self.rank or init.factors.dim
             check_same_as(init, {"method": self.method, "rank": rank})
             data, _ = with_older(data, init, self.threads)
-        data = as_events(data)
+        data = as_events(_without_ones(data))
         facts = EventStatistics(data)
         settled, tuning = self._settled(data, facts, request)
         objective, pairs = AlsObjective.of(vars(settled), facts), BothSides.of(data, self.threads)
@@ -96,3 +96,12 @@ class ALS(AlsSettings, RecommenderTrainer):
         open_values = {name: values[name] for name in TUNED if getattr(self, name) is None}
         chosen = {name: x for name, x in tuning.chosen.items() if name in open_values}
         return dataclasses.replace(sized, **open_values), dataclasses.replace(tuning, chosen=chosen)
+
+
+def _without_ones(data: Dataset) -> Dataset:
+    """Counts that are all 1, as in a matrix of clicks, would only take memory and trials."""
+    values = data.ratings.values
+    if data.group.total(values is not None and bool((values != 1).any())):
+        return data
+    plain = dataclasses.replace(data.ratings, values=None)
+    return dataclasses.replace(data, ratings=plain, seen=plain)
