@@ -128,6 +128,11 @@ def check_fits(size: float, what: str, remedy: str) -> None:
         )
 
 
+def aranges(start: Array, count: Array) -> Array:
+    """start[i]..start[i] + count[i] - 1, for each i in turn."""
+    return np.repeat(start - (np.cumsum(count) - count), count) + np.arange(count.sum())
+
+
 def stable_order(keys: Array) -> Array:
     """A stable argsort of non-negative integers.
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, fingerprint
+from graphmill.base.arrays import Array, aranges, fingerprint
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
 from graphmill.base.threads import parallel_map
@@ -251,7 +251,7 @@ def _fold_in(matrix: Array, graph: CSR, is_known: Array, strength: float) -> Non
     new = np.flatnonzero(~is_known)
     starts, degrees = graph.indptr[new], graph.indptr[new + 1] - graph.indptr[new]
     indptr = np.append(0, np.cumsum(degrees))
-    arcs = np.arange(indptr[-1]) + np.repeat(starts - indptr[:-1], degrees)
+    arcs = aranges(starts, degrees)
     neighbours = graph.indices[arcs]
     weights = np.ones(len(arcs), np.float32) if graph.weight is None else graph.weight[arcs]
     shape = (len(new), len(matrix))

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, aranges
 from graphmill.base.errors import option
 from graphmill.kernels.cuda.device import CudaDevice, Tensor
-from graphmill.sampling.hubs import aranges
 from graphmill.sampling.settings import Plan
 
 QUERY_WORDS, _RANGE_WORDS = 5, 8

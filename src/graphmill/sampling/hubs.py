@@ -6,7 +6,7 @@ times are not, so the long ones get an index.
 
 import numpy as np
 
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, aranges
 from graphmill.base.shared_memory import Shareable
 from graphmill.graph.build import build_rows
 from graphmill.graph.csr import CSR, EdgeList, row_spans
@@ -15,11 +15,6 @@ from graphmill.sampling.row_ranges import find_arcs
 # Up to this many arcs are simply read.
 HUB_DEGREE = 1 << 10
 _SEARCHES_AT_ONCE = 1 << 18
-
-
-def aranges(start: Array, count: Array) -> Array:
-    """start[i]..start[i] + count[i] - 1, for each i in turn."""
-    return np.repeat(start - (np.cumsum(count) - count), count) + np.arange(count.sum())
 
 
 class Hubs(Shareable):
