@@ -57,7 +57,7 @@ def run(
         threads=settings.get("threads"),
         **reading,
     )
-    sampler = NeighborSampler(read, **settings)
+    sampler = NeighborSampler(read, edge_weights=False, **settings)
     chosen = np.arange(read.num_nodes) if seeds is None else _read_seeds(seeds, read, group)
     sampler.sample(chosen[:0], key=0)  # compiling is not sampling
     started, counts = perf_counter(), np.zeros(3, np.int64)

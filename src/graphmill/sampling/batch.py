@@ -39,6 +39,8 @@ class Block:
     num_targets: int
     edge_ids: Any = None
     edge_types: Any = None
+    edge_weights: Any = None
+    edge_times: Any = None
 
     def __repr__(self) -> str:
         sizes = f"{self.num_sources:,} sources, {self.num_targets:,} targets"
@@ -70,12 +72,17 @@ class Batch:
     edge_ids: Any = None
     # In a graph with edge types, each edge's position in `graph.edge_types`.
     edge_types: Any = None
+    # In a weighted graph, each edge's weight; and with `edge_times=True`, its time.
+    edge_weights: Any = None
+    edge_times: Any = None
     # In a disjoint batch, the position of the seed that each node belongs to.
     seed_of: Any = None
     # From `batches`: where this batch's seeds, or links, stand in the list that was given.
     input_positions: Any = None
     # From `batches(features=...)`: a row for each of `nodes`.
     features: Any = None
+    # From `batches(labels=...)`: one for each seed.
+    labels: Any = None
     _edges_are: Literal["new", "all", "induced"] = field(default="new")
 
     @property
@@ -83,17 +90,25 @@ class Batch:
         """How many of `nodes`, from the first, are seeds."""
         return self.nodes_per_hop[0]
 
+    def __len__(self) -> int:
+        return self.num_seeds
+
+    def __bool__(self) -> bool:
+        """True even without seeds, since a rank must still take that step with the others."""
+        return True
+
     def blocks(self) -> list[Block]:
         """A block per layer, outermost first: the order in which a network applies them."""
         if self._edges_are == "induced":
             raise InputError("An induced batch has no layers. Use its edge_index in every layer.")
         nodes, edges = list(accumulate(self.nodes_per_hop)), [0, *accumulate(self.edges_per_hop)]
+        per_edge = (self.edge_ids, self.edge_types, self.edge_weights, self.edge_times)
         blocks = []
         for hop in reversed(range(len(self.edges_per_hop))):
             # Where each node drew only once, inner nodes reuse those edges in every layer.
             part = slice(edges[hop] if self._edges_are == "all" else 0, edges[hop + 1])
-            ids, types = (None if a is None else a[part] for a in (self.edge_ids, self.edge_types))
-            blocks.append(Block(self.edge_index[:, part], nodes[hop + 1], nodes[hop], ids, types))
+            columns = (None if column is None else column[part] for column in per_edge)
+            blocks.append(Block(self.edge_index[:, part], nodes[hop + 1], nodes[hop], *columns))
         return blocks
 
     def to_torch(self) -> Self:
@@ -103,6 +118,14 @@ class Batch:
         return dataclasses.replace(
             self, **{name: torch.from_numpy(a) for name, a in arrays.items()}
         )
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
+        """The same batch as torch tensors on a device."""
+        torch, batch = require("torch", "torch"), self.to_torch()
+        device = torch.device(device)
+        tensors = {name: each for name, each in vars(batch).items() if torch.is_tensor(each)}
+        moved = {name: each.to(device, non_blocking=non_blocking) for name, each in tensors.items()}
+        return dataclasses.replace(batch, **moved)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.nodes):,} nodes, {sum(self.edges_per_hop):,} edges"

@@ -31,6 +31,22 @@ AnyBatch = TypeVar("AnyBatch", bound=Batch)
 Step = tuple[Array, Key]
 
 
+class EpochBatches(Iterator[AnyBatch]):
+    """An iterator over one epoch. Its length is the number of batches that this rank gets."""
+
+    def __init__(self, batches: Iterator[AnyBatch], count: int) -> None:
+        self._batches, self._count = batches, count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __next__(self) -> AnyBatch:
+        return next(self._batches)
+
+    def close(self) -> None:
+        self._batches.close()  # type: ignore[attr-defined]
+
+
 @dataclass(frozen=True)
 class Epoch(Settings):
     batch_size: int = setting(1024, "Seeds per batch.", at_least=1)
@@ -49,7 +65,8 @@ class Epoch(Settings):
         sample: Callable[[list[Step]], list[AnyBatch]],
         features: Any,
         worker: WorkerSeeds,
-    ) -> Iterator[AnyBatch]:
+        labels: Any = None,
+    ) -> EpochBatches[AnyBatch]:
         """This rank's batches of `inputs`, in order.
 
         Pool threads sample ahead, a step each. But a GPU's stream and collective calls belong to
@@ -57,7 +74,7 @@ class Epoch(Settings):
         Features that may yet be written are gathered when their batch is taken.
         """
         group = Group.of(sampler.group)
-        steps = self._steps(group, sampler.seed, inputs, worker)
+        count, steps = self._steps(group, sampler.seed, inputs, worker)
         in_bulk = sampler.device != "cpu" or isinstance(sampler.graph, PartitionedGraph)
         on_host = isinstance(features, FeatureStore) and features.device == "cpu"
         gathers_ahead = on_host and not in_bulk and not features.rows.may_change()
@@ -81,10 +98,13 @@ class Epoch(Settings):
         if features is not None and not gathers_ahead:
             how = {"threads": sampler.threads} if on_host else {}
             batches = (replace(b, features=features.gather(b.nodes, **how)) for b in batches)
-        return stop_with_any_rank(group, batches) if group.size > 1 else batches
+        if labels is not None:
+            batches = (replace(b, labels=labels.gather(b.nodes[: b.num_seeds])) for b in batches)
+        batches = stop_with_any_rank(group, batches) if group.size > 1 else batches
+        return EpochBatches(batches, count)
 
-    def _steps(self, group: Group, seed: int, inputs: Array, worker: WorkerSeeds) -> Iterator[Step]:
-        """A rank that runs short gets steps with no inputs."""
+    def _steps(self, group: Group, seed: int, inputs: Array, worker: WorkerSeeds) -> tuple[int, Iterator[Step]]:
+        """How many steps this rank takes, and those. A rank that runs short gets steps with no inputs."""
         count, order = self.count(len(inputs)), np.arange(len(inputs))
         if self.shuffle:
             cpu.random.fill_permutation(rng_key(seed, "shuffle", *worker.shared, self.epoch), order)
@@ -98,21 +118,22 @@ class Epoch(Settings):
         else:
             numbers = range(group.rank, -(-count // group.size) * group.size, group.size)
         order, size = order[: count * self.batch_size], self.batch_size
-        return ((order[b * size : (b + 1) * size], (*worker.own, self.epoch, b)) for b in numbers)
+        steps = ((order[b * size : (b + 1) * size], (*worker.own, self.epoch, b)) for b in numbers)
+        return len(numbers), steps
 
 
-def checked_features(features: Any, graph: Graph | PartitionedGraph, threads: int | None) -> Any:
+def checked_features(features: Any, graph: Graph | PartitionedGraph, threads: int | None, name: str = "features") -> Any:
     """A store of features with a row per node, from one or from an array; or None."""
     if features is None:
         return None
     if getattr(features, "requires_grad", False):
         raise InputError(
-            "features requires grad, but a batch's rows are copies that carry none. To train it, "
-            "look the rows up yourself, as in emb(batch.nodes); otherwise pass features.detach()."
+            f"{name} requires grad, but a batch's rows are copies that carry none. To train it, "
+            f"look the rows up yourself, as in emb(batch.nodes); otherwise pass {name}.detach()."
         )
     is_store = isinstance(features, FeatureStore | PartitionedFeatures)
     store = features if is_store else FeatureStore(features, threads=threads)
-    check_row_per_node(graph, len(store), "features")
+    check_row_per_node(graph, len(store), name)
     return store
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -19,10 +19,9 @@ from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import NO_ARCS, Batch, BatchRequest
-from graphmill.sampling.epochs import Epoch, Step, checked_features
-from graphmill.sampling.hubs import Hubs
+from graphmill.sampling.epochs import Epoch, EpochBatches, Step, checked_features
+from graphmill.sampling.link_arcs import LinkArcs
 from graphmill.sampling.neighbor import NeighborSampler
-from graphmill.sampling.row_ranges import RowRanges, find_arcs
 from graphmill.sampling.sampler import Key, key_path
 
 _REDRAWS = 24
@@ -67,7 +66,7 @@ class LinkSampler(Settings):
     )
     _keys: Counter = field(default_factory=Counter, init=False, repr=False)
     _epochs: Counter = field(default_factory=Counter, init=False, repr=False)
-    _hubs: Hubs | None = field(default=None, init=False, repr=False)
+    _arcs: LinkArcs = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,9 +84,10 @@ class LinkSampler(Settings):
             )
         for kind in set(self.link_types or ()) - set(self.sampler.graph.edge_types):
             raise InputError(f"link_types names {quote(kind)}, which is not in graph.edge_types.")
-        if self.check_negatives or (self.hide_links and self.sampler.temporal is None):
-            plan = self.sampler.core.plan
-            object.__setattr__(self, "_hubs", plan.hubs or Hubs(plan.rows, self.sampler.threads))
+        types = self.sampler.graph.edge_types
+        counted = [self.link_types is None or kind in self.link_types for kind in types]
+        at_any_time = self.check_negatives or (self.hide_links and self.sampler.temporal is None)
+        object.__setattr__(self, "_arcs", LinkArcs(self.sampler, counted, at_any_time))
 
     def sample(
         self, source: Any, target: Any, key: Key | None = None, *, time: Any = None
@@ -110,7 +110,7 @@ class LinkSampler(Settings):
         time: Any = None,
         features: Any = None,
         own_seeds: bool = False,
-    ) -> Iterator[LinkBatch]:
+    ) -> EpochBatches[LinkBatch]:
         """One epoch over the links, as in `NeighborSampler.batches`. With `own_seeds`, each rank
         of a group brings its own links."""
         sampler, (epoch, worker) = self.sampler, self._epochs.epoch(epoch)
@@ -165,30 +165,12 @@ class LinkSampler(Settings):
         else:
             seeds, link_index = np.unique(pairs, return_inverse=True)
             seed_time = None
-        hidden = NO_ARCS
-        if self.hide_links:
-            both_ways = np.concatenate([links, links[::-1]], axis=1)
-            hidden = np.unique(self._arcs(both_ways, None if time is None else np.tile(time, 2))[0])
+        hidden = self._arcs.of_links(links, time) if self.hide_links else NO_ARCS
         return (
             self.sampler.core.request(seeds, key, seed_time, hidden),
             link_index.reshape(pairs.shape),
             (np.arange(len(origin)) < given).astype(np.float32),
         )
-
-    def _arcs(self, pairs: Array, time: Array | None = None) -> tuple[Array, Array]:
-        """The graph's arcs that join the pairs (at their times, if given), and the pair of each."""
-        rows, types = self.sampler.core.plan.rows, self.sampler.graph.edge_types
-        counted = [self.link_types is None or kind in self.link_types for kind in types] or [True]
-        targets = np.ascontiguousarray(pairs[1])
-        ranges = RowRanges.of(rows, targets, 0, np.array(counted, np.int64), np.uint64(0))
-        sources = pairs[0, ranges.owner]
-        if time is not None and rows.time is not None:
-            ranges.keep_at(rows.time, time[ranges.owner])  # which leaves them sorted by neighbour
-            arcs, which = find_arcs(rows.indices, True, ranges.start, ranges.stop, sources)
-        else:
-            assert self._hubs is not None
-            arcs, which = self._hubs.arcs_from(ranges.start, ranges.stop, sources)
-        return arcs, ranges.owner[which]
 
     def _negatives(self, links: Array, origin: Array, seed: int) -> Array:
         graph = self.sampler.graph
@@ -203,7 +185,7 @@ class LinkSampler(Settings):
                 pairs[end, unsettled] = first[end, unsettled] + offsets
             if not self.check_negatives:
                 return pairs
-            unsettled = unsettled[self._are_taken(pairs[:, unsettled], links)]
+            unsettled = unsettled[self._arcs.are_taken(pairs[:, unsettled], links)]
             if not len(unsettled):
                 return pairs
         for j in unsettled.tolist():  # the graph is nearly complete here, so list what is left
@@ -217,24 +199,13 @@ class LinkSampler(Settings):
         for step in range(count[0] if self.mode == "binary" else 1):
             row = first[0] + (source - first[0] + step) % count[0]
             pairs = np.stack([np.full_like(targets, row), targets])
-            free = pairs[:, ~self._are_taken(pairs, links)]
+            free = pairs[:, ~self._arcs.are_taken(pairs, links)]
             if free.size:
                 return free[:, _below(rng_key(seed, "free", number), np.array([free.shape[1]]))[0]]
         raise InputError(
             f"Node {source} already has an edge to every node that could be its negative. "
             "Leave out its links, or pass check_negatives=False."
         )
-
-    def _are_taken(self, pairs: Array, links: Array) -> Array:
-        if not self.sampler.graph.directed:
-            links = np.concatenate([links, links[::-1]], axis=1)
-        # Numbered within the batch, a pair fits one integer however large the graph.
-        ends, local = np.unique(np.concatenate([pairs, links], axis=1), return_inverse=True)
-        codes = np.array([len(ends), 1]) @ local.reshape(2, -1)
-        taken = np.isin(codes[: pairs.shape[1]], codes[pairs.shape[1] :]) | (pairs[0] == pairs[1])
-        taken[self._arcs(pairs)[1]] = True
-        return taken
-
 
 def _check_end_types(graph: Graph | PartitionedGraph, links: Array) -> None:
     """Where edge types are PyG's triples, a link must join the node types of one of them."""

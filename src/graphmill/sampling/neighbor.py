@@ -1,7 +1,6 @@
 """`NeighborSampler`: GraphSAGE's neighbour sampling (Hamilton et al., 2017), around seed nodes."""
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +13,7 @@ from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.epochs import Epoch, Step, checked_features
+from graphmill.sampling.epochs import Epoch, EpochBatches, Step, checked_features
 from graphmill.sampling.sampler import Key, SamplerCore, key_path
 from graphmill.sampling.settings import NeighborSettings
 
@@ -80,13 +79,15 @@ class NeighborSampler(NeighborSettings):
         drop_last: bool = False,
         time: Any = None,
         features: Any = None,
+        labels: Any = None,
         own_seeds: bool = False,
-    ) -> Iterator[Batch]:
+    ) -> EpochBatches[Batch]:
         """One epoch over `seeds`, by default all nodes. Threads work a few batches ahead.
 
         Batch b equals `sample(its seeds, key=(epoch, b))`. Without an `epoch`, each call takes the
         next number; a DataLoader's workers then shuffle alike, and draw by their own seeds. With
-        `features`, a `FeatureStore` or an array, each batch brings its rows.
+        `features`, a `FeatureStore` or an array, each batch brings its rows. `labels` has a row
+        per node too, and each batch brings those of its seeds.
 
         In a group, the ranks share one list and batch b goes to rank b mod N, or with `own_seeds`
         each brings its own. A rank that runs short gets empty batches.
@@ -97,9 +98,10 @@ class NeighborSampler(NeighborSettings):
             seeds = self.core.checked_seeds(seeds)
             time = self.core.checked_time(time, len(seeds))
             features = checked_features(features, self.graph, self.threads)
+            labels = checked_features(labels, self.graph, self.threads, "labels")
             schedule = Epoch(batch_size, shuffle, drop_last, epoch, own_seeds)
         sample = functools.partial(self._sample_steps, seeds, time)
-        return schedule.batches(self, seeds, sample, features, worker)
+        return schedule.batches(self, seeds, sample, features, worker, labels)
 
     def _sample_steps(self, seeds: Array, time: Array | None, steps: list[Step]) -> list[Batch]:
         request = self.core.request

@@ -3,6 +3,7 @@
 A sampler checks its input, turns it into `BatchRequest`s, and calls `sample`.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -76,7 +77,20 @@ class SamplerCore:
     def _run_hops(self, bulk: Bulk | DistributedBulk) -> list[Batch]:
         for hop in range(len(self.plan.fanouts)):
             bulk.draw(hop)
-        return bulk.finish()
+        batches = bulk.finish()
+        return list(map(self._with_edge_values, batches)) if self.plan.edge_values else batches
+
+    def _with_edge_values(self, batch: Batch) -> Batch:
+        """Turns the bits that `Plan.columns` gave back into weights and times."""
+        gpu, values = self.backend().gpu, {}
+        xp = gpu.torch if gpu else np
+        for name in self.plan.edge_values:
+            dtype = getattr(self.plan.rows, name).dtype
+            bits = getattr(batch, f"edge_{name}s")
+            narrow = getattr(xp, f"int{8 * dtype.itemsize}")
+            bits = bits.to(narrow) if gpu else bits.astype(narrow, copy=False)
+            values[f"edge_{name}s"] = bits.view(getattr(xp, dtype.name))
+        return replace(batch, **values)
 
     def checked_seeds(self, seeds: Any) -> Array:
         """A copy, so that the caller cannot change the seeds once they are checked."""

@@ -39,11 +39,19 @@ class Plan(Shareable):
     # For an induced batch's edges.
     hubs: Hubs | None
     edge_ids: bool
+    # Which of "weight" and "time" a batch carries.
+    edge_values: tuple[str, ...] = ()
 
     def columns(self) -> dict[str, Array]:
-        """What a batch carries for each edge, by the batch's name for it."""
+        """What a batch carries for each edge, by the batch's name for it.
+
+        Backends move only integers, so weights and times travel as their bits.
+        """
         wanted = {"edge_ids": self.rows.edge_id if self.edge_ids else None}
         wanted["edge_types"] = self.rows.edge_type
+        for name in self.edge_values:
+            values = getattr(self.rows, name)
+            wanted[f"edge_{name}s"] = values.view(f"i{values.itemsize}")
         return {name: column for name, column in wanted.items() if column is not None}
 
 
@@ -67,6 +75,12 @@ class NeighborSettings(GroupSetting, DeviceSetting, JobSettings):
     disjoint: bool = setting(False, "Give each seed a subgraph of its own.")
     induced: bool = setting(False, "Return every edge between the sampled nodes.")
     edge_ids: bool = setting(False, "Also return each edge's row in the input.")
+    edge_weights: bool = setting(
+        True, "Also return each edge's weight, if edges have any.", on_command_line=False
+    )
+    edge_times: bool = setting(
+        False, "Also return each edge's time, if edges have any.", on_command_line=False
+    )
     bulk: int = setting(
         8, "Batches sampled at once, on a GPU or a partitioned graph.", at_least=1, at_most=1 << 16
     )
@@ -80,6 +94,7 @@ class NeighborSettings(GroupSetting, DeviceSetting, JobSettings):
         rows = graph.incoming(self.edge_ids) if isinstance(graph, Graph) else graph.own_rows
         striped = isinstance(graph, PartitionedGraph) and graph.grid[1] > 1
         self._refuse_contradictions(rows, striped)
+        asked = {"weight": self.edge_weights, "time": self.edge_times}
         return Plan(
             rows=rows,
             striped=striped,
@@ -94,6 +109,7 @@ class NeighborSettings(GroupSetting, DeviceSetting, JobSettings):
             induced=self.induced,
             hubs=Hubs(rows, self.threads) if self.induced else None,
             edge_ids=self.edge_ids,
+            edge_values=tuple(n for n in asked if asked[n] and getattr(rows, n) is not None),
         )
 
     def _refuse_contradictions(self, rows: CSR, striped: bool) -> None:
