@@ -21,6 +21,7 @@ from .features.distributed import PartitionedFeatures as PartitionedFeatures
 from .features.store import FeatureStore as FeatureStore
 from .graph.generate import generate_graph as generate_graph
 from .graph.graph import Graph as Graph
+from .graph.nodes import NodeTable as NodeTable
 from .graph.out_of_core import convert_graph as convert_graph
 from .graph.partition import partition_edges as partition_edges
 from .graph.partition import partition_graph as partition_graph

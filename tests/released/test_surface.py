@@ -80,6 +80,7 @@ MADE_BY_GRAPHMILL = {
     "ClickModel",
     "Graph",
     "LinkBatch",
+    "NodeTable",
     "PartitionedGraph",
     "Ratings",
     "Recommender",

@@ -483,3 +483,21 @@ def test_induced_batches_seek_no_hubs_in_a_graph_that_has_none(monkeypatch):
     sampler = gm.NeighborSampler(star(20), [3], induced=True)
     monkeypatch.setattr(np, "bincount", None)
     assert sampler.sample([0]).edges_per_hop == [3]
+
+
+def test_batches_have_labels_weights_times_a_length_and_a_device():
+    random = np.random.default_rng(0)
+    source, target = random.integers(50, size=(2, 400))
+    weight, time, labels = random.normal(size=400), random.normal(size=400), np.arange(50) * 3
+    graph = gm.Graph.from_edges(source, target, directed=True, weight=weight, time=time)
+    sampler = gm.NeighborSampler(graph, [3, 2], edge_ids=True, edge_times=True)
+    batches = sampler.batches(batch_size=16, labels=labels)
+    assert len(batches) == 4 and len(sampler.batches(batch_size=16, drop_last=True)) == 3
+    for batch in batches:
+        assert (batch.labels == 3 * batch.nodes[: len(batch)]).all()
+        for part in (batch, *batch.blocks()):
+            assert (part.edge_weights == weight.astype(np.float32)[part.edge_ids]).all()
+            assert (part.edge_times == time[part.edge_ids]).all()
+    moved = batch.to("meta")
+    assert len(batch) == 2 and moved.labels.is_meta and moved.blocks()[0].edge_weights.is_meta
+    assert gm.NeighborSampler(graph, [1], edge_weights=False).sample([0]).edge_weights is None

@@ -2,16 +2,18 @@ from typing import Annotated
 
 import typer
 
-from graphmill.cli.options import From, Given, GraphSource, Output, Threads
+from graphmill.cli.options import From, Given, Output, Threads
 from graphmill.cli.result import Result
+from graphmill.cli.tables import EdgeTables, NodeTables, edge_source, node_source
+from graphmill.graph.join import JoinOptions
 from graphmill.graph.out_of_core import convert_graph
-from graphmill.graph.stream import GraphReadOptions
 
 
 def run(
-    graph: GraphSource,
+    graph: EdgeTables,
     output: Output,
-    reading: Annotated[Given, From(GraphReadOptions)],
+    reading: Annotated[Given, From(JoinOptions)],
+    nodes: NodeTables = None,
     memory: Annotated[
         str | None,
         typer.Option(
@@ -24,7 +26,6 @@ def run(
     ] = True,
     threads: Threads = None,
 ) -> Result:
-    """Example: graphmill convert edges.csv.gz -o graph --memory 4G"""
-    return Result(
-        convert_graph(graph, output, memory=memory, edge_ids=edge_ids, threads=threads, **reading)
-    )
+    """Example: graphmill convert edges.csv.gz --nodes nodes.csv -o graph --memory 4G"""
+    reading |= {"memory": memory, "edge_ids": edge_ids, "threads": threads}
+    return Result(convert_graph(edge_source(graph), output, nodes=node_source(nodes), **reading))

@@ -8,9 +8,10 @@ from graphmill import store
 from graphmill.base.errors import InputError, option, printable
 from graphmill.cli.options import From, Given, Threads
 from graphmill.cli.result import Result
+from graphmill.cli.tables import NodeTables, node_source
 from graphmill.graph.graph import Graph
+from graphmill.graph.join import JoinOptions
 from graphmill.graph.read import read_graph
-from graphmill.graph.stream import GraphReadOptions
 from graphmill.loading import load
 
 
@@ -18,11 +19,13 @@ def run(
     path: Annotated[
         str, typer.Argument(help="A saved folder; or an edge file, folder or glob; - is stdin.")
     ],
-    reading: Annotated[Given, From(GraphReadOptions)],
+    reading: Annotated[Given, From(JoinOptions)],
+    nodes: NodeTables = None,
     verify: Annotated[bool, typer.Option("--verify", help="Check every saved byte.")] = False,
     threads: Threads = None,
 ) -> Result:
     """Example: graphmill info edges.csv"""
+    reading |= {"nodes": node_source(nodes)} if nodes else {}
     # `open_store` says what to do with the folder of a run that was stopped.
     if not (store.is_store(path) or Path(path, store.CHECKPOINTS).is_dir()):
         if verify:

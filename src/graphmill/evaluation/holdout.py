@@ -83,4 +83,5 @@ def _part(graph: Graph, edges: EdgeList, kept: Array, threads: int | None) -> Gr
         keep_repeats=True,
         edge_ids=None,
         threads=threads,
+        node_columns=graph.node_columns,
     )

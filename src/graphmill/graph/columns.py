@@ -40,6 +40,39 @@ def as_ends(source: Any, target: Any) -> tuple[Array, Array]:
     return source, target
 
 
+def counted_ends(source: Any, target: Any, num_nodes: Any) -> tuple[IdMap, Array, Array]:
+    """The ids 0..n-1, and both ends as checked indices."""
+    source, target = as_ends(source, target)
+    if num_nodes is None:
+        num_nodes = 1 + int(max(source.max(initial=-1), target.max(initial=-1), -1))
+    id_map = counted_ids(num_nodes)
+    return (
+        id_map,
+        as_indices(source, len(id_map), "source"),
+        as_indices(target, len(id_map), "target"),
+    )
+
+
+def holds_text(column: Any) -> bool:
+    """Whether a column starts with text."""
+    if isinstance(column, str) or not np.iterable(column):
+        return False
+    first: Any = next(iter(column), None)
+    return isinstance(first.as_py() if hasattr(first, "as_py") else first, str | bytes)
+
+
+def numbered(source: Any, target: Any) -> tuple[IdMap, Array, Array]:
+    """The ids in both ends, and those as indices."""
+    id_map, ends = IdMap.of(source, target)
+    return id_map, *as_ends(*ends)
+
+
+def as_node_table(nodes: Any) -> Any:
+    """A list of ids is a table of one column."""
+    is_list = isinstance(nodes, list | tuple | range) or getattr(nodes, "ndim", None) == 1
+    return {"id": nodes} if is_list else nodes
+
+
 def as_pairs(values: Any, name: str) -> Array:
     pairs = as_array(values, name)
     if pairs.ndim != 2 or len(pairs) != 2:

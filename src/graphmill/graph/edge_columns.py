@@ -34,14 +34,14 @@ _TYPE_LAST = {"source": 0, "target": 1, "type": 2}
 _TYPE_BETWEEN = {"source": 0, "type": 1, "target": 2}
 
 
-def choose_fields(table: reader.Source, guessing: bool) -> dict[str, Field]:
-    """`guessing` is whether the caller has left the columns to us."""
+def choose_fields(table: reader.Source, guessing: bool, ends: roles.Places) -> dict[str, Field]:
+    """`guessing` is whether the caller has left the columns to us. `ends` are known already."""
     guessing = guessing and table.facts.shape_of_rows != "features"
     wanted: Sequence[Role] = ROLES
     found, names = {}, table.names or []
     if guessing and not table.facts.fixed_columns:
         _refuse_matrix_as_text(table)
-        found = {} if names else _triples(table)
+        found = ends if names else _triples(table)
     undated = [name for at, name in enumerate(names) if table.kinds[at] != "date"]
     if headers.role_names(undated, ROLES[:2]) < 2:
         wanted = _SURE_ROLES if guessing or headers.role_names(undated, ROLES[:2]) else ROLES
@@ -60,6 +60,28 @@ def choose_fields(table: reader.Source, guessing: bool) -> dict[str, Field]:
             raise InputError(f"{option('columns')} must give both source_type and target_type.")
         del fields[lone.pop()]
     return fields
+
+
+def stem_of(node_type: str) -> str:
+    """How a header would name one node of the type."""
+    return headers.key(node_type).removesuffix("s")
+
+
+def roles_with(node_types: Sequence[str]) -> Sequence[Role]:
+    """The roles by which to tell a header, where the node types may be names in it."""
+    names = " ".join(map(stem_of, node_types))
+    return [*(replace(end, names=f"{end.names} {names}") for end in ROLES[:2]), *ROLES[2:]]
+
+
+def columns_of_types(table: reader.Source, node_types: Sequence[str]) -> dict[str, int]:
+    """For each node type that one column is named after, such as `paper_id`, that column."""
+    found = {}
+    for kind in node_types:
+        role = Role(stem_of(kind), "id", headers.key(kind))
+        places = [at for at, name in enumerate(table.names or ()) if headers.rank(name, role)]
+        if len(places) == 1 and role.name:
+            found[kind] = places[0]
+    return found
 
 
 def named_node_types(table: reader.Source, source: int, target: int) -> tuple[str, ...]:

@@ -19,9 +19,13 @@ from graphmill.base.arrays import (
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import counted
 from graphmill.base.threads import checked_threads
-from graphmill.graph import columns, storage
+from graphmill.graph import columns, storage, to_pyg
 from graphmill.graph.build import build_rows, report_disagreements, transpose
 from graphmill.graph.csr import CSR, EdgeList, structure_fault, survey, weights_mirror
+from graphmill.graph.join import EdgePart, JoinedEdges, JoinOptions
+from graphmill.graph.node_attributes import NodeChoice, tables_of
+from graphmill.graph.node_columns import NodeColumns
+from graphmill.graph.nodes import NodeTable
 from graphmill.ids.id_map import IdMap, SharedIdMap
 
 shared_memory.register(CSR)
@@ -43,6 +47,7 @@ class Graph(shared_memory.Shareable):
         self.id_map, self._directed = contents.id_map, contents.directed
         self._outgoing, self._incoming = contents.outgoing, contents.incoming
         self._num_edges, self._edge_types = contents.num_edges, contents.edge_types
+        self.node_columns = contents.node_columns
         self._threads, self._lock = threads, shared_memory.Lock()
         # Edge ids are built on demand: from the input and its merge flag, or as positions.
         self._edge_id_source: tuple[EdgeList, bool] | Literal["positions"] | None = (
@@ -57,6 +62,8 @@ class Graph(shared_memory.Shareable):
         *,
         directed: bool,
         num_nodes: int | Mapping[str, int] | None = None,
+        nodes: Any = None,
+        unlisted: Literal["keep", "drop"] | None = None,
         weight: Any = None,
         time: Any = None,
         edge_type: Any = None,
@@ -64,8 +71,10 @@ class Graph(shared_memory.Shareable):
         edge_ids: bool | None = None,
         threads: int | None = None,
     ) -> Self:
-        """A graph from two arrays of node indices.
+        """A graph from two arrays of node indices, or of ids.
 
+        They are ids if they are text, or if `nodes` is given: a list of every id, or a node table
+        as in `read_graph`, which also explains `unlisted`.
         Repeated pairs become one edge, unless there are times or types, or `keep_repeats`.
         `num_nodes` may give a count per node type; the types then take consecutive indices.
         By default the graph keeps the input arrays until edge ids are first asked for;
@@ -73,23 +82,36 @@ class Graph(shared_memory.Shareable):
 
         >>> gm.Graph.from_edges([0, 1, 1], [1, 2, 2], directed=True)
         <Graph: 3 nodes, 2 edges, directed>
+        >>> gm.Graph.from_edges([70], [9], directed=True, nodes=[70, 9, 800]).ids.tolist()
+        [9, 70, 800]
         """
+        joining = JoinOptions(nodes=columns.as_node_table(nodes), unlisted=unlisted)
         given = {"source": source, "target": target, "time": time, "edge_type": edge_type}
-        source, target = columns.as_ends(source, target)
-        if num_nodes is None:
-            num_nodes = 1 + int(max(source.max(initial=-1), target.max(initial=-1), -1))
-        id_map = columns.counted_ids(num_nodes)
+        are_ids = nodes is not None or columns.holds_text(source) or columns.holds_text(target)
+        if are_ids and num_nodes is not None:
+            raise InputError("num_nodes counts indices, but these are ids. List them in nodes.")
+        id_map, source, target = (
+            columns.numbered(source, target)
+            if are_ids
+            else columns.counted_ends(source, target, num_nodes)
+        )
         types = (None, ()) if edge_type is None else columns.as_edge_types(edge_type, len(source))
         edges = EdgeList(
-            as_indices(source, len(id_map), "source"),
-            as_indices(target, len(id_map), "target"),
+            source,
+            target,
             None if weight is None else columns.as_weights(weight, len(source)),
             None if time is None else columns.as_times(time, len(source)),
             types[0],
         )
-        graph = cls.from_edge_list(
-            edges, id_map, types[1], directed, keep_repeats, edge_ids, threads
-        )
+        tables = {}
+        if nodes is not None:
+            part = EdgePart.in_memory("The list of edges", id_map, types[1], edges)
+            joined = JoinedEdges([part], joining, threads)
+            edges, id_map, tables = joined.whole(), joined.id_map, joined.node_columns
+        options = (directed, keep_repeats, edge_ids, threads)
+        graph = cls.from_edge_list(edges, id_map, types[1], *options, node_columns=tables)
+        if are_ids:
+            given = {} if nodes is not None else {"time": time, "edge_type": edge_type}
         if isinstance(graph._edge_id_source, tuple):
             tensors = {
                 name: each.detach() for name, each in given.items() if shared_memory.may_move(each)
@@ -108,6 +130,7 @@ class Graph(shared_memory.Shareable):
         edge_ids: bool | None,
         threads: int | None,
         direction_is_default: bool = False,
+        node_columns: dict[Any, NodeColumns] | None = None,
     ) -> Self:
         directed, threads = columns.checked_direction(directed), checked_threads(threads)
         nodes, merge = len(id_map), not keep_repeats
@@ -117,8 +140,10 @@ class Graph(shared_memory.Shareable):
         report_disagreements(built.disagreements, direction_is_default)
         arcs = len(built.rows.indices)
         count = arcs if directed else (arcs + survey(built.rows, threads)[0]) // 2
+        rows, tables = built.rows, node_columns or {}
         graph = cls(
-            storage.GraphData(id_map, directed, count, built.rows, None, edge_types), threads
+            storage.GraphData(id_map, directed, count, rows, None, edge_types, False, tables),
+            threads,
         )
         if edge_ids is None:
             graph._edge_id_source = (edges, merge)
@@ -200,6 +225,10 @@ class Graph(shared_memory.Shareable):
         return columns.counts_from(self.id_map)
 
     @property
+    def has_edge_ids(self) -> bool:
+        return self._outgoing.edge_id is not None or self._edge_id_source is not None
+
+    @property
     def node_types(self) -> dict[str, range]:
         """The indices of each node type; empty if the nodes are all of one kind."""
         return {name: range(*self.id_map.bounds(name)) for name in self.id_map.spaces}
@@ -212,6 +241,35 @@ class Graph(shared_memory.Shareable):
     def index_of(self, ids: Any, node_type: str | None = None) -> Any:
         """The index of one id, or an array of indices for many."""
         return self.id_map.index_of(ids, node_type, "node")
+
+    def nodes(self, node_type: str | None = None) -> NodeTable:
+        """The ids and columns of the nodes, or of one type of them."""
+        tables, ids = tables_of(self), self.id_map
+        start, stop = ids.bounds(node_type)
+        own = IdMap(ids.values[start:stop]) if ids.spaces else ids
+        return NodeTable(own, tables[next(iter(tables)) if node_type is None else node_type])
+
+    def to_pyg(
+        self,
+        x: Any = None,
+        y: Any = None,
+        *,
+        split: Any = None,
+        attributes: Any = None,
+        standardize: bool = False,
+    ) -> Any:
+        """PyG's `Data`, or with node types its `HeteroData`. Rows are in the graph's index order.
+
+        `x` names the columns that are features, and `y` the label. `split` names the column that
+        says train, val or test, or gives their shares. `attributes` are more columns to carry under
+        their own names. Each may be a dict by node type. docs/tables.md has the rules.
+
+        >>> people = {"id": ["bob", "ann"], "age": [41, 29], "team": ["red", "blue"]}
+        >>> data = gm.read_graph([("ann", "bob")], nodes=people).to_pyg(y="team")
+        >>> data.x.tolist(), data.y.tolist(), data.edge_index.tolist()
+        ([[29.0], [41.0]], [0, 1], [[0, 1], [1, 0]])
+        """
+        return to_pyg.data_of(self, NodeChoice(x, y, split, attributes, standardize))
 
     def neighbors(self, index: int) -> Array:
         """The indices that a node's edges lead to. For an id, take `index_of` first."""
@@ -281,6 +339,7 @@ class Graph(shared_memory.Shareable):
             self._incoming,
             self._edge_types,
             self._edge_id_source == "positions",
+            self.node_columns,
         )
 
     def for_sampling_forwards(self, edge_ids: bool) -> "Graph":
@@ -323,7 +382,7 @@ class Graph(shared_memory.Shareable):
 
     def describe(self) -> dict[str, Any]:
         sizes = (self.id_map, self.directed, self.num_edges, self.edge_types)
-        return storage.describe(*sizes, self._outgoing._arrays())
+        return storage.describe(*sizes, self._outgoing._arrays(), self.node_columns)
 
     def __repr__(self) -> str:
         kind = ("directed" if self.directed else "undirected") + ", weighted" * self.weighted

@@ -23,9 +23,11 @@ from graphmill.base.threads import checked_threads, ordered_map, thread_count
 from graphmill.graph import bands, pyg, read, storage
 from graphmill.graph.build import report_disagreements
 from graphmill.graph.csr import EdgeList, row_spans
+from graphmill.graph.edge_parts import JoinedSources, read_joined
 from graphmill.graph.graph import Graph
+from graphmill.graph.join import EdgePart, JoinedEdges, JoinOptions
 from graphmill.graph.spill import Place, Spill, SpilledEdges
-from graphmill.graph.stream import GraphReadOptions, open_edges
+from graphmill.graph.stream import EdgeStream, open_edges
 from graphmill.kernels import cpu
 
 # Python, the libraries and the reader's buffers.
@@ -34,7 +36,7 @@ _BYTES_PER_NODE = 40
 _ARCS_PER_STEP = 1 << 18
 
 
-@takes(GraphReadOptions)
+@takes(JoinOptions)
 def convert_graph(
     source: Any,
     folder: store.Folder,
@@ -63,7 +65,7 @@ def convert_graph(
             graph.incoming()
         graph.save(folder)
         return graph.describe()
-    reading = GraphReadOptions(**settings)
+    reading = JoinOptions(**settings)
     with store.saving(folder, storage.KIND) as writer, contextlib.ExitStack() as files:
         return _Conversion(writer, files, budget, edge_ids, threads).run(source, reading)
 
@@ -85,24 +87,37 @@ class _Conversion:
     def _new_spill(self) -> Spill:
         return Spill(self._writer.folder, self._files)
 
-    def run(self, source: Any, reading: GraphReadOptions) -> dict[str, Any]:
-        with open_edges(source, reading, self._threads) as stream:
-            chunk_bytes = self._working // 12
-            self._edges = SpilledEdges(
-                stream, self._new_spill(), chunk_bytes, self._check_nodes_fit
-            )
-        self._stream = stream
-        id_map, types, directed = self._edges.id_map, self._edges.edge_types, stream.directed
-        self._check_nodes_fit(len(id_map), id_map.values.nbytes if id_map.is_text else 0)
+    def _spilled(self, stream: EdgeStream) -> SpilledEdges:
+        return SpilledEdges(stream, self._new_spill(), self._working // 12, self._check_nodes_fit)
+
+    def _spilled_part(self, stream: EdgeStream) -> EdgePart:
+        edges = self._spilled(stream)
+        return EdgePart(stream.table.name, edges.id_map, edges.edge_types, edges.rows, edges.steps)
+
+    def run(self, source: Any, reading: JoinOptions) -> dict[str, Any]:
+        self._edges: SpilledEdges | JoinedEdges
+        self._stream: EdgeStream | JoinedSources
+        tables = {}
+        if reading.joins(source):
+            self._stream = read_joined(source, reading, self._spilled_part, self._threads)
+            self._edges, tables = self._stream.edges, self._stream.edges.node_columns
+        else:
+            with open_edges(source, reading, self._threads) as self._stream:
+                self._edges = self._spilled(self._stream)
+        id_map, types, directed = self._edges.id_map, self._edges.edge_types, self._stream.directed
+        held = sum(table.nbytes for table in tables.values())
+        self._check_nodes_fit(len(id_map), held + (id_map.values.nbytes if id_map.is_text else 0))
+        self._working -= held
         for side in ("outgoing", "incoming") if directed else ("outgoing",):
             arcs, loops = self._build(side, len(id_map))
         edges = arcs if directed else (arcs + loops) // 2
-        storage.write_header(self._writer, id_map, directed, edges, types)
-        stream.say(len(id_map), edges, id_map.spaces)
-        return storage.describe(id_map, directed, edges, types, stream.fields)
+        storage.write_header(self._writer, id_map, directed, edges, types, tables)
+        self._stream.say(len(id_map), edges, id_map.spaces)
+        columns = bands.column_types(next(self._edges.steps(1))[1]) if self._edges.rows else {}
+        return storage.describe(id_map, directed, edges, types, columns, tables)
 
-    def _check_nodes_fit(self, nodes: int, text_bytes: int = 0) -> None:
-        if (needed := _BYTES_PER_NODE * nodes + 3 * text_bytes) > 0.75 * self._working:
+    def _check_nodes_fit(self, nodes: int, other_bytes: int = 0) -> None:
+        if (needed := _BYTES_PER_NODE * nodes + 3 * other_bytes) > 0.75 * self._working:
             raise InputError(
                 f"The {nodes:,} nodes alone take {in_bytes(needed)}, and edges need room. Raise "
                 f"{option('memory')} to {-(-(2 * needed + _RESERVED_BYTES) // 2**20)}M or more."

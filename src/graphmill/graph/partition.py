@@ -16,9 +16,10 @@ from graphmill.distributed.reading import add_up_tallies, part_of
 from graphmill.graph import columns, read
 from graphmill.graph.csr import EdgeList
 from graphmill.graph.graph import Graph
+from graphmill.graph.join import JoinOptions
 from graphmill.graph.number_edges import declared_ends, declared_ids, joined_ends
 from graphmill.graph.partitioned import EdgeShare, PartitionedGraph, checked_grid
-from graphmill.graph.stream import EdgeStream, GraphReadOptions, open_edges
+from graphmill.graph.stream import EdgeStream, open_edges
 from graphmill.ids.id_map import IdMap
 from graphmill.io import parts, reader
 
@@ -83,7 +84,7 @@ def partition_edges(
     return _built(share, group, shape, replicate, edge_ids, threads)
 
 
-@takes(GraphReadOptions)
+@takes(JoinOptions)
 def partition_graph(
     source: Any,
     group: Any,
@@ -95,13 +96,18 @@ def partition_graph(
     **settings: Any,
 ) -> Any:
     """`read_graph` by a group: each rank parses its own part of the files, and no rank holds every
-    id. The result is as from `partition_edges`. Data in memory must be the same on all ranks."""
+    id. The result is as from `partition_edges`. Data in memory must be the same on all ranks.
+
+    With node tables, every rank reads everything; a saved graph's are mapped instead.
+    """
     group = Group.of(group)
     with group.raise_on_all():
-        reading, shape = GraphReadOptions(**settings), checked_grid(grid, group.size)
+        reading, shape = JoinOptions(**settings), checked_grid(grid, group.size)
         threads = checked_threads(threads)
     whole = isinstance(source, Graph) or store.is_store(source) or not parts.names_files(source)
+    whole = whole or reading.joins(source)
     shared = {"edge_ids": edge_ids, "grid": shape, "replicate": replicate}
+    shared["nodes"] = reading.nodes is not None
     group.check_same(vars(reading) | shared | {"the kind of source": whole})
     if whole or (replicate and group.size == 1):
         with group.raise_on_all():
@@ -109,7 +115,7 @@ def partition_graph(
         if replicate:
             return graph
         share = _share_of(graph, group, bool(edge_ids))
-        return PartitionedGraph(share, group, shape, bool(edge_ids), threads)
+        return PartitionedGraph(share, group, shape, bool(edge_ids), threads, graph.node_columns)
     with group.raise_on_all(), open_edges(source, reading, threads, part=part_of(group)) as stream:
         if stream.has_node_types:
             raise InputError(

@@ -23,6 +23,7 @@ from graphmill.graph import bands
 from graphmill.graph.build import Built, report_disagreements
 from graphmill.graph.columns import counts_from
 from graphmill.graph.csr import CSR, EdgeList
+from graphmill.graph.node_columns import NodeColumns
 from graphmill.ids.id_map import IdMap, is_one_id, unknown_space
 
 _STRIPE = 64
@@ -62,10 +63,17 @@ class PartitionedGraph:
     """
 
     def __init__(
-        self, share: EdgeShare, group: Group, grid: Any, edge_ids: bool, threads: int | None
+        self,
+        share: EdgeShare,
+        group: Group,
+        grid: Any,
+        edge_ids: bool,
+        threads: int | None,
+        node_columns: dict[Any, NodeColumns] | None = None,
     ):
         self.group, self.grid = group, checked_grid(grid, group.size)
         self.directed, self.edge_types, self.id_spaces = share.directed, share.edge_types, share.ids
+        self.node_columns = node_columns or {}
         self.num_nodes = sum(map(len, share.ids.values()))
         self.ids_are_indices = _are_indices(list(share.ids.values()), group)
         self.weighted = share.edges.weight is not None
@@ -84,6 +92,10 @@ class PartitionedGraph:
         ends = np.cumsum([len(ids) for ids in self.id_spaces.values()]).tolist()
         pairs = zip(self.id_spaces.items(), ends, strict=True)
         return {name: range(end - len(ids), end) for (name, ids), end in pairs if name is not None}
+
+    @property
+    def has_edge_ids(self) -> bool:
+        return self.own_rows.edge_id is not None
 
     def index_of(self, ids: Any, node_type: str | None = None) -> Any:
         """The index of one id, or an array of indices for many. All ranks must call it together."""

@@ -17,7 +17,9 @@ from graphmill.base.settings import settings_of
 from graphmill.graph import columns
 from graphmill.graph.csr import EdgeList
 from graphmill.graph.graph import Graph
-from graphmill.graph.stream import GraphReadOptions, asymmetry
+from graphmill.graph.join import JoinOptions
+from graphmill.graph.node_columns import NodeColumns
+from graphmill.graph.stream import asymmetry
 
 _SETTINGS = ("directed", "keep_repeats", "skip_bad_rows")
 
@@ -59,14 +61,13 @@ def join_times(times: dict[Any, Array], sizes: dict[Any, int]) -> Array:
     return np.concatenate([np.full(0, always), *parts])
 
 
-def graph_of(
-    data: Any, reading: GraphReadOptions, edge_ids: bool | None, threads: int | None
-) -> Graph:
+def graph_of(data: Any, reading: JoinOptions, edge_ids: bool | None, threads: int | None) -> Graph:
     """Nodes keep their indices as ids. An edge's id is its column, counted on from type to type."""
     name, typed = type(data).__name__, _is_typed(data)
-    for key, declared in settings_of(GraphReadOptions).items():
+    for key, declared in settings_of(JoinOptions).items():
         if key not in _SETTINGS and (value := getattr(reading, key)) is not declared.default:
-            raise InputError(f"{option(key, value)} cannot apply to a {name}. Leave it out.")
+            given = option(key, None if key == "nodes" else value)
+            raise InputError(f"{given} cannot apply to a {name}. Leave it out.")
     nodes, stores = node_stores(data), edge_stores(data)
     if not stores or not all("edge_index" in store for store in stores.values()):
         raise InputError(f"The {name} lacks an edge_index. Keep all its edges in that form.")
@@ -98,9 +99,10 @@ def graph_of(
         merges = not (reading.keep_repeats or types or edges.time is not None)
         is_symmetric = merges and asymmetry(source, target, edges.weight) == 0
         directed = not (is_symmetric and _attributes_mirror(data, source, target))
-    graph = Graph.from_edge_list(
-        edges, id_map, types, directed, reading.keep_repeats, edge_ids, threads
-    )
+    tables = {kind: _node_columns(store, counts[kind]) for kind, store in nodes.items()}
+    tables = {kind: table for kind, table in tables.items() if table.columns}
+    options = (directed, reading.keep_repeats, edge_ids, threads)
+    graph = Graph.from_edge_list(edges, id_map, types, *options, node_columns=tables)
     log.info(
         f"Read the {name}: {counted(graph.num_nodes, 'node')}, "
         f"{counted(graph.num_edges, 'directed edge' if directed else 'undirected edge')}."
@@ -119,6 +121,24 @@ def _node_counts(nodes: dict[Any, Any], pairs: dict[Any, Array]) -> dict[Any, in
             if stated.get(end) is None:
                 counts[end] = max(counts.get(end, 0), int(indices.max()) + 1 if pair.size else 0)
     return counts
+
+
+def _node_columns(store: Any, count: int) -> NodeColumns:
+    """The attributes that are a number or a vector for each node, and lie in main memory."""
+    torch, found = sys.modules["torch"], {}
+    for name, value in store.items():
+        if type(value) is torch.Tensor:
+            is_plain = value.is_cpu and value.layout == torch.strided and not value.requires_grad
+            is_plain = is_plain and not (value.is_complex() or value.is_quantized)
+        else:
+            is_plain = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        if is_plain and value.ndim in (1, 2) and len(value) == count:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Unable to accurately infer")
+                if store.is_node_attr(name):
+                    is_bfloat = value.dtype is torch.bfloat16
+                    found[name] = value.float() if is_bfloat else value
+    return NodeColumns.of_attributes(count, found)
 
 
 def _per_edge(stores: dict[Any, Any], name: str) -> dict[Any, Any]:

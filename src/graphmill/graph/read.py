@@ -10,15 +10,18 @@ from graphmill.base.settings import settings_of, takes
 from graphmill.base.threads import checked_threads
 from graphmill.graph import pyg, storage
 from graphmill.graph.csr import EdgeList
+from graphmill.graph.edge_parts import read_joined
 from graphmill.graph.graph import Graph
+from graphmill.graph.join import EdgePart, JoinOptions
 from graphmill.graph.number_edges import numbered_ends, numbered_types
-from graphmill.graph.stream import GraphReadOptions, open_edges
+from graphmill.graph.stream import EdgeStream, GraphReadOptions, open_edges
+from graphmill.ids.id_map import IdMap
 from graphmill.io import parts, reader
 
 __all__ = ["GraphReadOptions", "read_graph"]
 
 
-@takes(GraphReadOptions)
+@takes(JoinOptions)
 def read_graph(
     source: Any,
     directed: bool | None = None,
@@ -33,12 +36,15 @@ def read_graph(
     array, SciPy matrix, NetworkX graph, or PyG's `Data` or `HeteroData`, or opens a saved one.
     docs/files.md has the rules.
 
+    `nodes` joins a table of features and labels by id. For several types, `source` is a dict by
+    (source type, name, target type), and `nodes` one by node type: see docs/tables.md.
+
     `edge_ids` is as in `Graph.from_edges`.
 
     >>> gm.read_graph({"from": ["ann", "bob"], "to": ["bob", "007"], "weight": [2, 0.5]})
     <Graph: 3 nodes, 2 edges, undirected, weighted>
     """
-    reading = GraphReadOptions(directed=directed, columns=columns, bipartite=bipartite, **settings)
+    reading = JoinOptions(directed=directed, columns=columns, bipartite=bipartite, **settings)
     threads = checked_threads(threads)
     if isinstance(source, Graph):
         return _unchanged(source, reading, "This")
@@ -52,33 +58,58 @@ def read_graph(
             f"Opened {name}: {counted(graph.num_nodes, 'node')}, {counted(graph.num_edges, kind)}."
         )
         return graph
+    if reading.joins(source):
+        return _joined(source, reading, edge_ids, threads)
     with open_edges(source, reading, threads) as stream:
-        rows = reader.gather(stream.table, stream.fields, stream.batches())
-    id_map, ends = numbered_ends(stream, rows.pop("source"), rows.pop("target"), threads)
-    types, numbers = numbered_types(stream, rows.pop("type", None), threads)
-    edges = EdgeList(ends[0], ends[1], rows.get("weight"), rows.get("time"), numbers)
-    arcs = len(rows) * (1 if stream.directed else 2)
-    check_fits(
-        sum(each.nbytes for each in (*ends, *rows.values())) + 6 * arcs + 8 * len(id_map),
-        f"Building a graph from the {len(rows):,} rows of {stream.table.name}",
-        f"Run graphmill convert with {option('memory')}.",
-    )
+        id_map, types, edges = _in_memory(stream, threads)
     options = (stream.directed, stream.keep_repeats, edge_ids, threads)
     graph = Graph.from_edge_list(edges, id_map, types, *options, stream.direction_is_default)
     stream.say(graph.num_nodes, graph.num_edges, id_map.spaces)
     return graph
 
 
-def _unchanged(graph: Graph, reading: GraphReadOptions, name: str) -> Graph:
+def _in_memory(stream: EdgeStream, threads: int | None) -> tuple[IdMap, tuple[Any, ...], EdgeList]:
+    rows = reader.gather(stream.table, stream.fields, stream.batches())
+    id_map, ends = numbered_ends(stream, rows.pop("source"), rows.pop("target"), threads)
+    types, numbers = numbered_types(stream, rows.pop("type", None), threads)
+    arcs = len(rows) * (1 if stream.directed else 2)
+    check_fits(
+        sum(each.nbytes for each in (*ends, *rows.values())) + 6 * arcs + 8 * len(id_map),
+        f"Building a graph from the {len(rows):,} rows of {stream.table.name}",
+        f"Run graphmill convert with {option('memory')}.",
+    )
+    return id_map, types, EdgeList(ends[0], ends[1], rows.get("weight"), rows.get("time"), numbers)
+
+
+def _joined(source: Any, reading: JoinOptions, edge_ids: bool | None, threads: int | None) -> Graph:
+    def read(stream: EdgeStream) -> EdgePart:
+        return EdgePart.in_memory(stream.table.name, *_in_memory(stream, threads))
+
+    sources = read_joined(source, reading, read, threads)
+    joined = sources.edges
+    graph = Graph.from_edge_list(
+        joined.whole(),
+        joined.id_map,
+        joined.edge_types,
+        *(sources.directed, sources.keep_repeats, edge_ids, threads),
+        direction_is_default=sources.direction_is_default,
+        node_columns=joined.node_columns,
+    )
+    sources.say(graph.num_nodes, graph.num_edges, graph.id_map.spaces)
+    return graph
+
+
+def _unchanged(graph: Graph, reading: JoinOptions, name: str) -> Graph:
     """A graph that is already built, unless a setting asks for it to be something else."""
     holds = {"directed": graph.directed, "bipartite": len(graph.node_types) == 2}
-    for key, declared in settings_of(GraphReadOptions).items():
+    for key, declared in settings_of(JoinOptions).items():
         value = getattr(reading, key)
         if key == "bipartite" and not value:
             continue
         if key != "skip_bad_rows" and value is not declared.default and value is not holds.get(key):
+            given = option(key, None if key == "nodes" else value)
             raise InputError(
-                f"{name} is a graph that is already built, so {option(key, value)} cannot apply. "
+                f"{name} is a graph that is already built, so {given} cannot apply. "
                 "Leave it out, or read the original file with it."
             )
     return graph

@@ -1,12 +1,13 @@
 """A graph's layout in the store, and the bounds checks of a saved graph before kernels read it."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from graphmill.graph.csr import CSR, structure_fault
+from graphmill.graph.node_columns import NodeColumns
 from graphmill.ids.id_map import IdMap
 from graphmill.store import Stored, Writer
 
@@ -29,10 +30,17 @@ class GraphData:
     incoming: CSR | None = None
     edge_types: tuple[Any, ...] = ()
     edge_ids_are_positions: bool = False
+    # By node type, under None if there are no types.
+    node_columns: dict[Any, NodeColumns] = field(default_factory=dict)
 
 
 def describe(
-    id_map: IdMap, directed: bool, edges: int, edge_types: tuple[Any, ...], columns: Container[str]
+    id_map: IdMap,
+    directed: bool,
+    edges: int,
+    edge_types: tuple[Any, ...],
+    columns: Container[str],
+    node_columns: dict[Any, NodeColumns],
 ) -> dict[str, Any]:
     described = {
         "nodes": len(id_map),
@@ -43,20 +51,32 @@ def describe(
         "ids": "text" if id_map.is_text else "integers",
     }
     types = {"node_types": id_map.spaces, "edge_types": len(edge_types)}
+    widths = {kind: len(table.columns) for kind, table in node_columns.items()}
+    types["node_columns"] = widths.get(None, widths)
     return described | {name: value for name, value in types.items() if value}
 
 
 def write_header(
-    writer: Writer, id_map: IdMap, directed: bool, edges: int, edge_types: tuple[Any, ...]
+    writer: Writer,
+    id_map: IdMap,
+    directed: bool,
+    edges: int,
+    edge_types: tuple[Any, ...],
+    node_columns: dict[Any, NodeColumns],
 ) -> None:
     writer.meta.update(
         directed=directed, edges=edges, edge_types=edge_types, edge_ids_are_positions=False
     )
     id_map.write(writer, "ids")
+    for at, kind in enumerate(id_map.spaces or [None]):
+        if kind in node_columns:
+            node_columns[kind].write(writer, f"nodes{at}")
 
 
 def write(writer: Writer, graph: GraphData) -> None:
-    write_header(writer, graph.id_map, graph.directed, graph.num_edges, graph.edge_types)
+    write_header(
+        writer, graph.id_map, graph.directed, graph.num_edges, graph.edge_types, graph.node_columns
+    )
     writer.meta["edge_ids_are_positions"] = graph.edge_ids_are_positions
     for side, rows in (("outgoing", graph.outgoing), ("incoming", graph.incoming)):
         for name, array in rows._arrays().items() if rows else ():
@@ -68,6 +88,7 @@ def read(stored: Stored) -> GraphData:
     with stored.understood():
         types = tuple(map(_edge_type, meta["edge_types"]))
         outgoing = _read_rows(stored, "outgoing", len(id_map), len(types))
+        counts: dict[Any, int] = id_map.spaces or {None: len(id_map)}
         has_incoming = "incoming.indptr" in stored
         return GraphData(
             id_map,
@@ -77,6 +98,11 @@ def read(stored: Stored) -> GraphData:
             _read_rows(stored, "incoming", len(id_map), len(types)) if has_incoming else None,
             types,
             bool(meta["edge_ids_are_positions"]),
+            {
+                kind: NodeColumns.read(stored, f"nodes{at}", rows)
+                for at, (kind, rows) in enumerate(counts.items())
+                if f"nodes{at}" in meta
+            },
         )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,18 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted
 from graphmill.base.settings import setting
-from graphmill.graph.edge_columns import ROLES, choose_fields, named_node_types
+from graphmill.graph.edge_columns import (
+    choose_fields,
+    columns_of_types,
+    named_node_types,
+    roles_with,
+)
 from graphmill.io import headers, reader
 from graphmill.io.options import Field, ReadOptions, RowChunk
 
 _USUAL_NAMES = "edges edge edge_index edge_list relationships links network graph adj adjacency A"
 _DIRECTION = "direction"
+_ENDS = ("source", "target")
 # Joins a node's type to its id, until number_edges.py parts them again.
 TYPE_MARK = "\x1f"
 
@@ -52,11 +58,21 @@ class EdgeStream:
     If `has_node_types`, an id is text: its node's type, `TYPE_MARK`, and the id as written.
     """
 
-    def __init__(self, table: reader.Source, reading: GraphReadOptions) -> None:
+    def __init__(
+        self,
+        table: reader.Source,
+        reading: GraphReadOptions,
+        node_types: Sequence[str],
+        end_types: Sequence[str],
+    ) -> None:
         self.table, self._reading, facts = table, reading, table.facts
         self._direction_at = _gephi_direction(table)
         _read_neo4j(table)
-        self.fields = choose_fields(table, guessing=reading.columns is None)
+        named = columns_of_types(table, end_types if len({*end_types}) == 2 else ())
+        known = {end: named[k] for end, k in zip(_ENDS, end_types, strict=False) if k in named}
+        self.fields = choose_fields(table, reading.columns is None, known)
+        for name in ("type", "source_type", "target_type") if end_types else ():
+            self.fields.pop(name, None)
         if "type" in self.fields and self.fields["type"].position == self._direction_at:
             del self.fields["type"]
         typed = [name for name in ("source_type", "target_type") if name in self.fields]
@@ -64,7 +80,11 @@ class EdgeStream:
         self.has_node_types = bool(typed)
         # The node types of the sources and of the targets, if each column has its own.
         self.sides: tuple[str, ...] = ()
-        if (reading.bipartite or facts.bipartite) and not typed:
+        type_at = {at: kind for kind, at in columns_of_types(table, node_types).items()}
+        headed = tuple(type_at.get(self.fields[end].position, "") for end in _ENDS)
+        if all(headed) and not typed and reading.bipartite is not False:
+            self.sides = headed
+        elif (reading.bipartite or facts.bipartite) and not typed:
             self.sides = ("source", "target")
         elif reading.bipartite is None and not typed and not facts.fixed_columns:
             ends = (self.fields[end].position for end in ("source", "target"))
@@ -203,19 +223,23 @@ def open_edges(
     reading: GraphReadOptions,
     threads: int | None = None,
     part: tuple[int, int] | None = None,
+    node_types: Sequence[str] = (),
+    end_types: Sequence[str] = (),
 ) -> Iterator[EdgeStream]:
+    """`node_types` are those that the header may name. `end_types` are the types of the sources
+    and of the targets, where the caller has given them."""
     names = _USUAL_NAMES.split()
     with reader.open_source(
         source,
         reading,
-        ROLES,
+        roles_with([*node_types, *end_types]),
         threads,
         reading.adjacency,
         lists_option="adjacency",
         prefer=names,
         part=part,
     ) as table:
-        yield EdgeStream(table, reading)
+        yield EdgeStream(table, reading, node_types, end_types)
 
 
 def _with_types(types: Any, ids: Any) -> Any:

@@ -62,6 +62,8 @@ def convert(column: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
     import pyarrow as pa
 
     column, field = plain(column), wanted.field
+    if field.kind == "any":
+        return column, []
     kind = column.type
     if pa.types.is_nested(kind):
         raise InputError(f"The {wanted.label} holds {kind}, not single values. Explode it first.")

@@ -21,7 +21,8 @@ ALWAYS_UNPACKED = 1 << 28
 
 SEPARATORS = {"tab": "\t", "::": "::", "semicolon": ";", "comma": ",", "bar": "|", "space": " "}
 
-Kind = Literal["id", "text", "float32", "float64", "time"]
+# "any" gives a typed column as Arrow holds it, lists included.
+Kind = Literal["id", "text", "float32", "float64", "time", "any"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

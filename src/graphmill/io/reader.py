@@ -169,7 +169,7 @@ class Source:
         values = [row[field.position] for row in self.sample]
         if field.kind == "id" and (like := next(filter(re.compile(WHOLE_FLOAT).match, values), "")):
             self.facts.remarks.append(f"the {label} {quote(like)} is read as {like[:-2]}")
-        if field.kind in ("id", "text"):
+        if field.kind in ("id", "text", "any"):
             return Wanted(field, label)
         if field.kind == "time" and self.kinds[field.position] == "date":
             said = self._reading.dates

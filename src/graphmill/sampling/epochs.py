@@ -103,8 +103,10 @@ class Epoch(Settings):
         batches = stop_with_any_rank(group, batches) if group.size > 1 else batches
         return EpochBatches(batches, count)
 
-    def _steps(self, group: Group, seed: int, inputs: Array, worker: WorkerSeeds) -> tuple[int, Iterator[Step]]:
-        """How many steps this rank takes, and those. A rank that runs short gets steps with no inputs."""
+    def _steps(
+        self, group: Group, seed: int, inputs: Array, worker: WorkerSeeds
+    ) -> tuple[int, Iterator[Step]]:
+        """This rank's steps, and their number. One that runs short gets steps with no inputs."""
         count, order = self.count(len(inputs)), np.arange(len(inputs))
         if self.shuffle:
             cpu.random.fill_permutation(rng_key(seed, "shuffle", *worker.shared, self.epoch), order)
@@ -122,7 +124,9 @@ class Epoch(Settings):
         return len(numbers), steps
 
 
-def checked_features(features: Any, graph: Graph | PartitionedGraph, threads: int | None, name: str = "features") -> Any:
+def checked_features(
+    features: Any, graph: Graph | PartitionedGraph, threads: int | None, name: str = "features"
+) -> Any:
     """A store of features with a row per node, from one or from an array; or None."""
     if features is None:
         return None
@@ -137,7 +141,7 @@ def checked_features(features: Any, graph: Graph | PartitionedGraph, threads: in
     return store
 
 
-def stop_with_any_rank(group: Group, batches: Iterator[AnyBatch]) -> Iterator[AnyBatch]:
+def stop_with_any_rank(group: Group, batches: Iterator[Any]) -> Iterator[Any]:
     """Yields the batches, of which all ranks have as many. When one rank leaves the loop, or fails
     to make a batch, it ends on all, so that DDP does not hang."""
     try:

@@ -207,6 +207,7 @@ class LinkSampler(Settings):
             "Leave out its links, or pass check_negatives=False."
         )
 
+
 def _check_end_types(graph: Graph | PartitionedGraph, links: Array) -> None:
     """Where edge types are PyG's triples, a link must join the node types of one of them."""
     if not graph.edge_types or not all(isinstance(kind, tuple) for kind in graph.edge_types):

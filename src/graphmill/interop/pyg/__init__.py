@@ -8,6 +8,7 @@ from graphmill.base.errors import require
 
 require("torch_geometric", "pyg")
 
+from graphmill.interop.pyg.inference import infer  # noqa: E402
 from graphmill.interop.pyg.loaders import LinkNeighborLoader, NeighborLoader  # noqa: E402
 
-__all__ = ["LinkNeighborLoader", "NeighborLoader"]
+__all__ = ["LinkNeighborLoader", "NeighborLoader", "infer"]

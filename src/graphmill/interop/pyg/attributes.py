@@ -9,8 +9,15 @@ import torch
 from torch_geometric.loader.utils import index_select
 
 from graphmill.base.errors import InputError
+from graphmill.features.distributed import PartitionedFeatures
 from graphmill.features.store import FeatureStore
+from graphmill.graph.node_features import NodeFeatures
 from graphmill.graph.pyg import edge_stores, label, node_stores, plain
+from graphmill.interop.pyg.remote import RemoteRows
+
+# These ask other processes, or the user's own code, so only the caller's thread may read them.
+_ELSEWHERE = PartitionedFeatures | RemoteRows
+_GATHERED = FeatureStore | NodeFeatures | _ELSEWHERE
 
 
 class Attributes:
@@ -61,6 +68,11 @@ class Attributes:
     ) -> Any:
         if isinstance(value, FeatureStore):
             return torch.as_tensor(value.gather(index, threads=threads))
+        if isinstance(value, NodeFeatures) and value.as_stored() is not None:
+            value = value.as_stored()
+        elif isinstance(value, _GATHERED):
+            rows = value.gather(index)
+            return torch.from_numpy(rows) if isinstance(rows, np.ndarray) else rows
         if isinstance(value, list | tuple):
             return [value[i] for i in index.tolist()]
         dim = data.__cat_dim__(key, value, store)
@@ -80,7 +92,7 @@ class Attributes:
 def can_be_read_ahead(data: Any) -> bool:
     """False where reading must stay in step with the caller's gradients, or its GPU stream."""
     values = [value for store in data.stores for value in store.values()]
-    return all(
+    return not any(isinstance(value, _ELSEWHERE) for value in values) and all(
         str(value.device) == "cpu" and not getattr(value, "requires_grad", False)
         for value in values
         if torch.is_tensor(value) or isinstance(value, FeatureStore)
@@ -90,7 +102,7 @@ def can_be_read_ahead(data: Any) -> bool:
 def check_feature_stores(data: Any) -> None:
     for kind, store in (*node_stores(data).items(), *edge_stores(data).items()):
         for key, value in store.items():
-            if isinstance(value, FeatureStore) and not (
+            if isinstance(value, _GATHERED) and not (
                 _is_per(store, key, "node") or _is_per(store, key, "edge")
             ):
                 raise InputError(
@@ -101,7 +113,7 @@ def check_feature_stores(data: Any) -> None:
 
 def _is_per(store: Any, key: str, thing: str) -> bool:
     """Whether an attribute has an entry per "node", or per "edge"."""
-    if not isinstance(store[key], FeatureStore):
+    if not isinstance(store[key], _GATHERED):
         return getattr(store, f"is_{thing}_attr")(key)
     fits = [
         each

@@ -1,30 +1,36 @@
 """`NeighborLoader` and `LinkNeighborLoader`: their inputs, and the batch fields for those."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch_geometric import loader as pyg
 from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling, NodeSamplerInput
-from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import warn
-from graphmill.graph.pyg import edge_stores, end_types, plain
-from graphmill.interop.pyg.sampling import PygSampling, SeededNegativeSampling
+from graphmill.graph.graph import Graph
+from graphmill.graph.node_attributes import NodeChoice
+from graphmill.graph.pyg import edge_stores, end_types, is_data, plain
+from graphmill.interop.pyg.graph_topology import GraphTopology
+from graphmill.interop.pyg.links import LinkGuard, SeededNegativeSampling
+from graphmill.interop.pyg.sampling import PygSampling
 from graphmill.interop.pyg.threaded import ThreadedLoader, check_options
 from graphmill.interop.pyg.topology import Topology, checked_times
 
 Transform = Callable[[Any], Any]
 
 
-class NeighborLoader(ThreadedLoader):
+class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
     """Batches of input nodes with their sampled neighbourhoods, as PyG's loader of this name gives.
 
     `num_workers` counts threads; 0 takes the cores, up to 8. `torch.manual_seed` makes an epoch
     repeat, at any number of threads. An argument that cannot be honoured is refused.
+
+    `data` may also be a `Graph`, mapped or partitioned too. `x`, `y`, `split`, `attributes` and
+    `standardize` then choose among its nodes' columns, as in `Graph.to_pyg`.
 
     >>> import torch
     >>> from torch_geometric.data import Data
@@ -53,6 +59,12 @@ class NeighborLoader(ThreadedLoader):
         neighbor_sampler: Any = None,
         directed: bool = True,
         input_id: Any = None,
+        *,
+        x: Any = None,
+        y: Any = None,
+        split: Any = None,
+        attributes: Any = None,
+        standardize: bool = False,
         **kwargs: Any,
     ) -> None:
         check_options(kwargs | {"neighbor_sampler": neighbor_sampler})
@@ -60,7 +72,10 @@ class NeighborLoader(ThreadedLoader):
             raise InputError("input_time needs a time_attr to compare with. Give both, or neither.")
         subgraph = subgraph_type if directed else "induced"
         rules = (replace, subgraph, disjoint, temporal_strategy, time_attr, weight_attr)
-        sampling = PygSampling(data, num_neighbors, *rules)
+        choice = NodeChoice(x, y, split, attributes, standardize)
+        sampling = neighbor_sampler or PygSampling(data, num_neighbors, *rules, choice)
+        data = _data_of(data, sampling)
+        self.node_sampler = sampling
         kind, nodes, from_mask = _input_nodes(sampling.topology, input_nodes)
         if time_attr is not None and input_time is None and kind not in sampling.topology.node_time:
             raise InputError(
@@ -80,7 +95,7 @@ class NeighborLoader(ThreadedLoader):
         super().__init__(data, sampling, len(nodes), *steps, kwargs)
 
     def _draw(self, positions: torch.Tensor, key: tuple[int, int]) -> Any:
-        return node_sample(self.input_data[positions], functools.partial(self._sampling.draw, key))
+        return self._sampling.around_nodes(self.input_data[positions], key)
 
     def _add_input_fields(self, batch: Any, metadata: Any) -> None:
         inputs = _store(batch, self.input_data.input_type)
@@ -88,9 +103,13 @@ class NeighborLoader(ThreadedLoader):
         inputs.batch_size = len(inputs.input_id)
 
 
-class LinkNeighborLoader(ThreadedLoader):
+class LinkNeighborLoader(ThreadedLoader, pyg.LinkNeighborLoader):
     """Batches of input edges, their negatives, and the sampled neighbourhoods of all their ends,
-    as PyG's loader of this name gives. Threads and seeds are as in `NeighborLoader`."""
+    as PyG's loader of this name gives. Threads, seeds and graphs are as in `NeighborLoader`.
+
+    With `hide_links`, a batch's own links and their mirrors are left out of its sample. With
+    `check_negatives`, a negative is never an edge, a link of the batch or a node with itself.
+    """
 
     def __init__(
         self,
@@ -114,6 +133,14 @@ class LinkNeighborLoader(ThreadedLoader):
         neighbor_sampler: Any = None,
         directed: bool = True,
         input_id: Any = None,
+        *,
+        x: Any = None,
+        y: Any = None,
+        split: Any = None,
+        attributes: Any = None,
+        standardize: bool = False,
+        hide_links: bool = False,
+        check_negatives: bool = False,
         **kwargs: Any,
     ) -> None:
         check_options(kwargs | {"neighbor_sampler": neighbor_sampler})
@@ -127,7 +154,10 @@ class LinkNeighborLoader(ThreadedLoader):
             )
         subgraph = subgraph_type if directed else "induced"
         rules = (replace, subgraph, disjoint, temporal_strategy, time_attr, weight_attr)
-        sampling = PygSampling(data, num_neighbors, *rules)
+        choice = NodeChoice(x, y, split, attributes, standardize)
+        sampling = neighbor_sampler or PygSampling(data, num_neighbors, *rules, choice)
+        data = _data_of(data, sampling)
+        self.link_sampler = sampling
         kind, (source, target) = _input_edges(data, sampling.topology, edge_label_index)
         labels = _one_each(edge_label, len(source), "edge_label")
         if rule is not None and labels is not None and labels.numel() and labels.min() == 0:
@@ -144,20 +174,17 @@ class LinkNeighborLoader(ThreadedLoader):
         self._negatives = (
             None if rule is None else SeededNegativeSampling(rule, sampling.topology, kind)
         )
+        self._guard = None
+        if hide_links or check_negatives:
+            self._guard = LinkGuard(
+                sampling.sampler, sampling.topology, kind, hide_links, check_negatives
+            )
         steps = (transform, transform_sampler_output, filter_per_worker)
         super().__init__(data, sampling, len(source), *steps, kwargs)
 
     def _draw(self, positions: torch.Tensor, key: tuple[int, int]) -> Any:
-        topology = self._sampling.topology
-        times = {kind: torch.from_numpy(time) for kind, time in topology.node_time.items()}
-        return edge_sample(
-            self.input_data[positions],
-            functools.partial(self._sampling.draw, key),
-            topology.counts if topology.typed else topology.counts[None],
-            self._sampling.disjoint,
-            times if topology.typed else times.get(None),
-            None if self._negatives is None else self._negatives.for_batch(key),
-        )
+        links = self.input_data[positions]
+        return self._sampling.around_links(links, key, self._negatives, self._guard)
 
     def _add_input_fields(self, batch: Any, metadata: Any) -> None:
         kind = self.input_data.input_type
@@ -170,6 +197,11 @@ class LinkNeighborLoader(ThreadedLoader):
         sources.src_index, targets.dst_pos_index, targets.dst_neg_index = metadata[1:4]
         sources.seed_time = targets.seed_time = metadata[4]
         links.edge_label_index = links.edge_label_time = None
+
+
+def _data_of(given: Any, sampling: PygSampling) -> Any:
+    """What the batches' attributes are cut from."""
+    return given if is_data(given) else sampling.topology.data
 
 
 def _store(batch: Any, kind: Any) -> Any:
@@ -186,6 +218,8 @@ def _input_nodes(topology: Topology, given: Any) -> tuple[str | None, Array, boo
                 'input_nodes must name a node type of the HeteroData: "paper", or ("paper", nodes).'
             )
         kind, given = given
+    if isinstance(given, str) and kind in topology.counts:
+        given = _named_mask(_store(topology.data, kind), given)
     count = topology.counts.get(kind, 0)
     nodes = np.arange(count) if given is None else as_array(plain(given), "input_nodes")
     if is_mask := nodes.dtype == bool:
@@ -195,6 +229,16 @@ def _input_nodes(topology: Topology, given: Any) -> tuple[str | None, Array, boo
             )
         nodes = np.flatnonzero(nodes)
     return kind, topology.checked_nodes(kind, nodes, "input_nodes"), is_mask
+
+
+def _named_mask(store: Any, name: str) -> Any:
+    masks = [key for key, value in store.items() if getattr(value, "dtype", None) == torch.bool]
+    if name not in masks:
+        raise InputError(
+            f"input_nodes names {quote(name)}, but the nodes' masks are: "
+            f"{', '.join(map(quote, masks)) or 'none'}. Name one, or give indices."
+        )
+    return store[name]
 
 
 def _input_edges(data: Any, topology: Topology, given: Any) -> tuple[Any, tuple[Array, Array]]:
@@ -212,7 +256,7 @@ def _input_edges(data: Any, topology: Topology, given: Any) -> tuple[Any, tuple[
                 '("user", "rates", "film"), or (that type, edges).'
             )
     if given is None:
-        given = edge_stores(data).get(kind, {}).get("edge_index")
+        given = topology.edges_of(kind)
         if given is None:
             which = "" if kind is None else f" of the type {quote(kind)}"
             raise InputError(f"data has no edges{which}. Give them in edge_label_index.")
@@ -247,6 +291,8 @@ def _times(values: Any, inputs: int, name: str) -> torch.Tensor | None:
 
 
 def _warn_if_against_direction(data: Any, topology: Topology, kind: Any, nodes: Array) -> None:
+    if isinstance(topology, GraphTopology) or not isinstance(topology.graph, Graph):
+        return  # its own sampler warns
     indptr = topology.graph.incoming().indptr[topology.offset(kind) :]
     if not (indptr[nodes + 1] > indptr[nodes]).any() and any(
         np.isin(as_array(plain(store.edge_index), "edge_index")[0], nodes).any()

@@ -1,27 +1,33 @@
 """Draws a batch with graphmill's sampler, and gives it the form of PyG's `SamplerOutput`."""
 
-import itertools
+import functools
 from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.sampler import HeteroSamplerOutput, NegativeSampling, SamplerOutput
+from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, SamplerOutput
 from torch_geometric.sampler.base import NumNeighbors
+from torch_geometric.sampler.neighbor_sampler import edge_sample, node_sample
 
-from graphmill.base.arrays import Array, as_array
-from graphmill.base.errors import InputError
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import warn
-from graphmill.base.rng import rng_key
-from graphmill.graph.pyg import end_types
-from graphmill.interop.arguments import check_choice
+from graphmill.distributed.group import Group
+from graphmill.graph.graph import Graph
+from graphmill.graph.node_attributes import NodeChoice
+from graphmill.graph.partitioned import PartitionedGraph
+from graphmill.interop.arguments import check_choice, next_seed
+from graphmill.interop.pyg.graph_topology import GraphTopology
+from graphmill.interop.pyg.links import LinkGuard, SeededNegativeSampling
+from graphmill.interop.pyg.remote import data_of_stores, is_store_pair
 from graphmill.interop.pyg.topology import Topology
 from graphmill.kernels import cpu
-from graphmill.sampling.batch import Batch
+from graphmill.sampling.batch import NO_ARCS, Batch
 from graphmill.sampling.neighbor import NeighborSampler
 
 
-class PygSampling:
-    """PyG's sampling arguments, checked and translated."""
+class PygSampling(BaseSampler):
+    """PyG's sampling arguments, checked and translated. PyG's own loaders can drive it too."""
 
     def __init__(
         self,
@@ -33,6 +39,7 @@ class PygSampling:
         temporal_strategy: str,
         time_attr: str | None,
         weight_attr: str | None,
+        choice: NodeChoice,
     ) -> None:
         subgraph = getattr(subgraph_type, "value", subgraph_type)
         check_choice("subgraph_type", subgraph, "directional", "bidirectional", "induced")
@@ -45,21 +52,67 @@ class PygSampling:
                 'temporal_strategy="last" draws nothing at random, so neither replace nor '
                 "weight_attr can apply. Leave them out."
             )
-        self.topology = Topology(data, time_attr, weight_attr)
+        self.topology = _topology_of(data, time_attr, weight_attr, choice)
+        self.num_neighbors = _as_num_neighbors(num_neighbors)
         self.bidirectional = subgraph == "bidirectional"
         self.disjoint = bool(disjoint) or time_attr is not None
-        self._sampler = NeighborSampler(
+        self.sampler = NeighborSampler(
             self.topology.graph,
-            _fanout(num_neighbors, self.topology),
+            _fanout(self.num_neighbors, self.topology),
             replace=bool(replace),
             weighted=weight_attr is not None,
             temporal=None if time_attr is None else "latest" if latest else "uniform",
             disjoint=self.disjoint,
             induced=subgraph == "induced",
-            edge_ids=True,
+            **self.topology.edge_fields,  # type: ignore[arg-type]
         )
+        self.group = Group.of(self.sampler.group)
 
-    def draw(self, key: tuple[int, ...], seeds: Any, times: Any) -> Any:
+    def sample_from_nodes(self, index: Any, **options: Any) -> Any:
+        self.topology.checked_nodes(index.input_type, index.node, "input_nodes")
+        return self.around_nodes(index, (next_seed(), 0))
+
+    def sample_from_edges(self, index: Any, neg_sampling: Any = None) -> Any:
+        topology, kind = self.topology, index.input_type
+        topology.checked_pairs(kind, torch.stack([index.row, index.col]), "edge_label_index")
+        negatives = neg_sampling and SeededNegativeSampling(neg_sampling, topology, kind)
+        return self.around_links(index, (next_seed(), 0), negatives, None)
+
+    def around_nodes(self, nodes: Any, key: tuple[int, int]) -> Any:
+        """The output for a checked `NodeSamplerInput`."""
+        return self._directed(node_sample(nodes, functools.partial(self._draw, key, NO_ARCS)))
+
+    def around_links(
+        self,
+        links: Any,
+        key: tuple[int, int],
+        negatives: SeededNegativeSampling | None,
+        guard: LinkGuard | None,
+    ) -> Any:
+        """The output for a checked `EdgeSamplerInput`."""
+        topology, rule = self.topology, None if negatives is None else negatives.for_batch(key)
+        times = {kind: torch.from_numpy(time) for kind, time in topology.node_time.items()}
+        if rule is not None and guard is not None and guard.checks:
+            rule, times = guard.checked_negatives(rule, links), {}
+        hidden = guard.hidden(links) if guard is not None and guard.hides else NO_ARCS
+        # PyG cannot shape the triplets of no links, which a rank that has run short must take.
+        lacks_triplets = rule is not None and rule.is_triplet() and not len(links.row)
+        output = edge_sample(
+            links,
+            functools.partial(self._draw, key, hidden),
+            topology.counts if topology.typed else topology.counts[None],
+            self.disjoint,
+            times if topology.typed else times.get(None),
+            None if lacks_triplets else rule,
+        )
+        if lacks_triplets:
+            output.metadata = (links.input_id, links.row, links.col, links.col, links.time)
+        return self._directed(output)
+
+    def _directed(self, output: Any) -> Any:
+        return output.to_bidirectional() if self.bidirectional else output
+
+    def _draw(self, key: tuple[int, ...], hidden: Array, seeds: Any, times: Any) -> Any:
         """`seeds` and `times` are tensors, or for a `HeteroData`, tensors by node type."""
         topology = self.topology
         if not topology.typed:
@@ -68,41 +121,60 @@ class PygSampling:
         time = None
         if times is not None:
             time = np.concatenate([times[kind].numpy() for kind in seeds])
-        elif self._sampler.temporal:
+        elif self.sampler.temporal:
             time = np.concatenate(
                 [topology.node_time[k][part.numpy()] for k, part in seeds.items()]
             )
-        batch = self._sampler.sample(np.concatenate(nodes), key, time=time)
-        output = self._by_type(batch) if topology.typed else _as_one_type(batch)
-        if self._sampler.induced:
+        core = self.sampler.core
+        with self.group.raise_on_all():
+            checked = core.checked_seeds(np.concatenate(nodes))
+            request = core.request(checked, key, core.checked_time(time, len(checked)), hidden)
+        (batch,) = core.sample([request])
+        edges, values = topology.sampled_edges(batch)
+        output = self._by_type(batch, edges) if topology.typed else _as_one_type(batch, edges)
+        output.edge_values = values
+        if self.sampler.induced:
             output.num_sampled_nodes = output.num_sampled_edges = None
         return output
 
-    def _by_type(self, batch: Batch) -> Any:
+    def _by_type(self, batch: Batch, edge_names: Array) -> Any:
         topology = self.topology
         node_types = np.searchsorted(topology.first_node, batch.nodes, side="right") - 1
         nodes = _ByType(node_types, batch.nodes_per_hop, list(topology.counts))
-        edge_types = np.empty(0, np.int64) if batch.edge_types is None else batch.edge_types
+        edge_types = topology.edge_types_in(batch, node_types)
         edges = _ByType(edge_types, batch.edges_per_hop, topology.edge_types)
         ends = edges.pairs(nodes.ranks.take(batch.edge_index))
         return HeteroSamplerOutput(
             node=nodes.values(batch.nodes, topology.first_node),
             row={kind: pair[0] for kind, pair in ends.items()},
             col={kind: pair[1] for kind, pair in ends.items()},
-            edge=edges.values(batch.edge_ids, topology.first_edge),
+            edge=edges.values(edge_names, topology.first_edge),
             batch=None if batch.seed_of is None else nodes.values(batch.seed_of),
             num_sampled_nodes=nodes.per_hop,
             num_sampled_edges=edges.per_hop,
         )
 
 
-def _as_one_type(batch: Batch) -> Any:
+def _topology_of(data: Any, time: str | None, weight: str | None, choice: NodeChoice) -> Topology:
+    if isinstance(data, Graph | PartitionedGraph):
+        return GraphTopology(data, time, weight, choice)
+    for name, value in vars(choice).items():
+        if value is not getattr(NodeChoice, name):
+            raise InputError(
+                f"{name} chooses among a Graph's columns. For PyG's data, leave it out."
+            )
+    if is_store_pair(data):
+        data = data_of_stores(data[0], data[1], needed_whole=(time, weight))
+    return Topology(data, time, weight)
+
+
+def _as_one_type(batch: Batch, edges: Array) -> Any:
     batch = batch.to_torch()
     return SamplerOutput(
         node=batch.nodes,
         row=batch.edge_index[0],
         col=batch.edge_index[1],
-        edge=batch.edge_ids,
+        edge=torch.from_numpy(edges),
         batch=batch.seed_of,
         num_sampled_nodes=batch.nodes_per_hop,
         num_sampled_edges=batch.edges_per_hop,
@@ -136,55 +208,42 @@ class _ByType:
         return dict(zip(self._names, map(torch.from_numpy, parts), strict=False))
 
 
-class SeededNegativeSampling:
-    """Makes a `NegativeSampling` for each batch that draws from that batch's own stream, since
-    torch's one generator would make the result depend on which thread came first."""
-
-    def __init__(self, rule: Any, topology: Topology, edge_type: Any) -> None:
-        self._rule, self._sums = rule, {}
-        for end, kind in zip(("src", "dst"), end_types(edge_type), strict=True):
-            if (given := getattr(rule, f"{end}_weight")) is None:
-                continue
-            weight, count = as_array(given, f"{end}_weight"), topology.counts[kind]
-            sums = np.cumsum(weight, dtype=np.float64)
-            if weight.shape != (count,) or not (count and weight.min() >= 0 < sums[-1] < np.inf):
-                raise InputError(
-                    f"neg_sampling.{end}_weight must give each of the {count:,} nodes a finite "
-                    "weight, 0 or more, and some node a weight above 0."
-                )
-            self._sums[end] = sums / sums[-1]
-
-    def for_batch(self, key: tuple[int, ...]) -> Any:
-        rule, calls = NegativeSampling(self._rule.mode, self._rule.amount), itertools.count()
-
-        def sample(count: int, end: str, nodes: int) -> torch.Tensor:
-            sums, out = self._sums.get(end), np.empty(count, np.int64)
-            bounds = np.full(count, nodes if sums is None else 2**53)
-            cpu.random.fill_below(rng_key(key[0], "negatives", *key[1:], next(calls)), bounds, out)
-            return torch.from_numpy(
-                out if sums is None else sums.searchsorted(out / 2**53, "right")
-            )
-
-        rule.sample = sample
-        return rule
-
-
-def _fanout(num_neighbors: Any, topology: Topology) -> Any:
-    """A list of hops, or one for each number that the graph gives an edge type."""
+def _as_num_neighbors(given: Any) -> Any:
+    """Always a new one, since it remembers the first edge types that it is asked about."""
     try:
-        given = num_neighbors
-        if not isinstance(given, NumNeighbors):
-            given = NumNeighbors(dict(given) if hasattr(given, "keys") else list(given))
-        if not (topology.typed and topology.edge_types):
-            if isinstance(given.values, dict):
-                raise ValueError("it has no edge types")
-            return given.values
+        if isinstance(given, NumNeighbors):
+            return NumNeighbors(given.values, given.default)
+        return NumNeighbors(dict(given) if hasattr(given, "keys") else list(given))
+    except (ValueError, TypeError) as error:
+        raise _misfit(error) from None
+
+
+def _misfit(fault: Any) -> InputError:
+    return InputError(
+        f"num_neighbors does not fit the data: {fault}. Give a count for each hop, as in "
+        "[15, 10], or such a list for every edge type."
+    )
+
+
+def _fanout(given: Any, topology: Topology) -> Any:
+    """A list of hops, or one for each of the graph's edge types."""
+    if not (topology.typed and topology.edge_types):
+        if isinstance(given.values, dict):
+            raise _misfit("it has no edge types")
+        return given.values
+    try:
         by_type = given.get_values(topology.edge_types)
     except (ValueError, TypeError) as error:
-        raise InputError(
-            f"num_neighbors does not fit the data: {error}. Give a count for each hop, as in "
-            "[15, 10], or such a list for every edge type."
-        ) from None
-    hops = [by_type[kind] for kind in topology.edge_types]
+        raise _misfit(error) from None
+    by_number: dict[int, Any] = {}
+    for kind, number in zip(topology.edge_types, topology.type_numbers, strict=True):
+        if list(by_number.setdefault(number, by_type[kind])) != list(by_type[kind]):
+            raise InputError(
+                f"The graph keeps {quote(kind)} and another relation as one edge type, so their "
+                "num_neighbors must be equal. To tell them apart, give the loader graph.to_pyg()."
+            )
     # The graph does not know of types that come after the last one with an edge.
-    return dict(zip(topology.graph.edge_types, hops, strict=False)) or hops[0]
+    names = enumerate(topology.graph.edge_types)
+    return {
+        name: by_number.get(number, by_number[min(by_number)]) for number, name in names
+    } or by_number[0]

@@ -1,5 +1,6 @@
 """A torch `DataLoader` whose workers are threads, so batches are never copied between processes."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from graphmill.base.threads import ordered_map, thread_count
 from graphmill.interop.arguments import next_seed
 from graphmill.interop.pyg.attributes import Attributes, can_be_read_ahead, check_feature_stores
 from graphmill.interop.pyg.sampling import PygSampling
+from graphmill.sampling.epochs import stop_with_any_rank
 
 # Each thread holds a batch, and this many already outrun a training step.
 _DEFAULT_THREADS = 8
@@ -25,7 +27,7 @@ _REFUSED = {
     "neighbor_sampler": "would replace graphmill's sampler",
     "collate_fn": "would replace graphmill's sampler",
     "dataset": "would replace the input nodes or edges",
-    "custom_cls": "is for remote graph stores, which are not supported",
+    "custom_cls": "is not supported, and a transform can convert each batch",
     "pin_memory_device": "is deprecated by torch",
 }
 
@@ -49,13 +51,21 @@ class ThreadedLoader(DataLoader[Any]):
         self._sampling, self._attributes = sampling, Attributes()
         passed_on = {name: options[name] for name in _PASSED_ON.split() if name in options}
         try:
-            super().__init__(range(inputs), collate_fn=self.__call__, **passed_on)  # type: ignore[arg-type]
+            # Not by super(): a subclass also derives from PyG's loader, to pass for one.
+            DataLoader.__init__(self, range(inputs), collate_fn=self.__call__, **passed_on)  # type: ignore[arg-type]
         except ValueError as error:
             raise InputError(f"The batches cannot be cut: {error}.") from None
         # Set afterwards, since torch would hold them to its rules for processes.
         self.num_workers = options.get("num_workers", 0)
         self.prefetch_factor = options.get("prefetch_factor")
         vars(self)["persistent_workers"] = options.get("persistent_workers", False)
+        # On a partitioned graph, every rank takes as many steps as the one with most.
+        self._steps = None
+        if sampling.group.size > 1:
+            self._steps = int(sampling.group.all_reduce(DataLoader.__len__(self), "max"))
+
+    def __len__(self) -> int:
+        return DataLoader.__len__(self) if self._steps is None else self._steps
 
     def _draw(self, positions: torch.Tensor, key: tuple[int, int]) -> Any:
         raise NotImplementedError
@@ -78,6 +88,7 @@ class ThreadedLoader(DataLoader[Any]):
         threads = self.num_workers or min(thread_count(None), _DEFAULT_THREADS)
         fill_ahead = (
             self.num_workers > 0
+            and self._steps is None
             and self.filter_per_worker is not False
             and self.transform_sampler_output is None
             and can_be_read_ahead(self.data)
@@ -94,18 +105,22 @@ class ThreadedLoader(DataLoader[Any]):
             batch = self._transformed(prepared if fill_ahead else self._filled(prepared, threads))
             return torch.utils.data._utils.pin_memory.pin_memory(batch) if pin else batch
 
+        if self._steps is not None:  # collective calls belong to the caller's thread
+            padded = itertools.chain(self._index_sampler, itertools.repeat(range(0)))
+            numbered = zip(range(self._steps), padded, strict=False)
+            return stop_with_any_rank(self._sampling.group, map(finish, map(prepare, numbered)))
         ahead = self.prefetch_factor and self.prefetch_factor * threads
         return map(finish, ordered_map(prepare, enumerate(self._index_sampler), threads, ahead))
 
     def _sampled(self, index: Any, key: tuple[int, int]) -> Any:
         positions = torch.as_tensor(index, dtype=torch.int64, device="cpu").reshape(-1)
-        sampled = self._draw(positions, key)
-        return sampled.to_bidirectional() if self._sampling.bidirectional else sampled
+        return self._draw(positions, key)
 
     def _filled(self, sampled: Any, threads: int) -> Any:
         if self.transform_sampler_output is not None:
             sampled = self.transform_sampler_output(sampled)
         batch = self._attributes.batch(self.data, sampled, threads)
+        self._sampling.topology.add_edges(batch, sampled)
         self._add_input_fields(batch, sampled.metadata)
         return batch
 
@@ -122,6 +137,7 @@ def check_options(options: dict[str, Any]) -> None:
         if name in _REFUSED:
             # Lightning makes a loader again from the attributes of the first.
             ours = isinstance(getattr(value, "__self__", None), ThreadedLoader)
+            ours = ours or isinstance(value, PygSampling)
             if not (ours or isinstance(value, range) or value in (None, 0, "")):
                 raise InputError(f"{name} {_REFUSED[name]}. Leave it out.")
         elif name in ("num_workers", "prefetch_factor"):

@@ -10,23 +10,31 @@ from graphmill.base.arrays import Array, as_indices, index_type
 from graphmill.base.errors import InputError, quote
 from graphmill.graph.columns import as_pairs, as_times, as_weights
 from graphmill.graph.graph import Graph
+from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.pyg import edge_stores, end_types, join_times, label, node_stores, plain
+from graphmill.sampling.batch import Batch
 
 
 class Topology:
     """A `Data` has one node type and one edge type, both called None."""
 
+    graph: Graph | PartitionedGraph
+
     def __init__(self, data: Any, time_attr: str | None, weight_attr: str | None) -> None:
         if not isinstance(data, Data | HeteroData):
             raise InputError(
-                f"data is a {type(data).__name__}, but must be a Data or a HeteroData. "
-                "For features on disk, set data.x to a graphmill.FeatureStore."
+                f"data is a {type(data).__name__}, but must be a Data, a HeteroData, a Graph "
+                "or a (FeatureStore, GraphStore) pair. For features on disk, set data.x to a "
+                "graphmill.FeatureStore."
             )
-        self.typed = isinstance(data, HeteroData)
+        self.data, self.typed = data, isinstance(data, HeteroData)
         nodes, edges = node_stores(data), edge_stores(data)
         self.counts = {kind: _node_count(kind, store) for kind, store in nodes.items()}
         self.first_node = np.cumsum([0, *self.counts.values()])
         self.edge_types = list(edges)
+        # The number that `graph` has for each of those, and what its samples must bring.
+        self.type_numbers = list(range(len(edges)))
+        self.edge_fields = {"edge_ids": True, "edge_weights": False, "edge_times": False}
         ends = {kind: self._checked_edges(kind, store) for kind, store in edges.items()}
         sizes = {kind: len(source) for kind, (source, _) in ends.items()}
         self.first_edge = np.cumsum([0, *sizes.values()])
@@ -69,6 +77,21 @@ class Topology:
     def offset(self, kind: str | None) -> int:
         """The graph's index of a node type's first node."""
         return int(self.first_node[list(self.counts).index(kind)])
+
+    def edges_of(self, kind: Any) -> Any:
+        """The `edge_index` of an edge type, or None."""
+        return edge_stores(self.data).get(kind, {}).get("edge_index")
+
+    def edge_types_in(self, batch: Batch, node_types: Array) -> Array:
+        """Each sampled edge's position in `edge_types`."""
+        return np.empty(0, np.int64) if batch.edge_types is None else batch.edge_types
+
+    def sampled_edges(self, batch: Batch) -> tuple[Array, dict[str, Array]]:
+        """What PyG's `SamplerOutput` is to call the edges, and any values for `add_edges`."""
+        return batch.edge_ids, {}
+
+    def add_edges(self, batch: Any, sampled: Any) -> None:
+        """Completes a batch with what `data` does not hold."""
 
     def _checked_edges(self, kind: Any, store: Any) -> tuple[Array, Array]:
         for name in ("adj", "adj_t"):

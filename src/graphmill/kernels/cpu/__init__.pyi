@@ -1,4 +1,5 @@
 # For mypy, which cannot follow the lazy imports.
+from . import aggregate as aggregate
 from . import alias as alias
 from . import blocks as blocks
 from . import by_type as by_type

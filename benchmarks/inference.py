@@ -1,0 +1,118 @@
+"""Layer-wise inference with GraphSAGE over a whole graph, beside PyG's with pyg-lib.
+
+`python -m benchmarks.inference million --rounds 1` takes about two minutes. On the products-sized
+graph PyG's pass takes many minutes: `products` times one in 32 of its batches in each layer, and
+`products_whole` runs `BasicGNN.inference` to its end.
+"""
+
+import time
+
+import numpy as np
+
+from benchmarks.harness import Side, compare, main, peak_memory, verify
+from benchmarks.workloads import graph_folder, load_rows
+
+FEATURES, CLASSES = 100, 47
+CHECKED_NODES = 5
+
+
+def _inputs(graph, hidden, layers):
+    import torch
+    from torch_geometric.nn import GraphSAGE
+
+    indptr, indices = load_rows(graph)
+    edge_index = np.empty((2, len(indices)), np.int64)
+    edge_index[0] = indices
+    edge_index[1] = np.repeat(np.arange(len(indptr) - 1, dtype=np.int32), np.diff(indptr))
+    torch.manual_seed(0)
+    model = GraphSAGE(FEATURES, hidden, layers, CLASSES).eval()
+    return model, torch.randn(len(indptr) - 1, FEATURES), torch.from_numpy(edge_index)
+
+
+def _verify(out, model, x, graph):
+    """A few nodes of least degree, from the layers' definition, with SciPy's sparse product."""
+    import torch
+    from scipy import sparse
+
+    indptr, indices = load_rows(graph)
+    degrees = np.diff(indptr)
+    matrix = sparse.csr_array((np.ones(len(indices), np.float32), indices, indptr))
+    needed = [np.flatnonzero(degrees == degrees[degrees > 0].min())[:CHECKED_NODES]]
+    for _ in model.convs:
+        needed.append(np.union1d(needed[-1], matrix[needed[-1]].indices))
+    h = x[needed[-1]]
+    for layer, sources, targets in zip(model.convs, needed[::-1], needed[-2::-1], strict=False):
+        means = matrix[targets][:, sources] @ h.numpy() / degrees[targets, None].clip(1)
+        with torch.no_grad():
+            own = layer.lin_r(h[np.searchsorted(sources, targets)])
+            h = layer.lin_l(torch.from_numpy(means).float()) + own
+        h = h if layer is model.convs[-1] else h.relu()
+    verify(torch.allclose(out[needed[0]], h, atol=1e-4), "the result is that of the full pass")
+
+
+def ours(graph, hidden, layers):
+    """From the same `edge_index`, so the time includes building the rows."""
+    from graphmill.interop.pyg import infer
+
+    model, x, edge_index = _inputs(graph, hidden, layers)
+    infer(model, x[:9], edge_index[:, :9] % 9)  # compiling is not inference
+    started = time.perf_counter()
+    out = infer(model, x, edge_index)
+    seconds, peak = time.perf_counter() - started, peak_memory()
+    _verify(out, model, x, graph)
+    return {"work": layers * edge_index.shape[1], "seconds": seconds, "peak_bytes": peak}
+
+
+def pyg(graph, hidden, layers, batch_size, every=1):
+    """Making the loader is not timed. With `every`, it is the loop of `BasicGNN.inference` on that
+    share of the batches, and the peak lacks the results that a whole pass would collect."""
+    import torch
+    from torch_geometric.data import Data
+    from torch_geometric.loader import NeighborLoader
+
+    model, x, edge_index = _inputs(graph, hidden, layers)
+    data = Data(x=x, edge_index=edge_index)
+    nodes = torch.arange(len(x) // every)
+    loader = NeighborLoader(data, [-1], nodes, batch_size=batch_size, is_sorted=True)
+    if every == 1:
+        started = time.perf_counter()
+        out = model.inference(loader)
+        seconds, peak = time.perf_counter() - started, peak_memory()
+        _verify(out, model, x, graph)
+        return {"work": layers * edge_index.shape[1], "seconds": seconds, "peak_bytes": peak}
+    seconds = work = 0
+    for layer in range(layers):
+        x = torch.rand(len(x), hidden) if layer == 1 else x
+        started = time.perf_counter()
+        for batch in loader:
+            model.inference_per_layer(layer, x[batch.n_id], batch.edge_index, batch.batch_size)
+            work += batch.num_edges
+        seconds += time.perf_counter() - started
+    return {"work": work, "seconds": seconds}
+
+
+def _compare(rounds, graph, hidden, layers, every=1):
+    graph_folder(graph)
+    work = {"graph": graph, "hidden": hidden, "layers": layers}
+    name = "PyG, pyg-lib" + (f", 1/{every} of it" if every > 1 else "")
+    sides = [
+        Side("graphmill", ours, work),
+        Side(name, pyg, work | {"batch_size": 256, "every": every}, peer="pyg"),
+    ]
+    compare(f"GraphSAGE, {layers} layers of {hidden}, on {graph}", "edges", sides, rounds)
+
+
+def million(rounds):
+    _compare(rounds, "million", 64, 2)
+
+
+def products(rounds):
+    _compare(rounds, "products", 256, 3, every=32)
+
+
+def products_whole(rounds):
+    _compare(rounds, "products", 64, 2)
+
+
+if __name__ == "__main__":
+    main(million, products, products_whole)

@@ -1,0 +1,268 @@
+"""Turns a node table's columns into a matrix of features, and chooses them where nobody has."""
+
+import fnmatch
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphmill.base import arrow
+from graphmill.base.arrays import Array, as_indices, check_fits
+from graphmill.base.errors import InputError, quote, require
+from graphmill.base.messages import log, warn
+from graphmill.base.threads import spans
+from graphmill.graph import node_labels
+from graphmill.graph.node_columns import NodeColumn, NodeColumns
+from graphmill.io import cells, headers
+from graphmill.io.parts import listed
+
+# How many categories or tags a column may have: to be chosen by default, and at all.
+_FEW_CATEGORIES, _MAX_CATEGORIES = 100, 10_000
+_LABEL_WORD = re.compile(r"\b(labels?|targets?|class(es)?|ground ?truth|pred(icted|iction)?)\b|^y ")
+_ID_WORD = re.compile(r"(^| )(id|idx|index)$")
+_FEATURES_WORD = re.compile(r"^x$|feat|emb|vec")
+_NANOSECONDS_A_YEAR = 365.25 * 86400e9
+_CELLS_AT_ONCE = 1 << 22
+# A column is taken for a copy of the label only on this much evidence.
+_ROWS_COMPARED, _ROWS_TO_TELL = 4096, 20
+
+
+@dataclass(frozen=True, eq=False)
+class _Numbers:
+    """Adjacent columns of a block. `mean` fills gaps, and with `scale` standardises."""
+
+    block: int
+    places: slice
+    unit: float
+    mean: Array | None
+    scale: Array | None
+
+    @property
+    def width(self) -> int:
+        return self.places.stop - self.places.start
+
+    def fill(self, table: NodeColumns, rows: Array, out: Array) -> None:
+        values = table.block(self.block)[rows, self.places]
+        if self.mean is not None:
+            values = np.where(np.isnan(values), self.mean, values)
+        if self.scale is not None:
+            values = (values - self.mean) / self.scale
+        out[:] = values if self.unit == 1 or self.scale is not None else values / self.unit
+
+
+@dataclass(frozen=True, eq=False)
+class _Indicators:
+    """A 0 or 1 for each category or tag. `by_code` is sparse, with a row for each code."""
+
+    column: NodeColumn
+    by_code: Any
+
+    @property
+    def width(self) -> int:
+        return self.by_code.shape[1]
+
+    def fill(self, table: NodeColumns, rows: Array, out: Array) -> None:
+        out[:] = self.by_code[table.values(self.column)[rows]].toarray()
+
+
+class NodeFeatures:
+    """Float32 rows that are made when they are asked for, so that a mapped table stays on disk."""
+
+    def __init__(self, table: NodeColumns, columns: Sequence[NodeColumn], standardize: bool):
+        self._table, self._parts = table, list[_Numbers | _Indicators]()
+
+        def run_of(numbered: tuple[int, NodeColumn]) -> Any:
+            at, column = numbered
+            return (column.block, column.start - at) if column.kind == "number" else at
+
+        for _, numbered in itertools.groupby(enumerate(columns), run_of):
+            run = [column for _, column in numbered]
+            is_coded = run[0].names is not None
+            self._parts.append(
+                _indicators(run[0]) if is_coded else _numbers(table, run, standardize)
+            )
+        self.shape = (table.rows, sum(part.width for part in self._parts))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def as_stored(self) -> Array | None:
+        """The block that already is these features, if there is one."""
+        if len(self._parts) != 1 or not isinstance(part := self._parts[0], _Numbers):
+            return None
+        block = self._table.block(part.block)
+        is_same = part.mean is None and block.shape == self.shape and block.dtype == np.float32
+        return block if is_same and part.unit == 1 and not block.flags.writeable else None
+
+    def gather(self, indices: Any) -> Array:
+        rows = as_indices(indices, len(self), "indices")
+        check_fits(4 * len(rows) * self.shape[1], "These features", "Choose fewer, with x=.")
+        out = np.empty((len(rows), self.shape[1]), np.float32)
+        ends = np.cumsum([part.width for part in self._parts])
+        for first, stop in spans(len(rows), 1 + _CELLS_AT_ONCE // max(1, self.shape[1])):
+            for part, end in zip(self._parts, ends, strict=True):
+                part.fill(self._table, rows[first:stop], out[first:stop, end - part.width : end])
+        return out
+
+    def whole(self) -> Array:
+        return self.gather(np.arange(len(self)))
+
+    def to(self, device: Any) -> Any:
+        """All rows as a tensor, which is how PyG's models ask for them."""
+        return require("torch", "torch").from_numpy(self.whole()).to(device)
+
+
+def _numbers(table: NodeColumns, run: list[NodeColumn], standardize: bool) -> _Numbers:
+    places = slice(run[0].start, run[-1].start + run[-1].width)
+    unit = _NANOSECONDS_A_YEAR if run[0].kind == "date" else 1
+    if not (standardize or any(column.has_gaps for column in run)):
+        return _Numbers(run[0].block, places, unit, None, None)
+    values = table.block(run[0].block)[:, places]
+    chunks = [values[a:b] for a, b in spans(len(values), 1 + _CELLS_AT_ONCE // values.shape[1])]
+    zeros = np.zeros(values.shape[1])
+    counts = sum(((each == each).sum(axis=0) for each in chunks), zeros).clip(min=1)
+    mean = sum((np.nansum(each, axis=0, dtype=np.float64) for each in chunks), zeros) / counts
+    if not standardize:
+        return _Numbers(run[0].block, places, unit, mean, None)
+    spread = np.sqrt(
+        sum((np.nansum((each - mean) ** 2, axis=0) for each in chunks), zeros) / counts
+    )
+    return _Numbers(run[0].block, places, unit, mean, np.where(spread > 0, spread, 1))
+
+
+def _indicators(column: NodeColumn) -> _Indicators:
+    if (odd := _odd_among_numbers(column)) is not None:
+        raise InputError(
+            f"The column {quote(column.name)} holds numbers, but also {quote(odd)}. "
+            "Mend or empty that cell, or leave the column out of x."
+        )
+    names, by_code = node_labels.indicators(column)
+    if len(names) > _MAX_CATEGORIES:
+        raise InputError(
+            f"The column {quote(column.name)} has {len(names):,} different values, and each would "
+            f"be a feature; the limit is {_MAX_CATEGORIES:,}. Leave it out of x, or embed it first."
+        )
+    return _Indicators(column, by_code)
+
+
+def _odd_among_numbers(column: NodeColumn) -> str | None:
+    """A value that has made text of a column of measurements."""
+    import pyarrow.compute as pc
+
+    if column.kind != "text" or len(column.names) < 20:
+        return None
+    is_number = arrow.to_numbers(pc.match_substring_regex(column.names, r"^[-+]?[0-9.,eE+-]+$"))
+    odd = column.names[int(is_number.argmin())].as_py()
+    return odd if 0.9 <= is_number.mean() < 1 and not cells.is_number(odd) else None
+
+
+def named_features(
+    table: NodeColumns, names: Sequence[Any], labels: Sequence[NodeColumn]
+) -> list[NodeColumn]:
+    """Those of the names that this table has. A pattern chooses as the default would."""
+    chosen = []
+    for name in names:
+        if (column := table.find(name)) in labels:
+            raise InputError(
+                f"{quote(name)} is the label, so it cannot be a feature. Drop it from x."
+            )
+        if column is not None:
+            chosen.append(column)
+        elif fitting := [table.columns[each] for each in matches(name, table.columns)]:
+            chosen += default_features(table, labels, fitting)
+    return list(dict.fromkeys(chosen))
+
+
+def matches(name: Any, names: Iterable[str]) -> list[str]:
+    """The names that fit a pattern such as "word_*"."""
+    return fnmatch.filter(names, name) if isinstance(name, str) and "*" in name else []
+
+
+def default_features(
+    table: NodeColumns, labels: Sequence[NodeColumn], among: Sequence[NodeColumn] | None = None
+) -> list[NodeColumn]:
+    """Every column that can be a feature and cannot give the label away. The note has the rest."""
+    columns = [each for each in among or table.columns.values() if each not in labels]
+    copies = _copies_of(table, labels, columns)
+    reasons = {each: _why_not(table, each, labels, copies) for each in columns}
+    by_reason: dict[str, list[str]] = {}
+    for column, reason in reasons.items():
+        if reason:
+            by_reason.setdefault(reason, []).append(column.name)
+    chosen = [column for column in columns if not reasons[column]]
+    if columns:
+        left = "".join(f"; not {listed(names)} ({reason})" for reason, names in by_reason.items())
+        say = warn if any(map(_odd_among_numbers, columns)) else log.info
+        say(f"Features: {listed([column.name for column in chosen]) or 'none'}{left}.")
+    return chosen
+
+
+def sure_features(table: NodeColumns) -> list[NodeColumn]:
+    """With no label named, any column might be it, but for a vector that is named as features."""
+    columns = [each for each in table.columns.values() if not node_labels.is_split(table, each)]
+    chosen = [
+        each
+        for each in columns
+        if each.kind == "vector" and _FEATURES_WORD.search(headers.key(each.name))
+    ]
+    if columns and not chosen:
+        warn(
+            f"Any of {listed([each.name for each in columns])} may be the label, so none became a "
+            'feature. Name the label with y=, or the features with x=; x="*" takes them all.'
+        )
+    return chosen
+
+
+def _why_not(
+    table: NodeColumns, column: NodeColumn, labels: Sequence[NodeColumn], copies: set[NodeColumn]
+) -> str:
+    words = " ".join(headers.words(column.name))
+    is_y = words == "y" and not node_labels.has_coordinates(table)
+    label_words = (" ".join(headers.words(each.name)) for each in labels)
+    if column in copies:
+        return "a copy of the label"
+    if node_labels.is_split(table, column):
+        return "the split"
+    if is_y or _LABEL_WORD.search(words):
+        return "named like a label"
+    if any(f" {each} " in f" {words} " for each in label_words if not each.isdigit()):
+        return "named after the label"
+    if _ID_WORD.search(words):
+        return "an id"
+    if column.kind == "date":
+        return "a date"
+    if (odd := _odd_among_numbers(column)) is not None:
+        return f"numbers, but for {quote(odd)}"
+    if column.kind == "text" and len(column.names) > min(_FEW_CATEGORIES, max(2, table.rows // 2)):
+        return "too many different values"
+    if column.kind == "tags" and len(node_labels.indicators(column)[0]) > 10 * _FEW_CATEGORIES:
+        return "too many different values"
+    return ""
+
+
+def _copies_of(
+    table: NodeColumns, labels: Sequence[NodeColumn], columns: Sequence[NodeColumn]
+) -> set[NodeColumn]:
+    """The columns that have one value for each class, and another for every other class."""
+    copies = set()
+    for label in (each for each in labels if each.kind != "vector"):
+        values = table.values(label)
+        rows = np.flatnonzero(values == values if label.names is None else values >= 0)
+        rows = rows[:: len(rows) // _ROWS_COMPARED + 1]
+        classes, first, of_row = np.unique(values[rows], return_index=True, return_inverse=True)
+        if len(classes) < 2 or len(rows) < _ROWS_TO_TELL:
+            continue
+        for column in (each for each in columns if each.kind != "vector"):
+            own = table.values(column)[rows]
+            # Where nearly every row has a label of its own, only equal values are evidence.
+            can_tell = 2 * len(classes) <= len(rows) or (own == values[rows]).all()
+            if (
+                can_tell
+                and (own == own[first][of_row]).all()
+                and len({*own[first]}) == len(classes)
+            ):
+                copies.add(column)
+    return copies

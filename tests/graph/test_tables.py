@@ -1,0 +1,305 @@
+"""Graphs from node tables and from several edge tables, and their features, labels and splits."""
+
+import csv
+import gzip
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import graphmill as gm
+
+WRITES, CITES = ("author", "writes", "paper"), ("paper", "cites", "paper")
+PEOPLE = """id,age,city,topic,split,tags,emb,joined,zip,member
+30,41,rome,math,train,a|b,"[1, 2]",2020-01-01,007,true
+4,,oslo,art,test,b,"[3, 4]",,010,false
+100,20,,NA,train,,,2021-01-01,007,true
+7,29,rome,art,val,b|c,"[5, 9]",2022-01-01,,
+"""
+EDGES = [(30, 4), (4, 100)]
+NAMES = ["ann", "bo", "cy", "dee", "eve"]
+
+
+def written(folder, **files):
+    for name, text in files.items():
+        (folder / f"{name}.csv").write_text(text)
+    return [folder / f"{name}.csv" for name in files]
+
+
+def edges_by_id(graph):
+    """Each arc as (type, source id, target id)."""
+    rows = graph.outgoing()
+    kinds = [None] * len(rows.indices)
+    if rows.edge_type is not None:
+        kinds = [graph.edge_types[number] for number in rows.edge_type]
+    ends = graph.ids[rows.rows()].tolist(), graph.ids[rows.indices].tolist()
+    return set(zip(kinds, *ends, strict=True))
+
+
+@pytest.fixture
+def people(tmp_path):
+    return gm.read_graph(EDGES, nodes=written(tmp_path, people=PEOPLE)[0])
+
+
+def test_rows_are_joined_by_id_and_lone_nodes_stay(people):
+    nodes = people.nodes()
+    assert nodes.ids.tolist() == [4, 7, 30, 100] and people.num_edges == 2
+    assert list(nodes.columns.values()) == [
+        *("number", "text", "text", "text", "tags", "vector", "date", "text", "number")
+    ]
+    np.testing.assert_array_equal(nodes["age"], [np.nan, 29, 41, 20])
+    assert nodes["city"].tolist() == ["oslo", "rome", "rome", ""]
+    assert nodes["zip"].tolist() == ["010", "", "007", "007"]
+    assert nodes["joined"].astype("datetime64[D]").astype(str).tolist()[:2] == ["NaT", "2022-01-01"]
+
+
+def test_gaps_categories_tags_and_vectors_become_features(people):
+    x = people.nodes().features(["age", "city", "tags", "emb"])
+    assert x.dtype == np.float32 and x.tolist() == [
+        [30, 1, 0, 0, 1, 0, 3, 4],
+        [29, 0, 1, 0, 1, 1, 5, 9],
+        [41, 0, 1, 1, 1, 0, 1, 2],
+        [20, 0, 0, 0, 0, 0, 3, 5],
+    ]
+    scaled = people.nodes().features(["age", "joined"], standardize=True)
+    np.testing.assert_allclose(scaled[1:, 0], np.array([-1, 11, -10]) / np.std([29, 41, 20]), 1e-6)
+    np.testing.assert_allclose(scaled[1:, 1].std(), 1, 1e-6)
+
+
+def test_classes_map_back_and_masks_hold_only_labelled_nodes(people):
+    data = people.to_pyg(x="age", y="topic")
+    assert data.y.tolist() == [0, 0, 1, -1]
+    assert people.nodes().classes("topic").tolist() == ["art", "math"]
+    masks = [data[f"{part}_mask"].nonzero().flatten().tolist() for part in ("train", "val", "test")]
+    assert masks == [[2], [1], [0]]
+
+
+@pytest.mark.parametrize(
+    ("values", "labels", "classes"),
+    [
+        ([2, 0, None, 2], [2, 0, -1, 2], [0, 1, 2]),
+        ([1, 0, -1, 1], [1, 0, -1, 1], [0, 1]),
+        ([1, -1, -1, 1], [1, 0, 0, 1], [-1, 1]),
+        ([10**10 + 1, 10**10, 10**10, 10**10], [1, 0, 0, 0], [10**10, 10**10 + 1]),
+        ([True, False, None, True], [1, 0, -1, 1], [0, 1]),
+        ([0.5, 2, None, 1], [0.5, 2, np.nan, 1], None),
+        ([["b"], ["a", "b"], None, ["a"]], [[0, 1], [1, 1], [np.nan] * 2, [1, 0]], ["a", "b"]),
+    ],
+)
+def test_labels(values, labels, classes):
+    nodes = gm.read_graph([(0, 1)], nodes={"id": [0, 1, 2, 3], "t": values}).nodes()
+    np.testing.assert_array_equal(nodes.labels("t"), labels)
+    if classes is None:
+        with pytest.raises(gm.InputError, match="amounts"):
+            nodes.classes("t")
+    else:
+        assert nodes.classes("t").tolist() == classes
+
+
+def test_no_label_slips_into_the_default_features():
+    random = np.random.default_rng(0)
+    topic, size = random.integers(3, size=60), random.random(60).astype(np.float32)
+    table = {"id": range(60), "size": size, "topic": topic, "code": 7 - 2 * topic}
+    table |= {"field": np.array(["x", "y", "z"])[topic], "topic_is_2": topic == 2}
+    table |= {"label": topic > 0, "is_test": size > 0.5, "title": [f"t{i}" for i in range(60)]}
+    graph = gm.read_graph([(0, 1)], nodes=table)
+    data = graph.to_pyg(y="topic")
+    assert data.x.flatten().tolist() == size.tolist()
+    assert (data.test_mask.numpy() == (size > 0.5)).all() and (
+        data.train_mask ^ data.test_mask
+    ).all()
+    with pytest.raises(gm.InputError, match="is the label"):
+        graph.to_pyg(x=["size", "topic"], y="topic")
+    del table["label"]
+    with pytest.warns(gm.GraphmillWarning, match="may be the label"):
+        assert gm.read_graph([(0, 1)], nodes=table).to_pyg().x is None
+
+
+def test_shares_split_the_labelled_nodes():
+    table = {"id": range(120), "label": [None] * 20 + ["a", "b"] * 50, "f": np.arange(120) / 7}
+    data = gm.read_graph([(0, 1)], nodes=table).to_pyg(split=(0.6, 0.1, 0.3))
+    masks = np.array([data.train_mask, data.val_mask, data.test_mask])
+    assert masks.sum(axis=1).tolist() == [60, 10, 30] and (masks.sum(axis=0)[20:] == 1).all()
+
+
+def test_a_split_in_numbers_is_a_question():
+    graph = gm.read_graph([(0, 1)], nodes={"id": [0, 1], "label": [1, 0], "split": [0, 2]})
+    with pytest.raises(gm.InputError, match="split=False"):
+        graph.to_pyg()
+    assert graph.to_pyg(split=False).x is None
+
+
+def test_every_source_gives_the_same_table(tmp_path):
+    emb = np.arange(6, dtype=np.float32).reshape(3, 2)
+    frame = pd.DataFrame({"id": [5, 3, 9], "n": [1.5, None, 2], "c": ["u", None, "v"]})
+    frame["emb"], frame["tags"] = list(emb), [["a"], ["a", "b"], ["b"]]
+    frame.to_parquet(tmp_path / "nodes.parquet")
+    frame.to_csv(tmp_path / "nodes.csv")
+    arrow = pa.Table.from_pandas(frame)
+    columns = {name: frame[name] for name in frame} | {"emb": emb}
+    sources = [frame, frame.set_index("id"), arrow, pl.from_arrow(arrow), columns]
+    for source in [*sources, tmp_path / "nodes.parquet", tmp_path / "nodes.csv"]:
+        nodes = gm.read_graph([(3, 9)], nodes=source).nodes()
+        assert nodes.features(["n", "c", "emb", "tags"]).tolist() == [
+            [1.75, 0, 0, 2, 3, 1, 1],
+            [1.5, 1, 0, 0, 1, 1, 0],
+            [2, 0, 1, 4, 5, 0, 1],
+        ]
+
+
+def test_a_column_is_judged_whole(tmp_path):
+    rows = "".join(f"{i},{i if i > 1500 else ''},{'x' if i else 1}\n" for i in range(2000))
+    (path,) = written(tmp_path, nodes="id,late,word\n" + rows)
+    nodes = gm.read_graph([(0, 1)], nodes=path).nodes()
+    assert nodes.columns == {"late": "number", "word": "text"} and nodes["late"][1999] == 1999
+
+
+def test_a_word_among_numbers_is_not_made_categories():
+    ages = ["forty", *map(str, range(1, 40))]
+    nodes = gm.read_graph([(0, 1)], nodes={"id": range(40), "age": ages}).nodes()
+    with pytest.raises(gm.InputError, match='also "forty"'):
+        nodes.features("age")
+
+
+@pytest.mark.parametrize("ids", [["1", "2", "03"], [1.0, 2.0, 3.0], ["1.0", "2.0", "3.0"]])
+def test_ids_may_be_typed_differently(ids):
+    graph = gm.read_graph([(2, 1)], nodes={"id": ids, "v": [10, 20, 30]}, directed=True)
+    source, target = graph.to_pyg(x="v").edge_index
+    assert graph.nodes()["v"][[source.item(), target.item()]].tolist() == [20, 10]
+
+
+def test_a_header_of_unusual_words(tmp_path):
+    (path,) = written(
+        tmp_path, n="who,side\n" + "".join(f"{w},{'lr'[len(w) % 2]}\n" for w in NAMES)
+    )
+    assert gm.read_graph([("ann", "bo")], nodes=path).nodes().ids.tolist() == sorted(NAMES)
+
+
+def test_repeated_and_unlisted_nodes():
+    with pytest.raises(gm.InputError, match='the id "4" is in both row 1 and row 3'):
+        gm.read_graph(EDGES, nodes={"id": [4, 30, 4, 100]})
+    table = {"id": [30, 4, 5], "v": [1, 2, 3]}
+    with pytest.raises(gm.InputError, match=r'1 node, such as "100".*unlisted=.keep'):
+        gm.read_graph(EDGES, nodes=table)
+    kept = gm.read_graph(EDGES, nodes=table, unlisted="keep")
+    np.testing.assert_array_equal(kept.nodes()["v"], [2, 3, 1, np.nan])
+    dropped = gm.read_graph(EDGES, nodes=table, unlisted="drop", directed=True)
+    assert edges_by_id(dropped) == {(None, 30, 4)} and dropped.num_nodes == 3
+    with pytest.raises(gm.InputError, match="No id is in both"):
+        gm.read_graph(EDGES, nodes={"id": ["004", "030"]}, unlisted="keep")
+
+
+@pytest.fixture
+def tables(tmp_path):
+    writes, cites, papers, authors = written(
+        tmp_path,
+        writes="paper_id,author_id\n1,2\n2,2\n9,1\n",
+        cites="citing,cited,weight\n1,2,0.5\n9,1,2\n",
+        papers="words,paper_id,year,topic\n5,9,2001,a\n6,2,2002,b\n7,1,2003,a\n8,4,2004,\n",
+        authors="id,h\n2,20\n1,10\n",
+    )
+    return {WRITES: writes, CITES: cites}, {"paper": papers, "author": authors}
+
+
+def test_typed_tables(tables):
+    graph = gm.read_graph(tables[0], nodes=tables[1], reverse=True)
+    back = ("paper", "rev_writes", "author")
+    assert graph.edge_types == (WRITES, CITES, back, ("paper", "rev_cites", "paper"))
+    assert {each[1:] for each in edges_by_id(graph) if each[0] == WRITES} == {
+        (2, 1),
+        (2, 2),
+        (1, 9),
+    }
+    data = graph.to_pyg(y="topic")
+    data.validate()
+    assert data["paper"].x.tolist() == [[7, 2003], [6, 2002], [8, 2004], [5, 2001]]
+    assert data["author"].x.tolist() == [[10], [20]] and "y" not in data["author"]
+    assert data[WRITES].edge_index.tolist() == [[0, 1, 1], [3, 0, 1]]
+    assert data[back].edge_index.tolist() == [[0, 1, 3], [1, 1, 0]]
+    assert data[CITES].edge_weight.tolist() == [0.5, 2] and data[WRITES].edge_weight.eq(1).all()
+    data = graph.to_pyg(x={"paper": "words", "author": []}, attributes="year")
+    assert data["paper"].year.tolist() == [2003, 2002, 2004, 2001] and data["author"].x.eq(1).all()
+    with pytest.raises(gm.InputError, match='has the type "papers"'):
+        gm.read_graph(tables[0], nodes={"papers": tables[1]["paper"]})
+    with pytest.raises(gm.InputError, match='no column "yaer"'):
+        graph.to_pyg(x=["yaer"])
+
+
+def test_types_from_columns(tmp_path):
+    typed, plain, nodes, named = written(
+        tmp_path,
+        typed="src_type,src,relation,dst_type,dst\nuser,u,buys,item,i\nuser,v,buys,shop,s\n",
+        plain="source,relation,target\nu,buys,i\nv,buys,s\n",
+        nodes="id,type,age,price\nv,user,3,\nu,user,4,\ni,item,,9\ns,shop,,\n",
+        named="item,user\n1,1\n2,1\n",
+    )
+    for edges in (typed, plain):
+        data = gm.read_graph(edges, nodes=nodes, reverse=True).to_pyg(x="*")
+        assert data["user"].x.tolist() == [[4], [3]] and data["item"].x.tolist() == [[9]]
+        assert data["user", "buys", "shop"].edge_index.tolist() == [[1], [0]]
+        assert data["item", "rev_buys", "user"].edge_index.tolist() == [[0], [0]]
+        assert len(data.edge_types) == 4
+    both = {"user": {"id": [1]}, "item": {"id": [1, 2, 3]}}
+    data = gm.read_graph(named, nodes=both).to_pyg()
+    assert data["item"].num_nodes == 3
+    assert data["user", "to", "item"].edge_index.tolist() == [[0, 0], [0, 1]]
+    assert data["item", "rev_to", "user"].edge_index.tolist() == [[0, 1], [0, 0]]
+    with pytest.raises(gm.InputError, match='"1" is both'):
+        gm.read_graph([(1, 2)], nodes=both)
+
+
+@pytest.mark.parametrize("memory", [[], ["--memory", "1G"]])
+def test_convert_saves_and_maps_the_tables(tables, tmp_path, cli, memory):
+    edges = [f"{':'.join(kind)}={path}" for kind, path in tables[0].items()]
+    nodes = [f"--nodes={kind}={path}" for kind, path in tables[1].items()]
+    said = cli("convert", *edges, *nodes, "--reverse", "-o", tmp_path / "g", "--json", *memory).json
+    assert said["node_columns"] == {"paper": 3, "author": 1} and said["weighted"]
+    assert cli("info", tmp_path / "g", "--verify", "--json").json["edges"] == 10
+    read, opened = gm.read_graph(tables[0], nodes=tables[1], reverse=True), gm.load(tmp_path / "g")
+    assert not opened.nodes("paper")["year"].flags.owndata
+    for graph in (opened, pickle.loads(pickle.dumps(opened))):
+        np.testing.assert_equal(vars(graph.incoming(True)), vars(read.incoming(True)))
+        for ours, theirs in zip(*(g.to_pyg(y="topic").stores for g in (graph, read)), strict=True):
+            np.testing.assert_equal(*({k: np.asarray(s[k]) for k in s} for s in (ours, theirs)))
+
+
+def test_from_edges_takes_ids():
+    graph = gm.Graph.from_edges(["b", "a"], ["c", "b"], directed=True, time=[5, 6])
+    assert edges_by_id(graph) == {(None, "b", "c"), (None, "a", "b")}
+    assert graph.outgoing(True).edge_id.tolist() == [1, 0]
+    graph = gm.Graph.from_edges([70], [9], directed=True, nodes={"id": [70, 5, 9], "v": [1, 2, 3]})
+    assert edges_by_id(graph) == {(None, 70, 9)} and graph.nodes()["v"].tolist() == [2, 3, 1]
+
+
+def test_the_way_back_from_pyg_keeps_the_node_attributes(people, tmp_path):
+    data = people.to_pyg(x=["age", "emb"], y="topic")
+    gm.read_graph(data).save(tmp_path / "g")
+    again = gm.load(tmp_path / "g").to_pyg()
+    assert sorted(again.keys()) == sorted(data.keys())
+    for name in {*data.keys()} - {"num_nodes"}:
+        assert again[name].equal(data[name]) and again[name].dtype == data[name].dtype
+
+
+def test_results_are_written_under_the_ids(tmp_path):
+    nodes = gm.read_graph([("=b", "a")]).nodes()
+    nodes.write(tmp_path / "out.csv", {"topic": ["x", "y"], "p": np.array([[1, 2], [3, 4]])})
+    assert list(csv.reader((tmp_path / "out.csv").read_text().splitlines())) == [
+        ["id", "topic", "p_0", "p_1"],
+        ["'=b", "x", "1", "2"],
+        ["a", "y", "3", "4"],
+    ]
+    with pytest.raises(gm.InputError, match="each of the 2 nodes"):
+        nodes.to_arrow({"p": [1]})
+
+
+def test_cora(data):
+    content = data / "cora" / "cora.content.gz"
+    graph = gm.read_graph(data / "cora" / "cora.cites", nodes=content)
+    rows = sorted(map(str.split, gzip.open(content, "rt")), key=lambda row: int(row[0]))  # noqa: SIM115
+    made = graph.to_pyg(y=-1)
+    assert made.edge_index.shape == (2, 2 * 5278)
+    np.testing.assert_array_equal(made.x, np.array([row[1:-1] for row in rows]) == "1")
+    assert graph.nodes().classes(1435)[made.y].tolist() == [row[-1] for row in rows]
