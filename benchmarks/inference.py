@@ -51,7 +51,7 @@ def _verify(out, model, x, graph):
 
 
 def ours(graph, hidden, layers):
-    """From the same `edge_index`, so the time includes building the rows."""
+    """From the same `edge_index` as PyG, which is sorted by target."""
     from graphmill.interop.pyg import infer
 
     model, x, edge_index = _inputs(graph, hidden, layers)

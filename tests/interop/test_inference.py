@@ -72,6 +72,11 @@ def test_weights(layer):
     check(layer(), *inputs(), torch.rand(EDGES))
 
 
+def test_edges_that_are_sorted_by_target():
+    x, edges = inputs()
+    check(nn.GCN(20, 8, 2), x, edges[:, edges[1].argsort()], torch.rand(EDGES))
+
+
 def test_attributes_and_types_of_edges():
     check(nn.GAT(20, 8, 2, edge_dim=3), *inputs(), edge_attr=torch.rand(EDGES, 3))
     check(nn.RGCNConv(20, 8, 3), *inputs(), torch.randint(3, (EDGES,)))

@@ -465,7 +465,7 @@ def test_graphsage_on_cora_matches_full_batch_training(data, monkeypatch):
         ({"weight_attr": "absent"}, "no edges have"),
         ({"num_neighbors": 5}, "num_neighbors"),
         ({"num_neighbors": {BUYS: [1]}}, "num_neighbors"),
-        ({"data": (None, None)}, "Data or a HeteroData"),
+        ({"data": (None, None)}, "a Data, a HeteroData"),
         ({"data": Data(adj_t=torch.eye(2).to_sparse(), num_nodes=2)}, "adj_t is not supported"),
         ({"data": Data(edge_index=torch.tensor([[0], [2]]), num_nodes=2)}, "there are 2 nodes"),
         ({"data": Data(x=gm.FeatureStore(np.ones(3)), num_nodes=2)}, "has 3 rows"),

@@ -75,6 +75,7 @@ class Graph(shared_memory.Shareable):
 
         They are ids if they are text, or if `nodes` is given: a list of every id, or a node table
         as in `read_graph`, which also explains `unlisted`.
+
         Repeated pairs become one edge, unless there are times or types, or `keep_repeats`.
         `num_nodes` may give a count per node type; the types then take consecutive indices.
         By default the graph keeps the input arrays until edge ids are first asked for;
@@ -90,11 +91,11 @@ class Graph(shared_memory.Shareable):
         are_ids = nodes is not None or columns.holds_text(source) or columns.holds_text(target)
         if are_ids and num_nodes is not None:
             raise InputError("num_nodes counts indices, but these are ids. List them in nodes.")
-        id_map, source, target = (
-            columns.numbered(source, target)
-            if are_ids
-            else columns.counted_ends(source, target, num_nodes)
-        )
+        if are_ids:
+            id_map, source, target = columns.numbered(source, target)
+            del given["source"], given["target"]
+        else:
+            id_map, source, target = columns.counted_ends(source, target, num_nodes)
         types = (None, ()) if edge_type is None else columns.as_edge_types(edge_type, len(source))
         edges = EdgeList(
             source,
@@ -110,9 +111,7 @@ class Graph(shared_memory.Shareable):
             edges, id_map, tables = joined.whole(), joined.id_map, joined.node_columns
         options = (directed, keep_repeats, edge_ids, threads)
         graph = cls.from_edge_list(edges, id_map, types[1], *options, node_columns=tables)
-        if are_ids:
-            given = {} if nodes is not None else {"time": time, "edge_type": edge_type}
-        if isinstance(graph._edge_id_source, tuple):
+        if isinstance(graph._edge_id_source, tuple) and nodes is None:
             tensors = {
                 name: each.detach() for name, each in given.items() if shared_memory.may_move(each)
             }

@@ -326,7 +326,8 @@ def _of_text(name: str, text: Any, reading: ReadOptions) -> LooseColumn:
         numbers, faults = cells.convert(names, cells.Wanted(Field(0, "float64", True), name, mark))
         if not (faults or match(f"^{_LEADING_ZERO.pattern}").any()):
             return LooseColumn(name, "number", _spread(_narrowed(numbers), codes))
-    elif all(map(dates.is_date, some)):
+        return LooseColumn(name, "text", codes, names)
+    if all(map(dates.is_date, some)):
         day_first = reading.dates == "day-first" if reading.dates else dates.day_first(some)
         wanted = cells.Wanted(Field(0, "time"), name, dated=True, day_first=day_first)
         times, faults = cells.convert(names, wanted)

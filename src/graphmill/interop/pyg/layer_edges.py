@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import as_indices, index_type
+from graphmill.base.arrays import Array, as_indices, index_type
 from graphmill.base.errors import InputError
+from graphmill.base.threads import spans
 from graphmill.graph.build import build_rows, transpose
 from graphmill.graph.columns import as_pairs
 from graphmill.graph.csr import CSR, EdgeList
@@ -49,5 +50,15 @@ class LayerEdges:
             as_indices(self._source[1], targets, "edge_index[1]", "rows of features"),
             as_indices(self._source[0], sources, "edge_index[0]", "rows of features"),
         )
+        if _is_sorted(edges.source):  # then the rows are there already, and need no memory
+            indptr = np.searchsorted(edges.source, np.arange(targets + 1, dtype=edges.source.dtype))
+            positions = np.arange(self.count) if with_positions else None
+            return CSR(indptr, edges.target, edge_id=positions)
         options = {"edge_ids": with_positions, "threads": self._threads, "band": (sources, None)}
         return build_rows(edges, targets, **options).rows  # type: ignore[arg-type]
+
+
+def _is_sorted(values: Array) -> bool:
+    return all(
+        (values[a:b] <= values[a + 1 : b + 1]).all() for a, b in spans(len(values) - 1, 1 << 20)
+    )
