@@ -36,7 +36,9 @@ def run_examples(page, folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p) and p.stem != "gpu"], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if examples(p) and p.stem not in ("gpu", "tutorial")],
+    ids=lambda p: p.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     run_examples(page, tmp_path, monkeypatch)

@@ -56,6 +56,11 @@ def make(folder):
         "type": ["ab"[i % 2] for i in ROWS],
     }
     gm.convert_graph(EDGES | more, folder / "graph", bipartite=True)
+    people = {"id": ROWS[::-1], "age": np.where(ROWS % 9, ROWS / 2, np.nan), "big": ROWS + 2**40}
+    people |= {"team": EDGES["target"], "tags": [["a", f"t{i % 3}"] for i in ROWS]}
+    people["x"] = ROWS.reshape(-1, 1) * [1, -1]
+    knows = {("person", "knows", "thing"): {"source": ROWS, "target": EDGES["source"]}}
+    gm.convert_graph(knows, folder / "table-graph", nodes={"person": people}, reverse=True)
     gm.generate_graph(9, 20).save(folder / "plain-graph")
     for name in TRAINED:
         train(name, folder / f"{name}-checkpoints").save(folder / name)
@@ -79,6 +84,9 @@ def seen_in(opened):
         batch = gm.NeighborSampler(opened, [2, 2], edge_ids=True).sample(range(opened.num_nodes), 0)
         seen = {"ids": opened.ids, "types": opened.edge_types, "sampled": batch.edge_ids}
         seen |= {name: a for name, a in vars(opened.outgoing(True)).items() if a is not None}
+        if "person" in opened.node_types:
+            people = opened.nodes("person")
+            seen |= {"x": people.features(list(people.columns)), "teams": people.classes("team")}
     elif isinstance(opened, gm.Embedding):
         found = opened.nearest(opened.vectors, 2)
         seen = {"ids": opened.ids, "vectors": opened.vectors, "nearest": len(found)}
