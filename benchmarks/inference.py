@@ -1,7 +1,7 @@
 """Layer-wise inference with GraphSAGE over a whole graph, beside PyG's with pyg-lib.
 
-`python -m benchmarks.inference million --rounds 1` takes about two minutes. On the products-sized
-graph PyG's pass takes many minutes: `products` times one in 32 of its batches in each layer, and
+`python -m benchmarks.inference million --rounds 1` is the quick one. On the products-sized graph
+PyG's pass takes minutes: `products` times one in 32 of its batches in each layer, and
 `products_whole` runs `BasicGNN.inference` to its end.
 """
 
@@ -14,6 +14,8 @@ from benchmarks.workloads import graph_folder, load_rows
 
 FEATURES, CLASSES = 100, 47
 CHECKED_NODES = 5
+# PyG is fastest while a batch's messages stay in cache: see `pyg_settings`.
+BATCH_FLOATS = 64 * 256
 
 
 def _inputs(graph, hidden, layers):
@@ -63,17 +65,18 @@ def ours(graph, hidden, layers):
     return {"work": layers * edge_index.shape[1], "seconds": seconds, "peak_bytes": peak}
 
 
-def pyg(graph, hidden, layers, batch_size, every=1):
-    """Making the loader is not timed. With `every`, it is the loop of `BasicGNN.inference` on that
-    share of the batches, and the peak lacks the results that a whole pass would collect."""
+def pyg(graph, hidden, layers, batch_size, workers=0, every=1, with_peak=True):
+    """Making the loader is not timed. With `every`, the time is that of `BasicGNN.inference`'s
+    loop on that share of the batches. The peak is then of a whole pass that samples no edges,
+    which a real one can only exceed."""
     import torch
     from torch_geometric.data import Data
     from torch_geometric.loader import NeighborLoader
 
     model, x, edge_index = _inputs(graph, hidden, layers)
     data = Data(x=x, edge_index=edge_index)
-    nodes = torch.arange(len(x) // every)
-    loader = NeighborLoader(data, [-1], nodes, batch_size=batch_size, is_sorted=True)
+    how = {"batch_size": batch_size, "num_workers": workers, "is_sorted": True}
+    loader = NeighborLoader(data, [-1], torch.arange(len(x) // every), **how)
     if every == 1:
         started = time.perf_counter()
         out = model.inference(loader)
@@ -88,6 +91,9 @@ def pyg(graph, hidden, layers, batch_size, every=1):
             model.inference_per_layer(layer, x[batch.n_id], batch.edge_index, batch.batch_size)
             work += batch.num_edges
         seconds += time.perf_counter() - started
+    if with_peak:
+        del x, loader
+        model.inference(NeighborLoader(data, [0], **how | {"batch_size": 4096}))
     return {"work": work, "seconds": seconds}
 
 
@@ -97,7 +103,7 @@ def _compare(rounds, graph, hidden, layers, every=1):
     name = "PyG, pyg-lib" + (f", 1/{every} of it" if every > 1 else "")
     sides = [
         Side("graphmill", ours, work),
-        Side(name, pyg, work | {"batch_size": 256, "every": every}, peer="pyg"),
+        Side(name, pyg, work | {"batch_size": BATCH_FLOATS // hidden, "every": every}, peer="pyg"),
     ]
     compare(f"GraphSAGE, {layers} layers of {hidden}, on {graph}", "edges", sides, rounds)
 
@@ -114,5 +120,15 @@ def products_whole(rounds):
     _compare(rounds, "products", 64, 2)
 
 
+def pyg_settings(rounds):
+    graph_folder("products")
+    work = {"graph": "products", "hidden": 256, "layers": 3, "every": 128, "with_peak": False}
+    sides = [
+        Side(f"{size}, {n} workers", pyg, work | {"batch_size": size, "workers": n}, peer="pyg")
+        for size, n in ((64, 0), (256, 0), (1024, 0), (256, 2))
+    ]
+    compare("PyG's inference by batch size", "edges", sides, rounds)
+
+
 if __name__ == "__main__":
-    main(million, products, products_whole)
+    main(million, products, products_whole, pyg_settings)

@@ -106,7 +106,8 @@ def test_no_label_slips_into_the_default_features():
     table |= {"field": np.array(["x", "y", "z"])[topic], "topic_is_2": topic == 2}
     table |= {"label": topic > 0, "is_test": size > 0.5, "title": [f"t{i}" for i in range(60)]}
     graph = gm.read_graph([(0, 1)], nodes=table)
-    data = graph.to_pyg(y="topic")
+    with pytest.warns(gm.GraphmillWarning, match='not "code", "field" .gives the label away'):
+        data = graph.to_pyg(y="topic")
     assert data.x.flatten().tolist() == size.tolist()
     assert (data.test_mask.numpy() == (size > 0.5)).all() and (
         data.train_mask ^ data.test_mask
@@ -116,6 +117,58 @@ def test_no_label_slips_into_the_default_features():
     del table["label"]
     with pytest.warns(gm.GraphmillWarning, match="may be the label"):
         assert gm.read_graph([(0, 1)], nodes=table).to_pyg().x is None
+
+
+ROWS = 6000
+_random = np.random.default_rng(0)
+TOPIC, AMOUNT, NOISE = _random.integers(4, size=ROWS), *_random.random((2, ROWS))
+IS_RARE = np.arange(ROWS) % 500 == 7
+
+
+def features_beside(label, column):
+    table = {"id": range(ROWS), "own": np.sin(np.arange(ROWS)), "other": column, "t": label}
+    return gm.read_graph([(0, 1)], nodes=table).nodes().features(y="t")
+
+
+@pytest.mark.parametrize(
+    ("label", "column"),
+    [
+        pytest.param(TOPIC, np.where(NOISE < 0.3, np.nan, TOPIC * 3), id="code with gaps"),
+        pytest.param(TOPIC, np.where(NOISE < 0.004, 0, TOPIC), id="nearly a copy"),
+        pytest.param(TOPIC, [f"s{t}{i % 5}" for i, t in enumerate(TOPIC)], id="subtopic"),
+        pytest.param(TOPIC, TOPIC == 2, id="indicator"),
+        pytest.param(TOPIC, np.eye(4)[TOPIC], id="one-hot"),
+        pytest.param(TOPIC, [f"k{i % 2999 % 900}|t{t}" for i, t in enumerate(TOPIC)], id="tag"),
+        pytest.param(TOPIC, np.where(TOPIC == 1, NOISE, np.nan), id="gaps"),
+        pytest.param(AMOUNT > 0.8, AMOUNT, id="threshold"),
+        pytest.param(AMOUNT, -np.log(AMOUNT), id="another scale"),
+        pytest.param(IS_RARE, IS_RARE * NOISE, id="rare class"),
+        pytest.param([f"a{t % 2}|b{t // 2}" for t in TOPIC], TOPIC % 2, id="one of several"),
+    ],
+)
+def test_a_column_that_gives_the_label_away_is_left_out(label, column):
+    with pytest.warns(gm.GraphmillWarning, match='not "other" .gives the label away'):
+        assert features_beside(label, column).shape == (ROWS, 1)
+
+
+@pytest.mark.parametrize(
+    ("label", "column"),
+    [
+        pytest.param(TOPIC, np.where(NOISE < 0.1, 0, TOPIC), id="right 93% of the time"),
+        pytest.param(TOPIC, TOPIC + 1.2 * NOISE, id="overlapping"),
+        pytest.param(TOPIC, (TOPIC == 1) & (NOISE < 0.2), id="a word of one topic"),
+        pytest.param(AMOUNT, AMOUNT + 0.2 * NOISE, id="correlated"),
+        pytest.param(IS_RARE, NOISE < 0.001, id="rare beside rare"),
+        pytest.param(TOPIC, np.ones(ROWS), id="constant"),
+    ],
+)
+def test_a_feature_that_is_merely_good_stays(label, column):
+    assert features_beside(label, column).shape == (ROWS, 2)
+
+
+@pytest.mark.parametrize("column", [NOISE.argsort(), 4 * 10**9 + 99 * NOISE.argsort()])
+def test_row_numbers_and_phone_numbers_are_no_features(column):
+    assert features_beside(TOPIC, column).shape == (ROWS, 1)
 
 
 def test_shares_split_the_labelled_nodes():
@@ -157,9 +210,84 @@ def test_a_column_is_judged_whole(tmp_path):
     assert nodes.columns == {"late": "number", "word": "text"} and nodes["late"][1999] == 1999
 
 
-def test_a_word_among_numbers_is_not_made_categories():
-    ages = ["forty", *map(str, range(1, 40))]
-    nodes = gm.read_graph([(0, 1)], nodes={"id": range(40), "age": ages}).nodes()
+@pytest.mark.parametrize(("separator", "mark"), [(",", "."), (";", ",")])
+def test_a_word_far_down_counts_as_one_at_the_top(separator, mark, tmp_path):
+    count, padding = 40_000, "p" * 150  # several blocks of text
+    rows = [(i, f"{i % 3}{mark}25", i % 2, padding) for i in range(count)]
+    lines = [("id", "size", "grade", "note"), *rows, (count, "unknown", "B", "")]
+    (path,) = written(tmp_path, n="".join(separator.join(map(str, x)) + "\n" for x in lines))
+    nodes = gm.read_graph([(0, 1)], nodes=path).nodes()
+    np.testing.assert_array_equal(nodes["size"], [*(np.arange(count) % 3 + 0.25), np.nan])
+    assert nodes["grade"].tolist() == [*"01" * (count // 2), "B"]
+
+
+@pytest.mark.parametrize(
+    ("texts", "values"),
+    [
+        (["$1,200.50", "-$3.00", "($7.25)"], [1200.5, -3, -7.25]),
+        (["12%", "-", "7.5 %"], [12, np.nan, 7.5]),
+        (["inf", "#DIV/0!", "3.5-"], [np.nan, np.nan, -3.5]),
+        (["$5", "€5", "$6"], ["$5", "€5", "$6"]),
+        (["EU", "NA", ""], ["EU", "NA", ""]),
+        (["Europe", "NA", "none"], ["Europe", "", "none"]),
+        (["Z\u00fcrich", "Zu\u0308rich", "Bern"], ["Zürich", "Zürich", "Bern"]),
+        (["a; b", "b", "a;c"], ["a| b", "b", "a|c"]),
+    ],
+)
+def test_values_as_spreadsheets_write_them(texts, values):
+    nodes = gm.read_graph([(0, 1)], nodes={"id": [0, 1, 2], "v": texts}).nodes()
+    np.testing.assert_equal(nodes["v"].tolist(), values)
+
+
+def test_an_unclear_comma_is_a_question():
+    table = {"id": [0, 1], "v": ["1,036", "2,500"]}
+    with pytest.raises(gm.InputError, match='"1,036" may have a decimal comma'):
+        gm.read_graph([(0, 1)], nodes=table)
+    assert gm.read_graph([(0, 1)], nodes=table, decimal="point").nodes()["v"][0] == 1036
+
+
+def test_two_spellings_of_a_class_are_pointed_out():
+    nodes = gm.read_graph([(0, 1)], nodes={"id": [0, 1], "t": ["Law", "law"]}).nodes()
+    with pytest.warns(gm.GraphmillWarning, match='"Law" and "law" are two classes'):
+        assert nodes.labels("t").tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("given", ["category=region", {"category": ["region"]}])
+def test_numbers_may_be_categories(given, tmp_path):
+    frame = pd.DataFrame({"id": [0, 1, 2], "region": [30, None, 12], "v": [5, 6, 7]})
+    frame.to_csv(tmp_path / "n.csv", index=False)
+    for source in (frame, tmp_path / "n.csv"):
+        nodes = gm.read_graph([(0, 1)], nodes=source, node_columns=given).nodes()
+        assert nodes.features("*").tolist() == [[0, 1, 5], [0, 0, 6], [1, 0, 7]]
+        assert nodes.classes("region").tolist() == ["12", "30"]
+
+
+def test_an_index_of_text_holds_the_ids():
+    frame = pd.DataFrame({"v": [1, 2]}, index=["b", "a"])
+    assert gm.read_graph([("a", "b")], nodes=frame).nodes()["v"].tolist() == [2, 1]
+
+
+def test_native_batches_take_labels_by_name(people, tables):
+    (batch,) = gm.NeighborSampler(people, [1]).batches([2, 3, 0], shuffle=False, labels="topic")
+    assert batch.labels.tolist() == [1, -1, 0]
+    graph = gm.read_graph(tables[0], nodes=tables[1], reverse=True)
+    seeds = [graph.index_of(2, "paper"), graph.index_of(2, "author"), graph.index_of(9, "paper")]
+    (batch,) = gm.NeighborSampler(graph, [1]).batches(seeds, shuffle=False, labels="topic")
+    assert batch.labels.tolist() == [1, -1, 0]
+    with pytest.raises(gm.InputError, match='no column "topik"'):
+        gm.NeighborSampler(graph, [1]).batches(labels="topik")
+
+
+def test_the_ids_need_not_come_first():
+    table = {"year": [1, 1, 2], "venue_id": [0, 2, 0], "paper_id": [2, 0, 1]}
+    assert gm.read_graph([(0, 1)], nodes=table).nodes()["year"].tolist() == [1, 2, 1]
+    with pytest.raises(gm.InputError, match="not clear which holds"):
+        gm.read_graph([(0, 1)], nodes={"key": [0, 1, 2], "paper_id": [2, 0, 1]})
+
+
+@pytest.mark.parametrize("ages", [["forty", *map(str, range(1, 40))], ["1.5", "forty", "2.5"]])
+def test_a_word_among_numbers_is_not_made_categories(ages):
+    nodes = gm.read_graph([(0, 1)], nodes={"id": range(len(ages)), "age": ages}).nodes()
     with pytest.raises(gm.InputError, match='also "forty"'):
         nodes.features("age")
 

@@ -9,7 +9,7 @@ from torch_geometric.nn import GraphSAGE
 from torch_geometric.testing import MyFeatureStore, MyGraphStore
 
 import graphmill as gm
-from graphmill.interop.pyg import LinkNeighborLoader, NeighborLoader
+from graphmill.interop.pyg import LinkNeighborLoader, NeighborLoader, infer
 
 RATES, BACK = ("user", "rates", "film"), ("film", "rev_rates", "user")
 VIEWS = ("user", "views", "film")
@@ -179,8 +179,9 @@ def test_a_feature_store_and_a_graph_store(name, layout):
 def test_pygs_own_inference(as_data):
     graph, model = make("plain")[0], GraphSAGE(2, 8, 2).eval()
     data = graph.to_pyg()
-    out = model.inference(NeighborLoader(data if as_data else graph, [-1], batch_size=5))
-    torch.testing.assert_close(out, model(data.x, data.edge_index))
+    loader = NeighborLoader(data if as_data else graph, [-1], batch_size=5)
+    for out in (model.inference(loader), infer(model, loader.data.x, graph)):
+        torch.testing.assert_close(out, model(data.x, data.edge_index))
 
 
 def test_pygs_own_loaders_drive_our_sampler():
@@ -222,7 +223,8 @@ def test_lightning_trains_from_the_data_modules():
 
     data = make("plain")[0].to_pyg(split=(0.5, 0.25, 0.25))
     how = {"num_neighbors": [1], "batch_size": 8}
-    seen = fitted(LightningNodeData(data, eval_loader_kwargs={"num_neighbors": [-1]}, **how))
+    more = {"split": (0.5, 0.25, 0.25), "eval_loader_kwargs": {"num_neighbors": [-1]}}
+    seen = fitted(LightningNodeData(make("plain")[0], **more, **how))
     for part, batches in seen.items():
         seeds = torch.cat([batch.n_id[: batch.batch_size] for batch in batches])
         assert seeds.sort()[0].equal(data[f"{part}_mask"].nonzero().flatten())

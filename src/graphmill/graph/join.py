@@ -41,7 +41,8 @@ class JoinOptions(GraphReadOptions):
     )
     node_columns: Any = setting(
         None,
-        "A node table's ids and types (id=key,type=kind), and any others to keep; by default, all.",
+        "A node table's ids, types and numbered categories (id=key,type=kind,category=region), "
+        "and any others to keep; by default, all.",
         stored=False,
     )
     node_header: bool | None = setting(

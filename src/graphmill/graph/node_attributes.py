@@ -83,6 +83,32 @@ def label_columns(table: NodeColumns, y: Any) -> list[NodeColumn]:
     return list(filter(None, map(table.find, as_list(y))))
 
 
+def labels_by_index(graph: Any, labels: Any) -> Any:
+    """A column's name as a label for each of the graph's indices, with gaps for the node types
+    that lack it. Any other `labels` are returned as they are."""
+    if not (isinstance(labels, str) and graph.node_columns) or labels.endswith(".npy"):
+        return labels
+    tables = tables_of(graph)
+    if not (kinds := [kind for kind, table in tables.items() if table.find(labels)]):
+        raise no_column(labels, [name for table in tables.values() for name in table.columns])
+    kind, *others = kinds
+    if others:
+        raise InputError(
+            f"Both {quote(kind)} and {quote(others[0])} nodes have a column {quote(labels)}. "
+            "Give labels as an array with a row for each of the graph's nodes."
+        )
+    own = node_labels.encoded(tables[kind], [tables[kind].column(labels)])[0]
+    if kind is None:
+        return own
+    gap = -1 if own.dtype.kind == "i" else np.nan
+    whole, nodes = (
+        np.full((graph.num_nodes, *own.shape[1:]), gap, own.dtype),
+        graph.node_types[kind],
+    )
+    whole[nodes.start : nodes.stop] = own
+    return whole
+
+
 def feature_columns(tables: Tables, x: Any, labels: Chosen) -> Chosen:
     _check_names(tables, x)
     chosen, has_label = {}, any(labels.values())

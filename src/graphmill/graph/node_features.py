@@ -14,20 +14,21 @@ from graphmill.base.arrays import Array, as_indices, check_fits
 from graphmill.base.errors import InputError, quote, require
 from graphmill.base.messages import log, warn
 from graphmill.base.threads import spans
-from graphmill.graph import node_labels
+from graphmill.graph import label_leaks, node_labels
 from graphmill.graph.node_columns import NodeColumn, NodeColumns
 from graphmill.io import cells, headers
 from graphmill.io.parts import listed
 
 # How many categories or tags a column may have: to be chosen by default, and at all.
-_FEW_CATEGORIES, _MAX_CATEGORIES = 100, 10_000
+_FEW_CATEGORIES, _MAX_CATEGORIES = 256, 10_000
+_FEW_TAGS = 1000
 _LABEL_WORD = re.compile(r"\b(labels?|targets?|class(es)?|ground ?truth|pred(icted|iction)?)\b|^y ")
 _ID_WORD = re.compile(r"(^| )(id|idx|index)$")
 _FEATURES_WORD = re.compile(r"^x$|feat|emb|vec")
 _NANOSECONDS_A_YEAR = 365.25 * 86400e9
 _CELLS_AT_ONCE = 1 << 22
-# A column is taken for a copy of the label only on this much evidence.
-_ROWS_COMPARED, _ROWS_TO_TELL = 4096, 20
+_ROWS_TO_TELL = 256
+_LEAK = "gives the label away"
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,11 +153,19 @@ def _odd_among_numbers(column: NodeColumn) -> str | None:
     """A value that has made text of a column of measurements."""
     import pyarrow.compute as pc
 
-    if column.kind != "text" or len(column.names) < 20:
+    if column.kind != "text":
         return None
-    is_number = arrow.to_numbers(pc.match_substring_regex(column.names, r"^[-+]?[0-9.,eE+-]+$"))
-    odd = column.names[int(is_number.argmin())].as_py()
-    return odd if 0.9 <= is_number.mean() < 1 and not cells.is_number(odd) else None
+    is_number, has_fraction = (
+        arrow.to_numbers(pc.match_substring_regex(column.names, pattern))
+        for pattern in (r"^[-+]?[.,]?[0-9][0-9.,eE+-]*$", r"^[-+]?[0-9]*[.,][0-9]+$")
+    )
+    if is_number.all():
+        return None
+    # A few whole numbers beside a word are grades or sizes.
+    are_many = len(is_number) >= 20 and is_number.mean() >= 0.9
+    are_fractions = has_fraction.any() and is_number.mean() > 0.6
+    odd: str = column.names[int(is_number.argmin())].as_py()
+    return odd if (are_many or are_fractions) and not cells.is_number(odd) else None
 
 
 def named_features(
@@ -186,8 +195,9 @@ def default_features(
 ) -> list[NodeColumn]:
     """Every column that can be a feature and cannot give the label away. The note has the rest."""
     columns = [each for each in among or table.columns.values() if each not in labels]
-    copies = _copies_of(table, labels, columns)
-    reasons = {each: _why_not(table, each, labels, copies) for each in columns}
+    reasons = {each: _why_not(table, each, labels) for each in columns}
+    leaks = label_leaks.leaking(table, labels, [each for each in columns if not reasons[each]])
+    reasons |= dict.fromkeys(leaks, _LEAK)
     by_reason: dict[str, list[str]] = {}
     for column, reason in reasons.items():
         if reason:
@@ -195,8 +205,11 @@ def default_features(
     chosen = [column for column in columns if not reasons[column]]
     if columns:
         left = "".join(f"; not {listed(names)} ({reason})" for reason, names in by_reason.items())
-        say = warn if any(map(_odd_among_numbers, columns)) else log.info
-        say(f"Features: {listed([column.name for column in chosen]) or 'none'}{left}.")
+        note = f"Features: {listed([column.name for column in chosen]) or 'none'}{left}."
+        if leaks or any(map(_odd_among_numbers, columns)):  # nobody expects these to be left out
+            warn(f"{note} To choose them yourself, name them with x=.")
+        else:
+            log.info(note)
     return chosen
 
 
@@ -216,21 +229,17 @@ def sure_features(table: NodeColumns) -> list[NodeColumn]:
     return chosen
 
 
-def _why_not(
-    table: NodeColumns, column: NodeColumn, labels: Sequence[NodeColumn], copies: set[NodeColumn]
-) -> str:
+def _why_not(table: NodeColumns, column: NodeColumn, labels: Sequence[NodeColumn]) -> str:
     words = " ".join(headers.words(column.name))
     is_y = words == "y" and not node_labels.has_coordinates(table)
     label_words = (" ".join(headers.words(each.name)) for each in labels)
-    if column in copies:
-        return "a copy of the label"
     if node_labels.is_split(table, column):
         return "the split"
     if is_y or _LABEL_WORD.search(words):
         return "named like a label"
     if any(f" {each} " in f" {words} " for each in label_words if not each.isdigit()):
         return "named after the label"
-    if _ID_WORD.search(words):
+    if _ID_WORD.search(words) or _numbers_the_rows(table, column):
         return "an id"
     if column.kind == "date":
         return "a date"
@@ -238,31 +247,17 @@ def _why_not(
         return f"numbers, but for {quote(odd)}"
     if column.kind == "text" and len(column.names) > min(_FEW_CATEGORIES, max(2, table.rows // 2)):
         return "too many different values"
-    if column.kind == "tags" and len(node_labels.indicators(column)[0]) > 10 * _FEW_CATEGORIES:
+    if column.kind == "tags" and len(node_labels.indicators(column)[0]) > _FEW_TAGS:
         return "too many different values"
     return ""
 
 
-def _copies_of(
-    table: NodeColumns, labels: Sequence[NodeColumn], columns: Sequence[NodeColumn]
-) -> set[NodeColumn]:
-    """The columns that have one value for each class, and another for every other class."""
-    copies = set()
-    for label in (each for each in labels if each.kind != "vector"):
-        values = table.values(label)
-        rows = np.flatnonzero(values == values if label.names is None else values >= 0)
-        rows = rows[:: len(rows) // _ROWS_COMPARED + 1]
-        classes, first, of_row = np.unique(values[rows], return_index=True, return_inverse=True)
-        if len(classes) < 2 or len(rows) < _ROWS_TO_TELL:
-            continue
-        for column in (each for each in columns if each.kind != "vector"):
-            own = table.values(column)[rows]
-            # Where nearly every row has a label of its own, only equal values are evidence.
-            can_tell = 2 * len(classes) <= len(rows) or (own == values[rows]).all()
-            if (
-                can_tell
-                and (own == own[first][of_row]).all()
-                and len({*own[first]}) == len(classes)
-            ):
-                copies.add(column)
-    return copies
+def _numbers_the_rows(table: NodeColumns, column: NodeColumn) -> bool:
+    """Whole numbers that never repeat, and either count the rows or are all of one great length."""
+    if column.kind != "number" or column.has_gaps or table.rows < _ROWS_TO_TELL:
+        return False
+    for values in (table.values(column)[:_ROWS_TO_TELL], table.values(column)):
+        if (values % 1).any() or len(np.unique(values)) < len(values):
+            return False
+    low, high = int(values.min()), int(values.max())
+    return high - low < table.rows or len(str(low)) == len(str(high)) > 8

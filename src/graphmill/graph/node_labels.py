@@ -1,6 +1,7 @@
 """A node table's labels as numbers, the names of those, and its split into training and test."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, quote
+from graphmill.base.messages import warn
 from graphmill.base.rng import rng_key
 from graphmill.graph.node_columns import TAG_MARK, NodeColumn, NodeColumns
 from graphmill.ids.id_map import IdMap
@@ -69,6 +71,7 @@ def encoded(table: NodeColumns, columns: Sequence[NodeColumn]) -> tuple[Array, A
         return rows, np.array([each.name for each in columns], np.dtypes.StringDType())
     values = table.values(column)
     if column.kind == "text":
+        _warn_of_spellings(column)
         return values.astype(np.int64), IdMap(column.names).array
     if column.kind == "tags":
         names, by_code = indicators(column)
@@ -86,6 +89,19 @@ def encoded(table: NodeColumns, columns: Sequence[NodeColumn]) -> tuple[Array, A
     elif len(distinct) > min(_CLASS_CODES, max(2, is_known.sum() // 2)):
         return values.astype(np.float32), None
     return np.where(is_known, distinct.searchsorted(values), -1), distinct.astype(np.int64)
+
+
+def _warn_of_spellings(column: NodeColumn) -> None:
+    """Such classes stay apart, since in genotypes or part numbers the case does count."""
+    first_of: dict[str, str] = {}
+    for name in column.names[:_CLASS_NUMBERS].to_pylist():
+        key = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if len(key) > 2 and first_of.setdefault(key, name) != name:
+            warn(
+                f"In the column {quote(column.name)}, {quote(first_of[key])} and {quote(name)} "
+                "are two classes. If they are one, spell them alike."
+            )
+            return
 
 
 def are_labelled(labels: Array) -> Array:

@@ -1,10 +1,10 @@
 """Reads a node table: finds its ids, and decides what each other column holds.
 
 | A column whose values are                        | Is     |
-| numbers, or true and false                       | number |
+| numbers, in one unit too; or true and false      | number |
 | dates                                            | date   |
 | lists of numbers, all of one length              | vector |
-| other lists, or words with bars between          | tags   |
+| other lists, or words between bars or semicolons | tags   |
 | anything else, and numbers with leading zeros    | text   |
 """
 
@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,7 +39,11 @@ _LIKELY_TYPE_NAMES = "type kind entitytype"
 _OTHER_NAMES = Role("label", "text", "class category topic group split title features name")
 _LEADING_ZERO = re.compile(r"-?0[0-9]")
 # "none" is as likely to be a category as a gap.
-_GAPS = sorted(cells.MISSING - {"none"})
+_GAPS = cells.MISSING - {"none"}
+_GAPS_IN_NUMBERS = r"(?i)^(none|unknown|missing|n\.a\.|[-–—.]+|[-+]?inf(inity)?|#[a-z/0]+[!?])$"
+# Negative amounts as accounts write them. In brackets, only a point tells one from a list.
+_OWED = r"^(?:\(([0-9]{1,3}(?:,?[0-9]{3})*\.[0-9]+)\)|([0-9][0-9.,]*)-)$"
+_UNITS = "$€£¥₹%"
 _FLOAT32_INTEGERS = 2**24
 
 
@@ -56,6 +61,15 @@ class NodeReading:
     reading: ReadOptions
     columns: Any
     threads: int | None
+
+
+@dataclass(frozen=True)
+class _GivenColumns:
+    """The places of the columns that `node_columns` names. With none `kept`, all are."""
+
+    roles: dict[str, int]
+    categories: list[int]
+    kept: list[int]
 
 
 def is_by_type(nodes: Any) -> bool:
@@ -84,20 +98,28 @@ def read_nodes(nodes: Any, how: NodeReading, edges_have_types: bool) -> dict[Any
 
 
 def _read(source: Any, kind: str | None, how: NodeReading, type_names: str) -> dict[Any, Any]:
-    with _opened(_with_arrow_lists(source), kind, how) as table:
-        id_at, type_at, others = _places(table, kind, how.columns, type_names)
+    with _opened(_with_arrow_lists(_with_named_index(source)), kind, how) as table:
+        given = _as_given(table, how.columns)
+        id_at, type_at, others = _places(table, kind, given, type_names)
         fields = {"id": Field(id_at, "id")}
         if type_at is not None:
             fields["node type"] = Field(type_at, "text")
         names = _column_names(table)
         keys = {at: names[at] + "'" * (names[at] in fields) for at in others}
-        fields |= {keys[at]: _field(table, at) for at in others}
+        for at in others:
+            is_text = at in given.categories
+            fields[keys[at]] = Field(at, "text", missing=True) if is_text else _field(table, at)
         ids, chunks = ColumnBuilder("id"), {name: list[Any]() for name in fields}
         for batch in table.batches(fields):
             ids.add(batch.pop("id"))
             for name, values in batch.items():
                 chunks[name].append(_narrowed(values) if isinstance(values, np.ndarray) else values)
-    columns = [_column(names[at], chunks.pop(keys[at]), table.name, how.reading) for at in others]
+    columns = [
+        _categories(names[at], chunks.pop(keys[at]))
+        if at in given.categories
+        else _column(table, at, names[at], chunks.pop(keys[at]), how.reading)
+        for at in others
+    ]
     kinds = [counted(sum(c.kind == k for c in columns), f"{k} column") for k in _kinds_of(columns)]
     table.say(", ".join([counted(table.tally.rows, f"{kind or ''} node".lstrip()), *kinds]))
     listed = ListedNodes(f"{table.name}, column {quote(names[id_at])}", ids.finish(), columns)
@@ -139,6 +161,14 @@ def _starts_with_names(sample: list[list[str]]) -> bool:
     if any(name in column for name, column in zip(sample[0], columns, strict=True)):
         return False
     return any(all(column.count(each) > 1 for each in {*column}) for column in columns[:64])
+
+
+def _with_named_index(source: Any) -> Any:
+    """pandas' index holds ids if it is text. Numbers may be what a shuffle or a filter left."""
+    is_pandas = hasattr(source, "iloc") and hasattr(source, "columns")
+    if is_pandas and source.index.names == [None] and source.index.inferred_type == "string":
+        return source.rename_axis("node index")
+    return source
 
 
 def _with_arrow_lists(source: Any) -> Any:
@@ -183,7 +213,7 @@ def _column_names(table: reader.Source) -> list[str]:
 
 
 def _places(
-    table: reader.Source, kind: str | None, given: Any, type_names: str
+    table: reader.Source, kind: str | None, given: _GivenColumns, type_names: str
 ) -> tuple[int, int | None, list[int]]:
     """The columns of the ids and of the types, and those to keep."""
     if table.facts.shape or table.facts.shape_of_rows != "table":
@@ -191,7 +221,7 @@ def _places(
             f"{table.name} is not a table with a column of ids ({table.facts.format}). "
             'Give features as {"id": ids, "x": matrix}.'
         )
-    said, kept = _as_given(table, given)
+    said, kept = given.roles, list(dict.fromkeys([*given.kept, *given.categories]))
     keys = [headers.key(re.sub(r"(?i).*:ID\b.*", "id", name)) for name in table.names or ()]
 
     def named(names: str) -> int | None:
@@ -201,8 +231,8 @@ def _places(
     id_at = said.get("id", named(own))
     type_at = said.get("type", named(type_names))
     if id_at is None:
-        id_at = _id_by_place(table, type_at)
-    if kept is None:
+        id_at = _unnamed_id(table, type_at)
+    if not given.kept:
         kept = [at for at in range(table.width) if not _is_filler(table, at)]
     others, names = [at for at in kept if at not in (id_at, type_at)], _column_names(table)
     for name, count in Counter(names[at] for at in others).most_common(1):
@@ -211,26 +241,27 @@ def _places(
     return id_at, type_at, others
 
 
-def _as_given(table: reader.Source, given: Any) -> tuple[dict[str, int], list[int] | None]:
-    """`node_columns` as the places of the id and the type, and of any columns that it lists."""
+def _as_given(table: reader.Source, given: Any) -> _GivenColumns:
     if isinstance(given, Mapping):
-        given = [f"{role}={column}" for role, column in given.items()]
+        given = [f"{role}={name}" for role, names in given.items() for name in np.ravel(names)]
     pieces = given.split(",") if isinstance(given, str) else given or ()
     if not isinstance(pieces, Sequence):
         raise InputError(f"{option('node_columns')} is {quote(given)}, but must name columns.")
-    said, kept = {}, []
+    found = _GivenColumns({}, [], [])
     for piece in pieces:
         role, mark, column = str(piece).strip().partition("=")
         if not mark:
-            kept.append(table.position(piece))
+            found.kept.append(table.position(piece))
+        elif role == "category":
+            found.categories.append(table.position(column))
         elif role in ("id", "type"):
-            said[role] = table.position(column)
+            found.roles[role] = table.position(column)
         else:
             raise InputError(
-                f"{option('node_columns')} names the role {quote(role)}, but the roles are id and "
-                "type. List any other columns to keep by their names alone."
+                f"{option('node_columns')} names the role {quote(role)}, but the roles are id, "
+                "type and category. List any other columns to keep by their names alone."
             )
-    return said, list(dict.fromkeys(kept)) or None
+    return found
 
 
 def _is_filler(table: reader.Source, at: int) -> bool:
@@ -240,25 +271,38 @@ def _is_filler(table: reader.Source, at: int) -> bool:
     return False
 
 
-def _id_by_place(table: reader.Source, type_at: int | None) -> int:
-    """The first column; after pandas' row numbers, the next one if it can be an id."""
+def _unnamed_id(table: reader.Source, type_at: int | None) -> int:
+    """The one column like `paper_id` that does not repeat, or else the first. After pandas' row
+    numbers, the next one counts as the first if it can be an id."""
     words = roles.free_columns(table, {})
-    first, *rest = [at for at in range(table.width) if at != type_at][:2] or [0]
-    numbers = [row[first] for row in table.sample]
-    if rest and _is_filler(table, first) and numbers == [*map(str, range(len(numbers)))]:
-        is_distinct = len({row[rest[0]] for row in table.sample}) == len(table.sample)
-        if is_distinct and roles.can_be_id(table, rest[0], words[rest[0]]):
-            return rest[0]
-    if not roles.can_be_id(table, first, words[first]):
-        raise InputError(
-            f"{table.name} has {roles.shown(table)}, and it is not clear which holds the nodes' "
-            f"ids. Name it, as in {option('node_columns', 'id=NAME')}."
-        )
-    return first
+
+    def is_distinct(at: int) -> bool:
+        keys = {(row[at], type_at is None or row[type_at]) for row in table.sample}
+        return len(keys) == len(table.sample) and roles.can_be_id(table, at, words[at])
+
+    first, *rest = [at for at in range(table.width) if at != type_at] or [0]
+    ends_in_id = [at for at, name in enumerate(table.names or ()) if _ends_in_id(name)]
+    named = [at for at in ends_in_id if at != type_at and is_distinct(at)]
+    counts_rows = [row[first] for row in table.sample] == [*map(str, range(len(table.sample)))]
+    if rest and _is_filler(table, first) and counts_rows and (named or is_distinct(rest[0])):
+        first = rest[0]
+    if first in named or (not named and roles.can_be_id(table, first, words[first])):
+        return first
+    if len(named) == 1 and not is_distinct(first):
+        return named[0]
+    of_pandas = "" if table.facts.is_text else ' For pandas\' index, pass frame.rename_axis("id").'
+    raise InputError(
+        f"{table.name} has {roles.shown(table)}, and it is not clear which holds the nodes' "
+        f"ids. Name it, as in {option('node_columns', 'id=NAME')}.{of_pandas}"
+    )
+
+
+def _ends_in_id(name: str) -> bool:
+    return headers.words(name)[-1:] == ["id"]
 
 
 def _field(table: reader.Source, at: int) -> Field:
-    """Numbers, if all the first values are. Any other column is judged once it is whole."""
+    """Numbers, for as long as its values are. Any other column is judged once it is whole."""
     values = {row[at] for row in table.sample}
     present = [text for text in values if text.lower() not in cells.MISSING]
     if not present and not table.facts.is_text:
@@ -267,7 +311,7 @@ def _field(table: reader.Source, at: int) -> Field:
         (headers.is_integer(text) or cells.is_number(text)) and not _LEADING_ZERO.match(text)
         for text in present
     )
-    return Field(at, "float64" if present and are_numbers else "text", missing=True)
+    return Field(at, "float64" if present and are_numbers else "text", missing=True, or_text=True)
 
 
 def _narrowed(values: Array) -> Array:
@@ -276,23 +320,46 @@ def _narrowed(values: Array) -> Array:
     return values.astype(np.float64 if is_large else np.float32, copy=False)
 
 
-def _column(name: str, chunks: list[Any], where: str, reading: ReadOptions) -> LooseColumn:
+def _column(
+    table: reader.Source, at: int, name: str, chunks: list[Any], reading: ReadOptions
+) -> LooseColumn:
     import pyarrow as pa
 
-    if isinstance(chunks[0], np.ndarray):
+    are_numbers = [isinstance(each, np.ndarray) for each in chunks]
+    if all(are_numbers):
         return LooseColumn(name, "number", np.concatenate(chunks))
+    if any(are_numbers):
+        mark = reading.decimal or cells.decimal_mark([row[at] for row in table.sample])
+        chunks = [_written_alike(each, mark) for each in chunks]
     if not (kinds := [each.type for each in chunks if pa.types.is_nested(each.type)]):
         text = pa.chunked_array(map(cells.as_trimmed_text, chunks), pa.large_string())
-        return _of_text(name, arrow.whole(text), reading)
+        return _of_text(name, arrow.whole(text), table.name, reading)
     try:
         kind = pa.large_list(kinds[0].value_type)
         lists = pa.concat_arrays([each.cast(kind) for each in chunks])
         return _of_lists(name, lists)
     except (AttributeError, pa.ArrowException):
         raise InputError(
-            f"{where}: the column {quote(name)} holds {kinds[0]}, but a value must be single "
+            f"{table.name}: the column {quote(name)} holds {kinds[0]}, but a value must be single "
             f"or a flat list. Flatten it, or list the others in {option('node_columns')}."
         ) from None
+
+
+def _categories(name: str, chunks: list[Any]) -> LooseColumn:
+    import pyarrow as pa
+
+    names, codes = _coded(pa.concat_arrays([_written_alike(each, None) for each in chunks]))
+    return LooseColumn(name, "text", codes, names)
+
+
+def _written_alike(chunk: Any, decimal: str | None) -> Any:
+    """As text, in which 7 is written one way, whether the chunk was read as numbers or not."""
+    import pyarrow.compute as pc
+
+    if not isinstance(chunk, np.ndarray):
+        return pc.replace_substring_regex(chunk, cells.WHOLE_FLOAT, r"\1")
+    text = arrow.as_text(arrow.from_numbers(chunk))
+    return pc.replace_substring(text, ".", ",") if decimal == "comma" else text
 
 
 def _coded(text: Any) -> tuple[Any, Array]:
@@ -300,7 +367,14 @@ def _coded(text: Any) -> tuple[Any, Array]:
     import pyarrow.compute as pc
 
     distinct = text.unique()
-    is_gap = pc.is_in(pc.utf8_lower(distinct), arrow.from_strings(_GAPS))
+    if pc.any(pc.match_substring_regex(distinct, r"\p{Mn}")).as_py():  # é may be one sign or two
+        composed = [unicodedata.normalize("NFC", each) for each in distinct.to_pylist()]
+        text = arrow.from_strings(composed).take(pc.index_in(text, distinct))
+        distinct = text.unique()
+    is_gap = pc.is_in(pc.utf8_lower(distinct), arrow.from_strings(sorted(_GAPS)))
+    is_code = pc.match_substring_regex(distinct, "^[A-Z]{2}$")
+    if pc.all(pc.or_(is_gap, is_code)).as_py() and pc.any(pc.and_not(is_code, is_gap)).as_py():
+        is_gap = pc.and_not(is_gap, is_code)  # beside EU and US, NA is a place
     names = distinct.filter(pc.invert(is_gap)).sort()
     return names, arrow.to_numbers(pc.index_in(text, names).fill_null(-1))
 
@@ -310,22 +384,19 @@ def _spread(values: Array, codes: Array) -> Array:
     return np.concatenate([values, np.full((1, *values.shape[1:]), np.nan, values.dtype)])[codes]
 
 
-def _of_text(name: str, text: Any, reading: ReadOptions) -> LooseColumn:
+def _of_text(name: str, text: Any, where: str, reading: ReadOptions) -> LooseColumn:
     import pyarrow.compute as pc
 
     names, codes = _coded(text)
-    some = names[:: len(names) // 200 + 1].to_pylist()
-    if not some:
+    if not (some := _some_of(names)):
         return LooseColumn(name, "number", np.full(len(codes), np.nan, np.float32))
 
     def match(pattern: str) -> Array:
         return arrow.to_numbers(pc.match_substring_regex(names, pattern))
 
-    if all(cells.is_number(x) or x.lower() in ("true", "false", "none") for x in some):
-        mark = reading.decimal or cells.decimal_mark(some)
-        numbers, faults = cells.convert(names, cells.Wanted(Field(0, "float64", True), name, mark))
-        if not (faults or match(f"^{_LEADING_ZERO.pattern}").any()):
-            return LooseColumn(name, "number", _spread(_narrowed(numbers), codes))
+    if (numbers := _as_numbers(names, name, where, reading.decimal)) is not None:
+        return LooseColumn(name, "number", _spread(numbers, codes))
+    if all(map(cells.is_number, some)):
         return LooseColumn(name, "text", codes, names)
     if all(map(dates.is_date, some)):
         day_first = reading.dates == "day-first" if reading.dates else dates.day_first(some)
@@ -341,8 +412,40 @@ def _of_text(name: str, text: Any, reading: ReadOptions) -> LooseColumn:
     if are_bracketed:
         marked = pc.replace_substring_regex(inner, r"""['"]?\s*,\s*['"]?|['"]\s+['"]""", TAG_MARK)
         return LooseColumn(name, "tags", codes, pc.utf8_trim(marked, "'\""))
+    if match(r"\S; ?\S").mean() >= 0.3 and not match(r"\|").any():
+        return LooseColumn(name, "tags", codes, pc.replace_substring(names, ";", TAG_MARK))
     has_bars = match(r"\S\|\S").mean() >= 0.1
     return LooseColumn(name, "tags" if has_bars else "text", codes, names)
+
+
+def _as_numbers(names: Any, name: str, where: str, decimal: str | None) -> Array | None:
+    """The number that each text stands for, or NaN for a word such as "unknown"."""
+    import pyarrow.compute as pc
+
+    if not pc.any(pc.match_substring_regex(names, "(?i)[0-9]|^(true|false)$")).as_py():
+        return None
+    text = pc.replace_substring_regex(names, _GAPS_IN_NUMBERS, "")
+    if len(units := {*_UNITS} & {*"".join(_some_of(text))}) == 1:
+        text = cells.as_trimmed_text(pc.replace_substring(text, *units, "", max_replacements=1))
+    text = pc.replace_substring_regex(text, _OWED, r"-\1\2")
+    some = list(filter(None, _some_of(text)))
+    if not all(cells.is_number(each) or each.lower() in ("true", "false") for each in some):
+        return None
+    if pc.any(pc.match_substring_regex(text, f"^{_LEADING_ZERO.pattern}")).as_py():
+        return None
+    mark = decimal or cells.decimal_mark(some)
+    numbers, faults = cells.convert(text, cells.Wanted(Field(0, "float64", True), name, mark))
+    if faults and faults[0].remedy:
+        value = quote(names[int(faults[0].rows.argmax())].as_py())
+        raise InputError(
+            f"{where}, column {quote(name)}: {value} may have a decimal comma or a thousands "
+            f"comma. {faults[0].remedy}."
+        )
+    return None if faults else _narrowed(numbers)
+
+
+def _some_of(names: Any) -> list[str]:
+    return list(names[:: len(names) // 200 + 1].to_pylist())
 
 
 def _of_lists(name: str, lists: Any) -> LooseColumn:

@@ -57,6 +57,14 @@ def faults_where(bad: Array, describe: Callable[[int], str], remedy: str = "") -
 
 def convert(column: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
     """The values of an Arrow array or of NumPy's numbers. Those of faulty rows mean nothing."""
+    values, faults = _converted(column, wanted)
+    if faults and wanted.field.or_text:
+        column = arrow.from_numbers(column) if isinstance(column, np.ndarray) else plain(column)
+        return as_trimmed_text(column), []
+    return values, faults
+
+
+def _converted(column: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
     if isinstance(column, np.ndarray):
         return _from_numbers(column, np.zeros(len(column), bool), wanted)
     import pyarrow as pa
@@ -293,7 +301,7 @@ def _numbers(text: Any, wanted: Wanted) -> tuple[Array, list[Fault]]:
             f"the {wanted.label} {quote(cell)} {cause}" if cell else f"the {wanted.label} is empty"
         )
         faults, values[bad] = [Fault(bad, fault, either if "thousands" in cause else "")], 0
-    numbers, more = convert(values, wanted)
+    numbers, more = _converted(values, wanted)
     return numbers, faults + more
 
 

@@ -89,11 +89,13 @@ class Role:
 
 @dataclass(frozen=True)
 class Field:
-    """A column to read. With `missing`, an empty cell gives NaN or "" instead of a bad row."""
+    """A column to read. With `missing`, an empty cell gives NaN or "" instead of a bad row.
+    With `or_text`, a batch in which some value is not of the kind comes as text."""
 
     position: int
     kind: Kind
     missing: bool = False
+    or_text: bool = False
 
 
 @dataclass

@@ -10,6 +10,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
 from graphmill.distributed.group import Group
 from graphmill.graph.graph import Graph
+from graphmill.graph.node_attributes import labels_by_index
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
 from graphmill.sampling.batch import Batch
@@ -87,7 +88,7 @@ class NeighborSampler(NeighborSettings):
         Batch b equals `sample(its seeds, key=(epoch, b))`. Without an `epoch`, each call takes the
         next number; a DataLoader's workers then shuffle alike, and draw by their own seeds. With
         `features`, a `FeatureStore` or an array, each batch brings its rows. `labels` has a row
-        per node too, and each batch brings those of its seeds.
+        per node too, or names a column of the nodes, and each batch brings those of its seeds.
 
         In a group, the ranks share one list and batch b goes to rank b mod N, or with `own_seeds`
         each brings its own. A rank that runs short gets empty batches.
@@ -98,6 +99,7 @@ class NeighborSampler(NeighborSettings):
             seeds = self.core.checked_seeds(seeds)
             time = self.core.checked_time(time, len(seeds))
             features = checked_features(features, self.graph, self.threads)
+            labels = labels_by_index(self.graph, labels)
             labels = checked_features(labels, self.graph, self.threads, "labels")
             schedule = Epoch(batch_size, shuffle, drop_last, epoch, own_seeds)
         sample = functools.partial(self._sample_steps, seeds, time)

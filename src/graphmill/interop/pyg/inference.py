@@ -21,6 +21,7 @@ from graphmill.base.threads import checked_threads
 from graphmill.features.store import FeatureStore
 from graphmill.graph import to_pyg
 from graphmill.graph.graph import Graph
+from graphmill.graph.node_features import NodeFeatures
 from graphmill.interop.pyg.layer_edges import LayerEdges
 from graphmill.interop.pyg.layers import LayerInput, by_kernel, by_subgraphs, is_local
 
@@ -83,7 +84,7 @@ def _as_input(value: Any) -> Any:
         return {key: _as_input(each) for key, each in value.items()}
     if isinstance(value, FeatureStore):
         return torch.as_tensor(value[:])
-    return to_pyg.as_tensor(value) if isinstance(value, np.ndarray) else value
+    return to_pyg.as_tensor(value) if isinstance(value, np.ndarray | NodeFeatures) else value
 
 
 @contextlib.contextmanager

@@ -6,6 +6,8 @@ import torch
 from torch_geometric.data import lightning
 from torch_geometric.sampler import BaseSampler
 
+from graphmill.graph.graph import Graph
+from graphmill.graph.node_attributes import NodeChoice
 from graphmill.interop.pyg.loaders import LinkNeighborLoader, NeighborLoader
 
 
@@ -25,6 +27,15 @@ class _SharedSampling(BaseSampler):
         return self.sampling.sample_from_edges(index, neg_sampling)
 
 
+def _as_data(data: Any, options: dict[str, Any]) -> Any:
+    """A `Graph` goes through `to_pyg`, whose arguments are taken out of `options`."""
+    if not isinstance(data, Graph):
+        return data
+    return data.to_pyg(
+        **{name: options.pop(name) for name in vars(NodeChoice()) if name in options}
+    )
+
+
 def _with_our_sampler(name: str, options: dict[str, Any]) -> dict[str, Any]:
     if options.get("loader", "neighbor") not in ("neighbor", "link_neighbor") or options.get(name):
         return options
@@ -35,6 +46,7 @@ class LightningNodeData(lightning.LightningNodeData):
     """As PyG's class of this name. Its neighbour loader is graphmill's."""
 
     def __init__(self, data: Any, *inputs: Any, **options: Any) -> None:
+        data = _as_data(data, options)
         super().__init__(data, *inputs, **_with_our_sampler("node_sampler", options))
 
     def dataloader(
@@ -63,6 +75,7 @@ class LightningLinkData(lightning.LightningLinkData):
     """As PyG's class of this name, with `LinkNeighborLoader`."""
 
     def __init__(self, data: Any, *inputs: Any, **options: Any) -> None:
+        data = _as_data(data, options)
         super().__init__(data, *inputs, **_with_our_sampler("link_sampler", options))
 
     def dataloader(
