@@ -126,4 +126,4 @@ def _ranks_alike(left: Array, right: Array) -> bool:
         if np.count_nonzero(sizes) < _ERRORS_BY_CHANCE:
             return False
         ranks.append((np.cumsum(sizes) - sizes / 2)[codes])
-    return bool(abs(np.corrcoef(ranks)[0, 1]) >= _RANK_CORRELATION)
+    return bool(abs(np.asarray(np.corrcoef(ranks))[0, 1]) >= _RANK_CORRELATION)
