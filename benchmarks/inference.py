@@ -1,8 +1,7 @@
 """Layer-wise inference with GraphSAGE over a whole graph, beside PyG's with pyg-lib.
 
-`python -m benchmarks.inference million --rounds 1` is the quick one. On the products-sized graph
-PyG's pass takes minutes: `products` times one in 32 of its batches in each layer, and
-`products_whole` runs `BasicGNN.inference` to its end.
+`million` runs PyG's `BasicGNN.inference` to its end. On the products-sized graph that takes many
+minutes, so `products` times one in 32 of its batches in each layer.
 """
 
 import time
@@ -74,6 +73,9 @@ def pyg(graph, hidden, layers, batch_size, workers=0, every=1, with_peak=True):
     from torch_geometric.loader import NeighborLoader
 
     model, x, edge_index = _inputs(graph, hidden, layers)
+    # On a CPU, PyG keeps a view of each batch's last output, and so its neighbours' rows too.
+    per_layer = model.inference_per_layer
+    model.inference_per_layer = lambda *given: per_layer(*given).clone()
     data = Data(x=x, edge_index=edge_index)
     how = {"batch_size": batch_size, "num_workers": workers, "is_sorted": True}
     loader = NeighborLoader(data, [-1], torch.arange(len(x) // every), **how)
@@ -116,10 +118,6 @@ def products(rounds):
     _compare(rounds, "products", 256, 3, every=32)
 
 
-def products_whole(rounds):
-    _compare(rounds, "products", 64, 2)
-
-
 def pyg_settings(rounds):
     graph_folder("products")
     work = {"graph": "products", "hidden": 256, "layers": 3, "every": 128, "with_peak": False}
@@ -131,4 +129,4 @@ def pyg_settings(rounds):
 
 
 if __name__ == "__main__":
-    main(million, products, products_whole, pyg_settings)
+    main(million, products, pyg_settings)

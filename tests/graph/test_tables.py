@@ -262,6 +262,13 @@ def test_numbers_may_be_categories(given, tmp_path):
         assert nodes.classes("region").tolist() == ["12", "30"]
 
 
+def test_a_row_of_sums_is_no_node():
+    ids = ["a", "b", "Total"]
+    with pytest.raises(gm.InputError, match='holds the sum of "v"'):
+        gm.read_graph([("a", "b")], nodes={"id": ids, "v": [1, 2, 3]})
+    assert gm.read_graph([("a", "b")], nodes={"id": ids, "v": [1, 2, 9]}).num_nodes == 3
+
+
 def test_an_index_of_text_holds_the_ids():
     frame = pd.DataFrame({"v": [1, 2]}, index=["b", "a"])
     assert gm.read_graph([("a", "b")], nodes=frame).nodes()["v"].tolist() == [2, 1]

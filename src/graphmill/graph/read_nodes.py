@@ -107,7 +107,24 @@ def _read(source: Any, kind: str | None, how: NodeReading, type_names: str) -> d
     kinds = [counted(sum(c.kind == k for c in columns), f"{k} column") for k in _kinds_of(columns)]
     table.say(", ".join([counted(table.tally.rows, f"{kind or ''} node".lstrip()), *kinds]))
     listed = ListedNodes(f"{table.name}, column {quote(names[id_at])}", ids.finish(), columns)
+    _refuse_a_sum_row(listed)
     return {kind: listed} if type_at is None else _parted(listed, chunks["node type"])
+
+
+def _refuse_a_sum_row(listed: ListedNodes) -> None:
+    """A spreadsheet's last row would be a node, and spoil every mean. A firm may have its name."""
+    if isinstance(listed.ids, np.ndarray) or len(listed.ids) < 3:
+        return
+    last = listed.ids[-1].as_py()
+    if headers.key(last) not in ("total", "totals", "grandtotal", "sum"):
+        return
+    for column in (each for each in listed.columns if each.kind == "number"):
+        total = np.nansum(column.values[:-1], dtype=np.float64)
+        if total and np.isclose(total, column.values[-1]):
+            raise InputError(
+                f"{listed.where}: the last row, {quote(last)}, holds the sum of "
+                f"{quote(column.name)}, so it is no node. Delete that row."
+            )
 
 
 def _kinds_of(columns: list[LooseColumn]) -> list[str]:
