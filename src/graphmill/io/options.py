@@ -21,7 +21,8 @@ ALWAYS_UNPACKED = 1 << 28
 
 SEPARATORS = {"tab": "\t", "::": "::", "semicolon": ";", "comma": ",", "bar": "|", "space": " "}
 
-Kind = Literal["id", "text", "float32", "float64", "time"]
+# "any" gives a typed column as Arrow holds it, lists included.
+Kind = Literal["id", "text", "float32", "float64", "time", "any"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,11 +89,13 @@ class Role:
 
 @dataclass(frozen=True)
 class Field:
-    """A column to read. With `missing`, an empty cell gives NaN or "" instead of a bad row."""
+    """A column to read. With `missing`, an empty cell gives NaN or "" instead of a bad row.
+    With `or_text`, a batch in which some value is not of the kind comes as text."""
 
     position: int
     kind: Kind
     missing: bool = False
+    or_text: bool = False
 
 
 @dataclass
