@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphmill.base.errors import InputError, option, printable
+from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.messages import counted, log
 from graphmill.graph.join import EdgePart, JoinedEdges, JoinOptions, is_by_edge_type
 from graphmill.graph.stream import EdgeStream, open_edges
+from graphmill.io.parts import names_files
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,8 @@ def _typed_part(
         columns = columns.get(triple)
     reading = replace(options, columns=columns, bipartite=True, directed=True, reverse=False)
     with open_edges(source, reading, threads, end_types=triple[::2]) as stream:
+        if not names_files(source):  # two DataFrames are called alike
+            stream.table.name += f" of the {quote(triple[1])} edges"
         part = replace(read(stream), triple=triple)
-    stream.table.say(counted(part.rows, f"{triple[1]} edge"))
+    stream.table.say(counted(part.rows, f"{quote(triple[1])} edge"))
     return part

@@ -25,6 +25,7 @@ from graphmill.graph.csr import CSR, EdgeList, structure_fault, survey, weights_
 from graphmill.graph.join import EdgePart, JoinedEdges, JoinOptions
 from graphmill.graph.node_attributes import NodeChoice, tables_of
 from graphmill.graph.node_columns import NodeColumns
+from graphmill.graph.node_rows import ids_of
 from graphmill.graph.nodes import NodeTable
 from graphmill.ids.id_map import IdMap, SharedIdMap
 
@@ -243,10 +244,10 @@ class Graph(shared_memory.Shareable):
 
     def nodes(self, node_type: str | None = None) -> NodeTable:
         """The ids and columns of the nodes, or of one type of them."""
-        tables, ids = tables_of(self), self.id_map
-        start, stop = ids.bounds(node_type)
-        own = IdMap(ids.values[start:stop]) if ids.spaces else ids
-        return NodeTable(own, tables[next(iter(tables)) if node_type is None else node_type])
+        self.id_map.bounds(node_type)  # which refuses a type that there is not
+        tables, ids = tables_of(self), ids_of(self, node_type)
+        assert ids is not None
+        return NodeTable(ids, tables[next(iter(tables)) if node_type is None else node_type])
 
     def to_pyg(
         self,
@@ -256,19 +257,23 @@ class Graph(shared_memory.Shareable):
         split: Any = None,
         attributes: Any = None,
         standardize: bool = False,
+        amounts: bool = False,
+        like: "Graph | None" = None,
     ) -> Any:
         """PyG's `Data`, or with node types its `HeteroData`. Rows are in the graph's index order.
 
         `x` names the columns that are features, and `y` the label. `split` names the column that
         says train, val or test, or gives their shares. `attributes` are more columns to carry under
-        their own names. Each may be a dict by node type. docs/tables.md has the rules.
+        their own names. Each may be a dict by node type. With `amounts`, a label of whole numbers
+        is no class. `like` is the graph that a model was trained on: its columns, categories, means
+        and classes are used. docs/tables.md has the rules.
 
         >>> people = {"id": ["bob", "ann"], "age": [41, 29], "team": ["red", "blue"]}
         >>> data = gm.read_graph([("ann", "bob")], nodes=people).to_pyg(y="team")
         >>> data.x.tolist(), data.y.tolist(), data.edge_index.tolist()
         ([[29.0], [41.0]], [0, 1], [[0, 1], [1, 0]])
         """
-        return to_pyg.data_of(self, NodeChoice(x, y, split, attributes, standardize))
+        return to_pyg.data_of(self, NodeChoice(x, y, split, attributes, standardize, amounts, like))
 
     def neighbors(self, index: int) -> Array:
         """The indices that a node's edges lead to. For an id, take `index_of` first."""

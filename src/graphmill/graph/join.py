@@ -14,7 +14,7 @@ import numpy as np
 from graphmill.base import arrow
 from graphmill.base.arrays import Array, index_type
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import counted, log
+from graphmill.base.messages import counted, log, warn
 from graphmill.base.settings import setting, settings_of
 from graphmill.graph.columns import earliest_time
 from graphmill.graph.csr import EdgeList
@@ -125,6 +125,7 @@ class JoinedEdges:
 
     def __init__(self, parts: list[EdgePart], options: JoinOptions, threads: int | None) -> None:
         self._parts, self._unlisted, tables = parts, options.unlisted, {}
+        self._skip_bad_rows = options.skip_bad_rows
         if options.nodes is not None:
             are_typed = any(part.id_map.spaces or part.edge_types for part in parts)
             tables = read_nodes(options.nodes, options.of_nodes(threads), are_typed)
@@ -139,7 +140,7 @@ class JoinedEdges:
         self.node_columns = {}
         for kind in list(tables):
             table, order = tables.pop(kind), np.full(len(maps[kind]), -1)
-            order[maps[kind].find(table.ids)] = np.arange(len(table.ids))
+            order[maps[kind].find(table.ids)[::-1]] = np.arange(len(table.ids))[::-1]  # first wins
             self.node_columns[kind] = NodeColumns.packed(table.columns, order)
         forward = tuple(p.triple for p in parts) if parts[0].triple else parts[0].edge_types
         reverse = [_reverse_of(kind, forward) if options.reverse else None for kind in forward]
@@ -228,13 +229,7 @@ class JoinedEdges:
             return IdMap.of(*(each.ids for each in ends))[0] if ends else IdMap(0)
         known, (rows,) = IdMap.of(table.ids)
         if len(known) < len(rows):
-            repeated = int((np.bincount(rows) > 1).argmax())
-            first, second = 1 + np.flatnonzero(rows == repeated)[:2]
-            raise InputError(
-                f"{table.where}: the id {quote(*known.take([repeated]))} is in both row {first:,} "
-                f"and row {second:,} of the data. Keep one row for each node, or if the ids are in "
-                f"another column, name it, as in {option('node_columns', 'id=NAME')}."
-            )
+            _check_repeats(table, known, rows, self._skip_bad_rows)
         unknown = [_take(each.ids, np.flatnonzero(known.find(each.ids) < 0)) for each in ends]
         for each, ids in zip(ends, unknown, strict=True):
             # With no id in common, these are the wrong ids, and not a few that were left out.
@@ -252,7 +247,12 @@ class JoinedEdges:
             f"Add them there, or pass {option('unlisted', 'keep')} to keep them without values, or "
             f"{option('unlisted', 'drop')} to drop their edges."
         )
-        if is_hopeless:
+        if better := _column_with(ends.ids, len(ends.ids) - len(unknown), table):
+            remedy = (
+                f"The column {quote(better)} fits better. If it holds the ids, pass "
+                f"{option('node_columns', f'id={better}')}." + f" {remedy}" * (not is_hopeless)
+            )
+        elif is_hopeless:
             remedy = (
                 "No id is in both. Write them alike, or name the right columns with "
                 f"{option('columns')} or {option('node_columns', 'id=NAME')}."
@@ -263,6 +263,43 @@ class JoinedEdges:
             f"{self._parts[ends.part].name} has {nodes}, such as {theirs}, not listed in "
             f"{table.where}, whose ids are like {ours}. {remedy}"
         )
+
+
+def _check_repeats(table: ListedNodes, known: IdMap, nodes: Array, skip: bool) -> None:
+    """A node may be listed again with the same values. `nodes` has each row's node."""
+    first = np.unique(nodes, return_index=True)[1][nodes]
+    (later,) = np.nonzero(first != np.arange(len(nodes)))
+    differs = np.zeros(len(later), bool)
+    for column in table.columns:
+        one, other = (column.values[at].reshape(len(later), -1) for at in (first[later], later))
+        differs |= ((one != other) & ((one == one) | (other == other))).any(axis=1)
+    if not differs.any():
+        log.info(f"{table.where}: {counted(len(later), 'repeated row')} left out.")
+        return
+    row = later[differs.argmax()]
+    fault = (
+        f"{table.where}: the id {quote(*known.take([nodes[row]]))} is in both row "
+        f"{first[row] + 1:,} and row {row + 1:,} of the data, with other values."
+    )
+    if not skip:
+        raise InputError(
+            f"{fault} Keep one row for each node, or pass {option('skip_bad_rows', True)} to keep "
+            f"the first. If the ids are in another column, pass {option('node_columns', 'id=NAME')}."
+        )
+    warn(f"{fault} The first is kept, and {counted(len(later), 'later row')} skipped.")
+
+
+def _column_with(ids: Any, to_beat: int, table: ListedNodes) -> str | None:
+    """A column that seldom repeats, and holds most of the ids and more than `to_beat` of them."""
+    best, most = None, max(to_beat, len(ids) // 2)
+    for column in table.columns:
+        values = column.names
+        if column.kind == "number":
+            values = np.unique(column.values[column.values % 1 == 0]).astype(np.int64)
+        if values is not None and len(values) > max(most, 0.7 * len(table.ids)):
+            held = int((IdMap.of(values)[0].find(ids) >= 0).sum())
+            best, most = (column.name, held) if held > most else (best, most)
+    return best
 
 
 def _take(ids: Any, rows: Array) -> Any:

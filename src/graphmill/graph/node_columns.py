@@ -21,6 +21,8 @@ from graphmill.store import Stored, Writer
 # tags with TAG_MARK. The other kinds are floats, with NaN for a gap. Dates count nanoseconds.
 ColumnKind = Literal["number", "date", "vector", "text", "tags"]
 TAG_MARK = "|"
+# In place of a block's number, for a column without any value.
+_ALL_GAPS = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ class LooseColumn:
     kind: ColumnKind
     values: Array
     names: Any = None
+    is_boolean: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,8 @@ class NodeColumn:
     width: int
     # False only where it is known to have none.
     has_gaps: bool
+    # Whether its 1 and 0 were written as true and false.
+    is_boolean: bool = False
     # Sorted Arrow text, for text and tags.
     names: Any = None
 
@@ -82,7 +87,7 @@ class NodeColumns(shared_memory.Shareable):
             width = block.shape[1] // len(group)
             for at, each in enumerate(group):
                 has_gaps = bool(gaps[at : at + width].any())
-                place = (len(blocks), at, width, has_gaps)
+                place = (len(blocks), at, width, has_gaps, each.is_boolean)
                 columns[each.name] = NodeColumn(each.name, each.kind, *place, each.names)
             blocks.append(read_only(block))
         return cls(len(order), [columns[each.name] for each in loose], blocks)
@@ -106,9 +111,15 @@ class NodeColumns(shared_memory.Shareable):
     def nbytes(self) -> int:
         return sum(block.nbytes for block in self._blocks)
 
+    def side_by_side(self, first: NodeColumn, width: int) -> Array:
+        """A view of so many places of a block, from a column on."""
+        if first.block == _ALL_GAPS:
+            return np.broadcast_to(np.nan if first.names is None else -1, (self.rows, width))
+        return self.block(first.block)[:, first.start : first.start + width]
+
     def values(self, column: NodeColumn) -> Array:
         """A view, which has two dimensions only for a vector."""
-        part = self.block(column.block)[:, column.start : column.start + column.width]
+        part = self.side_by_side(column, column.width)
         return read_only(part if column.kind == "vector" else part[:, 0])
 
     def find(self, name: Any) -> NodeColumn | None:
@@ -125,6 +136,29 @@ class NodeColumns(shared_memory.Shareable):
             raise no_column(name, list(self.columns))
         return found
 
+    def counterpart(self, model: NodeColumn) -> NodeColumn:
+        """The column that can be encoded as `model`, of the table given as `like`, is."""
+        if (own := self.find(model.name)) is None:
+            raise InputError(
+                f"The nodes of like have the column {quote(model.name)}, but these lack it. "
+                "Add it, if only with empty cells."
+            )
+        if own.names is not None and model.names is not None:
+            return replace(own, kind=model.kind)
+        if (own.kind, own.width) == (model.kind, model.width):
+            return own
+        if own.kind == "number" and np.isnan(self.values(own)).all():  # no value told its kind
+            names = None if model.names is None else model.names[:0]
+            return replace(model, block=_ALL_GAPS, start=0, has_gaps=True, names=names)
+        found = [f"{c.kind} ({c.width})" if c.kind == "vector" else c.kind for c in (own, model)]
+        remedy = "Write it alike in both"
+        if own.kind == "number" and model.names is not None:
+            remedy = f"Read it with {option('node_columns', f'category={own.name}')}"
+        raise InputError(
+            f"The column {quote(own.name)} is of the kind {found[0]} here, but {found[1]} in like. "
+            f"{remedy}."
+        )
+
     def prepare_to_share(self) -> None:
         self._blocks = [
             block if isinstance(block, np.ndarray) else self.block(at).copy()
@@ -138,9 +172,8 @@ class NodeColumns(shared_memory.Shareable):
         for at, each in enumerate(self.columns.values()):
             if each.names is not None:
                 writer.arrow(f"{name}.names{at}", each.names)
-            described.append(
-                [each.name, each.kind, each.block, each.start, each.width, each.has_gaps]
-            )
+            place = (each.block, each.start, each.width)
+            described.append([each.name, each.kind, *place, each.has_gaps, each.is_boolean])
         writer.meta[name] = {
             "blocks": len(self._blocks),
             "columns": described,
@@ -155,17 +188,24 @@ class NodeColumns(shared_memory.Shareable):
         ]
         for at, described in enumerate(meta["columns"]):
             column = NodeColumn(*described)
-            block = blocks[column.block]
+            block = blocks[range(len(blocks)).index(column.block)]
             fits = 0 <= column.start <= column.start + column.width <= block.shape[1]
             fits &= column.kind in get_args(ColumnKind) and block.dtype.kind in "biuf"
-            if column.kind in ("text", "tags"):
+            fits &= column.kind == "vector" or column.width == 1
+            if fits and column.kind in ("text", "tags"):
                 column = replace(column, names=stored.arrow(f"{name}.names{at}"))
                 codes = block[:, column.start]
-                fits &= block.dtype == np.int32 and codes.max(initial=-1) < len(column.names)
+                fits = block.dtype == np.int32 and str(column.names.type) == "large_string"
+                fits &= -1 <= codes.min(initial=-1) <= codes.max(initial=-1) < len(column.names)
             if not fits:
                 raise stored.damaged(f"the node column {quote(column.name)} does not fit its array")
             columns.append(column)
         return cls(rows, columns, blocks, bool(meta["are_attributes"]))
+
+
+def is_binary(values: Array) -> bool:
+    """Whether there is only 0 and 1, beside any gaps."""
+    return bool(((values == 0) | (values == 1) | (values != values)).all())
 
 
 def no_column(name: Any, known: list[str]) -> InputError:

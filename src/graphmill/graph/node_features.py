@@ -28,6 +28,7 @@ _FEATURES_WORD = re.compile(r"^x$|feat|emb|vec")
 _NANOSECONDS_A_YEAR = 365.25 * 86400e9
 _CELLS_AT_ONCE = 1 << 22
 _ROWS_TO_TELL = 256
+_LARGE = 10_000
 _LEAK = "gives the label away"
 
 
@@ -35,18 +36,14 @@ _LEAK = "gives the label away"
 class _Numbers:
     """Adjacent columns of a block. `mean` fills gaps, and with `scale` standardises."""
 
-    block: int
-    places: slice
+    first: NodeColumn
+    width: int
     unit: float
     mean: Array | None
     scale: Array | None
 
-    @property
-    def width(self) -> int:
-        return self.places.stop - self.places.start
-
     def fill(self, table: NodeColumns, rows: Array, out: Array) -> None:
-        values = table.block(self.block)[rows, self.places]
+        values = table.side_by_side(self.first, self.width)[rows]
         if self.mean is not None:
             values = np.where(np.isnan(values), self.mean, values)
         if self.scale is not None:
@@ -70,21 +67,33 @@ class _Indicators:
 
 
 class NodeFeatures:
-    """Float32 rows that are made when they are asked for, so that a mapped table stays on disk."""
+    """Float32 rows that are made when they are asked for, so that a mapped table stays on disk.
 
-    def __init__(self, table: NodeColumns, columns: Sequence[NodeColumn], standardize: bool):
+    `columns` are of `like`, which gives the means, scales and categories, and may be `table`.
+    """
+
+    def __init__(
+        self,
+        table: NodeColumns,
+        columns: Sequence[NodeColumn],
+        standardize: bool,
+        like: NodeColumns,
+    ) -> None:
         self._table, self._parts = table, list[_Numbers | _Indicators]()
+        own = [table.counterpart(each) for each in columns]
 
-        def run_of(numbered: tuple[int, NodeColumn]) -> Any:
-            at, column = numbered
-            return (column.block, column.start - at) if column.kind == "number" else at
+        def run_of(at: int) -> Any:
+            places = [(each.block, each.start - at) for each in (own[at], columns[at])]
+            return places if columns[at].kind == "number" else at
 
-        for _, numbered in itertools.groupby(enumerate(columns), run_of):
-            run = [column for _, column in numbered]
-            is_coded = run[0].names is not None
-            self._parts.append(
-                _indicators(run[0]) if is_coded else _numbers(table, run, standardize)
-            )
+        for _, numbers in itertools.groupby(range(len(own)), run_of):
+            first, *_ = run = list(numbers)
+            if own[first].names is not None:
+                self._parts.append(_indicators(own[first], columns[first]))
+                continue
+            values = like.side_by_side(columns[first], sum(own[at].width for at in run))
+            has_gaps = any(own[at].has_gaps for at in run)
+            self._parts.append(_numbers(own[first], values, has_gaps, standardize))
         self.shape = (table.rows, sum(part.width for part in self._parts))
 
     def __len__(self) -> int:
@@ -94,7 +103,7 @@ class NodeFeatures:
         """The block that already is these features, if there is one."""
         if len(self._parts) != 1 or not isinstance(part := self._parts[0], _Numbers):
             return None
-        block = self._table.block(part.block)
+        block = self._table.block(part.first.block)
         is_same = part.mean is None and block.shape == self.shape and block.dtype == np.float32
         return block if is_same and part.unit == 1 and not block.flags.writeable else None
 
@@ -116,37 +125,61 @@ class NodeFeatures:
         return require("torch", "torch").from_numpy(self.whole()).to(device)
 
 
-def _numbers(table: NodeColumns, run: list[NodeColumn], standardize: bool) -> _Numbers:
-    places = slice(run[0].start, run[-1].start + run[-1].width)
-    unit = _NANOSECONDS_A_YEAR if run[0].kind == "date" else 1
-    if not (standardize or any(column.has_gaps for column in run)):
-        return _Numbers(run[0].block, places, unit, None, None)
-    values = table.block(run[0].block)[:, places]
-    chunks = [values[a:b] for a, b in spans(len(values), 1 + _CELLS_AT_ONCE // values.shape[1])]
+def _numbers(first: NodeColumn, values: Array, has_gaps: bool, standardize: bool) -> _Numbers:
+    """`values` give the means and the scales."""
+    layout = (first, values.shape[1], _NANOSECONDS_A_YEAR if first.kind == "date" else 1)
+    if not (standardize or has_gaps):
+        return _Numbers(*layout, None, None)
+    chunks = [values[a:b] for a, b in spans(len(values), 1 + _CELLS_AT_ONCE // (layout[1] + 1))]
     zeros = np.zeros(values.shape[1])
     counts = sum(((each == each).sum(axis=0) for each in chunks), zeros).clip(min=1)
     mean = sum((np.nansum(each, axis=0, dtype=np.float64) for each in chunks), zeros) / counts
     if not standardize:
-        return _Numbers(run[0].block, places, unit, mean, None)
+        return _Numbers(*layout, mean, None)
     spread = np.sqrt(
         sum((np.nansum((each - mean) ** 2, axis=0) for each in chunks), zeros) / counts
     )
-    return _Numbers(run[0].block, places, unit, mean, np.where(spread > 0, spread, 1))
+    return _Numbers(*layout, mean, np.where(spread > 0, spread, 1))
 
 
-def _indicators(column: NodeColumn) -> _Indicators:
+def feature_names(columns: Sequence[NodeColumn]) -> list[str]:
+    names = []
+    for column in columns:
+        if column.names is not None:
+            values = node_labels.indicators(column)[0].to_pylist()
+            names += [f"{column.name}={each}" for each in values]
+        elif column.kind == "vector":
+            names += [f"{column.name}_{at}" for at in range(column.width)]
+        else:
+            names.append(column.name)
+    return names
+
+
+def warn_if_large(table: NodeColumns, columns: Sequence[NodeColumn]) -> None:
+    """Of numbers that would swamp the other features, judged by rows from all over the table."""
+    some = slice(None, None, 1 + table.rows // 4096)
+    numbers = (each for each in columns if each.kind == "number")
+    if large := [c.name for c in numbers if (np.abs(table.values(c)[some]) > _LARGE).any()]:
+        warn(
+            f"The values of {listed(large)} go beyond {_LARGE:,}, and a network learns little from "
+            "features of that size. Pass standardize=True, or scale them in the table."
+        )
+
+
+def _indicators(own: NodeColumn, column: NodeColumn) -> _Indicators:
+    """For the categories of `column`."""
     if (odd := _odd_among_numbers(column)) is not None:
         raise InputError(
             f"The column {quote(column.name)} holds numbers, but also {quote(odd)}. "
             "Mend or empty that cell, or leave the column out of x."
         )
-    names, by_code = node_labels.indicators(column)
+    names, by_code = node_labels.indicators(own, column)
     if len(names) > _MAX_CATEGORIES:
         raise InputError(
             f"The column {quote(column.name)} has {len(names):,} different values, and each would "
             f"be a feature; the limit is {_MAX_CATEGORIES:,}. Leave it out of x, or embed it first."
         )
-    return _Indicators(column, by_code)
+    return _Indicators(own, by_code)
 
 
 def _odd_among_numbers(column: NodeColumn) -> str | None:
@@ -223,8 +256,8 @@ def sure_features(table: NodeColumns) -> list[NodeColumn]:
     ]
     if columns and not chosen:
         warn(
-            f"Any of {listed([each.name for each in columns])} may be the label, so none became a "
-            'feature. Name the label with y=, or the features with x=; x="*" takes them all.'
+            f"The nodes get no features, since {listed([each.name for each in columns])} may hold "
+            'a label. Name the features with x=, where "*" takes all, or the label with y=.'
         )
     return chosen
 

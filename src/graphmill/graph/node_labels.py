@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 
 from graphmill.base import arrow
-from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, quote
-from graphmill.base.messages import warn
-from graphmill.base.rng import rng_key
-from graphmill.graph.node_columns import TAG_MARK, NodeColumn, NodeColumns
+from graphmill.base.arrays import Array, read_only
+from graphmill.base.errors import InputError, option, quote
+from graphmill.base.messages import counted, log, warn
+from graphmill.base.threads import spans
+from graphmill.graph.node_columns import TAG_MARK, NodeColumn, NodeColumns, is_binary
 from graphmill.ids.id_map import IdMap
 from graphmill.io import headers
+from graphmill.io.parts import listed
 from graphmill.kernels import cpu
 
-# Whole numbers from 0 to below the first are classes as they stand. Others are numbered, if there
-# are no more different ones than the second, and are else amounts.
-_CLASS_NUMBERS, _CLASS_CODES = 1000, 200
+# Whole numbers that count from 0 or 1 to below the first are classes as they stand. Others are
+# numbered, if there are no more different ones than the second, and are else amounts.
+_CLASS_NUMBERS, _CLASS_CODES = 1000, 30
+_CLASS_WORD = re.compile(r"label|class|categor")
+_SPLIT_STEPS = 1 << 30
 _PARTS = {"train": "train(ing)?", "val": "val(id|idation)?|dev", "test": "test(ing)?"}
 _SPLIT_NAME = re.compile(r"(data|train(val)?test)?(split|fold)\d*")
 
@@ -39,8 +42,9 @@ def default_label(table: NodeColumns) -> NodeColumn | None:
     return None
 
 
-def indicators(column: NodeColumn) -> tuple[Any, Any]:
-    """The categories or tags, and a sparse row of them for each code. A last row serves -1."""
+def indicators(column: NodeColumn, like: NodeColumn | None = None) -> tuple[Any, Any]:
+    """The categories or tags, and a sparse row of them for each code. A last row serves -1.
+    With `like`, they are those of that column."""
     import pyarrow.compute as pc
     from scipy import sparse
 
@@ -53,42 +57,88 @@ def indicators(column: NodeColumn) -> tuple[Any, Any]:
         rows = arrow.to_numbers(pc.list_parent_indices(lists))[is_tag]
         known, (places,) = IdMap.of(tags.filter(arrow.from_numbers(is_tag)))
         names = known.to_arrow()
+    if like is not None and like.names is not column.names:
+        own, names = names, indicators(like)[0]
+        places = _places_among(names, own, column)[places]
+        rows, places = rows[places >= 0], places[places >= 0]
     shape = (len(column.names) + 1, len(names))
     return names, sparse.csr_array((np.ones(len(rows), bool), (rows, places)), shape)
 
 
-def encoded(table: NodeColumns, columns: Sequence[NodeColumn]) -> tuple[Array, Array | None]:
-    """The labels, and the names of their classes if they have any.
+def _places_among(known: Any, values: Any, column: NodeColumn) -> Array:
+    """Of distinct Arrow values; -1 for one that `like` never had."""
+    import pyarrow.compute as pc
+
+    places = pc.index_in(values.cast(known.type), known)
+    if places.null_count:
+        new = values.filter(places.is_null()).to_pylist()
+        warn(
+            f"The column {quote(column.name)} has {counted(len(new), 'value')} that like lacks: "
+            f"{listed(new, 3)}. Such a value counts as a gap."
+        )
+    return arrow.to_numbers(places.fill_null(-1)).astype(np.int64)
+
+
+def encoded(
+    table: NodeColumns,
+    columns: Sequence[NodeColumn],
+    amounts: bool = False,
+    like: NodeColumns | None = None,
+) -> tuple[Array, Array | None]:
+    """The labels, and the names of their classes if they have any. `columns` are of `like`, if
+    that is given, and so are the classes.
 
     Classes are int64, with -1 for a node without one. Amounts and rows of several labels are
     float32, with NaN.
     """
-    column = columns[0]
-    if len(columns) > 1:
+    column, own = columns[0], [table.counterpart(each) for each in columns]
+    if len(columns) > 1 or (amounts and column.names is not None):
         if odd := [each.name for each in columns if each.kind != "number"]:
-            raise InputError(f"Several labels must all be numbers, and {quote(odd[0])} is not.")
-        rows = np.column_stack([table.values(each) for each in columns]).astype(np.float32)
+            what = "Amounts" if amounts else "Several labels"
+            raise InputError(f"{what} must all be numbers, and {quote(odd[0])} is not.")
+        rows = np.column_stack([table.values(each) for each in own]).astype(np.float32)
         return rows, np.array([each.name for each in columns], np.dtypes.StringDType())
-    values = table.values(column)
+    values = table.values(own[0])
     if column.kind == "text":
         _warn_of_spellings(column)
-        return values.astype(np.int64), IdMap(column.names).array
+        places = np.append(_places_among(column.names, own[0].names, column), -1)
+        return places[values], IdMap(column.names).array
     if column.kind == "tags":
-        names, by_code = indicators(column)
+        names, by_code = indicators(own[0], column)
         rows = by_code[values].toarray().astype(np.float32)
         rows[values < 0] = np.nan
-        return rows, np.array(names.to_pylist())
-    is_known = values == values
-    distinct = np.unique(values[is_known]).astype(np.float64) if column.kind == "number" else None
-    if distinct is None or not len(distinct) or (distinct % 1).any():
+        return rows, IdMap(names).array
+    classes = None if amounts else _whole_classes(column, (like or table).values(column))
+    if classes is None:
         return values.astype(np.float32), None
+    is_known = (values == values) & ((values != -1) | (-1 in classes))
+    met, labels = np.unique(values[is_known]).astype(np.float64), np.full(len(values), -1)
+    places = _places_among(arrow.from_numbers(classes), arrow.from_numbers(met), column)
+    labels[is_known] = places[met.searchsorted(values[is_known])]
+    return labels, classes.astype(bool if column.is_boolean else np.int64)
+
+
+def _whole_classes(column: NodeColumn, values: Array) -> Array | None:
+    """The number that each class stands for; None if they are amounts."""
+    if column.kind != "number":
+        return None
+    known = values[values == values]
+    distinct = np.unique(known).astype(np.float64)
+    if not len(distinct) or (distinct % 1).any():
+        return None
     if distinct[0] == -1 and 0 in distinct:  # as OGB and PyG mark a node without a label
-        distinct, is_known = distinct[1:], is_known & (values != -1)
-    if 0 <= distinct[0] <= distinct[-1] < _CLASS_NUMBERS:
-        distinct = np.arange(distinct[-1] + 1)
-    elif len(distinct) > min(_CLASS_CODES, max(2, is_known.sum() // 2)):
-        return values.astype(np.float32), None
-    return np.where(is_known, distinct.searchsorted(values), -1), distinct.astype(np.int64)
+        distinct = distinct[1:]
+    name, count, highest = quote(column.name), len(distinct), distinct[-1]
+    most = _CLASS_NUMBERS if _CLASS_WORD.search(column.name.lower()) else _CLASS_CODES
+    if distinct[0] in (0, 1) and highest < min(_CLASS_NUMBERS, max(10, 1.25 * count)):
+        distinct = np.arange(highest + 1)
+    elif count > min(most, max(2, len(known) // 2)):
+        as_classes = option("node_columns", f"category={column.name}")
+        log.info(f"Label: {name} holds amounts. For classes, read it with {as_classes}.")
+        return None
+    if not column.is_boolean:
+        log.info(f"Label: {name} holds {len(distinct):,} classes. For amounts, pass amounts=True.")
+    return distinct
 
 
 def _warn_of_spellings(column: NodeColumn) -> None:
@@ -105,8 +155,8 @@ def _warn_of_spellings(column: NodeColumn) -> None:
 
 
 def are_labelled(labels: Array) -> Array:
-    known = labels >= 0 if labels.dtype.kind == "i" else labels == labels
-    return known if known.ndim == 1 else np.asarray(known.any(axis=1))
+    known = labels != -1 if labels.dtype.kind == "i" else labels == labels
+    return np.asarray(known.any(axis=tuple(range(1, known.ndim))))
 
 
 def _part_of(text: str, form: str = "{}") -> str | None:
@@ -114,28 +164,32 @@ def _part_of(text: str, form: str = "{}") -> str | None:
     return next((p for p in _PARTS if re.fullmatch(form.format(f"({_PARTS[p]})"), key)), None)
 
 
-def _marked_part(column: NodeColumn) -> str | None:
-    """The part that a column such as `train_mask` or `is_test` marks."""
-    return (
-        _part_of(column.name, "(is|in){0}(set)?|{0}(mask|set)?") if column.names is None else None
-    )
+def _marked_part(table: NodeColumns, column: NodeColumn) -> str | None:
+    """The part that a column such as `train_mask` or `is_test` marks. A `test` may hold scores."""
+    part = _part_of(column.name, "(is|in){0}(set)?|{0}(mask|set)?")
+    return part if part and column.names is None and is_binary(table.values(column)) else None
 
 
-def _names_parts(column: NodeColumn) -> bool:
+def _parts_named(column: NodeColumn) -> set[str]:
+    """The parts among its values, if training is one."""
     is_short = column.kind == "text" and len(column.names) <= 8
-    return is_short and "train" in map(_part_of, column.names.to_pylist())
+    parts = set(filter(None, map(_part_of, column.names.to_pylist() if is_short else ())))
+    return parts if "train" in parts else set()
 
 
 def is_split(table: NodeColumns, column: NodeColumn) -> bool:
+    """The value "train" alone is no sign of one, as it may stand beside "bus"."""
     is_named = _SPLIT_NAME.fullmatch(headers.key(column.name))
-    return bool(is_named or _marked_part(column) or _names_parts(column))
+    return bool(is_named or _marked_part(table, column) or len(_parts_named(column)) > 1)
 
 
-def masks(table: NodeColumns, split: Any, labelled: Array | None) -> dict[str, Array]:
+def masks(
+    table: NodeColumns, ids: IdMap | None, split: Any, labelled: Array | None
+) -> dict[str, Array]:
     """`train_mask` and its like. They hold only labelled nodes, so that no loss meets a -1."""
     among = np.ones(table.rows, bool) if labelled is None else labelled
     if isinstance(split, list | tuple):
-        parts = _at_random(split, among)
+        parts = _at_random(split, ids)
     elif split is None:
         parts = _found(table, must=labelled is not None)
     else:
@@ -148,11 +202,11 @@ def masks(table: NodeColumns, split: Any, labelled: Array | None) -> dict[str, A
 def _found(table: NodeColumns, must: bool) -> dict[str, Array]:
     """With `must`, a split that is not understood is an error, lest test nodes be trained on."""
     splits = [each for each in table.columns.values() if is_split(table, each)]
-    marks = {_marked_part(each): each for each in splits if each.kind == "number"}
+    marks = {_marked_part(table, each): each for each in splits if each.kind == "number"}
     if marks.keys() - {None}:
         parts = {part: table.values(column) == 1 for part, column in marks.items() if part}
         return {"train": ~np.logical_or.reduce([*parts.values()])} | parts
-    splits = [each for each in splits if _names_parts(each)] or splits * must
+    splits = [each for each in splits if _parts_named(each)] or splits * must
     if len(splits) > 1 and must:
         raise InputError(
             f"Both {quote(splits[0].name)} and {quote(splits[1].name)} may be the split. "
@@ -162,7 +216,7 @@ def _found(table: NodeColumns, must: bool) -> dict[str, Array]:
 
 
 def _of_column(table: NodeColumns, column: NodeColumn) -> dict[str, Array]:
-    if not _names_parts(column):
+    if not _parts_named(column):
         raise InputError(
             f"The column {quote(column.name)} does not say which nodes are for training. Write "
             "train, val and test there; or pass split=False, and make masks from "
@@ -172,19 +226,22 @@ def _of_column(table: NodeColumns, column: NodeColumn) -> dict[str, Array]:
     return {part: (of_code == part)[table.values(column)] for part in _PARTS if part in of_code}
 
 
-def _at_random(shares: Sequence[Any], among: Array) -> dict[str, Array]:
+def _at_random(shares: Sequence[Any], ids: IdMap | None) -> dict[str, Array]:
+    """By a hash of each id as written, so that a node keeps its part whatever else changes."""
     are_numbers = all(isinstance(each, int | float) and each >= 0 for each in shares)
     if not (len(shares) in (2, 3) and are_numbers and abs(sum(shares) - 1) < 1e-6):
         raise InputError(
             f"split is {quote(shares)}, but must be a column's name, or shares that add up to 1: "
             "(train, val, test) or (train, test)."
         )
-    nodes = np.flatnonzero(among)
-    order = np.arange(len(nodes))
-    cpu.random.fill_permutation(rng_key(0, "split"), order)
-    cuts = np.rint(np.cumsum(shares[:-1]) * len(nodes)).astype(np.int64)
+    if ids is None:
+        raise InputError("No rank holds all ids, which a split by shares needs. Make the masks.")
+    values, steps = ids.values, np.empty(len(ids), np.int64)
+    for start, stop in spans(len(ids), 1 << 20):
+        offsets, text = map(read_only, arrow.to_packed(arrow.as_text(values[start:stop])))
+        keys = np.empty(stop - start, np.uint64)
+        cpu.hash_index.fnv1a(text, offsets, keys)
+        cpu.hash_index.hash_to_shards(keys, _SPLIT_STEPS, steps[start:stop])
+    parts = np.searchsorted(np.cumsum(shares[:-1]) * _SPLIT_STEPS, steps, "right")
     names = list(_PARTS) if len(shares) == 3 else ["train", "test"]
-    parts = {name: np.zeros(len(among), bool) for name in names}
-    for mask, chosen in zip(parts.values(), np.split(nodes[order], cuts), strict=True):
-        mask[chosen] = True
-    return parts
+    return {name: parts == at for at, name in enumerate(names)}

@@ -17,7 +17,7 @@ import numpy as np
 from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
-from graphmill.graph.node_columns import TAG_MARK, LooseColumn
+from graphmill.graph.node_columns import TAG_MARK, LooseColumn, is_binary
 from graphmill.io import cells, dates, headers, reader
 from graphmill.io.options import Field, ReadOptions
 
@@ -57,7 +57,8 @@ def column_of(
 
     are_numbers = [isinstance(each, np.ndarray) for each in chunks]
     if all(are_numbers):
-        return LooseColumn(name, "number", np.concatenate(chunks))
+        written = {row[at].lower() for row in table.sample} - cells.MISSING
+        return _of_numbers(name, np.concatenate(chunks), written)
     if any(are_numbers):
         mark = reading.decimal or cells.decimal_mark([row[at] for row in table.sample])
         chunks = [_written_alike(each, mark) for each in chunks]
@@ -73,6 +74,11 @@ def column_of(
             f"{table.name}: the column {quote(name)} holds {kinds[0]}, but a value must be single "
             f"or a flat list. Flatten it, or list the others in {option('node_columns')}."
         ) from None
+
+
+def _of_numbers(name: str, values: Array, written: set[str]) -> LooseColumn:
+    is_boolean = bool(written) and written <= {"true", "false"} and is_binary(values)
+    return LooseColumn(name, "number", values, is_boolean=is_boolean)
 
 
 def categories_of(name: str, chunks: list[Any]) -> LooseColumn:
@@ -125,7 +131,7 @@ def _of_text(name: str, text: Any, where: str, reading: ReadOptions) -> LooseCol
         return arrow.to_numbers(pc.match_substring_regex(names, pattern))
 
     if (numbers := _as_numbers(names, name, where, reading.decimal)) is not None:
-        return LooseColumn(name, "number", _spread(numbers, codes))
+        return _of_numbers(name, _spread(numbers, codes), {each.lower() for each in some})
     if all(map(cells.is_number, some)):
         return LooseColumn(name, "text", codes, names)
     if all(map(dates.is_date, some)):

@@ -7,14 +7,27 @@ import numpy as np
 
 from graphmill.base import arrow
 from graphmill.base.arrays import Array, as_array
-from graphmill.base.errors import InputError, quote
+from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted
-from graphmill.graph import node_labels
+from graphmill.graph import node_features, node_labels
 from graphmill.graph.node_attributes import as_list, feature_columns, label_columns
-from graphmill.graph.node_columns import NodeColumns
+from graphmill.graph.node_columns import NodeColumn, NodeColumns
 from graphmill.graph.node_features import NodeFeatures
+from graphmill.graph.node_rows import is_pandas, row_of_each
 from graphmill.ids.id_map import IdMap
 from graphmill.io import output
+
+
+class ClassNames(np.ndarray):
+    """An array in which -1, among an array of class numbers, is None and not the last class."""
+
+    def __getitem__(self, index: Any) -> Any:
+        names = np.asarray(self)
+        if not getattr(index, "ndim", 0):
+            return names[index]
+        index = as_array(index, "The class numbers")
+        has_gaps = index.dtype.kind == "i" and (index == -1).any()
+        return np.append(names.astype(object), [None])[index] if has_gaps else names[index]
 
 
 class NodeTable:
@@ -56,39 +69,61 @@ class NodeTable:
             return values.astype("timedelta64[ns]") + np.datetime64(0, "ns")
         return values if column.names is None else np.append(IdMap(column.names).array, "")[values]
 
-    def features(self, x: Any = None, *, y: Any = None, standardize: bool = False) -> Array:
-        """The float32 matrix that `graph.to_pyg` would give as `x`."""
-        for name in as_list(y):
-            self._table.column(name)
-        labels = label_columns(self._table, y)
+    def features(
+        self, x: Any = None, *, y: Any = None, standardize: bool = False, like: Any = None
+    ) -> Array:
+        """The float32 matrix that `graph.to_pyg` would give as `x`. `like` is a `NodeTable`."""
+        like = self._like(like)
+        return NodeFeatures(self._table, like._features(x, y), standardize, like._table).whole()
+
+    def feature_names(self, x: Any = None, *, y: Any = None) -> list[str]:
+        """What each column of those features is, such as "age", "team=red" or "embedding_0"."""
+        return node_features.feature_names(self._features(x, y))
+
+    def labels(self, y: Any, *, amounts: bool = False, like: Any = None) -> Array:
+        """What `graph.to_pyg` would give as `y`: class numbers, with -1 for a gap, or amounts."""
+        like = self._like(like)
+        return node_labels.encoded(self._table, like._labels(y), amounts, like._table)[0]
+
+    def classes(self, y: Any) -> Array:
+        """The name of each class number of a label. `classes(y)[labels]` has None for a gap."""
+        if (names := node_labels.encoded(self._table, self._labels(y))[1]) is None:
+            raise InputError(
+                f"{quote(y)} holds amounts, not classes. Use its values as they are, or read it "
+                f"with {option('node_columns', f'category={y}')}."
+            )
+        return names.view(ClassNames)
+
+    def _like(self, like: Any) -> "NodeTable":
+        if not isinstance(like, NodeTable | None):
+            raise InputError("like must be a NodeTable: the training graph's nodes().")
+        return self if like is None else like
+
+    def _labels(self, y: Any) -> list[NodeColumn]:
+        return [self._table.column(name) for name in as_list(y) or [y]]
+
+    def _features(self, x: Any, y: Any) -> list[NodeColumn]:
+        labels = self._labels(y) if as_list(y) else label_columns(self._table, y)
         (columns,) = feature_columns({None: self._table}, x, {None: labels}).values()
         if not columns:
             raise InputError("These nodes have no features. Name some of their columns with x=.")
-        return NodeFeatures(self._table, columns, standardize).whole()
-
-    def labels(self, y: Any) -> Array:
-        """What `graph.to_pyg` would give as `y`: class numbers, with -1 for a gap, or amounts."""
-        return self._encoded(y)[0]
-
-    def classes(self, y: Any) -> Array:
-        """The name of each class number of a label."""
-        if (names := self._encoded(y)[1]) is None:
-            raise InputError(f"{quote(y)} holds amounts, not classes. Use its values as they are.")
-        return names
-
-    def _encoded(self, y: Any) -> tuple[Array, Array | None]:
-        columns = [self._table.column(name) for name in as_list(y) or [y]]
-        return node_labels.encoded(self._table, columns)
+        return columns
 
     def to_arrow(self, results: Mapping[str, Any]) -> Any:
         """An Arrow table of the ids, then of `results`: arrays or tensors with a row per node.
-        A matrix gives the columns name_0, name_1 and so on."""
+        A matrix gives the columns name_0, name_1 and so on. pandas' rows go by their index."""
         import pyarrow as pa
 
         if not isinstance(results, Mapping) or "id" in results:
             raise InputError('Give each result a name other than "id", as in {"score": scores}.')
         columns = {"id": self._ids.to_arrow()}
         for name, given in results.items():
+            if is_pandas(given):
+                rows = row_of_each(given, self._ids, quote(name))
+                parts = given.add_prefix(f"{name}_").items() if given.ndim == 2 else [(name, given)]
+                for key, each in parts:
+                    columns[key] = pa.array(each).take(pa.array(rows, mask=rows < 0))
+                continue
             values = as_array(given, name)
             if values.ndim not in (1, 2) or len(values) != len(self):
                 raise InputError(

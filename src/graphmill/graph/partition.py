@@ -115,7 +115,8 @@ def partition_graph(
         if replicate:
             return graph
         share = _share_of(graph, group, bool(edge_ids))
-        return PartitionedGraph(share, group, shape, bool(edge_ids), threads, graph.node_columns)
+        nodes = (graph.node_columns, graph.id_map)
+        return PartitionedGraph(share, group, shape, bool(edge_ids), threads, *nodes)
     with group.raise_on_all(), open_edges(source, reading, threads, part=part_of(group)) as stream:
         if stream.has_node_types:
             raise InputError(

@@ -70,10 +70,12 @@ class PartitionedGraph:
         edge_ids: bool,
         threads: int | None,
         node_columns: dict[Any, NodeColumns] | None = None,
+        id_map: IdMap | None = None,
     ):
         self.group, self.grid = group, checked_grid(grid, group.size)
         self.directed, self.edge_types, self.id_spaces = share.directed, share.edge_types, share.ids
-        self.node_columns = node_columns or {}
+        # Node tables are whole on every rank, and only with them are the ids.
+        self.node_columns, self.id_map = node_columns or {}, id_map if node_columns else None
         self.num_nodes = sum(map(len, share.ids.values()))
         self.ids_are_indices = _are_indices(list(share.ids.values()), group)
         self.weighted = share.edges.weight is not None

@@ -18,12 +18,14 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted
 from graphmill.graph.edge_columns import stem_of
 from graphmill.graph.node_columns import LooseColumn
+from graphmill.graph.node_rows import is_pandas
 from graphmill.graph.node_values import categories_of, column_of, field_of, narrowed
 from graphmill.io import headers, parts, reader, roles
 from graphmill.io.gathering import ColumnBuilder
 from graphmill.io.options import Field, ReadOptions, Role
 
 _USUAL_FILES = ("nodes", "node", "vertices")
+_TABLE_FILE = re.compile(r"(?i)\.([ct]sv|txt|dat|jsonl?|parquet|pq|arrow|feather)(\.\w{2,4})?$")
 _ID_NAMES = "id nodeid node vertexid vertex nid nodeidx nodeindex"
 _TYPE_NAMES = "nodetype ntype vertextype"
 # These may as well name a class, so they count only where the edges show that nodes have types.
@@ -58,11 +60,14 @@ class _GivenColumns:
 
 def is_by_type(nodes: Any) -> bool:
     """Whether this is a table for each node type, and not the columns of one table."""
-    return isinstance(nodes, Mapping) and bool(nodes) and all(map(_is_table, nodes.values()))
+    return isinstance(nodes, Mapping) and bool(nodes) and all(map(_is_table, nodes, nodes.values()))
 
 
-def _is_table(source: Any) -> bool:
-    is_file = parts.names_files(source) and not isinstance(source, list | tuple)
+def _is_table(key: Any, source: Any) -> bool:
+    if isinstance(source, list | tuple):  # the parts of a table, or a column of text
+        are_files = bool(source) and all(_TABLE_FILE.search(str(each)) for each in source)
+        return are_files and headers.key(str(key)) not in _ID_NAMES.split()
+    is_file = parts.names_files(source)
     is_frame = hasattr(type(source), "collect_schema") or hasattr(type(source), "columns")
     return is_file or is_frame or isinstance(source, Mapping)
 
@@ -89,7 +94,7 @@ def _read(source: Any, kind: str | None, how: NodeReading, type_names: str) -> d
         if type_at is not None:
             fields["node type"] = Field(type_at, "text")
         names = _column_names(table)
-        keys = {at: names[at] + "'" * (names[at] in fields) for at in others}
+        keys = {at: quote(names[at]) if names[at] in fields else names[at] for at in others}
         for at in others:
             is_text = at in given.categories
             fields[keys[at]] = Field(at, "text", missing=True) if is_text else field_of(table, at)
@@ -135,6 +140,7 @@ def _kinds_of(columns: list[LooseColumn]) -> list[str]:
 def _opened(source: Any, kind: str | None, how: NodeReading) -> Iterator[reader.Source]:
     hints = (Role("id", "id", f"{_ID_NAMES} {stem_of(kind or '')}"), _OTHER_NAMES)
     prefer, reading = [*filter(None, [kind]), *_USUAL_FILES], how.reading
+    called = f"the {quote(kind)} nodes" if kind else "the nodes"
     try:
         if (
             reading.header is None
@@ -146,9 +152,11 @@ def _opened(source: Any, kind: str | None, how: NodeReading) -> Iterator[reader.
                 if table.facts.is_text and _starts_with_names(table.sample):
                     reading = dataclasses.replace(reading, header=True)
         with reader.open_source(source, reading, hints, how.threads, prefer=prefer) as table:
+            if not parts.names_files(source):  # two DataFrames are called alike
+                table.name += f" of {called}"
             yield table
     except InputError as error:
-        message = str(error)
+        message = re.sub("the DataFrame(?! of)", lambda m: f"{m[0]} of {called}", str(error))
         for value in (True, False):  # the reader names the option of the edges
             message = message.replace(option("header", value), option("node_header", value))
         raise InputError(message) from None
@@ -166,8 +174,8 @@ def _starts_with_names(sample: list[list[str]]) -> bool:
 
 def _with_named_index(source: Any) -> Any:
     """pandas' index holds ids if it is text. Numbers may be what a shuffle or a filter left."""
-    is_pandas = hasattr(source, "iloc") and hasattr(source, "columns")
-    if is_pandas and source.index.names == [None] and source.index.inferred_type == "string":
+    is_frame = is_pandas(source) and source.ndim == 2
+    if is_frame and source.index.names == [None] and source.index.inferred_type == "string":
         return source.rename_axis("node index")
     return source
 
@@ -193,12 +201,12 @@ def _with_arrow_lists(source: Any) -> Any:
         except (pa.ArrowException, TypeError) as error:
             raise InputError(f"The node column {quote(name)} cannot be read: {error}.") from None
 
-    is_pandas = hasattr(source, "iloc") and hasattr(source, "columns")
-    if not (is_pandas or isinstance(source, Mapping)):
+    is_frame = is_pandas(source) and source.ndim == 2
+    if not (is_frame or isinstance(source, Mapping)):
         return source
     if not any(is_nested(column) for _, column in source.items()):
         return source
-    if is_pandas and source.index.name is not None and source.index.name not in source.columns:
+    if is_frame and source.index.name is not None and source.index.name not in source.columns:
         source = source.reset_index()
     return {str(n): nested(n, each) if is_nested(each) else each for n, each in source.items()}
 

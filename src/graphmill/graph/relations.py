@@ -39,7 +39,14 @@ class Relations:
         """The position in `names` of each of some arcs."""
         if self._is_direct and edge_types is not None:
             return edge_types
-        return np.searchsorted(self._codes, self._code(edge_types, source_types, target_types))
+        codes = self._code(edge_types, source_types, target_types)
+        found = np.searchsorted(self._codes, codes)
+        if (np.append(self._codes, -1)[found] != codes).any():  # kernels index by these
+            raise InputError(
+                "An edge joins other node types than its edge type names, so the graph is damaged. "
+                "Make it again from its tables."
+            )
+        return found
 
     def of_rows(self, rows: CSR) -> Array:
         """`of`, for every arc of the graph's outgoing rows."""

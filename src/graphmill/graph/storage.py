@@ -89,6 +89,9 @@ def read(stored: Stored) -> GraphData:
         types = tuple(map(_edge_type, meta["edge_types"]))
         outgoing = _read_rows(stored, "outgoing", len(id_map), len(types))
         counts: dict[Any, int] = id_map.spaces or {None: len(id_map)}
+        ends = {end for kind in types if isinstance(kind, tuple) for end in (kind[0], kind[-1])}
+        if id_map.spaces and not ends <= counts.keys():
+            raise stored.damaged("an edge type names a node type that it lacks")
         has_incoming = "incoming.indptr" in stored
         return GraphData(
             id_map,

@@ -14,7 +14,7 @@ from graphmill.graph.relations import Relations
 def data_of(graph: Any, choice: NodeChoice) -> Any:
     data = nodes_only(graph, choice, as_tensor)
     torch = require("torch", "pyg")
-    for kind, attributes in edge_attributes(graph).items():
+    for kind, attributes in edge_attributes(graph, graph.has_edge_ids).items():
         store = data if kind is None else data[kind]
         for name, values in attributes.items():
             store[name] = torch.from_numpy(values)
@@ -44,16 +44,18 @@ def as_tensor(values: Any) -> Any:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
-def edge_attributes(graph: Any) -> dict[Any, dict[str, Array]]:
+def edge_attributes(graph: Any, edge_ids: bool = False) -> dict[Any, dict[str, Array]]:
     """New arrays, by relation, or under None. Nodes count within their types."""
-    rows = graph.outgoing()
+    rows = graph.outgoing(edge_ids)
     check_fits(
-        24 * len(rows.indices),
+        (24 + 16 * edge_ids) * len(rows.indices),
         f"An edge_index of {len(rows.indices):,} edges",
         "Give the graph itself to a loader of graphmill.interop.pyg.",
     )
     values = {"edge_weight": rows.weight, "edge_time": rows.time}
     values = {name: column for name, column in values.items() if column is not None}
+    if edge_ids:
+        values["edge_id"] = rows.edge_id.astype(np.int64)
     if not graph.node_types:
         found = {"edge_index": np.stack([rows.rows(), rows.indices], dtype=np.int64)}
         if rows.edge_type is not None:

@@ -205,6 +205,9 @@ def _labels(text: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
                 f"is {MAX_ID_BYTES:,}"
             ),
         )
+        if not wanted.field.missing and (sizes == 2).any():  # a database's dump writes NULL so
+            is_null = arrow.to_numbers(pc.equal(text, arrow.from_strings([r"\N"])[0]))
+            faults += faults_where(is_null, lambda row: rf"the {label} is missing (\N)")
     if not wanted.field.missing:
         faults += faults_where(lengths_of(text) == 0, lambda row: f"the {label} is empty")
     return text, faults

@@ -202,7 +202,7 @@ class Source:
         tally, used = self.tally, {field.position: name for name, field in self._fields.items()}
 
         def role(at: int) -> str:
-            same = self.names and self.names[at] == used[at]
+            same = used[at] in (self._called(at), self.names and self.names[at])
             return used[at] if same else f"{used[at]}={self._called(at)}"
 
         facts = [self.facts.format + (f", {self._parts:,} parts" if self._parts > 1 else "")]

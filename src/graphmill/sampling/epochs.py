@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from graphmill.features.distributed import PartitionedFeatures
 from graphmill.features.store import FeatureStore
 from graphmill.graph.columns import check_row_per_node
 from graphmill.graph.graph import Graph
+from graphmill.graph.node_features import NodeFeatures
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import WorkerSeeds
 from graphmill.kernels import cpu
@@ -32,16 +33,31 @@ Step = tuple[Array, Key]
 
 
 class EpochBatches(Iterator[AnyBatch]):
-    """An iterator over one epoch. Its length is the number of batches that this rank gets."""
+    """An iterator over one epoch. Its length is the number of batches that this rank gets.
+
+    A second loop over it is an error. Starting another epoch would instead never end a program
+    that takes slices until one is empty.
+    """
 
     def __init__(self, batches: Iterator[AnyBatch], count: int) -> None:
-        self._batches, self._count = batches, count
+        self._batches, self._count, self._has_ended = batches, count, False
 
     def __len__(self) -> int:
         return self._count
 
+    def __iter__(self) -> Self:
+        if self._has_ended and self._count:
+            raise InputError(
+                "These batches are one epoch, and it has ended. Call batches() anew for each epoch."
+            )
+        return self
+
     def __next__(self) -> AnyBatch:
-        return next(self._batches)
+        try:
+            return next(self._batches)
+        except StopIteration:
+            self._has_ended = True
+            raise
 
     def close(self) -> None:
         self._batches.close()  # type: ignore[attr-defined]
@@ -135,7 +151,7 @@ def checked_features(
             f"{name} requires grad, but a batch's rows are copies that carry none. To train it, "
             f"look the rows up yourself, as in emb(batch.nodes); otherwise pass {name}.detach()."
         )
-    is_store = isinstance(features, FeatureStore | PartitionedFeatures)
+    is_store = isinstance(features, FeatureStore | PartitionedFeatures | NodeFeatures)
     store = features if is_store else FeatureStore(features, threads=threads)
     check_row_per_node(graph, len(store), name)
     return store

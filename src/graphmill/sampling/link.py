@@ -15,6 +15,7 @@ from graphmill.base.settings import Settings, setting
 from graphmill.distributed.group import Group
 from graphmill.graph.columns import as_ends
 from graphmill.graph.graph import Graph
+from graphmill.graph.node_attributes import features_by_index
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
 from graphmill.kernels import cpu
@@ -117,6 +118,7 @@ class LinkSampler(Settings):
         with Group.of(sampler.group).raise_on_all():
             links = self._checked_links(source, target)
             time = sampler.core.checked_time(time, links.shape[1])
+            features = features_by_index(sampler.graph, features)
             features = checked_features(features, sampler.graph, sampler.threads)
             schedule = Epoch(batch_size, shuffle, drop_last, epoch, own_seeds)
         sample = functools.partial(self._sample_steps, links, time)

@@ -10,7 +10,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
 from graphmill.distributed.group import Group
 from graphmill.graph.graph import Graph
-from graphmill.graph.node_attributes import labels_by_index
+from graphmill.graph.node_attributes import features_by_index, labels_by_index
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import Counter
 from graphmill.sampling.batch import Batch
@@ -87,8 +87,8 @@ class NeighborSampler(NeighborSettings):
 
         Batch b equals `sample(its seeds, key=(epoch, b))`. Without an `epoch`, each call takes the
         next number; a DataLoader's workers then shuffle alike, and draw by their own seeds. With
-        `features`, a `FeatureStore` or an array, each batch brings its rows. `labels` has a row
-        per node too, or names a column of the nodes, and each batch brings those of its seeds.
+        `features`, a `FeatureStore` or an array, each batch brings its rows, and with `labels`
+        those of its seeds. Either may name columns of the nodes, or be pandas' rows by id.
 
         In a group, the ranks share one list and batch b goes to rank b mod N, or with `own_seeds`
         each brings its own. A rank that runs short gets empty batches.
@@ -98,6 +98,7 @@ class NeighborSampler(NeighborSettings):
             seeds = np.arange(self.graph.num_nodes) if seeds is None else seeds
             seeds = self.core.checked_seeds(seeds)
             time = self.core.checked_time(time, len(seeds))
+            features = features_by_index(self.graph, features, labels)
             features = checked_features(features, self.graph, self.threads)
             labels = labels_by_index(self.graph, labels)
             labels = checked_features(labels, self.graph, self.threads, "labels")

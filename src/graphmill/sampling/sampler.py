@@ -16,6 +16,7 @@ from graphmill.base.threads import thread_count
 from graphmill.graph.columns import as_times, check_row_per_node
 from graphmill.graph.csr import CSR
 from graphmill.graph.graph import Graph
+from graphmill.graph.node_rows import ids_of, is_pandas, row_of_each
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.sampling.backend import Bulk, SamplingBackend, memory_for, sampling_backend
 from graphmill.sampling.batch import NO_ARCS, Batch, BatchRequest
@@ -96,6 +97,10 @@ class SamplerCore:
         """A copy, so that the caller cannot change the seeds once they are checked."""
         given = as_array(seeds, "seeds")
         if given.dtype == bool and given.ndim == 1:
+            if is_pandas(seeds):
+                given = np.append(given, False)[
+                    row_of_each(seeds, ids_of(self.graph, None), "seeds")
+                ]
             check_row_per_node(self.graph, len(given), "seeds")
             given = np.flatnonzero(given)
         checked = np.array(as_indices(given, self.graph.num_nodes, "seeds"), np.int64)
@@ -113,7 +118,8 @@ class SamplerCore:
             self._warned_of_direction = True
             warn(
                 "These seeds have outgoing edges only. Sampling follows the incoming direction, "
-                f"so it finds no edges. Add the reverse edges, or use {option('directed', False)}."
+                f"so it finds no edges. Read the graph again with {option('directed', False)}, or "
+                "add the reverse edges with read_graph(..., reverse=True)."
             )
 
     def checked_time(self, time: Any, count: int) -> Array | None:

@@ -61,6 +61,7 @@ class GraphTopology(Topology):
         """An edge goes by its place in the batch, where its attributes are."""
         values = {
             "e_id": batch.edge_ids,
+            "edge_id": batch.edge_ids,
             "edge_weight": batch.edge_weights,
             "edge_time": batch.edge_times,
             "edge_type": None if self.typed else batch.edge_types,

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -98,6 +98,12 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def _needs_features(call: inspect.BoundArguments) -> bool:
+    """Some layers, such as `RGCNConv`, declare that `x` may be None."""
+    declared = call.signature.parameters["x"].annotation
+    return "Tensor" in str(declared) and type(None) not in get_args(declared)
+
+
 class _Layers:
     def __init__(self, threads: int | None) -> None:
         self._threads, self._is_within = threads, False
@@ -121,7 +127,13 @@ class _Layers:
             return forward(*args, **kwargs)
         self._is_within = True
         try:
-            given = self._input_of(layer, inspect.signature(forward).bind(*args, **kwargs))
+            call = inspect.signature(forward).bind(*args, **kwargs)
+            if call.arguments.get("x", 0) is None and _needs_features(call):
+                raise InputError(
+                    f"{type(layer).__name__} was given None for its features. Give the nodes some, "
+                    "as in graph.to_pyg(x=...)."
+                )
+            given = self._input_of(layer, call)
             if given is not None and (out := by_kernel(layer, given, self._threads)) is not None:
                 return out
             if given is not None and is_local(layer, forward, given):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch_geometric.data import lightning
+from torch_geometric.data import HeteroData, lightning
 from torch_geometric.sampler import BaseSampler
 
 from graphmill.graph.graph import Graph
@@ -59,6 +59,9 @@ class LightningNodeData(lightning.LightningNodeData):
     ) -> Any:
         if not isinstance(node_sampler, _SharedSampling):
             return super().dataloader(input_nodes, input_time, input_id, node_sampler, **options)
+        if input_nodes is None and isinstance(self.data, HeteroData):  # all of the trained type
+            trained = self.input_train_nodes
+            input_nodes = trained[0] if isinstance(trained, tuple | list) else trained
         loader = NeighborLoader(
             self.data,
             input_nodes=input_nodes,

@@ -64,8 +64,15 @@ class LinkGuard:
     """
 
     def __init__(
-        self, sampler: NeighborSampler, topology: Topology, kind: Any, hide: bool, check: bool
+        self,
+        sampler: NeighborSampler,
+        topology: Topology,
+        kind: Any,
+        links: Any,
+        hide: bool,
+        check: bool,
     ) -> None:
+        """`links` is an `EdgeSamplerInput` of all the loader's links."""
         if not isinstance(sampler.graph, Graph):
             raise InputError(
                 "hide_links and check_negatives need the whole graph on each rank. "
@@ -78,16 +85,18 @@ class LinkGuard:
         counted = _counted_types(sampler, topology, kind)
         self._arcs = LinkArcs(sampler, counted, at_any_time=check or not self._by_time)
         self._sampler = sampler
+        if check:
+            self._links = self._keys(self._pairs(links))
+            self._links.sort()
 
     def hidden(self, links: Any) -> Array:
-        """`links` is an `EdgeSamplerInput`."""
         pairs, time = self._pairs(links), None
         if self._by_time:
             time = self._sampler.core.checked_time(links.time, pairs.shape[1])
         return self._arcs.of_links(pairs, time)
 
     def checked_negatives(self, rule: Any, links: Any) -> Any:
-        """A rule that gives only pairs that are no edge, and whose nodes exist by their time."""
+        """A rule that gives only pairs that are no edge or link, and whose nodes exist by their time."""
         given = self._pairs(links)
         count = math.ceil(given.shape[1] * rule.amount)
         # The link of each negative, as PyG lays them out.
@@ -116,14 +125,21 @@ class LinkGuard:
         self, rule: Any, links: Any, given: Array, origin: Array
     ) -> tuple[Array, Array]:
         """A pair for each of the links at `origin`, and whether it can be their negative."""
-        topology, pairs, exists = self._topology, given[:, origin], np.ones(len(origin), bool)
+        topology, pairs, is_free = self._topology, given[:, origin], np.ones(len(origin), bool)
         for side in (1,) if rule.is_triplet() else (0, 1):
             kind = end_types(self._kind)[side]
             drawn = rule.sample(len(origin), ("src", "dst")[side], topology.counts[kind]).numpy()
             pairs[side] = drawn + self._offsets[side]
             if kind in topology.node_time:
-                exists &= topology.node_time[kind][drawn] <= links.time.numpy()[origin]
-        return pairs, exists & ~self._arcs.are_taken(pairs, given)
+                is_free &= topology.node_time[kind][drawn] <= links.time.numpy()[origin]
+        for ends in (pairs,) if self._sampler.graph.directed else (pairs, pairs[::-1]):
+            keys = self._keys(ends)
+            is_free &= self._links.take(self._links.searchsorted(keys), mode="clip") != keys
+        return pairs, is_free & ~self._arcs.are_taken(pairs, given[:, :0])
+
+    def _keys(self, pairs: Array) -> Array:
+        """Beyond 2^32 nodes two pairs may share one, which only rules out a good negative."""
+        return pairs[0] * self._sampler.graph.num_nodes + pairs[1]
 
     def _pairs(self, links: Any) -> Array:
         return np.stack([links.row.numpy(), links.col.numpy()]) + self._offsets

@@ -13,6 +13,7 @@ from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import warn
 from graphmill.graph.graph import Graph
 from graphmill.graph.node_attributes import NodeChoice
+from graphmill.graph.node_rows import ids_of, is_pandas, row_of_each
 from graphmill.graph.pyg import edge_stores, end_types, is_data, plain
 from graphmill.interop.pyg.graph_topology import GraphTopology
 from graphmill.interop.pyg.links import LinkGuard, SeededNegativeSampling
@@ -29,8 +30,8 @@ class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
     `num_workers` counts threads; 0 takes the cores, up to 8. `torch.manual_seed` makes an epoch
     repeat, at any number of threads. An argument that cannot be honoured is refused.
 
-    `data` may also be a `Graph`, mapped or partitioned too. `x`, `y`, `split`, `attributes` and
-    `standardize` then choose among its nodes' columns, as in `Graph.to_pyg`.
+    `data` may also be a `Graph`, mapped or partitioned too. `x`, `y` and the arguments after
+    them then choose among its nodes' columns, as in `Graph.to_pyg`.
 
     >>> import torch
     >>> from torch_geometric.data import Data
@@ -65,6 +66,8 @@ class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
         split: Any = None,
         attributes: Any = None,
         standardize: bool = False,
+        amounts: bool = False,
+        like: Any = None,
         **kwargs: Any,
     ) -> None:
         check_options(kwargs | {"neighbor_sampler": neighbor_sampler})
@@ -72,7 +75,7 @@ class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
             raise InputError("input_time needs a time_attr to compare with. Give both, or neither.")
         subgraph = subgraph_type if directed else "induced"
         rules = (replace, subgraph, disjoint, temporal_strategy, time_attr, weight_attr)
-        choice = NodeChoice(x, y, split, attributes, standardize)
+        choice = NodeChoice(x, y, split, attributes, standardize, amounts, like)
         sampling = neighbor_sampler or PygSampling(data, num_neighbors, *rules, choice)
         data = _data_of(data, sampling)
         self.node_sampler = sampling
@@ -108,7 +111,7 @@ class LinkNeighborLoader(ThreadedLoader, pyg.LinkNeighborLoader):
     as PyG's loader of this name gives. Threads, seeds and graphs are as in `NeighborLoader`.
 
     With `hide_links`, a batch's own links and their mirrors are left out of its sample. With
-    `check_negatives`, a negative is never an edge, a link of the batch or a node with itself.
+    `check_negatives`, a negative is never an edge, one of the links or a node with itself.
     """
 
     def __init__(
@@ -139,6 +142,8 @@ class LinkNeighborLoader(ThreadedLoader, pyg.LinkNeighborLoader):
         split: Any = None,
         attributes: Any = None,
         standardize: bool = False,
+        amounts: bool = False,
+        like: Any = None,
         hide_links: bool = False,
         check_negatives: bool = False,
         **kwargs: Any,
@@ -154,7 +159,7 @@ class LinkNeighborLoader(ThreadedLoader, pyg.LinkNeighborLoader):
             )
         subgraph = subgraph_type if directed else "induced"
         rules = (replace, subgraph, disjoint, temporal_strategy, time_attr, weight_attr)
-        choice = NodeChoice(x, y, split, attributes, standardize)
+        choice = NodeChoice(x, y, split, attributes, standardize, amounts, like)
         sampling = neighbor_sampler or PygSampling(data, num_neighbors, *rules, choice)
         data = _data_of(data, sampling)
         self.link_sampler = sampling
@@ -176,9 +181,8 @@ class LinkNeighborLoader(ThreadedLoader, pyg.LinkNeighborLoader):
         )
         self._guard = None
         if hide_links or check_negatives:
-            self._guard = LinkGuard(
-                sampling.sampler, sampling.topology, kind, hide_links, check_negatives
-            )
+            asked = (kind, self.input_data, hide_links, check_negatives and rule is not None)
+            self._guard = LinkGuard(sampling.sampler, sampling.topology, *asked)
         steps = (transform, transform_sampler_output, filter_per_worker)
         super().__init__(data, sampling, len(source), *steps, kwargs)
 
@@ -223,6 +227,9 @@ def _input_nodes(topology: Topology, given: Any) -> tuple[str | None, Array, boo
     count = topology.counts.get(kind, 0)
     nodes = np.arange(count) if given is None else as_array(plain(given), "input_nodes")
     if is_mask := nodes.dtype == bool:
+        if is_pandas(given) and isinstance(topology, GraphTopology) and kind in topology.counts:
+            rows = row_of_each(given, ids_of(topology.graph, kind), "input_nodes")
+            nodes = np.append(nodes, False)[rows]
         if kind in topology.counts and nodes.shape != (count,):
             raise InputError(
                 f"input_nodes is a mask of shape {nodes.shape}, but there are {count:,} nodes."
