@@ -84,7 +84,7 @@ def test_classes_map_back_and_masks_hold_only_labelled_nodes(people):
         ([1, 0, -1, 1], [1, 0, -1, 1], [0, 1]),
         ([1, -1, -1, 1], [1, 0, 0, 1], [-1, 1]),
         ([10**10 + 1, 10**10, 10**10, 10**10], [1, 0, 0, 0], [10**10, 10**10 + 1]),
-        ([True, False, None, True], [1, 0, -1, 1], [0, 1]),
+        ([100, 300, 100, 100], [0, 1, 0, 0], [100, 300]),
         ([0.5, 2, None, 1], [0.5, 2, np.nan, 1], None),
         ([["b"], ["a", "b"], None, ["a"]], [[0, 1], [1, 1], [np.nan] * 2, [1, 0]], ["a", "b"]),
     ],
@@ -115,7 +115,7 @@ def test_no_label_slips_into_the_default_features():
     with pytest.raises(gm.InputError, match="is the label"):
         graph.to_pyg(x=["size", "topic"], y="topic")
     del table["label"]
-    with pytest.warns(gm.GraphmillWarning, match="may be the label"):
+    with pytest.warns(gm.GraphmillWarning, match="may hold a label"):
         assert gm.read_graph([(0, 1)], nodes=table).to_pyg().x is None
 
 
@@ -171,18 +171,31 @@ def test_row_numbers_and_phone_numbers_are_no_features(column):
     assert features_beside(TOPIC, column).shape == (ROWS, 1)
 
 
-def test_shares_split_the_labelled_nodes():
-    table = {"id": range(120), "label": [None] * 20 + ["a", "b"] * 50, "f": np.arange(120) / 7}
-    data = gm.read_graph([(0, 1)], nodes=table).to_pyg(split=(0.6, 0.1, 0.3))
-    masks = np.array([data.train_mask, data.val_mask, data.test_mask])
-    assert masks.sum(axis=1).tolist() == [60, 10, 30] and (masks.sum(axis=0)[20:] == 1).all()
+def test_shares_split_the_labelled_nodes_by_their_ids():
+    def parts(ids):
+        graph = gm.read_graph([(50, 51)], nodes={"id": ids, "label": [0, 1, None] * 1000})
+        data = graph.to_pyg(x=False, split=(0.6, 0.1, 0.3))
+        masks = np.array([data.train_mask, data.val_mask, data.test_mask])
+        assert (masks.sum(axis=0) == (data.y.numpy() >= 0)).all()
+        np.testing.assert_allclose(masks.sum(axis=1) / 2000, [0.6, 0.1, 0.3], atol=0.03)
+        return {str(id): mask.argmax() for id, mask in zip(graph.ids, masks.T, strict=True)}
+
+    before, after = parts(range(3000)), parts([*map(str, range(3, 3000)), "a", "b", "c"])
+    assert all(before[str(id)] == after[str(id)] for id in range(3, 3000))
+
+
+def test_a_feature_that_only_sounds_like_a_split_is_none():
+    table = {"id": range(6), "mode": ["bus", "train"] * 3, "test": [1, 7, 3, 4, 1, 9]}
+    data = gm.read_graph([(0, 1)], nodes=table | {"label": [0, 0, 1, 1, 0, 1]}).to_pyg()
+    assert data.train_mask.all() and "test_mask" not in data and data.x.shape == (6, 3)
 
 
 def test_a_split_in_numbers_is_a_question():
     graph = gm.read_graph([(0, 1)], nodes={"id": [0, 1], "label": [1, 0], "split": [0, 2]})
     with pytest.raises(gm.InputError, match="split=False"):
         graph.to_pyg()
-    assert graph.to_pyg(split=False).x is None
+    with pytest.warns(gm.GraphmillWarning, match="there is no x.*DeepWalk"):
+        assert graph.to_pyg(split=False).x is None
 
 
 def test_every_source_gives_the_same_table(tmp_path):
@@ -315,7 +328,10 @@ def test_a_header_of_unusual_words(tmp_path):
 
 def test_repeated_and_unlisted_nodes():
     with pytest.raises(gm.InputError, match='the id "4" is in both row 1 and row 3'):
-        gm.read_graph(EDGES, nodes={"id": [4, 30, 4, 100]})
+        gm.read_graph(EDGES, nodes=(twice := {"id": [4, 30, 4, 100], "v": [1, 2, 3, 4]}))
+    with pytest.warns(gm.GraphmillWarning, match="The first is kept"):
+        assert gm.read_graph(EDGES, nodes=twice, skip_bad_rows=True).nodes()["v"][0] == 1
+    assert gm.read_graph(EDGES, nodes=twice | {"v": [None, 2, None, 4]}).num_nodes == 3
     table = {"id": [30, 4, 5], "v": [1, 2, 3]}
     with pytest.raises(gm.InputError, match=r'1 node, such as "100".*unlisted=.keep'):
         gm.read_graph(EDGES, nodes=table)
@@ -414,7 +430,7 @@ def test_the_way_back_from_pyg_keeps_the_node_attributes(people, tmp_path):
     gm.read_graph(data).save(tmp_path / "g")
     again = gm.load(tmp_path / "g").to_pyg()
     assert sorted(again.keys()) == sorted(data.keys())
-    for name in {*data.keys()} - {"num_nodes"}:
+    for name in {*data.keys()} - {"num_nodes", "edge_id"}:
         assert again[name].equal(data[name]) and again[name].dtype == data[name].dtype
 
 
@@ -428,6 +444,159 @@ def test_results_are_written_under_the_ids(tmp_path):
     ]
     with pytest.raises(gm.InputError, match="each of the 2 nodes"):
         nodes.to_arrow({"p": [1]})
+
+
+def test_pandas_rows_go_by_their_index():
+    graph = gm.read_graph([(10, 20), (20, 30)])
+    frame = pd.DataFrame({"id": [30, 10, 20, 99], "a": [3.0, 1, 2, 9], "t": [2, 0, 1, 5]})
+    by_id = frame.set_index("id")
+    data = graph.to_pyg(x=by_id[["a", "t"]], y=by_id["t"].iloc[:2])
+    assert data.x.tolist() == [[1, 0], [2, 1], [3, 2]] and data.x.numpy().dtype == np.float32
+    assert data.y.tolist() == [0, -1, 2] and data.train_mask.tolist() == [True, False, True]
+    table = graph.nodes().to_arrow({"t": by_id["t"].iloc[:2], "m": by_id[["a"]]})
+    assert table.to_pydict() == {"id": [10, 20, 30], "t": [0, None, 2], "m_a": [1, 2, 3]}
+    how = {"features": by_id[["a"]], "labels": by_id["t"], "shuffle": False}
+    (batch,) = gm.NeighborSampler(graph, [1]).batches(by_id["t"] > 0, **how)
+    assert batch.labels.tolist() == [1, 2] and batch.features[:2].tolist() == [[2], [3]]
+    for x, fault in [
+        (frame[["a"]][:3], "no name"),
+        (by_id[:2], 'lacks a value for the node "20"'),
+        (pd.concat([by_id, by_id]), "more than once"),
+        (frame.set_index("a"), "no node's id"),
+        (by_id.astype(str), "more than numbers"),
+    ]:
+        with pytest.raises(gm.InputError, match=fault):
+            graph.to_pyg(x=x)
+    sorted_by_id = pd.DataFrame({"id": [2, 0, 1], "t": [7, 8, 9]}).sort_values("id")
+    with pytest.raises(gm.InputError, match="ids or row numbers"):
+        gm.read_graph([(0, 1), (1, 2)]).to_pyg(y=sorted_by_id["t"])
+
+
+def test_new_tables_are_encoded_like_the_training_ones(tmp_path):
+    old = {"id": [0, 1, 2, 3], "a": [0, 4, 0, 4], "b": [1, 1, 3, 3], "city": [*"pqrq"]}
+    old |= {"tags": ["u|v", "v", "w", "u|w"], "e": np.eye(4)[:, :2], "t": [*"xyzz"]}
+    gm.read_graph([(0, 1)], nodes=old).save(tmp_path)
+    new = {"id": [5, 6], "b": [5, None], "t": ["z", "y"], "a": [2, 8], "tags": ["w", "v"]}
+    new |= {"city": ["r", None], "e": [None, None], "more": [1, 2]}
+    trained, how = gm.load(tmp_path), {"y": "t", "standardize": True}
+
+    def encoded(table):
+        return gm.read_graph([(5, 6)], nodes=table).to_pyg(like=trained, **how)
+
+    names = ["a", "b", "city=p", "city=q", "city=r", "tags=u", "tags=v", "tags=w", "e_0", "e_1"]
+    assert trained.nodes().feature_names(y="t") == names
+    expected = [[0, 3, 0, 0, 1, 0, 0, 1, 0, 0], [3, 0, 0, 0, 0, 0, 1, 0, 0, 0]]
+    assert encoded(new).x.tolist() == expected and encoded(new).y.tolist() == [2, 1]
+    nodes = gm.read_graph([(5, 6)], nodes=new).nodes()
+    assert nodes.features(like=trained.nodes(), **how).tolist() == expected
+    assert nodes.labels("t", like=trained.nodes()).tolist() == [2, 1]
+    with pytest.warns(gm.GraphmillWarning, match='1 value that like lacks: "a"'):
+        data = encoded(new | {"city": ["r", "a"], "t": ["z", "a"]})
+    assert data.x.tolist() == expected and data.y.tolist() == [2, -1]
+    assert not encoded(new | {"city": [None, None]}).x[:, 2:5].any()
+    del new["t"]
+    assert encoded(new).x.tolist() == expected and encoded(new).y is None
+    with pytest.raises(gm.InputError, match="category=city"):
+        encoded(new | {"city": [1, 2]})
+    del new["a"]
+    with pytest.raises(gm.InputError, match='column "a", but these lack it'):
+        encoded(new)
+
+
+def test_whole_numbers_as_classes_or_amounts(caplog):
+    table = {"id": range(400), "minutes": [None, *(60 + np.arange(399) % 90)]}
+    table |= {
+        "stars": [None, *(1 + np.arange(399) % 5)],
+        "paid": [None, *[True, False, True] * 133],
+    }
+    graph = gm.read_graph([(0, 1)], nodes=table)
+    with caplog.at_level("INFO", "graphmill"):
+        np.testing.assert_array_equal(graph.nodes().labels("minutes")[:3], [np.nan, 60, 61])
+        assert graph.nodes().labels("stars")[:3].tolist() == [-1, 1, 2]
+    assert '"minutes" holds amounts' in caplog.text and '"stars" holds 6 classes' in caplog.text
+    y = graph.to_pyg(x=False, y="stars", amounts=True).y
+    np.testing.assert_array_equal(y[:3], [np.nan, 1, 2])
+    named = graph.nodes().classes("paid")[graph.to_pyg(x=False, y="paid").y[:3]]
+    assert list(map(repr, named)) == ["None", "True", "False"]
+
+
+def test_large_features_are_pointed_out():
+    graph = gm.read_graph([(0, 1)], nodes={"id": [0, 1], "views": [3, 10**8]})
+    with pytest.warns(gm.GraphmillWarning, match='"views" go beyond'):
+        graph.to_pyg(x="views")
+    assert graph.to_pyg(x="views", standardize=True).x.tolist() == [[-1], [1]]
+
+
+def test_a_type_may_have_a_list_of_files(tmp_path):
+    files = written(tmp_path, a="id,h\n2,20\n", b="id,h\n1,10\n")
+    graph = gm.read_graph({WRITES: [(1, 5), (2, 5)]}, nodes={"author": list(map(str, files))})
+    assert graph.nodes("author")["h"].tolist() == [10, 20]
+    assert gm.read_graph([("a.csv", "b.csv")], nodes={"id": ["a.csv", "b.csv"]}).num_nodes == 2
+
+
+@pytest.mark.parametrize("memory", [None, "1G"])
+@pytest.mark.parametrize("typed", [False, True])
+def test_edge_ids_count_the_rows_that_were_left_out(typed, memory, tmp_path):
+    text = "from,to\n9,1\n1,\\N\n2,3\n,1\n3,9\n1,2\n3,1\n"
+    (path,), rows = written(tmp_path, e=text), [line.split(",") for line in text.split()[1:]]
+    source, how = path, {"directed": True}
+    if typed:
+        source, rows = {("a", "p", "a"): path, ("a", "q", "a"): path}, 2 * rows
+        how = {"nodes": {"a": {"id": [1, 2, 3]}}, "unlisted": "drop", "reverse": True}
+        rows += [row[::-1] for row in rows]
+    with pytest.warns(gm.GraphmillWarning, match=r"2 bad rows.*missing \(\\N\)"):
+        gm.convert_graph(source, tmp_path / "g", memory=memory, skip_bad_rows=True, **how)
+        graphs = gm.load(tmp_path / "g"), gm.read_graph(source, skip_bad_rows=True, **how)
+    for graph in graphs:
+        stores = graph.to_pyg().edge_stores
+        assert len({id for each in stores for id in each.edge_id.tolist()}) == (12 if typed else 5)
+        for each in stores:
+            ends = graph.ids[each.edge_index.T.numpy()].astype(str).tolist()
+            assert [rows[id] for id in each.edge_id] == ends
+
+
+def test_errors_name_the_table_and_the_column_that_fits():
+    edges = pd.DataFrame({"author": [0, 1, 2], "paper": [5, 5, 5]})
+    authors = pd.DataFrame({"id": [70, 80, 90], "new_id": [2, 0, 1]})
+    said = """of the "writes" edges has.*of the "author" nodes.*node_columns='id=new_id'"""
+    with pytest.raises(gm.InputError, match=said):
+        gm.read_graph({WRITES: edges}, nodes={"author": authors})
+
+
+def test_notes_name_each_column_once(tmp_path, caplog):
+    bare, named = written(tmp_path, bare="0,5.5\n1,6.5\n", named="id,key\n7,0\n8,1\n")
+    with caplog.at_level("INFO", "graphmill"):
+        gm.read_graph([(0, 1)], nodes=bare)
+        gm.read_graph([(0, 1)], nodes=named, node_columns="id=key")
+    assert "columns id=1, 2)" in caplog.text and 'columns id="key", "id")' in caplog.text
+
+
+def test_native_batches_take_features_by_name_and_are_one_epoch(people):
+    batches = gm.NeighborSampler(people, [1]).batches(features=["age", "cit*"], labels="topic")
+    (batch,) = batches
+    assert (batch.features == people.nodes().features(["age", "city"])[batch.nodes]).all()
+    with pytest.raises(gm.InputError, match="anew for each epoch"):
+        list(batches)
+    with pytest.raises(gm.InputError, match="is the label"):
+        gm.NeighborSampler(people, [1]).batches(features="topic", labels="topic")
+
+
+def test_damage_is_found_before_it_reaches_a_kernel(people, tmp_path):
+    from graphmill.interop.pyg import NeighborLoader
+
+    def damaged(graph, name, value):
+        graph.save(folder := tmp_path / name)
+        for file in folder.glob(f"*{name}*.npy"):
+            if (array := np.load(file, "r+")).dtype == np.int32:
+                array[:] = value
+                array.flush()
+        return gm.load(folder)
+
+    with pytest.raises(gm.GraphmillError, match="does not fit its array"):
+        damaged(people, "block", -9)
+    graph = gm.read_graph({WRITES: [(1, 5), (2, 6)]}, directed=False)
+    with pytest.raises(gm.InputError, match="graph is damaged"):
+        list(NeighborLoader(damaged(graph, "indices", 3), [1], "paper"))
 
 
 def test_cora(data):

@@ -130,6 +130,11 @@ def test_typed_models(kind):
     )
 
 
+def test_missing_features_are_named():
+    with pytest.raises(gm.InputError, match="None for its features"):
+        infer(nn.GraphSAGE(-1, 4, 2), None, gm.generate_graph(9, 9))
+
+
 def test_an_edge_beyond_the_features_is_refused():
     with pytest.raises(gm.InputError, match=r"edge_index\[0\]\[0\] is 9"):
         infer(nn.SAGEConv(2, 2), torch.rand(3, 2), torch.tensor([[9], [0]]))

@@ -50,7 +50,9 @@ def contents(batch):
     for kind, store in batch.edge_items() if typed else [("edges", batch)]:
         ends = (batch[kind[0]], batch[kind[-1]]) if typed else (batch, batch)
         columns = [end.n_id[row] for end, row in zip(ends, store.edge_index, strict=True)]
-        columns += [store[name] for name in ("edge_weight", "edge_time") if name in store]
+        columns += [
+            store[name] for name in ("edge_weight", "edge_time", "edge_id") if name in store
+        ]
         found[kind] = sorted(zip(*(each.tolist() for each in columns), strict=True))
     return found
 
@@ -80,8 +82,14 @@ def test_a_graph_is_sampled_by_its_own_times_and_gives_edge_ids():
         NeighborLoader(graph.to_pyg(), [3], x="a")
 
 
+def test_a_loader_encodes_like_another_graph():
+    graph, small = make("plain")[0], gm.read_graph([(0, 1)], nodes=table(3))
+    (batch,) = NeighborLoader(small, [1], standardize=True, like=graph, batch_size=3)
+    assert batch.x.equal(graph.to_pyg(standardize=True).x[:3])
+
+
 def batches_on_rank(group, name, folder):
-    graph, kind = gm.partition_graph(folder, group), make(name)[1]
+    graph, kind = gm.partition_graph(folder, group, edge_ids=True), make(name)[1]
     own = torch.arange(14) if group.rank else torch.arange(14, 18)
     loader = NeighborLoader(graph, [-1, -1], own if kind is None else (kind, own), batch_size=7)
     pairs = torch.stack([own, own])
@@ -147,6 +155,13 @@ def test_checked_negatives_are_every_pair_that_is_no_edge(mode, disjoint):
     assert met == {(a, b) for a in range(8) for b in range(8) if a != b} - set(edges)
 
 
+def test_checked_negatives_are_no_link_of_another_batch():
+    links = torch.tensor([(a, b) for a in range(8) for b in range(a) if (a + b) % 3]).T
+    data = Data(edge_index=torch.tensor([[0], [3]]), num_nodes=8)
+    for batch in LinkNeighborLoader(data, [1], links, neg_sampling_ratio=9, check_negatives=True):
+        assert not (batch.n_id[batch.edge_label_index[:, 1:]].sum(dim=0) % 3).any()
+
+
 def test_a_complete_graph_has_no_negatives():
     data = Data(edge_index=torch.tensor([[0, 1], [1, 0]]), num_nodes=2)
     with pytest.raises(gm.InputError, match="No negative"):
@@ -162,7 +177,7 @@ def test_a_feature_store_and_a_graph_store(name, layout):
         for key in ("x", "y", "train_mask"):
             features.put_tensor(store[key], group_name=group, attr_name=key, index=None)
     for relation, store in data.edge_items() if kind else [(None, data)]:
-        del store.edge_weight, store.edge_time
+        del store.edge_weight, store.edge_time, store.edge_id
         size, (row, col) = store.size() if kind else (32, 32), store.edge_index
         matrix = torch.sparse_coo_tensor(store.edge_index, row, size, check_invariants=True)
         if layout == "csr":
@@ -191,6 +206,15 @@ def test_pygs_own_loaders_drive_our_sampler():
     assert contents(batch) == contents(next(iter(ours)))
     (batch,) = LinkLoader(data, ours.node_sampler, RATES, neg_sampling="binary", batch_size=99)
     assert batch[RATES].edge_label.mean() == 0.5
+
+
+def test_lightning_predicts_for_every_node_of_the_trained_type():
+    pytest.importorskip("pytorch_lightning")
+    from graphmill.interop.pyg.lightning import LightningNodeData
+
+    how = {"y": {"user": "label", "film": False}, "num_neighbors": [1], "batch_size": 99}
+    (batch,) = LightningNodeData(make("typed")[0], **how).predict_dataloader()
+    assert batch["user"].batch_size == 20
 
 
 @pytest.mark.filterwarnings("ignore:::pytorch_lightning")

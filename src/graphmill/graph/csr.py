@@ -1,14 +1,14 @@
 """A graph's two forms: the edge list that comes in, and the CSR that kernels read."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, read_only
+from graphmill.base.arrays import Array, index_type, read_only
 from graphmill.base.errors import InputError
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
@@ -66,6 +66,16 @@ class CSR:
     def rows(self) -> Array:
         """The row of each arc."""
         return np.repeat(np.arange(len(self.indptr) - 1, dtype=self.indices.dtype), self.degrees())
+
+
+def with_skipped_rows(rows: CSR, skipped: Sequence[Array], edges: int) -> CSR:
+    """Makes edge ids count the input's rows. For each row that became none of the `edges`,
+    `skipped` has the number of those that came before it."""
+    if rows.edge_id is None or not sum(map(len, skipped)):
+        return rows
+    before = np.sort(np.concatenate(skipped))
+    ids = rows.edge_id + before.searchsorted(rows.edge_id, "right")
+    return replace(rows, edge_id=ids.astype(index_type(edges + len(before))))
 
 
 def row_spans(indptr: Array, arcs: int = 1 << 22) -> list[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """`Graph`: nodes 0..n-1, their ids, and their arcs in CSR form."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -21,7 +21,14 @@ from graphmill.base.messages import counted
 from graphmill.base.threads import checked_threads
 from graphmill.graph import columns, storage, to_pyg
 from graphmill.graph.build import build_rows, report_disagreements, transpose
-from graphmill.graph.csr import CSR, EdgeList, structure_fault, survey, weights_mirror
+from graphmill.graph.csr import (
+    CSR,
+    EdgeList,
+    structure_fault,
+    survey,
+    weights_mirror,
+    with_skipped_rows,
+)
 from graphmill.graph.join import EdgePart, JoinedEdges, JoinOptions
 from graphmill.graph.node_attributes import NodeChoice, tables_of
 from graphmill.graph.node_columns import NodeColumns
@@ -54,6 +61,7 @@ class Graph(shared_memory.Shareable):
         self._edge_id_source: tuple[EdgeList, bool] | Literal["positions"] | None = (
             "positions" if contents.edge_ids_are_positions else None
         )
+        self._skipped_rows: Sequence[Array] = ()
 
     @classmethod
     def from_edges(
@@ -105,13 +113,14 @@ class Graph(shared_memory.Shareable):
             None if time is None else columns.as_times(time, len(source)),
             types[0],
         )
-        tables = {}
+        tables, skipped = {}, list[Array]()
         if nodes is not None:
             part = EdgePart.in_memory("The list of edges", id_map, types[1], edges)
             joined = JoinedEdges([part], joining, threads)
             edges, id_map, tables = joined.whole(), joined.id_map, joined.node_columns
+            skipped = joined.skipped
         options = (directed, keep_repeats, edge_ids, threads)
-        graph = cls.from_edge_list(edges, id_map, types[1], *options, node_columns=tables)
+        graph = cls.from_edge_list(edges, id_map, types[1], *options, False, tables, skipped)
         if isinstance(graph._edge_id_source, tuple) and nodes is None:
             tensors = {
                 name: each.detach() for name, each in given.items() if shared_memory.may_move(each)
@@ -131,6 +140,7 @@ class Graph(shared_memory.Shareable):
         threads: int | None,
         direction_is_default: bool = False,
         node_columns: dict[Any, NodeColumns] | None = None,
+        skipped: Sequence[Array] = (),
     ) -> Self:
         directed, threads = columns.checked_direction(directed), checked_threads(threads)
         nodes, merge = len(id_map), not keep_repeats
@@ -140,13 +150,13 @@ class Graph(shared_memory.Shareable):
         report_disagreements(built.disagreements, direction_is_default)
         arcs = len(built.rows.indices)
         count = arcs if directed else (arcs + survey(built.rows, threads)[0]) // 2
-        rows, tables = built.rows, node_columns or {}
+        rows, tables = with_skipped_rows(built.rows, skipped, len(edges.source)), node_columns or {}
         graph = cls(
             storage.GraphData(id_map, directed, count, rows, None, edge_types, False, tables),
             threads,
         )
         if edge_ids is None:
-            graph._edge_id_source = (edges, merge)
+            graph._edge_id_source, graph._skipped_rows = (edges, merge), skipped
         return graph
 
     @classmethod
@@ -331,6 +341,7 @@ class Graph(shared_memory.Shareable):
                 "The arrays given to Graph.from_edges have changed since, so edge ids cannot be "
                 "built from them. Make the graph with edge_ids=True, or edge_ids=False."
             )
+        again = with_skipped_rows(again, self._skipped_rows, count)
         return dataclasses.replace(rows, edge_id=again.edge_id)
 
     def _contents(self) -> storage.GraphData:

@@ -5,7 +5,7 @@ array, a step at a time, so this serves a graph in memory and one on disk alike.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -101,13 +101,22 @@ class EdgePart:
     edge_types: tuple[Any, ...]
     rows: int
     steps: Steps
+    # Its bad rows, as `with_skipped_rows` takes them.
+    skipped: Sequence[Array] = ()
     triple: tuple[str, str, str] | None = None
 
     @classmethod
     def in_memory(
-        cls, name: str, id_map: IdMap, edge_types: tuple[Any, ...], edges: EdgeList
+        cls,
+        name: str,
+        id_map: IdMap,
+        edge_types: tuple[Any, ...],
+        edges: EdgeList,
+        skipped: Sequence[Array] = (),
     ) -> "EdgePart":
-        return cls(name, id_map, edge_types, len(edges.source), lambda size: iter([(0, edges)]))
+        return cls(
+            name, id_map, edge_types, len(edges.source), lambda size: iter([(0, edges)]), skipped
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,28 +162,27 @@ class JoinedEdges:
         self.weighted = any(edges.weight is not None for edges in samples)
         times = [edges.time for edges in samples if edges.time is not None]
         self.time_type = np.result_type(*times) if times else None
-        self._report_dropped()
+        directions = (False, True) if any(reverse) else (False,)
+        self._passes = list(itertools.product(directions, range(len(parts))))
+        self.skipped = self._skipped_rows()
 
     def steps(self, size: int) -> Iterator[tuple[int, EdgeList]]:
         """The edges, about `size` at a time, each with the number of its first row."""
         first = 0
-        for backwards in (False, True) if (self._reverse >= 0).any() else (False,):
-            for at, part in enumerate(self._parts):
-                for _, given in part.steps(size):
-                    edges = self._renumbered(at, given)
-                    if backwards:
-                        numbers = self._reverse.astype(np.int32)[edges.edge_type]
-                        edges = replace(edges.reversed(), edge_type=numbers).take(numbers >= 0)
-                    yield first, edges
-                    first += len(edges.source)
+        for backwards, at in self._passes:
+            for _, given in self._parts[at].steps(size):
+                edges, is_kept = self._renumbered(at, given, backwards)
+                edges = edges if is_kept.all() else edges.take(is_kept)
+                yield first, edges
+                first += len(edges.source)
 
     def whole(self) -> EdgeList:
         pieces = [vars(edges) for _, edges in self.steps(_ALL_AT_ONCE)]
         names = [name for name, column in pieces[0].items() if column is not None]
         return EdgeList(**{n: np.concatenate([piece.pop(n) for piece in pieces]) for n in names})
 
-    def _renumbered(self, at: int, edges: EdgeList) -> EdgeList:
-        """A type without weights gets 1, and one without times the earliest."""
+    def _renumbered(self, at: int, edges: EdgeList, backwards: bool) -> tuple[EdgeList, Array]:
+        """And which to keep. A type without weights gets 1, and one without times the earliest."""
         moved, count, weight, time = self._moved[at], len(edges.source), edges.weight, edges.time
         if self.weighted and weight is None:
             weight = np.ones(count, np.float32)
@@ -183,16 +191,26 @@ class JoinedEdges:
             time = np.full(count, always) if time is None else time.astype(self.time_type)
         numbers = np.full(count, at, np.int32) if self._parts[at].triple else edges.edge_type
         edges = EdgeList(moved[edges.source], moved[edges.target], weight, time, numbers)
-        if self._unlisted == "drop":
-            return edges.take((edges.source >= 0) & (edges.target >= 0))
-        return edges
+        is_kept = (edges.source >= 0) & (edges.target >= 0)
+        if not backwards:
+            return edges, is_kept
+        numbers = self._reverse.astype(np.int32)[edges.edge_type]
+        return replace(edges.reversed(), edge_type=numbers), is_kept & (numbers >= 0)
 
-    def _report_dropped(self) -> None:
-        for at, part in enumerate(self._parts):
-            if (self._moved[at] < 0).any():
-                steps = (self._renumbered(at, edges) for _, edges in part.steps(1 << 18))
-                dropped = part.rows - sum(len(edges.source) for edges in steps)
-                log.info(f"Dropped {counted(dropped, 'edge')} of {part.name}, to unlisted nodes.")
+    def _skipped_rows(self) -> list[Array]:
+        """The rows of the input that `steps` leaves out, as `with_skipped_rows` takes them."""
+        found, first = [], 0
+        for backwards, at in self._passes:
+            part, lost = self._parts[at], np.empty(0, np.int64)
+            if (self._moved[at] < 0).any() or (backwards and (self._reverse < 0).any()):
+                kept = [self._renumbered(at, each, backwards)[1] for _, each in part.steps(1 << 18)]
+                lost = np.flatnonzero(~np.concatenate(kept))
+            if len(lost) and not backwards:
+                log.info(f"Dropped {counted(len(lost), 'edge')} of {part.name}, to unlisted nodes.")
+            found += [first + lost - np.arange(len(lost))]
+            found += [first + each - lost.searchsorted(each) for each in part.skipped]
+            first += part.rows - len(lost)
+        return found
 
     def _ends_of(self, at: int, tables: dict[Any, ListedNodes]) -> list[_Ends]:
         part, ids = self._parts[at], self._parts[at].id_map.values
@@ -284,7 +302,7 @@ def _check_repeats(table: ListedNodes, known: IdMap, nodes: Array, skip: bool) -
     if not skip:
         raise InputError(
             f"{fault} Keep one row for each node, or pass {option('skip_bad_rows', True)} to keep "
-            f"the first. If the ids are in another column, pass {option('node_columns', 'id=NAME')}."
+            f"the first. If another column has the ids, pass {option('node_columns', 'id=NAME')}."
         )
     warn(f"{fault} The first is kept, and {counted(len(later), 'later row')} skipped.")
 

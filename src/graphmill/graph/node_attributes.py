@@ -56,7 +56,7 @@ def node_attributes(graph: Any, choice: NodeChoice) -> dict[Any, dict[str, Any]]
     features = feature_columns(models, choice.x, labels)
     found: dict[Any, dict[str, Any]] = {}
     for kind, table in tables.items():
-        own, model, is_encoded = {}, models[kind], not table.are_attributes
+        own, model, is_encoded = dict[str, Any](), models[kind], not table.are_attributes
         if table.are_attributes:
             own |= {name: table.values(column) for name, column in table.columns.items()}
         for column in filter(None, map(model.find, as_list(others[kind]))):
@@ -89,7 +89,7 @@ def node_attributes(graph: Any, choice: NodeChoice) -> dict[Any, dict[str, Any]]
     elif choice.x is None and any(labels[k] and not t.are_attributes for k, t in tables.items()):
         warn(
             "No column can be a feature, so there is no x. Give x= a vector for each node, such as "
-            "gm.embed(graph)[graph.ids]; or pass x=False if the model has an embedding of its own."
+            "gm.DeepWalk().fit(graph).vectors; or x=False, if the model learns its own."
         )
     return found
 

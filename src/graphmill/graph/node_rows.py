@@ -14,7 +14,7 @@ def is_pandas(values: Any) -> bool:
 
 
 def ids_of(graph: Any, kind: Any) -> IdMap | None:
-    """The ids of one node type. None if they lie on many ranks, or there are types but no `kind`."""
+    """The ids of one node type. None if they lie on many ranks, or `kind` is needed and None."""
     ids = graph.id_map
     if ids is None:
         return IdMap(graph.num_nodes) if graph.ids_are_indices and not graph.node_types else None

@@ -22,7 +22,7 @@ from graphmill.base.settings import parse_size, takes
 from graphmill.base.threads import checked_threads, ordered_map, thread_count
 from graphmill.graph import bands, pyg, read, storage
 from graphmill.graph.build import report_disagreements
-from graphmill.graph.csr import EdgeList, row_spans
+from graphmill.graph.csr import EdgeList, row_spans, with_skipped_rows
 from graphmill.graph.edge_parts import JoinedSources, read_joined
 from graphmill.graph.graph import Graph
 from graphmill.graph.join import EdgePart, JoinedEdges, JoinOptions
@@ -92,7 +92,8 @@ class _Conversion:
 
     def _spilled_part(self, stream: EdgeStream) -> EdgePart:
         edges = self._spilled(stream)
-        return EdgePart(stream.table.name, edges.id_map, edges.edge_types, edges.rows, edges.steps)
+        held = (edges.id_map, edges.edge_types, edges.rows, edges.steps, stream.table.tally.gaps)
+        return EdgePart(stream.table.name, *held)
 
     def run(self, source: Any, reading: JoinOptions) -> dict[str, Any]:
         self._edges: SpilledEdges | JoinedEdges
@@ -101,9 +102,11 @@ class _Conversion:
         if reading.joins(source):
             self._stream = read_joined(source, reading, self._spilled_part, self._threads)
             self._edges, tables = self._stream.edges, self._stream.edges.node_columns
+            self._skipped = self._edges.skipped
         else:
             with open_edges(source, reading, self._threads) as self._stream:
                 self._edges = self._spilled(self._stream)
+            self._skipped = self._stream.table.tally.gaps
         id_map, types, directed = self._edges.id_map, self._edges.edge_types, self._stream.directed
         held = sum(table.nbytes for table in tables.values())
         self._check_nodes_fit(len(id_map), held + (id_map.values.nbytes if id_map.is_text else 0))
@@ -155,10 +158,11 @@ class _Conversion:
                 indptr[first + 1 : stop + 1] = built.rows.indptr[1:] + indptr[first]
                 loops += int((built.rows.rows() + first == built.rows.indices).sum())
                 disagreements += built.disagreements
-                for name, array in built.rows._arrays().items():
+                rows = with_skipped_rows(built.rows, self._skipped, self._edges.rows)
+                for name, array in rows._arrays().items():
                     if name != "indptr":
                         out.setdefault(name, []).append(built_file.write(array))
-                del built, array
+                del built, rows, array
                 show(band + 1, side)
         banded.close()
         report_disagreements(disagreements, self._stream.direction_is_default)

@@ -63,7 +63,9 @@ def read_graph(
     with open_edges(source, reading, threads) as stream:
         id_map, types, edges = _in_memory(stream, threads)
     options = (stream.directed, stream.keep_repeats, edge_ids, threads)
-    graph = Graph.from_edge_list(edges, id_map, types, *options, stream.direction_is_default)
+    graph = Graph.from_edge_list(
+        edges, id_map, types, *options, stream.direction_is_default, skipped=stream.table.tally.gaps
+    )
     stream.say(graph.num_nodes, graph.num_edges, id_map.spaces)
     return graph
 
@@ -83,7 +85,9 @@ def _in_memory(stream: EdgeStream, threads: int | None) -> tuple[IdMap, tuple[An
 
 def _joined(source: Any, reading: JoinOptions, edge_ids: bool | None, threads: int | None) -> Graph:
     def read(stream: EdgeStream) -> EdgePart:
-        return EdgePart.in_memory(stream.table.name, *_in_memory(stream, threads))
+        return EdgePart.in_memory(
+            stream.table.name, *_in_memory(stream, threads), stream.table.tally.gaps
+        )
 
     sources = read_joined(source, reading, read, threads)
     joined = sources.edges
@@ -94,6 +98,7 @@ def _joined(source: Any, reading: JoinOptions, edge_ids: bool | None, threads: i
         *(sources.directed, sources.keep_repeats, edge_ids, threads),
         direction_is_default=sources.direction_is_default,
         node_columns=joined.node_columns,
+        skipped=joined.skipped,
     )
     sources.say(graph.num_nodes, graph.num_edges, graph.id_map.spaces)
     return graph

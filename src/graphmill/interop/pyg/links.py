@@ -96,7 +96,7 @@ class LinkGuard:
         return self._arcs.of_links(pairs, time)
 
     def checked_negatives(self, rule: Any, links: Any) -> Any:
-        """A rule that gives only pairs that are no edge or link, and whose nodes exist by their time."""
+        """A rule whose pairs are no edge or link, and whose nodes exist by their time."""
         given = self._pairs(links)
         count = math.ceil(given.shape[1] * rule.amount)
         # The link of each negative, as PyG lays them out.
