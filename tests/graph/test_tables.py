@@ -180,7 +180,7 @@ def test_shares_split_the_labelled_nodes_by_their_ids():
         np.testing.assert_allclose(masks.sum(axis=1) / 2000, [0.6, 0.1, 0.3], atol=0.03)
         return {str(id): mask.argmax() for id, mask in zip(graph.ids, masks.T, strict=True)}
 
-    before, after = parts(range(3000)), parts([*map(str, range(3, 3000)), "a", "b", "c"])
+    before, after = parts(range(3000)), parts([*map(str, range(3, 3003))])
     assert all(before[str(id)] == after[str(id)] for id in range(3, 3000))
 
 
@@ -478,13 +478,16 @@ def test_new_tables_are_encoded_like_the_training_ones(tmp_path):
     gm.read_graph([(0, 1)], nodes=old).save(tmp_path)
     new = {"id": [5, 6], "b": [5, None], "t": ["z", "y"], "a": [2, 8], "tags": ["w", "v"]}
     new |= {"city": ["r", None], "e": [None, None], "more": [1, 2]}
-    trained, how = gm.load(tmp_path), {"y": "t", "standardize": True}
+    trained, how = (
+        gm.load(tmp_path),
+        {"x": ["a", "b", "city", "tags", "e"], "y": "t", "standardize": True},
+    )
 
     def encoded(table):
         return gm.read_graph([(5, 6)], nodes=table).to_pyg(like=trained, **how)
 
     names = ["a", "b", "city=p", "city=q", "city=r", "tags=u", "tags=v", "tags=w", "e_0", "e_1"]
-    assert trained.nodes().feature_names(y="t") == names
+    assert trained.nodes().feature_names(how["x"]) == names
     expected = [[0, 3, 0, 0, 1, 0, 0, 1, 0, 0], [3, 0, 0, 0, 0, 0, 1, 0, 0, 0]]
     assert encoded(new).x.tolist() == expected and encoded(new).y.tolist() == [2, 1]
     nodes = gm.read_graph([(5, 6)], nodes=new).nodes()
@@ -494,6 +497,7 @@ def test_new_tables_are_encoded_like_the_training_ones(tmp_path):
         data = encoded(new | {"city": ["r", "a"], "t": ["z", "a"]})
     assert data.x.tolist() == expected and data.y.tolist() == [2, -1]
     assert not encoded(new | {"city": [None, None]}).x[:, 2:5].any()
+    assert gm.read_graph([(5, 6)], nodes=new).to_pyg(y="t", like=trained).x.shape == (2, 7)
     del new["t"]
     assert encoded(new).x.tolist() == expected and encoded(new).y is None
     with pytest.raises(gm.InputError, match="category=city"):
@@ -592,7 +596,7 @@ def test_damage_is_found_before_it_reaches_a_kernel(people, tmp_path):
                 array.flush()
         return gm.load(folder)
 
-    with pytest.raises(gm.GraphmillError, match="does not fit its array"):
+    with pytest.raises(gm.StoreError, match="does not fit its array"):
         damaged(people, "block", -9)
     graph = gm.read_graph({WRITES: [(1, 5), (2, 6)]}, directed=False)
     with pytest.raises(gm.InputError, match="graph is damaged"):
