@@ -2,6 +2,7 @@
 
 All sides minimise one loss: the squared score of every pair, the penalty times every vector's
 squared norm, and for each click (1 + confidence) (1 - score)^2 in place of its squared score.
+Each takes its default number of conjugate-gradient steps: we 2, and the peers 3.
 """
 
 import itertools
@@ -126,7 +127,9 @@ def iterations_at(rank, rounds):
     ]
     found = compare(f"An ALS iteration on MovieLens-10M, rank {rank}", "clicks", sides, rounds)
     ours, *theirs = (figures["loss"] for figures in found.values())
-    verify(all(abs(ours / each - 1) < 0.05 for each in theirs), "all sides minimised one loss")
+    verify(
+        all(0.95 < ours / each < 1.0001 for each in theirs), "our loss is theirs, or a little less"
+    )
 
 
 def rank_64(rounds):

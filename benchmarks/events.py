@@ -3,6 +3,7 @@
 graphmill gets no option but those that name columns or skip rows.
 """
 
+import functools
 import gzip
 import itertools
 import json
@@ -18,12 +19,13 @@ from benchmarks.harness import DATA, THREADS, WORKLOADS, Side, compare, main, pe
 
 # Those of the best Recall@20 that were found for it.
 GOWALLA_SETTINGS = {"factors": 256, "regularization": 100, "alpha": 100}
-GRID = {
-    "factors": (16, 32, 64),
-    "regularization": (30, 100, 300, 1000),
-    "alpha": (3, 10, 30),
+LADDERS = {
     "scale": ("none", "log"),
+    "regularization": (3, 10, 30, 100, 300, 1000, 3000),
+    "alpha": (1, 3, 10, 30, 100, 300),
+    "factors": (16, 32, 64, 128, 256, 512),
 }
+FIRST = {"scale": "log", "regularization": 100, "alpha": 10, "factors": 64}
 RETAIL_COLUMNS = "user=CustomerID,item=StockCode,count=Quantity,time=InvoiceDate"
 
 
@@ -106,18 +108,33 @@ def implicit(name, k, settings):
     return implicit_fit(*saved_split(name)[:2], k, **settings)
 
 
-def implicit_grid(name, k):
-    """The settings that do best on the test set itself, which favours the peer."""
+def implicit_tuned(name, k):
+    """Settings that no step of one, or of penalty and alpha together, can better. They are judged
+    on the test set itself, which favours the peer."""
     train, test, *_ = saved_split(name)
-    grid = [dict(zip(GRID, each, strict=True)) for each in itertools.product(*GRID.values())]
-    return max(grid, key=lambda settings: implicit_fit(train, test, k, **settings)["ndcg"])
+
+    @functools.cache
+    def score(*values):
+        return implicit_fit(train, test, k, **dict(zip(LADDERS, values, strict=True)))["ndcg"]
+
+    def around(settings):
+        yield settings
+        for names, step in itertools.product([*zip(LADDERS), ("regularization", "alpha")], (-1, 1)):
+            places = {name: LADDERS[name].index(settings[name]) + step for name in names}
+            if all(0 <= at < len(LADDERS[name]) for name, at in places.items()):
+                yield settings | {name: LADDERS[name][at] for name, at in places.items()}
+
+    best = FIRST
+    while (better := max(around(best), key=lambda each: score(*each.values()))) != best:
+        best = better
+    return best
 
 
 def beside_implicit(name, path, k, rounds, settings=None, options=()):
     if settings is None:
         if not (best := WORKLOADS / name / "implicit.json").exists():
-            found = run(Side("implicit", implicit_grid, {"name": name, "k": k}, "implicit"))
-            best.write_text(json.dumps({setting: found[setting] for setting in GRID}))
+            found = run(Side("implicit", implicit_tuned, {"name": name, "k": k}, "implicit"))
+            best.write_text(json.dumps({setting: found[setting] for setting in LADDERS}))
         settings = json.loads(best.read_text())
     work = {"name": name, "k": k}
     sides = [

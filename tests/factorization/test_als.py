@@ -89,6 +89,15 @@ def test_folding_in_users_and_items_is_the_exact_solve(events, tmp_path, saved):
         )
 
 
+def test_a_user_is_solved_exactly_after_items_were_folded_in(events):
+    model = gm.ALS(rank=10, **SETTLED).fit(events)
+    model = model.fold_in(events | {"item": events["item"] + 100 * (events["item"] > 40)})
+    rows = {name: column[events["user"] == 5] for name, column in events.items()}
+    weights = np.pad(strengths(events)[5:6], ((0, 0), (0, 49)))
+    found = model.fold_in(rows | {"user": rows["user"] + 1000}).user_factors[-1:]
+    np.testing.assert_allclose(found, exact(model.item_factors, weights), atol=1e-4)
+
+
 def own_quarter(model):
     lists = model.recommend(model.user_ids, 5)
     return np.mean([[item % 4 == user % 4 for item, _ in best] for user, best in enumerate(lists)])
@@ -121,13 +130,28 @@ def test_the_test_set_changes_no_choice(plays):
     np.testing.assert_array_equal(*(gm.ALS().fit(plays, x).item_factors for x in (None, test)))
 
 
-def test_where_tastes_change_a_half_life_is_chosen_and_helps():
+@pytest.fixture(scope="module")
+def drifting():
     """Every user moves to another quarter of the items at a time of their own."""
     random = np.random.default_rng(0)
     user, day = random.integers(600, size=30_000), random.uniform(0, 400, 30_000)
     taste = np.where(day < random.uniform(150, 280, 600)[user], user % 4, user // 4 % 4)
     rows = {"user": user, "item": random.integers(100, size=len(user)) * 4 + taste}
-    train, test = gm.read_ratings(rows | {"time": 1_700_000_000 + day * DAY}).split(0.1, by="time")
+    return rows | {"count": np.ones(len(user)), "time": 1_700_000_000 + day * DAY}
+
+
+def test_a_return_or_a_placeholder_date_changes_no_choice(drifting):
+    row = {"user": 0, "item": 3, "count": -1, "time": 1.7e9}
+    clean = gm.ALS(rank=8).fit(drifting)
+    returned = gm.ALS(rank=8).fit({name: np.append(x, row[name]) for name, x in drifting.items()})
+    assert (returned.chosen, returned.scores) == (clean.chosen, clean.scores)
+    future = drifting | {"time": np.where(np.arange(30_000) < 100, 4.1e9, drifting["time"])}
+    settled = gm.ALS(rank=8, **clean.chosen).fit(future)
+    assert np.corrcoef(scores_of(settled).ravel(), scores_of(clean).ravel())[0, 1] > 0.98
+
+
+def test_where_tastes_change_a_half_life_is_chosen_and_helps(drifting):
+    train, test = gm.read_ratings(drifting).split(0.1, by="time")
     tuned, ageless = (gm.ALS(**x).fit(train, test) for x in ({}, {"half_life": 0}))
     assert 0 < tuned.chosen["half_life"] < 150
     assert tuned.scores["test_ndcg"] > 1.2 * ageless.scores["test_ndcg"]

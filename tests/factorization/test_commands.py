@@ -263,3 +263,5 @@ def test_recommend_takes_files_of_items_and_of_pairs(cli, shop, tmp_path):
     wanted = model.recommend(["u3", "u7"], allow=range(100), exclude={"u3": [best]})
     assert [row["item"] for row in rows] == [item for each in wanted for item, _ in each]
     assert best not in dict(wanted[0])
+    (tmp_path / "never.csv").write_text(f"household_id,product_id\nu3,{best}\n")
+    assert '"household_id"' in cli("recommend", shop / "model", "u3", *files, status=2).err

@@ -90,6 +90,18 @@ def test_a_time_means_the_same_in_every_form(tmp_path, written):
         )
 
 
+@pytest.mark.parametrize("stamp", [1_704_067_200, 1_704_067_200_000, 20240101])
+def test_zeros_among_times_are_gaps(stamp):
+    is_gap = (np.arange(N) < 250) | (np.arange(N) % 10 == 0)
+    times = gm.read_ratings(PAIRS | {"timestamp": np.where(is_gap, 0, stamp)}).times
+    np.testing.assert_array_equal(times, np.where(is_gap, -np.inf, 1_704_067_200))
+
+
+def test_the_squared_loss_takes_unnamed_values_for_ratings():
+    model = gm.MatrixFactorization(rank=2, loss="squared").fit(PAIRS | {"value": LEANING})
+    assert model.mean == pytest.approx(LEANING.mean())
+
+
 @pytest.fixture(scope="module")
 def log():
     """Rows with distinct times, in no order. Many repeat a pair, and user 99 has one."""

@@ -83,7 +83,7 @@ def test_cold_clicks_count_as_misses(click_model):
     assert scores == pytest.approx(scores | wanted)
 
 
-@pytest.mark.parametrize("name", ["new", -1, 20])
+@pytest.mark.parametrize("name", ["new", -1, 11])
 def test_a_folded_in_user_predicts_like_the_trained_one(model, planted, name):
     user, item, rating = (column[planted[0][0] == 11] for column in planted[0])
     folded = model.fold_in({name: dict(zip(item.tolist(), rating.tolist(), strict=True))})

@@ -56,6 +56,20 @@ def test_lists_by_user_may_be_read_from_rows(als_model):
 def test_a_list_of_which_no_item_is_known_draws_a_warning(als_model):
     with pytest.warns(gm.GraphmillWarning, match="none of the items in exclude"):
         als_model.recommend(3, exclude=["sku-1"])
+    with pytest.warns(gm.GraphmillWarning, match="none of the users in exclude"):
+        als_model.recommend(3, exclude={"u3": [7], "u4": None})
+
+
+def test_a_bare_item_is_an_event_of_the_typical_count(plays):
+    model, typical = gm.ALS(rank=8, count_power=1).fit(plays), np.median(plays["plays"])
+    for bare, counts in (([3, 7], [1, 1]), ([3, 7, 3], [2, 1])):
+        wanted = model.recommend_for({3: counts[0] * typical, 7: counts[1] * typical})
+        assert dict(model.fold_in({-1: bare}).recommend(-1)) == pytest.approx(
+            dict(wanted), rel=1e-4
+        )
+        assert dict(model.recommend_for(bare)) == pytest.approx(dict(wanted), rel=1e-4)
+    with pytest.raises(gm.InputError, match="one form"):
+        model.fold_in({900: {3: 5}, 901: [7]})
 
 
 @pytest.mark.kernels
@@ -64,6 +78,15 @@ def test_a_history_gives_the_list_of_that_user_folded_in(served):
     found = model.recommend_for(history | {999: 3}, exclude=[16])
     wanted = model.fold_in({-1: history}).recommend(-1, exclude=[16])
     assert dict(found) == pytest.approx(dict(wanted), abs=1e-5)
+
+
+def test_a_known_users_new_rows_join_the_old_ones(served):
+    model = served[0]
+    row = model.seen.to_scipy()[[3]].tocoo()
+    history = dict(zip(row.col.tolist(), row.data.tolist(), strict=True))
+    new = {int(row.col[0]): 1, model.recommend(3, 1)[0][0]: 5}
+    found = model.fold_in({3: new}).recommend(3, 200)
+    assert dict(found) == pytest.approx(dict(model.recommend_for(history | new, 200)), abs=1e-4)
 
 
 def test_a_batch_is_served_around_its_unknown_ids(als_model, plays):
@@ -137,15 +160,16 @@ def ndcg(scores, wanted, k):
 
 
 @pytest.mark.parametrize("include_seen", [False, True])
-def test_training_pairs_in_a_test_set_are_left_out_or_count_as_repeats(
-    als_model, plays, include_seen
-):
+def test_training_pairs_in_a_test_set_are_left_out_or_count_as_repeats(als_model, include_seen):
     seen = als_model.seen.to_scipy().toarray() > 0
-    test = (np.random.default_rng(0).random(seen.shape) < 0.05) | seen
+    test = (np.random.default_rng(0).random(seen.shape) < 0.05) | (seen & (np.arange(200) < 90))
     found = als_model.evaluate(np.nonzero(test), k=7, include_seen=include_seen)
-    assert (found["pairs"], found["seen_pairs"]) == (test.sum(), len(plays["user"]))
+    assert (found["pairs"], found["seen_pairs"]) == (test.sum(), (test & seen).sum())
     ours = als_model.user_factors @ als_model.item_factors.T + als_model.item_biases
-    for name, scores in {"ndcg": ours, "popularity_ndcg": seen.sum(0) + 0 * ours}.items():
+    wanted = {"ndcg": ours, "popularity_ndcg": seen.sum(0) + 0 * ours}
+    if include_seen:
+        wanted["own_items_ndcg"] = als_model.seen.to_scipy().toarray() + seen * seen.sum(0) / 1000
+    for name, scores in wanted.items():
         if not include_seen:
             scores = np.where(seen, -np.inf, scores)
         assert found[name] == pytest.approx(ndcg(scores, test & (include_seen | ~seen), 7))

@@ -61,6 +61,25 @@ def test_an_update_holds_every_event_once(times, sent_again):
     assert newer.chosen == older.chosen
 
 
+@pytest.mark.parametrize("when", [{}, {"date": ["2024-05-01"] * 4}])
+def test_more_events_of_the_same_day_or_of_most_pairs_are_added(when):
+    log = {"user": [1, 1, 2, 2], "item": [5, 6, 5, 6], "plays": [100, 200, 1, 1]} | when
+    more = {name: column[:3] for name, column in log.items()} | {"plays": [1, 1, 50]}
+    newer = gm.ALS(rank=2).fit(more, init=gm.ALS(rank=2).fit(log))
+    assert newer.seen.values.tolist() == [101, 201, 51, 1]
+
+
+@pytest.mark.parametrize("settings", [{}, {"regularization": 0.1}])
+def test_an_update_leaves_the_others_of_a_blended_model_as_they_are(settings):
+    random = np.random.default_rng(0)
+    user, item = np.divmod(random.choice(500 * 400, 3000, replace=False), 400)
+    older = gm.MatrixFactorization(rank=8).fit((user, item, random.normal(size=3000) + user % 3))
+    assert older.chosen["blend"] < 0.9
+    newer = gm.MatrixFactorization(rank=8, **settings).fit(([7], [9], [2.0]), init=older)
+    others = part((user, item), (user != 7) & (item != 9))
+    np.testing.assert_allclose(newer.predict(*others), older.predict(*others), atol=1e-5)
+
+
 def test_a_new_rating_replaces_the_old_one(model, planted):
     user, item, _ = part(planted[0], 0)
     newer = gm.MatrixFactorization(rank=8).fit(([user], [item], [-3.0]), init=model)

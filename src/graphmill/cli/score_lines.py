@@ -3,6 +3,7 @@
 import math
 
 _BASELINES = {"popularity_ndcg": "popularity", "recent_popularity_ndcg": "recent popularity"}
+_BASELINES |= {"own_items_ndcg": "each user's own items"}
 _WORSE = "; the model does worse"
 
 

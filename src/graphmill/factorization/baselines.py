@@ -26,7 +26,9 @@ _RECENT_SHARE = 1 / 32
 
 def latest_time(group: Group, times: Array) -> float:
     """Not quite the latest, which may be a slip or a placeholder far in the future."""
-    return quantile(group, times[times > -np.inf], 0.999)
+    times = times[times > -np.inf]
+    early, late = quantile(group, times, 0.01), quantile(group, times, 0.95)
+    return quantile(group, times[times <= 2 * late - early] if late > early else times, 0.999)
 
 
 def recent_popularity(group: Group, events: Ratings) -> Array | None:
@@ -74,13 +76,18 @@ def _without_vectors(user_biases: Array, item_biases: Array, mean: float) -> Fac
     return Factors(users, items, *biases, dim=1, mean=mean, offset=mean)
 
 
-def blended(model: Factors, biases: Factors, share: float, items: Array | slice) -> Factors:
+def blended(
+    model: Factors, biases: Factors, share: float, items: Array | slice, still: tuple[Array, Array]
+) -> Factors:
     """Predicts `share` of what `model` does, and the rest of what `biases` do. `model` has only
-    these `items` of theirs."""
-    ours, theirs = np.float32(share), np.float32(1 - share)
+    these `items` of theirs. The users and items marked in `still` have blended biases already."""
+
+    def mixed(ours: Array, theirs: Array, is_still: Array) -> Array:
+        return np.where(is_still, ours, ours * np.float32(share) + theirs * np.float32(1 - share))
+
     return replace(
         model,
-        items=model.items * ours,
-        user_biases=model.user_biases * ours + biases.user_biases * theirs,
-        item_biases=model.item_biases * ours + biases.item_biases[items] * theirs,
+        items=model.items * np.float32(share),
+        user_biases=mixed(model.user_biases, biases.user_biases, still[0]),
+        item_biases=mixed(model.item_biases, biases.item_biases[items], still[1][items]),
     )

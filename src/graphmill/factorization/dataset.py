@@ -41,7 +41,7 @@ class Dataset:
     def count(self, ratings: Ratings) -> int:
         return self.group.total(len(ratings))
 
-    def alike(self, ratings: Ratings) -> Ratings:
+    def valued_if_any_is(self, ratings: Ratings) -> Ratings:
         """With values if any rank's have them, as when only one rank's clicks repeat."""
         valued = self.group.total(ratings.values is not None)
         return replace(ratings, values=ratings.values_or_ones()) if valued else ratings
@@ -96,7 +96,8 @@ class ReadPlan:
     timed: bool | None
     # What a model to start from has seen. Its ids are kept.
     older: Ratings | None = None
-    one_id_type: bool = False
+    # For a checkpoint in format 1, which took all values for ratings, and had one type of id.
+    as_format_1: bool = False
 
 
 def read_dataset(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
@@ -104,10 +105,10 @@ def read_dataset(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
     test, options, threads = request.test, request.read_options, plan.threads
     # The test data is the smaller, so a fault in it shows before the long read.
     test = None if test is None else opened(test, options, threads, timed=False)
-    ratings = opened(request.data, options, threads, plan.timed)
+    ratings = opened(request.data, options, threads, plan.timed, plan.as_format_1)
     ratings = as_ratings(ratings, "training data", plan.expected, threads)
     sizes = sizes_of(ratings)
-    ratings = ratings.with_ids_of(plan.older, plan.one_id_type, threads)
+    ratings = ratings.with_ids_of(plan.older, plan.as_format_1, threads)
     if test is not None:
         test = as_ratings(test, "test data", ratings.kind, threads)
         test = MatchedRatings.of(test, ratings.user_map, ratings.item_map)
@@ -115,11 +116,16 @@ def read_dataset(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
 
 
 def opened(
-    source: Any, options: dict[str, Any], threads: int | None, timed: bool | None
+    source: Any,
+    options: dict[str, Any],
+    threads: int | None,
+    timed: bool | None,
+    as_format_1: bool = False,
 ) -> Ratings | RatingRows:
     if isinstance(source, Ratings):
         return source
-    return read_rows(source, ReadOptions(**options), threads, timed=timed)
+    rows = read_rows(source, ReadOptions(**options), threads, timed=timed)
+    return rows.as_rated() if as_format_1 else rows
 
 
 def as_ratings(

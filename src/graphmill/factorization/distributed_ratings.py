@@ -43,11 +43,10 @@ def read_shard(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
             return _ParsedRatings(request, source, plan)
         threads = plan.threads
         with group.raise_on_all():
-            every = as_ratings(
-                opened(source, options, threads, plan.timed), name, plan.expected, threads
-            )
+            rows = opened(source, options, threads, plan.timed, plan.as_format_1)
+            every = as_ratings(rows, name, plan.expected, threads)
         group.check_same({f"the {name}": f"{digest(every, 0, threads):016x}"})
-        numbered = every.with_ids_of(plan.older, plan.one_id_type, threads)
+        numbered = every.with_ids_of(plan.older, plan.as_format_1, threads)
         return _ReplicatedRatings(group, numbered, sizes_of(every))
 
     starts, ratings, sizes = read(source, "training data", plan).shard()
@@ -100,7 +99,8 @@ class _ParsedRatings:
         older, threads = plan.older, plan.threads
         self._group, self._threads = group, threads
         with group.raise_on_all():
-            self._rows = read_rows(source, options, threads, part_of(group), plan.timed)
+            read = read_rows(source, options, threads, part_of(group), plan.timed)
+            self._rows = read.as_rated() if plan.as_format_1 else read
             rows = self._rows.columns
             local = [
                 IdMap.of(rows.pop(name), threads=threads, in_place=True)
@@ -119,7 +119,7 @@ class _ParsedRatings:
         for space, ids in zip(spaces, known, strict=False):
             start, stop = (len(ids) * rank // group.size for rank in (group.rank, group.rank + 1))
             space.append(ids.to_arrow()[start:stop])
-        if plan.one_id_type:
+        if plan.as_format_1:
             (self._users, users), (items, columns) = number_ids(group, *spaces)
         else:
             (self._users, users), (items, columns) = (number_ids(group, each)[0] for each in spaces)

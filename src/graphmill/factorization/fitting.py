@@ -25,7 +25,7 @@ from graphmill.training.model import History
 from graphmill.training.trainer import FitRequest, Trainer
 
 # Ends a fingerprint of SGD's. Checkpoints without it have integer items in the order of text if
-# the users are text, and the other way round, so they resume with one type of id for both.
+# the users are text, and the other way round, so they resume as format 1 read its data.
 OWN_ID_TYPES = " own id types"
 _CLASS_OF_METHOD = {"als": "ALS", "factorization": "MatrixFactorization"}
 
@@ -45,7 +45,7 @@ class RecommenderTrainer(Trainer[Recommender]):
     def train(self, request: FitRequest[Recommender]) -> "RecommenderShard":
         older = None if request.init is None else request.init.seen
         expected = self.expects() if older is None else older.kind
-        plan = ReadPlan(self.threads, expected, self.reads_times, older, has_one_id_type(request))
+        plan = ReadPlan(self.threads, expected, self.reads_times, older, resumes_format_1(request))
         data = (read_dataset if request.group.size == 1 else read_shard)(request, plan)
         release_freed_memory()  # the factors would not reuse what reading has freed
         return self.train_on(data, request)
@@ -58,7 +58,7 @@ def checkpoint_to_resume(request: FitRequest[Any]) -> Stored | None:
     return latest_checkpoint(request.checkpoint) if request.checkpoint and request.resume else None
 
 
-def has_one_id_type(request: FitRequest[Any]) -> bool:
+def resumes_format_1(request: FitRequest[Any]) -> bool:
     saved = checkpoint_to_resume(request)
     if saved is None or saved.meta.get("trainer") != "MatrixFactorization":
         return False
@@ -91,6 +91,8 @@ def as_events(data: Dataset) -> Dataset:
             "No pair has a value, or a total, above 0, so there is no event to learn from. "
             f"Read only the user and the item with {option('columns')}."
         )
+    if (log := data.ratings.log) is not None and events is not data.ratings:
+        events = dataclasses.replace(events, log=log.select(log.places_in(events) >= 0))
     return dataclasses.replace(data, ratings=events)
 
 

@@ -38,19 +38,18 @@ def only_users(
 def with_users(
     old: Factors, seen: Ratings, solver: RowSolver, new: Ratings, clicks: bool
 ) -> tuple[Factors, Ratings]:
-    """Adds the users of `new`. One who has rows on known items is solved anew, from those alone."""
-    users, _ = IdMap.of(seen.user_map.to_arrow(), new.user_map.to_arrow())
-    known = new.reindexed(new.user_map, seen.item_map, None)
-    solved = np.flatnonzero(np.diff(known.indptr))
-    kept, rows = users.find(seen.user_map.to_arrow()), users.find(new.user_map.to_arrow())[solved]
-    vectors, biases = solver.users(_rows_of(known, clicks))
+    """Adds the rows of `new` on known items, and solves their users from all that these have."""
+    users, (kept, _) = IdMap.of(seen.user_map.to_arrow(), new.user_map.to_arrow())
+    before, added = (each.reindexed(users, seen.item_map, None) for each in (seen, new))
+    both = _joined(users, seen.item_map, before.select(before.places_in(added) < 0), added)
+    rows = np.flatnonzero(np.diff(added.indptr))
+    vectors, biases = solver.users(_rows_of(both.of_users(rows, IdMap(len(rows))), clicks))
     factors = dataclasses.replace(
         old,
-        users=_placed(len(users), kept, old.users, rows, vectors[solved]),
-        user_biases=_placed(len(users), kept, old.user_biases, rows, biases[solved]),
+        users=_placed(len(users), kept, old.users, rows, vectors),
+        user_biases=_placed(len(users), kept, old.user_biases, rows, biases),
     )
-    stays = np.repeat(~np.isin(kept, rows), np.diff(seen.indptr))
-    return factors, _joined(users, seen.item_map, seen.select(stays), known)
+    return factors, both
 
 
 def with_items(
@@ -107,13 +106,12 @@ def _placed(count: int, kept: Array, old: Array, added: Array, new: Any) -> Arra
 
 
 def _joined(users: IdMap, items: IdMap, seen: Ratings, new: Ratings) -> Ratings:
-    """New rows without times are as late as any; a model without values or times gains none."""
+    """New rows without times are as late as any; a model without times gains none."""
     times = None
     if seen.times is not None:
         latest = np.full(len(new), seen.times.max(initial=0))
         times = latest if new.times is None else new.times
-    values = None if seen.kind == "ratings" and seen.values is None else new.values
-    new = dataclasses.replace(new, values=values, times=times, log=None)
+    new = dataclasses.replace(new, times=times, log=None)
     return joined(users, items, [seen, new], seen.kind, None)
 
 
@@ -133,14 +131,19 @@ def as_columns(source: Any) -> Any:
         "user": [user for user, items in source.items() for _ in items],
         "item": [item for items in source.values() for item in items],
     }
-    if all(isinstance(items, Mapping) for items in source.values()):
-        columns["value"] = [value for items in source.values() for value in items.values()]
+    if len(forms := {isinstance(items, Mapping) for items in source.values() if len(items)}) > 1:
+        raise InputError("Some users have {item: value}, and others a list. Give all in one form.")
+    if True in forms:
+        columns["value"] = [value for items in source.values() for value in dict(items).values()]
     return columns
 
 
-def one_history(history: Any, items: IdMap, clicks: bool) -> tuple[NewRows, Array]:
-    """Of [item, ...] or {item: value}: the row to solve, and every known item in it."""
+def one_history(history: Any, items: IdMap, clicks: bool, typical: float) -> tuple[NewRows, Array]:
+    """Of [item, ...] or {item: value}: the row to solve, and every known item in it. An item
+    without a value has the `typical` count."""
     is_valued = isinstance(history, Mapping)
+    if hasattr(history, "iloc"):  # its items may be its values, or its index
+        raise InputError(f"{option('history')} is from pandas. Give its tolist() or to_dict().")
     if is_one_id(history) or not (is_valued or clicks):
         form = "[item, ...] or {item: count}" if clicks else "{item: rating}"
         raise InputError(f"{option('history')} is {quote(history)}, but must be {form}.")
@@ -158,9 +161,11 @@ def one_history(history: Any, items: IdMap, clicks: bool) -> tuple[NewRows, Arra
             )
         columns, values = columns[columns >= 0], None if values is None else values[columns >= 0]
     used = columns
-    if values is None and len(set(columns.tolist())) < len(columns):
-        used, counts = np.unique(columns, return_counts=True)
-        values = counts.astype(np.float32)
-    elif values is not None and clicks:
+    if values is None:
+        values = np.full(len(columns), typical, np.float32)
+        if len(set(columns.tolist())) < len(columns):
+            used, counts = np.unique(columns, return_counts=True)
+            values = (counts * typical).astype(np.float32)
+    elif clicks:
         used, values = columns[values > 0], values[values > 0]
     return NewRows(np.array([0, len(used)]), used, values), columns

@@ -53,6 +53,9 @@ class FactorJob(Job):
         # What `Objective.penalty` takes. It is an array so that checkpoints hold it.
         self.noise = np.array([1.0 if start is None else start.objective.noise])
         self._follows_noise = self.objective.follows_noise and not (start and start.is_update)
+        self._still = np.zeros(data.ratings.num_users, bool), np.zeros(len(layout.counts), bool)
+        if start is not None:
+            self._still = start.new_of_users == 0, start.new_of_items == 0
         self.backend = make_backend(settings, rule, data.ratings, layout)
         self.device = self.backend.device
         users, items = initial_rows(settings, rule, data, layout, start)
@@ -101,7 +104,7 @@ class FactorJob(Job):
 
     def _blended(self, factors: Factors, items: Array | slice) -> Factors:
         share = self.objective.blend
-        return factors if share == 1 else blended(factors, self._biases, share, items)
+        return factors if share == 1 else blended(factors, self._biases, share, items, self._still)
 
     def _blended_subsets(self) -> Iterator[ItemSubset]:
         if self.objective.blend < 1:

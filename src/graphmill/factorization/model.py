@@ -201,10 +201,17 @@ class Recommender(Model):
         if (wanted := self._filter(allow, exclude, min_support)).is_by_user:
             raise InputError("With a history there is no user. Give one list of items.")
         self.factors.verify_items()
-        row, seen = fold_in.one_history(history, self.item_map, self.objective.clicks)
+        clicks, typical = self.objective.clicks, self._typical_count
+        row, seen = fold_in.one_history(history, self.item_map, clicks, typical)
         vectors, biases = self._solver.users(row)
         vector, unwanted = vectors[0].astype(np.float32), seen[:0] if include_seen else seen
         return self._best_for_one(vector, float(biases[0]), unwanted, k, wanted, threads)
+
+    @property
+    def _typical_count(self) -> float:
+        """What an event without a count stands for."""
+        has_counts = self.seen.kind != "clicks" and isinstance(self.objective, AlsObjective)
+        return self.objective.typical_count if has_counts else 1.0  # type: ignore[union-attr]
 
     @functools.cached_property
     def _solver(self) -> RowSolver:
@@ -226,9 +233,16 @@ class Recommender(Model):
                 f"{option('min_support')} is {quote(min_support)}, but must be a whole number."
             )
         given = allow, exclude, min_support
-        return ItemFilter.of(
-            self.factors, self.item_map, self.support, self.objective.clicks, *given
-        )
+        clicks = self.objective.clicks
+        wanted = ItemFilter.of(self.factors, self.item_map, self.support, clicks, *given)
+        for name, lists in (("allow", wanted.allowed), ("exclude", wanted.excluded)):
+            users = lists and lists.users
+            if users and self.user_map.find(users.to_arrow()).max() < 0:
+                warn(
+                    f"The model has none of the users in {option(name)}. Its users look like "
+                    f"{quote(self.user_map.take([0])[0])}."
+                )
+        return wanted
 
     def _best_for_one(
         self,
@@ -251,7 +265,7 @@ class Recommender(Model):
                 self.user_map.index_of(users, thing="user")
             example = quote(self.user_map.take([0])[0])
             others = f" and {len(cold) - 1:,} more" if len(cold) > 1 else ""
-            result = "items are ranked by bias alone" if self.objective.biases else "they get none"
+            result = "they get what suits a stranger" if self.objective.biases else "they get none"
             warn(
                 f"The model has not seen the user {quote(list(users)[cold[0]])}{others}, so "
                 f"{result}. Its users look like {example}."
@@ -367,12 +381,16 @@ class Recommender(Model):
         """A model that also knows these users and items, without training again.
 
         `ratings` is {user: {item: value}}, {user: [item, ...]} for clicks, or what `read_ratings`
-        takes. A known user's rows on known items replace the old ones. `keep_others=False` gives
-        a model of these users alone and the old items, which saves copying the rest.
+        takes. A known user's rows join their old ones, and replace those on the same items.
+        `keep_others=False` gives a model of these rows alone and the old items, which saves copying
+        the rest.
         """
         self.factors.verify_items()
         is_timed, clicks = self.seen.times is not None, self.objective.clicks
         new = self._as_ratings(fold_in.as_columns(ratings), reading, None, is_timed)
+        if new.kind == "clicks" and self._typical_count != 1:
+            counts = new.values_or_ones() * np.float32(self._typical_count)
+            new = dataclasses.replace(new, values=counts, log=None)
         if not keep_others:
             factors, seen = fold_in.only_users(
                 self.factors, self.item_map, self._solver, new, clicks
@@ -381,10 +399,11 @@ class Recommender(Model):
                 factors, dataclasses.replace(seen, kind=self.seen.kind), self.support
             )
         self.verify()
-        factors, seen = fold_in.with_users(self.factors, self.seen, self._solver, new, clicks)
+        seen = self.seen_with_values(None)
+        factors, seen = fold_in.with_users(self.factors, seen, self._solver, new, clicks)
         solver = make_solver(factors, seen, self.objective)
         factors, seen = fold_in.with_items(factors, seen, solver, new, clicks)
-        return self.changed(factors, seen, (seen.events() if clicks else seen).item_counts)
+        return self.changed(factors, seen, seen.support(clicks))
 
     def seen_with_values(self, threads: int | None) -> Ratings:
         """What it was trained on. Format 1 lacks the ratings, so its predictions stand in."""

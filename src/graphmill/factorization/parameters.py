@@ -82,7 +82,7 @@ def initial_rows(
         # Trained rows go on with the smaller steps that their training would have left them.
         error = _TRAINED_EPOCHS * (0.1 if rule.objective.clicks else start.objective.noise**2)
         user_sums, item_sums = np.diff(init.seen.indptr) * error, init.support * error
-        stretch = scale * start.objective.blend
+        stretch = scale * max(start.objective.blend, rule.objective.blend)
         _warm_start(users, rows, init.user_factors, 1, old.user_biases / scale, user_sums)
         _warm_start(items, columns, init.item_factors, stretch, old.item_biases / scale, item_sums)
         for (_, state), new, counts in (

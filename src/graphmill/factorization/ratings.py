@@ -86,7 +86,7 @@ class Ratings:
         return csr_array((self.values_or_ones(), self.indices, self.indptr), shape, copy=True)
 
     def to_arrow(self) -> Any:
-        """A table of user, item, any rating or count, and any time, which reads back as this."""
+        """A table of user, item, any rating or count, and any time."""
         import pyarrow as pa
 
         rows = self.rows()
@@ -216,6 +216,10 @@ class Ratings:
         if self.values is None or self.values.min(initial=1) > 0:
             return self
         return self.select(self.values > 0)
+
+    def support(self, clicks: bool) -> Array:
+        """Each item's users: those with an event, for a model of `clicks`."""
+        return (self.events() if clicks else self).item_counts
 
     def without_unused_ids(self) -> "Ratings":
         users, items = np.flatnonzero(np.diff(self.indptr)), np.flatnonzero(self.item_counts)

@@ -43,6 +43,8 @@ _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|average):?")
 # Values that show a column's shape, and the fewest that can.
 SAMPLE, _FEWEST = 1 << 16, 50
 DAY = 86_400
+# Seconds whose microseconds still fit in 64 bits.
+_LATEST = 9e12
 
 
 @takes(ReadOptions)
@@ -77,6 +79,9 @@ class RatingRows:
     def table(self) -> reader.Source:
         return self.columns.table
 
+    def as_rated(self) -> "RatingRows":
+        return self if self.kind == "clicks" else dataclasses.replace(self, kind="ratings")
+
 
 def read_rows(
     source: Any,
@@ -102,7 +107,9 @@ def read_rows(
     for name in fields.keys() & {"rating", "count"}:
         columns["value"] = columns.pop(name)
     if "time" in fields:
-        columns["time"] = _in_seconds(columns["time"], table, fields["time"].position)
+        columns["time"] = _in_seconds(
+            columns["time"], table.kinds[fields["time"].position] == "date"
+        )
     return RatingRows(columns, fields, kind)
 
 
@@ -158,24 +165,25 @@ def _time_column(table: reader.Source, found: dict[str, int]) -> int | None:
     return min(fits)[2] if fits and not table.facts.shape else None
 
 
-def _in_seconds(times: Array, table: reader.Source, at: int) -> Array:
-    """The column's first values say its unit, so that all ranks take the same."""
+def _in_seconds(times: Array, is_date: bool) -> Array:
+    """The size of the numbers says their unit. Among Unix times or 20240131s, 0 is a gap."""
     seconds = times.astype(np.float64)
     missing = np.isnan(seconds) | (seconds <= dates.NO_DATE)
-    if table.kinds[at] == "date":
+    sample = seconds[:: 1 + len(seconds) // SAMPLE]
+    size = np.quantile(sample[sample > 0], 0.5, method="lower") if (sample > 0).any() else 0
+    if is_date:
         seconds /= 1e9
-    elif table.kinds[at] != "time":  # steps or day numbers
-        seconds *= DAY
-    else:
-        first = [float(row[at]) for row in table.sample if headers.is_integer(row[at][:8])]
-        if (size := np.median(first) if first else 1e9) > 1e8:
-            seconds /= 1000 ** round(math.log(size / 1e9, 1000))
-        else:  # 20240131
-            year, rest = np.divmod(np.where(missing, 0, seconds).astype(np.int64), 10_000)
-            months = (12 * (year - 1970) + rest // 100 - 1).astype("M8[M]")
-            seconds = (months.astype("M8[D]").astype(np.float64) + rest % 100 - 1) * DAY
-    seconds[missing] = -np.inf
-    return seconds
+    elif size > 1e8:
+        missing |= seconds == 0
+        seconds /= 1000.0 ** round(math.log(size / 1e9, 1000))
+    elif 1900 <= size // 10_000 <= 2100 and 101 <= size % 10_000 <= 1231:
+        missing |= (seconds <= 0) | (seconds >= 1e8)
+        year, rest = np.divmod(np.where(missing, 0, seconds).astype(np.int64), 10_000)
+        months = (12 * (year - 1970) + rest // 100 - 1).astype("M8[M]")
+        seconds = (months.astype("M8[D]").astype(np.float64) + rest % 100 - 1) * DAY
+    else:  # steps or day numbers
+        seconds = seconds.clip(-_LATEST, _LATEST) * DAY
+    return np.where(missing, -np.inf, seconds.clip(-_LATEST, _LATEST))
 
 
 def _refusing_a_total(
@@ -271,7 +279,17 @@ def read_item_lists(source: Any, threads: int | None) -> Any:
     with reader.open_source(source, None, (USER, ITEM), threads) as table:
         names = table.names or ()
         by_user = table.width > 1 and (not names or headers.role_names(names, (USER,)) > 0)
-        columns = table.read(table.choose((USER, ITEM) if by_user else (ITEM,)))
+        fields = table.choose((USER, ITEM) if by_user else (ITEM,))
+        others = [name for at, name in enumerate(names) if at != fields["item"].position]
+        # Beside a column that is named for items, only one that is named as ids may hold users.
+        has_name = headers.role_names(names, (ITEM,)) > 0
+        ids = [name for name in others if headers.key(name).endswith("id") or not has_name]
+        if ids and not by_user:
+            raise InputError(
+                f"It is not clear whether {table.name} has a list for each user, by {quote(ids[0])}"
+                ". If so, name its columns user and item. If not, give only the column of items."
+            )
+        columns = table.read(fields)
     table.say(counted(len(columns), "pair" if by_user else "item"))
     if not by_user:
         return columns["item"]
@@ -293,7 +311,9 @@ def say_read(
         remarks.append("the values are taken as counts, not ratings")
     if repeats and kind != "ratings":
         remarks.append(f"{repeats:,} repeats are added up")
-    table.say(f"{users:,} users, {items:,} items, {pairs:,} {kind}", remarks)
+    table.say(
+        f"{counted(users, 'user')}, {counted(items, 'item')}, {counted(pairs, kind[:-1])}", remarks
+    )
     if repeats and kind == "ratings":
         warn(
             f"{table.name}: {repeats:,} of its rows repeat a user and item. Each pair "

@@ -12,7 +12,7 @@ from graphmill.distributed.group import Group
 from graphmill.factorization.baselines import ranking_by, recent_popularity
 from graphmill.factorization.dataset import Dataset
 from graphmill.factorization.factors import USERS_AT_ONCE, Factors, MatchedRatings, items_of
-from graphmill.factorization.ratings import Ratings
+from graphmill.factorization.ratings import Ratings, places_of
 from graphmill.factorization.serving import well_supported
 from graphmill.graph.csr import row_spans
 from graphmill.kernels import cpu
@@ -80,8 +80,7 @@ class Evaluation:
 
     def support(self) -> Array:
         if self._support is None:
-            pairs = self.seen.events() if self.liked_from is None else self.seen
-            self._support = self.group.all_reduce(pairs.item_counts)
+            self._support = self.group.all_reduce(self.seen.support(self.liked_from is None))
         return self._support
 
     def rmse(self, subsets: Iterable[ItemSubset]) -> Scores:
@@ -105,6 +104,11 @@ class Evaluation:
                 baseline = ItemSubset(ranking_by(counts, self.seen.num_users))
                 found = self.ranking([baseline], most_users)
                 scores |= {f"{name}_{score}": found[score] for score in ("recall", "ndcg")}
+        if self.include_seen:
+            scorer = _RankingScorer(self, most_users)
+            scorer.add_own_items()
+            found = self._scores([scorer], [])
+            scores |= {f"own_items_{score}": found[score] for score in ("recall", "ndcg")}
         return scores
 
     def _scores(
@@ -187,6 +191,22 @@ class _RankingScorer:
                 self._count(batch, best[0])
             else:
                 self._best[number] = best
+
+    def add_own_items(self) -> None:
+        """Gives each user what they have had, the most first, and then the most popular of it."""
+        of = self._of
+        for batch in self._batches:
+            indptr, places = places_of(of.seen.indptr, of.held_out.rows[batch])
+            users, items = (
+                np.repeat(np.arange(len(batch)), np.diff(indptr)),
+                of.seen.indices[places],
+            )
+            counts = np.ones(len(items)) if of.seen.values is None else of.seen.values[places]
+            order = np.lexsort((-of.support()[items], -counts, users))
+            ranks = np.arange(len(order)) - indptr[users]
+            ranked, top = np.full((len(batch), min(of.k, of.seen.num_items)), -1), ranks < of.k
+            ranked[users[top], ranks[top]] = items[order[top]]
+            self._count(batch, ranked)
 
     def _count(self, batch: Array, ranked: Array) -> None:
         indptr, items = items_of(self._wanted, batch)

@@ -49,7 +49,7 @@ class ItemLists:
             users, ids, lengths = given.user_map, given.item_map.to_arrow(), np.diff(given.indptr)
         elif isinstance(given, Mapping):
             users, (rows,) = IdMap.of(list(given))
-            lists = [[each] if is_one_id(each) else list(each) for each in given.values()]
+            lists = [_as_list(each) for each in given.values()]
             ids = [id for at in np.argsort(rows, kind="stable") for id in lists[at]]
             lengths = np.bincount(rows, [len(each) for each in lists], len(users)).astype(np.int64)
         elif getattr(given, "ndim", 1) > 1:
@@ -151,6 +151,10 @@ class ItemFilter:
         top = queries[places < k], places[places < k]
         found[top], scores[top] = columns[order[places < k]], predicted[order[places < k]]
         return found, scores
+
+
+def _as_list(items: Any) -> list[Any]:
+    return [] if items is None else [items] if is_one_id(items) else list(items)
 
 
 def _keys(lists: Csr, count: int) -> Array:

@@ -26,6 +26,7 @@ _NEGATIVES = 512
 # Keeps the equations solvable when the model was trained without a penalty.
 _LEAST_PENALTY = 1e-4
 _PAIRS_PER_TASK = 1 << 13
+_ROUNDING = 1e-5
 
 # Vectors and biases.
 Solved = tuple[Array, Array]
@@ -57,22 +58,25 @@ class _AlsSolver:
         self._factors, self._objective = factors, objective
 
     @functools.cached_property
-    def _item_eigenvalues(self) -> Array:
-        """Training ends in the basis where the items' Gramian is diagonal."""
+    def _item_basis(self) -> tuple[Array, Array | None]:
+        """Training ends where the items' Gramian is diagonal, unless more items were folded in."""
         items, boosts = self._factors.items[:, : self._factors.dim], self._factors.item_boosts
-        weights = np.ones(len(items), np.float32) if boosts is None else boosts**-2
-        return self._padded(np.einsum("ij,ij,i->j", items, items, weights, dtype=np.float64))
+        whole = gramian(items if boosts is None else items / boosts[:, None], None)
+        if np.abs(np.triu(whole, 1)).max() <= _ROUNDING * whole.max():
+            return self._padded(whole.diagonal()), None
+        return self._eigenbasis(whole)
+
+    def _eigenbasis(self, whole: Array) -> tuple[Array, Array]:
+        with one_blas_thread():
+            eigenvalues, basis = np.linalg.eigh(whole)
+        return self._padded(eigenvalues.clip(0)), basis.astype(np.float32)
 
     def users(self, rows: NewRows) -> Solved:
-        return self._solve(rows, self._factors.unboosted_items, self._item_eigenvalues)
+        return self._solve(rows, self._factors.unboosted_items, *self._item_basis)
 
     def items(self, rows: NewRows) -> Solved:
         users = self._factors.users[:, : self._factors.dim]
-        with one_blas_thread():
-            eigenvalues, basis = np.linalg.eigh(gramian(users, None))
-            padded = self._padded(eigenvalues.clip(0))
-            vectors, biases = self._solve(rows, lambda some: users[some] @ basis, padded)
-            return vectors @ basis.T, biases
+        return self._solve(rows, lambda some: users[some], *self._eigenbasis(gramian(users, None)))
 
     def _padded(self, values: Array) -> Array:
         dim = self._factors.dim
@@ -82,26 +86,36 @@ class _AlsSolver:
         padded[..., :dim] = values
         return padded
 
-    def _solve(self, rows: NewRows, others: Callable[[Array], Array], eigenvalues: Array) -> Solved:
+    def _solve(
+        self,
+        rows: NewRows,
+        others: Callable[[Array], Array],
+        eigenvalues: Array,
+        basis: Array | None,
+    ) -> Solved:
         objective, count = self._objective, len(rows.indptr) - 1
         times = rows.times
         if times is None and objective.half_life:
             times = np.full(len(rows.indices), objective.now)
-        strengths = objective.strengths(rows.values, times)
+        values = np.ones(len(rows.indices), np.float32) if rows.values is None else rows.values
+        strengths = objective.strengths(values, times)
         vectors = np.zeros((count, len(eigenvalues)), np.float32)
 
         def solve(span: tuple[int, int]) -> None:
             ends = rows.indptr[span[0] : span[1] + 1]
             part = slice(ends[0], ends[-1])
-            gathered = self._padded(others(rows.indices[part]))
+            gathered = others(rows.indices[part])
+            gathered = self._padded(gathered if basis is None else gathered @ basis)
             pairs = ends - ends[0], np.arange(len(gathered), dtype=np.int32), strengths[part]
             solve_rows(vectors[slice(*span)], pairs, gathered, eigenvalues, objective)
 
         if count == 1:
             solve((0, 1))
         else:
-            parallel_map(solve, row_spans(rows.indptr, _PAIRS_PER_TASK), None)
-        return vectors[:, : self._factors.dim], np.zeros(count, np.float32)
+            with one_blas_thread():
+                parallel_map(solve, row_spans(rows.indptr, _PAIRS_PER_TASK), None)
+        vectors = vectors[:, : self._factors.dim]
+        return vectors if basis is None else vectors @ basis.T, np.zeros(count, np.float32)
 
 
 class _SgdSolver:

@@ -19,16 +19,16 @@ from graphmill.factorization.fitting import (
     RecommenderTrainer,
     as_events,
     check_same_as,
-    has_one_id_type,
     resumed,
+    resumes_format_1,
 )
 from graphmill.factorization.job import FactorJob
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.objective import Objective, SgdRule, takes_clicks
 from graphmill.factorization.parameters import OlderModel
 from graphmill.factorization.ratings import Feedback
-from graphmill.factorization.search import tuned
 from graphmill.factorization.settings import UPDATE_EPOCHS, USUAL_EPOCHS, FactorizationSettings
+from graphmill.factorization.sgd_search import tuned
 from graphmill.factorization.tuning import Choice, Tuning
 from graphmill.factorization.update import with_older
 from graphmill.training.loop import run_job
@@ -52,7 +52,7 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
     method = "factorization"
 
     def expects(self) -> Feedback | None:
-        return "counts" if self.loss == "bpr" else None
+        return None if self.loss is None else "counts" if takes_clicks(self.loss) else "ratings"
 
     def train_on(self, data: Dataset, request: FitRequest[Recommender]) -> RecommenderShard:
         group, init, ratings = request.group, request.init, data.ratings
@@ -66,7 +66,7 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
         if request.checkpoint is not None or group.size > 1:
             mean = None if init is None else init.mean
             fingerprint = f"{data.fingerprint(self.threads)} {mean!r}"
-            fingerprint += "" if has_one_id_type(request) else OWN_ID_TYPES
+            fingerprint += "" if resumes_format_1(request) else OWN_ID_TYPES
         if init is not None:
             data, changed = with_older(data, init, self.threads)
         data = settled._for_training(data)
@@ -83,8 +83,7 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
         settings = {"method": self.method, **settled.stored_values()}
         record = Record(history, settings, tuning.scores | job.finish())
         objective = dataclasses.replace(job.objective, noise=job.noise.item())
-        counted = data.seen.events() if objective.clicks else data.seen
-        support = group.all_reduce(counted.item_counts)
+        support = group.all_reduce(data.seen.support(objective.clicks))
         model = Recommender(job.factors(), data.seen, objective, record, tuning, support)
         return RecommenderShard(model, group, data.sizes)
 
@@ -142,8 +141,8 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
         if saved := resumed(request, "MatrixFactorization"):
             tuning = saved[1]
         elif init is not None and is_update:
-            chosen = init.tuning.chosen if self.regularization is None else {}
-            chosen = {name: value for name, value in chosen.items() if name != "epochs"}
+            dropped = ("epochs",) if self.regularization is None else ("epochs", "penalty_scale")
+            chosen = {name: x for name, x in init.tuning.chosen.items() if name not in dropped}
             tuning = Tuning(chosen, init.tuning.pairs)
         elif takes_clicks(self.loss):
             tuning = Tuning(pairs=pairs)

@@ -102,7 +102,7 @@ def _latest_held_out(data: Dataset) -> tuple[Ratings, Ratings] | None:
     held = held.select(is_new & known_users[held.user_of_pairs()] & known_items[held.indices])
     users = data.group.total(int(np.count_nonzero(np.diff(held.indptr))))
     enough = users >= _FEWEST_USERS_BY_TIME and data.count(held) >= _FEWEST_PAIRS
-    return (data.alike(kept), held) if enough else None
+    return (data.valued_if_any_is(kept), held) if enough else None
 
 
 def climb(
