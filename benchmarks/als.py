@@ -153,8 +153,8 @@ def served_model():
     return {"path": clicks_file(), "folder": folder, "factors": factors}
 
 
-def serving_figures(for_all, for_one, for_new, clicks, factors):
-    """Each function gives lists of 10 items. Two of them take a user, whose list is checked."""
+def serving_figures(clicks, factors, for_all, **for_one):
+    """Each function gives lists of 10 items, which are checked. All but the first take a user."""
     with np.load(factors) as saved:
         users, items = saved["users"], saved["items"]
     some = np.linspace(0, len(users) - 1, SINGLE_USERS, dtype=int).tolist()
@@ -166,12 +166,12 @@ def serving_figures(for_all, for_one, for_new, clicks, factors):
         shared = np.mean([np.isin(a, b).mean() for a, b in zip(lists, best, strict=True)])
         verify(shared > least, f"the lists for {what} hold the best unseen items")
 
-    for name, serve, least in (("one_user_ms", for_one, 0.98), ("new_user_ms", for_new, 0.9)):
+    for name, serve in for_one.items():
         serve(0)
         started = perf_counter()
         lists = [serve(user) for user in some]
-        figures[name] = (perf_counter() - started) / len(some) * 1e3
-        check(lists, least, name)
+        figures[f"{name}_ms"] = (perf_counter() - started) / len(some) * 1e3
+        check(lists, 0.98 if name == "one_user" else 0.9, name)
     started = perf_counter()
     lists = for_all()
     figures |= {"seconds": perf_counter() - started, "work": len(users)}
@@ -190,12 +190,17 @@ def our_serving(path, folder, factors):
     def history(user):
         return clicks.indices[clicks.indptr[user] : clicks.indptr[user + 1]]
 
+    def folded_in(user):
+        new = model.fold_in({-1: history(user)}, keep_others=False)
+        return [item for item, _ in new.recommend(-1)]
+
     return serving_figures(
-        lambda: model.recommend(model.user_ids, threads=THREADS),
-        lambda user: [item for item, _ in model.recommend(user, threads=THREADS)],
-        lambda user: [item for item, _ in model.recommend_for(history(user), threads=THREADS)],
         clicks,
         factors,
+        lambda: model.recommend(model.user_ids, threads=THREADS),
+        one_user=lambda user: [item for item, _ in model.recommend(user)],
+        new_user=lambda user: [item for item, _ in model.recommend_for(history(user))],
+        folded_in=folded_in,
     )
 
 
@@ -208,11 +213,11 @@ def implicit_serving(path, folder, factors, blas):
         model = implicit_model(SERVED_RANK)
         model.user_factors, model.item_factors = saved["users"], saved["items"]
         return serving_figures(
-            lambda: model.recommend(np.arange(clicks.shape[0]), clicks)[0],
-            lambda user: model.recommend(user, rows[user])[0],
-            lambda user: model.recommend(user, rows[user], recalculate_user=True)[0],
             clicks,
             factors,
+            lambda: model.recommend(np.arange(clicks.shape[0]), clicks)[0],
+            one_user=lambda user: model.recommend(user, rows[user])[0],
+            new_user=lambda user: model.recommend(user, rows[user], recalculate_user=True)[0],
         )
 
 

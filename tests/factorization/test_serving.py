@@ -80,6 +80,16 @@ def test_a_history_gives_the_list_of_that_user_folded_in(served):
     assert dict(found) == pytest.approx(dict(wanted), abs=1e-5)
 
 
+@pytest.mark.parametrize("user", [-1, "ann", "7"])
+def test_one_user_is_folded_in_as_several_are(served, user):
+    model, history = served[0], {12: 5, 4: 0, 8: 4.5, 1: 1}
+    one, two = (
+        model.fold_in({user: history} | more, keep_others=False) for more in ({}, {9: {3: 3}})
+    )
+    assert len(one.recommend(user, 200)) == 196
+    assert dict(one.recommend(user)) == pytest.approx(dict(two.recommend(user)), abs=1e-5)
+
+
 def test_a_known_users_new_rows_join_the_old_ones(served):
     model = served[0]
     row = model.seen.to_scipy()[[3]].tocoo()

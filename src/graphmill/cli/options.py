@@ -116,7 +116,8 @@ class From:
         defaults = {owner: _written(each.default) for owner, each in owners.items()}
         parts = [", ".join(owners) + " only"] if len(owners) < self._classes else []
         if len(distinct := set(defaults.values())) > 1:
-            parts += [f"{owner}: {text or 'none'}" for owner, text in defaults.items()]
+            unset = {o: "automatic" for o, each in owners.items() if each.default is None}
+            parts += [f"{owner}: {text or 'none'}" for owner, text in (defaults | unset).items()]
         else:
             parts += [f"default: {text}" for text in distinct if text]
         return f"  [{'; '.join(parts)}]" if parts else ""

@@ -77,6 +77,12 @@ class Factors:
         shares = {name: x for name in names if (x := getattr(self, name)) is not None}
         return replace(self, **{name: group.all_gather(x)[0] for name, x in shares.items()})
 
+    def with_users(self, users: Array, biases: Array) -> "Factors":
+        """For other users, with no new pass over the items."""
+        changed = replace(self, users=users, user_biases=biases)
+        vars(changed)["_shortlist"] = self._shortlist
+        return changed
+
     def predict(self, rows: Array, columns: Array, threads: int | None) -> Array:
         out = np.empty(len(rows), np.float32)
 

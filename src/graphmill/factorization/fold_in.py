@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array
+from graphmill.base import arrow
+from graphmill.base.arrays import Array, as_array, index_type
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted, warn
 from graphmill.factorization.factors import Factors
@@ -18,10 +19,7 @@ from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.io import headers
 
 
-def only_users(
-    old: Factors, items: IdMap, solver: RowSolver, new: Ratings, clicks: bool
-) -> tuple[Factors, Ratings]:
-    """The factors and the pairs of a model whose users are those of `new`."""
+def on_known_items(new: Ratings, items: IdMap) -> Ratings:
     known = new.reindexed(new.user_map, items, None)
     if len(known) < len(new):
         example = quote(new.item_map.take([items.find(new.item_map.to_arrow()).argmin()])[0])
@@ -29,10 +27,39 @@ def only_users(
             f"{len(new) - len(known):,} of the rows are left out: the model has not seen their "
             f"items, such as {example}. Its items look like {quote(items.take([0])[0])}."
         )
+    return known
+
+
+def of_one_user(source: Any, items: IdMap, clicks: bool, typical: float) -> Ratings | None:
+    """{user: history} without the reader, which takes milliseconds. None unless it is plain:
+    every item is known, and no value is at fault."""
+    if type(source) is not dict or len(source) != 1:
+        return None
+    ((user, history),) = source.items()
+    if not (type(history) is dict or (clicks and type(history) in (list, np.ndarray))):
+        return None
+    columns = items.find(list(history) if type(history) is dict else history)
+    values = list(history.values()) if type(history) is dict else [typical]
+    columns = columns[order := columns.argsort()]
+    if not (len(columns) and columns[0] >= 0 and (columns[1:] > columns[:-1]).all()):
+        return None
+    if not all(type(value) in (int, float) and abs(value) < 1e38 for value in values):
+        return None
+    if type(user) is int and abs(user) < 2**63:
+        users = IdMap(np.array([user]))
+    elif type(user) is str and user.isidentifier():
+        users = IdMap(arrow.from_strings([user]))
+    else:
+        return None
+    given = np.array(values, np.float32).take(order, mode="clip")
+    ends, indices = np.array([0, len(columns)]), columns.astype(index_type(len(items)))
+    return Ratings(users, items, ends, indices, given)
+
+
+def only_users(old: Factors, solver: RowSolver, known: Ratings, clicks: bool) -> Factors:
+    """The factors of a model whose users are those of `known`, which has the model's items."""
     vectors, biases = solver.users(_rows_of(known, clicks))
-    users = np.zeros((len(vectors), old.users.shape[1]), np.float32)
-    users[:, : old.dim] = vectors
-    return dataclasses.replace(old, users=users, user_biases=biases.astype(np.float32)), known
+    return old.with_users(np.ascontiguousarray(vectors, np.float32), biases.astype(np.float32))
 
 
 def with_users(

@@ -386,24 +386,33 @@ class Recommender(Model):
         the rest.
         """
         self.factors.verify_items()
-        is_timed, clicks = self.seen.times is not None, self.objective.clicks
-        new = self._as_ratings(fold_in.as_columns(ratings), reading, None, is_timed)
-        if new.kind == "clicks" and self._typical_count != 1:
-            counts = new.values_or_ones() * np.float32(self._typical_count)
-            new = dataclasses.replace(new, values=counts, log=None)
+        clicks = self.objective.clicks
         if not keep_others:
-            factors, seen = fold_in.only_users(
-                self.factors, self.item_map, self._solver, new, clicks
+            plain = fold_in.of_one_user(ratings, self.item_map, clicks, self._typical_count)
+            seen = plain or fold_in.on_known_items(
+                self._to_fold_in(ratings, reading), self.item_map
             )
-            return self.changed(
+            factors = fold_in.only_users(self.factors, self._solver, seen, clicks)
+            model = self.changed(
                 factors, dataclasses.replace(seen, kind=self.seen.kind), self.support
             )
+            vars(model)["_usual_filter"] = self._usual_filter
+            return model
+        new = self._to_fold_in(ratings, reading)
         self.verify()
         seen = self.seen_with_values(None)
         factors, seen = fold_in.with_users(self.factors, seen, self._solver, new, clicks)
         solver = make_solver(factors, seen, self.objective)
         factors, seen = fold_in.with_items(factors, seen, solver, new, clicks)
         return self.changed(factors, seen, seen.support(clicks))
+
+    def _to_fold_in(self, source: Any, reading: dict[str, Any]) -> Ratings:
+        is_timed = self.seen.times is not None
+        new = self._as_ratings(fold_in.as_columns(source), reading, None, is_timed)
+        if new.kind != "clicks" or self._typical_count == 1:
+            return new
+        counts = new.values_or_ones() * np.float32(self._typical_count)
+        return dataclasses.replace(new, values=counts, log=None)
 
     def seen_with_values(self, threads: int | None) -> Ratings:
         """What it was trained on. Format 1 lacks the ratings, so its predictions stand in."""

@@ -265,6 +265,8 @@ def _as_ids(column: Any) -> Any:
         if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
             return arrow.as_text(column)
         column = arrow.to_numbers(column)
+    elif type(column) is list and set(map(type, column)) == {int} and max(map(abs, column)) < 2**63:
+        return np.array(column, np.int64)
     elif isinstance(column, Sequence | Set | ValuesView) and not isinstance(column, range):
         column = np.fromiter(column, object, len(column))  # else NumPy would round large integers
     array = as_array(column, "ids")
