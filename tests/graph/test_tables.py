@@ -596,7 +596,7 @@ def test_damage_is_found_before_it_reaches_a_kernel(people, tmp_path):
                 array.flush()
         return gm.load(folder)
 
-    with pytest.raises(gm.StoreError, match="does not fit its array"):
+    with pytest.raises(gm.InputError, match="does not fit its array"):
         damaged(people, "block", -9)
     graph = gm.read_graph({WRITES: [(1, 5), (2, 6)]}, directed=False)
     with pytest.raises(gm.InputError, match="graph is damaged"):
