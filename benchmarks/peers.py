@@ -25,7 +25,15 @@ _AVX = "-O3 -march=native -fopenmp -DUSEAVX -DUSEOMP"
 
 PEERS = {
     "dgl": Peer(conda=("dgl=2.3.0",), pip=("--no-deps", "torchdata==0.7.1")),
-    "pyg": Peer(conda=("pyg-lib=0.4.0", "pytorch=2.7.1=cpu*"), pip=("torch-geometric==2.6.1",)),
+    "pyg": Peer(
+        conda=(
+            "pyg-lib=0.4.0",
+            "pytorch=2.7.1=cpu*",
+            "pytorch_sparse=0.6.18",
+            "pytorch_cluster=1.6.3",
+        ),
+        pip=("torch-geometric==2.6.1",),
+    ),
     "gensim": Peer(pip=("gensim==4.4.0", "fastnode2vec==0.0.7")),
     "libmf": Peer(
         pip=("--no-cache-dir", "libmf==0.9.2", "numpy"),
