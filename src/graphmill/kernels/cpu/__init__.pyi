@@ -25,6 +25,7 @@ from . import routes as routes
 from . import row_ranges as row_ranges
 from . import skip_gram as skip_gram
 from . import sorted_lookup as sorted_lookup
+from . import subgraphs as subgraphs
 from . import table_rows as table_rows
 from . import table_steps as table_steps
 from . import text as text
@@ -32,4 +33,5 @@ from . import top_k as top_k
 from . import vector_lines as vector_lines
 from . import walks as walks
 from . import weighted as weighted
+from . import windows as windows
 from . import words as words
