@@ -41,8 +41,9 @@ def test_a_class_name_means_one_thing():
         for node in tree.body:
             if isinstance(node, ast.ClassDef):
                 places[node.name.lstrip("_")].append(name)
-    # Both are public: the vectors, and the module that stands in for torch's of that name.
-    assert [name for name, found in places.items() if len(found) > 1] == ["Embedding"]
+    # Each is a public class of ours, and the stand-in for torch's or PyG's of that name.
+    twice = {name for name, found in places.items() if len(found) > 1}
+    assert twice == {"Embedding", "NeighborSampler", "Node2Vec"}
 
 
 def private_names(tree):

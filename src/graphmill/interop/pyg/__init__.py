@@ -8,6 +8,28 @@ from graphmill.base.errors import require
 
 require("torch_geometric", "pyg")
 
+from graphmill.interop.pyg.cluster import ClusterData, ClusterLoader  # noqa: E402
+from graphmill.interop.pyg.graph_saint import (  # noqa: E402
+    GraphSAINTEdgeSampler,
+    GraphSAINTNodeSampler,
+    GraphSAINTRandomWalkSampler,
+    GraphSAINTSampler,
+)
 from graphmill.interop.pyg.loaders import LinkNeighborLoader, NeighborLoader  # noqa: E402
+from graphmill.interop.pyg.neighbor_sampler import NeighborSampler  # noqa: E402
+from graphmill.interop.pyg.node2vec import Node2Vec  # noqa: E402
+from graphmill.interop.pyg.shadow import ShaDowKHopSampler  # noqa: E402
 
-__all__ = ["LinkNeighborLoader", "NeighborLoader"]
+__all__ = [
+    "ClusterData",
+    "ClusterLoader",
+    "GraphSAINTEdgeSampler",
+    "GraphSAINTNodeSampler",
+    "GraphSAINTRandomWalkSampler",
+    "GraphSAINTSampler",
+    "LinkNeighborLoader",
+    "NeighborLoader",
+    "NeighborSampler",
+    "Node2Vec",
+    "ShaDowKHopSampler",
+]

@@ -1,0 +1,241 @@
+"""GraphSAINT's samplers (Zeng et al., 2020), with PyG's probabilities and normalisation."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphmill.base.arrays import Array, fingerprint
+from graphmill.base.errors import InputError, printable
+from graphmill.base.messages import progress_bar
+from graphmill.base.paths import as_path
+from graphmill.base.rng import rng_key
+from graphmill.base.threads import ordered_map
+from graphmill.graph.graph import Graph
+from graphmill.graph.walks import Walker, Weighted
+from graphmill.interop.arguments import next_seed
+from graphmill.interop.pyg.attributes import can_be_read_ahead
+from graphmill.interop.pyg.inputs import checked_count, checked_data, checked_edges, checked_nodes
+from graphmill.interop.pyg.saved import load_tensors, save_tensors
+from graphmill.interop.pyg.subgraphs import (
+    Inducer,
+    Subgraph,
+    SubgraphAttributes,
+    check_size,
+    distinct,
+)
+from graphmill.interop.pyg.two_stage import Key, TwoStageLoader, overrides
+from graphmill.kernels import cpu
+
+
+class GraphSAINTSampler(TwoStageLoader):
+    """`num_steps` subgraphs an epoch, each induced by the nodes that `_sample_nodes(batch_size)`
+    gives. Subclass it for a sampler of your own.
+
+    With a `sample_coverage`, subgraphs are drawn at the start until they hold that many times the
+    graph's nodes, and batches get `node_norm` and `edge_norm` from how often each occurred.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        num_steps: int = 1,
+        sample_coverage: int = 0,
+        save_dir: Any = None,
+        log: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        self._batch_size = checked_count(batch_size, "batch_size", 1)
+        self.num_steps = checked_count(num_steps, "num_steps", 1)
+        self.sample_coverage = checked_count(sample_coverage, "sample_coverage", 0)
+        self.data, self.save_dir, self.log = checked_data(data), save_dir, log
+        check_size(self._batch_size)
+        if "node_norm" in self.data or "edge_norm" in self.data:
+            raise InputError("data has a node_norm or edge_norm already. Rename or delete it.")
+        super().__init__(range(self.num_steps), kwargs)
+        edges, self.N = checked_edges(self.data.edge_index, self.data.num_nodes)
+        self.E = len(edges.source)
+        if not self.E:
+            raise InputError("data.edge_index is empty, so there are no subgraphs to draw.")
+        self._graph = Graph.from_edges(
+            edges.source,
+            edges.target,
+            directed=True,
+            num_nodes=self.N,
+            keep_repeats=True,
+            edge_ids=True,
+        )
+        self._rows = self._graph.outgoing(edge_ids=True)
+        self._inducer, self._attributes = Inducer(self._rows), SubgraphAttributes()
+        self._prepare()
+        if self.sample_coverage:
+            self.node_norm, self.edge_norm = self._saved_norms() if save_dir else self._norms()
+
+    def _prepare(self) -> None:
+        """Builds what `_nodes` needs, once the rows are there."""
+
+    def _nodes(self, stream: np.uint64, count: int) -> Array:
+        raise NotImplementedError("A GraphSAINTSampler's subclass must define _sample_nodes.")
+
+    def _sample_nodes(self, batch_size: int) -> torch.Tensor:
+        return torch.from_numpy(self._nodes(rng_key(next_seed(self.generator)), batch_size))
+
+    def _is_users(self) -> bool:
+        return overrides(self, GraphSAINTSampler, "_sample_nodes")
+
+    def _draw(self, inputs: Array, key: Key) -> Subgraph | None:
+        """A subclass's own draws wait for the caller's thread, where torch's seed decides them."""
+        return None if self._is_users() else self._subgraph(key)
+
+    def _subgraph(self, key: Key) -> Subgraph:
+        if self._is_users():
+            nodes = checked_nodes(self._sample_nodes(self._batch_size), self.N, "_sample_nodes()")
+        else:
+            nodes = self._nodes(rng_key(*key), self._batch_size)
+        return self._inducer.among(distinct(nodes).astype(np.int64, copy=False))
+
+    def _can_fill_ahead(self) -> bool:
+        return not self._is_users() and can_be_read_ahead(self.data)
+
+    def _fill(self, drawn: Subgraph | None, threads: int) -> Any:
+        subgraph = self._subgraph((0, 0)) if drawn is None else drawn
+        edges = functools.cache(lambda: self._inducer.edge_ids(subgraph))
+        batch = self._attributes.cut(self.data, subgraph.nodes, edges, threads)
+        batch.num_nodes = len(subgraph.nodes)
+        batch.edge_index = torch.from_numpy(subgraph.edge_index).to(self.data.edge_index.device)
+        if self.sample_coverage:
+            batch.node_norm = self.node_norm.index_select(0, torch.from_numpy(subgraph.nodes))
+            batch.edge_norm = self.edge_norm.index_select(0, torch.from_numpy(edges()))
+        return batch
+
+    def _norms(self) -> tuple[torch.Tensor, torch.Tensor]:
+        node_counts, arc_counts = np.zeros(self.N, np.uint32), np.zeros(self.E, np.uint32)
+        wanted, seen, subgraphs = self.N * self.sample_coverage, 0, 0
+        bar = progress_bar("GraphSAINT's normalisation", wanted)
+        with bar if self.log else contextlib.nullcontext(lambda done, detail: None) as show:
+            for subgraph in self._endless_subgraphs():
+                node_counts[subgraph.nodes] += 1
+                arc_counts[subgraph.arcs] += 1
+                seen, subgraphs = seen + len(subgraph.nodes), subgraphs + 1
+                show(min(seen, wanted), "")
+                if subgraphs % self.num_steps == 0 and seen >= wanted:
+                    break
+                if subgraphs == 1000 and not seen:
+                    raise InputError("_sample_nodes gives no nodes, so none can be counted.")
+        counts = node_counts.astype(np.float32)
+        by_arc = counts.repeat(self._rows.degrees())
+        with np.errstate(divide="ignore", invalid="ignore"):
+            np.divide(by_arc, arc_counts, out=by_arc)
+        edge_norm = np.empty(self.E, np.float32)
+        # The constants for what was never drawn are PyG's.
+        edge_norm[self._rows.edge_id] = np.nan_to_num(by_arc.clip(max=1e4), copy=False, nan=0.1)
+        node_norm = subgraphs / np.where(counts > 0, counts, np.float32(0.1)) / self.N
+        return torch.from_numpy(node_norm), torch.from_numpy(edge_norm)
+
+    def _endless_subgraphs(self) -> Iterator[Subgraph]:
+        seed = next_seed(self.generator)
+        keys = ((seed, number) for number in range(2**32 - 1))
+        if self._is_users():
+            return map(self._subgraph, keys)
+        return ordered_map(self._subgraph, keys, self._thread_count())
+
+    def _saved_norms(self) -> tuple[torch.Tensor, torch.Tensor]:
+        path = self._path()
+        if not path.exists():
+            save_tensors(norms := self._norms(), path)
+            return norms
+        saved = load_tensors(path)
+        parts = saved if isinstance(saved, tuple) else ()
+        if [getattr(part, "shape", None) for part in parts] != [(self.N,), (self.E,)]:
+            raise InputError(f"{printable(path)} is not this graph's normalisation. Delete it.")
+        return saved
+
+    def _path(self) -> Path:
+        """Named by all that the norms depend on, so that no other graph's or batch size's are read."""
+        rows = self._rows
+        graph = fingerprint(rows.indptr, rows.indices, rows.edge_id)
+        parts = [type(self).__name__.lower(), *self._sizes(), self.sample_coverage, graph]
+        return as_path(self.save_dir) / ("_".join(map(str, parts)) + ".pt")
+
+    def _sizes(self) -> tuple[int, ...]:
+        return (self._batch_size,)
+
+    def _sources(self, arcs: Array) -> Array:
+        return np.searchsorted(self._rows.indptr, arcs, side="right") - 1
+
+
+def _sorted_draws(stream: np.uint64, count: int, below: int) -> Array:
+    """Sorted, so that searches for them follow one another through memory."""
+    draws = np.empty(count, np.int64)
+    cpu.random.fill_below(stream, np.full(count, below), draws)
+    draws.sort()
+    return draws
+
+
+class GraphSAINTNodeSampler(GraphSAINTSampler):
+    """Draws `batch_size` nodes, with replacement, in proportion to their outgoing edges."""
+
+    def _nodes(self, stream: np.uint64, count: int) -> Array:
+        return self._sources(_sorted_draws(stream, count, self.E))
+
+
+class GraphSAINTEdgeSampler(GraphSAINTSampler):
+    """Draws `batch_size` edges, with replacement, and takes their ends. As in PyG, an edge's weight
+    is the in-degree of its source plus the out-degree of its target."""
+
+    def _prepare(self) -> None:
+        leaving, targets = self._rows.degrees(), self._rows.indices
+        weights = np.bincount(targets, minlength=self.N).repeat(leaving)
+        weights += leaving[targets]
+        if not weights.any():  # no edge follows another
+            weights[:] = 1
+        self._sums = np.cumsum(weights, out=weights)
+
+    def _nodes(self, stream: np.uint64, count: int) -> Array:
+        draws = _sorted_draws(stream, count, self._sums[-1])
+        arcs = np.searchsorted(self._sums, draws, side="right")
+        return np.concatenate([self._sources(arcs), self._rows.indices[arcs]])
+
+
+class GraphSAINTRandomWalkSampler(GraphSAINTSampler):
+    """Draws `batch_size` nodes uniformly, and walks `walk_length` steps from each.
+
+    >>> import torch
+    >>> from torch_geometric.data import Data
+    >>> from graphmill.interop.pyg import GraphSAINTRandomWalkSampler
+    >>> data = Data(x=torch.rand(100, 16), edge_index=torch.randint(100, (2, 800)))
+    >>> loader = GraphSAINTRandomWalkSampler(data, 10, 2, num_steps=3, sample_coverage=50)
+    >>> [len(batch.node_norm) == len(batch.x) <= 30 for batch in loader]
+    [True, True, True]
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        walk_length: int,
+        num_steps: int = 1,
+        sample_coverage: int = 0,
+        save_dir: Any = None,
+        log: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        self.walk_length = checked_count(walk_length, "walk_length", 0)
+        super().__init__(data, batch_size, num_steps, sample_coverage, save_dir, log, **kwargs)
+
+    def _prepare(self) -> None:
+        check_size(self._batch_size * (self.walk_length + 1))
+        self._walker = Walker(self._graph, Weighted())
+
+    def _sizes(self) -> tuple[int, ...]:
+        return self._batch_size, self.walk_length
+
+    def _nodes(self, stream: np.uint64, count: int) -> Array:
+        starts = _sorted_draws(rng_key(int(stream), "starts"), count, self.N)
+        walks = self._walker.walk(stream, 0, starts, self.walk_length, self.walk_length + 1)
+        return walks[walks >= 0]

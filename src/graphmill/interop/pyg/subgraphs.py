@@ -1,0 +1,111 @@
+"""Induced subgraphs, and their `Data`: what GraphSAINT, ShaDow and Cluster-GCN have in common."""
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from graphmill.base.arrays import Array
+from graphmill.base.buffer_pool import BufferPool
+from graphmill.base.errors import InputError
+from graphmill.base.threads import ScratchPool
+from graphmill.graph.csr import CSR
+from graphmill.interop.pyg.attributes import Attributes, _is_per
+from graphmill.kernels import cpu
+from graphmill.sampling.batch import MAX_BATCH_SIZE
+
+
+class Subgraph(NamedTuple):
+    nodes: Array
+    # (2, E) positions in `nodes`: each arc's row, and its neighbour.
+    edge_index: Array
+    # Each edge's position in the CSR.
+    arcs: Array
+
+
+class _InducerScratch:
+    def __init__(self, nodes: int) -> None:
+        self.marks = np.zeros(nodes // 32 + 1, np.uint64)
+        self.found = np.empty((3, 1 << 12), np.int64)
+
+
+class Inducer:
+    """Finds the arcs among checked nodes. Threads may share one."""
+
+    def __init__(self, rows: CSR) -> None:
+        self.rows, self._buffers = rows, BufferPool()
+        self._scratch = ScratchPool(functools.partial(_InducerScratch, len(rows.indptr) - 1))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Inducer, (self.rows,)
+
+    def among(
+        self, nodes: Array, ends: Array | None = None, order: Array | None = None
+    ) -> Subgraph:
+        """The subgraph of distinct nodes, which ascend, or which `order` sorts. With `ends`, each
+        nodes[ends[s]:ends[s + 1]] is such a set, and no edge joins two."""
+        check_size(len(nodes))
+        ends = np.array([0, len(nodes)]) if ends is None else ends
+        sets = (
+            self.rows.indptr,
+            self.rows.indices,
+            nodes,
+            nodes if order is None else nodes[order],
+        )
+        with self._scratch.borrow() as scratch:
+            while (count := cpu.subgraphs.induce(*sets, ends, scratch.marks, scratch.found)) < 0:
+                scratch.found = np.empty((3, 4 * scratch.found.shape[1]), np.int64)
+            found = self._buffers.integers(3, count)
+            found[:] = scratch.found[:, :count]
+        if order is not None:
+            cpu.neighbors.gather(order, found[1], found[1])
+        return Subgraph(nodes, found[:2], found[2])
+
+    def edge_ids(self, subgraph: Subgraph) -> Array:
+        """The columns of the `edge_index` that the rows were built from."""
+        if self.rows.edge_id is None:
+            return subgraph.arcs
+        ids = self._buffers.integers(len(subgraph.arcs))
+        cpu.neighbors.gather(self.rows.edge_id, subgraph.arcs, ids)
+        return ids
+
+
+def check_size(nodes: int) -> None:
+    if nodes > MAX_BATCH_SIZE:
+        raise InputError(
+            f"A batch would draw {nodes:,} nodes; the limit is {MAX_BATCH_SIZE:,}. "
+            "Lower batch_size."
+        )
+
+
+def distinct(values: Array) -> Array:
+    """The distinct values in order; several times faster than `np.unique`, which hashes."""
+    ordered = np.sort(values, axis=None)
+    is_first = np.ones(len(ordered), bool)
+    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
+    return ordered[is_first]
+
+
+class SubgraphAttributes(Attributes):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SubgraphAttributes, ()
+
+    def cut(self, data: Any, nodes: Array, edges: Any, threads: int) -> Any:
+        """A copy of `data` with its attributes cut down to `nodes`, and to the edges whose ids
+        `edges()` gives. That is called only if some attribute needs it."""
+        out, store = copy.copy(data), data.stores[0]
+        select = functools.partial(self._select, data, threads, None, store)
+        node_ids, edge_ids = torch.from_numpy(nodes), None
+        for key, value in store.items():
+            if key == "num_nodes":
+                out.num_nodes = len(nodes)
+            elif key == "edge_index":
+                continue
+            elif _is_per(store, key, "node"):
+                out[key] = select(key, value, node_ids)
+            elif _is_per(store, key, "edge"):
+                edge_ids = torch.from_numpy(edges()) if edge_ids is None else edge_ids
+                out[key] = select(key, value, edge_ids)
+        return out
