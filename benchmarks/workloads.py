@@ -8,6 +8,8 @@ from benchmarks.harness import WORKLOADS
 
 # Nodes, undirected edges and the degree exponent. "products" has the size of ogbn-products.
 GRAPHS = {"products": (2_449_029, 61_859_140, 2.8), "million": (1_000_000, 10_000_000, 2.5)}
+# The size of Flickr, on which PyG's examples of GraphSAINT and ShaDow train.
+GRAPHS["flickr"] = (89_250, 449_878, 2.5)
 # A table's rows, the keys in a batch, and the batches.
 ROWS, BATCH, BATCHES = 10_000_000, 65_536, 200
 

@@ -1,0 +1,209 @@
+"""PyG's other loaders and its Node2Vec beside ours, by one script with only the import changed.
+
+python -m benchmarks.pyg_samplers [flickr] [million] [node2vec_training] [cora]
+
+The settings are those of PyG's examples. Each side runs without workers and with them, and its
+better rate counts.
+"""
+
+import importlib
+import os
+import statistics
+import time
+
+import numpy as np
+
+from benchmarks.harness import DATA, THREADS, WORKLOADS, Side, compare, main, verify
+from benchmarks.workloads import graph_folder, load_rows
+
+WIDTHS = {"flickr": 500, "million": 100}
+# Each loader's class and arguments.
+LOADERS = {
+    "NeighborSampler, 25 and 10": ("NeighborSampler", {"sizes": [25, 10], "batch_size": 1024}),
+    "NeighborSampler, every neighbour": ("NeighborSampler", {"sizes": [-1], "batch_size": 1024}),
+    "GraphSAINT, nodes": ("GraphSAINTNodeSampler", {"batch_size": 6000}),
+    # PyG draws a number for every edge of the graph, for each edge of the batch.
+    "GraphSAINT, edges": ("GraphSAINTEdgeSampler", {"batch_size": 100}),
+    "GraphSAINT, walks": ("GraphSAINTRandomWalkSampler", {"batch_size": 6000, "walk_length": 2}),
+    "ShaDow": ("ShaDowKHopSampler", {"depth": 2, "num_neighbors": 5, "batch_size": 1024}),
+    "Cluster-GCN": ("ClusterLoader", {"batch_size": 20}),
+    "Node2Vec's loader": ("Node2Vec", {"batch_size": 128}),
+}
+PARTS = 1500
+WALKS = {"embedding_dim": 128, "walk_length": 20, "context_size": 10, "walks_per_node": 10}
+SECONDS = 1.0
+
+
+def class_of(ours, name):
+    theirs = "torch_geometric.nn" if name == "Node2Vec" else "torch_geometric.loader"
+    return getattr(importlib.import_module("graphmill.interop.pyg" if ours else theirs), name)
+
+
+def data_of(graph):
+    """Column 0 of `x` is the node's index, so that a wrong row shows."""
+    import torch
+    from torch_geometric.data import Data
+
+    indptr, indices = load_rows(graph)
+    nodes = len(indptr) - 1
+    edge_index = np.stack([np.repeat(np.arange(nodes), np.diff(indptr)), indices])
+    x = torch.ones(nodes, WIDTHS[graph])
+    x[:, 0] = torch.arange(nodes)
+    y = torch.arange(nodes) % 7
+    return Data(x=x, y=y, train_mask=y < 4, edge_index=torch.from_numpy(edge_index))
+
+
+def loader_maker(ours, graph, data, name, arguments):
+    cls = class_of(ours, name)
+    if name == "Node2Vec":
+        model = cls(data.edge_index, **WALKS, sparse=True, num_nodes=data.num_nodes)
+        return lambda **options: model.loader(shuffle=True, **arguments, **options)
+    if name.startswith("GraphSAINT"):
+        return lambda **options: cls(data, num_steps=1000, **arguments, **options)
+    given = data.edge_index if name == "NeighborSampler" else data
+    if name == "ClusterLoader":  # both sides read one saved partition
+        given = class_of(ours, "ClusterData")(data, PARTS, save_dir=WORKLOADS / graph, log=False)
+    return lambda **options: cls(given, shuffle=True, **arguments, **options)
+
+
+def checked_edges(name, batch):
+    """The pairs of graph indices that the batch claims to be edges."""
+    if name == "Node2Vec":
+        moved = batch[0][batch[0][:, 0] != batch[0][:, 1]]
+        return moved[:, :2].T
+    if name == "NeighborSampler":
+        _, n_id, adjs = batch
+        return n_id[(adjs[0] if isinstance(adjs, list) else adjs).edge_index]
+    return batch.x[:, 0].long()[batch.edge_index]
+
+
+def size_of(name, batch):
+    if name == "Node2Vec":
+        return len(batch[0]) + len(batch[1])
+    if name == "NeighborSampler":
+        adjs = batch[2] if isinstance(batch[2], list) else [batch[2]]
+        return sum(adj.edge_index.shape[1] for adj in adjs)
+    return batch.edge_index.shape[1]
+
+
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def loading(ours, graph, title):
+    name, arguments = LOADERS[title]
+    data, cores, best = data_of(graph), sorted(os.sched_getaffinity(0)), None
+    codes = (data.edge_index[0] * data.num_nodes + data.edge_index[1]).numpy()
+    make = loader_maker(ours, graph, data, name, arguments)
+    for workers in (0, THREADS):
+        options = {"num_workers": workers}
+        if workers and not ours:
+            options["worker_init_fn"] = lambda i: os.sched_setaffinity(0, [cores[i % len(cores)]])
+            options["persistent_workers"] = True
+        batches = endless(make(**options))
+        source, target = checked_edges(name, next(batches)).numpy()
+        claimed = source * data.num_nodes + target
+        found = codes[codes.searchsorted(claimed).clip(max=len(codes) - 1)]
+        verify(len(claimed) and (found == claimed).all(), "a batch's edges are the graph's")
+        for _ in range(2 * workers + 1):  # takes what was made ahead meanwhile
+            next(batches)
+        sizes, began = [], time.perf_counter()
+        while len(sizes) % THREADS or time.perf_counter() - began < SECONDS:
+            sizes.append(size_of(name, next(batches)))
+        seconds = time.perf_counter() - began
+        batches.close()
+        if best is None or sum(sizes) / seconds > best["work"] / best["seconds"]:
+            best = {"work": sum(sizes), "seconds": seconds, "workers": workers}
+            best |= {"a_batch": np.mean(sizes), "ms_a_batch": 1000 * seconds / len(sizes)}
+    return best
+
+
+def partitioning(ours, graph):
+    """Both sides run METIS, and the share of edges that it cuts shows that."""
+    data = data_of(graph)
+    began = time.perf_counter()
+    partition = class_of(ours, "ClusterData")(data, PARTS, log=False).partition
+    seconds = time.perf_counter() - began
+    part = np.repeat(np.arange(PARTS), np.diff(partition.partptr))
+    cut = np.mean(part.repeat(np.diff(partition.indptr)) != part[partition.index])
+    return {"work": data.num_edges, "seconds": seconds, "cut": cut}
+
+
+def normalising(ours, graph):
+    data, cls = data_of(graph), class_of(ours, "GraphSAINTRandomWalkSampler")
+    if ours:  # loads the kernels
+        next(iter(cls(data, 10, 2)))
+    began = time.perf_counter()
+    loader = cls(data, 6000, 2, 5, sample_coverage=100, log=False, num_workers=THREADS)
+    seconds = time.perf_counter() - began
+    return {"work": data.num_edges, "seconds": seconds, "mean_norm": loader.edge_norm.mean().item()}
+
+
+def both(function, **arguments):
+    return [
+        Side("graphmill", function, {"ours": True} | arguments),
+        Side("PyG", function, {"ours": False} | arguments, "pyg"),
+    ]
+
+
+def loaders_on(graph, titles, rounds):
+    graph_folder(graph)
+    for title in titles:
+        unit = "windows" if "Node2Vec" in title else "edges"
+        compare(f"{title}, on {graph}", unit, both(loading, graph=graph, title=title), rounds)
+
+
+def flickr(rounds):
+    loaders_on("flickr", LOADERS, rounds)
+    compare("GraphSAINT's normalisation", "edges", both(normalising, graph="flickr"), rounds)
+    compare("ClusterData", "edges", both(partitioning, graph="flickr"), rounds)
+
+
+def million(rounds):
+    """A batch of PyG's edge sampler would take 8 GB here. The first run waits for METIS."""
+    loaders_on("million", [title for title in LOADERS if title != "GraphSAINT, edges"], rounds)
+
+
+def node2vec_steps(ours, p, q):
+    import torch
+
+    data = data_of("flickr")
+    torch.manual_seed(0)
+    model = class_of(ours, "Node2Vec")(
+        data.edge_index, **WALKS, p=p, q=q, sparse=True, num_nodes=data.num_nodes
+    )
+    optimizer = torch.optim.SparseAdam(model.parameters(), lr=0.01)
+    batches, work, stepping = iter(model.loader(batch_size=128, shuffle=True)), 0, 0.0
+    for step in range(12):
+        if step == 2:
+            began, work, stepping = time.perf_counter(), 0, 0.0
+        pos_rw, neg_rw = next(batches)
+        optimizer.zero_grad()
+        (loss := model.loss(pos_rw, neg_rw)).backward()
+        before = time.perf_counter()
+        optimizer.step()
+        work, stepping = work + len(pos_rw), stepping + time.perf_counter() - before
+    seconds = time.perf_counter() - began
+    return {"work": work, "seconds": seconds, "optimizer_seconds": stepping, "loss": loss.item()}
+
+
+def node2vec_training(rounds):
+    graph_folder("flickr")
+    sides = both(node2vec_steps, p=1, q=1)
+    compare("Ten steps of Node2Vec with SparseAdam, on flickr", "windows", sides, rounds)
+
+
+def cora_data():
+    """Papers are split 60:20:20 at random, for training, validation and test."""
+    import tarfile
+
+    import torch
+    from torch_geometric.data import Data
+    from torch_geometric.utils import to_undirected
+
+    raise NotImplementedError(tarfile, torch, Data, to_undirected, DATA, statistics)
+
+
+if __name__ == "__main__":
+    main(flickr, million, node2vec_training)
