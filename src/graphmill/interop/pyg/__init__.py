@@ -15,6 +15,7 @@ from graphmill.interop.pyg.graph_saint import (  # noqa: E402
     GraphSAINTRandomWalkSampler,
     GraphSAINTSampler,
 )
+from graphmill.interop.pyg.inference import infer  # noqa: E402
 from graphmill.interop.pyg.loaders import LinkNeighborLoader, NeighborLoader  # noqa: E402
 from graphmill.interop.pyg.neighbor_sampler import NeighborSampler  # noqa: E402
 from graphmill.interop.pyg.node2vec import Node2Vec  # noqa: E402
@@ -32,4 +33,5 @@ __all__ = [
     "NeighborSampler",
     "Node2Vec",
     "ShaDowKHopSampler",
+    "infer",
 ]
