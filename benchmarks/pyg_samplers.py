@@ -6,6 +6,7 @@ The settings are those of PyG's examples. Each side runs without workers and wit
 better rate counts.
 """
 
+import gzip
 import importlib
 import os
 import statistics
@@ -196,14 +197,96 @@ def node2vec_training(rounds):
 
 def cora_data():
     """Papers are split 60:20:20 at random, for training, validation and test."""
-    import tarfile
-
     import torch
     from torch_geometric.data import Data
     from torch_geometric.utils import to_undirected
 
-    raise NotImplementedError(tarfile, torch, Data, to_undirected, DATA, statistics)
+    with gzip.open(DATA / "cora" / "cora.content.gz", "rt") as file:
+        rows = np.array([line.split() for line in file])
+    rows = rows[rows[:, 0].astype(int).argsort()]
+    cites = np.loadtxt(DATA / "cora" / "cora.cites", int).T
+    part = torch.tensor(np.random.default_rng(0).permutation(len(rows)) % 5)
+    return Data(
+        x=torch.tensor(rows[:, 1:-1] == "1").float(),
+        y=torch.tensor(np.unique(rows[:, -1], return_inverse=True)[1]),
+        edge_index=to_undirected(torch.tensor(rows[:, 0].astype(int).searchsorted(cites))),
+        train_mask=part < 3,
+        val_mask=part == 3,
+        test_mask=part == 4,
+    )
+
+
+def cora_loader(data, method):
+    from graphmill.interop import pyg
+
+    norms = {"num_steps": 4, "sample_coverage": 100, "log": False}
+    if method == "Cluster-GCN":
+        return pyg.ClusterLoader(pyg.ClusterData(data, 40, log=False), batch_size=10, shuffle=True)
+    if method == "GraphSAINT, walks":
+        return pyg.GraphSAINTRandomWalkSampler(data, 300, 2, **norms)
+    if method == "GraphSAINT, nodes":
+        return pyg.GraphSAINTNodeSampler(data, 1000, **norms)
+    if method == "GraphSAINT, edges":
+        return pyg.GraphSAINTEdgeSampler(data, 600, **norms)
+    return [data] * 4
+
+
+def cora_accuracy(data, method, seed, epochs=25):
+    """On the test papers, at the best epoch on the validation papers. Every method takes four steps
+    an epoch, with one model: two layers that add a node's row to the mean of its neighbours'."""
+    import torch
+    from torch_geometric.nn import GraphConv
+    from torch_geometric.utils import degree
+
+    torch.manual_seed(seed)
+    data.edge_weight = 1 / degree(data.edge_index[1])[data.edge_index[1]]
+    loader, scores = cora_loader(data, method), []
+    embed, convs = torch.nn.Linear(data.num_features, 32), [GraphConv(32, 32), GraphConv(32, 7)]
+    model = torch.nn.ModuleList([embed, *convs])
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-3)
+
+    def forward(batch):
+        target = batch.edge_index[1]
+        if "edge_norm" in batch:
+            weight = batch.edge_weight * batch.edge_norm
+        else:  # Cluster-GCN takes the mean over the neighbours in the batch
+            weight = 1 / degree(target)[target]
+        hidden = embed(batch.x)
+        for conv in convs:
+            hidden = torch.dropout(hidden.relu(), 0.5, model.training)
+            hidden = conv(hidden, batch.edge_index, weight)
+        return hidden
+
+    for _ in range(epochs):
+        model.train()
+        for batch in loader:
+            losses = torch.nn.functional.cross_entropy(forward(batch), batch.y, reduction="none")
+            if "node_norm" in batch:
+                loss = (losses * batch.node_norm)[batch.train_mask].sum()
+                loss = loss / data.train_mask.float().mean()
+            else:
+                loss = losses[batch.train_mask].mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        model.eval()
+        right = (forward(data).argmax(1) == data.y).float()
+        scores.append((right[data.val_mask].mean().item(), right[data.test_mask].mean().item()))
+    return 100 * max(scores, key=lambda pair: pair[0])[1]
+
+
+CORA_METHODS = ["Full batch", "Cluster-GCN"]
+CORA_METHODS += [f"GraphSAINT, {each}" for each in ("walks", "nodes", "edges")]
+
+
+def cora(rounds):
+    data = cora_data()
+    print(f"\nTest accuracy on Cora: mean of {rounds} seeds")
+    for method in CORA_METHODS:
+        scores = [cora_accuracy(data, method, seed) for seed in range(rounds)]
+        spread = f"{min(scores):.1f} to {max(scores):.1f}"
+        print(f"  {method:<20}{statistics.mean(scores):.1f} ({spread})", flush=True)
 
 
 if __name__ == "__main__":
-    main(flickr, million, node2vec_training)
+    main(flickr, million, node2vec_training, cora)

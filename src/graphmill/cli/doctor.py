@@ -27,6 +27,7 @@ _EXTRAS = {
     "cuda": ("cuda-core", "GPUs"),
     "eval": ("scikit-learn", "the report's t-SNE map"),
     "excel": ("openpyxl", "Excel files"),
+    "metis": ("pymetis", "ClusterData's partitions"),
     "networkx": ("networkx", "GML, GraphML and Pajek files"),
 }
 _VECTOR_UNITS = ("avx512f", "avx2", "fma", "f16c", "sve", "neon")

@@ -6,10 +6,11 @@ A file holds up to 256 batches. Its columns are independent arrays, padded with 
     map                     each position's graph index
     renumber_map_offsets    where each batch starts in `map`
     label_hop_offsets       where each hop of each batch starts among the edges
-    edge_id, edge_type      per edge, or all null; `weight` is always null
+    edge_id, edge_type, weight      per edge, or all null
 
 The columns nodes_per_hop, seed_of, input_positions and edges_are keep the rest of a `Batch`.
-cuGraph does not write them, and its files are read without.
+cuGraph does not write them, and its files are read without: see cugraph_hops.py. Its compressed
+files have `major_offsets` in place of `majors`, and `label_hop_offsets` then counts rows.
 """
 
 import dataclasses
@@ -33,6 +34,7 @@ from graphmill.graph.graph import Graph
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.ids.id_map import IdMap
 from graphmill.io import output
+from graphmill.sampling import cugraph_hops
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.epochs import stop_with_any_rank
 
@@ -53,7 +55,9 @@ _TYPES = {
     "edges_are": np.int8,
 }
 _EDGES_ARE: tuple[Any, ...] = ("new", "all", "induced")
-_NAME = re.compile(r"batch=(\d+)\.(\d+)-(\d+)\.(\d+)\.parquet")
+_ONLY_READ = ("major_offsets", "input_offsets", "edge_inverse")
+# The rank and number of the first batch, and those of the last. BulkSampler names no rank.
+_NAME = re.compile(r"batch=(?:(\d+)\.)?(\d+)-(?:(\d+)\.)?(\d+)\.parquet")
 
 
 def save_batches(
@@ -108,7 +112,8 @@ def _to_write(batches: Iterable[Batch]) -> Iterator[Batch]:
                 f"This layout has no place for a {type(batch).__name__}. "
                 "Save a NeighborSampler's batches."
             )
-        optional = (batch.edge_ids, batch.edge_types, batch.seed_of, batch.input_positions)
+        per_edge = (batch.edge_ids, batch.edge_types, batch.edge_weights)
+        optional = (*per_edge, batch.seed_of, batch.input_positions)
         form = [len(batch.nodes_per_hop), len(batch.edges_per_hop), *(a is None for a in optional)]
         if form != (first_form := first_form or form):
             raise InputError(
@@ -165,6 +170,7 @@ def _columns(batches: Iterable[Batch]) -> Iterator[dict[str, Array]]:
             "map": batch.nodes,
             "renumber_map_offsets": [nodes],
             "label_hop_offsets": edges + np.cumsum(batch.edges_per_hop),
+            "weight": batch.edge_weights,
             "edge_id": batch.edge_ids,
             "edge_type": batch.edge_types,
             "nodes_per_hop": batch.nodes_per_hop,
@@ -207,12 +213,16 @@ def read_batches(folder: output.File, group: Any = None) -> Iterator[Batch]:
     with group.raise_on_all():
         named = sorted(
             (m for p in as_path(folder).glob("batch=*") if (m := _NAME.fullmatch(p.name))),
-            key=lambda m: (int(m[1]), int(m[2])),
+            key=lambda m: (int(m[1] or 0), int(m[2])),
         )
         if not named:
             raise InputError(
-                f"{printable(folder)} holds no batches. Name a folder that save_batches wrote."
+                f"{printable(folder)} holds no batches. Name a folder that save_batches or cuGraph "
+                "wrote."
             )
+        for match in named:
+            if int(match[4]) < int(match[2]):
+                raise InputError(f"{printable(match[0])} ends before it begins. Sample it again.")
     counts = [int(match[4]) - int(match[2]) + 1 for match in named]
     each, longer = divmod(sum(counts), group.size)
     first, count = group.rank * each + min(group.rank, longer), each + (group.rank < longer)
@@ -239,18 +249,25 @@ class _PaddedColumn:
     """Reads slices of one null-padded column, keeping only the row group that it last needed."""
 
     def __init__(self, file: Any, name: str) -> None:
-        self._file, self._name, self._held = file, name, (-1, np.empty(0, np.int64))
+        self._type = np.dtype(np.float32 if name == "weight" else np.int64)
+        self._file, self._name, self._held = file, name, (-1, np.empty(0, self._type))
         sizes = [file.metadata.row_group(g).num_rows for g in range(file.num_row_groups)]
         self._starts = np.cumsum([0, *sizes] if name in file.schema_arrow.names else [0])
         self.is_present = len(self[0:1]) > 0
 
     def __getitem__(self, part: slice) -> Array:
-        pieces, stop = [np.empty(0, np.int64)], self._starts[-1] if part.stop is None else part.stop
+        pieces, stop = (
+            [np.empty(0, self._type)],
+            self._starts[-1] if part.stop is None else part.stop,
+        )
         for number, (start, end) in enumerate(itertools.pairwise(self._starts)):
             if start < stop and end > part.start:
                 if self._held[0] != number:
                     values = self._file.read_row_group(number, [self._name]).column(0).drop_null()
-                    self._held = number, values.cast("int64").to_numpy()
+                    self._held = (
+                        number,
+                        values.cast(self._type.name, safe=self._type.kind == "i").to_numpy(),
+                    )
                 pieces.append(self._held[1][max(0, part.start - start) : stop - start])
                 if len(self._held[1]) < end - start:  # the padding has begun
                     break
@@ -263,52 +280,86 @@ def _read_file(path: Path, count: int, wanted: range) -> Iterator[Batch]:
 
     try:
         with parquet.ParquetFile(path) as file:
-            columns = {name: _PaddedColumn(file, name) for name in _TYPES}
-            node_ends = columns["renumber_map_offsets"][0:]
-            hop_ends = columns["label_hop_offsets"][0:]
-            if len(node_ends) != count + 1 or (len(hop_ends) - 1) % count:
-                raise ValueError("its offsets do not match the batches in its name")
-            hops = (len(hop_ends) - 1) // count
-            per_hop = columns["nodes_per_hop"][0:].reshape(count, -1)
-            for b in wanted:
-                nodes = slice(*(node_ends[b : b + 2] - node_ends[0]))
-                ends = hop_ends[b * hops : (b + 1) * hops + 1] - hop_ends[0]
-                yield _batch(columns, b, nodes, ends, per_hop)
+            is_older = "hop_id" in file.schema_arrow.names
+            if not is_older:
+                yield from map(_BatchFile(file, count).batch, wanted)
     except MemoryError:  # Arrow's is an ArrowException too
         raise
     except (pa.ArrowException, OSError, ValueError, IndexError) as error:
         raise InputError(
             f"{printable(path)} is damaged: {printable(error)}. Sample it again."
         ) from None
+    if is_older:
+        raise InputError(
+            f"{printable(path)} has BulkSampler's layout with a hop_id for each edge, which cannot "
+            'be read. Sample with compression="CSR" and renumber=True.'
+        )
 
 
-def _batch(
-    columns: dict[str, _PaddedColumn], b: int, nodes: slice, ends: Array, per_hop: Array
-) -> Batch:
-    edges, found = slice(ends[0], ends[-1]), columns["map"][nodes]
-    edge_index = np.stack([columns["minors"][edges], columns["majors"][edges]])
-    whole = len(found) == nodes.stop - nodes.start and edge_index.shape[1] == ends[-1] - ends[0]
-    if not whole or (
-        edge_index.size and not 0 <= edge_index.min() <= edge_index.max() < len(found)
-    ):
-        raise ValueError(f"batch {b} points outside its columns")
-    added = per_hop[b]
-    if not len(added):  # cuGraph's: the nodes that drew in each hop, and then the rest
-        reached = [edge_index[1, : end - ends[0]].max(initial=-1) + 1 for end in ends[1:]]
-        added = np.diff([0, *reached, len(found)])
-    seeds = slice(per_hop[:b, :1].sum(), per_hop[: b + 1, :1].sum())
+class _BatchFile:
+    """Offsets go on from those of the file before, so each counts from its own first value."""
 
-    def optional(name: str, part: slice) -> Array | None:
-        return columns[name][part] if columns[name].is_present else None
+    def __init__(self, file: Any, count: int) -> None:
+        self._columns = columns = {n: _PaddedColumn(file, n) for n in (*_TYPES, *_ONLY_READ)}
+        self._node_ends = _from_zero(columns["renumber_map_offsets"][0:])
+        self._hop_ends = _from_zero(columns["label_hop_offsets"][0:])
+        self._hops, spare = divmod(len(self._hop_ends) - 1, count)
+        if len(self._node_ends) != count + 1 or spare or self._hops < 0:
+            raise ValueError("its offsets do not match the batches in its name")
+        self._first_edge = columns["major_offsets"][0:1]
+        self._per_hop = columns["nodes_per_hop"][0:].reshape(count, -1)
+        # With `edge_inverse` the inputs are links, and tell nothing about the seeds.
+        self._inputs = np.diff(columns["input_offsets"][0:])
+        if columns["edge_inverse"].is_present or len(self._inputs) != count:
+            self._inputs = np.zeros(count, np.int64)
 
-    return Batch(
-        nodes=found,
-        edge_index=edge_index,
-        nodes_per_hop=added.tolist(),
-        edges_per_hop=np.diff(ends).tolist(),
-        edge_ids=optional("edge_id", edges),
-        edge_types=optional("edge_type", edges),
-        seed_of=optional("seed_of", nodes),
-        input_positions=optional("input_positions", seeds),
-        _edges_are=_EDGES_ARE[columns["edges_are"][b : b + 1].sum()],
-    )
+    def batch(self, b: int) -> Batch:
+        nodes = slice(*self._node_ends[b : b + 2])
+        ends, rows = self._hop_ends[b * self._hops : (b + 1) * self._hops + 1], None
+        if len(self._first_edge):
+            offsets = self._values("major_offsets", slice(ends[0], ends[-1] + 1)) - self._first_edge
+            if offsets[0] < 0 or (np.diff(offsets) < 0).any():
+                raise ValueError(f"the major_offsets of batch {b} fall")
+            rows, ends = np.diff(ends), offsets[ends - ends[0]]
+        edges, edges_per_hop = slice(ends[0], ends[-1]), np.diff(ends)
+        found, minors = self._values("map", nodes), self._values("minors", edges)
+        if rows is None:
+            majors, seed_bounds = self._values("majors", edges), None
+        else:
+            majors, seed_bounds = cugraph_hops.expanded(offsets, rows, minors)
+        edge_index = np.stack([minors, majors])
+        if edge_index.size and not 0 <= edge_index.min() <= edge_index.max() < len(found):
+            raise ValueError(f"batch {b} has edges to nodes that it lacks")
+        if len(added := self._per_hop[b]):
+            edges_are = _EDGES_ARE[self._values("edges_are", slice(b, b + 1))[0]]
+        else:
+            hops = np.split(edge_index, ends[1:-1] - ends[0], axis=1)
+            added = cugraph_hops.nodes_per_hop(hops, len(found), seed_bounds, self._inputs[b])
+            edges_are = "all" if cugraph_hops.seeds_draw_again(hops) else "new"
+        seeds = slice(self._per_hop[:b, :1].sum(), self._per_hop[: b + 1, :1].sum())
+        return Batch(
+            nodes=found,
+            edge_index=edge_index,
+            nodes_per_hop=added.tolist(),
+            edges_per_hop=edges_per_hop.tolist(),
+            edge_ids=self._optional("edge_id", edges),
+            edge_types=self._optional("edge_type", edges),
+            edge_weights=self._optional("weight", edges),
+            seed_of=self._optional("seed_of", nodes),
+            input_positions=self._optional("input_positions", seeds),
+            _edges_are=edges_are,
+        )
+
+    def _values(self, name: str, part: slice) -> Array:
+        if len(values := self._columns[name][part]) != part.stop - part.start:
+            raise ValueError(f"its offsets point outside the column {name}")
+        return values
+
+    def _optional(self, name: str, part: slice) -> Array | None:
+        return self._values(name, part) if self._columns[name].is_present else None
+
+
+def _from_zero(offsets: Array) -> Array:
+    if (np.diff(offsets) < 0).any():
+        raise ValueError("its offsets fall")
+    return offsets - offsets[:1]

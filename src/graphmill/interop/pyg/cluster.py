@@ -1,4 +1,4 @@
-"""Cluster-GCN's loading (Chiang et al., 2019): METIS cuts the graph, and a batch joins some parts."""
+"""Cluster-GCN's loading (Chiang et al., 2019): METIS cuts the graph, and a batch joins parts."""
 
 import sys
 from pathlib import Path
@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch_geometric.loader import cluster as theirs
 
-from graphmill.base.arrays import Array, as_array, as_indices, index_type, stable_order
+from graphmill.base.arrays import Array, aranges, as_array, as_indices, index_type, stable_order
 from graphmill.base.errors import InputError, printable, require
 from graphmill.base.paths import as_path
 from graphmill.base.threads import thread_count
 from graphmill.graph.build import build_rows
-from graphmill.graph.csr import CSR, EdgeList, structure_fault
+from graphmill.graph.csr import CSR, EdgeList, structure_fault, survey
+from graphmill.graph.node_attributes import NodeChoice
 from graphmill.interop.arguments import check_choice
 from graphmill.interop.pyg.attributes import can_be_read_ahead
-from graphmill.interop.pyg.inputs import checked_count, checked_data, checked_edges
+from graphmill.interop.pyg.inputs import check_data, checked_count, checked_edges, is_graph
 from graphmill.interop.pyg.saved import load_tensors, save_tensors
 from graphmill.interop.pyg.subgraphs import Inducer, Subgraph, SubgraphAttributes, distinct
 from graphmill.interop.pyg.two_stage import Key, TwoStageLoader
@@ -28,6 +29,7 @@ class ClusterData(theirs.ClusterData):
 
     As in PyG, `partition` numbers the nodes part by part, `data` holds a copy of the attributes in
     that order, and `self[i]` is one part. A file in `save_dir` serves both this class and PyG's.
+    `data` may also be a `Graph`, with the keywords of `Graph.to_pyg`.
     """
 
     def __init__(
@@ -40,11 +42,20 @@ class ClusterData(theirs.ClusterData):
         log: bool = True,
         keep_inter_cluster_edges: bool = False,
         sparse_format: str = "csr",
+        *,
+        x: Any = None,
+        y: Any = None,
+        split: Any = None,
+        attributes: Any = None,
+        standardize: bool = False,
     ) -> None:
         check_choice("sparse_format", sparse_format, "csr", "csc")
         self.num_parts, self.recursive = checked_count(num_parts, "num_parts", 1), recursive
         self.keep_inter_cluster_edges, self.sparse_format = keep_inter_cluster_edges, sparse_format
-        data = checked_data(data)
+        if is_graph(data):  # METIS needs all edges in memory, and `self.data` is a copy
+            data = data.to_pyg(x, y, split=split, attributes=attributes, standardize=standardize)
+        else:
+            check_data(data, NodeChoice(x, y, split, attributes, standardize))
         nodes = int(data.num_nodes)
         if num_parts > nodes:
             raise InputError(f"num_parts is {num_parts:,}, but there are only {nodes:,} nodes.")
@@ -63,13 +74,14 @@ class ClusterData(theirs.ClusterData):
             if path is not None:
                 save_tensors(self.partition, path)
         node_perm, edge_perm = self.partition.node_perm.numpy(), self.partition.edge_perm.numpy()
+        data.edge_attrs()  # the copy remembers which they are, and has no edge_index to tell by
         self.data = SubgraphAttributes().cut(data, node_perm, lambda: edge_perm, thread_count(None))
         self.data.edge_index = None
         if not data.node_attrs():  # nothing else would tell a batch's size
             self.data.num_nodes = nodes
 
     def _metis(self, edge_index: Any, num_nodes: int) -> torch.Tensor:
-        """Each node's part. METIS needs each edge both ways, once, and no loops, or it may crash."""
+        """Each node's part. METIS may crash on a loop, a repeat or an edge without its mirror."""
         pymetis = require("pymetis", "metis")
         edges, _ = checked_edges(edge_index, num_nodes)
         edges = edges.take(edges.source != edges.target)
@@ -87,7 +99,7 @@ class ClusterData(theirs.ClusterData):
         return _renumbered(edge_index, stable_order(parts), partptr, self.sparse_format)
 
     def _saved_partition(self, edge_index: Any, nodes: int, path: Path) -> Any:
-        """Only the nodes' order is taken on trust; the rest is made again, and must come out alike."""
+        """Only the nodes' order is trusted; the rest is made again, and must come out alike."""
         saved = load_tensors(path, theirs.Partition)
         try:
             order = as_indices(saved.node_perm, nodes, "node_perm").astype(np.int64)
@@ -97,7 +109,7 @@ class ClusterData(theirs.ClusterData):
                 len(distinct(order)) == len(order) == nodes
                 and len(partptr) == self.num_parts + 1
                 and (partptr[0], partptr[-1]) == (0, nodes)
-                and (np.diff(partptr) >= 0).all()
+                and bool((np.diff(partptr) >= 0).all())
             )
             saved_rows = as_array(saved.indptr, "indptr"), as_array(saved.index, "index")
         except (AttributeError, InputError):
@@ -156,7 +168,8 @@ class ClusterLoader(TwoStageLoader):
         falls = (np.diff(self._partptr) < 0).any()
         if fault := "partptr falls" if falls else structure_fault(indptr, indices, None):
             raise InputError(f"cluster_data.partition is damaged: {fault}. Make it again.")
-        self._inducer, self._attributes = Inducer(CSR(indptr, indices)), SubgraphAttributes()
+        rows = CSR(indptr, indices)
+        self._inducer, self._attributes = Inducer(rows, survey(rows, None)[1]), SubgraphAttributes()
         self._by_target = partition.sparse_format == "csc"
 
     def _draw(self, inputs: Array, key: Key) -> Subgraph:
@@ -164,11 +177,11 @@ class ClusterLoader(TwoStageLoader):
         if len(distinct(parts)) < len(parts):  # a sampler with replacement
             parts = parts[np.sort(np.unique(parts, return_index=True)[1])]
         starts, sizes = self._partptr[parts], self._partptr[parts + 1] - self._partptr[parts]
-        nodes, by_number = _ranges(starts, sizes), np.argsort(parts)
+        nodes, by_number = aranges(starts, sizes), np.argsort(parts)
         if (np.diff(parts) > 0).all():
             return self._inducer.among(nodes)
         positions = np.cumsum(sizes) - sizes
-        return self._inducer.among(nodes, order=_ranges(positions[by_number], sizes[by_number]))
+        return self._inducer.among(nodes, order=aranges(positions[by_number], sizes[by_number]))
 
     def _can_fill_ahead(self) -> bool:
         return can_be_read_ahead(self.cluster_data.data)
@@ -179,8 +192,3 @@ class ClusterLoader(TwoStageLoader):
         pairs = drawn.edge_index[::-1].copy() if self._by_target else drawn.edge_index
         batch.edge_index = torch.from_numpy(pairs)
         return batch
-
-
-def _ranges(starts: Array, sizes: Array) -> Array:
-    """The ranges with these starts and sizes, end to end."""
-    return np.arange(sizes.sum()) + (starts - (np.cumsum(sizes) - sizes)).repeat(sizes)

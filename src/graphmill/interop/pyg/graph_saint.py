@@ -1,7 +1,6 @@
 """GraphSAINT's samplers (Zeng et al., 2020), with PyG's probabilities and normalisation."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,20 +14,19 @@ from graphmill.base.messages import progress_bar
 from graphmill.base.paths import as_path
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import ordered_map
-from graphmill.graph.graph import Graph
 from graphmill.graph.walks import Walker, Weighted
 from graphmill.interop.arguments import next_seed
 from graphmill.interop.pyg.attributes import can_be_read_ahead
-from graphmill.interop.pyg.inputs import checked_count, checked_data, checked_edges, checked_nodes
+from graphmill.interop.pyg.inputs import checked_count, checked_nodes, take_choice
 from graphmill.interop.pyg.saved import load_tensors, save_tensors
 from graphmill.interop.pyg.subgraphs import (
-    Inducer,
     Subgraph,
-    SubgraphAttributes,
+    SubgraphSource,
     check_size,
     distinct,
 )
 from graphmill.interop.pyg.two_stage import Key, TwoStageLoader, overrides
+from graphmill.io import output
 from graphmill.kernels import cpu
 
 
@@ -38,6 +36,8 @@ class GraphSAINTSampler(TwoStageLoader):
 
     With a `sample_coverage`, subgraphs are drawn at the start until they hold that many times the
     graph's nodes, and batches get `node_norm` and `edge_norm` from how often each occurred.
+
+    `data` may also be a `Graph`, with the keywords of `Graph.to_pyg`.
     """
 
     def __init__(
@@ -53,25 +53,17 @@ class GraphSAINTSampler(TwoStageLoader):
         self._batch_size = checked_count(batch_size, "batch_size", 1)
         self.num_steps = checked_count(num_steps, "num_steps", 1)
         self.sample_coverage = checked_count(sample_coverage, "sample_coverage", 0)
-        self.data, self.save_dir, self.log = checked_data(data), save_dir, log
         check_size(self._batch_size)
+        choice = take_choice(kwargs)
+        super().__init__(range(self.num_steps), kwargs)
+        self._source = SubgraphSource(data, choice)
+        self.data, self.save_dir, self.log = self._source.data, save_dir, log
         if "node_norm" in self.data or "edge_norm" in self.data:
             raise InputError("data has a node_norm or edge_norm already. Rename or delete it.")
-        super().__init__(range(self.num_steps), kwargs)
-        edges, self.N = checked_edges(self.data.edge_index, self.data.num_nodes)
-        self.E = len(edges.source)
+        self._rows = self._source.rows
+        self.N, self.E = self._source.graph.num_nodes, len(self._rows.indices)
         if not self.E:
-            raise InputError("data.edge_index is empty, so there are no subgraphs to draw.")
-        self._graph = Graph.from_edges(
-            edges.source,
-            edges.target,
-            directed=True,
-            num_nodes=self.N,
-            keep_repeats=True,
-            edge_ids=True,
-        )
-        self._rows = self._graph.outgoing(edge_ids=True)
-        self._inducer, self._attributes = Inducer(self._rows), SubgraphAttributes()
+            raise InputError("The graph has no edges, so there are no subgraphs to draw.")
         self._prepare()
         if self.sample_coverage:
             self.node_norm, self.edge_norm = self._saved_norms() if save_dir else self._norms()
@@ -97,20 +89,19 @@ class GraphSAINTSampler(TwoStageLoader):
             nodes = checked_nodes(self._sample_nodes(self._batch_size), self.N, "_sample_nodes()")
         else:
             nodes = self._nodes(rng_key(*key), self._batch_size)
-        return self._inducer.among(distinct(nodes).astype(np.int64, copy=False))
+        return self._source.inducer.among(distinct(nodes).astype(np.int64, copy=False))
 
     def _can_fill_ahead(self) -> bool:
         return not self._is_users() and can_be_read_ahead(self.data)
 
     def _fill(self, drawn: Subgraph | None, threads: int) -> Any:
         subgraph = self._subgraph((0, 0)) if drawn is None else drawn
-        edges = functools.cache(lambda: self._inducer.edge_ids(subgraph))
-        batch = self._attributes.cut(self.data, subgraph.nodes, edges, threads)
+        batch = self._source.cut(subgraph, threads)
         batch.num_nodes = len(subgraph.nodes)
-        batch.edge_index = torch.from_numpy(subgraph.edge_index).to(self.data.edge_index.device)
         if self.sample_coverage:
+            edges = self._source.inducer.edge_ids(subgraph)
             batch.node_norm = self.node_norm.index_select(0, torch.from_numpy(subgraph.nodes))
-            batch.edge_norm = self.edge_norm.index_select(0, torch.from_numpy(edges()))
+            batch.edge_norm = self.edge_norm.index_select(0, torch.from_numpy(edges))
         return batch
 
     def _norms(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -131,9 +122,10 @@ class GraphSAINTSampler(TwoStageLoader):
         by_arc = counts.repeat(self._rows.degrees())
         with np.errstate(divide="ignore", invalid="ignore"):
             np.divide(by_arc, arc_counts, out=by_arc)
-        edge_norm = np.empty(self.E, np.float32)
         # The constants for what was never drawn are PyG's.
-        edge_norm[self._rows.edge_id] = np.nan_to_num(by_arc.clip(max=1e4), copy=False, nan=0.1)
+        edge_norm = np.nan_to_num(by_arc.clip(max=1e4), copy=False, nan=0.1)
+        if self._rows.edge_id is not None:
+            edge_norm[self._rows.edge_id] = edge_norm.copy()
         node_norm = subgraphs / np.where(counts > 0, counts, np.float32(0.1)) / self.N
         return torch.from_numpy(node_norm), torch.from_numpy(edge_norm)
 
@@ -147,6 +139,7 @@ class GraphSAINTSampler(TwoStageLoader):
     def _saved_norms(self) -> tuple[torch.Tensor, torch.Tensor]:
         path = self._path()
         if not path.exists():
+            output.check_file(path)
             save_tensors(norms := self._norms(), path)
             return norms
         saved = load_tensors(path)
@@ -156,7 +149,7 @@ class GraphSAINTSampler(TwoStageLoader):
         return saved
 
     def _path(self) -> Path:
-        """Named by all that the norms depend on, so that no other graph's or batch size's are read."""
+        """Named by all that the norms depend on, so that no other graph's or size's are read."""
         rows = self._rows
         graph = fingerprint(rows.indptr, rows.indices, rows.edge_id)
         parts = [type(self).__name__.lower(), *self._sizes(), self.sample_coverage, graph]
@@ -230,7 +223,7 @@ class GraphSAINTRandomWalkSampler(GraphSAINTSampler):
 
     def _prepare(self) -> None:
         check_size(self._batch_size * (self.walk_length + 1))
-        self._walker = Walker(self._graph, Weighted())
+        self._walker = Walker(self._source.graph, Weighted(weighted=False))
 
     def _sizes(self) -> tuple[int, ...]:
         return self._batch_size, self.walk_length

@@ -1,16 +1,20 @@
-"""Checks what the loaders for graphs of one type are given: a `Data`, edges, nodes and counts."""
+"""Checks what the loaders for graphs of one type are given: a graph, edges, nodes and counts."""
 
+import dataclasses
 import numbers
 from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from graphmill.base.arrays import Array, as_array, as_indices, check_fits
 from graphmill.base.errors import InputError, quote
 from graphmill.graph.columns import as_pairs
 from graphmill.graph.csr import EdgeList
+from graphmill.graph.graph import Graph
+from graphmill.graph.node_attributes import NodeChoice
+from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.pyg import plain
 from graphmill.interop.pyg.attributes import check_feature_stores
 
@@ -21,30 +25,43 @@ def checked_count(value: Any, name: str, least: int) -> int:
     return int(value)
 
 
-def checked_data(data: Any) -> Any:
-    """A `Data` with an `edge_index`, from one or from a `Graph`."""
-    data = data.to_pyg() if hasattr(data, "to_pyg") else data
-    if hasattr(data, "to_homogeneous"):
+def take_choice(options: dict[str, Any]) -> NodeChoice:
+    """Removes the arguments of `Graph.to_pyg` from a loader's keywords."""
+    names = [field.name for field in dataclasses.fields(NodeChoice)]
+    return NodeChoice(**{name: options.pop(name) for name in names if name in options})
+
+
+def is_graph(given: Any) -> bool:
+    """Whether this is a `Graph`. Refuses the kinds of graph that these loaders cannot take."""
+    if isinstance(given, PartitionedGraph):
+        raise InputError("This loader needs a whole graph. Use NeighborLoader, or pass a Graph.")
+    if isinstance(given, HeteroData) or (isinstance(given, Graph) and given.node_types):
+        data = "data" if isinstance(given, HeteroData) else "graph.to_pyg()"
         raise InputError(
-            "data has node or edge types, and this loader takes a graph without. Pass "
-            "data.to_homogeneous(), or use NeighborLoader."
+            "The graph has node types, and this loader takes one without. Pass "
+            f"{data}.to_homogeneous(), or use NeighborLoader."
         )
+    return isinstance(given, Graph)
+
+
+def check_data(data: Any, choice: NodeChoice) -> None:
     if not isinstance(data, Data):
         raise InputError(f"data is a {type(data).__name__}, but must be a Data or a Graph.")
+    for name, value in vars(choice).items():
+        if value is not None and value is not False:
+            raise InputError(f"{name} chooses among a Graph's columns. Leave it out for a Data.")
     if data.edge_index is None:
         raise InputError(
             "data has no edge_index. Keep the edges there: leave out the ToSparseTensor transform."
         )
     check_feature_stores(data)
-    return data
 
 
 def checked_edges(edge_index: Any, num_nodes: Any, least: int = 0) -> tuple[EdgeList, int]:
-    """The edges of a (2, E) tensor or a `Graph`, and the number of nodes. Unless that is given, it
-    reaches the highest node with an edge, or `least`."""
-    if hasattr(edge_index, "to_pyg"):
-        data = checked_data(edge_index)
-        edge_index, least = data.edge_index, data.num_nodes
+    """The edges of a (2, E) tensor, and the number of nodes. Unless that is given, it reaches the
+    highest node with an edge, or `least`."""
+    if isinstance(edge_index, Data):
+        raise InputError("edge_index is a Data. Pass data.edge_index, with num_nodes.")
     if hasattr(edge_index, "coo") or getattr(edge_index, "layout", torch.strided) != torch.strided:
         raise InputError("edge_index is a sparse matrix, but must have the shape (2, edges).")
     pairs = as_pairs(plain(edge_index), "edge_index")
@@ -55,6 +72,25 @@ def checked_edges(edge_index: Any, num_nodes: Any, least: int = 0) -> tuple[Edge
     check_fits(8 * nodes, f"A graph of {nodes:,} nodes", "edge_index must hold node indices.")
     source, target = (as_indices(pairs[side], nodes, f"edge_index[{side}]") for side in (0, 1))
     return EdgeList(source, target), nodes
+
+
+def graph_of(edges: EdgeList, nodes: int, edge_ids: bool) -> Graph:
+    """With every column of the `edge_index` as an edge of its own, whose id is that column."""
+    return Graph.from_edges(
+        edges.source,
+        edges.target,
+        directed=True,
+        num_nodes=nodes,
+        keep_repeats=True,
+        edge_ids=edge_ids,
+    )
+
+
+def check_node_count(graph: Graph, num_nodes: Any) -> None:
+    if num_nodes is not None and num_nodes != graph.num_nodes:
+        raise InputError(
+            f"num_nodes is {quote(num_nodes)}, but the graph has {graph.num_nodes:,}. Leave it out."
+        )
 
 
 def checked_nodes(given: Any, count: int, name: str = "node_idx") -> Array:

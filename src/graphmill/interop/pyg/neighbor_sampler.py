@@ -9,10 +9,19 @@ from torch_geometric.loader.neighbor_sampler import EdgeIndex
 
 from graphmill.base.arrays import Array, as_array
 from graphmill.base.errors import InputError, quote
+from graphmill.graph.csr import CSR
 from graphmill.graph.graph import Graph
 from graphmill.graph.pyg import plain
+from graphmill.graph.storage import GraphData
 from graphmill.interop.arguments import next_seed
-from graphmill.interop.pyg.inputs import checked_count, checked_edges, checked_nodes
+from graphmill.interop.pyg.inputs import (
+    check_node_count,
+    checked_count,
+    checked_edges,
+    checked_nodes,
+    graph_of,
+    is_graph,
+)
 from graphmill.interop.pyg.two_stage import Key, TwoStageLoader, overrides
 from graphmill.sampling import neighbor
 
@@ -22,6 +31,7 @@ class NeighborSampler(TwoStageLoader):
 
     At each hop, every node so far draws `sizes[hop]` of its incoming edges; -1 takes them all.
     `adjs` has an `(edge_index, e_id, size)` per layer, outermost first, or is that of the only one.
+    `edge_index` may also be a `Graph`; `e_id` then holds its edge ids, if it has any.
 
     >>> import torch
     >>> from graphmill.interop.pyg import NeighborSampler
@@ -46,18 +56,20 @@ class NeighborSampler(TwoStageLoader):
         fanout = [checked_count(size, "A size", -1) for size in sizes]
         self.edge_index, self.node_idx, self.num_nodes = edge_index, node_idx, num_nodes
         self.sizes, self.return_e_id, self.transform = sizes, return_e_id, transform
-        edges, nodes = checked_edges(edge_index, num_nodes, _nodes_implied_by(node_idx))
-        super().__init__(checked_nodes(node_idx, nodes), kwargs)
         with_ids = bool(return_e_id)
-        # Reversed, so that the rows built are the incoming ones, which are all that is needed.
-        graph = Graph.from_edges(
-            edges.target,
-            edges.source,
-            directed=True,
-            num_nodes=nodes,
-            keep_repeats=True,
-            edge_ids=with_ids,
-        ).for_sampling_forwards(with_ids)
+        if is_graph(edge_index):
+            check_node_count(edge_index, num_nodes)
+            with_ids = with_ids and edge_index.has_edge_ids
+            graph, rows = edge_index, edge_index.incoming(with_ids)
+        else:
+            edges, nodes = checked_edges(edge_index, num_nodes, _nodes_implied_by(node_idx))
+            # Reversed, so that the rows built are the incoming ones, which are all that is needed.
+            graph = graph_of(edges.reversed(), nodes, with_ids)
+            rows = graph.outgoing(with_ids)
+        super().__init__(checked_nodes(node_idx, graph.num_nodes), kwargs)
+        # Without types, since a size counts the edges of all types together.
+        rows = CSR(rows.indptr, rows.indices, edge_id=rows.edge_id)
+        graph = Graph(GraphData(graph.id_map, False, graph.num_edges, rows, None, ()))
         self._neighbors = neighbor.NeighborSampler(graph, fanout, expand="all", edge_ids=with_ids)
 
     def sample(self, batch: Any) -> Any:

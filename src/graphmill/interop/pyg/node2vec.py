@@ -12,11 +12,16 @@ from graphmill.base.buffer_pool import BufferPool
 from graphmill.base.errors import InputError
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans
-from graphmill.graph.graph import Graph
 from graphmill.graph.pyg import plain
 from graphmill.graph.walks import BiasedWalks, Walker
 from graphmill.interop.arguments import next_seed
-from graphmill.interop.pyg.inputs import checked_count, checked_edges
+from graphmill.interop.pyg.inputs import (
+    check_node_count,
+    checked_count,
+    checked_edges,
+    graph_of,
+    is_graph,
+)
 from graphmill.interop.pyg.two_stage import Key, TwoStageLoader, overrides
 from graphmill.kernels import cpu
 
@@ -26,6 +31,7 @@ _ROWS_PER_TASK = 2048
 class Node2Vec(theirs.Node2Vec):
     """PyG's module of this name: `loader()` gives windows of walks and of random nodes, and `loss`
     scores them. `graphmill.Node2Vec` trains the same kind of vectors much faster, outside torch.
+    `edge_index` may also be a `Graph`, whose weights are not used.
 
     >>> import torch
     >>> from graphmill.interop.pyg import Node2Vec
@@ -55,18 +61,14 @@ class Node2Vec(theirs.Node2Vec):
         self.walk_length = checked_count(walk_length, "walk_length", self.context_size) - 1
         self.walks_per_node = checked_count(walks_per_node, "walks_per_node", 1)
         self.num_negative_samples = checked_count(num_negative_samples, "num_negative_samples", 1)
-        settings = BiasedWalks(p=p, q=q)
+        settings = BiasedWalks(p=p, q=q, weighted=False)
         self.p, self.q, self.EPS = p, q, 1e-15
-        edges, self.num_nodes = checked_edges(edge_index, num_nodes)
-        graph = Graph.from_edges(
-            edges.source,
-            edges.target,
-            directed=True,
-            num_nodes=self.num_nodes,
-            keep_repeats=True,
-            edge_ids=False,
-        )
-        self._rows, self._buffers = graph.outgoing(), BufferPool()
+        if is_graph(graph := edge_index):
+            check_node_count(graph, num_nodes)
+        else:
+            graph = graph_of(*checked_edges(edge_index, num_nodes), edge_ids=False)
+        self.num_nodes = graph.num_nodes
+        self._rows, self._memory = graph.outgoing(), BufferPool()
         self._walker = Walker(graph, settings, settings.p, settings.q)
         self.embedding = torch.nn.Embedding(self.num_nodes, embedding_dim, sparse=sparse)
         self.reset_parameters()
@@ -82,7 +84,7 @@ class Node2Vec(theirs.Node2Vec):
         return torch.tensor(self._rows.indices, dtype=torch.int64)
 
     def loader(self, **kwargs: Any) -> Any:
-        """Batches of `(pos_rw, neg_rw)` that start from every node. Takes a DataLoader's options."""
+        """Batches of `(pos_rw, neg_rw)` from every node. Takes a DataLoader's options."""
         return _WalkLoader(self, kwargs)
 
     def pos_sample(self, batch: Any) -> torch.Tensor:
@@ -116,7 +118,7 @@ class Node2Vec(theirs.Node2Vec):
 
     def _windows(self, walks: Array) -> torch.Tensor:
         size = self.context_size
-        windows = self._buffers.integers(walks.shape[1] - size + 1, len(walks), size)
+        windows = self._memory.integers(walks.shape[1] - size + 1, len(walks), size)
         cpu.windows.cut(walks, windows)
         return torch.from_numpy(windows.reshape(-1, size))
 
@@ -129,7 +131,7 @@ class Node2Vec(theirs.Node2Vec):
         if windows.dim() != 2 or windows.shape[1] < 2:
             raise InputError("pos_rw and neg_rw must hold a window of 2 or more nodes in each row.")
         nodes = as_indices(windows.reshape(-1), len(weight), "A window's nodes")
-        how = (nodes.reshape(windows.shape), self.embedding.sparse, self._buffers)
+        how = (nodes.reshape(windows.shape), self.embedding.sparse, self._memory)
         chances = _WindowScores.apply(weight, *how).sigmoid()  # type: ignore[no-untyped-call]
         positive, negative = chances[: len(pos_rw)], chances[len(pos_rw) :]
         return -(positive + self.EPS).log().mean() - (1 - negative + self.EPS).log().mean()

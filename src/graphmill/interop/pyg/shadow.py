@@ -1,6 +1,5 @@
 """ShaDow's sampler (Zeng et al., 2021): a small induced subgraph around each input node."""
 
-import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +8,13 @@ from torch_geometric.data import Batch
 
 from graphmill.base.arrays import Array
 from graphmill.base.rng import rng_key
-from graphmill.graph.build import build_rows
-from graphmill.graph.csr import survey
+from graphmill.graph.csr import CSR, survey
 from graphmill.interop.pyg.attributes import _is_per, can_be_read_ahead
-from graphmill.interop.pyg.inputs import checked_count, checked_data, checked_edges, checked_nodes
+from graphmill.interop.pyg.inputs import checked_count, checked_nodes, take_choice
+from graphmill.interop.pyg.loaders import _named_mask
 from graphmill.interop.pyg.subgraphs import (
-    Inducer,
     Subgraph,
-    SubgraphAttributes,
+    SubgraphSource,
     check_size,
     distinct,
 )
@@ -39,6 +37,7 @@ class ShaDowKHopSampler(TwoStageLoader):
 
     A graph holds the nodes reached by drawing `num_neighbors` incoming edges (-1 for all), `depth`
     times over, and every edge among them. `root_n_id` locates the input nodes, and `y` is theirs.
+    `data` may also be a `Graph`, with the keywords of `Graph.to_pyg`; `node_idx` may name a mask.
 
     >>> import torch
     >>> from torch_geometric.data import Data
@@ -60,17 +59,16 @@ class ShaDowKHopSampler(TwoStageLoader):
     ) -> None:
         self.depth, self.replace = checked_count(depth, "depth", 0), bool(replace)
         self.num_neighbors = min(checked_count(num_neighbors, "num_neighbors", -1), 2**62)
-        self.data = copy.copy(checked_data(data))
-        edges, self._num_nodes = checked_edges(self.data.edge_index, self.data.num_nodes)
+        self._source = source = SubgraphSource(data, take_choice(kwargs))
+        self.data, self._num_nodes = source.data, source.graph.num_nodes
+        if isinstance(node_idx, str):
+            node_idx = _named_mask(self.data, node_idx)
         roots = checked_nodes(node_idx, self._num_nodes)
         self.node_idx = torch.tensor(roots)
         super().__init__(roots, kwargs)
-        self._incoming = outgoing = build_rows(
-            edges, self._num_nodes, edge_ids=True, threads=None
-        ).rows
-        if not survey(outgoing, None)[2]:
-            self._incoming = build_rows(edges.reversed(), self._num_nodes, threads=None).rows
-        self._inducer, self._attributes = Inducer(outgoing), SubgraphAttributes()
+        is_symmetric = not source.graph.directed or survey(source.rows, None)[2]
+        rows = source.rows if is_symmetric else source.graph.incoming()
+        self._incoming = CSR(rows.indptr, rows.indices)
 
     def _draw(self, inputs: Array, key: Key) -> _EgoGraphs:
         """A node of graph g has the code g * nodes + node, so one sort orders all the graphs."""
@@ -87,7 +85,7 @@ class ShaDowKHopSampler(TwoStageLoader):
         members = distinct(np.concatenate(codes))
         ptr = np.searchsorted(members, np.arange(len(roots) + 1) * size)
         batch = np.arange(len(roots)).repeat(np.diff(ptr))
-        subgraph = self._inducer.among(members - batch * size, ptr)
+        subgraph = self._source.inducer.among(members - batch * size, ptr)
         return _EgoGraphs(subgraph, batch, ptr, np.searchsorted(members, codes[0]))
 
     def _neighbors(self, nodes: Array, stream: np.uint64) -> tuple[Array, Array]:
@@ -96,10 +94,10 @@ class ShaDowKHopSampler(TwoStageLoader):
         ranges = RowRanges.of(rows, nodes, 0, np.array([self.num_neighbors]), stream)
         if self.replace:  # as in PyG, a row that is short enough is still taken whole
             ranges.fanout[ranges.stop - ranges.start <= self.num_neighbors] = -1
-        bounds = (ranges.start, ranges.stop, ranges.fanout)
+        bounds: tuple[Any, ...] = (ranges.start, ranges.stop, ranges.fanout)
         check_size(count := cpu.neighbors.most_arcs(*bounds, self.replace))
         found, owners = np.empty((2, count), np.int64)
-        rules = (ranges.streams, ranges.owner, self.replace, NO_ARCS)
+        rules: tuple[Any, ...] = (ranges.streams, ranges.owner, self.replace, NO_ARCS)
         cpu.neighbors.choose(*bounds, *rules, rows.indices, found, found, owners)
         return found, owners
 
@@ -107,15 +105,11 @@ class ShaDowKHopSampler(TwoStageLoader):
         return can_be_read_ahead(self.data)
 
     def _fill(self, drawn: _EgoGraphs, threads: int) -> Any:
-        data, subgraph = self.data, drawn.subgraph
-        cut = self._attributes.cut(
-            data, subgraph.nodes, lambda: self._inducer.edge_ids(subgraph), threads
-        )
-        if "y" in data and _is_per(data.stores[0], "y", "node"):
+        cut = self._source.cut(drawn.subgraph, threads)
+        if "y" in self.data and _is_per(self.data.stores[0], "y", "node"):
             roots = drawn.roots
             cut.y = [cut.y[i] for i in roots] if isinstance(cut.y, list) else cut.y[roots]
         fields = {key: value for key, value in cut.items() if key != "num_nodes"} | {
-            "edge_index": torch.from_numpy(subgraph.edge_index),
             "batch": torch.from_numpy(drawn.batch),
             "ptr": torch.from_numpy(drawn.ptr),
             "root_n_id": torch.from_numpy(drawn.roots),

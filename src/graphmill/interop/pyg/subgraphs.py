@@ -12,7 +12,10 @@ from graphmill.base.buffer_pool import BufferPool
 from graphmill.base.errors import InputError
 from graphmill.base.threads import ScratchPool
 from graphmill.graph.csr import CSR
+from graphmill.graph.node_attributes import NodeChoice
 from graphmill.interop.pyg.attributes import Attributes, _is_per
+from graphmill.interop.pyg.graph_topology import GraphTopology
+from graphmill.interop.pyg.inputs import check_data, checked_edges, graph_of, is_graph
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import MAX_BATCH_SIZE
 
@@ -34,12 +37,12 @@ class _InducerScratch:
 class Inducer:
     """Finds the arcs among checked nodes. Threads may share one."""
 
-    def __init__(self, rows: CSR) -> None:
-        self.rows, self._buffers = rows, BufferPool()
+    def __init__(self, rows: CSR, rows_ascend: bool) -> None:
+        self.rows, self._rows_ascend, self._buffers = rows, rows_ascend, BufferPool()
         self._scratch = ScratchPool(functools.partial(_InducerScratch, len(rows.indptr) - 1))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Inducer, (self.rows,)
+        return Inducer, (self.rows, self._rows_ascend)
 
     def among(
         self, nodes: Array, ends: Array | None = None, order: Array | None = None
@@ -51,6 +54,7 @@ class Inducer:
         sets = (
             self.rows.indptr,
             self.rows.indices,
+            self._rows_ascend,
             nodes,
             nodes if order is None else nodes[order],
         )
@@ -109,3 +113,37 @@ class SubgraphAttributes(Attributes):
                 edge_ids = torch.from_numpy(edges()) if edge_ids is None else edge_ids
                 out[key] = select(key, value, edge_ids)
         return out
+
+
+class SubgraphSource:
+    """A `Data`, or a `Graph` where it lies, from which subgraphs are cut.
+
+    For a `Graph`, `data` has only the nodes' attributes, and an edge's id is its arc: that is its
+    column in `to_pyg`.
+    """
+
+    def __init__(self, given: Any, choice: NodeChoice) -> None:
+        self._edge_values: dict[str, Array | None] = {}
+        if is_graph(given):
+            self.data, self.graph = GraphTopology(given, None, None, choice).data, given
+            own = given.outgoing()
+            self._edge_values = {"weight": own.weight, "time": own.time, "type": own.edge_type}
+            self.rows = CSR(own.indptr, own.indices)
+        else:
+            check_data(given, choice)
+            edges, nodes = checked_edges(given.edge_index, given.num_nodes)
+            self.data, self.graph = given, graph_of(edges, nodes, edge_ids=True)
+            self.rows = own = self.graph.outgoing(edge_ids=True)
+        self.inducer = Inducer(self.rows, own.time is None and own.edge_type is None)
+        self._attributes = SubgraphAttributes()
+
+    def cut(self, subgraph: Subgraph, threads: int) -> Any:
+        edges = functools.partial(self.inducer.edge_ids, subgraph)
+        batch = self._attributes.cut(self.data, subgraph.nodes, edges, threads)
+        device = getattr(self.data.edge_index, "device", "cpu")
+        batch.edge_index = torch.from_numpy(subgraph.edge_index).to(device)
+        for name, values in self._edge_values.items():
+            if values is not None:
+                taken = torch.from_numpy(values[subgraph.arcs])
+                batch[f"edge_{name}"] = taken.long() if name == "type" else taken
+        return batch

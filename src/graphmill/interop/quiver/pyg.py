@@ -7,12 +7,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from graphmill.base.arrays import as_array
+from graphmill.base.arrays import as_array, as_indices
 from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import warn
 from graphmill.base.settings import MAX_THREADS
 from graphmill.base.threads import ordered_map
+from graphmill.graph.csr import row_spans
 from graphmill.interop.arguments import check_choice, next_seed
+from graphmill.interop.quiver.devices import placed
 from graphmill.interop.quiver.mixing import mixed_map
 from graphmill.interop.quiver.topology import CSRTopo
 from graphmill.kernels.cuda.device import CudaDevice, get_device, has_gpu
@@ -85,6 +87,25 @@ class GraphSageSampler:
         """The nodes, seeds first; the number of seeds; and the layers, outermost first."""
         task = (input_nodes, (next_seed(),))
         return self._sample(task) if self.mode == "CPU" else self._sample_on_gpu([task])[0]
+
+    def sample_prob(self, train_idx: Any, total_node_count: int) -> torch.Tensor:
+        """Each node's chance of being in a sample around all these seeds. As in Quiver, the nodes
+        that may draw it are taken to be independent."""
+        rows, nodes = self.csr_topo._graph.outgoing(), self.csr_topo.node_count
+        if total_node_count < nodes:
+            raise InputError(f"total_node_count is {total_node_count:,}, but there are {nodes:,}.")
+        seeds, degrees = as_array(train_idx, "train_idx"), rows.degrees()
+        seeds = np.flatnonzero(seeds) if seeds.dtype == bool else seeds
+        log_missed = np.zeros(total_node_count)
+        log_missed[as_indices(seeds, total_node_count, "train_idx")] = -np.inf
+        for size in self.sizes:
+            share = 1 if size < 0 else np.minimum(size / degrees.clip(min=1), 1)
+            with np.errstate(divide="ignore"):
+                by_row = np.log1p(np.expm1(log_missed[:nodes]) * share)
+            for first, stop in row_spans(rows.indptr):
+                drawn = rows.indices[rows.indptr[first] : rows.indptr[stop]]
+                np.add.at(log_missed, drawn, by_row[first:stop].repeat(degrees[first:stop]))
+        return placed(np.abs(np.expm1(log_missed)).astype(np.float32), self.device)
 
     def _sample(self, task: _Task) -> _Sample:
         eid = self.csr_topo._eid

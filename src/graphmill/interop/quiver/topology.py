@@ -49,6 +49,22 @@ class CSRTopo(shared_memory.Shareable):
             raise InputError(f"eid has {len(self._eid):,} entries, but there are {given:,} edges.")
         self._graph = graph.for_sampling_forwards(edge_ids=eid is not None)
         self._given_as_rows = edge_index is None
+        self._feature_order: torch.Tensor | None = None
+
+    @property
+    def feature_order(self) -> torch.Tensor | None:
+        """Each node's row in the features, for you to set if you have sorted them yourself."""
+        return self._feature_order
+
+    @feature_order.setter
+    def feature_order(self, order: Any) -> None:
+        rows = None if order is None else as_integers(order, "feature_order")
+        if rows is not None and len(rows) < self.node_count:
+            raise InputError(
+                f"feature_order has {len(rows):,} entries, but there are {self.node_count:,} "
+                "nodes. Give the row of each."
+            )
+        self._feature_order = None if rows is None else torch.tensor(rows, dtype=torch.int64)
 
     # These three are copies, so that writing to one cannot mislead a kernel.
 

@@ -2,7 +2,7 @@
 
 The set is marked in the index of gather.py, a word per 32 nodes, which stays in cache and gives a
 member's rank. Each member's row is read once, without a branch on membership. A row far longer than
-the set is searched for the members instead, so that a hub costs little. Rows must ascend.
+the set is searched for the members instead, if rows ascend, so that a hub costs little.
 """
 
 from typing import Any
@@ -68,6 +68,7 @@ def _search(indices: Array, start: int, stop: int, members: Array, arcs: Array, 
 def induce(
     indptr: Array,
     indices: Array,
+    rows_ascend: bool,
     nodes: Array,
     members: Array,
     ends: Array,
@@ -91,7 +92,7 @@ def induce(
                 count = -1
                 break
             before = count
-            if stop - start > _ARCS_PER_SEARCH * (last - first):
+            if rows_ascend and stop - start > _ARCS_PER_SEARCH * (last - first):
                 count = _search(indices, start, stop, members[first:last], arcs, count)
             else:
                 count = _scan(indices, start, stop, marks, arcs, count)
