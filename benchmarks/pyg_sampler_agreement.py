@@ -61,7 +61,7 @@ def exact_cases(ours, folder):
             sampler = class_of(ours, "NeighborSampler")
             loader = sampler(data.edge_index, [-1] * hops, inputs, data.num_nodes, batch_size=32)
             yield f"NeighborSampler, {kind}, {hops} hops", [layers(*batch) for batch in loader]
-            loader = class_of(ours, "ShaDowKHopSampler")(data, hops, -1, inputs, batch_size=32)
+            loader = class_of(ours, "ShaDowKHopSampler")(data, hops, 999, inputs, batch_size=32)
             yield f"ShaDow, {kind}, depth {hops}", list(map(fields, loader))
         yield f"GraphSAINT's batches and norms, {kind}", list(map(fields, scripted(ours, data)))
         yield f"Node2Vec's loss and gradient, {kind}", list(losses(ours, data))
@@ -120,13 +120,16 @@ def drawn_cases(ours):
         loader = sampler(data, *arguments, num_steps=TRIALS // 4)
         found = [torch.cat([batch.n_id, nodes + batch.e_id]) for batch in loader]
         yield f"GraphSAINT{name}Sampler: nodes and edges", TRIALS // 4, found
-    for p, q in ((1, 1), (0.25, 4), (3, 0.5)):
-        model = class_of(ours, "Node2Vec")(data.edge_index, 2, 4, 4, TRIALS, p, q)
+    for p, q in ((1, 1), (0.25, 4), (0.5, 2), (1, 3), (3, 0.5)):
+        # torch-cluster accepts any step that passes the test for 1/q, so these walks are unbiased.
+        biases = (1, 1) if ours and q < 1 else (p, q)
+        model = class_of(ours, "Node2Vec")(data.edge_index, 2, 4, 4, TRIALS, *biases)
         for name, walks in zip(("walks", "negatives"), model.sample([5]), strict=True):
             steps = [nodes**2 * i + nodes * walks[:, i] + walks[:, i + 1] for i in range(3)]
             steps.append(nodes**2 * 3 + nodes * walks[:, 1] + walks[:, 3])
-            if name == "walks" or p == 1:
-                yield f"Node2Vec's {name}, p={p}, q={q}", TRIALS, steps
+            if name == "walks" or p == q == 1:
+                against = " in PyG, against p=q=1" * (q < 1)
+                yield f"Node2Vec's {name}, p={p}, q={q}{against}", TRIALS, steps
     for renumber in (False, True):
         rng, drawn = np.random.default_rng(0), {"NeighborSampler": [], "ShaDow": [], "replace": []}
         for _ in range(TRIALS // 5):

@@ -74,10 +74,10 @@ class ClusterData(theirs.ClusterData):
             if path is not None:
                 save_tensors(self.partition, path)
         node_perm, edge_perm = self.partition.node_perm.numpy(), self.partition.edge_perm.numpy()
-        data.edge_attrs()  # the copy remembers which they are, and has no edge_index to tell by
         self.data = SubgraphAttributes().cut(data, node_perm, lambda: edge_perm, thread_count(None))
+        self.data.edge_attrs()  # PyG remembers which they are, and could not tell without the edges
         self.data.edge_index = None
-        if not data.node_attrs():  # nothing else would tell a batch's size
+        if data.x is None:  # nothing else may tell a batch's size
             self.data.num_nodes = nodes
 
     def _metis(self, edge_index: Any, num_nodes: int) -> torch.Tensor:

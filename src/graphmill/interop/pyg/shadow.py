@@ -1,5 +1,6 @@
 """ShaDow's sampler (Zeng et al., 2021): a small induced subgraph around each input node."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,11 +95,11 @@ class ShaDowKHopSampler(TwoStageLoader):
         ranges = RowRanges.of(rows, nodes, 0, np.array([self.num_neighbors]), stream)
         if self.replace:  # as in PyG, a row that is short enough is still taken whole
             ranges.fanout[ranges.stop - ranges.start <= self.num_neighbors] = -1
-        bounds: tuple[Any, ...] = (ranges.start, ranges.stop, ranges.fanout)
-        check_size(count := cpu.neighbors.most_arcs(*bounds, self.replace))
+        start, stop, fanout, replace = ranges.start, ranges.stop, ranges.fanout, self.replace
+        check_size(count := cpu.neighbors.most_arcs(start, stop, fanout, replace))
         found, owners = np.empty((2, count), np.int64)
-        rules: tuple[Any, ...] = (ranges.streams, ranges.owner, self.replace, NO_ARCS)
-        cpu.neighbors.choose(*bounds, *rules, rows.indices, found, found, owners)
+        draw = functools.partial(cpu.neighbors.choose, start, stop, fanout, ranges.streams)
+        draw(ranges.owner, replace, NO_ARCS, rows.indices, found, found, owners)
         return found, owners
 
     def _can_fill_ahead(self) -> bool:

@@ -24,8 +24,8 @@ def init_p2p(device_list: Sequence[int]) -> None:
         get_device(f"cuda:{device}")
 
 
-def placed(values: Array, device: Any) -> torch.Tensor:
+def placed(values: Array | torch.Tensor, device: Any) -> torch.Tensor:
     name = f"cuda:{device}" if isinstance(device, int | np.integer) else str(device)
     if name == "cpu" or not has_gpu():
-        return torch.from_numpy(values)
+        return torch.as_tensor(values)
     return get_device(name).upload(values)

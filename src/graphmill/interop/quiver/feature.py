@@ -12,7 +12,7 @@ from graphmill.base.settings import parse_size
 from graphmill.features.store import FeatureStore
 from graphmill.interop.arguments import check_choice
 from graphmill.interop.quiver.comm import DistFeature, PartitionInfo
-from graphmill.interop.quiver.devices import check_device_list
+from graphmill.interop.quiver.devices import check_device_list, placed
 from graphmill.interop.quiver.parts import DeviceConfig, joined_rows
 from graphmill.interop.quiver.topology import CSRTopo
 from graphmill.kernels.cuda.device import has_gpu
@@ -126,7 +126,8 @@ class Feature:
             return torch.as_tensor(store[places])
         flat = places.reshape(-1)
         rows, (missing,) = torch.as_tensor(store[flat.clamp(min=0)]), torch.where(flat < 0)
-        rows[missing] = torch.as_tensor(self._file[(-1 - flat[missing]).cpu()]).to(rows)
+        read = torch.as_tensor(self._file[(-1 - flat[missing]).cpu()])
+        rows[missing] = placed(read.to(rows.dtype), store.device)
         return rows.reshape(*places.shape, *rows.shape[1:])
 
     def __len__(self) -> int:
