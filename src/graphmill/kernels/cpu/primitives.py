@@ -121,8 +121,10 @@ def _prefetcher(for_writing: bool, locality: int = 3) -> Callable[..., Any]:
 # (array, offset): starts loading that cache line. Any offset is safe, in range or not.
 prefetch = _prefetcher(for_writing=False)
 prefetch_for_write = _prefetcher(for_writing=True)
-# For a line that will be read once, and need not stay in the cache.
-prefetch_once = _prefetcher(for_writing=False, locality=0)
+# For a line that will be read once, and need not stay in the cache. On a Xeon the hint that says so
+# made gathers of wide rows take half as long again, so Intel's processors load into L2 instead.
+_IS_INTEL = "x86" in binding.get_process_triple() and "znver" not in binding.get_host_cpu_name()
+prefetch_once = _prefetcher(for_writing=False, locality=2 if _IS_INTEL else 0)
 
 
 @_primitive
