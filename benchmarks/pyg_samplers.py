@@ -3,7 +3,7 @@
 python -m benchmarks.pyg_samplers [flickr] [million] [node2vec_training] [cora]
 
 The settings are those of PyG's examples. Each side runs without workers and with them, and its
-better rate counts.
+better rate counts. `copy_ms` is the time of a plain copy of as many bytes as a batch's features.
 """
 
 import gzip
@@ -117,7 +117,18 @@ def loading(ours, graph, title):
         if best is None or sum(sizes) / seconds > best["work"] / best["seconds"]:
             best = {"work": sum(sizes), "seconds": seconds, "workers": workers}
             best |= {"a_batch": np.mean(sizes), "ms_a_batch": 1000 * seconds / len(sizes)}
+    if ours and name not in ("NeighborSampler", "Node2Vec"):
+        best["copy_ms"] = copy_ms(data.x, next(iter(make())).num_nodes)
     return best
+
+
+def copy_ms(x, rows):
+    """Of consecutive rows, into memory that is ready, on all of torch's threads."""
+    out, parts = x[:rows].clone(), x[: len(x) // rows * rows].split(rows)
+    began = time.perf_counter()
+    for part in parts:
+        out.copy_(part)
+    return 1000 * (time.perf_counter() - began) / len(parts)
 
 
 def partitioning(ours, graph):
@@ -162,8 +173,9 @@ def flickr(rounds):
 
 
 def million(rounds):
-    """A batch of PyG's edge sampler would take 8 GB here. The first run waits for METIS."""
-    loaders_on("million", [title for title in LOADERS if title != "GraphSAINT, edges"], rounds)
+    """A batch of PyG's edge sampler would take 8 GB here, and METIS many minutes."""
+    left_out = ("GraphSAINT, edges", "Cluster-GCN")
+    loaders_on("million", [title for title in LOADERS if title not in left_out], rounds)
 
 
 def node2vec_steps(ours, p, q):

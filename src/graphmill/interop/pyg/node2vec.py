@@ -102,7 +102,7 @@ class Node2Vec(theirs.Node2Vec):
         size = 8 * len(nodes) * times * (self.walk_length + 1) * self.context_size
         if size > 1 << 30:
             check_fits(size, "A batch of windows", "Lower batch_size.")
-        return np.tile(nodes, times)
+        return nodes[None].repeat(times, 0).reshape(-1)
 
     def _walked(self, batch: Any, key: Key) -> torch.Tensor:
         starts, steps = self._starts(batch, self.walks_per_node), self.walk_length

@@ -19,6 +19,8 @@ from graphmill.interop.pyg.inputs import check_data, checked_edges, graph_of, is
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import MAX_BATCH_SIZE
 
+_FEW = 1 << 13
+
 
 class Subgraph(NamedTuple):
     nodes: Array
@@ -95,6 +97,14 @@ def distinct(values: Array) -> Array:
 class SubgraphAttributes(Attributes):
     def __reduce__(self) -> tuple[Any, ...]:
         return SubgraphAttributes, ()
+
+    def _select(
+        self, data: Any, threads: int, kind: Any, store: Any, key: str, value: Any, index: Any
+    ) -> Any:
+        """For a few labels or masks, setting up the kernel would cost more than it saves."""
+        if type(value) is torch.Tensor and value.dim() == 1 and len(index) < _FEW and value.is_cpu:
+            return value.index_select(0, index)
+        return super()._select(data, threads, kind, store, key, value, index)
 
     def cut(self, data: Any, nodes: Array, edges: Any, threads: int) -> Any:
         """A copy of `data` with its attributes cut down to `nodes`, and to the edges whose ids

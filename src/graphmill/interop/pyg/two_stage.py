@@ -1,11 +1,11 @@
 """A torch `DataLoader` that draws batches ahead on threads, and finishes them on the caller's."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 
 from graphmill.base.arrays import Array, as_indices
 from graphmill.base.errors import InputError
@@ -37,6 +37,7 @@ class TwoStageLoader(DataLoader[Any]):
         except ValueError as error:
             raise InputError(f"The batches cannot be cut: {error}.") from None
         vars(self).update(workers)
+        self._cuts_itself = options.get("sampler") is options.get("batch_sampler") is None
 
     def _draw(self, inputs: Array, key: Key) -> Any:
         raise NotImplementedError
@@ -57,6 +58,15 @@ class TwoStageLoader(DataLoader[Any]):
     def _thread_count(self) -> int:
         return self.num_workers or min(thread_count(None), _DEFAULT_THREADS)
 
+    def _positions(self) -> Iterable[Any]:
+        """Torch's own samplers count out each input in Python, which costs as much as drawing."""
+        if not self._cuts_itself:
+            return self._index_sampler
+        order, size = np.arange(len(self.dataset)), self.batch_size or 1  # type: ignore[arg-type]
+        if isinstance(self.sampler, RandomSampler):
+            order = torch.randperm(len(order), generator=self.generator, device="cpu").numpy()
+        return (order[number * size : (number + 1) * size] for number in range(len(self)))
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         seed, threads, inputs = next_seed(self.generator), self._thread_count(), self.dataset
         # Without workers, PyG shows what was written to the attributes up to the last step.
@@ -76,7 +86,7 @@ class TwoStageLoader(DataLoader[Any]):
             return torch.utils.data._utils.pin_memory.pin_memory(batch) if pin else batch
 
         ahead = self.prefetch_factor and self.prefetch_factor * threads
-        return map(finish, ordered_map(prepare, enumerate(self._index_sampler), threads, ahead))
+        return map(finish, ordered_map(prepare, enumerate(self._positions()), threads, ahead))
 
 
 def overrides(instance: Any, ours: type, *methods: str) -> bool:
