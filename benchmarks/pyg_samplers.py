@@ -1,6 +1,6 @@
 """PyG's other loaders and its Node2Vec beside ours, by one script with only the import changed.
 
-python -m benchmarks.pyg_samplers [flickr] [million] [node2vec_training] [cora]
+python -m benchmarks.pyg_samplers [flickr] [million] [tolokers] [node2vec_training] [cora]
 
 The settings are those of PyG's examples. Each side runs without workers and with them, and its
 better rate counts. `copy_ms` is the time of a plain copy of as many bytes as a batch's features.
@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.harness import DATA, THREADS, WORKLOADS, Side, compare, main, verify
 from benchmarks.workloads import graph_folder, load_rows
 
-WIDTHS = {"flickr": 500, "million": 100}
+WIDTHS = {"flickr": 500, "million": 100, "tolokers": 10}
 # Each loader's class and arguments.
 LOADERS = {
     "NeighborSampler, 25 and 10": ("NeighborSampler", {"sizes": [25, 10], "batch_size": 1024}),
@@ -30,7 +30,8 @@ LOADERS = {
     "Cluster-GCN": ("ClusterLoader", {"batch_size": 20}),
     "Node2Vec's loader": ("Node2Vec", {"batch_size": 128}),
 }
-PARTS = 1500
+# PyG's example cuts Reddit into 1,500 parts. Those of Tolokers have as many nodes each.
+PARTS = {"flickr": 1500, "tolokers": 75}
 WALKS = {"embedding_dim": 128, "walk_length": 20, "context_size": 10, "walks_per_node": 10}
 SECONDS = 1.0
 
@@ -45,9 +46,14 @@ def data_of(graph):
     import torch
     from torch_geometric.data import Data
 
-    indptr, indices = load_rows(graph)
-    nodes = len(indptr) - 1
-    edge_index = np.stack([np.repeat(np.arange(nodes), np.diff(indptr)), indices])
+    if graph == "tolokers":
+        pairs = np.load(DATA / "tolokers" / "tolokers.npz")["edges"].T.astype(np.int64)
+        edge_index = np.unique(np.hstack([pairs, pairs[::-1]]), axis=1).copy()
+        nodes = int(pairs.max()) + 1
+    else:
+        indptr, indices = load_rows(graph)
+        nodes = len(indptr) - 1
+        edge_index = np.stack([np.repeat(np.arange(nodes), np.diff(indptr)), indices])
     x = torch.ones(nodes, WIDTHS[graph])
     x[:, 0] = torch.arange(nodes)
     y = torch.arange(nodes) % 7
@@ -63,7 +69,9 @@ def loader_maker(ours, graph, data, name, arguments):
         return lambda **options: cls(data, num_steps=1000, **arguments, **options)
     given = data.edge_index if name == "NeighborSampler" else data
     if name == "ClusterLoader":  # both sides read one saved partition
-        given = class_of(ours, "ClusterData")(data, PARTS, save_dir=WORKLOADS / graph, log=False)
+        given = class_of(ours, "ClusterData")(
+            data, PARTS[graph], save_dir=WORKLOADS / graph, log=False
+        )
     return lambda **options: cls(given, shuffle=True, **arguments, **options)
 
 
@@ -135,9 +143,9 @@ def partitioning(ours, graph):
     """Both sides run METIS, and the share of edges that it cuts shows that."""
     data = data_of(graph)
     began = time.perf_counter()
-    partition = class_of(ours, "ClusterData")(data, PARTS, log=False).partition
+    partition = class_of(ours, "ClusterData")(data, PARTS[graph], log=False).partition
     seconds = time.perf_counter() - began
-    part = np.repeat(np.arange(PARTS), np.diff(partition.partptr))
+    part = np.repeat(np.arange(PARTS[graph]), np.diff(partition.partptr))
     cut = np.mean(part.repeat(np.diff(partition.indptr)) != part[partition.index])
     return {"work": data.num_edges, "seconds": seconds, "cut": cut}
 
@@ -160,13 +168,13 @@ def both(function, **arguments):
 
 
 def loaders_on(graph, titles, rounds):
-    graph_folder(graph)
     for title in titles:
         unit = "windows" if "Node2Vec" in title else "edges"
         compare(f"{title}, on {graph}", unit, both(loading, graph=graph, title=title), rounds)
 
 
 def flickr(rounds):
+    graph_folder("flickr")
     loaders_on("flickr", LOADERS, rounds)
     compare("GraphSAINT's normalisation", "edges", both(normalising, graph="flickr"), rounds)
     compare("ClusterData", "edges", both(partitioning, graph="flickr"), rounds)
@@ -174,8 +182,14 @@ def flickr(rounds):
 
 def million(rounds):
     """A batch of PyG's edge sampler would take 8 GB here, and METIS many minutes."""
+    graph_folder("million")
     left_out = ("GraphSAINT, edges", "Cluster-GCN")
     loaders_on("million", [title for title in LOADERS if title not in left_out], rounds)
+
+
+def tolokers(rounds):
+    """Real, dense, and with few features, so that finding edges is the work."""
+    loaders_on("tolokers", ["GraphSAINT, nodes", "GraphSAINT, walks", "Cluster-GCN"], rounds)
 
 
 def node2vec_steps(ours, p, q):
@@ -301,4 +315,4 @@ def cora(rounds):
 
 
 if __name__ == "__main__":
-    main(flickr, million, node2vec_training, cora)
+    main(flickr, million, tolokers, node2vec_training, cora)
