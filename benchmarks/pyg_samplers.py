@@ -11,6 +11,7 @@ import importlib
 import os
 import statistics
 import time
+import timeit
 
 import numpy as np
 
@@ -133,10 +134,8 @@ def loading(ours, graph, title):
 def copy_ms(x, rows):
     """Of consecutive rows, into memory that is ready, on all of torch's threads."""
     out, parts = x[:rows].clone(), x[: len(x) // rows * rows].split(rows)
-    began = time.perf_counter()
-    for part in parts:
-        out.copy_(part)
-    return 1000 * (time.perf_counter() - began) / len(parts)
+    seconds = timeit.repeat(lambda: [out.copy_(part) for part in parts], repeat=3, number=1)
+    return 1000 * min(seconds) / len(parts)
 
 
 def partitioning(ours, graph):
@@ -183,8 +182,7 @@ def flickr(rounds):
 def million(rounds):
     """A batch of PyG's edge sampler would take 8 GB here, and METIS many minutes."""
     graph_folder("million")
-    left_out = ("GraphSAINT, edges", "Cluster-GCN")
-    loaders_on("million", [title for title in LOADERS if title not in left_out], rounds)
+    loaders_on("million", ["GraphSAINT, nodes", "GraphSAINT, walks", "ShaDow"], rounds)
 
 
 def tolokers(rounds):

@@ -20,6 +20,8 @@ from graphmill.kernels import cpu
 from graphmill.sampling.batch import MAX_BATCH_SIZE
 
 _FEW = 1 << 13
+# A batch takes up to three, and each of 8 threads may hold one.
+_BUFFERS = 3 * 10
 
 
 class Subgraph(NamedTuple):
@@ -33,14 +35,14 @@ class Subgraph(NamedTuple):
 class _InducerScratch:
     def __init__(self, nodes: int) -> None:
         self.marks = np.zeros(nodes // 32 + 1, np.uint64)
-        self.found = np.empty((3, 1 << 12), np.int64)
+        self.ranks = np.empty(1 << 12, np.int32)
 
 
 class Inducer:
     """Finds the arcs among checked nodes. Threads may share one."""
 
     def __init__(self, rows: CSR, rows_ascend: bool) -> None:
-        self.rows, self._rows_ascend, self._buffers = rows, rows_ascend, BufferPool()
+        self.rows, self._rows_ascend, self._buffers = rows, rows_ascend, BufferPool(_BUFFERS)
         self._scratch = ScratchPool(functools.partial(_InducerScratch, len(rows.indptr) - 1))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,21 +55,24 @@ class Inducer:
         nodes[ends[s]:ends[s + 1]] is such a set, and no edge joins two."""
         check_size(len(nodes))
         ends = np.array([0, len(nodes)]) if ends is None else ends
-        sets = (
-            self.rows.indptr,
-            self.rows.indices,
-            self._rows_ascend,
-            nodes,
-            nodes if order is None else nodes[order],
+        members = nodes if order is None else nodes[order]
+        rows, row_ends = self.rows, np.empty(len(nodes), np.int64)
+        induce = functools.partial(
+            cpu.subgraphs.induce, rows.indptr, rows.indices, self._rows_ascend, nodes, members, ends
         )
         with self._scratch.borrow() as scratch:
-            while (count := cpu.subgraphs.induce(*sets, ends, scratch.marks, scratch.found)) < 0:
-                scratch.found = np.empty((3, 4 * scratch.found.shape[1]), np.int64)
-            found = self._buffers.integers(3, count)
-            found[:] = scratch.found[:, :count]
-        if order is not None:
-            cpu.neighbors.gather(order, found[1], found[1])
-        return Subgraph(nodes, found[:2], found[2])
+            while True:
+                arcs = self._buffers.integers(len(scratch.ranks))
+                if (count := induce(scratch.marks, arcs, scratch.ranks, row_ends)) >= 0:
+                    break
+                scratch.ranks = np.empty(2 * len(arcs), np.int32)
+            edge_index = self._buffers.integers(2, count)
+            if order is None:
+                edge_index[1] = scratch.ranks[:count]
+            else:
+                cpu.neighbors.gather(order, scratch.ranks[:count], edge_index[1])
+        cpu.subgraphs.number_rows(row_ends, edge_index[0])
+        return Subgraph(nodes, edge_index, arcs[:count])
 
     def edge_ids(self, subgraph: Subgraph) -> Array:
         """The columns of the `edge_index` that the rows were built from."""

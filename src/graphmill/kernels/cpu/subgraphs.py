@@ -73,15 +73,16 @@ def induce(
     members: Array,
     ends: Array,
     marks: Array,
-    found: Array,
+    arcs: Array,
+    ranks: Array,
+    row_ends: Array,
 ) -> int:
     """Set s is nodes[ends[s]:ends[s + 1]], and the same part of `members` is that set, sorted.
 
-    Fills a column of `found` for each arc within a set: its row's position in `nodes`, its
-    neighbour's position in `members`, and the arc. Returns how many, or -1 if `found` may be too
-    short. `marks` is zero before and after.
+    Lists each arc within a set, and its neighbour's position in `members`. Those of nodes[i] stop
+    at row_ends[i]. Returns how many, or -1 if they may not fit. `marks` is zero before and after.
     """
-    count, rows, ranks, arcs = 0, found[0], found[1], found[2]
+    count = 0
     for number in range(len(ends) - 1):
         first, last = ends[number], ends[number + 1]
         _mark(marks, members, first, last)
@@ -97,10 +98,25 @@ def induce(
             else:
                 count = _scan(indices, start, stop, marks, arcs, count)
             for i in range(before, count):
-                rows[unsigned(i)] = position
                 ranks[unsigned(i)] = _rank(marks, indices[unsigned(arcs[unsigned(i)])])
+            row_ends[unsigned(position)] = count
         for position in range(first, last):
             marks[unsigned(members[position] >> 5)] = 0
         if count < 0:
             break
     return count
+
+
+@kernel
+def number_rows(row_ends: Array, out: Array) -> None:
+    """Each arc's row. Eight are written whatever the row's length, so a short one takes no loop."""
+    start = 0
+    for row in range(len(row_ends)):
+        stop = row_ends[row]
+        if start + 8 <= len(out):
+            for i in range(8):
+                out[unsigned(start + i)] = row
+            start += 8
+        for i in range(start, stop):
+            out[unsigned(i)] = row
+        start = stop
