@@ -14,7 +14,7 @@ from graphmill.base.threads import parallel_map
 from graphmill.distributed.group import Group
 from graphmill.factorization.factors import MatchedRatings
 from graphmill.factorization.ratings import Feedback, Ratings
-from graphmill.factorization.read import ParsedRows, ratings_of, read_rows
+from graphmill.factorization.read import RatingRows, ratings_of, read_rows
 from graphmill.graph.csr import row_spans
 from graphmill.ids.id_map import IdMap
 from graphmill.io.options import ReadOptions
@@ -77,10 +77,12 @@ def quantile(group: Group, values: Array, share: float) -> float:
     if not (count := group.total(len(values))):
         return math.nan
     # With these bits flipped, floats sort as unsigned integers.
-    bits, sign = values.astype(np.float64).view(np.uint64), np.uint64(1 << 63)
-    keys = np.where(bits & sign, ~bits, bits | sign)
-    key = np.uint64(group.kth_smallest(keys, max(1, math.ceil(share * count))))
-    return float((key ^ sign if key & sign else ~key).view(np.float64))
+    unsigned = np.dtype(f"u{values.itemsize}").type
+    keys, sign = values.view(unsigned).copy(), unsigned(1 << 8 * values.itemsize - 1)
+    np.invert(keys, keys, where=(is_negative := keys >= sign))
+    np.bitwise_or(keys, sign, keys, where=~is_negative)
+    key = unsigned(group.kth_smallest(keys, max(1, math.ceil(share * count))))
+    return float((key ^ sign if key & sign else ~key).view(values.dtype))
 
 
 @dataclass(frozen=True)
@@ -114,14 +116,14 @@ def read_dataset(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
 
 def opened(
     source: Any, options: dict[str, Any], threads: int | None, timed: bool | None
-) -> Ratings | ParsedRows:
+) -> Ratings | RatingRows:
     if isinstance(source, Ratings):
         return source
     return read_rows(source, ReadOptions(**options), threads, timed=timed)
 
 
 def as_ratings(
-    source: Ratings | ParsedRows, name: str, expected: Feedback | None, threads: int | None
+    source: Ratings | RatingRows, name: str, expected: Feedback | None, threads: int | None
 ) -> Ratings:
     ratings = source if isinstance(source, Ratings) else ratings_of(source, expected, threads)
     if not len(ratings):

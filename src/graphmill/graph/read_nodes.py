@@ -1,12 +1,4 @@
-"""Reads a node table: finds its ids, and decides what each other column holds.
-
-| A column whose values are                        | Is     |
-| numbers, or true and false                       | number |
-| dates                                            | date   |
-| lists of numbers, all of one length              | vector |
-| other lists, or words with bars between          | tags   |
-| anything else, and numbers with leading zeros    | text   |
-"""
+"""Reads a node table: finds its ids and types, and has node_values.py judge the other columns."""
 
 import contextlib
 import dataclasses
@@ -21,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from graphmill.base import arrow
-from graphmill.base.arrays import Array, as_array
+from graphmill.base.arrays import as_array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted
 from graphmill.graph.edge_columns import stem_of
-from graphmill.graph.node_columns import TAG_MARK, LooseColumn
-from graphmill.io import cells, dates, headers, parts, reader, roles
+from graphmill.graph.node_columns import LooseColumn
+from graphmill.graph.node_values import categories_of, column_of, field_of, narrowed
+from graphmill.io import headers, parts, reader, roles
 from graphmill.io.gathering import ColumnBuilder
 from graphmill.io.options import Field, ReadOptions, Role
 
@@ -36,10 +29,6 @@ _TYPE_NAMES = "nodetype ntype vertextype"
 # These may as well name a class, so they count only where the edges show that nodes have types.
 _LIKELY_TYPE_NAMES = "type kind entitytype"
 _OTHER_NAMES = Role("label", "text", "class category topic group split title features name")
-_LEADING_ZERO = re.compile(r"-?0[0-9]")
-# "none" is as likely to be a category as a gap.
-_GAPS = sorted(cells.MISSING - {"none"})
-_FLOAT32_INTEGERS = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +45,15 @@ class NodeReading:
     reading: ReadOptions
     columns: Any
     threads: int | None
+
+
+@dataclass(frozen=True)
+class _GivenColumns:
+    """The places of the columns that `node_columns` names. With none `kept`, all are."""
+
+    roles: dict[str, int]
+    categories: list[int]
+    kept: list[int]
 
 
 def is_by_type(nodes: Any) -> bool:
@@ -84,24 +82,49 @@ def read_nodes(nodes: Any, how: NodeReading, edges_have_types: bool) -> dict[Any
 
 
 def _read(source: Any, kind: str | None, how: NodeReading, type_names: str) -> dict[Any, Any]:
-    with _opened(_with_arrow_lists(source), kind, how) as table:
-        id_at, type_at, others = _places(table, kind, how.columns, type_names)
+    with _opened(_with_arrow_lists(_with_named_index(source)), kind, how) as table:
+        given = _as_given(table, how.columns)
+        id_at, type_at, others = _places(table, kind, given, type_names)
         fields = {"id": Field(id_at, "id")}
         if type_at is not None:
             fields["node type"] = Field(type_at, "text")
         names = _column_names(table)
         keys = {at: names[at] + "'" * (names[at] in fields) for at in others}
-        fields |= {keys[at]: _field(table, at) for at in others}
+        for at in others:
+            is_text = at in given.categories
+            fields[keys[at]] = Field(at, "text", missing=True) if is_text else field_of(table, at)
         ids, chunks = ColumnBuilder("id"), {name: list[Any]() for name in fields}
         for batch in table.batches(fields):
             ids.add(batch.pop("id"))
             for name, values in batch.items():
-                chunks[name].append(_narrowed(values) if isinstance(values, np.ndarray) else values)
-    columns = [_column(names[at], chunks.pop(keys[at]), table.name, how.reading) for at in others]
+                chunks[name].append(narrowed(values) if isinstance(values, np.ndarray) else values)
+    columns = [
+        categories_of(names[at], chunks.pop(keys[at]))
+        if at in given.categories
+        else column_of(table, at, names[at], chunks.pop(keys[at]), how.reading)
+        for at in others
+    ]
     kinds = [counted(sum(c.kind == k for c in columns), f"{k} column") for k in _kinds_of(columns)]
     table.say(", ".join([counted(table.tally.rows, f"{kind or ''} node".lstrip()), *kinds]))
     listed = ListedNodes(f"{table.name}, column {quote(names[id_at])}", ids.finish(), columns)
+    _refuse_a_sum_row(listed)
     return {kind: listed} if type_at is None else _parted(listed, chunks["node type"])
+
+
+def _refuse_a_sum_row(listed: ListedNodes) -> None:
+    """A spreadsheet's last row would be a node, and spoil every mean. A firm may have its name."""
+    if isinstance(listed.ids, np.ndarray) or len(listed.ids) < 3:
+        return
+    last = listed.ids[-1].as_py()
+    if headers.key(last) not in ("total", "totals", "grandtotal", "sum"):
+        return
+    for column in (each for each in listed.columns if each.kind == "number"):
+        total = np.nansum(column.values[:-1], dtype=np.float64)
+        if total and np.isclose(total, column.values[-1]):
+            raise InputError(
+                f"{listed.where}: the last row, {quote(last)}, holds the sum of "
+                f"{quote(column.name)}, so it is no node. Delete that row."
+            )
 
 
 def _kinds_of(columns: list[LooseColumn]) -> list[str]:
@@ -139,6 +162,14 @@ def _starts_with_names(sample: list[list[str]]) -> bool:
     if any(name in column for name, column in zip(sample[0], columns, strict=True)):
         return False
     return any(all(column.count(each) > 1 for each in {*column}) for column in columns[:64])
+
+
+def _with_named_index(source: Any) -> Any:
+    """pandas' index holds ids if it is text. Numbers may be what a shuffle or a filter left."""
+    is_pandas = hasattr(source, "iloc") and hasattr(source, "columns")
+    if is_pandas and source.index.names == [None] and source.index.inferred_type == "string":
+        return source.rename_axis("node index")
+    return source
 
 
 def _with_arrow_lists(source: Any) -> Any:
@@ -183,7 +214,7 @@ def _column_names(table: reader.Source) -> list[str]:
 
 
 def _places(
-    table: reader.Source, kind: str | None, given: Any, type_names: str
+    table: reader.Source, kind: str | None, given: _GivenColumns, type_names: str
 ) -> tuple[int, int | None, list[int]]:
     """The columns of the ids and of the types, and those to keep."""
     if table.facts.shape or table.facts.shape_of_rows != "table":
@@ -191,7 +222,7 @@ def _places(
             f"{table.name} is not a table with a column of ids ({table.facts.format}). "
             'Give features as {"id": ids, "x": matrix}.'
         )
-    said, kept = _as_given(table, given)
+    said, kept = given.roles, list(dict.fromkeys([*given.kept, *given.categories]))
     keys = [headers.key(re.sub(r"(?i).*:ID\b.*", "id", name)) for name in table.names or ()]
 
     def named(names: str) -> int | None:
@@ -201,8 +232,8 @@ def _places(
     id_at = said.get("id", named(own))
     type_at = said.get("type", named(type_names))
     if id_at is None:
-        id_at = _id_by_place(table, type_at)
-    if kept is None:
+        id_at = _unnamed_id(table, type_at)
+    if not given.kept:
         kept = [at for at in range(table.width) if not _is_filler(table, at)]
     others, names = [at for at in kept if at not in (id_at, type_at)], _column_names(table)
     for name, count in Counter(names[at] for at in others).most_common(1):
@@ -211,26 +242,27 @@ def _places(
     return id_at, type_at, others
 
 
-def _as_given(table: reader.Source, given: Any) -> tuple[dict[str, int], list[int] | None]:
-    """`node_columns` as the places of the id and the type, and of any columns that it lists."""
+def _as_given(table: reader.Source, given: Any) -> _GivenColumns:
     if isinstance(given, Mapping):
-        given = [f"{role}={column}" for role, column in given.items()]
+        given = [f"{role}={name}" for role, names in given.items() for name in np.ravel(names)]
     pieces = given.split(",") if isinstance(given, str) else given or ()
     if not isinstance(pieces, Sequence):
         raise InputError(f"{option('node_columns')} is {quote(given)}, but must name columns.")
-    said, kept = {}, []
+    found = _GivenColumns({}, [], [])
     for piece in pieces:
         role, mark, column = str(piece).strip().partition("=")
         if not mark:
-            kept.append(table.position(piece))
+            found.kept.append(table.position(piece))
+        elif role == "category":
+            found.categories.append(table.position(column))
         elif role in ("id", "type"):
-            said[role] = table.position(column)
+            found.roles[role] = table.position(column)
         else:
             raise InputError(
-                f"{option('node_columns')} names the role {quote(role)}, but the roles are id and "
-                "type. List any other columns to keep by their names alone."
+                f"{option('node_columns')} names the role {quote(role)}, but the roles are id, "
+                "type and category. List any other columns to keep by their names alone."
             )
-    return said, list(dict.fromkeys(kept)) or None
+    return found
 
 
 def _is_filler(table: reader.Source, at: int) -> bool:
@@ -240,139 +272,34 @@ def _is_filler(table: reader.Source, at: int) -> bool:
     return False
 
 
-def _id_by_place(table: reader.Source, type_at: int | None) -> int:
-    """The first column; after pandas' row numbers, the next one if it can be an id."""
+def _unnamed_id(table: reader.Source, type_at: int | None) -> int:
+    """The one column like `paper_id` that does not repeat, or else the first. After pandas' row
+    numbers, the next one counts as the first if it can be an id."""
     words = roles.free_columns(table, {})
-    first, *rest = [at for at in range(table.width) if at != type_at][:2] or [0]
-    numbers = [row[first] for row in table.sample]
-    if rest and _is_filler(table, first) and numbers == [*map(str, range(len(numbers)))]:
-        is_distinct = len({row[rest[0]] for row in table.sample}) == len(table.sample)
-        if is_distinct and roles.can_be_id(table, rest[0], words[rest[0]]):
-            return rest[0]
-    if not roles.can_be_id(table, first, words[first]):
-        raise InputError(
-            f"{table.name} has {roles.shown(table)}, and it is not clear which holds the nodes' "
-            f"ids. Name it, as in {option('node_columns', 'id=NAME')}."
-        )
-    return first
 
+    def is_distinct(at: int) -> bool:
+        keys = {(row[at], type_at is None or row[type_at]) for row in table.sample}
+        return len(keys) == len(table.sample) and roles.can_be_id(table, at, words[at])
 
-def _field(table: reader.Source, at: int) -> Field:
-    """Numbers, if all the first values are. Any other column is judged once it is whole."""
-    values = {row[at] for row in table.sample}
-    present = [text for text in values if text.lower() not in cells.MISSING]
-    if not present and not table.facts.is_text:
-        return Field(at, "any", missing=True)
-    are_numbers = all(
-        (headers.is_integer(text) or cells.is_number(text)) and not _LEADING_ZERO.match(text)
-        for text in present
+    first, *rest = [at for at in range(table.width) if at != type_at] or [0]
+    ends_in_id = [at for at, name in enumerate(table.names or ()) if _ends_in_id(name)]
+    named = [at for at in ends_in_id if at != type_at and is_distinct(at)]
+    counts_rows = [row[first] for row in table.sample] == [*map(str, range(len(table.sample)))]
+    if rest and _is_filler(table, first) and counts_rows and (named or is_distinct(rest[0])):
+        first = rest[0]
+    if first in named or (not named and roles.can_be_id(table, first, words[first])):
+        return first
+    if len(named) == 1 and not is_distinct(first):
+        return named[0]
+    of_pandas = "" if table.facts.is_text else ' For pandas\' index, pass frame.rename_axis("id").'
+    raise InputError(
+        f"{table.name} has {roles.shown(table)}, and it is not clear which holds the nodes' "
+        f"ids. Name it, as in {option('node_columns', 'id=NAME')}.{of_pandas}"
     )
-    return Field(at, "float64" if present and are_numbers else "text", missing=True)
 
 
-def _narrowed(values: Array) -> Array:
-    """float32, unless that would round whole numbers."""
-    is_large = (np.abs(values) > _FLOAT32_INTEGERS).any()
-    return values.astype(np.float64 if is_large else np.float32, copy=False)
-
-
-def _column(name: str, chunks: list[Any], where: str, reading: ReadOptions) -> LooseColumn:
-    import pyarrow as pa
-
-    if isinstance(chunks[0], np.ndarray):
-        return LooseColumn(name, "number", np.concatenate(chunks))
-    if not (kinds := [each.type for each in chunks if pa.types.is_nested(each.type)]):
-        text = pa.chunked_array(map(cells.as_trimmed_text, chunks), pa.large_string())
-        return _of_text(name, arrow.whole(text), reading)
-    try:
-        kind = pa.large_list(kinds[0].value_type)
-        lists = pa.concat_arrays([each.cast(kind) for each in chunks])
-        return _of_lists(name, lists)
-    except (AttributeError, pa.ArrowException):
-        raise InputError(
-            f"{where}: the column {quote(name)} holds {kinds[0]}, but a value must be single "
-            f"or a flat list. Flatten it, or list the others in {option('node_columns')}."
-        ) from None
-
-
-def _coded(text: Any) -> tuple[Any, Array]:
-    """The distinct values in order, and each row's place among them; -1 for a gap."""
-    import pyarrow.compute as pc
-
-    distinct = text.unique()
-    is_gap = pc.is_in(pc.utf8_lower(distinct), arrow.from_strings(_GAPS))
-    names = distinct.filter(pc.invert(is_gap)).sort()
-    return names, arrow.to_numbers(pc.index_in(text, names).fill_null(-1))
-
-
-def _spread(values: Array, codes: Array) -> Array:
-    """Each row's value, from those of the distinct texts."""
-    return np.concatenate([values, np.full((1, *values.shape[1:]), np.nan, values.dtype)])[codes]
-
-
-def _of_text(name: str, text: Any, reading: ReadOptions) -> LooseColumn:
-    import pyarrow.compute as pc
-
-    names, codes = _coded(text)
-    some = names[:: len(names) // 200 + 1].to_pylist()
-    if not some:
-        return LooseColumn(name, "number", np.full(len(codes), np.nan, np.float32))
-
-    def match(pattern: str) -> Array:
-        return arrow.to_numbers(pc.match_substring_regex(names, pattern))
-
-    if all(cells.is_number(x) or x.lower() in ("true", "false", "none") for x in some):
-        mark = reading.decimal or cells.decimal_mark(some)
-        numbers, faults = cells.convert(names, cells.Wanted(Field(0, "float64", True), name, mark))
-        if not (faults or match(f"^{_LEADING_ZERO.pattern}").any()):
-            return LooseColumn(name, "number", _spread(_narrowed(numbers), codes))
-        return LooseColumn(name, "text", codes, names)
-    if all(map(dates.is_date, some)):
-        day_first = reading.dates == "day-first" if reading.dates else dates.day_first(some)
-        wanted = cells.Wanted(Field(0, "time"), name, dated=True, day_first=day_first)
-        times, faults = cells.convert(names, wanted)
-        if not faults:
-            return LooseColumn(name, "date", _spread(times.astype(np.float64), codes))
-    are_bracketed = match(r"(?s)^[\[({].*[\])}]$").all()
-    if are_bracketed or match(r"^[-+0-9.eE]+([,;| ]+[-+0-9.eE]+)+$").all():
-        inner = pc.utf8_trim(names, "[](){} \n")
-        if (vectors := _as_vectors(pc.split_pattern_regex(inner, r"[,;|\s]+"))) is not None:
-            return LooseColumn(name, "vector", _spread(vectors, codes))
-    if are_bracketed:
-        marked = pc.replace_substring_regex(inner, r"""['"]?\s*,\s*['"]?|['"]\s+['"]""", TAG_MARK)
-        return LooseColumn(name, "tags", codes, pc.utf8_trim(marked, "'\""))
-    has_bars = match(r"\S\|\S").mean() >= 0.1
-    return LooseColumn(name, "tags" if has_bars else "text", codes, names)
-
-
-def _of_lists(name: str, lists: Any) -> LooseColumn:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    is_there = arrow.to_numbers(lists.is_valid())
-    is_text = pa.types.is_string(kind := lists.type.value_type) or pa.types.is_large_string(kind)
-    if not is_text and (vectors := _as_vectors(lists.drop_null())) is not None:
-        rows = np.where(is_there, np.cumsum(is_there) - 1, -1)
-        return LooseColumn(name, "vector", vectors if is_there.all() else _spread(vectors, rows))
-    mark = arrow.from_strings([TAG_MARK])[0]
-    joined = pc.binary_join(lists.cast(pa.large_list(pa.large_string())), mark)
-    names, codes = _coded(cells.as_trimmed_text(joined))
-    return LooseColumn(name, "tags", codes, names)
-
-
-def _as_vectors(lists: Any) -> Array | None:
-    """A row for each list, if all hold equally many numbers."""
-    import pyarrow as pa
-
-    lengths = arrow.to_numbers(lists.value_lengths())
-    if not len(lengths) or not 0 < lengths.min() == lengths.max():
-        return None
-    try:
-        numbers = lists.flatten().cast(pa.float32(), safe=False).fill_null(np.nan)
-    except pa.ArrowException:
-        return None
-    values = arrow.to_numbers(numbers).reshape(len(lengths), -1)
-    return np.where(np.isinf(values), np.float32(np.nan), values)
+def _ends_in_id(name: str) -> bool:
+    return headers.words(name)[-1:] == ["id"]
 
 
 def _parted(listed: ListedNodes, type_chunks: list[Any]) -> dict[Any, ListedNodes]:
