@@ -250,8 +250,8 @@ def cora_loader(data, method):
         return pyg.GraphSAINTRandomWalkSampler(data, 300, 2, **norms)
     if method == "GraphSAINT, nodes":
         return pyg.GraphSAINTNodeSampler(data, 1000, **norms)
-    if method == "GraphSAINT, edges":
-        return pyg.GraphSAINTEdgeSampler(data, 600, **norms)
+    if method.startswith("GraphSAINT, edges"):
+        return pyg.GraphSAINTEdgeSampler(data, 600, inverse_degrees="paper" in method, **norms)
     return [data] * 4
 
 
@@ -300,7 +300,9 @@ def cora_accuracy(data, method, seed, epochs=25):
 
 
 CORA_METHODS = ["Full batch", "Cluster-GCN"]
-CORA_METHODS += [f"GraphSAINT, {each}" for each in ("walks", "nodes", "edges")]
+CORA_METHODS += [
+    f"GraphSAINT, {each}" for each in ("walks", "nodes", "edges", "edges as in the paper")
+]
 
 
 def cora(rounds):
@@ -309,7 +311,7 @@ def cora(rounds):
     for method in CORA_METHODS:
         scores = [cora_accuracy(data, method, seed) for seed in range(rounds)]
         spread = f"{min(scores):.1f} to {max(scores):.1f}"
-        print(f"  {method:<20}{statistics.mean(scores):.1f} ({spread})", flush=True)
+        print(f"  {method:<36}{statistics.mean(scores):.1f} ({spread})", flush=True)
 
 
 if __name__ == "__main__":

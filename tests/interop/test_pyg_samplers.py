@@ -140,6 +140,9 @@ def test_graphsaint_draws_with_pygs_probabilities():
     check_frequencies(nodes.tolist(), dict(enumerate(OUT)))
     ends = pyg.GraphSAINTEdgeSampler(data, 1)._sample_nodes(20_000).view(2, -1)
     check_frequencies(map(tuple, ends.T.tolist()), {(a, b): IN[a] + OUT[b] for a, b in ARCS})
+    ends = pyg.GraphSAINTEdgeSampler(data, 1, inverse_degrees=True)._sample_nodes(20_000)
+    papers = {(a, b): 1 / OUT[a] + 1 / IN[b] for a, b in ARCS}
+    check_frequencies(map(tuple, ends.view(2, -1).T.tolist()), papers)
     walks = pyg.GraphSAINTRandomWalkSampler(data, 1, 1, num_steps=1500)
     chances = Counter({(4,): 1})  # a dead end
     for a, b in ARCS:

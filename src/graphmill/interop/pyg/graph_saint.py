@@ -179,12 +179,38 @@ class GraphSAINTNodeSampler(GraphSAINTSampler):
 
 class GraphSAINTEdgeSampler(GraphSAINTSampler):
     """Draws `batch_size` edges, with replacement, and takes their ends. As in PyG, an edge's weight
-    is the in-degree of its source plus the out-degree of its target."""
+    is the in-degree of its source plus the out-degree of its target.
+
+    With `inverse_degrees` it is the paper's, which favours edges between nodes that have few: one
+    over the source's out-degree, plus one over the target's in-degree.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        num_steps: int = 1,
+        sample_coverage: int = 0,
+        save_dir: Any = None,
+        log: bool = True,
+        *,
+        inverse_degrees: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.inverse_degrees = bool(inverse_degrees)
+        super().__init__(data, batch_size, num_steps, sample_coverage, save_dir, log, **kwargs)
+
+    def _sizes(self) -> tuple[int, ...]:
+        return self._batch_size, int(self.inverse_degrees)
 
     def _prepare(self) -> None:
         leaving, targets = self._rows.degrees(), self._rows.indices
-        weights = np.bincount(targets, minlength=self.N).repeat(leaving)
-        weights += leaving[targets]
+        of_source, of_target = np.bincount(targets, minlength=self.N), leaving
+        if self.inverse_degrees:  # in fixed point, scaled so that the sum fits in 63 bits
+            one = 2**61 // self.N
+            of_source, of_target = one // leaving.clip(min=1), one // of_source.clip(min=1)
+        weights = of_source.repeat(leaving)
+        weights += of_target[targets]
         if not weights.any():  # no edge follows another
             weights[:] = 1
         self._sums = np.cumsum(weights, out=weights)
