@@ -5,7 +5,7 @@ array, a step at a time, so this serves a graph in memory and one on disk alike.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ import numpy as np
 from graphmill.base import arrow
 from graphmill.base.arrays import Array, index_type
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import counted, log
+from graphmill.base.messages import counted, log, warn
 from graphmill.base.settings import setting, settings_of
 from graphmill.graph.columns import earliest_time
 from graphmill.graph.csr import EdgeList
@@ -101,13 +101,22 @@ class EdgePart:
     edge_types: tuple[Any, ...]
     rows: int
     steps: Steps
+    # Its bad rows, as `with_skipped_rows` takes them.
+    skipped: Sequence[Array] = ()
     triple: tuple[str, str, str] | None = None
 
     @classmethod
     def in_memory(
-        cls, name: str, id_map: IdMap, edge_types: tuple[Any, ...], edges: EdgeList
+        cls,
+        name: str,
+        id_map: IdMap,
+        edge_types: tuple[Any, ...],
+        edges: EdgeList,
+        skipped: Sequence[Array] = (),
     ) -> "EdgePart":
-        return cls(name, id_map, edge_types, len(edges.source), lambda size: iter([(0, edges)]))
+        return cls(
+            name, id_map, edge_types, len(edges.source), lambda size: iter([(0, edges)]), skipped
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +134,7 @@ class JoinedEdges:
 
     def __init__(self, parts: list[EdgePart], options: JoinOptions, threads: int | None) -> None:
         self._parts, self._unlisted, tables = parts, options.unlisted, {}
+        self._skip_bad_rows = options.skip_bad_rows
         if options.nodes is not None:
             are_typed = any(part.id_map.spaces or part.edge_types for part in parts)
             tables = read_nodes(options.nodes, options.of_nodes(threads), are_typed)
@@ -139,7 +149,7 @@ class JoinedEdges:
         self.node_columns = {}
         for kind in list(tables):
             table, order = tables.pop(kind), np.full(len(maps[kind]), -1)
-            order[maps[kind].find(table.ids)] = np.arange(len(table.ids))
+            order[maps[kind].find(table.ids)[::-1]] = np.arange(len(table.ids))[::-1]  # first wins
             self.node_columns[kind] = NodeColumns.packed(table.columns, order)
         forward = tuple(p.triple for p in parts) if parts[0].triple else parts[0].edge_types
         reverse = [_reverse_of(kind, forward) if options.reverse else None for kind in forward]
@@ -152,28 +162,27 @@ class JoinedEdges:
         self.weighted = any(edges.weight is not None for edges in samples)
         times = [edges.time for edges in samples if edges.time is not None]
         self.time_type = np.result_type(*times) if times else None
-        self._report_dropped()
+        directions = (False, True) if any(reverse) else (False,)
+        self._passes = list(itertools.product(directions, range(len(parts))))
+        self.skipped = self._skipped_rows()
 
     def steps(self, size: int) -> Iterator[tuple[int, EdgeList]]:
         """The edges, about `size` at a time, each with the number of its first row."""
         first = 0
-        for backwards in (False, True) if (self._reverse >= 0).any() else (False,):
-            for at, part in enumerate(self._parts):
-                for _, given in part.steps(size):
-                    edges = self._renumbered(at, given)
-                    if backwards:
-                        numbers = self._reverse.astype(np.int32)[edges.edge_type]
-                        edges = replace(edges.reversed(), edge_type=numbers).take(numbers >= 0)
-                    yield first, edges
-                    first += len(edges.source)
+        for backwards, at in self._passes:
+            for _, given in self._parts[at].steps(size):
+                edges, is_kept = self._renumbered(at, given, backwards)
+                edges = edges if is_kept.all() else edges.take(is_kept)
+                yield first, edges
+                first += len(edges.source)
 
     def whole(self) -> EdgeList:
         pieces = [vars(edges) for _, edges in self.steps(_ALL_AT_ONCE)]
         names = [name for name, column in pieces[0].items() if column is not None]
         return EdgeList(**{n: np.concatenate([piece.pop(n) for piece in pieces]) for n in names})
 
-    def _renumbered(self, at: int, edges: EdgeList) -> EdgeList:
-        """A type without weights gets 1, and one without times the earliest."""
+    def _renumbered(self, at: int, edges: EdgeList, backwards: bool) -> tuple[EdgeList, Array]:
+        """And which to keep. A type without weights gets 1, and one without times the earliest."""
         moved, count, weight, time = self._moved[at], len(edges.source), edges.weight, edges.time
         if self.weighted and weight is None:
             weight = np.ones(count, np.float32)
@@ -182,16 +191,26 @@ class JoinedEdges:
             time = np.full(count, always) if time is None else time.astype(self.time_type)
         numbers = np.full(count, at, np.int32) if self._parts[at].triple else edges.edge_type
         edges = EdgeList(moved[edges.source], moved[edges.target], weight, time, numbers)
-        if self._unlisted == "drop":
-            return edges.take((edges.source >= 0) & (edges.target >= 0))
-        return edges
+        is_kept = (edges.source >= 0) & (edges.target >= 0)
+        if not backwards:
+            return edges, is_kept
+        numbers = self._reverse.astype(np.int32)[edges.edge_type]
+        return replace(edges.reversed(), edge_type=numbers), is_kept & (numbers >= 0)
 
-    def _report_dropped(self) -> None:
-        for at, part in enumerate(self._parts):
-            if (self._moved[at] < 0).any():
-                steps = (self._renumbered(at, edges) for _, edges in part.steps(1 << 18))
-                dropped = part.rows - sum(len(edges.source) for edges in steps)
-                log.info(f"Dropped {counted(dropped, 'edge')} of {part.name}, to unlisted nodes.")
+    def _skipped_rows(self) -> list[Array]:
+        """The rows of the input that `steps` leaves out, as `with_skipped_rows` takes them."""
+        found, first = [], 0
+        for backwards, at in self._passes:
+            part, lost = self._parts[at], np.empty(0, np.int64)
+            if (self._moved[at] < 0).any() or (backwards and (self._reverse < 0).any()):
+                kept = [self._renumbered(at, each, backwards)[1] for _, each in part.steps(1 << 18)]
+                lost = np.flatnonzero(~np.concatenate(kept))
+            if len(lost) and not backwards:
+                log.info(f"Dropped {counted(len(lost), 'edge')} of {part.name}, to unlisted nodes.")
+            found += [first + lost - np.arange(len(lost))]
+            found += [first + each - lost.searchsorted(each) for each in part.skipped]
+            first += part.rows - len(lost)
+        return found
 
     def _ends_of(self, at: int, tables: dict[Any, ListedNodes]) -> list[_Ends]:
         part, ids = self._parts[at], self._parts[at].id_map.values
@@ -228,13 +247,7 @@ class JoinedEdges:
             return IdMap.of(*(each.ids for each in ends))[0] if ends else IdMap(0)
         known, (rows,) = IdMap.of(table.ids)
         if len(known) < len(rows):
-            repeated = int((np.bincount(rows) > 1).argmax())
-            first, second = 1 + np.flatnonzero(rows == repeated)[:2]
-            raise InputError(
-                f"{table.where}: the id {quote(*known.take([repeated]))} is in both row {first:,} "
-                f"and row {second:,} of the data. Keep one row for each node, or if the ids are in "
-                f"another column, name it, as in {option('node_columns', 'id=NAME')}."
-            )
+            _check_repeats(table, known, rows, self._skip_bad_rows)
         unknown = [_take(each.ids, np.flatnonzero(known.find(each.ids) < 0)) for each in ends]
         for each, ids in zip(ends, unknown, strict=True):
             # With no id in common, these are the wrong ids, and not a few that were left out.
@@ -252,7 +265,12 @@ class JoinedEdges:
             f"Add them there, or pass {option('unlisted', 'keep')} to keep them without values, or "
             f"{option('unlisted', 'drop')} to drop their edges."
         )
-        if is_hopeless:
+        if better := _column_with(ends.ids, len(ends.ids) - len(unknown), table):
+            remedy = (
+                f"The column {quote(better)} fits better. If it holds the ids, pass "
+                f"{option('node_columns', f'id={better}')}." + f" {remedy}" * (not is_hopeless)
+            )
+        elif is_hopeless:
             remedy = (
                 "No id is in both. Write them alike, or name the right columns with "
                 f"{option('columns')} or {option('node_columns', 'id=NAME')}."
@@ -263,6 +281,43 @@ class JoinedEdges:
             f"{self._parts[ends.part].name} has {nodes}, such as {theirs}, not listed in "
             f"{table.where}, whose ids are like {ours}. {remedy}"
         )
+
+
+def _check_repeats(table: ListedNodes, known: IdMap, nodes: Array, skip: bool) -> None:
+    """A node may be listed again with the same values. `nodes` has each row's node."""
+    first = np.unique(nodes, return_index=True)[1][nodes]
+    (later,) = np.nonzero(first != np.arange(len(nodes)))
+    differs = np.zeros(len(later), bool)
+    for column in table.columns:
+        one, other = (column.values[at].reshape(len(later), -1) for at in (first[later], later))
+        differs |= ((one != other) & ((one == one) | (other == other))).any(axis=1)
+    if not differs.any():
+        log.info(f"{table.where}: {counted(len(later), 'repeated row')} left out.")
+        return
+    row = later[differs.argmax()]
+    fault = (
+        f"{table.where}: the id {quote(*known.take([nodes[row]]))} is in both row "
+        f"{first[row] + 1:,} and row {row + 1:,} of the data, with other values."
+    )
+    if not skip:
+        raise InputError(
+            f"{fault} Keep one row for each node, or pass {option('skip_bad_rows', True)} to keep "
+            f"the first. If another column has the ids, pass {option('node_columns', 'id=NAME')}."
+        )
+    warn(f"{fault} The first is kept, and {counted(len(later), 'later row')} skipped.")
+
+
+def _column_with(ids: Any, to_beat: int, table: ListedNodes) -> str | None:
+    """A column that seldom repeats, and holds most of the ids and more than `to_beat` of them."""
+    best, most = None, max(to_beat, len(ids) // 2)
+    for column in table.columns:
+        values = column.names
+        if column.kind == "number":
+            values = np.unique(column.values[column.values % 1 == 0]).astype(np.int64)
+        if values is not None and len(values) > max(most, 0.7 * len(table.ids)):
+            held = int((IdMap.of(values)[0].find(ids) >= 0).sum())
+            best, most = (column.name, held) if held > most else (best, most)
+    return best
 
 
 def _take(ids: Any, rows: Array) -> Any:
