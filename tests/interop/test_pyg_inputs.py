@@ -9,7 +9,7 @@ from torch_geometric.nn import GraphSAGE
 from torch_geometric.testing import MyFeatureStore, MyGraphStore
 
 import graphmill as gm
-from graphmill.interop.pyg import LinkNeighborLoader, NeighborLoader, infer
+from graphmill.interop.pyg import LinkNeighborLoader, NeighborLoader, ShaDowKHopSampler, infer
 
 RATES, BACK = ("user", "rates", "film"), ("film", "rev_rates", "user")
 VIEWS = ("user", "views", "film")
@@ -86,6 +86,12 @@ def test_a_loader_encodes_like_another_graph():
     graph, small = make("plain")[0], gm.read_graph([(0, 1)], nodes=table(3))
     (batch,) = NeighborLoader(small, [1], standardize=True, like=graph, batch_size=3)
     assert batch.x.equal(graph.to_pyg(standardize=True).x[:3])
+
+
+def test_subgraphs_of_a_graph_bring_their_edges_rows():
+    edges, graph = some_edges(0, 30, 30, 120), make("plain")[0]
+    (batch,) = ShaDowKHopSampler(graph, 1, 3, torch.arange(9), batch_size=9)
+    assert batch.num_edges and batch.edge_time.tolist() == edges["time"][batch.edge_id].tolist()
 
 
 def batches_on_rank(group, name, folder):

@@ -48,14 +48,17 @@ class ClusterData(theirs.ClusterData):
         split: Any = None,
         attributes: Any = None,
         standardize: bool = False,
+        amounts: bool = False,
+        like: Any = None,
     ) -> None:
         check_choice("sparse_format", sparse_format, "csr", "csc")
         self.num_parts, self.recursive = checked_count(num_parts, "num_parts", 1), recursive
         self.keep_inter_cluster_edges, self.sparse_format = keep_inter_cluster_edges, sparse_format
+        choice = NodeChoice(x, y, split, attributes, standardize, amounts, like)
         if is_graph(data):  # METIS needs all edges in memory, and `self.data` is a copy
-            data = data.to_pyg(x, y, split=split, attributes=attributes, standardize=standardize)
+            data = data.to_pyg(**vars(choice))
         else:
-            check_data(data, NodeChoice(x, y, split, attributes, standardize))
+            check_data(data, choice)
         nodes = int(data.num_nodes)
         if num_parts > nodes:
             raise InputError(f"num_parts is {num_parts:,}, but there are only {nodes:,} nodes.")

@@ -141,8 +141,9 @@ class SubgraphSource:
         self._edge_values: dict[str, Array | None] = {}
         if is_graph(given):
             self.data, self.graph = GraphTopology(given, None, None, choice).data, given
-            own = given.outgoing()
+            own = given.outgoing(given.has_edge_ids)
             self._edge_values = {"weight": own.weight, "time": own.time, "type": own.edge_type}
+            self._edge_values["id"] = own.edge_id
             self.rows = CSR(own.indptr, own.indices)
         else:
             check_data(given, choice)
@@ -160,5 +161,5 @@ class SubgraphSource:
         for name, values in self._edge_values.items():
             if values is not None:
                 taken = torch.from_numpy(values[subgraph.arcs])
-                batch[f"edge_{name}"] = taken.long() if name == "type" else taken
+                batch[f"edge_{name}"] = taken.long() if name in ("type", "id") else taken
         return batch
