@@ -196,12 +196,6 @@ class Step:
     seconds: float
 
 
-def permutation(key: np.uint64, count: int) -> Array:
-    order = np.empty(count, np.int64)
-    cpu.random.fill_permutation(key, order)
-    return order
-
-
 def run_blocks(
     train: Callable[[int, Turn], int],
     row_bands: Sequence[int],

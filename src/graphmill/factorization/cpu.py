@@ -10,7 +10,6 @@ from graphmill.factorization.blocks import (
     ItemLayout,
     Step,
     Turn,
-    permutation,
     run_blocks,
 )
 from graphmill.factorization.device_rows import HostMemory
@@ -18,6 +17,7 @@ from graphmill.factorization.objective import SgdRule
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.kernels import cpu
+from graphmill.training.shuffle import permutation
 
 
 class CpuFactorization:

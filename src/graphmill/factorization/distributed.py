@@ -15,7 +15,7 @@ from graphmill.base.rng import rng_key
 from graphmill.distributed.group import Group
 from graphmill.distributed.route import Route
 from graphmill.factorization.backend import explaining_memory
-from graphmill.factorization.blocks import ItemLayout, column_bands, permutation
+from graphmill.factorization.blocks import ItemLayout, column_bands
 from graphmill.factorization.device_rows import Rows
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.job import FactorJob
@@ -24,6 +24,7 @@ from graphmill.factorization.partitioned_rows import PartitionedRows
 from graphmill.factorization.scoring import ItemSubset
 from graphmill.store import Writer
 from graphmill.training.job import ChunkResult
+from graphmill.training.shuffle import permutation
 
 _RINGS = 2
 

@@ -13,12 +13,12 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.rng import rng_key
-from graphmill.factorization.blocks import permutation
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.objective import Objective
 from graphmill.factorization.ratings import ROLES, Ratings, merged_pairs
 from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.io import headers
+from graphmill.training.shuffle import permutation
 
 _NEGATIVES = 512
 _MOST_NEWTON_STEPS = 12

@@ -10,7 +10,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.rng import rng_key
 from graphmill.factorization import storage
 from graphmill.factorization.backend import explaining_memory, make_backend
-from graphmill.factorization.blocks import ItemLayout, Step, StepTimer, permutation, row_cuts
+from graphmill.factorization.blocks import ItemLayout, Step, StepTimer, row_cuts
 from graphmill.factorization.dataset import Dataset
 from graphmill.factorization.device_rows import DeviceRows, Rows
 from graphmill.factorization.factors import Factors
@@ -21,6 +21,7 @@ from graphmill.factorization.scoring import ItemSubset, TrainingScorer
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.store import Stored
 from graphmill.training.job import ChunkResult, Job
+from graphmill.training.shuffle import permutation
 
 
 class FactorJob(Job):
