@@ -18,6 +18,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.io import dates
 from graphmill.io.options import MAX_ID_BYTES, Field
+from graphmill.kernels import cpu
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "<na>", "nat"}
 # Trimmed from around a value. The last three are no-break spaces.
@@ -51,18 +52,44 @@ class Fault:
     remedy: str = ""
 
 
+@dataclass(frozen=True)
+class CutColumn:
+    """A column that is still in its block of text, as `plain_cells` in kernels/cpu/text.py cut it.
+
+    A field that is `as_stored` may come so, which spares a copy of its cells.
+    """
+
+    text: Array
+    edges: Array
+    width: int
+    position: int
+    rows: int
+
+    def to_arrow(self) -> Any:
+        offsets, packed = np.empty(self.rows + 1, np.int64), np.empty(len(self.text), np.uint8)
+        cpu.text.column_text(self.text, self.edges[self.position :], self.width, offsets, packed)
+        return arrow.from_packed(offsets, packed[: offsets[-1]].copy())
+
+    def filter(self, mask: Any) -> Any:
+        return self.to_arrow().filter(mask)
+
+
 def faults_where(bad: Array, describe: Callable[[int], str], remedy: str = "") -> list[Fault]:
     return [Fault(bad, describe(int(bad.argmax())), remedy)] if bad.any() else []
 
 
 def convert(column: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
     """The values of an Arrow array or of NumPy's numbers. Those of faulty rows mean nothing."""
+    if isinstance(column, CutColumn):
+        return column, []
     if isinstance(column, np.ndarray):
         return _from_numbers(column, np.zeros(len(column), bool), wanted)
     import pyarrow as pa
 
     column, field = plain(column), wanted.field
     kind = column.type
+    if field.as_stored and not pa.types.is_nested(getattr(kind, "value_type", kind)):
+        return column, []
     if pa.types.is_nested(kind):
         raise InputError(f"The {wanted.label} holds {kind}, not single values. Explode it first.")
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)

@@ -18,7 +18,7 @@ from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import quote
 from graphmill.base.messages import counted
-from graphmill.io.cells import BLANKS, WHOLE_FLOAT, as_trimmed_text, lengths_of
+from graphmill.io.cells import BLANKS, WHOLE_FLOAT, CutColumn, as_trimmed_text, lengths_of
 from graphmill.io.options import Field
 from graphmill.io.sheet import ParsedRows
 from graphmill.io.sources import count_lines
@@ -117,7 +117,7 @@ def parse_table(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRow
     if not repeats and (lines := _lines_if_tidy(data, dialect.separator)) is not None:
         with contextlib.suppress(pa.ArrowInvalid):  # a row of another width
             return ParsedRows(_by_arrow(data, dialect, positions), lines)
-    data, rows = _tidied(data, dialect)
+    data, rows = _tidied(data, dialect, any(field.as_stored for field in fields))
     rows.columns = _by_arrow(data, dialect, positions)
     return rows
 
@@ -159,6 +159,9 @@ def _plain_cells(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRo
     uses = Counter(field.position for field in fields)
     for field in fields:
         at, is_float = field.position, field.kind.startswith("float")
+        if field.as_stored and uses[at] == 1:
+            columns[at] = CutColumn(text, edges, width, at, rows)
+            continue
         columns[at] = np.empty(rows, np.float64 if is_float else np.int64)
         cells, gaps = (text, edges[at:], width), is_float and field.missing
         is_text = field.kind == "text" or uses[at] > 1
@@ -227,7 +230,7 @@ def _simple_rows(dialect: Dialect, names: list[str] | None) -> re.Pattern[bytes]
     )
 
 
-def _tidied(data: bytes, dialect: Dialect) -> tuple[bytes, ParsedRows]:
+def _tidied(data: bytes, dialect: Dialect, every_row: bool) -> tuple[bytes, ParsedRows]:
     """Only the rows of the right width, as Arrow reads them; and their lines and the faults."""
     names = cells_at(dialect.header, 0, dialect.separator)[0] if dialect.header else None
     simple_rows, rows = _simple_rows(dialect, names), ParsedRows({}, np.empty(0))
@@ -236,13 +239,13 @@ def _tidied(data: bytes, dialect: Dialect) -> tuple[bytes, ParsedRows]:
         if (end := simple_rows.match(data, at).end()) > at:  # type: ignore[union-attr]
             pieces.append(data[at:end])
             lines += range(line, line + data.count(b"\n", at, end))
-        elif is_comment(data, at, dialect):
+        elif is_comment(data, at, dialect) and not (every_row and _fits(data, at, dialect)):
             end, rows.comments = data.index(b"\n", at) + 1, rows.comments + 1
         else:
             cells, end = cells_at(data, at, dialect.separator)
             if cells is None:
                 rows.unreadable[line] = _UNCLOSED
-            elif any(cells) and cells != names:
+            elif (any(cells) or (every_row and len(cells) == dialect.width)) and cells != names:
                 cells = fitted(cells, dialect)
                 fits = len(cells) == dialect.width
                 worded = dialect.numeric and not "".join(cells[1:2])[:1].isdigit()
@@ -258,6 +261,12 @@ def _tidied(data: bytes, dialect: Dialect) -> tuple[bytes, ParsedRows]:
         at, line = end, line + data.count(b"\n", at, end)
     rows.lines = np.array(lines, np.int64)
     return b"".join(pieces), rows
+
+
+def _fits(data: bytes, at: int, dialect: Dialect) -> bool:
+    """Whether a line that looks like a comment could be a row."""
+    cells = cells_at(data, at, dialect.separator)[0] or ()
+    return len(cells) == dialect.width and not dialect.numeric
 
 
 def _fault(row: bytes, cells: int, width: int) -> str:

@@ -21,7 +21,7 @@ _FEATURES = {
     _FFM: "2:7:0.5, with a field, a 64-bit index and a finite value",
     _VW: "price:0.5, after a bar and with a finite value",
 }
-_WEIGHTED = re.compile(rb"[ \t]*+([-+.\deE]++[ \t]++){2}[^|\n]*+\|")
+_WITH_BASE = re.compile(rb"[ \t]*+([-+.\deE]++[ \t]++){3}[^|\n]*+\|")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class SparseRows:
     offsets: Array
     keys: Array
     values: Array
+    weights: Array
     _block: TextBlock
     _lines: Array
     _faults: Array
@@ -50,14 +51,14 @@ class SparseRows:
         if not len(self._faults):
             return
         data, name, first = self._block.data, self._block.name, self._block.line
-        # Skipping these would leave out just the rows that count for most.
+        # Skipping these would leave out just the rows that have one.
         for line, start in self._faults.tolist() if self._dialect == _VW else ():
-            if _WEIGHTED.match(data, begin := data.rfind(b"\n", 0, start) + 1) and (
+            if _WITH_BASE.match(data, begin := data.rfind(b"\n", 0, start) + 1) and (
                 b"|" not in data[begin:start]
             ):
                 raise InputError(
-                    f"{name}, line {first + line} has an importance weight or a base after its "
-                    "label, and graphmill weighs every row alike. Remove them, or repeat such rows."
+                    f"{name}, line {first + line} has a base after its label and importance, "
+                    "which graphmill does not add to a prediction. Remove the bases."
                 )
         line, start = map(int, self._faults[0])
         word = re.split(rb"[ \t\n]", data[start : start + 100])[0].decode(errors="replace")
@@ -95,9 +96,10 @@ def parse(block: TextBlock, dialect: str = _SVM) -> SparseRows:
     keys, values = np.empty(most_features, np.uint64), np.empty(most_features, np.float32)
     offsets, faults = np.zeros(most_rows + 1, np.int64), np.empty((most_rows, 2), np.int64)
     arrays = np.frombuffer(block.data, np.uint8), labels, lines, offsets[1:], keys, values, faults
+    weights = np.ones(most_rows, np.float32)
     if dialect == _VW:
-        rows, faulty = cpu.libsvm.parse_vw(*arrays)
+        rows, faulty = cpu.libsvm.parse_vw(*arrays, weights)
     else:
         rows, faulty = cpu.libsvm.parse(*arrays, dialect == _FFM)
     found = labels[:rows], offsets[: rows + 1], keys[: offsets[rows]], values[: offsets[rows]]
-    return SparseRows(*found, block, lines, faults[:faulty], dialect)
+    return SparseRows(*found, weights[:rows], block, lines, faults[:faulty], dialect)

@@ -93,6 +93,9 @@ class Field:
     position: int
     kind: Kind
     missing: bool = False
+    # The column comes as Arrow holds it, or as a `CutColumn`. Every line of the table's width is
+    # then a row: one of empty cells too, and one that starts with # in a column of words.
+    as_stored: bool = False
 
 
 @dataclass

@@ -214,8 +214,8 @@ class Source:
             facts.append("columns " + ", ".join(map(role, used)))
         # A named column may be empty at first, and fill later.
         names = self.names or [""] * self.width
-        filled = [at for at in range(self.width) if names[at] or self.kinds[at] != "empty"]
-        unused = [at for at in filled if at not in used]
+        others = [at for at in range(self.width) if at not in used]
+        unused = [at for at in others if names[at] or self.kinds[at] != "empty"]
         if used and unused and not self.facts.pattern:
             more = f" and {len(unused) - 4:,} more" if len(unused) > 4 else ""
             facts.append(f"not used: {', '.join(map(self._called, unused[:4]))}{more}")

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,19 @@ from graphmill.table.dedup import UniqueKeys, map_unique
 from graphmill.table.eviction import Hold
 from graphmill.table.keys import Bags, Push, as_floats, as_keys
 from graphmill.table.local import LocalTable
-from graphmill.table.optimizers import Optimizer
+from graphmill.table.optimizers import Adagrad, Optimizer
 from graphmill.table.partition import TablePartition
 from graphmill.table.tasks import in_parallel
 
-# A minibatch's rows, and the function that steps them by their gradients.
-PulledRows = tuple[Array, Callable[[Array], None]]
+
+class RowsInPlace(NamedTuple):
+    """What `CpuTable.in_place` lends. Keep neither beyond its block."""
+
+    # Every row by its number, to read.
+    values: Array
+    # Steps distinct rows by their float32 gradients, which are padded to whole vectors unless a row
+    # is one value. Threads may step different rows at once.
+    step: Callable[[Array, Array], None]
 
 
 class CpuTable(LocalTable):
@@ -90,34 +97,33 @@ class CpuTable(LocalTable):
         return Push.joined(map_unique(push.keys, of_part, self.settings.threads))
 
     @property
-    def keeps_every_key(self) -> bool:
-        """Whether there is no admission, eviction or expiry, so that row numbers stay valid."""
-        return not self.partition.usage and self.settings.min_count == 1
+    def steps_in_place(self) -> bool:
+        """Whether rows are Adagrad's, in float32, and keep their numbers: none waits, is evicted or
+        expires. A trainer may then look its keys up once, and use `in_place`."""
+        is_plain = self.settings.dtype == "float32" and isinstance(
+            self.partition.optimizer, Adagrad
+        )
+        return is_plain and not self.partition.usage and self.settings.min_count == 1
+
+    def row_numbers(self, keys: Array) -> Array:
+        """Creates the missing rows. The numbers hold until a row is removed or a save loaded."""
+        with self._looking_up(keys, create=True) as rows:
+            assert rows is not None
+            return rows
 
     @contextlib.contextmanager
-    def minibatches(self, batches: list[Array]) -> Iterator[Iterator[PulledRows]]:
-        """Pulls and pushes minibatches of distinct keys in turn, if `keeps_every_key`.
+    def in_place(self) -> Iterator[RowsInPlace]:
+        """Holds the lock for many steps, which need no lookup and no copy of the rows."""
 
-        Twice as fast as `pull` and `push`: there is one lock and one lookup for all of them, and no
-        deduplication. Gradients must be finite float32, with rows of `padded_width(dim)`.
-        """
-
-        def push(keys: Array, rows: Array, gradients: Array) -> None:
-            pushes = partition.counters["pushes"]
-            partition.rows.step([Push(keys, gradients)], [rows], pushes, partition.optimizer)
-            partition.counters["pushes"] += 1
-
-        def pulled(numbers: Array) -> Iterator[PulledRows]:
-            for keys in batches:
-                rows, numbers = numbers[: len(keys)], numbers[len(keys) :]
-                yield partition.rows.read(rows), partial(push, keys, rows)
+        def step(rows: Array, gradients: Array) -> None:
+            partition.rows.step_in_place(rows, gradients, partition.optimizer)
+            if partition.save_id:
+                partition.mark_changed(rows)
 
         with self.changing():
-            partition, all_keys = self.partition, np.concatenate(batches)
-            numbers = partition.use(all_keys, partition.index.find(all_keys))
-            if partition.save_id:
-                partition.mark_changed(numbers)
-            yield pulled(numbers)
+            partition = self.partition
+            partition.counters["pushes"] += 1
+            yield RowsInPlace(partition.rows.values(), step)
 
     def unique(self, keys: Array, counting: bool) -> tuple[Array, Array, Array | None]:
         parts = map_unique(keys, lambda part: part, self.settings.threads)

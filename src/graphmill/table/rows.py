@@ -125,6 +125,16 @@ class RowStore:
 
         parallel_map(step_part, range(len(parts)), self._settings.threads)
 
+    def values(self) -> Array:
+        return read_only(self._values.array)
+
+    def step_in_place(self, rows: Array, gradients: Array, optimizer: Optimizer) -> None:
+        """`step` for float32, whose rounding needs no keys, on the caller's thread."""
+        width = 1 if gradients.shape[1] == 1 else self._fixed
+        kernel = cpu.table_steps.stepper(type(optimizer).__name__, width)
+        rule, arrays = _rule_of(optimizer, np.float32), (self._values.array, self._state.array)
+        kernel(*arrays, rows, rows, gradients, rule, self._rng_key)
+
     def _rounding(self, push: int) -> np.uint64:
         exact = self._settings.dtype == "float32"
         return self._rng_key if exact else rng_key(self._settings.seed, "rounding", push)

@@ -140,12 +140,13 @@ def _ends_vw_word(byte: Any) -> Any:
 
 
 @kernel
-def _vw_label(text: Array, at: int) -> tuple[float, int, int]:
-    """Reads up to the first bar. Returns the label, where it stopped, and a fault's start or -1."""
-    label, numbers, first = np.nan, 0, at
+def _vw_label(text: Array, at: int) -> tuple[float, float, int, int]:
+    """Reads up to the first bar. Returns the label, the importance, where it stopped, and a fault's
+    start or -1."""
+    label, weight, numbers, first = np.nan, 1.0, 0, at
     while text[at] != _BAR:
         if text[at] == _NEWLINE:
-            return label, at, first
+            return label, weight, at, first
         start = at
         while not _ends_vw_word(text[at]):
             at += 1
@@ -153,16 +154,23 @@ def _vw_label(text: Array, at: int) -> tuple[float, int, int]:
             at += 1
         elif text[start] != _QUOTE and text[at] != _BAR:  # else it is a tag
             value, end = _number(text, start)
-            # After the label, only an importance of 1 leaves the row's meaning as it is.
-            if end != at or np.isnan(value) or numbers > 1 or (numbers == 1 and value != 1):
-                return label, at, start
-            label, numbers = label if numbers else value, numbers + 1
-    return label, at, -1
+            if end != at or np.isnan(value) or numbers > 1 or (numbers == 1 and value < 0):
+                return label, weight, at, start
+            label, weight = (label, value) if numbers else (value, weight)
+            numbers += 1
+    return label, weight, at, -1
 
 
 @kernel
 def parse_vw(
-    text: Array, labels: Array, lines: Array, ends: Array, keys: Array, values: Array, faults: Array
+    text: Array,
+    labels: Array,
+    lines: Array,
+    ends: Array,
+    keys: Array,
+    values: Array,
+    faults: Array,
+    weights: Array,
 ) -> tuple[int, int]:
     """As `parse`. A key is a hash of the namespace and the name; a blank comes before each."""
     at = line = rows = features = faulty = 0
@@ -170,7 +178,7 @@ def parse_vw(
         while _is_blank(text[at]):
             at += 1
         if text[at] != _NEWLINE and text[at] != _HASH:
-            label, at, fault = _vw_label(text, at)
+            label, weights[rows], at, fault = _vw_label(text, at)
             first, space, scale = features, np.uint64(0), 1.0
             while fault < 0 and text[unsigned(at)] != _NEWLINE:
                 is_space = text[unsigned(at)] == _BAR

@@ -75,6 +75,16 @@ def _adagrad(
 
 
 @inline
+def _scalar_adagrad(
+    values: Array, state: Array, row: Any, sums: Array, at: Any, rule: Array, stream: Any
+) -> None:
+    rate, decay, epsilon, weight = rule[0], rule[1], rule[2], values[unsigned(row), 0]
+    gradient = sums[unsigned(at), 0] + decay * weight
+    state[unsigned(row), 0] = summed = min(state[unsigned(row), 0] + gradient * gradient, _LARGEST)
+    values[unsigned(row), 0] = weight - rate / (np.sqrt(summed) + epsilon) * gradient
+
+
+@inline
 def _power(base: Any, exponent: Any) -> Any:
     return math.exp(math.log(np.float64(base)) * exponent)
 
@@ -125,7 +135,9 @@ def _ftrl(
 def stepper(
     name: str, fixed: int
 ) -> Callable[[Array, Array, Array, Array, Array, Array, Any], None]:
-    step_row = {"SGD": _sgd, "Adagrad": _adagrad, "Adam": _adam, "FTRL": _ftrl}[name]
+    """With a `fixed` width of 1, which only Adagrad has, gradients are not padded."""
+    rules = {"SGD": _sgd, "Adagrad": _adagrad, "Adam": _adam, "FTRL": _ftrl}
+    step_row = ({"Adagrad": _scalar_adagrad} if fixed == 1 else rules)[name]
 
     @kernel
     def step(
