@@ -6,7 +6,7 @@ import pytest
 
 import graphmill as gm
 
-ROWS = np.arange(400)
+ROWS = np.arange(160)
 LOG = {"click": ROWS % 2, "site": np.where(ROWS % 2, "a", "b"), "buy": ROWS // 2 % 2}
 
 

@@ -9,9 +9,10 @@ import pytest
 from pyarrow import csv
 
 import graphmill as gm
-from graphmill.ctr.fm import FactorizationMachine, Minibatch
+from graphmill.base.arrays import read_only
+from graphmill.ctr.fm import FactorizationMachine, Stepper
 from graphmill.ctr.job import ClickJob
-from graphmill.ctr.log import Samples
+from graphmill.ctr.rows import Samples
 from graphmill.scoring.metrics import auc
 
 
@@ -48,33 +49,29 @@ def model():
     return gm.ClickTrainer().fit(TRAIN, TEST)
 
 
-@pytest.fixture
-def long_logs(monkeypatch):
-    """Makes a few thousand rows a log that is streamed, in many batches."""
-    monkeypatch.setattr("graphmill.ctr.data._IN_MEMORY", 3000)
-    monkeypatch.setattr("graphmill.io.columnar._CELLS_PER_BATCH", 1600)
-
-
 @pytest.mark.kernels
 @pytest.mark.parametrize("rank", [0, 3, 20, 31])
 def test_logits_and_gradients_equal_a_sum_over_pairs(rank):
     random, machine, l2 = np.random.default_rng(rank), FactorizationMachine(rank, 0.7, 0.4), 0.1
     offsets, labels = np.array([0, 3, 3, 4, 9]), np.array([1, 0, 0, 1], np.float32)
-    keys, values = np.array([5, 6, 7, 5, 8, 5, 9, 9, 6], np.uint64), random.random(9, np.float32)
-    batch = Minibatch.of(Samples(labels, offsets, keys, values))
+    keys, values = np.array([0, 1, 2, 0, 3, 0, 4, 4, 1], np.uint32), random.random(9, np.float32)
+    weights = np.array([1, 2, 0.5, 3], np.float32)
     rows = random.standard_normal((5, rank + 1), np.float32) / 2
 
     def logits(rows):
         for start, stop in itertools.pairwise(offsets):
-            terms = [values[i] * rows[int(keys[i]) - 5] for i in range(start, stop)]
+            terms = [values[i] * rows[keys[i]] for i in range(start, stop)]
             pairs = sum(a[1:] @ b[1:] for a, b in itertools.combinations(terms, 2))
             yield 0.2 + 0.7 * sum(term[0] for term in terms) + 0.4 * pairs
 
     def loss(rows, l2):
         z = np.array(list(logits(rows)))
-        return (np.logaddexp(0, z) - labels * z).sum() + l2 / 2 * (rows[keys - 5, 1:] ** 2).sum()
+        squares = np.repeat(weights, np.diff(offsets)) @ (rows[keys, 1:] ** 2).sum(axis=1)
+        return weights @ (np.logaddexp(0, z) - labels * z) + l2 / 2 * squares
 
-    gradients, found, summed, _ = machine.gradients(rows, batch, 0.2, l2)
+    gradients, batch = np.zeros((5, machine.width)), Samples(labels, weights, offsets, keys, values)
+    step = Stepper(machine, l2, 0, 1).step
+    found, summed, _ = step(read_only(rows), batch, (0, 4), 0.2, gradients.__setitem__)
     np.testing.assert_allclose(found, list(logits(rows)), atol=1e-5)
     assert summed == pytest.approx(loss(rows, 0), rel=1e-5)
     for place in np.ndindex(rows.shape):
@@ -99,7 +96,9 @@ def test_early_stopping_returns_the_best_epoch_and_never_reads_the_test():
     losses = [epoch["validation_logloss"] for epoch in stopped.history]
     best = int(np.argmin(losses)) + 1
     assert len(losses) == best + 3 < 30
-    again = gm.ClickTrainer(epochs=best, validation=0.1).fit(noise)
+    again = gm.ClickTrainer(
+        epochs=best, validation=0.1, regularization=stopped.settings["regularization"]
+    ).fit(noise)
     assert (again.predict(TEST) == stopped.predict(TEST)).all()
 
 
@@ -152,20 +151,23 @@ def test_libsvm_values_count_at_any_scale(tmp_path):
     assert scores[0] > 0.97
 
 
+@pytest.mark.parametrize("min_count", [1, 2])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_resuming_equals_an_unbroken_run(streamed, tmp_path, monkeypatch, request):
+def test_resuming_equals_an_unbroken_run(streamed, min_count, tmp_path, monkeypatch, request):
     if streamed:
         request.getfixturevalue("long_logs")
     monkeypatch.setattr("graphmill.ctr.job._CHUNK_ROWS", 512)
     monkeypatch.setattr("graphmill.training.loop._ROUND_SECONDS", 0)
     monkeypatch.setattr("os.fsync", lambda file: None)
-    trainer = gm.ClickTrainer(epochs=3, validation=0.1, min_count=2, checkpoint_seconds=1e-9)
-    expected, calls, train_chunk = trainer.fit(TRAIN), itertools.count(), ClickJob._train_chunk
+    trainer = gm.ClickTrainer(
+        epochs=3, validation=0.1, min_count=min_count, regularization=0.03, checkpoint_seconds=1e-9
+    )
+    expected, calls, train_chunk = trainer.fit(TRAIN), itertools.count(), ClickJob.train_chunk
     assert expected.describe()["rows"] == 4000
     with monkeypatch.context() as patch:
         patch.setattr(
             ClickJob,
-            "_train_chunk",
+            "train_chunk",
             lambda *given: train_chunk(*given) if next(calls) < 14 else 1 / 0,
         )
         with pytest.raises(ZeroDivisionError):
@@ -211,12 +213,10 @@ def test_a_file_that_joins_a_long_log_in_its_first_pass_is_noticed(
     for day in (1, 2):
         write(logs / f"day-{day}.csv", TRAIN)
     monkeypatch.setattr("graphmill.training.loop._ROUND_SECONDS", 0)
-    trainer = gm.ClickTrainer(checkpoint_seconds=1e-9, threads=1)
-    calls, train_chunk = itertools.count(), ClickJob._train_chunk
+    trainer = gm.ClickTrainer(checkpoint_seconds=1e-9, threads=1, epochs=1, regularization=0.03)
+    calls, train_chunk = itertools.count(), ClickJob.train_chunk
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(
-            ClickJob, "_train_chunk", lambda *a: 1 / 0 if next(calls) else train_chunk(*a)
-        )
+        patch.setattr(ClickJob, "train_chunk", lambda *a: 1 / 0 if next(calls) else train_chunk(*a))
         trainer.fit(logs, checkpoint=tmp_path / "run")
     write(logs / "day-3.csv", TRAIN)
     with pytest.raises(gm.InputError, match=r"other data.*init"):
@@ -225,31 +225,9 @@ def test_a_file_that_joins_a_long_log_in_its_first_pass_is_noticed(
     assert_same(trainer.fit(logs, checkpoint=tmp_path / "run", resume=True), trainer.fit(logs))
 
 
-def test_a_checkpoint_without_a_checksum_is_told_apart_by_its_rows(
-    long_logs, tmp_path, monkeypatch
-):
-    save = ClickJob.save
-
-    def as_released(job, writer):
-        save(job, writer)
-        for name in ("size", "checksum"):
-            writer.meta["click"].pop(name, None)
-
-    monkeypatch.setattr(ClickJob, "save", as_released)
-    gm.ClickTrainer().fit(TRAIN, checkpoint=tmp_path)
-    with pytest.raises(gm.InputError, match="other data"):
-        QUICK.fit({k: v[:-1] for k, v in TRAIN.items()}, checkpoint=tmp_path, resume=True)
-    assert_same(QUICK.fit(TRAIN, checkpoint=tmp_path, resume=True), QUICK.fit(TRAIN))
-
-
-def test_a_long_log_gets_one_pass_and_a_pipe_no_more(long_logs, tmp_path):
-    streamed = gm.ClickTrainer().fit(TRAIN)
-    assert [epoch["samples"] for epoch in streamed.history] == [4000]
-    with (
-        write(tmp_path / "a.parquet", TRAIN).open("rb") as file,
-        pytest.raises(gm.InputError, match="only once"),
-    ):
-        QUICK.fit(file)
+def test_a_long_log_may_come_through_a_pipe_for_any_number_of_epochs(long_logs, tmp_path):
+    with (log := write(tmp_path / "a.parquet", TRAIN)).open("rb") as file:
+        assert_same(QUICK.fit(file), QUICK.fit(log))
 
 
 def test_a_warm_start_is_not_resumed_without_its_older_model(tmp_path):
@@ -283,9 +261,11 @@ def test_a_data_frames_columns_are_numbered_as_pandas_does():
 
 
 def test_rare_features_and_a_budget_keep_the_table_small(model):
-    noisy = TRAIN | {"id": np.arange(4000)}
-    assert len(gm.ClickTrainer(epochs=1, min_count=2).fit(noisy).table) <= len(model.table)
-    assert len(gm.ClickTrainer(epochs=1, max_memory="100K").fit(noisy).table) == 102_400 // 164
+    noisy, kept = TRAIN | {"id": np.arange(4000)}, {"categorical": "id"}
+    assert len(gm.ClickTrainer(epochs=1, min_count=2).fit(noisy, **kept).table) <= len(model.table)
+    assert (
+        len(gm.ClickTrainer(epochs=1, max_memory="100K").fit(noisy, **kept).table) == 102_400 // 164
+    )
 
 
 def test_the_commands(cli, tmp_path):
@@ -385,17 +365,29 @@ def test_the_command_writes_a_line_for_a_skipped_row(cli, model, tmp_path):
     assert [line[:3] for line in lines[1:]] == ["1,0", ",na", "0,0"]
 
 
+def assert_scores(model, test, least_auc):
+    scores = model.evaluate(test)
+    assert scores["auc"] >= least_auc
+    assert scores["mean_prediction"] == pytest.approx(scores["base_rate"], rel=0.05)
+
+
+def test_bank(data):
+    bank = pytest.importorskip("pandas").read_csv(data / "bank" / "bank-full.csv.xz")
+    is_held = np.arange(len(bank)) % 5 == 4
+    assert_scores(gm.ClickTrainer().fit(bank[~is_held]), bank[is_held], 0.915)
+
+
 def test_frappe(data):
-    files = (data / "frappe" / f"frappe.{part}.libfm.gz" for part in ("validation", "test"))
-    assert gm.ClickTrainer().fit(*files).scores["test_auc"] >= 0.95
+    log, test = (data / "frappe" / f"frappe.{part}.libfm.gz" for part in ("validation", "test"))
+    assert_scores(gm.ClickTrainer().fit(log), test, 0.95)
 
 
 def test_criteo_and_its_other_layouts(data):
     import gzip
 
     folder = data / "criteo"
-    model = gm.ClickTrainer().fit(folder / "sample.train.gz", folder / "sample.holdout.gz")
-    assert model.scores["test_auc"] >= 0.735
+    model = gm.ClickTrainer().fit(folder / "sample.train.gz")
+    assert_scores(model, folder / "sample.holdout.gz", 0.745)
     assert len(model.describe()["numeric_columns"]) == 13
     lines = gzip.decompress((folder / "criteo_sample.csv.gz").read_bytes()).splitlines()[1:]
     unlabelled = b"\n".join(b"\t".join(line.split(b",")[2:]) for line in lines)

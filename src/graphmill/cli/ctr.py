@@ -11,6 +11,8 @@ from graphmill.cli.result import Result, training_fields
 from graphmill.ctr.columns import ClickReadOptions
 from graphmill.ctr.trainer import ClickTrainer
 
+_SCORES = ("auc", "logloss", "base_rate_logloss")
+
 
 def run(
     log: Annotated[
@@ -45,9 +47,9 @@ def run(
         f"Saved a click model of {counted(len(model.table), 'feature')} to {printable(output)}: "
         f"{counted(training['epochs'], 'epoch')}, {training['seconds']:.1f} s."
     ]
-    lines += [
-        f"{name.title()} AUC {scores[f'{name}_auc']:.4f}, log loss {scores[f'{name}_logloss']:.4f}"
-        for name in ("train", "validation", "test")
-        if f"{name}_auc" in scores
-    ]
+    for name in ("train", "validation", "test"):
+        if f"{name}_auc" in scores:
+            auc, loss, base = (scores.get(f"{name}_{each}") for each in _SCORES)
+            beside = "" if base is None else f" (base rate: 0.5, {base:.4f})"
+            lines.append(f"{name.title()} AUC {auc:.4f}, log loss {loss:.4f}{beside}")
     return Result(fields, lines)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from graphmill.base.errors import printable
+from graphmill.base.errors import InputError, printable
 from graphmill.base.messages import log
 from graphmill.cli.models import open_model
 from graphmill.cli.options import From, Given, check_not_input, output_file
@@ -19,6 +19,10 @@ def run(
     file: Annotated[str, typer.Argument(help="Rows like those it learned from; - is stdin.")],
     reading: Annotated[Given, From(ReadOptions)],
     output: Annotated[Path | None, output_file("A CSV, TSV or Parquet file to write")] = None,
+    keep: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMNS", help="Columns of a click log to copy, such as id,user."),
+    ] = None,
 ) -> Result:
     """Rows that hold their ratings or labels are scored too. Without -o, CSV is shown.
 
@@ -28,7 +32,10 @@ def run(
     if output is not None:
         check_table_file(output)
     check_not_input(output, file)
-    table, scores = open_model(model, "recommender", "click model").predict_file(file, settings)
+    opened = open_model(model, "recommender", "click model")
+    if keep is not None and opened.kind != "click model":
+        raise InputError("A recommender's predictions come with their ids. Leave --keep out.")
+    table, scores = opened.predict_file(file, settings, *filter(None, [keep]))
     fields, said = {"rows": len(table), **scores}, [shown(scores)] if scores else []
     if output is not None:
         write_table(output, table)

@@ -1,133 +1,205 @@
-"""Splits a log into training and validation samples. A short log is held, a long one streamed."""
+"""Reads a log through, and splits it for training and validation.
 
+A short log stays in memory, sorted by content, so that its order leaves no trace. A long one goes
+to a spool, and only a few of its windows are held.
+"""
+
+import contextlib
 import itertools
-import os
 import zlib
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, option
+from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
-from graphmill.base.paths import as_path
 from graphmill.base.rng import rng_key
-from graphmill.ctr.columns import ClickReadOptions
-from graphmill.ctr.log import ClickLog, Samples, open_log
+from graphmill.base.threads import ordered_map
+from graphmill.ctr.kinds import LogSample
+from graphmill.ctr.log import ClickLog
+from graphmill.ctr.rows import CodedChunk, PackedRows
 from graphmill.ctr.settings import ClickSettings
+from graphmill.ctr.spool import ScratchFile, Spool, write_slabs
 from graphmill.distributed.group import Group
-from graphmill.io.folders import Picker
-from graphmill.io.parts import bytes_on_disk
-from graphmill.kernels import cpu
+from graphmill.training.shuffle import permutation
 
 # A log of up to this many cells, in all, is kept in memory, and can afford many passes.
 _IN_MEMORY = 1 << 22
-_LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 2500
+_LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 20_000
+_SAMPLE_WINDOWS = 2
+
+
+@dataclass
+class LogTotals:
+    rows: int = 0
+    cells: int = 0
+    clicks: int = 0
+    weight: float = 0.0
+    click_weight: float = 0.0
+    # A sum of a hash of each row, so it is the same however rows are ordered or shared out.
+    checksum: int = 0
+    # Tells this rank's order and chunks from any other.
+    order: int = 0
+
+    @classmethod
+    def of(cls, chunk: CodedChunk, rows: PackedRows) -> "LogTotals":
+        labels, weights = (
+            each[chunk.kept].astype(np.float64) for each in (chunk.labels, chunk.weights)
+        )
+        hashes = rows.hashes()
+        sums = float(weights.sum()), float(weights[labels > 0].sum()), int(hashes.sum())
+        return cls(len(chunk), chunk.cells(), int(labels.sum()), *sums, zlib.crc32(hashes.data))
+
+    def add(self, other: "LogTotals") -> None:
+        for name in ("rows", "cells", "clicks", "weight", "click_weight", "checksum"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.checksum %= 2**64
+        self.order = zlib.crc32(other.order.to_bytes(4, "little"), self.order)
+
+    @property
+    def mean_weight(self) -> float:
+        return self.weight / self.rows
+
+    @property
+    def rate(self) -> float:
+        return self.click_weight / self.weight
 
 
 @dataclass(frozen=True)
-class ClickData:
-    """`head` is in memory. `rest` reads what follows it in a long log, once for each call."""
+class LogSplit:
+    """A rank's part of a log. `window` reads one of the `windows` that are not in memory."""
 
-    head: Samples
-    rest: Callable[[], Generator[Samples, None, None]]
-    is_long: bool
-    validation: Samples | None
-    fingerprint: str
-    # The bytes in a long log's files, which show a change in the part that is not yet read.
-    size: int | None
+    head: PackedRows
+    validation: PackedRows
+    windows: range = range(0)
+    window: Callable[[int], PackedRows] | None = field(default=None, repr=False)
 
 
-def permutation(count: int, seed: int, *path: int | str) -> Array:
-    order = np.empty(count, np.int64)
-    cpu.random.fill_permutation(rng_key(seed, *path), order)
-    return order
+@dataclass(frozen=True)
+class KeptLog:
+    """A log that has been read: all of a rank's `rows` if it is short, or else their `spool`."""
+
+    totals: LogTotals
+    own_rows: int
+    rows: PackedRows | None
+    spool: Spool | None
+    settings: ClickSettings
+
+    def sample(self, log: ClickLog, group: Group) -> LogSample:
+        """The same on every rank."""
+        if self.spool is None:
+            assert self.rows is not None
+            rows = _in_random_order(self.rows.gathered(group), self.settings.seed)
+        else:
+            windows = range(min(_SAMPLE_WINDOWS, self.spool.windows))
+            own = PackedRows.joined([self.spool.dealt(window) for window in windows])
+            rows = own.take(slice(None, None, group.size)).gathered(group)
+        return LogSample(rows, self.totals.rows, log.has_words, log.has_plain_lists)
+
+    def rows_to_hold_out(self, is_wanted: bool) -> int:
+        rows, share = self.totals.rows, self.settings.validation
+        if share is None:
+            held = min(rows // 10, _MOST_HELD_OUT) if is_wanted else 0
+            held *= held >= _LEAST_HELD_OUT
+        elif share and not (held := int(rows * share)):
+            raise InputError(
+                f"{option('validation', share)} holds out none of these {rows:,} rows. "
+                "Raise it, or leave it out."
+            )
+        return min(held, _IN_MEMORY * rows // self.totals.cells) if share != 0 else 0
+
+    def split(self, held_in_all: int, as_released: bool = False) -> LogSplit:
+        held, seed = held_in_all * self.own_rows // self.totals.rows, self.settings.seed
+        spool, in_time = self.spool, self.settings.order == "time"
+        if spool is None:
+            assert self.rows is not None
+            if as_released:
+                rows = self.rows.take(permutation(rng_key(seed, "validation"), len(self.rows)))
+                return LogSplit(rows.take(slice(held, None)), rows.take(slice(held)))
+            rows = self.rows if in_time else _in_random_order(self.rows, seed)
+            return LogSplit(*split_rows(rows, held, in_time))
+        count = min(held * spool.windows // max(self.own_rows, 1) + 2, spool.windows)
+        rest, kept = range(spool.windows - count), range(spool.windows - count, spool.windows)
+        pieces = [spool.in_order(each, False) if in_time else spool.dealt(each) for each in kept]
+        head, validation = split_rows(PackedRows.joined(pieces), held, in_time)
+        return LogSplit(head, validation, rest, spool.in_order if in_time else spool.dealt)
 
 
-def read_data(
-    settings: ClickSettings, source: Any, reading: ClickReadOptions, log: ClickLog
-) -> ClickData:
-    """`log` is `source`, opened. Later epochs of a long log open it again."""
-    group = Group.of(settings.group)
+def held_out_mask(labels: Array, held: int, in_time: bool) -> Array:
+    """The last rows; or of shuffled rows, some that have the labels in their true shares."""
+    count, is_held = len(labels), np.zeros(len(labels), bool)
+    if in_time:
+        is_held[max(count - held, 0) :] = True
+    elif held := min(held, count):
+        is_held[
+            np.argsort(labels, kind="stable")[(2 * np.arange(held) + 1) * count // (2 * held)]
+        ] = True
+    return is_held
+
+
+def split_rows(rows: PackedRows, held: int, in_time: bool) -> tuple[PackedRows, PackedRows]:
+    is_held = held_out_mask(rows.labels_and_weights()[0], held, in_time)
+    return rows.take(~is_held), rows.take(is_held)
+
+
+def _in_random_order(rows: PackedRows, seed: int) -> PackedRows:
+    by_content = np.argsort(rows.hashes())
+    return rows.take(by_content[permutation(rng_key(seed, "rows"), len(rows))])
+
+
+@contextlib.contextmanager
+def kept_log(log: ClickLog, settings: ClickSettings, group: Group) -> Iterator[KeptLog]:
+    own, held, cells = LogTotals(), [], 0
     with group.raise_on_all():
-        head, first_rest = _read_head(log.samples)
-    rows = group.total(len(head))
-    cells = rows + group.total(len(head.keys))
-    is_long = group.total(first_rest is not None) > 0 or cells > _IN_MEMORY
-    # Of a long log only the start is known yet; the job checks the rest as it resumes.
-    known = (log.first_rows, _size_of(source)) if is_long else (rows, _digest(head, group))
-    described = f"({log.columns.fingerprint()}, {known!a})"
-    fingerprint = f"{zlib.crc32(described.encode()):08x}"
-    if not is_long:
-        log.say(group)
-        if (clicks := group.total(int(np.count_nonzero(head.labels)))) in (0, rows):
-            warn(f"Every label in {log.name} is {int(clicks > 0)}, so there is little to learn.")
-    elif (settings.epochs or 1) > 1 and _is_read_once(source):
+        for chunk in log.chunks:
+            held.append(chunk)
+            if (cells := cells + chunk.cells()) > _IN_MEMORY:
+                break
+    with contextlib.ExitStack() as stack:
+        rows, spool = None, None
+        if group.total(cells) > _IN_MEMORY:
+            with group.raise_on_all():
+                file = stack.enter_context(contextlib.closing(ScratchFile()))
+                chunks = itertools.chain((held.pop(0) for _ in range(len(held))), log.chunks)
+                spool = _spooled(chunks, file, settings, own)
+        else:
+            pieces = [chunk.packed() for chunk in held]
+            for piece in pieces:
+                own.add(LogTotals.of(held.pop(0), piece))
+            rows = PackedRows.joined(pieces)
+            del pieces
+        log.finish(group)
+        totals = LogTotals()
+        for each in group.all_gather_json(vars(own)):
+            totals.add(LogTotals(**each))
+        _check_labels(log, totals)
+        yield KeptLog(totals, own.rows, rows, spool, settings)
+
+
+def _spooled(
+    chunks: Iterator[CodedChunk], file: ScratchFile, settings: ClickSettings, totals: LogTotals
+) -> Spool:
+    def write(numbered: tuple[int, CodedChunk]) -> tuple[Array, LogTotals]:
+        number, chunk = numbered
+        key = None if settings.order == "time" else rng_key(settings.seed, "chunk", number)
+        slabs, rows = write_slabs(file, chunk, key)
+        return slabs, LogTotals.of(chunk, rows)
+
+    all_slabs = []
+    for slabs, counted in ordered_map(write, enumerate(chunks), settings.threads):
+        all_slabs.append(slabs)
+        totals.add(counted)
+    return Spool(file, all_slabs, settings.seed)
+
+
+def _check_labels(log: ClickLog, totals: LogTotals) -> None:
+    if not totals.weight:
+        raise InputError(f"Every weight in {log.name} is 0. Check {option('weight')}.")
+    if not totals.clicks and log.source.tally.skipped and log.columns.positive is not None:
         raise InputError(
-            f"{log.name} is too long to keep in memory, and can be read only once. "
-            f"Use {option('epochs', 1)}, or save it to a file."
+            f"No label in {log.name} is {quote(log.columns.positive)}. Check {option('positive')}."
         )
-    passes = itertools.count()
-
-    def rest() -> Generator[Samples, None, None]:
-        if next(passes) == 0 or not is_long:
-            yield from first_rest or ()
-            return
-        with open_log(source, reading, log.columns, "needed", settings.threads, group) as again:
-            yield from _read_head(again.samples)[1] or ()
-
-    validation = None
-    if group.total(held := _rows_to_hold_out(settings, rows, is_long) * len(head) // rows):
-        order = permutation(len(head), settings.seed, "validation")
-        head, validation = head.take(order[held:]), head.take(order[:held])
-        fingerprint += " less some rows"
-    elif settings.validation:
-        raise InputError(
-            f"{option('validation', settings.validation)} holds out none of these {rows:,} rows. "
-            "Raise it, or leave it out."
-        )
-    with group.raise_on_all():
-        size = bytes_on_disk(source, Picker(()).choose) if is_long else None
-    return ClickData(head, rest, is_long, validation, fingerprint, size)
-
-
-def _read_head(samples: Iterator[Samples]) -> tuple[Samples, Iterator[Samples] | None]:
-    """The samples that stay in memory; and the rest, if there are more."""
-    head: list[Samples] = []
-    room = _IN_MEMORY
-    for piece in samples:
-        if room <= 0:
-            return Samples.joined(head), itertools.chain([piece], samples)
-        head.append(piece)
-        room -= len(piece.keys) + len(piece)
-    return Samples.joined(head), None
-
-
-def _rows_to_hold_out(settings: ClickSettings, rows: int, is_long: bool) -> int:
-    if settings.validation is not None:
-        return int(rows * settings.validation)
-    if settings.epochs is not None or is_long or rows // 10 < _LEAST_HELD_OUT:
-        return 0
-    return min(rows // 10, _MOST_HELD_OUT)
-
-
-def _digest(samples: Samples, group: Group) -> int:
-    """A sum over all features, so that it is the same however the rows are shared out."""
-    labels = np.repeat(samples.labels.astype(np.uint64), np.diff(samples.offsets))
-    bits = (samples.keys + 1) * (2 * labels + 1)
-    if len(samples.values):
-        bits *= samples.values.view(np.uint32) | 1
-    return sum(group.all_gather_json(int(bits.sum()))) % 2**64
-
-
-def _size_of(source: Any) -> int | None:
-    is_file = isinstance(source, str | os.PathLike) and as_path(source).is_file()
-    return as_path(source).stat().st_size if is_file else None
-
-
-def _is_read_once(source: Any) -> bool:
-    if not isinstance(source, str | os.PathLike):
-        return hasattr(source, "read") or isinstance(source, Iterator)
-    return os.fspath(source) == "-" or as_path(source).is_fifo() or as_path(source).is_char_device()
+    if totals.clicks in (0, totals.rows):
+        warn(f"Every label in {log.name} is {int(totals.clicks > 0)}, so there is little to learn.")

@@ -1,34 +1,31 @@
-"""A factorisation machine whose rows live in a table: one minibatch's logits and gradients."""
+"""A factorisation machine whose rows live in a table: logits, and a minibatch's step on threads."""
 
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from graphmill.base.arrays import Array, aligned_empty, padded_width
-from graphmill.ctr.log import Samples
-from graphmill.distributed.group import Group
+from graphmill.base.arrays import Array, aligned_empty, aligned_zeros, padded_width, read_only
+from graphmill.base.threads import ScratchPool, parallel_map, spans, thread_count
+from graphmill.ctr.rows import NO_VALUES, Samples
 from graphmill.kernels import cpu
 from graphmill.table.dedup import unique_keys
+from graphmill.table.table import EmbeddingTable
 from graphmill.table.tasks import fixed_width
 
-_NO_LABELS = np.empty(0, np.float32)
-_NO_GRADIENTS = np.empty((0, 0), np.float32)
 _USUAL_FEATURES = 10
+# Fewer features than this are not worth waking a thread for; more than this outgrow its cache.
+_LEAST_TASK, _MOST_TASK = 1 << 13, 3 << 13
+_FEATURES_AT_ONCE = 1 << 16
 
 
-@dataclass(frozen=True)
-class Minibatch:
-    """Samples whose features are `keys[features]`, so that each row is pulled once."""
-
-    samples: Samples
-    keys: Array
-    features: Array
-
-    @classmethod
-    def of(cls, samples: Samples) -> "Minibatch":
-        unique = unique_keys(samples.keys, np.arange(len(samples.keys)))
-        return cls(samples, unique.keys, unique.inverse)
+def numbered(samples: Samples) -> tuple[Array, Samples]:
+    """The distinct keys, and the samples with each key's place among them."""
+    unique = unique_keys(samples.keys, np.arange(len(samples.keys)))
+    return unique.keys, samples.with_keys(unique.inverse)
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class FactorizationMachine:
     pairs: float
 
     @classmethod
-    def sized_for(cls, samples: Samples, rank: int, group: Group) -> "FactorizationMachine":
+    def sized_for(cls, samples: Samples, rank: int) -> "FactorizationMachine":
         """Scales the two terms, so that one learning rate suits any number and size of features.
 
         Every row of a sample steps at once, so without this the logit would move further the more
@@ -48,47 +45,135 @@ class FactorizationMachine:
         """
         values = samples.values.astype(np.float64)
         squares = values @ values if len(values) else len(samples.keys)
-        rows, features, squares = group.all_reduce(
-            [len(samples), len(samples.keys), float(squares)]
-        ).tolist()
+        rows, features = len(samples), len(samples.keys)
         crowding = max(features / rows, 2) / _USUAL_FEATURES
         size = min(max(math.sqrt(squares / features), 1e-9), 1e9) if features else 1.0
         return cls(rank, 0.3 / math.sqrt(crowding) / size, 1 / (max(crowding, 1) * size) ** 2)
 
-    def fingerprint(self) -> str:
-        """Checkpoints of a warm start hold this very text."""
-        return f"Machine(rank={self.rank}, linear={self.linear!r}, pairs={self.pairs!r})"
+    @property
+    def width(self) -> int:
+        """That of a padded row."""
+        return padded_width(self.rank + 1) if self.rank else 1
 
-    def _run(
-        self, rows: Array, batch: Minibatch, bias: float, l2: float, labels: Array, gradients: Array
+    @property
+    def fixed(self) -> int:
+        return fixed_width(self.rank + 1) if self.rank else 1
+
+    @cached_property
+    def scales(self) -> Array:
+        """By column: the factor in the linear term, that in the pair term, and 1 for the vector."""
+        scales, vector = aligned_zeros((3, padded_width(self.rank + 1))), slice(1, self.rank + 1)
+        scales[0, 0], scales[1, vector], scales[2, vector] = self.linear, self.pairs, 1
+        return scales
+
+    def forward(self, table: EmbeddingTable, samples: Samples, bias: float) -> tuple[Array, Array]:
+        """Each sample's logit, and the sum of its vectors. A key without a row adds nothing."""
+        logits, sums = np.empty(len(samples), np.float32), aligned_empty(len(samples), self.width)
+        size = max(1, _FEATURES_AT_ONCE * len(samples) // max(len(samples.keys), 1))
+        for start, stop in table.group.pad_to_longest(spans(len(samples), size), (0, 0)):
+            keys, some = numbered(samples.cut(start, stop))
+            rows = read_only(table.pull(keys, create=False))
+            cpu.clicks.forward_of(self.fixed)(
+                rows,
+                some.keys,
+                some.values,
+                some.offsets,
+                bias,
+                self.scales,
+                logits[start:stop],
+                sums[start:stop],
+            )
+        return logits, sums[:, 1 : self.rank + 1]
+
+
+class _OwnerScratch:
+    def __init__(self) -> None:
+        self.room = -1
+
+    def reserve(self, uses: int, width: int) -> None:
+        if uses > self.room:
+            self.room = room = 2 * uses
+            self.slots, self.places = np.empty(4 * room + 2, np.uint64), np.empty(room, np.uint32)
+            self.distinct, self.shrinks = np.zeros(room + 1, np.uint32), np.zeros(room + 1, "f4")
+            self.gradients = aligned_zeros((room + 1, width))
+
+
+class Stepper:
+    """Works out minibatches' gradients, as kernels/cpu/clicks.py describes.
+
+    `columns` is the number of features in every sample, if each comes from its own column; else 0.
+    """
+
+    def __init__(
+        self, machine: FactorizationMachine, penalty: float, columns: int, threads: int | None
+    ) -> None:
+        self._columns = columns
+        self._machine, self._penalty, self._threads = machine, penalty, thread_count(threads)
+        self._scratch = ScratchPool(_OwnerScratch)
+        self._uses, self._use_values = np.empty(0, np.uint64), NO_VALUES
+        self._sums = aligned_empty(0, machine.width)
+
+    def _task_count(self, uses: int) -> int:
+        rounds = -(-uses // (self._threads * _MOST_TASK))
+        return max(min(rounds * self._threads, uses // _LEAST_TASK), 1)
+
+    def step(
+        self,
+        rows: Array,
+        samples: Samples,
+        span: tuple[int, int],
+        bias: float,
+        apply: Callable[[Array, Array], None],
     ) -> tuple[Array, float, float]:
-        samples, dim = batch.samples, self.rank + 1
-        scales, logits = np.zeros((4, padded_width(dim)), np.float32), np.empty(len(samples), "f4")
-        scales[0, 0], scales[1, 1:dim], scales[2, 1:dim] = self.linear, self.pairs, l2
-        loss, slope = cpu.clicks.machine_of(fixed_width(dim))(
-            rows,
-            batch.features,
-            samples.values,
-            samples.offsets,
-            bias,
-            scales,
-            logits,
-            labels,
-            gradients,
-        )
-        return logits, loss, slope
+        """For a span of numbered samples: their logits, summed loss, and the bias's gradient.
 
-    def logits(self, rows: Array, batch: Minibatch, bias: float) -> Array:
-        return self._run(rows, batch, bias, 0.0, _NO_LABELS, _NO_GRADIENTS)[0]
+        Threads call `apply` with some rows' numbers and gradients, each row once, unless the loss
+        is not finite. It may change those of `rows`.
+        """
+        machine, (start, stop), values = self._machine, span, samples.values
+        count, offsets = stop - start, samples.offsets[start : stop + 1]
+        labels, weights = samples.labels[start:stop], samples.weights[start:stop]
+        tasks = self._task_count(uses := int(offsets[-1] - offsets[0]))
+        if uses > len(self._uses):
+            self._uses, self._use_values = np.empty(2 * uses, np.uint64), np.empty(2 * uses, "f4")
+        if count > len(self._sums):
+            self._sums = aligned_empty(count, machine.width)
+        use_values, sums = self._use_values if len(values) else NO_VALUES, self._sums
+        logits, errors, losses = np.empty((3, count), np.float32)
+        cuts = list(itertools.pairwise(count * task // tasks for task in range(tasks + 1)))
+        by_column = self._columns >= tasks and uses == count * self._columns
+        bounds = np.empty((tasks, tasks + 1), np.int64)
+        kernels, scales = cpu.clicks, machine.scales
+        forward, backward = kernels.forward_of(machine.fixed), kernels.backward_of(machine.fixed)
 
-    def gradients(
-        self, rows: Array, batch: Minibatch, bias: float, l2: float
-    ) -> tuple[Array, Array, float, float]:
-        """The rows' padded gradients, the logits, the summed log loss and the bias's gradient."""
-        gradients = aligned_empty(len(rows), padded_width(self.rank + 1))
-        gradients.fill(0)
-        found = self._run(rows, batch, bias, l2, batch.samples.labels, gradients)
-        return gradients, *found
+        def score(task: int) -> None:
+            first, last = cuts[task]
+            own, features = slice(first, last), (samples.keys, values, offsets[first : last + 1])
+            forward(rows, *features, bias, scales, logits[own], sums[own])
+            kernels.log_losses(logits[own], labels[own], weights[own], errors[own], losses[own])
+            routes = first, offsets[first] - offsets[0], bounds[task], self._uses
+            if by_column:
+                keys = samples.keys[offsets[first] : offsets[last]]
+                kernels.route_by_column(keys, self._columns, *routes)
+            else:
+                kernels.route(*features, *routes, use_values)
+
+        def descend(owner: int) -> None:
+            with self._scratch.borrow() as scratch:
+                scratch.reserve(sizes[owner], machine.width)
+                slots = scratch.slots[: 1 << (5 * sizes[owner] // 4).bit_length()]
+                distinct = kernels.number_uses(self._uses, bounds, owner, slots, scratch.places)
+                terms = errors, weights, sums, scales, self._penalty
+                out = scratch.places, scratch.distinct, scratch.shrinks, scratch.gradients
+                backward(rows, self._uses, use_values, bounds, owner, *terms, *out)
+                apply(scratch.distinct[1 : distinct + 1], scratch.gradients[1 : distinct + 1])
+
+        parallel_map(score, range(tasks), self._threads)
+        loss = float(losses.sum(dtype=np.float64))
+        if math.isfinite(loss):
+            sizes = (bounds[:, 1:] - bounds[:, :-1]).sum(axis=0).tolist()
+            parallel_map(descend, range(tasks), self._threads)
+        return logits, loss, float(errors.sum(dtype=np.float64))
 
 
 def probabilities(logits: Array) -> Array:

@@ -1,47 +1,98 @@
-"""Trains a click model in minibatches: pull the rows, work out their gradients, push.
+"""Trains a click model in minibatches, which threads share. Others prepare the coming chunks.
 
-Other threads read, hash, shuffle and deduplicate the coming minibatches. The steps are taken in
-order, so the result is the same at any thread count. In a group, a step takes a minibatch from
-every rank's part of the log.
+Steps are taken in order, so the result is the same at any thread count. In a group, a step takes a
+minibatch from every rank's part of the log.
 """
 
-import contextlib
+import functools
 import itertools
 import math
-import zlib
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, option
-from graphmill.base.threads import ordered_map, spans
-from graphmill.ctr.data import ClickData, permutation
-from graphmill.ctr.fm import FactorizationMachine, Minibatch
-from graphmill.ctr.log import NO_SAMPLES, Samples
-from graphmill.ctr.model import gathered, predicted, scores_of
+from graphmill.base.arrays import Array, read_only
+from graphmill.base.errors import DivergedError, option
+from graphmill.base.rng import rng_key
+from graphmill.base.threads import ordered_map, spans, thread_count
+from graphmill.ctr.fm import FactorizationMachine, Stepper, numbered, probabilities
+from graphmill.ctr.rows import NO_SAMPLES, Samples
+from graphmill.ctr.scores import binned_auc, scores_of, shift_to_rate, weighted_log_loss
 from graphmill.ctr.settings import ClickSettings
+from graphmill.ctr.spool import ScratchFile
 from graphmill.store import Stored, Writer
-from graphmill.table.cpu import CpuTable, PulledRows
+from graphmill.table.cpu import CpuTable
 from graphmill.table.keys import UnfitGradientError
 from graphmill.table.storage import saved_bytes
 from graphmill.table.table import EmbeddingTable
 from graphmill.training.job import ChunkResult, Job
 from graphmill.training.model import History
+from graphmill.training.shuffle import permutation
 
 _CHUNK_ROWS = 8192
+# Each takes some tens of megabytes.
+_MOST_AHEAD = 8
+# A log in order of time is shuffled only within this many stretches, or more.
+_STRETCHES = 32
 # Every sample moves the bias, so it takes smaller steps than a row.
 _BIAS_SHARE = 0.1
 # The training AUC comes from a histogram of logits, so that its memory is bounded.
 _BINS, _WIDEST_LOGIT = 1 << 13, 16
+_HISTOGRAM_UNIT = 1 << 10
+# The trained rows that are scored again after an epoch.
+_SEEN_ROWS = 1 << 14
+# A long log stops once this share of its gain over the base rate does not carry over to held-out
+# rows, or once an epoch adds less than this share of it.
+_MEMORISED, _LEAST_GAIN = 0.1, 0.005
 
 
 @dataclass(frozen=True)
-class _Minibatches:
-    batches: list[Minibatch]
-    digest: int
+class ClickData:
+    """A rank's samples. `head` is in memory, and `window` makes one of the other `windows`."""
+
+    head: Samples
+    validation: Samples | None
+    # The features of every sample, if each comes from its own column; else 0.
+    columns: int
+    windows: range = range(0)
+    window: Callable[[int], Samples] | None = None
+    # The log's click rate, if the mean prediction is to match it.
+    rate: float | None = None
+    # Whether epochs cost so much that the run should stop as soon as it can.
+    stops_soon: bool = False
+    base_rate_loss: float = math.nan
+    fingerprint: str = ""
+    # For checkpoints: what was decided before training, and a digest of the rows' order.
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+class _WindowCache:
+    """Keeps windows whose keys have been looked up, so that later epochs only read them."""
+
+    def __init__(self) -> None:
+        self._file: ScratchFile | None = None
+        self._places: dict[int, list[tuple[int, int, Any]]] = {}
+
+    def put(self, window: int, samples: Samples) -> None:
+        self._file = file = self._file or ScratchFile()
+        arrays = vars(samples).values()
+        self._places[window] = [(file.append(each), len(each), each.dtype) for each in arrays]
+
+    def get(self, window: int) -> Samples | None:
+        if self._file is None or window not in self._places:
+            return None
+        arrays = []
+        for start, count, dtype in self._places[window]:
+            arrays.append(np.empty(count, dtype))
+            self._file.read_into(arrays[-1], start)
+        return Samples(*arrays)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
 
 
 class ClickJob(Job):
@@ -58,160 +109,226 @@ class ClickJob(Job):
         table: EmbeddingTable,
         bias: float,
     ) -> None:
+        """The epochs and the batch size of `settings` are settled."""
+        assert settings.batch_size and settings.epochs
         self.table, self._settings, self._data, self._machine = table, settings, data, machine
         self.fingerprint, self._group = data.fingerprint, table.group
+        self._batch_size, self._in_time = settings.batch_size, settings.order == "time"
+        self._stepper = Stepper(
+            machine, settings.regularization or 0.0, data.columns, settings.threads
+        )
+        backend = table.backend
+        self._direct = backend if isinstance(backend, CpuTable) and backend.steps_in_place else None
+        self._head, self._cache = data.head, _WindowCache()
+        rows = _CHUNK_ROWS
+        if self._in_time and not data.windows:
+            rows = min(rows, len(data.head) // _STRETCHES)
         self._head_spans = spans(
-            len(data.head), max(_CHUNK_ROWS // settings.batch_size, 1) * settings.batch_size
+            len(data.head), max(rows // self._batch_size, 1) * self._batch_size
         )
-        self.chunks_per_epoch = (
-            None if data.is_long else int(self._group.all_reduce(len(self._head_spans), "max"))
-        )
+        own_chunks = len(data.windows) + len(self._head_spans)
+        self.chunks_per_epoch = int(self._group.all_reduce(own_chunks, "max"))
         self.watched = None if data.validation is None else "validation_logloss"
         # The bias and its sum of squared gradients.
         self.bias = np.array([bias, 0.0])
         self._histogram = np.zeros((2, _BINS), np.int64)
+        # The table at the best epoch. It is copied only when training goes on from there.
         self._best: dict[str, Array] = {}
-        self._best_loss = math.inf
-        # A digest of the epoch so far, which lets a resumed run tell that a long log is the same.
-        self._digest = 0
-        # The checksum of the whole log, once it has been read; until then, those of its chunks.
-        self._checksum: int | None = None
-        self._checksums: dict[int, int] = {}
-        self._chunks: Generator[_Minibatches, None, None] | None = None
+        self._best_loss, self._is_at_best = math.inf, False
+        self._shift: float | None = None
+        self._chunks: Generator[tuple[int | None, Samples], None, None] | None = None
         self._position: tuple[int, int] | None = None
 
     def close(self) -> None:
         if self._chunks is not None:
             self._chunks.close()
+        self._cache.close()
 
-    def _epoch(self, epoch: int, first: int) -> Generator[_Minibatches, None, None]:
-        settings, head = self._settings, self._data.head
-        order = permutation(len(head), settings.seed, "head", epoch)
+    def _epoch(self, epoch: int, first: int) -> Generator[tuple[int | None, Samples], None, None]:
+        """The chunks from `first` on, each with its window's number."""
+        data, seed, head = self._data, self._settings.seed, self._head
+        windows = len(data.windows)
+        numbers, order = np.arange(windows + len(self._head_spans)), np.arange(len(head))
+        if not self._in_time:
+            order = permutation(rng_key(seed, "head", epoch), len(head))
+            # The head goes first: its last chunk may be short, and its rows are scored again.
+            windows_order = permutation(rng_key(seed, "windows", epoch), windows)
+            numbers = np.append(numbers[windows:], windows_order)
 
-        def samples_of(number: int, piece: Samples | None) -> Samples:
-            if piece is None:
-                return head.take(order[slice(*self._head_spans[number])])
-            return piece.take(permutation(len(piece), settings.seed, "chunk", epoch, number))
+        def prepare(number: int) -> tuple[int | None, Samples]:
+            if number < windows:
+                assert data.window is not None
+                return number, self._cache.get(number) or data.window(data.windows[number])
+            rows = order[slice(*self._head_spans[number - windows])]
+            if self._in_time:
+                rows = rows[permutation(rng_key(seed, "stretch", epoch, number), len(rows))]
+            return None, head.take(rows)
 
-        def prepare(numbered: tuple[int, Samples | None]) -> _Minibatches:
-            samples = samples_of(*numbered)
-            digest = zlib.crc32(samples.keys.sum().tobytes() + samples.labels.tobytes())
-            if self._checksum is None:
-                self._checksums[numbered[0]] = samples.checksum()
-            cuts = [] if numbered[0] < first else spans(len(samples), settings.batch_size)
-            return _Minibatches([Minibatch.of(samples.cut(*span)) for span in cuts], digest)
-
-        rest = self._data.rest()
-        try:
-            pieces = itertools.chain([None] * len(self._head_spans), rest)
-            chunks = ordered_map(prepare, enumerate(pieces), settings.threads)
-            if sum(chunk.digest for chunk in itertools.islice(chunks, first)) != self._digest:
-                raise InputError(
-                    "The checkpoint was trained on other data. Resume with the same log. Once it "
-                    f"ends, {option('init')} starts from its model. To start again, name another "
-                    "folder."
-                )
-            yield from chunks
-        finally:
-            rest.close()
+        threads = thread_count(self._settings.threads)
+        if windows:
+            ahead = min(threads, _MOST_AHEAD)
+            yield from ordered_map(prepare, numbers[first:].tolist(), threads, ahead)
+        else:
+            yield from map(prepare, numbers[first:].tolist())
+        yield from itertools.repeat((None, NO_SAMPLES))
 
     def train(self, epoch: int, chunks: range) -> Iterator[ChunkResult]:
-        if self._chunks is None or self._position != (epoch, chunks.start):
-            self.close()
-            self._chunks = self._epoch(epoch, chunks.start)
         started = perf_counter()
-        padded = self._group.pad_to_longest(self._chunks, _Minibatches([], 0))
-        for number, chunk in zip(chunks, padded, strict=False):
+        if self._is_at_best:
+            self._best, self._is_at_best = self.table.local.to_arrays(), False
+        if self._chunks is None or self._position != (epoch, chunks.start):
+            if self._chunks is not None:
+                self._chunks.close()
+            if epoch or not chunks.start:
+                self._head = self._looked_up(self._head)
+            self._chunks = self._epoch(epoch, chunks.start)
+        for number, (window, samples) in zip(chunks, self._chunks, strict=False):
+            if self._direct and not samples.is_numbered:
+                samples = self._looked_up(samples)
+                is_repeated = epoch + 1 < (self._settings.epochs or 0)
+                if window is not None and is_repeated and (epoch or not self._data.stops_soon):
+                    self._cache.put(window, samples)
             read = perf_counter()
-            loss = self._train_chunk(chunk.batches)
-            self._digest, self._position = self._digest + chunk.digest, (epoch, number + 1)
-            count = sum(len(batch.samples) for batch in chunk.batches)
+            loss, self._position = self.train_chunk(samples), (epoch, number + 1)
             phases = {"read": read - started, "train": (started := perf_counter()) - read}
-            yield ChunkResult(count, loss, count, phases)
+            yield ChunkResult(len(samples), loss, len(samples), phases)
 
-    def _train_chunk(self, batches: list[Minibatch]) -> float:
-        lacking = int(self._group.all_reduce(len(batches), "max")) - len(batches)
-        batches, backend = batches + [Minibatch.of(NO_SAMPLES)] * lacking, self.table.backend
-        if isinstance(backend, CpuTable) and backend.keeps_every_key:
-            with backend.minibatches([batch.keys for batch in batches]) as pulled:
-                return self._step_through(batches, pulled)
-        return self._step_through(batches, map(self._pull, batches))
+    def _looked_up(self, samples: Samples) -> Samples:
+        if self._direct is None or samples.is_numbered:
+            return samples
+        return samples.with_keys(self._direct.row_numbers(samples.keys))
 
-    def _pull(self, batch: Minibatch) -> PulledRows:
-        table, counting = self.table, self._settings.min_count > 1
-        if counting:  # every occurrence counts, not every minibatch
-            table.pull(batch.samples.keys)
-        rows = table.pull(batch.keys, create=not counting)
-        return rows, lambda gradients: table.push(batch.keys, gradients[:, : table.dim])
-
-    def _step_through(self, batches: list[Minibatch], pulled: Iterator[PulledRows]) -> float:
+    def train_chunk(self, samples: Samples) -> float:
         """Gives the summed loss, or NaN if training has diverged."""
-        group, summed, logits = self._group, 0.0, []
-        for batch, (rows, push) in zip(batches, pulled, strict=True):
-            gradients, found, loss, slope = self._machine.gradients(
-                rows, batch, float(self.bias[0]), self._settings.regularization
-            )
-            all_ranks, slope = group.all_reduce([loss, slope]) if group.size > 1 else (loss, slope)
-            if not math.isfinite(all_ranks):
+        count, self._shift = -(-len(samples) // self._batch_size), None
+        cuts = list(itertools.pairwise(len(samples) * i // max(count, 1) for i in range(count + 1)))
+        cuts += [(0, 0)] * (int(self._group.all_reduce(count, "max")) - count)
+        if self._direct is None:
+            return self._step_through(samples, cuts, self._pull_and_push)
+        samples = self._looked_up(samples)
+        with self._direct.in_place() as (rows, apply):
+            step = functools.partial(self._stepper.step, rows, apply=apply)
+            return self._step_through(samples, cuts, step)
+
+    def _pull_and_push(
+        self, samples: Samples, span: tuple[int, int], bias: float
+    ) -> tuple[Array, float, float]:
+        """A step through a table that is sharded, or whose rows come and go."""
+        table, counting, batch = self.table, self._settings.min_count > 1, samples.cut(*span)
+        if counting:  # every occurrence counts, not every minibatch
+            table.pull(batch.keys)
+        keys, batch = numbered(batch)
+        rows = read_only(table.pull(keys, create=not counting))
+        gradients = np.zeros(rows.shape, np.float32)
+
+        def collect(places: Array, padded: Array) -> None:
+            gradients[places] = padded[:, : table.dim]
+
+        logits, loss, slope = self._stepper.step(rows, batch, (0, len(batch)), bias, collect)
+        all_ranks, slope = self._group.all_reduce([loss, slope]).tolist()
+        try:
+            table.push(keys, gradients)
+        except UnfitGradientError:
+            all_ranks = math.nan
+        return logits, loss if math.isfinite(all_ranks) else math.nan, slope
+
+    def _step_through(
+        self,
+        samples: Samples,
+        cuts: list[tuple[int, int]],
+        step: Callable[[Samples, tuple[int, int], float], tuple[Array, float, float]],
+    ) -> float:
+        summed, logits = 0.0, np.empty(len(samples), np.float32)
+        rate, (bias, squares) = _BIAS_SHARE * self._settings.learning_rate, self.bias.tolist()
+        for start, stop in cuts:
+            logits[start:stop], loss, slope = step(samples, (start, stop), bias)
+            if not math.isfinite(loss):
                 return math.nan
-            try:
-                push(gradients)
-            except UnfitGradientError:
-                return math.nan
-            self.bias[1] += slope**2
-            rate = _BIAS_SHARE * self._settings.learning_rate
-            self.bias[0] -= rate * slope / (math.sqrt(abs(self.bias[1])) + 1)
+            squares += slope * slope
+            bias -= rate * slope / (math.sqrt(abs(squares)) + 1)
             summed += loss
-            logits.append(found)
-        labels = np.concatenate([batch.samples.labels for batch in batches]).astype(np.int64)
-        places = (np.concatenate(logits) / _WIDEST_LOGIT).clip(-1, 1) * (_BINS / 2 - 1) + _BINS / 2
-        counts = np.bincount(labels * _BINS + places.astype(np.int64), minlength=2 * _BINS)
-        self._histogram += counts.reshape(2, _BINS)
+        self.bias[:] = bias, squares
+        places = (logits / _WIDEST_LOGIT).clip(-1, 1) * (_BINS / 2 - 1) + _BINS / 2
+        places = samples.labels.astype(np.int64) * _BINS + places.astype(np.int64)
+        counts = np.bincount(places, samples.weights, 2 * _BINS) * _HISTOGRAM_UNIT
+        self._histogram += counts.astype(np.int64).reshape(2, _BINS)
         return summed
+
+    def learn_held_out(self, passes: int) -> None:
+        """Ends a log in order of time on its latest rows, once they have served for validation."""
+        assert self._data.validation is not None
+        for _ in range(passes):
+            if not math.isfinite(self.train_chunk(self._data.validation)):
+                raise DivergedError(
+                    f"Training diverged on the log's last rows. Lower {option('learning_rate')}."
+                )
 
     def is_finite(self, threads: int | None) -> bool:
         return super().is_finite(threads) and self.table.local.is_finite()
 
+    def _scored(self, samples: Samples) -> tuple[Array, Array, Array]:
+        """The labels, logits and weights of all ranks' samples."""
+        logits = self._machine.forward(self.table, samples, float(self.bias[0]))[0]
+        gather = self._group.all_gather
+        return gather(samples.labels)[0], gather(logits)[0], gather(samples.weights)[0]
+
+    def _seen(self) -> Samples:
+        head = self._data.head
+        return head.cut(0, min(len(head), _SEEN_ROWS // self._group.size))
+
+    def _shift_for(self, parts: list[tuple[Array, Array, Array]]) -> float:
+        """The last steps leave the mean prediction a little off the log's rate. This puts it back.
+
+        Each label's rows are weighed to their share of the whole log, which takes out most chance.
+        """
+        labels, logits, weights = map(np.concatenate, zip(*parts, strict=True))
+        misses, clicks = np.bincount(labels.astype(np.int64), weights, 2)
+        if (rate := self._data.rate) is None or not (misses and clicks):
+            return 0.0
+        shares = np.where(labels > 0, rate / clicks, (1 - rate) / misses)
+        return shift_to_rate(logits, weights * shares, rate)
+
+    def final_bias(self) -> float:
+        if self._shift is None:
+            held_out = [] if self._data.validation is None else [self._data.validation]
+            self._shift = self._shift_for([*map(self._scored, [self._seen(), *held_out])])
+        return float(self.bias[0]) + self._shift
+
     def score(self, epoch: int, loss: float) -> dict[str, float]:
         misses, clicks = self._group.all_reduce(self._histogram).astype(np.float64)
-        pairs, ordered = misses.sum() * clicks.sum(), clicks @ (misses.cumsum() - misses / 2)
-        scores = {"train_auc": float(ordered / pairs) if pairs else math.nan}
-        self._histogram[:], self._digest = 0, 0
-        if self._checksum is None:
-            self._checksum = self._log_checksum(sum(self._checksums.values()))
-        if (held_out := self._data.validation) is not None:
-            chances = predicted(self.table, self._machine, float(self.bias[0]), held_out)
-            for name, value in scores_of(*gathered(self._group, held_out.labels, chances)).items():
-                scores[f"validation_{name}"] = value
-            if scores["validation_logloss"] < self._best_loss:
-                self._best_loss = scores["validation_logloss"]
-                self._best = self.table.local.to_arrays()
+        scores, self._histogram[:] = {"train_auc": binned_auc(misses, clicks)}, 0
+        if self._data.validation is None:
+            return scores
+        seen, held_out = self._scored(self._seen()), self._scored(self._data.validation)
+        self._shift = shift = self._shift_for([seen, held_out])
+        labels, logits, weights = held_out
+        found = scores_of(labels, probabilities(logits + np.float32(shift)), weights)
+        scores |= {f"validation_{name}": found.get(name, math.nan) for name in ("auc", "logloss")}
+        if self._data.stops_soon and found and seen[2].any():
+            seen_loss = weighted_log_loss(seen[0], probabilities(seen[1] + shift), seen[2])
+            scores["seen_logloss"] = seen_loss
+        if scores["validation_logloss"] < self._best_loss:
+            self._best, self._best_loss, self._is_at_best = {}, scores["validation_logloss"], True
         return scores
 
-    def _log_checksum(self, checksum: int) -> int:
-        """The whole log's checksum, from that of the rows that this rank trains on."""
-        held_out = (self._data.validation or NO_SAMPLES).checksum()
-        return sum(self._group.all_gather_json(checksum + held_out)) % 2**64
+    def has_converged(self, history: History) -> bool:
+        """With many rare ids, a second epoch only learns the log by heart."""
+        if not (self._data.stops_soon and history and "seen_logloss" in history[-1]):
+            return False
+        losses = [self._data.base_rate_loss]
+        losses += [epoch["validation_logloss"] for epoch in history]
+        gain, seen_gain = losses[0] - losses[-1], losses[0] - history[-1]["seen_logloss"]
+        return bool(
+            gain < (1 - _MEMORISED) * seen_gain or losses[-2] - losses[-1] < _LEAST_GAIN * gain
+        )
 
     def has_data_of(self, stored: Stored, history: History) -> bool:
-        """Reads the log through, if the checkpoint's run had. `_epoch` checks a part of a pass."""
-        data, group = self._data, self._group
-        with stored.understood():
-            size, checksum = (stored.meta["click"].get(name) for name in ("size", "checksum"))
-        if group.all_reduce(None not in (size, data.size) and size != data.size, "max"):
-            return False
-        if not history:
-            return True
-        rows, summed = 0, 0
-        with group.raise_on_all(), contextlib.closing(data.rest()) as rest:
-            for samples in itertools.chain([data.head], rest):
-                rows, summed = rows + len(samples), summed + samples.checksum()
-        self._checksum = self._log_checksum(summed)
-        if checksum is not None:
-            return checksum == self._checksum
-        # Saves of 0.1 have only a count of rows, which held-out ones make vary with the ranks.
-        comparable = not group.total(data.validation is not None)
-        return not comparable or group.total(rows) == history[-1]["samples"]
+        """The fingerprints of format 1 cover only the start of a long log."""
+        rows = self._data.notes.get("released_rows")
+        return rows is None or not history or rows == history[-1]["samples"]
+
+    def has_order_of(self, stored: Stored) -> bool:
+        return bool(stored.meta["click"].get("order") == self._data.notes["order"])
 
     def saved_bytes(self) -> tuple[int, int]:
         table, best = saved_bytes(self.table.local.partition), self._best.values()
@@ -221,6 +338,7 @@ class ClickJob(Job):
         """The loop does this for `arrays()`, but a table's size changes."""
         if self._best:
             self.table.local.load_arrays(self._best)
+            self._best, self._shift = {}, None
 
     def arrays(self) -> dict[str, Array]:
         return {"bias": self.bias}
@@ -236,13 +354,8 @@ class ClickJob(Job):
         for name, array in self._best.items():
             if name != "counters" or self._group.rank == 0:
                 writer.array(f"best_table.{name}", array)
-        writer.meta["click"] = {
-            "digests": self._group.all_gather_json(self._digest),
-            "size": self._data.size,
-            "checksum": self._checksum,
-            "best": list(self._best),
-            "best_loss": self._best_loss if self._best else None,
-        }
+        best_loss = self._best_loss if math.isfinite(self._best_loss) else None
+        writer.meta["click"] = self._data.notes | {"best": list(self._best), "best_loss": best_loss}
 
     def restore(self, stored: Stored) -> None:
         super().restore(stored)
@@ -252,9 +365,9 @@ class ClickJob(Job):
             self._best = {
                 name: np.array(stored.array(f"best_table.{name}")) for name in meta["best"]
             }
-            self._best_loss = float(meta["best_loss"]) if self._best else math.inf
-            if len(meta["digests"]) == group.size:  # or else the epoch begins anew
-                self._digest = int(meta["digests"][group.rank])
+            if meta["best_loss"] is not None:
+                self._best_loss, self._is_at_best = float(meta["best_loss"]), not self._best
+            if self.has_order_of(stored) and stored.meta["ranks"] == group.size:
                 histogram = stored.array("histogram", np.int64, (2, _BINS))
                 self._histogram[:] = histogram if group.rank == 0 else 0
         if self._best and group.size > 1:  # each rank keeps its own part

@@ -1,7 +1,9 @@
 """A trained click model: a table of features, a bias, and the layout of the log it learned from."""
 
+import contextlib
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -9,52 +11,28 @@ import numpy as np
 from graphmill import store
 from graphmill.base import arrow
 from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError
+from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
+from graphmill.base.rng import rng_key
 from graphmill.base.settings import takes
-from graphmill.base.threads import checked_threads, ordered_map, spans
-from graphmill.ctr.columns import LogColumns
-from graphmill.ctr.fm import FactorizationMachine, Minibatch, probabilities
-from graphmill.ctr.log import NO_SAMPLES, ClickLog, Labels, Samples, open_log
-from graphmill.distributed.group import Group
+from graphmill.base.threads import checked_threads, ordered_map
+from graphmill.ctr.columns import LogColumns, columns_named
+from graphmill.ctr.features import ColumnKind, FeatureMaker
+from graphmill.ctr.fm import FactorizationMachine, probabilities
+from graphmill.ctr.log import ClickLog, open_click_source
+from graphmill.ctr.rows import NO_SAMPLES, NO_VALUES, PackedRows, Samples
+from graphmill.ctr.scores import Diagnosis, calibration_of, importance_of, scores_of
 from graphmill.distributed.save import distributed_save
 from graphmill.io.options import ReadOptions
-from graphmill.scoring.metrics import auc, log_loss
 from graphmill.table.table import EmbeddingTable
 from graphmill.training.model import Model, Record
+from graphmill.training.shuffle import permutation
 
 KIND = "click model"
 # A few rows may well be all new; so many mean that the columns are not the model's.
 _NO_ACCIDENT = 20
-_FEATURES_AT_ONCE = 1 << 14
-
-
-def predicted(
-    table: EmbeddingTable, machine: FactorizationMachine, bias: float, samples: Samples
-) -> Array:
-    """Each sample's chance of a click. A feature that has no row adds nothing."""
-    size = max(1, _FEATURES_AT_ONCE * len(samples) // max(len(samples.keys), 1))
-    logits = [np.empty(0, np.float32)]
-    for span in table.group.pad_to_longest(spans(len(samples), size), (0, 0)):
-        batch = Minibatch.of(samples.cut(*span))
-        logits.append(machine.logits(table.pull(batch.keys, create=False), batch, bias))
-    found = np.concatenate(logits)
-    if np.isnan(found).any():
-        raise InputError("Some feature values are too large to multiply. Scale them to about 1.")
-    return probabilities(found)
-
-
-def gathered(group: Group, labels: Array, chances: Array) -> tuple[Array, Array]:
-    return group.all_gather(labels)[0], group.all_gather(chances)[0]
-
-
-def scores_of(labels: Array, chances: Array) -> dict[str, float]:
-    """AUC and log loss over the rows that have labels. AUC is NaN unless both labels occur."""
-    known = ~np.isnan(labels)
-    labels, chances = labels[known], chances[known]
-    if not len(labels):
-        return {}
-    return {"auc": auc(labels, chances), "logloss": log_loss(labels, chances)}
+# The rows that calibration is measured on, and the cells for the columns' importance.
+_CALIBRATION_ROWS, _IMPORTANCE_CELLS = 20_000, 1 << 17
 
 
 class ClickModel(Model):
@@ -74,6 +52,12 @@ class ClickModel(Model):
         super().__init__(record)
         self.table, self.bias = table, bias
         self.machine, self.columns, self.rows = machine, columns, rows
+        self.diagnosis = Diagnosis()
+
+    @property
+    def importance(self) -> dict[str, float]:
+        """By column, the highest first: how far the log loss rises when it is shuffled."""
+        return dict(self.diagnosis.importance)
 
     def __repr__(self) -> str:
         rank = self.machine.rank
@@ -86,58 +70,101 @@ class ClickModel(Model):
 
         With `skip_bad_rows=True`, a row that cannot be read keeps its place and gets NaN.
         """
-        return self._read(data, ReadOptions(**reading), "optional", threads)[1]
+        with self._open(data, ReadOptions(**reading), False, threads) as log:
+            return log.with_skipped_rows(self.labels_and_chances(log)[1])
 
     @takes(ReadOptions, without=("columns",))
     def evaluate(
         self, test: Any, *, threads: int | None = None, **reading: Any
     ) -> dict[str, float]:
-        """Scores held-out rows: `auc` and `logloss`."""
-        return scores_of(*self._read(test, ReadOptions(**reading), "needed", threads))
+        """Scores held-out rows: `auc` and `logloss`, and the `mean_prediction`.
 
-    def _read(
-        self, source: Any, reading: ReadOptions, labels: Labels, threads: int | None
-    ) -> tuple[Array, Array]:
-        """The label and the chance of every row. NaN stands for either one that is missing."""
+        Their share of clicks is the `base_rate`. Predicting that for every row would score
+        `base_rate_auc` and `base_rate_logloss`.
+        """
+        with self._open(test, ReadOptions(**reading), True, threads) as log:
+            return scores_of(*self.labels_and_chances(log))
+
+    @contextlib.contextmanager
+    def _open(
+        self,
+        data: Any,
+        reading: ReadOptions,
+        needs_labels: bool,
+        threads: int | None,
+        keep: Any = None,
+    ) -> Iterator[ClickLog]:
+        if reading.columns is not None:
+            raise InputError(
+                f"{option('columns')} does not apply to a click model, which finds its columns by "
+                "name. Leave it out."
+            )
         threads = checked_threads(threads) or self.table.local.settings.threads
-        with open_log(source, reading, self.columns, labels, threads, self.table.group) as log:
-            found, chances = self.labels_and_chances(log)
-        return log.with_skipped_rows(found), log.with_skipped_rows(chances)
+        with open_click_source(data, reading, self.columns, threads, self.table.group) as source:
+            carried = columns_named(source, keep)
+            log = ClickLog(source, reading, self.columns, needs_labels, threads, carried)
+            with contextlib.closing(log.chunks):
+                yield log
 
-    def labels_and_chances(self, log: ClickLog) -> tuple[Array, Array]:
-        """Of the rows that could be read, on all ranks."""
-        group = self.table.group
+    def chances_of(self, samples: Samples) -> Array:
+        logits = self.machine.forward(self.table, samples, self.bias)[0]
+        if np.isnan(logits).any():
+            raise InputError(
+                "Some feature values are too large to multiply. Scale them to about 1."
+            )
+        return probabilities(logits)
+
+    def labels_and_chances(self, log: ClickLog) -> tuple[Array, Array, Array]:
+        """Of the rows that could be read, on all ranks; and their weights."""
+        group, features = self.table.group, FeatureMaker(self.columns.rules)
         # In a group, asking the table would be one more exchange for each batch.
         recognised = group.size > 1
 
-        def predict(samples: Samples) -> tuple[Array, Array]:
+        def predict(samples: Samples) -> tuple[Array, Array, Array]:
             nonlocal recognised
             if not recognised and self.table.contains(samples.keys[:4096]).any():
                 recognised = True
-            return samples.labels, predicted(self.table, self.machine, self.bias, samples)
+            return samples.labels, self.chances_of(samples), samples.weights
 
-        pieces = [(NO_SAMPLES.labels, NO_SAMPLES.labels)]
+        pieces = [(NO_VALUES, NO_VALUES, NO_VALUES)]
         if group.size > 1:
-            pieces += map(predict, group.pad_to_longest(log.samples, NO_SAMPLES))
+            samples = (features(chunk.packed()) for chunk in log.chunks)
+            pieces += map(predict, group.pad_to_longest(samples, NO_SAMPLES))
         else:
-            pieces += ordered_map(predict, log.samples, log.threads)
-        log.say(group)
+            pieces += ordered_map(
+                lambda chunk: predict(features(chunk.packed())), log.chunks, log.threads
+            )
+        log.finish(group)
+        log.say(group, self.columns)
         if not recognised and log.rows >= _NO_ACCIDENT:
             warn(f"The model knows none of the features of {log.name}. Check its columns.")
-        return gathered(group, *map(np.concatenate, zip(*pieces, strict=True)))
+        labels, chances, weights = (
+            group.all_gather(np.concatenate(each))[0] for each in zip(*pieces, strict=True)
+        )
+        return labels, chances, weights
 
-    def predict_file(self, source: Any, reading: ReadOptions) -> tuple[Any, dict[str, float]]:
-        """A row of prediction for each row of the file, and scores if it has labels."""
+    def predict_file(
+        self, source: Any, reading: ReadOptions, keep: Any = None
+    ) -> tuple[Any, dict[str, float]]:
+        """A row of prediction for each row of the file, after its columns in `keep`; and scores if
+        it has labels."""
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        labels, chances = self._read(source, reading, "optional", None)
-        columns = {"prediction": arrow.from_numbers(chances)}
+        with self._open(source, reading, False, None, keep) as log:
+            labels, chances, weights = self.labels_and_chances(log)
+        scores, columns = scores_of(labels, chances, weights), {}
+        labels, chances = log.with_skipped_rows(labels), log.with_skipped_rows(chances)
         if (known := ~np.isnan(labels)).any():
             clicked = arrow.from_numbers((labels == 1).astype(np.int8))
             blanks = pa.nulls(len(labels), pa.int8())
-            columns = {"label": pc.if_else(arrow.from_numbers(known), clicked, blanks), **columns}
-        return pa.table(columns), scores_of(labels, chances)
+            columns["label"] = pc.if_else(arrow.from_numbers(known), clicked, blanks)
+        columns["prediction"] = arrow.from_numbers(chances)
+        carried = {
+            f"input_{name}" if name in columns else name: values
+            for name, values in log.carried_columns().items()
+        }
+        return pa.table(carried | columns), scores
 
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens."""
@@ -147,7 +174,8 @@ class ClickModel(Model):
                 self.record().meta(),
                 bias=self.bias,
                 machine=dataclasses.asdict(self.machine),
-                columns=dataclasses.asdict(self.columns),
+                columns=self.columns.stored(),
+                diagnosis=self.diagnosis.stored(),
                 rows=self.rows,
             )
 
@@ -157,24 +185,47 @@ class ClickModel(Model):
             raise InputError("A click model predicts in one process, on the CPU. Load it plainly.")
         table, meta = EmbeddingTable.from_store(stored, **table_settings), stored.meta
         with stored.understood():
-            terms, layout = meta["machine"], meta["columns"]
+            terms = meta["machine"]
             linear, pairs = float(terms["linear"]), float(terms["pairs"])
             machine = FactorizationMachine(table.dim - 1, linear, pairs)
-            names, numeric, categorical = (
-                tuple(map(str, layout[part])) for part in ("names", "numeric", "categorical")
-            )
-            columns = LogColumns(names, str(layout["label"]), numeric, categorical, layout["named"])
-            features, bias = {*numeric, *categorical}, float(meta["bias"])
-            if features - set(names) or bool(features) != bool(names) or not math.isfinite(bias):
+            columns, bias = LogColumns.from_stored(meta["columns"]), float(meta["bias"])
+            if not math.isfinite(bias):
                 raise ValueError
-            return cls(table, bias, machine, columns, int(meta["rows"]), Record.read(stored))
+            model = cls(table, bias, machine, columns, int(meta["rows"]), Record.read(stored))
+            if "diagnosis" in meta:
+                model.diagnosis = Diagnosis.from_stored(meta["diagnosis"])
+            return model
 
     def describe(self) -> dict[str, Any]:
+        others: dict[str, ColumnKind] = {"date_columns": "time", "tag_columns": "tags"}
+        others["unused_columns"] = "unique"
+        listed = {name: list(self.columns.of_kind(kind)) for name, kind in others.items()}
         return {
             "features": len(self.table),
             "rows": self.rows,
             "numeric_columns": list(self.columns.numeric),
             "categorical_columns": list(self.columns.categorical),
+            **{name: columns for name, columns in listed.items() if columns},
             "settings": self.settings,
             "scores": self.scores,
         }
+
+
+def diagnosed(
+    model: ClickModel, rows: PackedRows, said: str, negative_rate: float, seed: int
+) -> Diagnosis:
+    """`rows` are the same on all ranks. Those without a click stand for the ones left out too."""
+    rows = rows.take(permutation(rng_key(seed, "diagnosis"), len(rows))[:_CALIBRATION_ROWS])
+    rules = model.columns.rules
+    samples = FeatureMaker(rules)(rows)
+    labels, chances = samples.labels, model.chances_of(samples)
+    weights = samples.weights / np.where(labels > 0, 1.0, negative_rate)
+    some, importance = slice(max(_IMPORTANCE_CELLS // max(len(rules), 1), 500)), {}
+    if rules and weights[some].any():
+        machine = model.table, model.machine, model.bias
+        importance = importance_of(*machine, rules, rows.take(some), weights[some])
+    scores, calibration = (
+        scores_of(labels, chances, weights),
+        calibration_of(labels, chances, weights),
+    )
+    return Diagnosis(f"{len(rows):,} {said} rows", scores, calibration, importance)

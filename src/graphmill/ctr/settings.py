@@ -22,21 +22,38 @@ class ClickSettings(TrainingSettings):
     )
     epochs: int | None = setting(  # type: ignore[assignment]
         None,
-        "Passes over the log. By default a long log gets one, and a short one up to 30, stopping "
-        "when held-out rows stop improving.",
+        "Passes over the log. By default up to 30, stopping when held-out rows show that another "
+        "would not help.",
         at_least=1,
     )
     learning_rate: float = setting(0.3, "Adagrad's learning rate.", above=0, at_most=1e9)
-    regularization: float = setting(
-        0.03, "L2 penalty on a vector, each time it is used (fm).", at_least=0, at_most=1e9
+    regularization: float | None = setting(
+        None,
+        "L2 penalty on a vector, each time it is used (fm). By default the best on held-out rows.",
+        at_least=0,
+        at_most=1e9,
     )
-    batch_size: int = setting(256, "Rows in a step.", at_least=1, at_most=1 << 20)
+    batch_size: int | None = setting(
+        None,
+        "Rows in a step. By default 256, and more for a long log, so that threads can share it.",
+        at_least=1,
+        at_most=1 << 20,
+    )
     validation: float | None = setting(
         None,
-        "Share of the first rows to hold out for early stopping; 0 for none. By default a tenth, "
-        "up to 2,500 rows, of a short log whose epochs are not given.",
+        "Share of the rows to hold out for early stopping; 0 for none. By default a tenth, up to "
+        "20,000 rows, unless the epochs are given.",
         at_least=0,
         at_most=0.5,
+    )
+    order: Literal["shuffled", "time"] = setting(
+        "shuffled", "With time, the log is validated on its last rows, and ends on them."
+    )
+    negative_rate: float = setting(
+        1.0,
+        "The share of its rows without a click that the log kept; predictions correct for it.",
+        above=0,
+        at_most=1,
     )
     min_count: int = setting(
         1, "Ignore a feature until it has been met this often.", at_least=1, at_most=2**31

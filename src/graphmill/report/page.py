@@ -14,7 +14,7 @@ from graphmill.evaluation.classification import classify_nodes
 from graphmill.evaluation.evaluate import VectorModel, extras_of
 from graphmill.evaluation.labels import LabelReadOptions, Labels, read_labels
 from graphmill.io import output
-from graphmill.report import charts, projection
+from graphmill.report import charts, clicks, projection
 from graphmill.training.model import History
 
 _NOT_SCORES = {"epoch", "loss", "samples", "seconds"}
@@ -61,6 +61,8 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
             pictures = [_row(_section("Map", picture)), _row(_section("Neighbours", nearest))]
     elif labels is not None:
         raise InputError(f"This model has no vectors to colour. Leave out {option('labels')}.")
+    if isinstance(model, ClickModel):
+        pictures = [_row(*(_section(*each) for each in clicks.sections(model)))]
     said = {"settings", "scores", *model.settings, *scores}
     sizes = {_spoken(name): size for name, size in model.describe().items() if name not in said}
     parts = [

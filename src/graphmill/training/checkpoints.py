@@ -98,14 +98,17 @@ def _next_number(folder: Path) -> int:
     return max(_numbers(folder), default=0) + 1
 
 
-def saved_fingerprint(folder: store.Folder) -> str | None:
-    """That of the latest checkpoint that can be opened, if there is one."""
+def latest_checkpoint(folder: store.Folder) -> store.Stored | None:
+    """The latest that can be opened, if there is one."""
     for number in reversed(_whole(as_path(folder))):
         with contextlib.suppress(InputError):  # resuming reports the damage
-            return str(
-                store.open_store(_path(as_path(folder), number), KIND).meta.get("fingerprint")
-            )
+            return store.open_store(_path(as_path(folder), number), KIND)
     return None
+
+
+def saved_fingerprint(folder: store.Folder) -> str | None:
+    stored = latest_checkpoint(folder)
+    return None if stored is None else str(stored.meta.get("fingerprint"))
 
 
 @contextlib.contextmanager
@@ -251,6 +254,8 @@ class Checkpoints:
             raise _trained_otherwise(
                 path, stored.meta, f"on other data, or from another {option('init')}"
             )
+        if not self._job.has_order_of(stored):
+            cursor = Cursor(epoch=cursor.epoch, history=cursor.history)
         self._job.restore(stored)
         if not has_best:
             return cursor, {}

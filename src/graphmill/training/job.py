@@ -80,6 +80,14 @@ class Job(ABC):
         cover it all. All ranks must give the same answer."""
         return True
 
+    def has_order_of(self, stored: Stored) -> bool:
+        """Whether a checkpoint's chunks are ours. If not, its unfinished epoch begins anew."""
+        return True
+
+    def has_converged(self, history: History) -> bool:
+        """Whether to stop although `patience` is not used up."""
+        return False
+
     def saved_bytes(self) -> tuple[int, int]:
         """About how much this rank would write now for a checkpoint, and for the model."""
         size = sum(array.nbytes for array in self.arrays().values())

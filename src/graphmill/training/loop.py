@@ -98,6 +98,8 @@ class _Loop:
         return f"{part} into epoch {cursor.epoch + 1}"
 
     def _is_done(self) -> bool:
+        if self.job.has_converged(self.cursor.history):
+            return True
         return self.cursor.epoch >= self.trainer.epochs or self._out_of_patience()
 
     def run(self, caught: list[int], show: Callable[[float, str], None]) -> None:

@@ -2,6 +2,7 @@
 from . import alias as alias
 from . import blocks as blocks
 from . import by_type as by_type
+from . import click_cells as click_cells
 from . import clicks as clicks
 from . import column_shards as column_shards
 from . import compiler as compiler

@@ -1,0 +1,102 @@
+"""What each column of a click log gives the model, and the making of those features."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from graphmill.base.rng import rng_key
+from graphmill.ctr.cells import Spelling
+from graphmill.ctr.rows import NO_VALUES, PackedRows, Samples
+from graphmill.kernels import cpu
+
+# "open" is yet to be decided, and "unique" never repeats, so it gives nothing. The last two are
+# those of format 1: logarithmic buckets, and text as it is written.
+ColumnKind = Literal["open", "number", "category", "time", "tags", "unique", "buckets", "text"]
+TIME_PARTS = ("hour", "weekday", "day", "month")
+
+
+@dataclass(frozen=True)
+class ColumnRule:
+    """A column's name is hashed into its keys."""
+
+    name: str
+    kind: ColumnKind = "open"
+    # Each list of rising edges gives a feature: the bin of the number or the time.
+    bins: tuple[tuple[float, ...], ...] = ()
+    # Whether a number is also a feature by its very value, as a category is.
+    by_value: bool = False
+    time_parts: tuple[str, ...] = ()
+    # Whether a word among the numbers or times is a fault. Otherwise it is a feature.
+    refuses_words: bool = False
+    spelling: Spelling = Spelling()
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "ColumnRule":
+        bins = tuple(tuple(map(float, edges)) for edges in stored["bins"])
+        parts, spelling = tuple(stored["time_parts"]), Spelling(**stored["spelling"])
+        is_known = stored["kind"] in get_args(ColumnKind) and {*parts} <= {*TIME_PARTS}
+        if not is_known or not all((np.diff([-math.inf, *edges]) > 0).all() for edges in bins):
+            raise ValueError
+        by_value, refuses_words = bool(stored["by_value"]), bool(stored["refuses_words"])
+        name = str(stored["name"])
+        return cls(name, stored["kind"], bins, by_value, parts, refuses_words, spelling)
+
+    def salt(self, *path: int | str) -> np.uint64:
+        return rng_key(0, *self.name.encode(errors="backslashreplace"), *path)
+
+    def recipes(self) -> list[tuple[int, np.uint64, tuple[float, ...]]]:
+        """For each feature: how it is made, its salt, and its edges."""
+        ways = cpu.click_cells
+        whole = {"category": ways.BY_VALUE, "tags": ways.BY_TAG}
+        whole |= {"buckets": ways.AS_KEY, "text": ways.AS_KEY}
+        way = ways.BY_VALUE if self.by_value else whole.get(self.kind)
+        found: list[Any] = [] if way is None else [(way, self.salt(), ())]
+        binned = ways.BY_TIME if self.kind == "time" else ways.BY_BIN
+        found += [(binned, self.salt("bins", at), edges) for at, edges in enumerate(self.bins)]
+        return found + [
+            (ways.BY_HOUR + TIME_PARTS.index(part), self.salt(part), ()) for part in self.time_parts
+        ]
+
+
+class FeatureMaker:
+    """Makes samples of rows whose columns follow `rules`. Lines of features have no rules.
+
+    With `only`, it makes the features of that one column. Weights are divided by `mean_weight`.
+    """
+
+    def __init__(
+        self, rules: Sequence[ColumnRule], mean_weight: float = 1.0, only: int | None = None
+    ) -> None:
+        self._width, self._mean_weight = len(rules), np.float32(mean_weight)
+        recipes, salts, edges = [], [], list[float]()
+        columns = range(len(rules)) if only is None else [only]
+        for column in sorted(columns, key=lambda at: rules[at].kind == "tags"):
+            for way, salt, own_edges in rules[column].recipes():
+                recipes.append((column, way, len(edges), len(own_edges) + 1))
+                salts.append(salt)
+                edges += [*own_edges, math.inf]
+        self._recipes = np.array(recipes, np.int64).reshape(-1, 4)
+        self._salts, self._edges = np.array(salts, np.uint64), np.array(edges, np.float64)
+
+    @property
+    def columns(self) -> int:
+        """The number of features in a sample, if that is the same for all; else 0."""
+        return 0 if (self._recipes[:, 1] == cpu.click_cells.BY_TAG).any() else len(self._recipes)
+
+    def __call__(self, rows: PackedRows) -> Samples:
+        labels, weights = rows.labels_and_weights()
+        pairs = int(rows.lengths().sum() - len(rows) * (cpu.click_cells.HEADER + self._width)) // 2
+        keys = np.empty(pairs + len(rows) * len(self._recipes), np.uint64)
+        offsets, values = np.zeros(len(rows) + 1, np.int64), NO_VALUES
+        if self._width:
+            recipes = self._recipes, self._salts, self._edges
+            cpu.click_cells.table_features(
+                rows.words, rows.starts, self._width, *recipes, offsets, keys
+            )
+        else:
+            values = np.empty(pairs, np.float32)
+            cpu.click_cells.listed_features(rows.words, rows.starts, offsets, keys, values)
+        return Samples(labels, weights / self._mean_weight, offsets, keys[: offsets[-1]], values)

@@ -1,0 +1,10 @@
+import pytest
+
+
+@pytest.fixture
+def long_logs(monkeypatch):
+    """Makes a few thousand rows a log that is streamed, in many batches."""
+    monkeypatch.setattr("graphmill.ctr.data._IN_MEMORY", 3000)
+    monkeypatch.setattr("graphmill.io.columnar._CELLS_PER_BATCH", 1600)
+    monkeypatch.setattr("graphmill.ctr.spool._MOST_SLAB_ROWS", 8)
+    monkeypatch.setattr("graphmill.ctr.spool._WINDOW_SLABS", 64)

@@ -1,0 +1,246 @@
+"""What a table's columns give the model: numbers, ids, dates and tags, however they are written."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import graphmill as gm
+from graphmill.base import arrow
+from graphmill.ctr import cells
+from graphmill.ctr.features import ColumnRule, FeatureMaker
+from graphmill.ctr.kinds import quantile_edges
+from graphmill.ctr.rows import NO_WORDS, CodedChunk
+from graphmill.kernels import cpu
+from graphmill.scoring.metrics import auc
+
+N = 6000
+LR = gm.ClickTrainer(method="lr", epochs=3)
+
+
+def log_of(logit, **columns):
+    random = np.random.default_rng(1)
+    clicked = random.random(len(logit)) < 1 / (1 + np.exp(-logit))
+    return pd.DataFrame(
+        {"clicked": clicked * 1, **columns, "noise": random.choice([*"abc"], len(logit))}
+    )
+
+
+def rising(values):
+    return 2.5 * (values - np.nanmean(values)) / np.nanstd(values)
+
+
+def as_file(frame, **options):
+    return io.BytesIO(frame.to_csv(index=False, **options).encode())
+
+
+def assert_finds(logit, log, trainer=LR, slack=0.015):
+    model, test = trainer.fit(as_file(log[:-2000])), log[-2000:]
+    assert model.evaluate(as_file(test))["auc"] > auc(test["clicked"], logit[-2000:]) - slack
+    return model
+
+
+def codes_of(column, **spelling):
+    column = arrow.from_strings(column) if isinstance(column, list) else column
+    return cells.encode(column, np.empty(len(column), np.uint64), cells.Spelling(**spelling)).codes
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda random: random.uniform(40.5, 41, N).round(5),
+        lambda random: random.uniform(4, 5, N).round(1),
+        lambda random: random.normal(293, 3, N).round(2),
+        lambda random: random.integers(1950, 2024, N),
+        lambda random: random.integers(100, 20_000, N),
+        lambda random: random.integers(100, 600, N),
+    ],
+    ids=["latitude", "stars", "kelvin", "year", "cents", "cents that repeat"],
+)
+def test_a_number_gives_the_auc_of_its_raw_value_without_a_telling_name(draw):
+    values = draw(np.random.default_rng(0))
+    model = assert_finds(rising(values), log_of(rising(values), x=values), gm.ClickTrainer())
+    assert model.columns.numeric == ("x",)
+    assert next(iter(model.importance)) == "x" and abs(model.importance["noise"]) < 0.02
+
+
+def test_a_price_that_is_empty_at_first_is_a_number_with_a_bin_for_the_missing():
+    price = np.random.default_rng(0).uniform(1, 90, N).round(2)
+    price[:1200] = price[::9] = np.nan
+    logit = np.nan_to_num(rising(price), nan=2.0)
+    assert assert_finds(logit, log_of(logit, x=price)).columns.numeric == ("x",)
+
+
+def test_a_dominant_value_has_its_own_bin_and_the_rest_share_the_others():
+    numbers = np.append(np.arange(1000.0), np.full(9000, 500.0))
+    bins = np.searchsorted(quantile_edges(numbers, 11), numbers)
+    assert np.bincount(bins)[bins[-1]] == 9001
+    assert {*np.bincount(bins[numbers != 500])} <= {0, 99, 100}
+
+
+@pytest.mark.parametrize("spread", ["even", "by rank", "scattered"])
+@pytest.mark.parametrize("written", ["{}", "{:,}"])
+def test_whole_numbers_that_are_ids_are_told_by_their_distribution(spread, written):
+    random = np.random.default_rng(0)
+    which = (
+        (150 ** random.random(N)).astype(int)
+        if spread == "by rank"
+        else random.integers(150, size=N)
+    )
+    ids = random.integers(1001, 10**6, 150)[which] if spread == "scattered" else 1001 + which
+    logit = random.normal(0, 2.5, 150)[which]
+    log = log_of(logit, x=[written.format(each).replace(",", ".") for each in ids])
+    assert "x" in assert_finds(logit, log, slack=0.025).columns.categorical
+
+
+def test_a_row_number_is_left_out_and_cannot_leak_a_sorted_label():
+    log = log_of(np.zeros(N)).sort_values("clicked").assign(n=np.arange(N))
+    model = LR.fit(log)
+    assert model.describe()["unused_columns"] == ["n"]
+    assert np.ptp(model.predict(log.drop(columns="n"))) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("written", "plain"),
+    [
+        (["$19.99", "1,299.00", "-$5", "(7.50)", "12 €", "1\u00a0299", "USD 3", "15%"], [19.99, 1299, -5, -7.5, 12, 1299, 3, 0.15]),
+        (["1e-05", "2.5E3", "+4", " 7.0 ", "-0", "12345678", "0.30000000000000004"], [1e-5, 2500, 4, 7, 0, 12345678, 0.3]),
+        (["", "NA", "null", "NaN", "True", "false", "inf"], [None, None, None, None, 1, 0, np.inf]),
+        (["18446744073709551615", "9007199254740993"], pa.array([2**64 - 1, 2**53 + 1], pa.uint64())),
+        (["New\u00a0York", "\u00a0a", "shoes123"], pa.array(["New York", "a", " shoes123"])),
+    ],
+)  # fmt: skip
+@pytest.mark.kernels
+def test_a_value_has_one_code_however_it_is_written(written, plain):
+    plain = pa.array(plain, pa.float64()) if isinstance(plain, list) else plain
+    assert codes_of(written).tolist() == codes_of(plain).tolist()
+
+
+def test_distinct_ids_have_distinct_codes():
+    big = [str(1_700_000_000_000_000_000 + i) for i in range(5000)]
+    odd = ["7", "07", "007", "12e345", "12e346", "1e5", "100000", "10.0.0.1", "10.0.0.2", "a", "A"]
+    assert len({*codes_of(big + odd).tolist()}) == len(big + odd)
+
+
+@pytest.mark.parametrize("form", ["${:,.2f}", "{:,.2f}", "european"])
+def test_prices_and_spaces_as_people_write_them_give_the_same_model(form):
+    random = np.random.default_rng(0)
+    price, city = random.lognormal(6, 1.5, N).round(2), random.choice(["New York", "Oslo"], N)
+    log = log_of(rising(np.log(price)), price=price, city=city, shop=random.integers(900, 1200, N))
+    written = log.assign(
+        city=[each.replace(" ", "\u00a0") if i % 2 else each for i, each in enumerate(city)]
+    )
+    if form == "european":
+        swapped = str.maketrans(",.", ".,")
+        written["price"] = [f"{each:,.2f}\u00a0€".translate(swapped) for each in price]
+        written["shop"] = [f"{each:,}".translate(swapped) for each in log["shop"]]
+    else:
+        written["price"] = list(map(form.format, price))
+    file = as_file(written, sep=";" if form == "european" else ",")
+    np.testing.assert_array_equal(LR.fit(file).predict(log), LR.fit(log).predict(log))
+
+
+DAYS = pd.Timestamp("2023-01-01") + pd.to_timedelta(
+    np.random.default_rng(0).integers(600, size=N), "D"
+)
+TIMES = DAYS + pd.to_timedelta(np.random.default_rng(1).integers(86400, size=N), "s")
+EXCEL = pd.Timestamp("1899-12-30")
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        DAYS.strftime("%Y-%m-%d"),
+        DAYS.strftime("%d/%m/%Y"),
+        DAYS.strftime("%b %d, %Y"),
+        DAYS.strftime("%Y%m%d"),
+        (DAYS - EXCEL).days,
+        DAYS.as_unit("ms").astype("int64"),
+    ],
+    ids=["iso", "day first", "in words", "compact", "excel", "unix"],
+)
+def test_a_date_trained_from_csv_scores_the_same_in_a_dataframe(written):
+    logit = np.where(DAYS.dayofweek >= 5, 2.0, -2.0)
+    log = log_of(logit, date=written)
+    model = assert_finds(logit, log, slack=0.025)
+    assert model.describe()["date_columns"] == ["date"]
+    for typed in (DAYS, DAYS.date):
+        np.testing.assert_array_equal(
+            model.predict(log.assign(date=typed)), model.predict(as_file(log))
+        )
+
+
+@pytest.mark.parametrize(
+    "written", [TIMES, TIMES.strftime("%H:%M"), (TIMES - EXCEL) / pd.Timedelta(days=1)]
+)
+def test_the_hour_of_a_time_is_a_feature(written):
+    logit = np.where(TIMES.hour % 2, 2.0, -2.0)
+    assert_finds(logit, log_of(logit, shown_at=written), slack=0.025)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("part", ["hour", "weekday", "day", "month"])
+def test_parts_of_the_calendar_agree_with_pandas(part):
+    times = pd.to_datetime(np.random.default_rng(0).integers(-(2**32), 2**32, 3000), unit="s")
+    ones, no_pairs = np.ones(3000, np.float32), (np.zeros(3001, np.int64), NO_WORDS)
+    rows = CodedChunk(
+        ones, ones, codes_of(pa.array(times))[None], *no_pairs, np.arange(3000)
+    ).packed()
+    keys = FeatureMaker([ColumnRule("t", "time", time_parts=(part,))])(rows).keys.tolist()
+    expected = getattr(times, part).tolist()
+    assert len({*zip(keys, expected, strict=True)}) == len({*keys}) == len({*expected})
+    compact, seconds = codes_of(list(times[times.year > 1900].strftime("%Y%m%d"))), np.empty(3000)
+    cpu.click_cells.fill_seconds(compact, seconds)
+    assert (
+        pd.to_datetime(seconds[: len(compact)], unit="s") == times[times.year > 1900].floor("D")
+    ).all()
+
+
+def test_dates_that_could_be_read_two_ways_get_a_question():
+    text = b"label,date\n1,01/02/2024\n0,03/02/2024\n"
+    with pytest.raises(gm.InputError, match=r"line 2.*day-first"):
+        LR.fit(io.BytesIO(text))
+    assert LR.fit(io.BytesIO(text), dates="day-first").describe()["date_columns"] == ["date"]
+
+
+@pytest.mark.parametrize("join", [list, str, "|".join, ", ".join, ";".join])
+@pytest.mark.parametrize("word", ["sci fi {}", "{}"])
+def test_each_tag_is_a_feature(join, word):
+    random = np.random.default_rng(0)
+    has, effects = random.random((N, 30)) < 0.12, random.normal(0, 1.5, 30)
+    lists = [[word.format(tag) for tag in np.flatnonzero(row)] for row in has]
+    log = log_of(has @ effects, genres=[join(each) for each in lists])
+    model = assert_finds(has @ effects, log, slack=0.025)
+    assert model.describe()["tag_columns"] == ["genres"] and len(model.table) == 30 + 1 + 3
+    typed = pa.table({"genres": pa.array(lists), "noise": log["noise"].tolist()})
+    for form in (typed, log.assign(genres=lists)):
+        np.testing.assert_array_equal(model.predict(form), model.predict(as_file(log)))
+
+
+def test_a_comma_in_a_name_makes_no_list():
+    city = np.random.default_rng(0).integers(60, size=N)
+    model = LR.fit(log_of(np.zeros(N), place=[f"Town {each}, State {each % 5}" for each in city]))
+    assert model.columns.categorical == ("place", "noise")
+
+
+def test_a_word_among_numbers_is_a_feature_if_training_had_any():
+    age = np.random.default_rng(0).integers(18, 90, N)
+    logit = np.where(age % 20 == 0, 3.0, rising(age) - 1)
+    log = log_of(logit, age=np.where(age % 20 == 0, "refused", age.astype(str)))
+    assert assert_finds(logit, log).columns.numeric == ("age",)
+    with pytest.raises(
+        gm.InputError, match='row 1: the value in column "age", "old", is not a number'
+    ):
+        LR.fit(log.assign(age=age)).predict({"age": ["old"], "noise": ["a"]})
+
+
+def test_a_warm_start_learns_a_new_column_and_keeps_its_bins(tmp_path):
+    x, z = np.random.default_rng(0).random((2, N))
+    log = log_of(logit := rising(x) + rising(z), x=x, z=z, secret=x)
+    LR.fit(log.drop(columns="z"), ignore="secret").save(tmp_path)
+    newer = LR.fit(log[:4000], init=tmp_path)
+    assert newer.columns.numeric == ("x", "z")
+    assert newer.columns.rules[0] == gm.load(tmp_path).columns.rules[0]
+    assert newer.evaluate(log[4000:])["auc"] > auc(log["clicked"][4000:], logit[4000:]) - 0.015
