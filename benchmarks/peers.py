@@ -33,6 +33,12 @@ PEERS = {
     ),
     "implicit": Peer(pip=("implicit",)),
     "fbgemm": Peer(pip=("torch==2.13.0", "fbgemm-gpu-cpu==1.8.0", "numpy")),
+    # Its source package builds with CMake.
+    "xlearn": Peer(
+        pip=("--no-cache-dir", "xlearn==0.40a1", "numpy", "scipy"),
+        build_environment={"CXXFLAGS": "-O3 -march=native"},
+    ),
+    "vowpalwabbit": Peer(pip=("vowpalwabbit==9.11.9", "numpy")),
 }
 
 

@@ -1,6 +1,6 @@
-"""The embedding table beside FBGEMM and torch.nn.Embedding, its memory, and `ctr` from text.
+"""The embedding table beside FBGEMM and torch.nn.Embedding, and its memory.
 
-python -m benchmarks.table [train] [pull] [memory] [clicks]
+python -m benchmarks.table [train] [pull] [memory]
 """
 
 import json
@@ -171,62 +171,5 @@ def memory(rounds: int) -> None:
     compare("Growth to 100M rows of 4; peak bytes beyond rows and state", "keys", [side], 1)
 
 
-def criteo_text(rows: int) -> Path:
-    """A log in Criteo's layout, with Zipf values in each field and clicks that depend on them."""
-    path = WORKLOADS / f"criteo-{rows}.tsv"
-    if path.exists():
-        return path
-    import pyarrow as pa
-    from pyarrow import csv
-
-    generator, columns, logits = np.random.default_rng(0), [], np.full(rows, -1.3)
-    for field in range(39):
-        size = 1000 if field < 13 else (10, 300, 5_000, 100_000, 2_000_000)[field % 5]
-        ranks = (size ** generator.random(rows)).astype(np.int64) - 1
-        empty = generator.random(rows) < (0.25 if field < 13 or field % 6 == 0 else 0)
-        logits += np.where(empty, 0, generator.normal(0, 0.2, size)[ranks])
-        digits = np.frombuffer(generator.bytes(4 * size).hex().encode(), "S8")
-        values = pa.array(ranks if field < 13 else digits[ranks], mask=empty)
-        columns.append(values if field < 13 else values.cast(pa.string()))
-    labels = (generator.random(rows) < 1 / (1 + np.exp(-logits))).astype(np.int8)
-    table = pa.table([labels, *columns], names=[str(i) for i in range(40)])
-    layout = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
-    csv.write_csv(table, draft := path.with_suffix(".draft"), layout)
-    return draft.replace(path)
-
-
-def ctr(log: str, test: str, least_auc: float) -> Figures:
-    """The whole command with default settings: start-up, reading, training, scoring and saving."""
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "graphmill", "ctr", log, "-o", f"{folder}/model"]
-        command += ["--threads", str(THREADS), "--json", "--quiet"] + ["--test", test] * bool(test)
-        started = time.perf_counter()
-        result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-        seconds = time.perf_counter() - started
-    auc = result["test_auc" if test else "train_auc"]
-    verify(auc >= least_auc, f"the AUC, {auc:.4f}, is at least {least_auc}")
-    return {
-        "work": result["rows"],
-        "seconds": seconds,
-        "auc": auc,
-        "while_training": result["rows_per_second"],
-    }
-
-
-def clicks(rounds: int) -> None:
-    log = criteo_text(2_000_000)
-    side = Side("graphmill ctr", ctr, {"log": log, "test": "", "least_auc": 0.65})
-    compare("2M rows in Criteo's layout, whole command", "rows", [side], rounds)
-    for log, test, least in (
-        ("frappe/frappe.validation.libfm.gz", "frappe/frappe.test.libfm.gz", 0.95),
-        ("criteo/sample.train.gz", "criteo/sample.holdout.gz", 0.735),
-    ):
-        if (DATA / log).exists():
-            figures = run(
-                Side(log, ctr, {"log": DATA / log, "test": DATA / test, "least_auc": least})
-            )
-            print(f"  {log}: test AUC {figures['auc']:.4f} in {figures['seconds']:.1f} s")
-
-
 if __name__ == "__main__":
-    main(train, pull, memory, clicks)
+    main(train, pull, memory)
