@@ -3,27 +3,19 @@
 python -m benchmarks.table [train] [pull] [memory]
 """
 
-import json
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import (
-    DATA,
     THREADS,
-    WORKLOADS,
     Figures,
     Side,
     compare,
     limit,
     main,
     peak_memory,
-    run,
     verify,
 )
 from benchmarks.workloads import BATCH, ROWS, gradients_of, zipf_batches

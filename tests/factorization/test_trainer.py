@@ -5,11 +5,11 @@ import pytest
 
 import graphmill as gm
 from graphmill.base.rng import rng_key
-from graphmill.factorization.blocks import permutation
 from graphmill.factorization.dataset import read_dataset
 from graphmill.factorization.job import FactorJob
 from graphmill.kernels import cpu
 from graphmill.training import loop
+from graphmill.training.shuffle import permutation
 from graphmill.training.trainer import FitRequest
 
 HARP = {"biases": False, "optimizer": "sgd"}

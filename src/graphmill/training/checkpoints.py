@@ -106,11 +106,6 @@ def latest_checkpoint(folder: store.Folder) -> store.Stored | None:
     return None
 
 
-def saved_fingerprint(folder: store.Folder) -> str | None:
-    stored = latest_checkpoint(folder)
-    return None if stored is None else str(stored.meta.get("fingerprint"))
-
-
 @contextlib.contextmanager
 def claimed(
     checkpoint: store.Folder | None, resume: bool, save_to: store.Folder | None, group: Group
