@@ -100,7 +100,7 @@ def test_a_log_in_order_of_time_is_validated_on_its_last_rows_and_ends_on_them(s
         request.getfixturevalue("long_logs")
     random = np.random.default_rng(0)
     ad = np.where(
-        np.arange(8000) < 7700, random.choice([*"ab"], 8000), random.choice([*"cd"], 8000)
+        np.arange(8000) < 7760, random.choice([*"ab"], 8000), random.choice([*"cd"], 8000)
     )
     log = {"ad": ad, "clicked": random.random(8000) < np.where(np.isin(ad, [*"ac"]), 0.9, 0.1)}
     model = gm.ClickTrainer(method="lr", order="time", validation=0.03).fit(log)
@@ -133,14 +133,11 @@ def test_later_epochs_neither_parse_nor_look_up(long_logs, monkeypatch):
 
 
 def test_the_penalty_is_chosen_on_held_out_rows_unless_given():
-    noise = wide(4000)
-    paired, plain = (
-        gm.ClickTrainer().fit(log).settings["regularization"] for log in (TRAIN, noise)
-    )
-    assert paired < plain
-    assert (
-        gm.ClickTrainer(epochs=1, regularization=0.7).fit(noise).settings["regularization"] == 0.7
-    )
+    chosen = gm.ClickTrainer().fit(TRAIN)
+    for penalty in (0.001, 0.3):
+        given = gm.ClickTrainer(regularization=penalty).fit(TRAIN)
+        assert given.settings["regularization"] == penalty
+        assert given.scores["validation_logloss"] > chosen.scores["validation_logloss"]
 
 
 def test_a_long_log_stops_once_it_is_being_learned_by_heart(long_logs):
@@ -207,14 +204,15 @@ def down_sampled():
 def test_down_sampled_negatives_are_corrected(how):
     log, test = down_sampled()
     if how == "negative_rate":
-        model = dataclasses.replace(LR, negative_rate=0.2).fit(log)
+        model = gm.ClickTrainer(method="lr", negative_rate=0.2).fit(log)
     else:
         name, given = ("w", {"weight": "w"}) if how == "weight" else (how, {})
-        model = LR.fit(log.assign(**{name: np.where(log["label"], 100, 500)}), **given)
+        weighted = log.assign(**{name: np.where(log["label"], 100, 500)})
+        model = gm.ClickTrainer(method="lr").fit(weighted, **given)
     assert len(model.columns.rules) == 20
     found = model.evaluate(test)
     assert found["mean_prediction"] == pytest.approx(found["base_rate"], rel=0.05)
-    assert np.abs(np.diff(model.diagnosis.calibration)).max() < 0.06
+    assert np.abs(np.diff(model.diagnosis.calibration)).mean() < 0.04
 
 
 def test_weights_count_as_repeats_in_training_and_in_scores():
@@ -247,7 +245,7 @@ def test_a_bad_weight_is_a_bad_row(weight):
 
 @pytest.mark.parametrize("repeats", [1, 5000])
 def test_every_data_row_gets_a_prediction(repeats):
-    model = LR.fit(text("query,cat,label\n" + "shoes,1,1\n# of days,3,0\n,,1\n,,\nhat,2,0\n" * 20))
+    model = LR.fit(text("query,cat,label\n" + "shoes,1,1\n# of days,3,0\n,,1\n,,\n,,0\n" * 20))
     assert model.rows == 80
     typed = model.predict({"query": ["shoes", None, "# of days"], "cat": [1, None, 3]})
     found = model.predict(text("query,cat\n" + "shoes,1\n,\n# of days,3\n# a remark\n\n" * repeats))

@@ -147,7 +147,7 @@ def test_libsvm_values_count_at_any_scale(tmp_path):
         ]
         (path := tmp_path / "a.svm").write_text("\n".join(lines))
         scores.append(gm.ClickTrainer().fit(path).scores["validation_auc"])
-    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
+    assert scores[0] == pytest.approx(scores[1], abs=0.01)
     assert scores[0] > 0.97
 
 

@@ -25,7 +25,7 @@ def job(request):
     if request.param == "ratings":
         return gm.MatrixFactorization(rank=16, epochs=2), (USERS, ITEMS, 1 + ROWS % 5)
     if request.param == "clicks":
-        return gm.ClickTrainer(epochs=2), {"user": USERS, "item": ITEMS, "label": ROWS % 2}
+        return gm.ClickTrainer(epochs=2), {"user": USERS, "item": ITEMS, "label": ROWS % 3 == 0}
     data = TEXT if request.param == "Word2Vec" else gm.generate_graph(20, 60)
     return getattr(gm, request.param)(dim=16, epochs=2), data
 

@@ -114,9 +114,11 @@ def encode(
     if found & (odd := kinds.IS_TEXT if is_amount else kinds.MAY_BE_VALUE):
         _read_values(text, np.flatnonzero(marks & odd), spelling, is_amount, coded)
     if lists and found & kinds.MAY_BE_LIST:
-        # 1,2 is a number, unless the column turns out to hold lists.
-        may_be_list = codes >= kinds.TEXT if spelling.decimal_comma else True
-        _split_lists(text, np.flatnonzero((marks & kinds.MAY_BE_LIST > 0) & may_be_list), coded)
+        may_be_list = codes >= kinds.TEXT
+        if not spelling.decimal_comma:  # 1,200 is a number, unless the column holds lists
+            may_be_list |= _matches(text, r"^[\d, ]+$")
+        if len(rows := np.flatnonzero((marks & kinds.MAY_BE_LIST > 0) & may_be_list)):
+            _split_lists(text, rows, coded)
     return coded
 
 
@@ -220,7 +222,8 @@ def _split_lists(text: Any, rows: Array, coded: CodedColumn) -> None:
     import pyarrow.compute as pc
 
     cells, places = _distinct(text, rows)
-    coded.has_plain_lists = bool(_matches(cells, rf"(?s)^\[.*\]$|\S\|\S|{_BETWEEN_TAGS}").any())
+    is_bracketed = _matches(cells, rf"(?s)^\[.*\]$|{_BETWEEN_TAGS}")
+    coded.has_plain_lists = bool(is_bracketed.any() or _matches(cells, r"\S\|\S").any())
     joined = cells
     for form, between in reversed(_LISTS):
         if (has_form := _matches(cells, form)).any():
@@ -233,4 +236,8 @@ def _split_lists(text: Any, rows: Array, coded: CodedColumn) -> None:
     owners = rows[arrow.to_numbers(pc.list_parent_indices(lists))] if len(tags) else _NO_ROWS
     is_tag = codes != cpu.click_cells.MISSING
     coded.tag_rows, coded.tags = owners[is_tag], codes[is_tag]
+    # A list has one code, whether it is typed or printed.
+    sums, bracketed = np.zeros(len(coded.codes), np.uint64), rows[is_bracketed[places]]
+    np.add.at(sums, coded.tag_rows, coded.tags ^ coded.tags >> np.uint64(32))
+    coded.codes[bracketed] = sums[bracketed] | cpu.click_cells.TEXT
     coded.codes[np.setdiff1d(rows, coded.tag_rows)] = cpu.click_cells.MISSING

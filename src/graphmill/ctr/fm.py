@@ -108,7 +108,7 @@ class Stepper:
         self, machine: FactorizationMachine, penalty: float, columns: int, threads: int | None
     ) -> None:
         self._columns = columns
-        self._machine, self._penalty, self._threads = machine, penalty, thread_count(threads)
+        self._machine, self.penalty, self._threads = machine, penalty, thread_count(threads)
         self._scratch = ScratchPool(_OwnerScratch)
         self._uses, self._use_values = np.empty(0, np.uint64), NO_VALUES
         self._sums = aligned_empty(0, machine.width)
@@ -148,7 +148,8 @@ class Stepper:
 
         def score(task: int) -> None:
             first, last = cuts[task]
-            own, features = slice(first, last), (samples.keys, values, offsets[first : last + 1])
+            own = slice(first, last)
+            features: tuple[Array, Array, Array] = samples.keys, values, offsets[first : last + 1]
             forward(rows, *features, bias, scales, logits[own], sums[own])
             kernels.log_losses(logits[own], labels[own], weights[own], errors[own], losses[own])
             routes = first, offsets[first] - offsets[0], bounds[task], self._uses
@@ -163,7 +164,7 @@ class Stepper:
                 scratch.reserve(sizes[owner], machine.width)
                 slots = scratch.slots[: 1 << (5 * sizes[owner] // 4).bit_length()]
                 distinct = kernels.number_uses(self._uses, bounds, owner, slots, scratch.places)
-                terms = errors, weights, sums, scales, self._penalty
+                terms = errors, weights, sums, scales, self.penalty
                 out = scratch.places, scratch.distinct, scratch.shrinks, scratch.gradients
                 backward(rows, self._uses, use_values, bounds, owner, *terms, *out)
                 apply(scratch.distinct[1 : distinct + 1], scratch.gradients[1 : distinct + 1])

@@ -18,9 +18,10 @@ from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import DivergedError, option
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import ordered_map, spans, thread_count
+from graphmill.ctr import schedule
 from graphmill.ctr.fm import FactorizationMachine, Stepper, numbered, probabilities
 from graphmill.ctr.rows import NO_SAMPLES, Samples
-from graphmill.ctr.scores import binned_auc, scores_of, shift_to_rate, weighted_log_loss
+from graphmill.ctr.scores import binned_auc, scores_of, shift_to_rate
 from graphmill.ctr.settings import ClickSettings
 from graphmill.ctr.spool import ScratchFile
 from graphmill.store import Stored, Writer
@@ -44,9 +45,6 @@ _BINS, _WIDEST_LOGIT = 1 << 13, 16
 _HISTOGRAM_UNIT = 1 << 10
 # The trained rows that are scored again after an epoch.
 _SEEN_ROWS = 1 << 14
-# A long log stops once this share of its gain over the base rate does not carry over to held-out
-# rows, or once an epoch adds less than this share of it.
-_MEMORISED, _LEAST_GAIN = 0.1, 0.005
 
 
 @dataclass(frozen=True)
@@ -63,6 +61,8 @@ class ClickData:
     rate: float | None = None
     # Whether epochs cost so much that the run should stop as soon as it can.
     stops_soon: bool = False
+    # The first epoch's penalty, if the validation rows are to steer it from there.
+    first_penalty: float | None = None
     base_rate_loss: float = math.nan
     fingerprint: str = ""
     # For checkpoints: what was decided before training, and a digest of the rows' order.
@@ -109,14 +109,14 @@ class ClickJob(Job):
         table: EmbeddingTable,
         bias: float,
     ) -> None:
-        """The epochs and the batch size of `settings` are settled."""
-        assert settings.batch_size and settings.epochs
+        """The epochs, the batch size and the learning rate of `settings` are settled."""
+        assert settings.batch_size and settings.epochs and settings.learning_rate
+        self._bias_rate = _BIAS_SHARE * settings.learning_rate
         self.table, self._settings, self._data, self._machine = table, settings, data, machine
         self.fingerprint, self._group = data.fingerprint, table.group
         self._batch_size, self._in_time = settings.batch_size, settings.order == "time"
-        self._stepper = Stepper(
-            machine, settings.regularization or 0.0, data.columns, settings.threads
-        )
+        penalty = data.first_penalty or settings.regularization or 0.0
+        self._stepper = Stepper(machine, penalty, data.columns, settings.threads)
         backend = table.backend
         self._direct = backend if isinstance(backend, CpuTable) and backend.steps_in_place else None
         self._head, self._cache = data.head, _WindowCache()
@@ -135,7 +135,6 @@ class ClickJob(Job):
         # The table at the best epoch. It is copied only when training goes on from there.
         self._best: dict[str, Array] = {}
         self._best_loss, self._is_at_best = math.inf, False
-        self._shift: float | None = None
         self._chunks: Generator[tuple[int | None, Samples], None, None] | None = None
         self._position: tuple[int, int] | None = None
 
@@ -200,7 +199,7 @@ class ClickJob(Job):
 
     def train_chunk(self, samples: Samples) -> float:
         """Gives the summed loss, or NaN if training has diverged."""
-        count, self._shift = -(-len(samples) // self._batch_size), None
+        count = -(-len(samples) // self._batch_size)
         cuts = list(itertools.pairwise(len(samples) * i // max(count, 1) for i in range(count + 1)))
         cuts += [(0, 0)] * (int(self._group.all_reduce(count, "max")) - count)
         if self._direct is None:
@@ -239,7 +238,7 @@ class ClickJob(Job):
         step: Callable[[Samples, tuple[int, int], float], tuple[Array, float, float]],
     ) -> float:
         summed, logits = 0.0, np.empty(len(samples), np.float32)
-        rate, (bias, squares) = _BIAS_SHARE * self._settings.learning_rate, self.bias.tolist()
+        rate, (bias, squares) = self._bias_rate, self.bias.tolist()
         for start, stop in cuts:
             logits[start:stop], loss, slope = step(samples, (start, stop), bias)
             if not math.isfinite(loss):
@@ -276,23 +275,26 @@ class ClickJob(Job):
         head = self._data.head
         return head.cut(0, min(len(head), _SEEN_ROWS // self._group.size))
 
-    def _shift_for(self, parts: list[tuple[Array, Array, Array]]) -> float:
-        """The last steps leave the mean prediction a little off the log's rate. This puts it back.
+    def _shift_for(
+        self, parts: list[tuple[Array, Array, Array]], negative_rate: float = 1.0
+    ) -> float:
+        """The last steps leave the mean prediction a little off the log's rate. This puts it back,
+        or to the rate before the log's other rows were down-sampled.
 
-        Each label's rows are weighed to their share of the whole log, which takes out most chance.
+        Each label's rows are weighed to their share of the whole, which takes out most chance.
         """
         labels, logits, weights = map(np.concatenate, zip(*parts, strict=True))
         misses, clicks = np.bincount(labels.astype(np.int64), weights, 2)
         if (rate := self._data.rate) is None or not (misses and clicks):
-            return 0.0
+            return math.log(negative_rate)
+        rate /= rate + (1 - rate) / negative_rate
         shares = np.where(labels > 0, rate / clicks, (1 - rate) / misses)
-        return shift_to_rate(logits, weights * shares, rate)
+        return shift_to_rate(logits, weights * shares, rate, math.log(negative_rate))
 
     def final_bias(self) -> float:
-        if self._shift is None:
-            held_out = [] if self._data.validation is None else [self._data.validation]
-            self._shift = self._shift_for([*map(self._scored, [self._seen(), *held_out])])
-        return float(self.bias[0]) + self._shift
+        held_out = [] if self._data.validation is None else [self._data.validation]
+        parts = [*map(self._scored, [self._seen(), *held_out])]
+        return float(self.bias[0]) + self._shift_for(parts, self._settings.negative_rate)
 
     def score(self, epoch: int, loss: float) -> dict[str, float]:
         misses, clicks = self._group.all_reduce(self._histogram).astype(np.float64)
@@ -300,27 +302,25 @@ class ClickJob(Job):
         if self._data.validation is None:
             return scores
         seen, held_out = self._scored(self._seen()), self._scored(self._data.validation)
-        self._shift = shift = self._shift_for([seen, held_out])
+        shift = self._shift_for([seen, held_out])
         labels, logits, weights = held_out
         found = scores_of(labels, probabilities(logits + np.float32(shift)), weights)
         scores |= {f"validation_{name}": found.get(name, math.nan) for name in ("auc", "logloss")}
-        if self._data.stops_soon and found and seen[2].any():
-            seen_loss = weighted_log_loss(seen[0], probabilities(seen[1] + shift), seen[2])
-            scores["seen_logloss"] = seen_loss
+        if self._data.stops_soon or self._data.first_penalty:
+            trained = scores_of(seen[0], probabilities(seen[1] + np.float32(shift)), seen[2])
+            gain = schedule.gain_of(found)
+            scores["overfit"] = overfit = schedule.overfit(schedule.gain_of(trained), gain)
+            if self._data.first_penalty:
+                scores["penalty"] = penalty = self._stepper.penalty
+                added = self._best_loss - scores["validation_logloss"]
+                self._stepper.penalty = schedule.next_penalty(penalty, added, gain, overfit)
         if scores["validation_logloss"] < self._best_loss:
             self._best, self._best_loss, self._is_at_best = {}, scores["validation_logloss"], True
         return scores
 
     def has_converged(self, history: History) -> bool:
-        """With many rare ids, a second epoch only learns the log by heart."""
-        if not (self._data.stops_soon and history and "seen_logloss" in history[-1]):
-            return False
-        losses = [self._data.base_rate_loss]
-        losses += [epoch["validation_logloss"] for epoch in history]
-        gain, seen_gain = losses[0] - losses[-1], losses[0] - history[-1]["seen_logloss"]
-        return bool(
-            gain < (1 - _MEMORISED) * seen_gain or losses[-2] - losses[-1] < _LEAST_GAIN * gain
-        )
+        is_watched = self._data.stops_soon and all("overfit" in epoch for epoch in history[-1:])
+        return is_watched and schedule.has_converged(history, self._data.base_rate_loss)
 
     def has_data_of(self, stored: Stored, history: History) -> bool:
         """The fingerprints of format 1 cover only the start of a long log."""
@@ -338,7 +338,7 @@ class ClickJob(Job):
         """The loop does this for `arrays()`, but a table's size changes."""
         if self._best:
             self.table.local.load_arrays(self._best)
-            self._best, self._shift = {}, None
+            self._best = {}
 
     def arrays(self) -> dict[str, Array]:
         return {"bias": self.bias}
@@ -356,6 +356,7 @@ class ClickJob(Job):
                 writer.array(f"best_table.{name}", array)
         best_loss = self._best_loss if math.isfinite(self._best_loss) else None
         writer.meta["click"] = self._data.notes | {"best": list(self._best), "best_loss": best_loss}
+        writer.meta["click"]["penalty"] = self._stepper.penalty
 
     def restore(self, stored: Stored) -> None:
         super().restore(stored)
@@ -365,6 +366,8 @@ class ClickJob(Job):
             self._best = {
                 name: np.array(stored.array(f"best_table.{name}")) for name in meta["best"]
             }
+            if self._data.first_penalty:
+                self._stepper.penalty = abs(float(meta["penalty"]))
             if meta["best_loss"] is not None:
                 self._best_loss, self._is_at_best = float(meta["best_loss"]), not self._best
             if self.has_order_of(stored) and stored.meta["ranks"] == group.size:

@@ -56,8 +56,8 @@ class LogSample:
 def decided(
     rules: Sequence[ColumnRule], sample: LogSample, fine: bool, threads: int | None
 ) -> tuple[ColumnRule, ...]:
-    """The rules, with those that lack a kind or bins filled in. `fine` adds a second set of bins,
-    which costs a feature for each number."""
+    """The rules, with those that lack a kind or bins filled in. `fine` adds coarser sets of bins,
+    each of which costs a feature for each number."""
     labels = sample.rows.labels_and_weights()[0].astype(np.float64)
     tag_rows, tag_columns, tags = sample.rows.tags(len(rules))
 
@@ -118,8 +118,9 @@ def _of_values(
     is_like_ids = _is_ragged(counts) or _values_matter(whole, places, counts, residuals)
     if _has_trend(places, counts, residuals):
         return replace(amount, by_value=is_like_ids)
-    if is_like_ids:
-        return None
+    if is_like_ids:  # or counts, if they grow steadily rarer
+        is_falling = _is_smooth(np.log(counts))
+        return replace(rule, kind="category", bins=amount.bins[:1]) if is_falling else None
     # Evenly spread, it is most likely an id. If not, a few bins still catch most of it.
     return replace(rule, kind="category", bins=amount.bins[:1]) if _is_flat(whole) else amount
 
@@ -205,7 +206,7 @@ def _is_unique(codes: Array, total: int) -> bool:
 def _bins(numbers: Array, fine: bool) -> tuple[tuple[float, ...], ...]:
     """Coarse bins learn from few rows, and fine ones add the detail."""
     count = int(np.clip(math.sqrt(len(numbers)) / 2, _COARSE, 64))
-    levels = [quantile_edges(numbers, each) for each in ((_COARSE, count) if fine else (count,))]
+    levels = [quantile_edges(numbers, each) for each in ((_COARSE, count, 3) if fine else (count,))]
     return tuple(dict.fromkeys(tuple(edges.tolist()) for edges in levels))
 
 

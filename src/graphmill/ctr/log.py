@@ -362,9 +362,10 @@ def _faults_in(column: Any, rule: ColumnRule, coded: cells.CodedColumn) -> list[
 def open_click_source(
     source: Any, reading: ReadOptions, known: LogColumns | None, threads: int | None, group: Group
 ) -> Iterator[Source]:
-    """A model's `known` columns help to tell the header."""
+    """A model's `known` columns help to tell the format and the header."""
     names = known.names[:64] if known and known.named else ()
     hints = [LABEL, *(Role(name, "text", required=False) for name in names)]
     part = part_of(group) if group.size > 1 else None
-    with open_source(source, reading, hints, threads, prefer=(), part=part) as opened:
+    features = known is not None and not known.names
+    with open_source(source, reading, hints, threads, prefer=(), part=part, features=features) as opened:
         yield opened

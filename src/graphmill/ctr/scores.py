@@ -81,9 +81,9 @@ def scores_of(labels: Array, chances: Array, weights: Array) -> dict[str, float]
     }
 
 
-def shift_to_rate(logits: Array, weights: Array, rate: float) -> float:
-    """What to add to every logit, so that the mean prediction is `rate`. By Newton's method."""
-    shift = 0.0
+def shift_to_rate(logits: Array, weights: Array, rate: float, shift: float) -> float:
+    """What to add to every logit, so that the mean prediction is `rate`. By Newton's method,
+    from `shift`."""
     for _ in range(20):
         chances = probabilities(logits.astype(np.float64) + shift)
         error = np.average(chances, weights=weights) - rate

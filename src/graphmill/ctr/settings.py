@@ -9,6 +9,8 @@ from graphmill.table.optimizers import Adagrad
 from graphmill.table.table import EmbeddingTable
 from graphmill.training.settings import TrainingSettings
 
+MOST_EPOCHS, USUAL_RATE = 30, 0.3
+
 
 @dataclass(frozen=True, kw_only=True)
 class ClickSettings(TrainingSettings):
@@ -26,7 +28,7 @@ class ClickSettings(TrainingSettings):
         "would not help.",
         at_least=1,
     )
-    learning_rate: float = setting(0.3, "Adagrad's learning rate.", above=0, at_most=1e9)
+    learning_rate: float | None = setting(None, "Adagrad's learning rate. By default the best on held-out rows, and 0.3 for a long log.", above=0, at_most=1e9)
     regularization: float | None = setting(
         None,
         "L2 penalty on a vector, each time it is used (fm). By default the best on held-out rows.",
@@ -77,7 +79,7 @@ class ClickSettings(TrainingSettings):
         # The large epsilon keeps a feature's first step in proportion to its gradient.
         return EmbeddingTable(
             (self.rank or 1) + 1 if self.method == "fm" else 1,
-            Adagrad(self.learning_rate, epsilon=1.0),
+            Adagrad(self.learning_rate or USUAL_RATE, epsilon=1.0),
             initial_scale=0.05 if self.method == "fm" else 0.0,
             seed=self.seed,
             threads=self.threads,

@@ -100,11 +100,8 @@ class Spool:
     """The rows in `file`, whose slabs are given in the order of the log."""
 
     def __init__(self, file: ScratchFile, slabs: Sequence[Array], seed: int) -> None:
-        self.file, self._slabs, self._seed = (
-            file,
-            np.concatenate([np.empty(0, _SLAB), *slabs]),
-            seed,
-        )
+        self.file, self._seed = file, seed
+        self._slabs = np.concatenate([np.empty(0, _SLAB), *slabs])
         self.windows = -(-len(self._slabs) // _WINDOW_SLABS)
         self._by_label = [np.flatnonzero(self._slabs["label"] == label) for label in (0, 1)]
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log as logger
 from graphmill.base.messages import warn
-from graphmill.ctr import kinds, released
+from graphmill.ctr import kinds, released, tuning
 from graphmill.ctr.columns import ClickReadOptions, LogColumns
 from graphmill.ctr.data import KeptLog, LogSplit, kept_log, split_rows
 from graphmill.ctr.features import FeatureMaker
@@ -21,8 +22,7 @@ from graphmill.ctr.log import ClickLog, open_click_source
 from graphmill.ctr.model import ClickModel, diagnosed
 from graphmill.ctr.rows import PackedRows
 from graphmill.ctr.scores import scores_of, telling_columns
-from graphmill.ctr.settings import ClickSettings
-from graphmill.ctr.tuning import USUAL_PENALTY, best_penalty
+from graphmill.ctr.settings import MOST_EPOCHS, ClickSettings
 from graphmill.distributed.group import Group
 from graphmill.io.reader import Source
 from graphmill.training.checkpoints import latest_checkpoint
@@ -30,14 +30,12 @@ from graphmill.training.loop import run_job
 from graphmill.training.model import History, Record
 from graphmill.training.trainer import FitRequest, Trainer
 
-_MOST_EPOCHS = 30
 # With the weight, these fill whole cache lines.
 _SHORT_LOG_RANK, _LONG_LOG_RANK = 31, 15
 # A long log's batch grows with it, but leaves an epoch this many steps.
 _LEAST_BATCH, _MOST_BATCH, _LEAST_STEPS = 256, 16_384, 400
-# The cells of a long log that the penalty is tried on, and those that are searched for a leak.
-_TRIAL_CELLS = _LEAK_CELLS = 1 << 18
-_LEAST_TRIAL_ROWS = 200
+# The cells that are searched for a leak.
+_LEAK_CELLS = 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +55,8 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
     fit_lacks = ("columns",)
 
     def train(self, request: FitRequest[ClickModel]) -> "ClickShard":
-        reading, older, group = (
-            ClickReadOptions(**request.read_options),
-            request.init,
-            request.group,
-        )
+        reading = ClickReadOptions(**request.read_options)
+        older, group = request.init, request.group
         with contextlib.ExitStack() as stack:
 
             def open_log(data: Any, known: LogColumns | None) -> Source:
@@ -154,12 +149,8 @@ class _Run:
         saved: _Saved | None,
     ) -> None:
         self._given, self._request, self._log, self._kept = given, request, log, kept
-        self._older, self._group, self._is_long = (
-            request.init,
-            request.group,
-            kept.spool is not None,
-        )
-        self._saved = saved
+        self._older, self._group, self._saved = request.init, request.group, saved
+        self._is_long = kept.spool is not None
         self._is_released = saved is not None and saved.columns is None
         self._sample = kept.sample(log, self._group)
         self._fingerprint = self._new_fingerprint()
@@ -179,12 +170,8 @@ class _Run:
 
     def _new_fingerprint(self) -> str:
         columns, totals, older = self._log.columns, self._kept.totals, self._older
-        known = [
-            columns.label,
-            [(rule.name, rule.kind) for rule in columns.rules],
-            columns.positive,
-        ]
-        known += [totals.rows, totals.checksum]  # type: ignore[list-item]
+        features = [(rule.name, rule.kind) for rule in columns.rules]
+        known = [columns.label, features, columns.positive, totals.rows, totals.checksum]
         # A checkpoint's rows mean something only with the model that they started from.
         described = f"{known!a} {older and (older.machine, older.bias)}"
         return f"{zlib.crc32(described.encode()):08x} {totals.checksum:016x}"
@@ -204,7 +191,7 @@ class _Run:
             )
 
     def _settled(self) -> ClickTrainer:
-        """Everything but the penalty."""
+        """Everything but the learning rate and the penalty."""
         given, older, saved = self._given, self._older, self._saved.settings if self._saved else {}
         rank = _LONG_LOG_RANK if self._is_long else _SHORT_LOG_RANK
         rank = older.machine.rank if older else given.rank or rank
@@ -215,7 +202,7 @@ class _Run:
         is_unwatched = self._is_long and (self._is_released or given.validation == 0)
         return replace(
             given,
-            epochs=given.epochs or (1 if is_unwatched else _MOST_EPOCHS),
+            epochs=given.epochs or (1 if is_unwatched else MOST_EPOCHS),
             rank=rank if given.method == "fm" else None,
             batch_size=given.batch_size or saved.get("batch_size", batch_size),
         )
@@ -244,41 +231,48 @@ class _Run:
         clicks = totals.rate * totals.rows
         return math.log((clicks + 1) / (totals.rows - clicks + 1))
 
-    def _penalty(self, settings: ClickTrainer, machine: FactorizationMachine) -> float | None:
-        """Given; else the checkpoint's, the older model's, or the best on held-out rows."""
-        if settings.regularization is not None:
-            return settings.regularization
-        if self._saved:
-            return self._saved.settings.get("regularization")
-        if settings.method == "lr":
-            return None
-        if self._older:
-            return self._older.settings.get("regularization", USUAL_PENALTY)
-        rows, totals = self._sample.rows, self._kept.totals
-        if len(rows) < _LEAST_TRIAL_ROWS or settings.validation == 0:
-            return USUAL_PENALTY
+    def _tuned(
+        self, settings: ClickTrainer, data: ClickData, machine: FactorizationMachine
+    ) -> tuple[ClickTrainer, ClickData]:
+        """The learning rate and the penalty are given; or else the checkpoint's, the older model's,
+        or chosen on held-out rows."""
+        earlier = self._saved or self._older
+        for name in ("learning_rate", "regularization"):
+            if earlier and getattr(settings, name) is None:
+                settings = replace(settings, **{name: earlier.settings.get(name)})
+        rates, penalties = tuning.candidates(settings, self._kept.totals.rate, self._is_long)
+        rate, penalty = rates[0], penalties[0]
         if self._is_long:
-            rows = self._some_rows(_TRIAL_CELLS)
-            settings = replace(
-                settings, batch_size=_LEAST_BATCH, epochs=min(settings.epochs or 2, 2)
-            )
-        held = len(rows) // 4 if self._is_long else self._kept.rows_to_hold_out(True)
-        in_time = False
-        if settings.order == "time" and self._kept.rows is not None and self._group.size == 1:
-            rows, in_time = self._kept.rows, True
-        trained, held_out = split_rows(rows, held, in_time)
-        data = ClickData(
-            self._features(trained),
-            self._features(held_out),
-            self._features.columns,
-            rate=self._rate(),
-        )
+            if settings.regularization is None and data.validation is not None:
+                return replace(settings, learning_rate=rate), replace(data, first_penalty=penalty)
+        elif len(rates) * len(penalties) > 1 and (held := self._kept.rows_to_hold_out(True)):
+            rate, penalty = self._by_trials(rates, penalties, settings, machine, held)
+        return replace(settings, learning_rate=rate, regularization=penalty), data
+
+    def _by_trials(
+        self,
+        rates: Sequence[float],
+        penalties: Sequence[float | None],
+        settings: ClickTrainer,
+        machine: FactorizationMachine,
+        held: int,
+    ) -> tuning.Choice:
+        """Every rank has all rows of a short log, and runs the same trials."""
+        rows, features = self._sample.rows, self._features
+        if in_time := settings.order == "time" and self._group.size == 1:
+            assert self._kept.rows is not None
+            rows = self._kept.rows
+        trained, held_out = map(features, split_rows(rows, held, in_time))
+        if not held_out.weights.any():
+            return rates[0], penalties[0]
+        data = ClickData(trained, held_out, features.columns, rate=self._rate())
         settings = replace(settings, order="time" if in_time else "shuffled")
-        share = len(rows) / totals.rows
-        penalty = best_penalty(settings, data, machine, self._first_bias(), share)
-        penalty = self._group.all_gather_json(penalty)[0]
-        logger.info(f"Chose {option('regularization', penalty)} on {held:,} held-out rows.")
-        return penalty
+        found = tuning.best_choice(rates, penalties, settings, data, machine, self._first_bias())
+        rate, penalty = self._group.all_gather_json(found)[0]
+        chosen = [option("learning_rate", rate)] * (len(rates) > 1)
+        chosen += [option("regularization", penalty)] * (len(penalties) > 1)
+        logger.info(f"Chose {' and '.join(chosen)} on {held:,} held-out rows.")
+        return rate, penalty
 
     def _rate(self) -> float | None:
         """A warm start, or a log in order of time, is to follow another rate than this log's."""
@@ -318,10 +312,10 @@ class _Run:
             split.windows,
             window and (lambda number: features(window(number))),
             self._rate(),
-            self._is_long and self._given.epochs is None,
-            base_rate_loss,
-            fingerprint,
-            notes,
+            stops_soon=self._is_long and self._given.epochs is None,
+            base_rate_loss=base_rate_loss,
+            fingerprint=fingerprint,
+            notes=notes,
         )
 
     def _check_validation(self, labels: Array, weights: Array) -> None:
@@ -351,8 +345,7 @@ class _Run:
         if settings.order == "time":
             self._refuse_sorted_labels(split)
         machine = self._machine(settings)
-        data = self._data(split, held, machine)
-        settings = replace(settings, regularization=self._penalty(settings, machine))
+        settings, data = self._tuned(settings, self._data(split, held, machine), machine)
         table = settings.new_table(settings.group)
         if older:
             for block in older.table.items():
@@ -371,11 +364,11 @@ class _Run:
         }
         if data.validation is not None:
             scores["validation_base_rate_logloss"] = data.base_rate_loss
+        settings = replace(settings, regularization=best.get("penalty", settings.regularization))
         record = Record(history, settings.stored_values(), scores)
-        correction = math.log(settings.negative_rate)
         model = ClickModel(
             table,
-            job.final_bias() + correction,
+            job.final_bias(),
             machine,
             self.columns,
             self._kept.totals.rows,
@@ -386,7 +379,7 @@ class _Run:
         model.diagnosis = diagnosed(model, rows, said, settings.negative_rate, settings.seed)
         if settings.order == "time" and data.validation is not None:
             job.learn_held_out(best["epoch"])
-            model.bias = float(job.bias[0]) + correction
+            model.bias = job.final_bias()
         return model
 
 

@@ -1,46 +1,73 @@
-"""Chooses a factorisation machine's penalty, by short runs that are scored on held-out rows."""
+"""Chooses a short log's learning rate and then its penalty, by trials on its validation rows."""
 
 import contextlib
-import dataclasses
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
+from graphmill.base.errors import DivergedError
 from graphmill.base.threads import parallel_map
 from graphmill.ctr.fm import FactorizationMachine
 from graphmill.ctr.job import ClickData, ClickJob
-from graphmill.ctr.settings import ClickSettings
+from graphmill.ctr.settings import MOST_EPOCHS, USUAL_RATE, ClickSettings
+from graphmill.training.loop import run_trial
 
-USUAL_PENALTY = 0.03
-_PENALTIES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3)
-_MOST_EPOCHS = 30
+# A learning rate and a penalty. Logistic regression has no penalty.
+Choice = tuple[float, float | None]
+
+_RATES = {"fm": (0.15, USUAL_RATE, 0.07), "lr": (USUAL_RATE, 1.0)}
+_PENALTIES = (0.03, 0.3, 0.1, 0.01, 0.003)
+# A long log's features recur more often, so their vectors need less.
+_LONG_LOG_PENALTY = 0.01
+# By how much a choice must beat the usual one, in log likelihood. Less is mostly chance.
+_EVIDENCE = 2.0
 
 
-def best_penalty(
+def _scaled(penalty: float, click_rate: float) -> float:
+    """Gradients shrink with the label's variance, so rare clicks need a smaller penalty."""
+    return float(f"{penalty * min(max(10 * click_rate * (1 - click_rate), 1e-3), 1):.2g}")
+
+
+def candidates(
+    settings: ClickSettings, click_rate: float, is_long: bool
+) -> tuple[list[float], Sequence[float | None]]:
+    """Learning rates and penalties, the usual one first. One that is given stands alone."""
+    rates = [USUAL_RATE] if is_long else [*_RATES[settings.method]]
+    rates = [settings.learning_rate] if settings.learning_rate else rates
+    if settings.regularization is not None or settings.method == "lr":
+        return rates, [settings.regularization]
+    usual = [_LONG_LOG_PENALTY] if is_long else _PENALTIES
+    return rates, [_scaled(penalty, click_rate) for penalty in usual]
+
+
+def best_choice(
+    rates: Sequence[float],
+    penalties: Sequence[float | None],
     settings: ClickSettings,
     data: ClickData,
     machine: FactorizationMachine,
     bias: float,
-    share: float,
-) -> float:
-    """`data` is in memory, and is that `share` of the log.
+) -> Choice:
+    """Trials run side by side, each on one thread. `data` is in memory."""
+    epochs = min(settings.epochs or MOST_EPOCHS, MOST_EPOCHS)
+    alone = replace(settings, epochs=epochs, threads=1, group=None, min_count=1, max_memory=None)
+    losses: dict[Choice, float] = {}
 
-    The penalty must outweigh the noise in a pair's mean gradient, which falls with the root of the
-    rows. So what is best for a sample is scaled down for the whole.
-    """
+    def trial(choice: Choice) -> float:
+        tried = replace(alone, learning_rate=choice[0], regularization=choice[1])
+        job = ClickJob(tried, data, machine, tried.new_table(None), bias)
+        with contextlib.closing(job), contextlib.suppress(DivergedError):
+            return min(epoch["validation_logloss"] for epoch in run_trial(tried, job))
+        return math.inf
 
-    def trial(penalty: float) -> float:
-        alone = dataclasses.replace(
-            settings, regularization=penalty, threads=1, group=None, min_count=1, max_memory=None
-        )
-        job, losses = ClickJob(alone, data, machine, alone.new_table(None), bias), [math.inf]
-        with contextlib.closing(job):
-            for epoch in range(min(settings.epochs or _MOST_EPOCHS, _MOST_EPOCHS)):
-                results = job.train(epoch, range(job.chunks_per_epoch or 0))
-                if not math.isfinite(loss := sum(result.loss for result in results)):
-                    break
-                losses.append(job.score(epoch, loss)["validation_logloss"])
-                if min(losses[-job.patience :]) > min(losses):
-                    break
-        return min(losses)
+    def best_of(choices: list[Choice]) -> Choice:
+        if len(choices) == 1:
+            return choices[0]
+        new = [choice for choice in choices if choice not in losses]
+        losses.update(zip(new, parallel_map(trial, new, settings.threads), strict=True))
+        best = min(choices, key=losses.__getitem__)
+        is_clear = (losses[choices[0]] - losses[best]) * len(data.validation or ()) > _EVIDENCE
+        return best if is_clear else choices[0]
 
-    losses = parallel_map(trial, _PENALTIES, settings.threads)
-    return float(f"{_PENALTIES[losses.index(min(losses))] * math.sqrt(share):.2g}")
+    rate = best_of([(rate, penalties[0]) for rate in rates])[0]
+    return best_of([(rate, penalty) for penalty in penalties])

@@ -241,7 +241,9 @@ def _konect(first: FirstLines) -> Layout | None:
 def _features(first: FirstLines) -> Layout | None:
     """Lines of a label and features, which their own parsers read."""
     for format, pattern in _FEATURES.items():
-        if _most_lines_match(first, pattern) and not _most_lines_match(first, _NOT_FEATURES):
+        if _most_lines_match(first, pattern) and (
+            first.hints.features or not _most_lines_match(first, _NOT_FEATURES)
+        ):
             return Layout(Dialect(" ", 1), SourceInfo(format, shape_of_rows="features"), width=1)
     return None
 

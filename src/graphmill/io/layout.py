@@ -56,6 +56,8 @@ class Hints:
     lists_option: str | None = None
     # The first part's layout, which a later part is expected to share.
     like: Layout | None = None
+    # Whether lines of features are expected, so that `1:5 3:2` is no pair of ids.
+    features: bool = False
 
 
 @dataclass(frozen=True)

@@ -257,13 +257,15 @@ def open_source(
     lists_option: str | None = None,
     prefer: Sequence[str] | None = None,
     part: tuple[int, int] | None = None,
+    features: bool = False,
 ) -> Iterator[Source]:
     """`roles` help to tell a header. With `lists`, rows of `key value value ...` are read as two
     columns; None detects them. `prefer` are the usual names of the file, array or sheet to read.
-    With `part`, a process's (rank, size), batches hold only its share, which may be empty."""
+    With `part`, a process's (rank, size), batches hold only its share, which may be empty.
+    With `features`, text that could be lines of features is read so."""
     share = RankShare.of(part, source)
     reading = reading or ReadOptions()
-    hints = layout.Hints(reading, roles, lists, lists_option)
+    hints = layout.Hints(reading, roles, lists, lists_option, features=features)
     if not parts.names_files(source):
         sheet = tables.of_object(source) or matrices.of_object(source, roles)
         if sheet is None:

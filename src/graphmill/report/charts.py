@@ -72,7 +72,7 @@ def legend(entries: Sequence[tuple[str, str]], style: str = "legend") -> str:
     return f'<ul class="{style}">{items}</ul>'
 
 
-def _ticks(low: float, high: float) -> list[float]:
+def ticks(low: float, high: float) -> list[float]:
     """About five round numbers that span low..high."""
     if high - low <= 1e-6 * max(abs(low), abs(high), 1e-30):
         low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
@@ -85,7 +85,7 @@ def _ticks(low: float, high: float) -> list[float]:
 def curves(series: dict[str, list[tuple[float, float]]], epochs: int) -> str:
     """Lines of (epoch, value) points on shared axes."""
     values = [value for points in series.values() for _, value in points]
-    levels = _ticks(min(values), max(values))
+    levels = ticks(min(values), max(values))
     floor, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
 
     def x(epoch: float) -> float:
@@ -101,7 +101,7 @@ def curves(series: dict[str, list[tuple[float, float]]], epochs: int) -> str:
     ]
     marks += [
         f'<text x="{x(epoch)}" y="{floor + 18}" text-anchor="middle">{epoch:.7g}</text>'
-        for epoch in _ticks(0, epochs)
+        for epoch in ticks(0, epochs)
         if epoch <= epochs and (epochs == 1 or epoch % 1 == 0)
     ]
     marks.append(f'<text x="{x(epochs / 2)}" y="{_HEIGHT - 4}" text-anchor="middle">epoch</text>')
@@ -114,7 +114,7 @@ def curves(series: dict[str, list[tuple[float, float]]], epochs: int) -> str:
         )
         marks.append(f'<g class="c{colour % COLOURS}"><polyline points="{line}"/>{dots}</g>')
     names = [(name, f"ends at {points[-1][1]:.4g}") for name, points in series.items()]
-    picture = _svg(_WIDTH, _HEIGHT, " and ".join(series) + " by epoch", marks)
+    picture = svg(_WIDTH, _HEIGHT, " and ".join(series) + " by epoch", marks)
     return picture if list(series) == ["loss"] else picture + legend(names)
 
 
@@ -149,10 +149,10 @@ def scatter(points: Array, colours: Array, captions: list[str], names: dict[int,
         if all(abs(x - a) > half + reach or abs(y - b) > 24 for a, b, reach in taken):
             taken.append((x, y, half))
             marks.append(f'<text class="name" x="{x:.1f}" y="{y:.1f}">{text(name, 24)}</text>')
-    return _svg(_MAP_WIDTH, _MAP_HEIGHT, "The vectors in two dimensions", marks)
+    return svg(_MAP_WIDTH, _MAP_HEIGHT, "The vectors in two dimensions", marks)
 
 
-def _svg(width: int, height: int, title: str, marks: list[str]) -> str:
+def svg(width: int, height: int, title: str, marks: list[str]) -> str:
     return (
         f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{text(title)}">'
         + "\n".join(marks)

@@ -51,7 +51,7 @@ def _calibration(points: list[list[float]]) -> str:
     """The click rate against the mean prediction. A calibrated model lies on the diagonal."""
     if not points:
         return ""
-    levels = charts._ticks(0, max(max(map(max, points)), 1e-6))
+    levels = charts.ticks(0, max(max(map(max, points)), 1e-6))
     floor, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
 
     def x(value: float) -> float:
@@ -80,7 +80,7 @@ def _calibration(points: list[list[float]]) -> str:
         f'<g class="c{charts.COLOURS}"><polyline points="{_LEFT},{floor} {right},{_TOP}"/></g>',
         f'<g class="c0"><polyline points="{line}"/>{dots}</g>',
     ]
-    return charts._svg(_WIDTH, _HEIGHT, "The click rate by mean prediction", marks)
+    return charts.svg(_WIDTH, _HEIGHT, "The click rate by mean prediction", marks)
 
 
 def _bars(importance: dict[str, float]) -> str:
@@ -91,9 +91,10 @@ def _bars(importance: dict[str, float]) -> str:
     for row, (name, rise) in enumerate(shown):
         top, length = row * _BAR, max(rise, 0) * scale
         marks.append(
-            f'<text x="{_NAMES - 8}" y="{top + 15}" text-anchor="end">{charts.text(name, 24)}</text>'
+            f'<text x="{_NAMES - 8}" y="{top + 15}" text-anchor="end">'
+            f"{charts.text(name, 24)}</text>"
             f'<rect class="c0" style="fill:var(--c)" x="{_NAMES}" y="{top + 4}" '
             f'width="{length:.1f}" height="{_BAR - 8}"/>'
             f'<text x="{_NAMES + length + 6:.1f}" y="{top + 15}">{rise:.4f}</text>'
         )
-    return charts._svg(_WIDTH, _BAR * len(shown), "The rise in log loss by column", marks)
+    return charts.svg(_WIDTH, _BAR * len(shown), "The rise in log loss by column", marks)

@@ -239,12 +239,12 @@ def backward_of(fixed: int) -> Callable[..., None]:
                     before = load(gradients, so_far * width + column)
                     store(gradients, place * width + column, before + error * slope)
         features = distinct[: count + 1]
-        for place in range(1, 1 if fixed == 1 else count + 1):
-            prefetch_coming(rows, features, place)
+        for own in range(1, 1 if fixed == 1 else count + 1):
+            prefetch_coming(rows, features, own)
             for column in range(0, dim, LANES):
-                row = load_some(rows, np.int64(features[place]) * dim + column, dim - column)
-                shrunk = shrinks[place] * load(scales, 2 * width + column) * row
-                at = place * width + column
+                row = load_some(rows, np.int64(features[own]) * dim + column, dim - column)
+                shrunk = shrinks[own] * load(scales, 2 * width + column) * row
+                at = own * width + column
                 store(gradients, at, load(gradients, at) + shrunk)
 
     return backward
