@@ -1,6 +1,7 @@
 """`ctr` beside xLearn, Vowpal Wabbit and an older graphmill; its memory; and its quality.
 
-python -m benchmarks.clicks [command] [first_pass] [later_epoch] [memory] [quality]
+python -m benchmarks.clicks [command] [first_pass_fm] [first_pass_lr]
+    [later_epoch] [memory] [quality]
 
 GRAPHMILL_BENCH_RELEASE names the `src` folder of the older graphmill. GRAPHMILL_BENCH_ROWS changes
 the log's 2,000,000 rows.
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +34,7 @@ def criteo_logs(rows: int) -> Path:
     clicks depend.
 
     The peers get the same rows in their own formats, with their work of bucketing counts done, and
-    for xLearn that of numbering features too.
+    that of numbering features too. Vowpal Wabbit can hash, so it also gets them as words.
     """
     folder = WORKLOADS / f"clicks-{rows}"
     if folder.exists():
@@ -43,7 +45,7 @@ def criteo_logs(rows: int) -> Path:
 
     count, first = rows + TEST_ROWS, 0
     generator, logits = np.random.default_rng(0), np.full(count, -1.3)
-    ours, xlearn, vw = [], [], []
+    ours, xlearn, vw, words = [], [], [], []
     for field in range(39):
         size = 1000 if field < 13 else (10, 300, 5_000, 100_000, 2_000_000)[field % 5]
         ranks = (size ** generator.random(count)).astype(np.int64) - 1
@@ -56,13 +58,20 @@ def criteo_logs(rows: int) -> Path:
         numbers = pa.array(first + places, mask=empty).cast(pa.string())
         xlearn.append(pc.binary_join_element_wise(numbers, ":1", ""))
         vw.append(numbers)
+        written = pa.array(buckets, mask=empty).cast(pa.string()) if field < 13 else ours[-1]
+        words.append(
+            pc.binary_join_element_wise(
+                chr(ord("A") + field % 26), written, "" if field < 26 else "_"
+            )
+        )
         first += len(used)
     clicks = generator.random(count) < 1 / (1 + np.exp(-logits))
     labels, signs = pa.array(np.where(clicks, "1", "0")), pa.array(np.where(clicks, "1 |", "-1 |"))
     tables = {"tsv": pa.table([labels, *ours], names=[str(i) for i in range(40)])}
-    for ending, words in (("svm", [labels, *xlearn]), ("vw", [signs, *vw])):
+    lines = {"svm": [labels, *xlearn], "numbers.vw": [signs, *vw], "words.vw": [signs, *words]}
+    for ending, cells in lines.items():
         tables[ending] = pa.table(
-            {"line": pc.binary_join_element_wise(*words, " ", null_handling="skip")}
+            {"line": pc.binary_join_element_wise(*cells, " ", null_handling="skip")}
         )
     (draft := folder.with_suffix(".draft")).mkdir(exist_ok=True)
     layout = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
@@ -106,7 +115,10 @@ def ours(folder: str, method: str, epochs: int) -> Figures:
     import graphmill as gm
 
     trainer = gm.ClickTrainer(method=method, epochs=epochs, threads=THREADS)
-    trainer.fit(f"{folder}/test.tsv")  # loads the kernels, as a peer's import loads its library
+    # This loads the kernels, as a peer's import loads its library.
+    replace(
+        trainer, rank=15 if method == "fm" else None, learning_rate=0.3, regularization=0.01
+    ).fit(f"{folder}/test.tsv")
     started = time.perf_counter()
     model = trainer.fit(f"{folder}/train.tsv")
     seconds = time.perf_counter() - started
@@ -121,7 +133,7 @@ def xlearn(folder: str, method: str, epochs: int) -> Figures:
     os.environ.setdefault("USER", "benchmark")  # it aborts without one
     with tempfile.TemporaryDirectory() as out:
         for name in ("train", "test"):  # it writes a binary copy beside its input, and reuses it
-            os.symlink(f"{folder}/{name}.svm", f"{out}/{name}.svm")
+            Path(out, f"{name}.svm").symlink_to(f"{folder}/{name}.svm")
         settings = {"task": "binary", "epoch": epochs, "k": XLEARN_RANK, "nthread": THREADS}
         script = (
             f"import xlearn; m = xlearn.create_{'fm' if method == 'fm' else 'linear'}(); "
@@ -140,17 +152,18 @@ def xlearn(folder: str, method: str, epochs: int) -> Figures:
     return {"work": ROWS, "seconds": seconds, "test_auc": auc}
 
 
-def vowpal_wabbit(folder: str) -> Figures:
+def vowpal_wabbit(folder: str, form: str) -> Figures:
     """Its own driver, with a parser thread beside the learner. 2^24 weights, so few collide."""
     import vowpalwabbit
 
     with tempfile.TemporaryDirectory() as out:
         started = time.perf_counter()
-        options = f"-d {folder}/train.vw -b 24 --loss_function logistic --quiet -f {out}/model"
-        learner = vowpalwabbit.Workspace(options)
+        options = f"-d {folder}/train.{form}.vw -b 24 --loss_function logistic --quiet"
+        learner = vowpalwabbit.Workspace(f"{options} -f {out}/model")
         seconds, rows = time.perf_counter() - started, learner.get_weighted_examples()
         learner.finish()
-        vowpalwabbit.Workspace(f"-d {folder}/test.vw -i {out}/model -t -p {out}/p --quiet").finish()
+        options = f"-d {folder}/test.{form}.vw -i {out}/model -t -p {out}/p --quiet"
+        vowpalwabbit.Workspace(options).finish()
         auc = checked_auc(folder, np.loadtxt(f"{out}/p"))
     verify(rows == ROWS, "Vowpal Wabbit learned from every row")
     return {"work": rows, "seconds": seconds, "test_auc": auc}
@@ -162,18 +175,9 @@ def command(rounds: int) -> None:
     if source := os.environ.get("GRAPHMILL_BENCH_RELEASE"):
         sides.append(Side("the release", whole_command, {"folder": folder, "source": source}))
     with tempfile.TemporaryDirectory() as out:  # compiles the kernels
-        for source in (side.arguments.get("source", "") for side in sides):
-            words = [
-                "ctr",
-                folder / "test.tsv",
-                "--rank",
-                15,
-                "--epochs",
-                1,
-                "-o",
-                f"{out}/{len(source)}",
-            ]
-            graphmill(*words, source=source)
+        for at, side in enumerate(sides):
+            words = ["ctr", folder / "test.tsv", "--rank", 15, "--epochs", 1, "-o", f"{out}/{at}"]
+            graphmill(*words, source=side.arguments.get("source", ""))
     compare(f"{ROWS:,} rows in Criteo's layout, whole command", "rows", sides, rounds)
 
 
@@ -183,10 +187,16 @@ def beside_xlearn(method: str, epochs: int) -> list[Side]:
     return [Side(f"graphmill {name}", ours, given), Side(f"xLearn {name}", xlearn, given, "xlearn")]
 
 
-def first_pass(rounds: int) -> None:
+def first_pass_fm(rounds: int) -> None:
     compare("One pass from text", "rows", beside_xlearn("fm", 1), rounds)
-    peer = Side("Vowpal Wabbit LR", vowpal_wabbit, {"folder": criteo_logs(ROWS)}, "vowpalwabbit")
-    compare("One pass from text", "rows", [beside_xlearn("lr", 1)[0], peer], rounds)
+
+
+def first_pass_lr(rounds: int) -> None:
+    sides = beside_xlearn("lr", 1)[:1]
+    for form in ("words", "numbers"):
+        given = {"folder": criteo_logs(ROWS), "form": form}
+        sides.append(Side(f"Vowpal Wabbit LR, {form}", vowpal_wabbit, given, "vowpalwabbit"))
+    compare("One pass from text", "rows", sides, rounds)
 
 
 def later_epoch(rounds: int) -> None:
@@ -196,10 +206,10 @@ def later_epoch(rounds: int) -> None:
 
 def repeated(folder: str, times: int) -> Figures:
     """The command on the log's first 400,000 rows, so many times over."""
-    with open(f"{folder}/train.tsv", "rb") as file:
+    with Path(folder, "train.tsv").open("rb") as file:
         rows = b"".join(line for _, line in zip(range(400_000), file, strict=False))
     with tempfile.TemporaryDirectory() as out:
-        with open(f"{out}/log.tsv", "wb") as file:
+        with Path(out, "log.tsv").open("wb") as file:
             file.writelines([rows] * times)
         del rows
         started = time.perf_counter()
@@ -245,11 +255,12 @@ def quality(rounds: int) -> None:
         (DATA / "criteo/sample.train.gz", DATA / "criteo/sample.holdout.gz"),
     ):
         found = run(Side(log.name, scores_on, {"log": log, "test": test}))
+        share = found["mean_prediction"] / found["base_rate"]
         print(
-            f"  {log.name}: test AUC {found['auc']:.4f}, mean prediction "
-            f"{found['mean_prediction'] / found['base_rate']:.3f} of the rate, {found['seconds']:.1f} s"
+            f"  {log.name}: test AUC {found['auc']:.4f}, mean prediction {share:.3f} of the rate, "
+            f"{found['seconds']:.1f} s"
         )
 
 
 if __name__ == "__main__":
-    main(command, first_pass, later_epoch, memory, quality)
+    main(command, first_pass_fm, first_pass_lr, later_epoch, memory, quality)

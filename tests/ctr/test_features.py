@@ -13,11 +13,13 @@ from graphmill.ctr import cells
 from graphmill.ctr.features import ColumnRule, FeatureMaker
 from graphmill.ctr.kinds import quantile_edges
 from graphmill.ctr.rows import NO_WORDS, CodedChunk
+from graphmill.io import delimited
+from graphmill.io.options import Field
 from graphmill.kernels import cpu
 from graphmill.scoring.metrics import auc
 
 N = 6000
-LR = gm.ClickTrainer(method="lr", epochs=3)
+LR = gm.ClickTrainer(method="lr", epochs=3, learning_rate=1.0)
 
 
 def log_of(logit, **columns):
@@ -105,10 +107,12 @@ def test_a_row_number_is_left_out_and_cannot_leak_a_sorted_label():
 @pytest.mark.parametrize(
     ("written", "plain"),
     [
-        (["$19.99", "1,299.00", "-$5", "(7.50)", "12 €", "1\u00a0299", "USD 3", "15%"], [19.99, 1299, -5, -7.5, 12, 1299, 3, 0.15]),
-        (["1e-05", "2.5E3", "+4", " 7.0 ", "-0", "12345678", "0.30000000000000004"], [1e-5, 2500, 4, 7, 0, 12345678, 0.3]),
+        (["$19.99", "1,299.00", "-$5", "(7.50)"], [19.99, 1299, -5, -7.5]),
+        (["12 €", "1\u00a0299", "1\u202f299.50", "USD 3", "15%"], [12, 1299, 1299.5, 3, 0.15]),
+        (["1e-05", "2.5E3", "+4", " 7.0 ", "-0"], [1e-5, 2500, 4, 7, 0]),
+        (["12345678", "0.30000000000000004"], [12345678, 0.3]),
         (["", "NA", "null", "NaN", "True", "false", "inf"], [None, None, None, None, 1, 0, np.inf]),
-        (["18446744073709551615", "9007199254740993"], pa.array([2**64 - 1, 2**53 + 1], pa.uint64())),
+        (["18446744073709551615", "9007199254740993"], pa.array([2**64 - 1, 2**53 + 1], "uint64")),
         (["New\u00a0York", "\u00a0a", "shoes123"], pa.array(["New York", "a", " shoes123"])),
     ],
 )
@@ -116,6 +120,30 @@ def test_a_row_number_is_left_out_and_cannot_leak_a_sorted_label():
 def test_a_value_has_one_code_however_it_is_written(written, plain):
     plain = pa.array(plain, pa.float64()) if isinstance(plain, list) else plain
     assert codes_of(written).tolist() == codes_of(plain).tolist()
+
+
+@pytest.mark.kernels
+def test_cells_coded_in_their_block_equal_those_coded_one_by_one():
+    random = np.random.default_rng(0)
+    letters = [random.choice([*"0123456789aeZ"], size) for size in random.integers(11, size=9000)]
+    words = [
+        *map("".join, letters),
+        *map(str, range(2994)),
+        "null",
+        "-1",
+        "2.5",
+        "07",
+        "a_b",
+        "true",
+    ]
+    words = np.array(words)[random.permutation(len(words))].reshape(-1, 3)
+    data = "".join(f'1,{a},"{b}",{c}\n' for a, b, c in words).encode()
+    fields = [Field(at, "text", True, True) for at in (1, 2, 3)]
+    cut = delimited._plain_cells(data, delimited.Dialect(",", 4), fields).columns
+    found = np.empty(words.T.shape, np.uint64)
+    assert cells.encode_in_place([*cut.values()], [cells.Spelling()] * 3, found).min() >= 0
+    # A blank before a cell sends it the long way round.
+    assert found.tolist() == [codes_of([f" {each}" for each in own]).tolist() for own in words.T]
 
 
 def test_distinct_ids_have_distinct_codes():
@@ -217,6 +245,12 @@ def test_each_tag_is_a_feature(join, word):
     typed = pa.table({"genres": pa.array(lists), "noise": log["noise"].tolist()})
     for form in (typed, log.assign(genres=lists)):
         np.testing.assert_array_equal(model.predict(form), model.predict(as_file(log)))
+
+
+def test_lists_in_a_dataframe_and_in_the_file_it_wrote_give_one_model():
+    tags = [[f"t{i % 5}", f"u{i % 7}"][: i % 3] for i in range(600)]
+    log = log_of(np.arange(600) % 5 - 2.0, tags=tags)
+    np.testing.assert_array_equal(LR.fit(log).predict(log), LR.fit(as_file(log)).predict(log))
 
 
 def test_a_comma_in_a_name_makes_no_list():

@@ -97,7 +97,10 @@ def test_early_stopping_returns_the_best_epoch_and_never_reads_the_test():
     best = int(np.argmin(losses)) + 1
     assert len(losses) == best + 3 < 30
     again = gm.ClickTrainer(
-        epochs=best, validation=0.1, regularization=stopped.settings["regularization"]
+        epochs=best,
+        validation=0.1,
+        regularization=stopped.settings["regularization"],
+        learning_rate=stopped.settings["learning_rate"],
     ).fit(noise)
     assert (again.predict(TEST) == stopped.predict(TEST)).all()
 
@@ -160,7 +163,12 @@ def test_resuming_equals_an_unbroken_run(streamed, min_count, tmp_path, monkeypa
     monkeypatch.setattr("graphmill.training.loop._ROUND_SECONDS", 0)
     monkeypatch.setattr("os.fsync", lambda file: None)
     trainer = gm.ClickTrainer(
-        epochs=3, validation=0.1, min_count=min_count, regularization=0.03, checkpoint_seconds=1e-9
+        epochs=3,
+        validation=0.1,
+        min_count=min_count,
+        regularization=0.03,
+        learning_rate=0.3,
+        checkpoint_seconds=1e-9,
     )
     expected, calls, train_chunk = trainer.fit(TRAIN), itertools.count(), ClickJob.train_chunk
     assert expected.describe()["rows"] == 4000

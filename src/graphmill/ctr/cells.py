@@ -36,6 +36,7 @@ _LISTS = [
     (";", ";"),
     (",", ","),
 ]
+_TILE_CELLS = 1280
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -86,7 +87,9 @@ def encode_in_place(columns: Sequence[Any], spellings: Sequence[Spelling], codes
     if cut:
         block, marks[list(cut)] = next(iter(cut.values())), 0
         places = np.array([(at, cut[at].position, not spellings[at].decimal_comma) for at in cut])
-        cpu.click_cells.encode_block(block.text, block.edges, block.width, places, codes, marks)
+        tile = np.empty((2, max(_TILE_CELLS // block.width, 8) * block.width), np.uint64)
+        cells = block.text, block.edges, block.width
+        cpu.click_cells.encode_block(*cells, places, tile, codes, marks)
     return np.where(marks > cpu.click_cells.IS_TEXT, -1, marks)
 
 

@@ -152,12 +152,12 @@ class Stepper:
             features: tuple[Array, Array, Array] = samples.keys, values, offsets[first : last + 1]
             forward(rows, *features, bias, scales, logits[own], sums[own])
             kernels.log_losses(logits[own], labels[own], weights[own], errors[own], losses[own])
-            routes = first, offsets[first] - offsets[0], bounds[task], self._uses
+            begin, out = offsets[first] - offsets[0], (bounds[task], self._uses)
             if by_column:
                 keys = samples.keys[offsets[first] : offsets[last]]
-                kernels.route_by_column(keys, self._columns, *routes)
+                kernels.route_by_column(keys, self._columns, first, begin, *out)
             else:
-                kernels.route(*features, *routes, use_values)
+                kernels.route(samples.keys, values, features[2], first, begin, *out, use_values)
 
         def descend(owner: int) -> None:
             with self._scratch.borrow() as scratch:

@@ -319,8 +319,9 @@ class ClickJob(Job):
         return scores
 
     def has_converged(self, history: History) -> bool:
-        is_watched = self._data.stops_soon and all("overfit" in epoch for epoch in history[-1:])
-        return is_watched and schedule.has_converged(history, self._data.base_rate_loss)
+        if not (self._data.stops_soon and history and "overfit" in history[-1]):
+            return False
+        return schedule.has_converged(history, self._data.base_rate_loss, len(self.table))
 
     def has_data_of(self, stored: Stored, history: History) -> bool:
         """The fingerprints of format 1 cover only the start of a long log."""

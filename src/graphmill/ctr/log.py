@@ -367,5 +367,7 @@ def open_click_source(
     hints = [LABEL, *(Role(name, "text", required=False) for name in names)]
     part = part_of(group) if group.size > 1 else None
     features = known is not None and not known.names
-    with open_source(source, reading, hints, threads, prefer=(), part=part, features=features) as opened:
+    with open_source(
+        source, reading, hints, threads, prefer=(), part=part, features=features
+    ) as opened:
         yield opened

@@ -28,7 +28,12 @@ class ClickSettings(TrainingSettings):
         "would not help.",
         at_least=1,
     )
-    learning_rate: float | None = setting(None, "Adagrad's learning rate. By default the best on held-out rows, and 0.3 for a long log.", above=0, at_most=1e9)
+    learning_rate: float | None = setting(
+        None,
+        "Adagrad's learning rate. By default the best on held-out rows, and 0.3 for a long log.",
+        above=0,
+        at_most=1e9,
+    )
     regularization: float | None = setting(
         None,
         "L2 penalty on a vector, each time it is used (fm). By default the best on held-out rows.",

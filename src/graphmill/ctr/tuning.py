@@ -15,12 +15,10 @@ from graphmill.training.loop import run_trial
 # A learning rate and a penalty. Logistic regression has no penalty.
 Choice = tuple[float, float | None]
 
-_RATES = {"fm": (0.15, USUAL_RATE, 0.07), "lr": (USUAL_RATE, 1.0)}
+_RATES = {"fm": (USUAL_RATE, 0.15, 0.07), "lr": (USUAL_RATE, 1.0)}
 _PENALTIES = (0.03, 0.3, 0.1, 0.01, 0.003)
 # A long log's features recur more often, so their vectors need less.
 _LONG_LOG_PENALTY = 0.01
-# By how much a choice must beat the usual one, in log likelihood. Less is mostly chance.
-_EVIDENCE = 2.0
 
 
 def _scaled(penalty: float, click_rate: float) -> float:
@@ -32,8 +30,7 @@ def candidates(
     settings: ClickSettings, click_rate: float, is_long: bool
 ) -> tuple[list[float], Sequence[float | None]]:
     """Learning rates and penalties, the usual one first. One that is given stands alone."""
-    rates = [USUAL_RATE] if is_long else [*_RATES[settings.method]]
-    rates = [settings.learning_rate] if settings.learning_rate else rates
+    rates = [settings.learning_rate] if settings.learning_rate else [*_RATES[settings.method]]
     if settings.regularization is not None or settings.method == "lr":
         return rates, [settings.regularization]
     usual = [_LONG_LOG_PENALTY] if is_long else _PENALTIES
@@ -65,9 +62,7 @@ def best_choice(
             return choices[0]
         new = [choice for choice in choices if choice not in losses]
         losses.update(zip(new, parallel_map(trial, new, settings.threads), strict=True))
-        best = min(choices, key=losses.__getitem__)
-        is_clear = (losses[choices[0]] - losses[best]) * len(data.validation or ()) > _EVIDENCE
-        return best if is_clear else choices[0]
+        return min(choices, key=losses.__getitem__)
 
     rate = best_of([(rate, penalties[0]) for rate in rates])[0]
     return best_of([(rate, penalty) for penalty in penalties])

@@ -17,7 +17,7 @@ from graphmill.io import output
 from graphmill.report import charts, clicks, projection
 from graphmill.training.model import History
 
-_NOT_SCORES = {"epoch", "loss", "samples", "seconds"}
+_NOT_SCORES = {"epoch", "loss", "samples", "seconds", "overfit", "penalty"}
 _WORDS = {"auc": "AUC", "rmse": "RMSE", "mae": "MAE", "ndcg": "NDCG", "f1": "F1"}
 _WORDS |= {"logloss": "log loss"}
 

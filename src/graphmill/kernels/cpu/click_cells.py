@@ -24,6 +24,7 @@ HEADER = 2
 # What `encode_text` marks in a cell that stays text. It may be a date or a formatted number, or a
 # list; or it has more than ASCII.
 IS_TEXT, MAY_BE_VALUE, MAY_BE_LIST, IS_WIDE = 1, 2, 4, 8
+_UNREAD = 16
 # How a feature comes from a column.
 BY_VALUE, BY_BIN, BY_TAG, AS_KEY, BY_TIME, BY_HOUR, BY_WEEKDAY, BY_DAY, BY_MONTH = range(9)
 
@@ -206,21 +207,27 @@ def _between(word: Any, low: Any, high: Any) -> Any:
 
 
 @inline
+def _encode_word(word: Any, size: Any) -> tuple[Any, Any]:
+    """Most cells are a few digits or letters, the first `size` bytes of a word. Those are coded
+    without a branch, so that a loop can do several at once. Others get the mark `_UNREAD`."""
+    half = np.uint64(32 - 4 * min(size, 8))  # a shift by all 64 bits is undefined
+    last, tops = word << half << half, _TOPS << half << half
+    word, digits = last >> half >> half, _between(last, _ZERO, _ZERO + 9) & ~last & tops
+    letters = _between(last | _ONES * np.uint64(_LOWER), _A, _Z) & ~last & tops
+    is_padded = (word & np.uint64(255) == _ZERO) & (size > 1)
+    is_count = (digits == tops) & ~is_padded
+    is_read = (tops == digits | letters) & (is_count | (size > 5)) & (size <= 8)
+    count = select(size == 0, MISSING, _bits(np.int32(_eight_digits(last))))
+    code = select(is_count, count, mix(np.uint64(size) ^ word) | TEXT)
+    return code, select(is_read, select(is_count, 0, IS_TEXT), _UNREAD)
+
+
+@inline
 def _encode(text: Array, start: Any, stop: Any, with_point: Any) -> tuple[Any, Any]:
-    """Most cells are a few digits or letters. Those are read as one word, with hardly a branch."""
-    size = stop - start
-    if size <= 8 and start + 8 <= len(text):
-        half = np.uint64(32 - 4 * size)  # a shift by all 64 bits is undefined
-        last, tops = load_word(text, start) << half << half, _TOPS << half << half
-        word, digits = last >> half >> half, _between(last, _ZERO, _ZERO + 9) & ~last & tops
-        letters = _between(last | _ONES * np.uint64(_LOWER), _A, _Z) & ~last & tops
-        is_padded = (word & np.uint64(255) == _ZERO) & (size > 1)
-        is_count = (digits == tops) & ~is_padded
-        # One comparison, which the compiler cannot split into branches that it would mispredict.
-        if tops ^ (digits | letters) | np.uint64(~is_count & (size <= 5)) == 0:
-            count = select(size == 0, MISSING, _bits(np.int64(_eight_digits(last))))
-            code = select(is_count, count, mix(np.uint64(size) ^ word) | TEXT)
-            return code, select(is_count, 0, IS_TEXT)
+    if start + 8 <= len(text):
+        code, mark = _encode_word(load_word(text, start), stop - start)
+        if mark != _UNREAD:
+            return code, mark
     return _encode_cell(text, start, stop, with_point)
 
 
@@ -237,26 +244,49 @@ def encode_text(text: Array, offsets: Array, with_point: bool, codes: Array, mar
 
 
 @kernel
+def _encode_words(text: Array, edges: Array, codes: Array, marks: Array) -> None:
+    """`_encode_word` of the cells between `edges`."""
+    count = len(edges) - 1
+    if edges[count] + 9 > len(text):
+        marks[:count] = _UNREAD
+        return
+    for i in range(count):
+        codes[i] = load_word(text, np.int64(edges[i]) + 1)
+    ends = edges[1:]
+    for i in range(count):
+        codes[i], marks[i] = _encode_word(codes[i], np.int64(ends[i]) - edges[i] - 1)
+
+
+@kernel
 def encode_block(
-    text: Array, edges: Array, width: int, columns: Array, codes: Array, marks: Array
+    text: Array, edges: Array, width: int, columns: Array, tile: Array, codes: Array, marks: Array
 ) -> None:
     """Codes a block that `text.plain_cells` has cut, and adds to the `marks` of whole columns.
 
-    Each of `columns` is a line of `codes`, a place in a row of the text, and `with_point`.
+    Each of `columns` is a line of `codes`, a place in a row of the text, and `with_point`. `tile`
+    is scratch: two lines, each for the cells of some rows.
     """
-    rows = codes.shape[1]
-    for first in range(0, rows, _TILE):
+    rows, size = codes.shape[1], tile.shape[1] // width
+    for first in range(0, rows, size):
+        count = min(size, rows - first)
+        own = edges[first * width : (first + count) * width + 1]
+        _encode_words(text, own, tile[0], tile[1])
         for column in range(len(columns)):
-            line, found = unsigned(columns[column, 0]), 0
-            place, with_point = columns[column, 1], columns[column, 2] > 0
-            for row in range(first, min(first + _TILE, rows)):
-                start = np.int64(edges[unsigned(row * width + place)]) + 1
-                stop = np.int64(edges[unsigned(row * width + place + 1)])
-                quoted = text[unsigned(start)] == _QUOTE
-                code, mark = _encode(text, start + quoted, stop - quoted, with_point)
-                codes[line, unsigned(row)] = code
-                found |= mark
-            marks[line] |= found
+            line, place, found = unsigned(columns[column, 0]), columns[column, 1], np.int64(0)
+            for row in range(count):
+                codes[line, unsigned(first + row)] = tile[0, unsigned(row * width + place)]
+                found |= np.int64(tile[1, unsigned(row * width + place)])
+            for row in range(count if found & _UNREAD else 0):
+                cell = unsigned(row * width + place)
+                if tile[1, cell] == _UNREAD:
+                    start, stop = np.int64(own[cell]) + 1, np.int64(own[row * width + place + 1])
+                    quoted = text[unsigned(start)] == _QUOTE
+                    code, mark = _encode(
+                        text, start + quoted, stop - quoted, columns[column, 2] > 0
+                    )
+                    codes[line, unsigned(first + row)] = code
+                    found |= mark
+            marks[line] |= found & ~_UNREAD
 
 
 @kernel
