@@ -142,6 +142,15 @@ def test_the_penalty_is_chosen_on_held_out_rows_unless_given():
         assert given.scores["validation_logloss"] > chosen.scores["validation_logloss"]
 
 
+def test_a_large_batch_is_reached_gradually_and_does_not_overshoot(long_logs, monkeypatch):
+    monkeypatch.setattr("graphmill.ctr.run._LEAST_STEPS", 1)
+    monkeypatch.setattr("graphmill.ctr.run._LEAST_BATCH", 16)
+    log = wide(20_000)
+    gradual = gm.ClickTrainer(epochs=1).fit(log)
+    at_once = gm.ClickTrainer(epochs=1, batch_size=gradual.settings["batch_size"]).fit(log)
+    assert gradual.scores["train_logloss"] < at_once.scores["train_logloss"] - 0.02
+
+
 def test_a_long_log_stops_after_one_epoch_only_if_its_ids_are_rare(long_logs):
     rare = {f"id{i}": np.random.default_rng(i).integers(3000, size=4000) for i in range(3)}
     by_heart = gm.ClickTrainer().fit(TRAIN | rare, categorical=list(rare))

@@ -99,10 +99,10 @@ def test_vowpal_wabbits_forms():
     assert rows.gaps.tolist() == [4, 4]
 
 
-@pytest.mark.parametrize("start", ["1 2.5", "1 1 0.3", "0 0 'tag"])
-def test_importance_weights_are_refused_and_never_skipped(start):
-    with pytest.raises(gm.InputError, match="line 12 has an importance weight"):
-        parsed(f"1 |a x\n{start} |a x\n", VW)[0].report_faults(ReadStats(True))
+def test_an_importance_is_a_weight_and_a_base_is_refused_and_never_skipped():
+    assert parsed("1 |a x\n1 2.5 |a x\n0 0 'tag |a x\n", VW)[0].weights.tolist() == [1, 2.5, 0]
+    with pytest.raises(gm.InputError, match="line 12 has a base"):
+        parsed("1 |a x\n1 1 0.3 |a x\n", VW)[0].report_faults(ReadStats(True))
 
 
 @pytest.mark.parametrize("form", ["{}:1 9:1", "0:{}:1 1:9:1", "|site s{} |ad a", "| s{} a"])

@@ -16,7 +16,7 @@ LISTED = Path(__file__).with_suffix(".json")
 N = np.arange(6000)
 SOURCE, TARGET = N * N % 397, (N * 31 + N // 7) % 401
 RATINGS = {"user": N % 211, "item": N // 13 * 7 % 463, "rating": 1 + (N % 211 + N // 13) % 5}
-CLICKS = {"label": (N % 3 == N % 7 % 3) * 1, "a": N % 21, "b": [f"s{i % 17}" for i in N]}
+CLICKS = {"label": (N % 3 == N % 7 % 3) * 1, "a": N % 20, "b": [f"s{i % 17}" for i in N]}
 CLICKS["amount"] = N % 50 / 8
 TEXT = [[f"w{(i * j + j * j) % 97}" for j in range(12)] for i in range(400)]
 

@@ -61,6 +61,8 @@ class ClickData:
     rate: float | None = None
     # Whether epochs cost so much that the run should stop as soon as it can.
     stops_soon: bool = False
+    # If the batch starts small, its size in the first chunk.
+    first_batch_size: int | None = None
     # The first epoch's penalty, if the validation rows are to steer it from there.
     first_penalty: float | None = None
     base_rate_loss: float = math.nan
@@ -188,18 +190,25 @@ class ClickJob(Job):
                 if window is not None and is_repeated and (epoch or not self._data.stops_soon):
                     self._cache.put(window, samples)
             read = perf_counter()
-            loss, self._position = self.train_chunk(samples), (epoch, number + 1)
+            loss = self.train_chunk(samples, self._batch_size_at(epoch, number))
+            self._position = epoch, number + 1
             phases = {"read": read - started, "train": (started := perf_counter()) - read}
             yield ChunkResult(len(samples), loss, len(samples), phases)
+
+    def _batch_size_at(self, epoch: int, chunk: int) -> int:
+        """Adagrad's first steps overshoot, the further the more rows they take."""
+        if epoch or self._data.first_batch_size is None:
+            return self._batch_size
+        return min(self._data.first_batch_size * (chunk + 1), self._batch_size)
 
     def _looked_up(self, samples: Samples) -> Samples:
         if self._direct is None or samples.is_numbered:
             return samples
         return samples.with_keys(self._direct.row_numbers(samples.keys))
 
-    def train_chunk(self, samples: Samples) -> float:
+    def train_chunk(self, samples: Samples, batch_size: int) -> float:
         """Gives the summed loss, or NaN if training has diverged."""
-        count = -(-len(samples) // self._batch_size)
+        count = -(-len(samples) // batch_size)
         cuts = list(itertools.pairwise(len(samples) * i // max(count, 1) for i in range(count + 1)))
         cuts += [(0, 0)] * (int(self._group.all_reduce(count, "max")) - count)
         if self._direct is None:
@@ -257,7 +266,7 @@ class ClickJob(Job):
         """Ends a log in order of time on its latest rows, once they have served for validation."""
         assert self._data.validation is not None
         for _ in range(passes):
-            if not math.isfinite(self.train_chunk(self._data.validation)):
+            if not math.isfinite(self.train_chunk(self._data.validation, self._batch_size)):
                 raise DivergedError(
                     f"Training diverged on the log's last rows. Lower {option('learning_rate')}."
                 )

@@ -254,6 +254,7 @@ class ClickRun:
             window and (lambda number: features(window(number))),
             self._rate(),
             stops_soon=self._is_long and self._given.epochs is None,
+            first_batch_size=None if self._given.batch_size else _LEAST_BATCH,
             base_rate_loss=base_rate_loss,
             fingerprint=fingerprint,
             notes=notes,
