@@ -98,7 +98,6 @@ def test_early_stopping_returns_the_best_epoch_and_never_reads_the_test():
     assert len(losses) == best + 3 < 30
     again = gm.ClickTrainer(
         epochs=best,
-        validation=0.1,
         regularization=stopped.settings["regularization"],
         learning_rate=stopped.settings["learning_rate"],
     ).fit(noise)

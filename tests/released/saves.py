@@ -19,6 +19,11 @@ ROWS = np.arange(60)
 EDGES = {"source": [f"n{i % 11}" for i in ROWS], "target": [f"é{i * i % 7}" for i in ROWS]}
 RATINGS = {"user": ROWS % 12, "item": [f"{i * 7 % 5:03}" for i in ROWS], "rating": 1 + ROWS % 5}
 CLICKS = {"label": ROWS % 2, "site": [f"s{i % 4}" for i in ROWS], "visits": ROWS % 7}
+CLICK_TABLE = CLICKS | {
+    "price": [f"${i * i}.50" for i in ROWS],
+    "shown_at": [f"202{i % 3}-0{1 + i % 9}-1{i % 7} 0{i % 5}:30" for i in ROWS],
+    "tags": [f"a{i % 3}|b{i % 5}" for i in ROWS],
+}
 KEYS = np.array([0, 5, 6, 2**64 - 1], np.uint64)
 # Each trainer's settings and data. Its model is saved under its name, and its checkpoint beside it.
 TRAINED = {
@@ -57,6 +62,7 @@ def make(folder):
     }
     gm.convert_graph(EDGES | more, folder / "graph", bipartite=True)
     gm.generate_graph(9, 20).save(folder / "plain-graph")
+    gm.ClickTrainer(epochs=2, rank=2).fit(CLICK_TABLE).save(folder / "click-model-of-a-table")
     for name in TRAINED:
         train(name, folder / f"{name}-checkpoints").save(folder / name)
     for name in RESUMED.keys() - TRAINED:
@@ -86,7 +92,7 @@ def seen_in(opened):
         seen = {"predicted": opened.predict(RATINGS["user"], RATINGS["item"])}
         seen["recommended"] = [item for item, _ in opened.recommend(3, k=9)]
     elif isinstance(opened, gm.ClickModel):
-        seen = {"predicted": opened.predict(CLICKS)}
+        seen = {"predicted": opened.predict(CLICK_TABLE)}
     else:
         keys = opened.keys()
         seen = {"keys": keys, "rows": opened.pull(keys, create=False), **opened.state(keys)}

@@ -24,7 +24,7 @@ from graphmill.ctr.scores import scores_of, telling_columns
 from graphmill.ctr.settings import MOST_EPOCHS, ClickSettings
 from graphmill.io.reader import Source
 from graphmill.training.checkpoints import latest_checkpoint
-from graphmill.training.loop import run_job
+from graphmill.training.loop import run_job, run_trial
 from graphmill.training.model import Record
 from graphmill.training.trainer import FitRequest
 
@@ -280,22 +280,33 @@ class ClickRun:
                 f"sorted by label and not by time. Leave {option('order', 'time')} out."
             )
 
+    def _job(
+        self, settings: ClickSettings, data: ClickData, machine: FactorizationMachine
+    ) -> ClickJob:
+        table, group, older = settings.new_table(settings.group), self._group, self._older
+        if older:
+            for block in older.table.items():
+                keys, values = (each[group.rank :: group.size] for each in block)
+                table.assign(keys, values, older.table.state(keys))
+        return ClickJob(settings, data, machine, table, self._first_bias())
+
+    def _refitted(self, settings: ClickSettings, machine: FactorizationMachine) -> ClickJob:
+        """Trains again, on the held-out rows too. A short log can afford that, and needs them."""
+        rows = self._features(self._kept.split(0).head)
+        data = ClickData(rows, None, self._features.columns, rate=self._rate())
+        with contextlib.closing(self._job(settings, data, machine)) as job:
+            run_trial(settings, job)
+        return job
+
     def train(self) -> ClickModel:
-        request, group, older = self._request, self._group, self._older
+        request, group = self._request, self._group
         settings, held = self._settled(), self._rows_to_hold_out()
         split = self._kept.split(held, self._is_released)
         if settings.order == "time":
             self._refuse_sorted_labels(split)
         machine = self._machine(settings)
         settings, data = self._tuned(settings, self._data(split, held, machine), machine)
-        table = settings.new_table(settings.group)
-        if older:
-            for block in older.table.items():
-                keys, values = (each[group.rank :: group.size] for each in block)
-                table.assign(keys, values, older.table.state(keys))
-        with contextlib.closing(
-            ClickJob(settings, data, machine, table, self._first_bias())
-        ) as job:
+        with contextlib.closing(self._job(settings, data, machine)) as job:
             history = run_job(settings, job, request.checkpoint, request.resume)
         job.return_to_best()
         best = min(history, key=lambda epoch: epoch.get("validation_logloss", -epoch["epoch"]))
@@ -308,18 +319,16 @@ class ClickRun:
             scores["validation_base_rate_logloss"] = data.base_rate_loss
         settings = replace(settings, regularization=best.get("penalty", settings.regularization))
         record = Record(history, settings.stored_values(), scores)
-        model = ClickModel(
-            table,
-            job.final_bias(),
-            machine,
-            self.columns,
-            self._kept.totals.rows,
-            record,
-        )
+        bias, count = job.final_bias(), self._kept.totals.rows
+        model = ClickModel(job.table, bias, machine, self.columns, count, record)
         rows = self._sample.rows if data.validation is None else split.validation.gathered(group)
         said = "training" if data.validation is None else "validation"
         model.diagnosis = diagnosed(model, rows, said, settings.negative_rate, settings.seed)
-        if settings.order == "time" and data.validation is not None:
+        if data.validation is None or self._is_released:
+            return model
+        if settings.order == "time":
             job.learn_held_out(best["epoch"])
-            model.bias = job.final_bias()
+        elif settings.validation is None and not self._is_long:
+            job = self._refitted(replace(settings, epochs=best["epoch"]), machine)
+        model.table, model.bias = job.table, job.final_bias()
         return model
