@@ -92,16 +92,21 @@ def test_the_machine_finds_what_regression_cannot(model):
 
 def test_early_stopping_returns_the_best_epoch_and_never_reads_the_test():
     noise = TRAIN | {"user": np.arange(4000) % 1500}
-    stopped = gm.ClickTrainer().fit(noise, TEST)
+    trainer = gm.ClickTrainer(validation=0.1, regularization=0.03, learning_rate=0.3)
+    stopped = trainer.fit(noise, TEST)
     losses = [epoch["validation_logloss"] for epoch in stopped.history]
     best = int(np.argmin(losses)) + 1
     assert len(losses) == best + 3 < 30
-    again = gm.ClickTrainer(
-        epochs=best,
-        regularization=stopped.settings["regularization"],
-        learning_rate=stopped.settings["learning_rate"],
-    ).fit(noise)
+    again = dataclasses.replace(trainer, epochs=best).fit(noise)
     assert (again.predict(TEST) == stopped.predict(TEST)).all()
+
+
+def test_a_short_log_is_learned_whole_unless_a_share_is_to_be_held_out():
+    log, given = TRAIN | {"id": np.arange(4000)}, {"categorical": "id"}
+    whole = gm.ClickTrainer(method="lr").fit(log, **given)
+    most = gm.ClickTrainer(method="lr", validation=0.1).fit(log, **given)
+    assert len(whole.table) - len(most.table) == 400
+    assert whole.scores == most.scores
 
 
 def test_every_format_and_thread_count_gives_one_model(tmp_path):

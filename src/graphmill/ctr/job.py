@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
@@ -266,10 +266,17 @@ class ClickJob(Job):
         """Ends a log in order of time on its latest rows, once they have served for validation."""
         assert self._data.validation is not None
         for _ in range(passes):
-            if not math.isfinite(self.train_chunk(self._data.validation, self._batch_size)):
-                raise DivergedError(
-                    f"Training diverged on the log's last rows. Lower {option('learning_rate')}."
-                )
+            self._train_last(self._data.validation)
+
+    def anneal(self) -> None:
+        """A last pass over the rows in memory, whose steps fade out, and their noise with them."""
+        rows = self._head.take(permutation(rng_key(self._settings.seed, "anneal"), len(self._head)))
+        fading = np.linspace(1, 0, len(rows), dtype=np.float32)
+        self._train_last(replace(rows, weights=rows.weights * fading))
+
+    def _train_last(self, samples: Samples) -> None:
+        if not math.isfinite(self.train_chunk(samples, self._batch_size)):
+            raise DivergedError(f"Training diverged at its end. Lower {option('learning_rate')}.")
 
     def is_finite(self, threads: int | None) -> bool:
         return super().is_finite(threads) and self.table.local.is_finite()

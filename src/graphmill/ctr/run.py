@@ -296,6 +296,7 @@ class ClickRun:
         data = ClickData(rows, None, self._features.columns, rate=self._rate())
         with contextlib.closing(self._job(settings, data, machine)) as job:
             run_trial(settings, job)
+            job.anneal()
         return job
 
     def train(self) -> ClickModel:
