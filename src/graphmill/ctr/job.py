@@ -26,6 +26,7 @@ from graphmill.ctr.settings import ClickSettings
 from graphmill.ctr.spool import ScratchFile
 from graphmill.store import Stored, Writer
 from graphmill.table.cpu import CpuTable
+from graphmill.table.dedup import unique_keys
 from graphmill.table.keys import UnfitGradientError
 from graphmill.table.storage import saved_bytes
 from graphmill.table.table import EmbeddingTable
@@ -45,6 +46,8 @@ _BINS, _WIDEST_LOGIT = 1 << 13, 16
 _HISTOGRAM_UNIT = 1 << 10
 # The trained rows that are scored again after an epoch.
 _SEEN_ROWS = 1 << 14
+# A feature that a short log has at most this often mostly stands for its own rows.
+_RARE, _NO_FEATURE = 2, np.uint64(2**64 - 1)
 
 
 @dataclass(frozen=True)
@@ -291,6 +294,16 @@ class ClickJob(Job):
         head = self._data.head
         return head.cut(0, min(len(head), _SEEN_ROWS // self._group.size))
 
+    def _as_if_unseen(self) -> Samples:
+        """Trained rows without their rare features. Those have learned the rows' own labels, which
+        makes the model seem surer than it is of new rows, and so moves its mean prediction."""
+        seen = self._seen()
+        if self._data.windows or self._group.size > 1:
+            return seen
+        distinct = unique_keys(keys := self._data.head.keys, np.arange(len(keys)))
+        is_shared = np.bincount(distinct.inverse)[distinct.inverse[: len(seen.keys)]] > _RARE
+        return seen.with_keys(np.where(is_shared, seen.keys, _NO_FEATURE))
+
     def _shift_for(
         self, parts: list[tuple[Array, Array, Array]], negative_rate: float = 1.0
     ) -> float:
@@ -309,7 +322,7 @@ class ClickJob(Job):
 
     def final_bias(self) -> float:
         held_out = [] if self._data.validation is None else [self._data.validation]
-        parts = [*map(self._scored, [self._seen(), *held_out])]
+        parts = [*map(self._scored, [self._as_if_unseen(), *held_out])]
         return float(self.bias[0]) + self._shift_for(parts, self._settings.negative_rate)
 
     def score(self, epoch: int, loss: float) -> dict[str, float]:
