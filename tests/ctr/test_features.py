@@ -138,7 +138,7 @@ def test_cells_coded_in_their_block_equal_those_coded_one_by_one():
     ]
     words = np.array(words)[random.permutation(len(words))].reshape(-1, 3)
     data = "".join(f'1,{a},"{b}",{c}\n' for a, b, c in words).encode()
-    fields = [Field(at, "text", True, True) for at in (1, 2, 3)]
+    fields = [Field(at, "text", True, as_stored=True) for at in (1, 2, 3)]
     cut = delimited._plain_cells(data, delimited.Dialect(",", 4), fields).columns
     found = np.empty(words.T.shape, np.uint64)
     assert cells.encode_in_place([*cut.values()], [cells.Spelling()] * 3, found).min() >= 0

@@ -18,6 +18,7 @@ HERE = Path(__file__).parent
 ROWS = np.arange(60)
 EDGES = {"source": [f"n{i % 11}" for i in ROWS], "target": [f"é{i * i % 7}" for i in ROWS]}
 RATINGS = {"user": ROWS % 12, "item": [f"{i * 7 % 5:03}" for i in ROWS], "rating": 1 + ROWS % 5}
+EVENTS = {"user": ROWS % 11, "item": RATINGS["item"], "plays": 1 + ROWS % 4, "day": ROWS // 2}
 CLICKS = {"label": ROWS % 2, "site": [f"s{i % 4}" for i in ROWS], "visits": ROWS % 7}
 CLICK_TABLE = CLICKS | {
     "price": [f"${i * i}.50" for i in ROWS],
@@ -30,6 +31,7 @@ TRAINED = {
     "embedding": ("DeepWalk", {"dim": 3, "walks_per_node": 2, "walk_length": 5}, EDGES),
     "recommender": ("MatrixFactorization", {"rank": 3}, RATINGS),
     "click-model": ("ClickTrainer", {}, CLICKS),
+    "als": ("ALS", {"rank": 3, "half_life": 2, "trend": 0.5}, EVENTS),
 }
 
 
@@ -61,6 +63,11 @@ def make(folder):
         "type": ["ab"[i % 2] for i in ROWS],
     }
     gm.convert_graph(EDGES | more, folder / "graph", bipartite=True)
+    people = {"id": ROWS[::-1], "age": np.where(ROWS % 9, ROWS / 2, np.nan), "big": ROWS + 2**40}
+    people |= {"team": EDGES["target"], "tags": [["a", f"t{i % 3}"] for i in ROWS]}
+    people["x"] = ROWS.reshape(-1, 1) * [1, -1]
+    knows = {("person", "knows", "thing"): {"source": ROWS, "target": EDGES["source"]}}
+    gm.convert_graph(knows, folder / "table-graph", nodes={"person": people}, reverse=True)
     gm.generate_graph(9, 20).save(folder / "plain-graph")
     gm.ClickTrainer(epochs=2, rank=2).fit(CLICK_TABLE).save(folder / "click-model-of-a-table")
     for name in TRAINED:
@@ -85,6 +92,9 @@ def seen_in(opened):
         batch = gm.NeighborSampler(opened, [2, 2], edge_ids=True).sample(range(opened.num_nodes), 0)
         seen = {"ids": opened.ids, "types": opened.edge_types, "sampled": batch.edge_ids}
         seen |= {name: a for name, a in vars(opened.outgoing(True)).items() if a is not None}
+        if "person" in opened.node_types:
+            people = opened.nodes("person")
+            seen |= {"x": people.features(list(people.columns)), "teams": people.classes("team")}
     elif isinstance(opened, gm.Embedding):
         found = opened.nearest(opened.vectors, 2)
         seen = {"ids": opened.ids, "vectors": opened.vectors, "nearest": len(found)}

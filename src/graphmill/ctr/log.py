@@ -172,14 +172,16 @@ class ClickLog:
             if rule.kind == "buckets":
                 fields[f"feature{at}"] = Field(places[rule.name], "float32", missing=True)
             elif rule.kind != "unique":
-                fields[f"feature{at}"] = Field(places[rule.name], "text", True, rule.kind != "text")
+                fields[f"feature{at}"] = Field(
+                    places[rule.name], "text", True, as_stored=rule.kind != "text"
+                )
         for role, name in (("label", columns.label), ("weight", columns.weight)):
             if name in places:
                 fields[role] = Field(places[name], "text", missing=True, as_stored=True)
         for at, place in enumerate(self._carried.values()):
             fields[f"carried{at}"] = Field(place, "text", missing=True, as_stored=True)
         if not any(field.as_stored for field in fields.values()):  # which keeps every row
-            fields["carried"] = Field(places[columns.rules[0].name], "text", True, True)
+            fields["carried"] = Field(places[columns.rules[0].name], "text", True, as_stored=True)
         return ordered_map(self._encoded, self.source.batches(fields), self.threads)
 
     def _encoded(self, batch: RowChunk) -> _Parsed:

@@ -14,7 +14,7 @@ from graphmill.base.threads import parallel_map
 from graphmill.distributed.group import Group
 from graphmill.factorization.factors import MatchedRatings
 from graphmill.factorization.ratings import Feedback, Ratings
-from graphmill.factorization.read import ParsedRows, ratings_of, read_rows
+from graphmill.factorization.read import RatingRows, ratings_of, read_rows
 from graphmill.graph.csr import row_spans
 from graphmill.ids.id_map import IdMap
 from graphmill.io.options import ReadOptions
@@ -41,7 +41,7 @@ class Dataset:
     def count(self, ratings: Ratings) -> int:
         return self.group.total(len(ratings))
 
-    def alike(self, ratings: Ratings) -> Ratings:
+    def valued_if_any_is(self, ratings: Ratings) -> Ratings:
         """With values if any rank's have them, as when only one rank's clicks repeat."""
         valued = self.group.total(ratings.values is not None)
         return replace(ratings, values=ratings.values_or_ones()) if valued else ratings
@@ -77,10 +77,12 @@ def quantile(group: Group, values: Array, share: float) -> float:
     if not (count := group.total(len(values))):
         return math.nan
     # With these bits flipped, floats sort as unsigned integers.
-    bits, sign = values.astype(np.float64).view(np.uint64), np.uint64(1 << 63)
-    keys = np.where(bits & sign, ~bits, bits | sign)
-    key = np.uint64(group.kth_smallest(keys, max(1, math.ceil(share * count))))
-    return float((key ^ sign if key & sign else ~key).view(np.float64))
+    unsigned = np.dtype(f"u{values.itemsize}").type
+    keys, sign = values.view(unsigned).copy(), unsigned(1 << 8 * values.itemsize - 1)
+    np.invert(keys, keys, where=(is_negative := keys >= sign))
+    np.bitwise_or(keys, sign, keys, where=~is_negative)
+    key = unsigned(group.kth_smallest(keys, max(1, math.ceil(share * count))))
+    return float((key ^ sign if key & sign else ~key).view(values.dtype))
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,8 @@ class ReadPlan:
     timed: bool | None
     # What a model to start from has seen. Its ids are kept.
     older: Ratings | None = None
-    one_id_type: bool = False
+    # For a checkpoint in format 1, which took all values for ratings, and had one type of id.
+    as_format_1: bool = False
 
 
 def read_dataset(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
@@ -102,10 +105,10 @@ def read_dataset(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
     test, options, threads = request.test, request.read_options, plan.threads
     # The test data is the smaller, so a fault in it shows before the long read.
     test = None if test is None else opened(test, options, threads, timed=False)
-    ratings = opened(request.data, options, threads, plan.timed)
+    ratings = opened(request.data, options, threads, plan.timed, plan.as_format_1)
     ratings = as_ratings(ratings, "training data", plan.expected, threads)
     sizes = sizes_of(ratings)
-    ratings = ratings.with_ids_of(plan.older, plan.one_id_type, threads)
+    ratings = ratings.with_ids_of(plan.older, plan.as_format_1, threads)
     if test is not None:
         test = as_ratings(test, "test data", ratings.kind, threads)
         test = MatchedRatings.of(test, ratings.user_map, ratings.item_map)
@@ -113,15 +116,20 @@ def read_dataset(request: FitRequest[Any], plan: ReadPlan) -> Dataset:
 
 
 def opened(
-    source: Any, options: dict[str, Any], threads: int | None, timed: bool | None
-) -> Ratings | ParsedRows:
+    source: Any,
+    options: dict[str, Any],
+    threads: int | None,
+    timed: bool | None,
+    as_format_1: bool = False,
+) -> Ratings | RatingRows:
     if isinstance(source, Ratings):
         return source
-    return read_rows(source, ReadOptions(**options), threads, timed=timed)
+    rows = read_rows(source, ReadOptions(**options), threads, timed=timed)
+    return rows.as_rated() if as_format_1 else rows
 
 
 def as_ratings(
-    source: Ratings | ParsedRows, name: str, expected: Feedback | None, threads: int | None
+    source: Ratings | RatingRows, name: str, expected: Feedback | None, threads: int | None
 ) -> Ratings:
     ratings = source if isinstance(source, Ratings) else ratings_of(source, expected, threads)
     if not len(ratings):

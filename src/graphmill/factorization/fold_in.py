@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array
+from graphmill.base import arrow
+from graphmill.base.arrays import Array, as_array, index_type
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted, warn
 from graphmill.factorization.factors import Factors
@@ -18,10 +19,7 @@ from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.io import headers
 
 
-def only_users(
-    old: Factors, items: IdMap, solver: RowSolver, new: Ratings, clicks: bool
-) -> tuple[Factors, Ratings]:
-    """The factors and the pairs of a model whose users are those of `new`."""
+def on_known_items(new: Ratings, items: IdMap) -> Ratings:
     known = new.reindexed(new.user_map, items, None)
     if len(known) < len(new):
         example = quote(new.item_map.take([items.find(new.item_map.to_arrow()).argmin()])[0])
@@ -29,28 +27,56 @@ def only_users(
             f"{len(new) - len(known):,} of the rows are left out: the model has not seen their "
             f"items, such as {example}. Its items look like {quote(items.take([0])[0])}."
         )
+    return known
+
+
+def of_one_user(source: Any, items: IdMap, clicks: bool, typical: float) -> Ratings | None:
+    """{user: history} without the reader, which takes milliseconds. None unless it is plain:
+    every item is known, and no value is at fault."""
+    if type(source) is not dict or len(source) != 1:
+        return None
+    ((user, history),) = source.items()
+    if not (type(history) is dict or (clicks and type(history) in (list, np.ndarray))):
+        return None
+    columns = items.find(list(history) if type(history) is dict else history)
+    values = list(history.values()) if type(history) is dict else [typical]
+    columns = columns[order := columns.argsort()]
+    if not (len(columns) and columns[0] >= 0 and (columns[1:] > columns[:-1]).all()):
+        return None
+    if not all(type(value) in (int, float) and abs(value) < 1e38 for value in values):
+        return None
+    if type(user) is int and abs(user) < 2**63:
+        users = IdMap(np.array([user]))
+    elif type(user) is str and user.isidentifier():
+        users = IdMap(arrow.from_strings([user]))
+    else:
+        return None
+    given = np.array(values, np.float32).take(order, mode="clip")
+    ends, indices = np.array([0, len(columns)]), columns.astype(index_type(len(items)))
+    return Ratings(users, items, ends, indices, given)
+
+
+def only_users(old: Factors, solver: RowSolver, known: Ratings, clicks: bool) -> Factors:
+    """The factors of a model whose users are those of `known`, which has the model's items."""
     vectors, biases = solver.users(_rows_of(known, clicks))
-    users = np.zeros((len(vectors), old.users.shape[1]), np.float32)
-    users[:, : old.dim] = vectors
-    return dataclasses.replace(old, users=users, user_biases=biases.astype(np.float32)), known
+    return old.with_users(np.ascontiguousarray(vectors, np.float32), biases.astype(np.float32))
 
 
 def with_users(
     old: Factors, seen: Ratings, solver: RowSolver, new: Ratings, clicks: bool
 ) -> tuple[Factors, Ratings]:
-    """Adds the users of `new`. One who has rows on known items is solved anew, from those alone."""
-    users, _ = IdMap.of(seen.user_map.to_arrow(), new.user_map.to_arrow())
-    known = new.reindexed(new.user_map, seen.item_map, None)
-    solved = np.flatnonzero(np.diff(known.indptr))
-    kept, rows = users.find(seen.user_map.to_arrow()), users.find(new.user_map.to_arrow())[solved]
-    vectors, biases = solver.users(_rows_of(known, clicks))
+    """Adds the rows of `new` on known items, and solves their users from all that these have."""
+    users, (kept, _) = IdMap.of(seen.user_map.to_arrow(), new.user_map.to_arrow())
+    before, added = (each.reindexed(users, seen.item_map, None) for each in (seen, new))
+    both = _joined(users, seen.item_map, before.select(before.places_in(added) < 0), added)
+    rows = np.flatnonzero(np.diff(added.indptr))
+    vectors, biases = solver.users(_rows_of(both.of_users(rows, IdMap(len(rows))), clicks))
     factors = dataclasses.replace(
         old,
-        users=_placed(len(users), kept, old.users, rows, vectors[solved]),
-        user_biases=_placed(len(users), kept, old.user_biases, rows, biases[solved]),
+        users=_placed(len(users), kept, old.users, rows, vectors),
+        user_biases=_placed(len(users), kept, old.user_biases, rows, biases),
     )
-    stays = np.repeat(~np.isin(kept, rows), np.diff(seen.indptr))
-    return factors, _joined(users, seen.item_map, seen.select(stays), known)
+    return factors, both
 
 
 def with_items(
@@ -72,11 +98,17 @@ def with_items(
         return old, seen
     told = new.select(is_told)
     added = np.flatnonzero(told.item_counts)
+    items, (kept, columns) = IdMap.of(seen.item_map.to_arrow(), new.item_map.to_arrow().take(added))
+    if items.is_text and not seen.item_map.is_text:  # every item would come back as text
+        example = min(new.item_map.take(added), key=str.isdigit)
+        warn(
+            f"{counted(len(added), 'new item')} left out: the model's items are integers, and "
+            f"some of these are text, such as {quote(example)}."
+        )
+        return old, seen
     pairs = EdgeList(np.searchsorted(added, told.indices), rows[is_told], told.values, told.times)
     by_item = from_indices(IdMap(len(added)), seen.user_map, pairs, told.kind, None)
     vectors, biases = solver.items(_rows_of(by_item, clicks))
-    ids = new.item_map.to_arrow().take(added)
-    items, (kept, columns) = IdMap.of(seen.item_map.to_arrow(), ids)
     boosts = old.item_boosts
     factors = dataclasses.replace(
         old,
@@ -101,13 +133,12 @@ def _placed(count: int, kept: Array, old: Array, added: Array, new: Any) -> Arra
 
 
 def _joined(users: IdMap, items: IdMap, seen: Ratings, new: Ratings) -> Ratings:
-    """New rows without times are as late as any; a model without values or times gains none."""
+    """New rows without times are as late as any; a model without times gains none."""
     times = None
     if seen.times is not None:
         latest = np.full(len(new), seen.times.max(initial=0))
         times = latest if new.times is None else new.times
-    values = None if seen.kind == "ratings" and seen.values is None else new.values
-    new = dataclasses.replace(new, values=values, times=times, log=None)
+    new = dataclasses.replace(new, times=times, log=None)
     return joined(users, items, [seen, new], seen.kind, None)
 
 
@@ -127,14 +158,19 @@ def as_columns(source: Any) -> Any:
         "user": [user for user, items in source.items() for _ in items],
         "item": [item for items in source.values() for item in items],
     }
-    if all(isinstance(items, Mapping) for items in source.values()):
-        columns["value"] = [value for items in source.values() for value in items.values()]
+    if len(forms := {isinstance(items, Mapping) for items in source.values() if len(items)}) > 1:
+        raise InputError("Some users have {item: value}, and others a list. Give all in one form.")
+    if True in forms:
+        columns["value"] = [value for items in source.values() for value in dict(items).values()]
     return columns
 
 
-def one_history(history: Any, items: IdMap, clicks: bool) -> tuple[NewRows, Array]:
-    """Of [item, ...] or {item: value}: the row to solve, and every known item in it."""
+def one_history(history: Any, items: IdMap, clicks: bool, typical: float) -> tuple[NewRows, Array]:
+    """Of [item, ...] or {item: value}: the row to solve, and every known item in it. An item
+    without a value has the `typical` count."""
     is_valued = isinstance(history, Mapping)
+    if hasattr(history, "iloc"):  # its items may be its values, or its index
+        raise InputError(f"{option('history')} is from pandas. Give its tolist() or to_dict().")
     if is_one_id(history) or not (is_valued or clicks):
         form = "[item, ...] or {item: count}" if clicks else "{item: rating}"
         raise InputError(f"{option('history')} is {quote(history)}, but must be {form}.")
@@ -152,9 +188,11 @@ def one_history(history: Any, items: IdMap, clicks: bool) -> tuple[NewRows, Arra
             )
         columns, values = columns[columns >= 0], None if values is None else values[columns >= 0]
     used = columns
-    if values is None and len(set(columns.tolist())) < len(columns):
-        used, counts = np.unique(columns, return_counts=True)
-        values = counts.astype(np.float32)
-    elif values is not None and clicks:
+    if values is None:
+        values = np.full(len(columns), typical, np.float32)
+        if len(set(columns.tolist())) < len(columns):
+            used, counts = np.unique(columns, return_counts=True)
+            values = (counts * typical).astype(np.float32)
+    elif clicks:
         used, values = columns[values > 0], values[values > 0]
     return NewRows(np.array([0, len(used)]), used, values), columns

@@ -40,7 +40,7 @@ from graphmill.io.vector_files import (
     ExportOptions,
     write_vectors,
 )
-from graphmill.scoring.top_k import checked_count, inverse_norms, top_k, top_k_of_one
+from graphmill.scoring.top_k import checked_count, inverse_norms, top_k
 from graphmill.training.model import Model, Ranked, Record, ranked_lists
 
 # Of the files that `recommend` and `predict` write.
@@ -72,6 +72,10 @@ class Recommender(Model):
         support: Array,
     ) -> None:
         super().__init__(record)
+        # Laid out as in a save, or BLAS would give a loaded model other last bits.
+        items = np.ascontiguousarray(factors.items[:, : factors.dim])
+        if items.shape != factors.items.shape:
+            factors = dataclasses.replace(factors, items=items)
         self.factors, self.seen, self.objective, self.tuning = factors, seen, objective, tuning
         self.user_map, self.item_map, self.support = seen.user_map, seen.item_map, support
 
@@ -197,10 +201,17 @@ class Recommender(Model):
         if (wanted := self._filter(allow, exclude, min_support)).is_by_user:
             raise InputError("With a history there is no user. Give one list of items.")
         self.factors.verify_items()
-        row, seen = fold_in.one_history(history, self.item_map, self.objective.clicks)
+        clicks, typical = self.objective.clicks, self._typical_count
+        row, seen = fold_in.one_history(history, self.item_map, clicks, typical)
         vectors, biases = self._solver.users(row)
         vector, unwanted = vectors[0].astype(np.float32), seen[:0] if include_seen else seen
         return self._best_for_one(vector, float(biases[0]), unwanted, k, wanted, threads)
+
+    @property
+    def _typical_count(self) -> float:
+        """What an event without a count stands for."""
+        has_counts = self.seen.kind != "clicks" and isinstance(self.objective, AlsObjective)
+        return self.objective.typical_count if has_counts else 1.0  # type: ignore[union-attr]
 
     @functools.cached_property
     def _solver(self) -> RowSolver:
@@ -222,9 +233,16 @@ class Recommender(Model):
                 f"{option('min_support')} is {quote(min_support)}, but must be a whole number."
             )
         given = allow, exclude, min_support
-        return ItemFilter.of(
-            self.factors, self.item_map, self.support, self.objective.clicks, *given
-        )
+        clicks = self.objective.clicks
+        wanted = ItemFilter.of(self.factors, self.item_map, self.support, clicks, *given)
+        for name, lists in (("allow", wanted.allowed), ("exclude", wanted.excluded)):
+            users = lists and lists.users
+            if users and self.user_map.find(users.to_arrow()).max() < 0:
+                warn(
+                    f"The model has none of the users in {option(name)}. Its users look like "
+                    f"{quote(self.user_map.take([0])[0])}."
+                )
+        return wanted
 
     def _best_for_one(
         self,
@@ -236,9 +254,7 @@ class Recommender(Model):
         threads: int | None,
     ) -> Ranked:
         k, threads = checked_count(k, "k"), checked_threads(threads)
-        found, scores = top_k_of_one(
-            vector, self.item_factors, k, None, wanted.biases, unwanted, threads
-        )
+        found, scores = self.factors.best_for_one(vector, k, unwanted, wanted.biases, threads)
         scores += bias + self.factors.offset
         return list(zip(self.item_map.take(found), scores.tolist(), strict=True))
 
@@ -249,7 +265,7 @@ class Recommender(Model):
                 self.user_map.index_of(users, thing="user")
             example = quote(self.user_map.take([0])[0])
             others = f" and {len(cold) - 1:,} more" if len(cold) > 1 else ""
-            result = "items are ranked by bias alone" if self.objective.biases else "they get none"
+            result = "they get what suits a stranger" if self.objective.biases else "they get none"
             warn(
                 f"The model has not seen the user {quote(list(users)[cold[0]])}{others}, so "
                 f"{result}. Its users look like {example}."
@@ -365,24 +381,38 @@ class Recommender(Model):
         """A model that also knows these users and items, without training again.
 
         `ratings` is {user: {item: value}}, {user: [item, ...]} for clicks, or what `read_ratings`
-        takes. A known user's rows on known items replace the old ones. `keep_others=False` gives
-        a model of these users alone and the old items, which saves copying the rest.
+        takes. A known user's rows join their old ones, and replace those on the same items.
+        `keep_others=False` gives a model of these rows alone and the old items, which saves copying
+        the rest.
         """
         self.factors.verify_items()
-        is_timed, clicks = self.seen.times is not None, self.objective.clicks
-        new = self._as_ratings(fold_in.as_columns(ratings), reading, None, is_timed)
+        clicks = self.objective.clicks
         if not keep_others:
-            factors, seen = fold_in.only_users(
-                self.factors, self.item_map, self._solver, new, clicks
+            plain = fold_in.of_one_user(ratings, self.item_map, clicks, self._typical_count)
+            seen = plain or fold_in.on_known_items(
+                self._to_fold_in(ratings, reading), self.item_map
             )
-            return self.changed(
+            factors = fold_in.only_users(self.factors, self._solver, seen, clicks)
+            model = self.changed(
                 factors, dataclasses.replace(seen, kind=self.seen.kind), self.support
             )
+            vars(model)["_usual_filter"] = self._usual_filter
+            return model
+        new = self._to_fold_in(ratings, reading)
         self.verify()
-        factors, seen = fold_in.with_users(self.factors, self.seen, self._solver, new, clicks)
+        seen = self.seen_with_values(None)
+        factors, seen = fold_in.with_users(self.factors, seen, self._solver, new, clicks)
         solver = make_solver(factors, seen, self.objective)
         factors, seen = fold_in.with_items(factors, seen, solver, new, clicks)
-        return self.changed(factors, seen, (seen.events() if clicks else seen).item_counts)
+        return self.changed(factors, seen, seen.support(clicks))
+
+    def _to_fold_in(self, source: Any, reading: dict[str, Any]) -> Ratings:
+        is_timed = self.seen.times is not None
+        new = self._as_ratings(fold_in.as_columns(source), reading, None, is_timed)
+        if new.kind != "clicks" or self._typical_count == 1:
+            return new
+        counts = new.values_or_ones() * np.float32(self._typical_count)
+        return dataclasses.replace(new, values=counts, log=None)
 
     def seen_with_values(self, threads: int | None) -> Ratings:
         """What it was trained on. Format 1 lacks the ratings, so its predictions stand in."""

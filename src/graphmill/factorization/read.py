@@ -43,6 +43,8 @@ _TOTAL = re.compile(r"(?i)((grand )?totals?|sum|average):?")
 # Values that show a column's shape, and the fewest that can.
 SAMPLE, _FEWEST = 1 << 16, 50
 DAY = 86_400
+# Seconds whose microseconds still fit in 64 bits.
+_LATEST = 9e12
 
 
 @takes(ReadOptions)
@@ -65,7 +67,7 @@ def read_ratings(
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ParsedRows:
+class RatingRows:
     """The `columns` "user", "item" and, where the source has them, "value" and "time"."""
 
     columns: reader.WholeColumns
@@ -77,6 +79,9 @@ class ParsedRows:
     def table(self) -> reader.Source:
         return self.columns.table
 
+    def as_rated(self) -> "RatingRows":
+        return self if self.kind == "clicks" else dataclasses.replace(self, kind="ratings")
+
 
 def read_rows(
     source: Any,
@@ -84,7 +89,7 @@ def read_rows(
     threads: int | None,
     part: tuple[int, int] | None = None,
     timed: bool | None = False,
-) -> ParsedRows:
+) -> RatingRows:
     """`timed` says whether times are wanted; None, unless a name says that these are ratings."""
     with reader.open_source(source, reading, ROLES, threads, lists=None, part=part) as table:
         fields = _choose(table, reading)
@@ -102,8 +107,10 @@ def read_rows(
     for name in fields.keys() & {"rating", "count"}:
         columns["value"] = columns.pop(name)
     if "time" in fields:
-        columns["time"] = _in_seconds(columns["time"], table, fields["time"].position)
-    return ParsedRows(columns, fields, kind)
+        columns["time"] = _in_seconds(
+            columns["time"], table.kinds[fields["time"].position] == "date"
+        )
+    return RatingRows(columns, fields, kind)
 
 
 def _name(table: reader.Source, field: Field) -> str:
@@ -158,24 +165,25 @@ def _time_column(table: reader.Source, found: dict[str, int]) -> int | None:
     return min(fits)[2] if fits and not table.facts.shape else None
 
 
-def _in_seconds(times: Array, table: reader.Source, at: int) -> Array:
-    """The column's first values say its unit, so that all ranks take the same."""
+def _in_seconds(times: Array, is_date: bool) -> Array:
+    """The size of the numbers says their unit. Among Unix times or 20240131s, 0 is a gap."""
     seconds = times.astype(np.float64)
     missing = np.isnan(seconds) | (seconds <= dates.NO_DATE)
-    if table.kinds[at] == "date":
+    sample = seconds[:: 1 + len(seconds) // SAMPLE]
+    size = np.quantile(sample[sample > 0], 0.5, method="lower") if (sample > 0).any() else 0
+    if is_date:
         seconds /= 1e9
-    elif table.kinds[at] != "time":  # steps or day numbers
-        seconds *= DAY
-    else:
-        first = [float(row[at]) for row in table.sample if headers.is_integer(row[at][:8])]
-        if (size := np.median(first) if first else 1e9) > 1e8:
-            seconds /= 1000 ** round(math.log(size / 1e9, 1000))
-        else:  # 20240131
-            year, rest = np.divmod(np.where(missing, 0, seconds).astype(np.int64), 10_000)
-            months = (12 * (year - 1970) + rest // 100 - 1).astype("M8[M]")
-            seconds = (months.astype("M8[D]").astype(np.float64) + rest % 100 - 1) * DAY
-    seconds[missing] = -np.inf
-    return seconds
+    elif size > 1e8:
+        missing |= seconds == 0
+        seconds /= 1000.0 ** round(math.log(size / 1e9, 1000))
+    elif 1900 <= size // 10_000 <= 2100 and 101 <= size % 10_000 <= 1231:
+        missing |= (seconds <= 0) | (seconds >= 1e8)
+        year, rest = np.divmod(np.where(missing, 0, seconds).astype(np.int64), 10_000)
+        months = (12 * (year - 1970) + rest // 100 - 1).astype("M8[M]")
+        seconds = (months.astype("M8[D]").astype(np.float64) + rest % 100 - 1) * DAY
+    else:  # steps or day numbers
+        seconds = seconds.clip(-_LATEST, _LATEST) * DAY
+    return np.where(missing, -np.inf, seconds.clip(-_LATEST, _LATEST))
 
 
 def _refusing_a_total(
@@ -196,7 +204,7 @@ def _refusing_a_total(
         raise InputError(f"{fault}. Remove that row; or, if it is an id, pass {given}.")
 
 
-def feedback_of(rows: ParsedRows, sample: Array, expected: Feedback | None) -> Feedback:
+def feedback_of(rows: RatingRows, sample: Array, expected: Feedback | None) -> Feedback:
     """What the values are, given a fair sample. The first rule that applies decides.
 
     1. `columns` or a count's name says so                 that
@@ -235,17 +243,21 @@ def _shape_of(sample: Array) -> str:
     if len(positive) < _FEWEST:
         return "level"
     # A stray 99 among stars must not make a tail.
-    top = np.quantile(positive, 1 - max(0.002, 3 / len(positive)))
+    stray = max(0.002, 3 / len(positive))
+    bottom, middle, top = np.quantile(positive, [stray, 0.5, 1 - stray])
     clipped = np.minimum(positive, top)
-    if (spread := clipped.std()) < 1e-6 * top:
+    if (spread := clipped.std()) < 1e-6 * top or top - middle < 2 * (middle - bottom):
         return "level"
     skew = np.mean(((clipped - clipped.mean()) / spread) ** 3)
     if skew < 0.5 + 2 * math.sqrt(6 / len(positive)):  # beyond twice its standard error
         return "level"
-    return "long tail" if skew > 1 and top > max(10, 3 * np.median(positive)) else "leaning"
+    if skew > 1 and top > max(10, 3 * middle):
+        return "long tail"
+    # Small counts thin out step by step. A scale's top is as well used as the step below.
+    return "level" if np.sum(positive == top) > np.sum(positive == top - 1) + 10 else "leaning"
 
 
-def ratings_of(rows: ParsedRows, expected: Feedback | None, threads: int | None) -> Ratings:
+def ratings_of(rows: RatingRows, expected: Feedback | None, threads: int | None) -> Ratings:
     """Numbers the ids, and takes the columns out of `rows` so that they can be freed."""
     columns = rows.columns
     if not len(columns):
@@ -267,7 +279,17 @@ def read_item_lists(source: Any, threads: int | None) -> Any:
     with reader.open_source(source, None, (USER, ITEM), threads) as table:
         names = table.names or ()
         by_user = table.width > 1 and (not names or headers.role_names(names, (USER,)) > 0)
-        columns = table.read(table.choose((USER, ITEM) if by_user else (ITEM,)))
+        fields = table.choose((USER, ITEM) if by_user else (ITEM,))
+        others = [name for at, name in enumerate(names) if at != fields["item"].position]
+        # Beside a column that is named for items, only one that is named as ids may hold users.
+        has_name = headers.role_names(names, (ITEM,)) > 0
+        ids = [name for name in others if headers.key(name).endswith("id") or not has_name]
+        if ids and not by_user:
+            raise InputError(
+                f"It is not clear whether {table.name} has a list for each user, by {quote(ids[0])}"
+                ". If so, name its columns user and item. If not, give only the column of items."
+            )
+        columns = table.read(fields)
     table.say(counted(len(columns), "pair" if by_user else "item"))
     if not by_user:
         return columns["item"]
@@ -282,14 +304,16 @@ def no_ratings(table: reader.Source) -> InputError:
 
 
 def say_read(
-    rows: ParsedRows, users: int, items: int, pairs: int, repeats: int, kind: Feedback
+    rows: RatingRows, users: int, items: int, pairs: int, repeats: int, kind: Feedback
 ) -> None:
     table, remarks = rows.table, []
     if kind == "counts" and rows.kind is None:
         remarks.append("the values are taken as counts, not ratings")
     if repeats and kind != "ratings":
         remarks.append(f"{repeats:,} repeats are added up")
-    table.say(f"{users:,} users, {items:,} items, {pairs:,} {kind}", remarks)
+    table.say(
+        f"{counted(users, 'user')}, {counted(items, 'item')}, {counted(pairs, kind[:-1])}", remarks
+    )
     if repeats and kind == "ratings":
         warn(
             f"{table.name}: {repeats:,} of its rows repeat a user and item. Each pair "

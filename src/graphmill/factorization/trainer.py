@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from graphmill.base.arrays import check_fits, padded_width
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import warn
@@ -17,16 +19,16 @@ from graphmill.factorization.fitting import (
     RecommenderTrainer,
     as_events,
     check_same_as,
-    has_one_id_type,
     resumed,
+    resumes_format_1,
 )
 from graphmill.factorization.job import FactorJob
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.objective import Objective, SgdRule, takes_clicks
-from graphmill.factorization.parameters import WarmStart
+from graphmill.factorization.parameters import OlderModel
 from graphmill.factorization.ratings import Feedback
-from graphmill.factorization.search import tuned
 from graphmill.factorization.settings import UPDATE_EPOCHS, USUAL_EPOCHS, FactorizationSettings
+from graphmill.factorization.sgd_search import tuned
 from graphmill.factorization.tuning import Choice, Tuning
 from graphmill.factorization.update import with_older
 from graphmill.training.loop import run_job
@@ -50,7 +52,7 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
     method = "factorization"
 
     def expects(self) -> Feedback | None:
-        return "counts" if self.loss == "bpr" else None
+        return None if self.loss is None else "counts" if takes_clicks(self.loss) else "ratings"
 
     def train_on(self, data: Dataset, request: FitRequest[Recommender]) -> RecommenderShard:
         group, init, ratings = request.group, request.init, data.ratings
@@ -64,24 +66,24 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
         if request.checkpoint is not None or group.size > 1:
             mean = None if init is None else init.mean
             fingerprint = f"{data.fingerprint(self.threads)} {mean!r}"
-            fingerprint += "" if has_one_id_type(request) else OWN_ID_TYPES
+            fingerprint += "" if resumes_format_1(request) else OWN_ID_TYPES
         if init is not None:
             data, changed = with_older(data, init, self.threads)
         data = settled._for_training(data)
         settled, tuning, is_update = settled._tuned(data, request)
-        start = (
-            None
-            if init is None
-            else WarmStart(init, changed if is_update and data.count(changed) else None)
-        )
+        start = None
+        if init is not None:
+            is_update = is_update and bool(data.count(changed))
+            new = changed if is_update else ratings
+            counts = np.diff(new.indptr), group.all_reduce(new.item_counts)
+            start = OlderModel(init, *counts, is_update)
         job = settled._job(data, tuning.chosen, start)
         job.fingerprint, job.tuning = fingerprint, tuning
         history = run_job(settled, job, request.checkpoint, request.resume)
         settings = {"method": self.method, **settled.stored_values()}
         record = Record(history, settings, tuning.scores | job.finish())
         objective = dataclasses.replace(job.objective, noise=job.noise.item())
-        counted = data.seen.events() if objective.clicks else data.seen
-        support = group.all_reduce(counted.item_counts)
+        support = group.all_reduce(data.seen.support(objective.clicks))
         model = Recommender(job.factors(), data.seen, objective, record, tuning, support)
         return RecommenderShard(model, group, data.sizes)
 
@@ -137,19 +139,19 @@ class MatrixFactorization(FactorizationSettings, RecommenderTrainer):
         init, pairs = request.init, data.count(data.ratings)
         is_update = init is not None and init.tuning.still_suits(pairs)
         if saved := resumed(request, "MatrixFactorization"):
-            epochs, tuning = saved[0]["epochs"], saved[1]
+            tuning = saved[1]
         elif init is not None and is_update:
-            chosen = init.tuning.chosen if self.regularization is None else {}
-            chosen = {name: value for name, value in chosen.items() if name != "epochs"}
-            epochs, tuning = UPDATE_EPOCHS, Tuning(chosen, init.tuning.pairs)
+            dropped = ("epochs",) if self.regularization is None else ("epochs", "penalty_scale")
+            chosen = {name: x for name, x in init.tuning.chosen.items() if name not in dropped}
+            tuning = Tuning(chosen, init.tuning.pairs)
         elif takes_clicks(self.loss):
-            epochs, tuning = USUAL_EPOCHS, Tuning(pairs=pairs)
+            tuning = Tuning(pairs=pairs)
         else:
             tuning = tuned(self, data, MatrixFactorization._job)
-            epochs = tuning.chosen.get("epochs", USUAL_EPOCHS)
+        epochs = tuning.chosen.get("epochs", UPDATE_EPOCHS if is_update else USUAL_EPOCHS)
         return dataclasses.replace(self, epochs=self.epochs or epochs), tuning, is_update
 
-    def _job(self, data: Dataset, chosen: Choice, start: WarmStart | None = None) -> FactorJob:
+    def _job(self, data: Dataset, chosen: Choice, start: OlderModel | None = None) -> FactorJob:
         clicks = takes_clicks(self.loss)
         mean, std = (0.0, 1.0) if clicks else data.mean_and_std(self.threads)
         if start is not None and not clicks:  # the old rows must keep their meaning

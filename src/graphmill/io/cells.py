@@ -82,11 +82,21 @@ def convert(column: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
     """The values of an Arrow array or of NumPy's numbers. Those of faulty rows mean nothing."""
     if isinstance(column, CutColumn):
         return column, []
+    values, faults = _converted(column, wanted)
+    if faults and wanted.field.or_text:
+        column = arrow.from_numbers(column) if isinstance(column, np.ndarray) else plain(column)
+        return as_trimmed_text(column), []
+    return values, faults
+
+
+def _converted(column: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
     if isinstance(column, np.ndarray):
         return _from_numbers(column, np.zeros(len(column), bool), wanted)
     import pyarrow as pa
 
     column, field = plain(column), wanted.field
+    if field.kind == "any":
+        return column, []
     kind = column.type
     if field.as_stored and not pa.types.is_nested(getattr(kind, "value_type", kind)):
         return column, []
@@ -318,7 +328,7 @@ def _numbers(text: Any, wanted: Wanted) -> tuple[Array, list[Fault]]:
             f"the {wanted.label} {quote(cell)} {cause}" if cell else f"the {wanted.label} is empty"
         )
         faults, values[bad] = [Fault(bad, fault, either if "thousands" in cause else "")], 0
-    numbers, more = convert(values, wanted)
+    numbers, more = _converted(values, wanted)
     return numbers, faults + more
 
 
