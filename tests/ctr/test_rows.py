@@ -144,7 +144,7 @@ def test_the_penalty_is_chosen_on_held_out_rows_unless_given():
 
 def test_a_large_batch_is_reached_gradually_and_does_not_overshoot(long_logs, monkeypatch):
     monkeypatch.setattr("graphmill.ctr.run._LEAST_STEPS", 1)
-    monkeypatch.setattr("graphmill.ctr.run._LEAST_BATCH", 16)
+    monkeypatch.setattr("graphmill.ctr.spool._WINDOW_SLABS", 512)
     log = wide(20_000)
     gradual = gm.ClickTrainer(epochs=1).fit(log)
     at_once = gm.ClickTrainer(epochs=1, batch_size=gradual.settings["batch_size"]).fit(log)

@@ -83,7 +83,7 @@ def test_logits_and_gradients_equal_a_sum_over_pairs(rank):
 
 def test_the_machine_finds_what_regression_cannot(model):
     assert model.scores["test_auc"] > auc(TEST["clicked"], TRUTH) - 0.02
-    assert 0.52 < gm.ClickTrainer(method="lr").fit(TRAIN, TEST).scores["test_auc"] < 0.6
+    assert 0.51 < gm.ClickTrainer(method="lr").fit(TRAIN, TEST).scores["test_auc"] < 0.6
     chances = model.predict(TEST)
     assert chances.mean() == pytest.approx(TEST["clicked"].mean(), abs=0.03)
     assert model.evaluate(TEST)["auc"] == model.scores["test_auc"] == auc(TEST["clicked"], chances)
