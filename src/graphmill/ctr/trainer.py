@@ -1,35 +1,29 @@
 """Learns the chance of a click from a log, by logistic regression or a factorisation machine."""
 
 import contextlib
-import dataclasses
-import math
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Any
 
 from graphmill import store
 from graphmill.base.errors import InputError, option
+from graphmill.base.messages import log as logger
 from graphmill.base.messages import warn
 from graphmill.ctr.columns import ClickReadOptions, LogColumns
-from graphmill.ctr.data import ClickData, read_data
-from graphmill.ctr.fm import FactorizationMachine
-from graphmill.ctr.job import ClickJob
-from graphmill.ctr.log import ClickLog, open_log
-from graphmill.ctr.model import ClickModel, scores_of
+from graphmill.ctr.data import kept_log
+from graphmill.ctr.log import ClickLog, open_click_source
+from graphmill.ctr.model import ClickModel
+from graphmill.ctr.run import ClickRun, SavedPlan, columns_to_learn
+from graphmill.ctr.scores import scores_of
 from graphmill.ctr.settings import ClickSettings
 from graphmill.distributed.group import Group
-from graphmill.training.loop import run_job
-from graphmill.training.model import History, Record
+from graphmill.io.reader import Source
+from graphmill.training.model import History
 from graphmill.training.trainer import FitRequest, Trainer
-
-_MOST_EPOCHS = 30
-# With the weight, these fill whole cache lines.
-_SHORT_LOG_RANK, _LONG_LOG_RANK = 31, 15
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClickTrainer(ClickSettings, Trainer[ClickModel]):
-    """Streams a log through an `EmbeddingTable` with a row for each feature.
+    """Learns from a log of any length, in an `EmbeddingTable` with a row for each feature.
 
     `fit` takes a file, folder, glob, DataFrame or dict of columns.
 
@@ -44,26 +38,36 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
     fit_lacks = ("columns",)
 
     def train(self, request: FitRequest[ClickModel]) -> "ClickShard":
-        log, test, older, group = request.data, request.test, request.init, request.group
-        reading, testing = ClickReadOptions(**request.read_options), None
-        columns = older.columns if older else None
+        reading = ClickReadOptions(**request.read_options)
+        older, group = request.init, request.group
         with contextlib.ExitStack() as stack:
+
+            def open_log(data: Any, known: LogColumns | None) -> Source:
+                opening = open_click_source(data, reading, known, self.threads, group)
+                return stack.enter_context(opening)
+
+            def read(source: Source, columns: LogColumns) -> ClickLog:
+                log = ClickLog(source, reading, columns, True, self.threads)
+                stack.callback(log.chunks.close)
+                return log
+
             with group.raise_on_all():
                 if older:
                     self._refuse_other_shape(older)
-                opening = open_log(log, reading, columns, "needed", self.threads, group)
-                opened = stack.enter_context(opening)
-                if columns:
-                    _refuse_other_columns(opened, reading, columns)
-                if test is not None:  # opened now, so that a wrong file shows before the training
-                    opening = open_log(test, reading, opened.columns, "needed", self.threads, group)
-                    testing = stack.enter_context(opening)
-            data = read_data(self, log, reading, opened)
-            model = self._train(request, data, opened)
-            if data.is_long:
-                opened.say(group)
-            if testing is not None:
-                _score(model, testing, group)
+                saved = SavedPlan.of(request)
+                source = open_log(request.data, older.columns if older else None)
+                log = read(source, columns_to_learn(source, reading, older, saved))
+                # Opened now, so that a wrong file shows before the training.
+                if (test := request.test) is not None:
+                    test = open_log(test, log.columns)
+            with kept_log(log, self, group) as kept:
+                run = ClickRun(self, request, log, kept, saved)
+                with group.raise_on_all():
+                    test = test and read(test, run.columns)
+                model = run.train()
+            if test is not None:
+                _score(model, test, group)
+        _compare_with_base_rate(model)
         return ClickShard(model)
 
     def _refuse_other_shape(self, older: ClickModel) -> None:
@@ -75,38 +79,6 @@ class ClickTrainer(ClickSettings, Trainer[ClickModel]):
                 f"The model in {option('init')} was trained with {needed}. "
                 "Use the same, or start without it."
             )
-
-    def _train(self, request: FitRequest[ClickModel], data: ClickData, log: ClickLog) -> ClickModel:
-        older = request.init
-        rank = _LONG_LOG_RANK if data.is_long else _SHORT_LOG_RANK
-        rank = older.machine.rank if older else self.rank or rank
-        settled = dataclasses.replace(
-            self,
-            epochs=self.epochs or (1 if data.is_long else _MOST_EPOCHS),
-            rank=rank if self.method == "fm" else None,
-        )
-        table, head = settled.new_table(self.group), data.head
-        group = table.group
-        if older is None:
-            machine = FactorizationMachine.sized_for(head, table.dim - 1, group)
-            rows = group.total(len(head))
-            clicks = group.total(int(np.count_nonzero(head.labels)))
-            bias = math.log((clicks + 1) / (rows - clicks + 1))
-        else:
-            machine, bias = older.machine, older.bias
-            # A checkpoint's rows mean something only under the scales that they were trained with.
-            fingerprint = f"{data.fingerprint} {machine.fingerprint()}"
-            data = dataclasses.replace(data, fingerprint=fingerprint)
-            for block in older.table.items():
-                keys, values = (each[group.rank :: group.size] for each in block)
-                table.assign(keys, values, older.table.state(keys))
-        held = 0 if data.validation is None else group.total(len(data.validation))
-        with contextlib.closing(ClickJob(settled, data, machine, table, bias)) as job:
-            history = run_job(settled, job, request.checkpoint, request.resume)
-        job.return_to_best()
-        rows = history[-1]["samples"] + held
-        record = Record(history, settled.stored_values(), _best_scores(history))
-        return ClickModel(job.table, float(job.bias[0]), machine, log.columns, rows, record)
 
 
 @dataclass(frozen=True)
@@ -127,18 +99,6 @@ class ClickShard:
         self.own.save(folder)
 
 
-def _refuse_other_columns(log: ClickLog, reading: ClickReadOptions, older: LogColumns) -> None:
-    features = (reading.ignore, reading.numeric, reading.categorical) != (None, None, None)
-    if features or reading.label is not None:
-        asked = LogColumns.of(log.source, reading)
-        kinds = [(set(each.numeric), set(each.categorical)) for each in (asked, older)]
-        if asked.label != older.label or (features and kinds[0] != kinds[1]):
-            raise InputError(
-                f"The model in {option('init')} has its own label and features, and these differ. "
-                "Leave those options out, or start without it."
-            )
-
-
 def _score(model: ClickModel, test: ClickLog, group: Group) -> None:
     try:
         scores = scores_of(*model.labels_and_chances(test))
@@ -148,10 +108,15 @@ def _score(model: ClickModel, test: ClickLog, group: Group) -> None:
         # A bad row deep in the test file must not cost the model.
         warn(f"The model is trained, but the test was not scored. {error}")
         return
-    model.scores |= {f"test_{name}": value for name, value in scores.items()}
+    names = ("auc", "logloss", "base_rate_logloss")
+    model.scores |= {f"test_{name}": scores[name] for name in names if name in scores}
 
 
-def _best_scores(history: History) -> dict[str, float]:
-    best = min(history, key=lambda epoch: epoch.get("validation_logloss", -epoch["epoch"]))
-    names = ("train_auc", "validation_auc", "validation_logloss")
-    return {"train_logloss": best["loss"], **{name: best[name] for name in names if name in best}}
+def _compare_with_base_rate(model: ClickModel) -> None:
+    rows = "test" if "test_logloss" in model.scores else "validation"
+    loss, base = (model.scores.get(f"{rows}_{name}") for name in ("logloss", "base_rate_logloss"))
+    if loss is not None and base is not None and loss >= base:
+        logger.info(
+            f"The model is no better than the base rate on the {rows} rows: its log loss is "
+            f"{loss:.4f}, against {base:.4f}."
+        )

@@ -16,11 +16,11 @@ from graphmill.base.rng import rng_key
 from graphmill.base.threads import one_blas_thread, parallel_map
 from graphmill.factorization.als.objective import AlsObjective
 from graphmill.factorization.als.solver import gramian, solve_rows
-from graphmill.factorization.blocks import permutation
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.objective import Objective
 from graphmill.factorization.ratings import Ratings
 from graphmill.graph.csr import row_spans
+from graphmill.training.shuffle import permutation
 
 _NEGATIVES = 512
 # Keeps the equations solvable when the model was trained without a penalty.

@@ -96,6 +96,9 @@ class Field:
     kind: Kind
     missing: bool = False
     or_text: bool = False
+    # The column comes as Arrow holds it, or as a `CutColumn`. Every line of the table's width is
+    # then a row: one of empty cells too, and one that starts with # in a column of words.
+    as_stored: bool = False
 
 
 @dataclass

@@ -214,8 +214,8 @@ class Source:
             facts.append("columns " + ", ".join(map(role, used)))
         # A named column may be empty at first, and fill later.
         names = self.names or [""] * self.width
-        filled = [at for at in range(self.width) if names[at] or self.kinds[at] != "empty"]
-        unused = [at for at in filled if at not in used]
+        others = [at for at in range(self.width) if at not in used]
+        unused = [at for at in others if names[at] or self.kinds[at] != "empty"]
         if used and unused and not self.facts.pattern:
             more = f" and {len(unused) - 4:,} more" if len(unused) > 4 else ""
             facts.append(f"not used: {', '.join(map(self._called, unused[:4]))}{more}")
@@ -257,13 +257,15 @@ def open_source(
     lists_option: str | None = None,
     prefer: Sequence[str] | None = None,
     part: tuple[int, int] | None = None,
+    features: bool = False,
 ) -> Iterator[Source]:
     """`roles` help to tell a header. With `lists`, rows of `key value value ...` are read as two
     columns; None detects them. `prefer` are the usual names of the file, array or sheet to read.
-    With `part`, a process's (rank, size), batches hold only its share, which may be empty."""
+    With `part`, a process's (rank, size), batches hold only its share, which may be empty.
+    With `features`, text that could be lines of features is read so."""
     share = RankShare.of(part, source)
     reading = reading or ReadOptions()
-    hints = layout.Hints(reading, roles, lists, lists_option)
+    hints = layout.Hints(reading, roles, lists, lists_option, features=features)
     if not parts.names_files(source):
         sheet = tables.of_object(source) or matrices.of_object(source, roles)
         if sheet is None:

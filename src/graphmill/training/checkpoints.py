@@ -249,6 +249,8 @@ class Checkpoints:
             raise _trained_otherwise(
                 path, stored.meta, f"on other data, or from another {option('init')}"
             )
+        if not self._job.has_order_of(stored):
+            cursor = Cursor(epoch=cursor.epoch, history=cursor.history)
         self._job.restore(stored)
         if not has_best:
             return cursor, {}
