@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -72,6 +72,13 @@ class ClickData:
     fingerprint: str = ""
     # For checkpoints: what was decided before training, and a digest of the rows' order.
     notes: dict[str, Any] = field(default_factory=dict)
+
+
+class _Chunk(NamedTuple):
+    samples: Samples
+    window: int | None = None
+    # Gives the row numbers of their keys, if those have been looked up ahead.
+    row_numbers: Callable[[], Array] | None = None
 
 
 class _WindowCache:
@@ -140,7 +147,7 @@ class ClickJob(Job):
         # The table at the best epoch. It is copied only when training goes on from there.
         self._best: dict[str, Array] = {}
         self._best_loss, self._is_at_best = math.inf, False
-        self._chunks: Generator[tuple[int | None, Samples], None, None] | None = None
+        self._chunks: Generator[_Chunk, None, None] | None = None
         self._position: tuple[int, int] | None = None
 
     def close(self) -> None:
@@ -148,8 +155,8 @@ class ClickJob(Job):
             self._chunks.close()
         self._cache.close()
 
-    def _epoch(self, epoch: int, first: int) -> Generator[tuple[int | None, Samples], None, None]:
-        """The chunks from `first` on, each with its window's number."""
+    def _epoch(self, epoch: int, first: int) -> Generator[_Chunk, None, None]:
+        """The chunks from `first` on."""
         data, seed, head = self._data, self._settings.seed, self._head
         windows = len(data.windows)
         numbers, order = np.arange(windows + len(self._head_spans)), np.arange(len(head))
@@ -159,14 +166,17 @@ class ClickJob(Job):
             windows_order = permutation(rng_key(seed, "windows", epoch), windows)
             numbers = np.append(numbers[windows:], windows_order)
 
-        def prepare(number: int) -> tuple[int | None, Samples]:
+        def prepare(number: int) -> _Chunk:
             if number < windows:
                 assert data.window is not None
-                return number, self._cache.get(number) or data.window(data.windows[number])
+                samples = self._cache.get(number) or data.window(data.windows[number])
+                if self._direct is None or samples.is_numbered:
+                    return _Chunk(samples, number)
+                return _Chunk(samples, number, self._direct.look_ahead(samples.keys))
             rows = order[slice(*self._head_spans[number - windows])]
             if self._in_time:
                 rows = rows[permutation(rng_key(seed, "stretch", epoch, number), len(rows))]
-            return None, head.take(rows)
+            return _Chunk(head.take(rows))
 
         threads = thread_count(self._settings.threads)
         if windows:
@@ -174,7 +184,7 @@ class ClickJob(Job):
             yield from ordered_map(prepare, numbers[first:].tolist(), threads, ahead)
         else:
             yield from map(prepare, numbers[first:].tolist())
-        yield from itertools.repeat((None, NO_SAMPLES))
+        yield from itertools.repeat(_Chunk(NO_SAMPLES))
 
     def train(self, epoch: int, chunks: range) -> Iterator[ChunkResult]:
         started = perf_counter()
@@ -186,9 +196,9 @@ class ClickJob(Job):
             if epoch or not chunks.start:
                 self._head = self._looked_up(self._head)
             self._chunks = self._epoch(epoch, chunks.start)
-        for number, (window, samples) in zip(chunks, self._chunks, strict=False):
-            if self._direct and not samples.is_numbered:
-                samples = self._looked_up(samples)
+        for number, (samples, window, row_numbers) in zip(chunks, self._chunks, strict=False):
+            if row_numbers is not None:
+                samples = samples.with_keys(row_numbers())
                 is_repeated = epoch + 1 < (self._settings.epochs or 0)
                 if window is not None and is_repeated and (epoch or not self._data.stops_soon):
                     self._cache.put(window, samples)

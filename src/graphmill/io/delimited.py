@@ -147,12 +147,10 @@ def _plain_cells(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRo
     separator, width = dialect.separator, dialect.width
     if len(separator) > 1 or b"\0" in data or (separator == " " and (b"#" in data or b'"' in data)):
         return None
-    text, edges = np.frombuffer(data, np.uint8), np.empty(len(data) + 1, np.int32)
+    text, edges = np.frombuffer(data, np.uint8), np.empty(len(data) + 8, np.int32)
     # The first lines spare most blocks that are not plain a pass over all of them.
     for some in (text[: data.find(b"\n", 1 << 14) + 1 or None], text):
-        bits = np.packbits((some == ord(separator)) | (some == _NEWLINE), bitorder="little")
-        ends = np.append(bits, np.zeros(-len(bits) % 8, np.uint8)).view("<u8")
-        if not (rows := cpu.text.plain_cells(some, ends, ord(separator), width, edges)):
+        if not (rows := cpu.text.plain_cells(some, ord(separator), width, edges)):
             return None
     columns, packed = dict[int, Any](), np.empty(len(data), np.uint8)
     # A column that has two fields is text, which serves any.

@@ -15,6 +15,7 @@ from graphmill.base.messages import in_bytes
 from graphmill.io import parts
 from graphmill.io.options import MAX_LINE_BYTES
 from graphmill.io.shares import RankShare
+from graphmill.kernels import cpu
 
 BLOCK_BYTES = 1 << 21
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -126,7 +127,10 @@ def cleaned(raw: bytes) -> bytes:
 
 def count_lines(data: bytes) -> int:
     """Several times as fast as `bytes.count`, and other threads run meanwhile."""
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    text = np.frombuffer(data, np.uint8)
+    if len(text) < BLOCK_BYTES // 2:  # a small file need not wait for a kernel to load
+        return int(np.count_nonzero(text == ord("\n")))
+    return cpu.text.count_newlines(text)
 
 
 def seekable_text(stream: parts.Stream, encoding: str | None) -> tuple[Path, int] | None:

@@ -7,14 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from graphmill.base.arrays import Array, aligned_empty
+from graphmill.base.threads import spans
 from graphmill.kernels import cpu
-from graphmill.table.dedup import UniqueKeys, map_unique
+from graphmill.table.dedup import UniqueKeys, map_unique, unique_keys
 from graphmill.table.eviction import Hold
 from graphmill.table.keys import Bags, Push, as_floats, as_keys
 from graphmill.table.local import LocalTable
 from graphmill.table.optimizers import Adagrad, Optimizer
 from graphmill.table.partition import TablePartition
 from graphmill.table.tasks import in_parallel
+
+# A writer waits for no more lookups than these.
+_KEYS_PER_LOCK = 1 << 15
 
 
 class RowsInPlace(NamedTuple):
@@ -105,6 +109,21 @@ class CpuTable(LocalTable):
         )
         return is_plain and not self.partition.usage and self.settings.min_count == 1
 
+    def look_ahead(self, keys: Array) -> Callable[[], Array]:
+        """Does on any thread the part of `row_numbers` that changes nothing. What it returns does
+        the rest, unless a row was removed or a save loaded in between."""
+        rows = np.empty(len(keys), np.uint32)
+        for start, stop in spans(len(keys), _KEYS_PER_LOCK):
+            with self.reading():
+                rows[start:stop] = self.partition.index.find(keys[start:stop], threaded=False)
+        missing = unique_keys(keys, np.flatnonzero(rows == 0))
+
+        def finish() -> Array:
+            rows[missing.positions] = self.row_numbers(missing.keys)[missing.inverse]
+            return rows
+
+        return finish
+
     def row_numbers(self, keys: Array) -> Array:
         """Creates the missing rows. The numbers hold until a row is removed or a save loaded."""
         with self._looking_up(keys, create=True) as rows:
@@ -113,14 +132,17 @@ class CpuTable(LocalTable):
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[RowsInPlace]:
-        """Holds the lock for many steps, which need no lookup and no copy of the rows."""
+        """Keeps the rows from moving during many steps, which need no lookup and no copy.
+
+        It is for the table's one trainer: other threads may look keys up meanwhile.
+        """
 
         def step(rows: Array, gradients: Array) -> None:
             partition.rows.step_in_place(rows, gradients, partition.optimizer)
             if partition.save_id:
                 partition.mark_changed(rows)
 
-        with self.changing():
+        with self.reading():
             partition = self.partition
             partition.counters["pushes"] += 1
             yield RowsInPlace(partition.rows.values(), step)

@@ -315,6 +315,7 @@ def pack_rows(
 def find_rows(words: Array, starts: Array) -> None:
     at = np.int64(0)
     for i in range(len(starts)):
+        prefetch(words, at + 8 * np.int64(words[at]))  # most logs' rows are of one length
         starts[i] = at
         at += np.int64(words[at])
 

@@ -180,6 +180,21 @@ def first_equal(typing: Any, array: Any, offset: Any, count: Any, key: Any) -> A
 
 
 @_primitive
+def bytes_equal(typing: Any, array: Any, offset: Any, byte: Any) -> Any:
+    """A bit for each of the 64 bytes at `offset`, set where it is `byte`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        line = ir.VectorType(ir.IntType(8), 64)
+        address = _address(context, builder, signature, values, 64)
+        held = builder.load(builder.bitcast(address, line.as_pointer()), align=1)
+        wanted = _spread(builder, builder.trunc(values[2], ir.IntType(8)), 64)
+        return builder.bitcast(builder.icmp_unsigned("==", held, wanted), _I64)
+
+    fits = _is_contiguous(array, types.uint8)
+    return (types.uint64(array, types.int64, types.int64), emit) if fits else None
+
+
+@_primitive
 def rounded_for(typing: Any, array: Any, value: Any, bits: Any) -> Any:
     """`value` as `array` can hold it: finite and, for float16, rounded up or down at random.
 

@@ -9,6 +9,8 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
+from graphmill.kernels.cpu.lanes import bytes_equal
+from graphmill.kernels.cpu.moves import count_ones
 from graphmill.kernels.cpu.primitives import unsigned
 
 _TAB, _NEWLINE, _SPACE, _MINUS, _POINT, _ZERO = 9, 10, 32, 45, 46, 48
@@ -57,25 +59,42 @@ def plain_numbers(data: Array, separator: int, digits: Array, places: Array) -> 
     return True
 
 
+@inline
+def _marks(data: Array, at: int, byte: int) -> np.uint64:
+    """A bit for each of up to 64 bytes from `at` on, set where it is `byte`."""
+    if at + 64 <= len(data):
+        return bytes_equal(data, at, byte)
+    bits = np.uint64(0)
+    for i in range(len(data) - at):
+        bits |= np.uint64(data[at + i] == byte) << np.uint64(i)
+    return bits
+
+
 @kernel
-def plain_cells(data: Array, ends: Array, separator: int, width: int, edges: Array) -> int:
+def count_newlines(data: Array) -> int:
+    lines = 0
+    for at in range(0, len(data), 64):
+        lines += count_ones(_marks(data, at, _NEWLINE))
+    return lines
+
+
+@kernel
+def plain_cells(data: Array, separator: int, width: int, edges: Array) -> int:
     """Cell i lies between edges[i] and edges[i + 1]. Returns the number of rows, or 0 if not plain.
 
     Plain rows are one line of `width` cells, and are neither blank nor comments. Quotes may only
-    stand around a whole cell. `data` ends in a newline, and `edges` is longer. `ends` has a bit for
-    each byte, set at separators and newlines.
+    stand around a whole cell. `data` ends in a newline, and `edges` is 8 longer.
     """
-    edges[0], cells = -1, 0
-    for word in range(len(ends)):
-        bits = ends[word]
-        while bits:
-            cells += 1
-            edges[unsigned(cells)] = 64 * word + np.int64(trailing_zeros(bits))
-            bits &= bits - np.uint64(1)
-    lines = quotes = np.int32(0)
-    for at in range(len(data)):
-        lines = np.int32(lines + (data[at] == _NEWLINE))
-        quotes = np.int32(quotes + (data[at] == _QUOTE))
+    edges[0], cells, lines, quotes = -1, 0, 0, 0
+    for at in range(0, len(data), 64):
+        newlines = _marks(data, at, _NEWLINE)
+        bits = newlines | _marks(data, at, separator)
+        lines, quotes = lines + count_ones(newlines), quotes + count_ones(_marks(data, at, _QUOTE))
+        first, cells = cells, cells + count_ones(bits)
+        for eight in range(first, cells, 8):  # which spares a mispredicted branch in most words
+            for cell in range(8):
+                edges[unsigned(eight + cell + 1)] = at + np.int64(trailing_zeros(bits))
+                bits &= bits - np.uint64(1)
     if cells != lines * width:
         return 0
     for line in range(lines):
