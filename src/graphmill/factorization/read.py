@@ -149,7 +149,9 @@ def _choose(table: reader.Source, reading: ReadOptions) -> dict[str, Field]:
     if (at := _time_column(table, found)) is not None:
         fields["time"], found["time"] = Field(at, "time"), at
     if len(counts) > 1:
-        raise roles.unclear(table, "which is the count", *(found | {"count": at} for at in counts))
+        readings = [found | {"count": at} for at in counts]
+        neither = {name: at for name, at in found.items() if name != "count"}
+        raise roles.unclear(table, "which is the count", *readings, neither)
     return fields
 
 

@@ -2,9 +2,11 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any, Literal
+
+import numpy as np
 
 from graphmill.base.errors import InputError, option
 from graphmill.base.settings import setting, takes
@@ -13,6 +15,7 @@ from graphmill.ctr.model import ClickModel
 from graphmill.evaluation.classification import classify_nodes
 from graphmill.evaluation.evaluate import VectorModel, extras_of
 from graphmill.evaluation.labels import LabelReadOptions, Labels, read_labels
+from graphmill.factorization.model import Recommender
 from graphmill.io import output
 from graphmill.report import charts, clicks, projection
 from graphmill.training.model import History
@@ -20,6 +23,8 @@ from graphmill.training.model import History
 _NOT_SCORES = {"epoch", "loss", "samples", "seconds", "overfit", "penalty"}
 _WORDS = {"auc": "AUC", "rmse": "RMSE", "mae": "MAE", "ndcg": "NDCG", "f1": "F1"}
 _WORDS |= {"logloss": "log loss"}
+# A recommender's baseline: the rows that it was scored on, its name, and the measure.
+_BASELINE = re.compile(r"(test|validation)_(biases|(?:recent_)?popularity)_(rmse|recall|ndcg)")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -51,6 +56,8 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
     scores, pictures = dict(model.scores), []
     if isinstance(model, VectorModel):
         (id_map, vectors), extras = model.vectors_by_id(), extras_of(model)
+        if isinstance(model, Recommender):  # people can judge the items that they know
+            extras = replace(extras, order=np.argsort(-model.support, kind="stable"))
         known = None if labels is None else read_labels(labels, id_map, settings, extras.trained)
         seed = settings.seed
         scores |= _label_scores(vectors, known, seed)
@@ -66,7 +73,8 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
     said = {"settings", "scores", *model.settings, *scores}
     sizes = {_spoken(name): size for name, size in model.describe().items() if name not in said}
     parts = [
-        _tiles(scores, model.history),
+        _tiles({name: x for name, x in scores.items() if not _BASELINE.match(name)}, model.history),
+        _row(_baselines(scores)),
         _row(*_curves(model.history), _time(model.history)),
         *pictures,
         _row(_section("Settings", charts.facts(model.settings))),
@@ -107,6 +115,18 @@ def _tiles(scores: dict[str, float], history: History) -> str:
         for name, value in figures.items()
     )
     return f'<div class="tiles">{tiles}</div>' if tiles else ""
+
+
+def _baselines(scores: dict[str, float]) -> str:
+    rows = []
+    for found in filter(None, map(_BASELINE.match, scores)):
+        (part, baseline, measure), theirs = found.groups(), scores[found[0]]
+        ours = scores.get(f"{part}_{measure}", math.nan)
+        is_worse = ours > theirs if measure == "rmse" else ours < theirs
+        verdict = "the model does worse" * is_worse
+        rows.append((_spoken(f"{part}_{measure}"), ours, _spoken(baseline), theirs, verdict))
+    header = "", "model", "baseline", "its score", ""
+    return _section("Beside the baselines", charts.table(rows, "figures", header) if rows else "")
 
 
 def _score_names(history: History) -> list[str]:
