@@ -132,8 +132,10 @@ def xlearn(folder: str, method: str, epochs: int) -> Figures:
     """Lock-free Adagrad, by xLearn's own clock: for reading and one epoch, or for later epochs."""
     os.environ.setdefault("USER", "benchmark")  # it aborts without one
     with tempfile.TemporaryDirectory() as out:
-        for name in ("train", "test"):  # it writes a binary copy beside its input, and reuses it
+        for name in ("train", "test"):
             Path(out, f"{name}.svm").symlink_to(f"{folder}/{name}.svm")
+            # It writes a binary copy beside its input while its clock runs, and 0.40 has no switch.
+            Path(out, f"{name}.svm.bin").symlink_to(os.devnull)
         settings = {"task": "binary", "epoch": epochs, "k": XLEARN_RANK, "nthread": THREADS}
         script = (
             f"import xlearn; m = xlearn.create_{'fm' if method == 'fm' else 'linear'}(); "

@@ -48,10 +48,10 @@ def test_the_command_with_workers(tmp_path):
     log, test = write_log(tmp_path / "a.csv", 3001, 0), write_log(tmp_path / "b.csv", 1000, 1)
     words = ["ctr", log, "--test", test, "--workers", "2", "-o", tmp_path / "m", "--json"]
     ran = subprocess.run(
-        [sys.executable, "-m", "graphmill", *words], capture_output=True, text=True
+        [sys.executable, "-m", "graphmill", *words], capture_output=True, text=True, timeout=90
     )
     assert ran.returncode == 0, ran.stderr
-    assert ran.stderr.count("3,001 rows") == 1
+    assert ran.stderr.count("3,001 rows,") == ran.stderr.count("Training again") == 1
     assert (
         json.loads(ran.stdout)["test_auc"] == gm.load(tmp_path / "m").evaluate(test)["auc"] > 0.87
     )

@@ -103,7 +103,7 @@ def test_a_log_in_order_of_time_is_validated_on_its_last_rows_and_ends_on_them(s
         np.arange(8000) < 7760, random.choice([*"ab"], 8000), random.choice([*"cd"], 8000)
     )
     log = {"ad": ad, "clicked": random.random(8000) < np.where(np.isin(ad, [*"ac"]), 0.9, 0.1)}
-    model = gm.ClickTrainer(method="lr", order="time", validation=0.03).fit(log)
+    model = gm.ClickTrainer(method="lr", order="time", validation=0.03, batch_size=16).fit(log)
     assert model.scores["validation_auc"] < 0.85 < model.scores["train_auc"]
     likely, unlikely = model.predict({"ad": ["c", "d"]})
     assert likely > 0.6 and unlikely < 0.4

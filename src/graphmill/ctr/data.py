@@ -6,6 +6,7 @@ to a spool, and only a few of its windows are held.
 
 import contextlib
 import itertools
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import warn
+from graphmill.base.messages import counted, warn
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import ordered_map
 from graphmill.ctr.kinds import LogSample
@@ -27,8 +28,14 @@ from graphmill.training.shuffle import permutation
 
 # A log of up to this many cells, in all, is kept in memory, and can afford many passes.
 _IN_MEMORY = 1 << 22
+# One of up to this many can still afford trials, coarser bins too, and a second training.
+_AFFORDABLE = 1 << 25
+# The sample of a long log that trials run on.
+_TRIAL_CELLS = 1 << 20
 _LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 20_000
 _SAMPLE_WINDOWS = 2
+# Chance would hardly ever make runs of one label this many times their usual length.
+_LONG_RUN = 20
 
 
 @dataclass
@@ -42,6 +49,12 @@ class LogTotals:
     checksum: int = 0
     # Tells this rank's order and chunks from any other.
     order: int = 0
+    # Stretches of rows with one label: their number, the first's and the last's label, and the
+    # last's length.
+    runs: int = 0
+    first_label: int = 0
+    last_label: int = 0
+    last_run: int = 0
 
     @classmethod
     def of(cls, chunk: CodedChunk, rows: PackedRows) -> "LogTotals":
@@ -50,9 +63,17 @@ class LogTotals:
         )
         hashes = rows.hashes()
         sums = float(weights.sum()), float(weights[labels > 0].sum()), int(hashes.sum())
-        return cls(len(chunk), chunk.cells(), int(labels.sum()), *sums, zlib.crc32(hashes.data))
+        counts = len(chunk), chunk.cells(), int(labels.sum())
+        starts = np.flatnonzero(np.diff(labels, prepend=-1))
+        runs = len(starts), int(labels[0]), int(labels[-1]), len(labels) - int(starts[-1])
+        return cls(*counts, *sums, zlib.crc32(hashes.data), *runs)
 
     def add(self, other: "LogTotals") -> None:
+        if other.rows:
+            goes_on = bool(self.rows) and self.last_label == other.first_label
+            self.first_label = self.first_label if self.rows else other.first_label
+            self.last_run = other.last_run + self.last_run * (goes_on and other.runs == 1)
+            self.runs, self.last_label = self.runs + other.runs - goes_on, other.last_label
         for name in ("rows", "cells", "clicks", "weight", "click_weight", "checksum"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.checksum %= 2**64
@@ -74,6 +95,7 @@ class LogSplit:
     head: PackedRows
     validation: PackedRows
     windows: range = range(0)
+    window_rows: int = 0
     window: Callable[[int], PackedRows] | None = field(default=None, repr=False)
 
 
@@ -87,19 +109,47 @@ class KeptLog:
     spool: Spool | None
     settings: ClickSettings
 
+    @property
+    def is_affordable(self) -> bool:
+        return self.spool is None or self.totals.cells <= _AFFORDABLE
+
     def sample(self, log: ClickLog, group: Group) -> LogSample:
         """The same on every rank."""
         if self.spool is None:
             assert self.rows is not None
             rows = _in_random_order(self.rows.gathered(group), self.settings.seed)
         else:
-            windows = range(min(_SAMPLE_WINDOWS, self.spool.windows))
-            own = PackedRows.joined([self.spool.dealt(window) for window in windows])
-            rows = own.take(slice(None, None, group.size)).gathered(group)
+            most = int(group.all_reduce(self.spool.windows, "max"))
+            rows = self._fair_share(min(_SAMPLE_WINDOWS / most, 1) / group.size, group)
         return LogSample(rows, self.totals.rows, log.has_words, log.has_plain_lists)
 
-    def rows_to_hold_out(self, is_wanted: bool) -> int:
-        rows, share = self.totals.rows, self.settings.validation
+    def _fair_share(self, share: float, group: Group) -> PackedRows:
+        """Each rank gives that share of its rows, for ranks may hold different kinds of them."""
+        assert self.spool is not None
+        wanted = share * self.spool.windows
+        windows = range(min(math.ceil(wanted - 1e-6), self.spool.windows))
+        own = PackedRows.joined([self.spool.dealt(window) for window in windows])
+        if group.size == 1:
+            return own
+        rows = own.take(slice(math.ceil(share * self.own_rows))).gathered(group)
+        return _in_random_order(rows, self.settings.seed)
+
+    def trial_rows(self, group: Group) -> PackedRows:
+        """The same on every rank: all of a short log, else a fair sample or the latest."""
+        spool, in_time = self.spool, self.settings.order == "time"
+        if spool is None:
+            assert self.rows is not None
+            rows = self.rows.gathered(group)
+            return rows if in_time else _in_random_order(rows, self.settings.seed)
+        share = min(_TRIAL_CELLS / self.totals.cells, 1)
+        if not in_time:
+            return self._fair_share(share, group)
+        latest = range(spool.windows)[-math.ceil(share * spool.windows) :]
+        return PackedRows.joined([spool.in_order(window, False) for window in latest])
+
+    def rows_to_hold_out(self, is_wanted: bool, rows: int | None = None) -> int:
+        """Of the log, or of so many of its `rows`."""
+        rows, share = rows or self.totals.rows, self.settings.validation
         if share is None:
             held = min(rows // 10, _MOST_HELD_OUT) if is_wanted else 0
             held *= held >= _LEAST_HELD_OUT
@@ -108,14 +158,14 @@ class KeptLog:
                 f"{option('validation', share)} holds out none of these {rows:,} rows. "
                 "Raise it, or leave it out."
             )
-        return min(held, _IN_MEMORY * rows // self.totals.cells) if share != 0 else 0
+        return min(held, _IN_MEMORY * self.totals.rows // self.totals.cells) if share != 0 else 0
 
-    def split(self, held_in_all: int, as_released: bool = False) -> LogSplit:
+    def split(self, held_in_all: int, as_format_1: bool = False) -> LogSplit:
         held, seed = held_in_all * self.own_rows // self.totals.rows, self.settings.seed
         spool, in_time = self.spool, self.settings.order == "time"
         if spool is None:
             assert self.rows is not None
-            if as_released:
+            if as_format_1:
                 rows = self.rows.take(permutation(rng_key(seed, "validation"), len(self.rows)))
                 return LogSplit(rows.take(slice(held, None)), rows.take(slice(held)))
             rows = self.rows if in_time else _in_random_order(self.rows, seed)
@@ -124,7 +174,8 @@ class KeptLog:
         rest, kept = range(spool.windows - count), range(spool.windows - count, spool.windows)
         pieces = [spool.in_order(each, False) if in_time else spool.dealt(each) for each in kept]
         head, validation = split_rows(PackedRows.joined(pieces), held, in_time)
-        return LogSplit(head, validation, rest, spool.in_order if in_time else spool.dealt)
+        others = self.own_rows - len(head) - len(validation)
+        return LogSplit(head, validation, rest, others, spool.in_order if in_time else spool.dealt)
 
 
 def held_out_mask(labels: Array, held: int, in_time: bool) -> Array:
@@ -151,6 +202,12 @@ def _in_random_order(rows: PackedRows, seed: int) -> PackedRows:
 
 @contextlib.contextmanager
 def kept_log(log: ClickLog, settings: ClickSettings, group: Group) -> Iterator[KeptLog]:
+    if settings.order == "time" and group.size > 1:
+        raise InputError(
+            f"{option('order', 'time')} needs one process: several read their parts of the log "
+            f"side by side, and would learn from later rows than they hold out. Leave it out, or "
+            f"use {option('threads')} in place of workers."
+        )
     own, held, cells = LogTotals(), [], 0
     with group.raise_on_all():
         for chunk in log.chunks:
@@ -175,6 +232,8 @@ def kept_log(log: ClickLog, settings: ClickSettings, group: Group) -> Iterator[K
         for each in group.all_gather_json(vars(own)):
             totals.add(LogTotals(**each))
         _check_labels(log, totals)
+        if settings.order == "time":
+            _check_runs(log, totals)
         yield KeptLog(totals, own.rows, rows, spool, settings)
 
 
@@ -192,6 +251,25 @@ def _spooled(
         all_slabs.append(slabs)
         totals.add(counted)
     return Spool(file, all_slabs, settings.seed)
+
+
+def _check_runs(log: ClickLog, totals: LogTotals) -> None:
+    """A model follows the end of a log in order of time, so one label must not fill that end."""
+    rows, clicks, last = totals.rows, totals.clicks, totals.last_run
+    without = f"{option('order', 'time')} out"
+    if _LONG_RUN * (totals.runs - 1) < 2 * clicks * (rows - clicks) / rows >= _LONG_RUN:
+        raise InputError(
+            f"The label of {log.name} changes only {counted(totals.runs - 1, 'time')} in {rows:,} "
+            f"rows, so it is sorted by label and not by time. Leave {without}."
+        )
+    earlier = (clicks if totals.last_label else rows - clicks) - last
+    if totals.runs > 2 and last > _LONG_RUN * earlier / ((totals.runs - 1) // 2):
+        rate = (clicks - last * totals.last_label) / (rows - last)
+        raise InputError(
+            f"{'All' if totals.last_label else 'None'} of the last {last:,} rows of {log.name} are "
+            f"clicks, against {100 * rate:.3g}% before them, and the model would follow those rows. "
+            f"If their labels are not final yet, drop them. Otherwise leave {without}."
+        )
 
 
 def _check_labels(log: ClickLog, totals: LogTotals) -> None:

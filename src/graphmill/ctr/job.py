@@ -4,10 +4,11 @@ Steps are taken in order, so the result is the same at any thread count. In a gr
 minibatch from every rank's part of the log.
 """
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -60,6 +61,8 @@ class ClickData:
     columns: int
     windows: range = range(0)
     window: Callable[[int], Samples] | None = None
+    # The rows in those windows.
+    window_rows: int = 0
     # The log's click rate, if the mean prediction is to match it.
     rate: float | None = None
     # Whether epochs cost so much that the run should stop as soon as it can.
@@ -68,6 +71,8 @@ class ClickData:
     first_batch_size: int | None = None
     # The first epoch's penalty, if the validation rows are to steer it from there.
     first_penalty: float | None = None
+    # Each epoch's penalty, to repeat a run that was steered.
+    penalties: Sequence[float] = ()
     base_rate_loss: float = math.nan
     fingerprint: str = ""
     # For checkpoints: what was decided before training, and a digest of the rows' order.
@@ -79,6 +84,28 @@ class _Chunk(NamedTuple):
     window: int | None = None
     # Gives the row numbers of their keys, if those have been looked up ahead.
     row_numbers: Callable[[], Array] | None = None
+
+
+def _faded(samples: Samples, first: float, last: float) -> Samples:
+    fading = np.linspace(first, last, len(samples), dtype=np.float32)
+    return replace(samples, weights=samples.weights * fading)
+
+
+def _evenly(chunks: Iterator[_Chunk], rows: int, count: int) -> Iterator[_Chunk]:
+    """Cuts chunks that have so many `rows` into `count` of one size."""
+    left = NO_SAMPLES
+    for number in range(count):
+        wanted, pieces = rows * (number + 1) // count - rows * number // count, [NO_SAMPLES]
+        while wanted:
+            left = left if len(left) else next(chunks).samples
+            pieces.append(left.cut(0, taken := min(wanted, len(left))))
+            left, wanted = left.cut(taken, len(left)), wanted - taken
+        arrays = {
+            name: np.concatenate([getattr(piece, name) for piece in pieces])
+            for name in ("labels", "weights", "keys", "values")
+        }
+        sizes = np.concatenate([[0], *(np.diff(piece.offsets) for piece in pieces)])
+        yield _Chunk(Samples(offsets=np.cumsum(sizes), **arrays))
 
 
 class _WindowCache:
@@ -135,11 +162,13 @@ class ClickJob(Job):
         rows = _CHUNK_ROWS
         if self._in_time and not data.windows:
             rows = min(rows, len(data.head) // _STRETCHES)
-        self._head_spans = spans(
-            len(data.head), max(rows // self._batch_size, 1) * self._batch_size
-        )
-        own_chunks = len(data.windows) + len(self._head_spans)
-        self.chunks_per_epoch = int(self._group.all_reduce(own_chunks, "max"))
+        rows = max(rows // self._batch_size, 1) * self._batch_size
+        self._head_spans, self._rows = spans(len(data.head), rows), len(data.head) + data.window_rows
+        self._all_rows = self._group.total(self._rows)
+        self._chunk_count = len(data.windows) + len(self._head_spans)
+        if self._group.size > 1:
+            self._chunk_count = int(self._group.all_reduce(-(-self._rows // rows), "max"))
+        self.chunks_per_epoch = self._chunk_count
         self.watched = None if data.validation is None else "validation_logloss"
         # The bias and its sum of squared gradients.
         self.bias = np.array([bias, 0.0])
@@ -156,7 +185,15 @@ class ClickJob(Job):
         self._cache.close()
 
     def _epoch(self, epoch: int, first: int) -> Generator[_Chunk, None, None]:
-        """The chunks from `first` on."""
+        """The chunks from `first` on. Ranks spread their rows over the same number of them: one
+        that has all the clicks must not run out early."""
+        if self._group.size == 1:
+            yield from self._own_chunks(epoch, first)
+            return
+        with contextlib.closing(self._own_chunks(epoch, 0)) as own:
+            yield from itertools.islice(_evenly(own, self._rows, self._chunk_count), first, None)
+
+    def _own_chunks(self, epoch: int, first: int) -> Generator[_Chunk, None, None]:
         data, seed, head = self._data, self._settings.seed, self._head
         windows = len(data.windows)
         numbers, order = np.arange(windows + len(self._head_spans)), np.arange(len(head))
@@ -184,10 +221,11 @@ class ClickJob(Job):
             yield from ordered_map(prepare, numbers[first:].tolist(), threads, ahead)
         else:
             yield from map(prepare, numbers[first:].tolist())
-        yield from itertools.repeat(_Chunk(NO_SAMPLES))
 
     def train(self, epoch: int, chunks: range) -> Iterator[ChunkResult]:
         started = perf_counter()
+        if self._data.penalties:
+            self._stepper.penalty = self._data.penalties[epoch]
         if self._is_at_best:
             self._best, self._is_at_best = self.table.local.to_arrays(), False
         if self._chunks is None or self._position != (epoch, chunks.start):
@@ -221,9 +259,8 @@ class ClickJob(Job):
 
     def train_chunk(self, samples: Samples, batch_size: int) -> float:
         """Gives the summed loss, or NaN if training has diverged."""
-        count = -(-len(samples) // batch_size)
+        count = int(self._group.all_reduce(-(-len(samples) // batch_size), "max"))
         cuts = list(itertools.pairwise(len(samples) * i // max(count, 1) for i in range(count + 1)))
-        cuts += [(0, 0)] * (int(self._group.all_reduce(count, "max")) - count)
         if self._direct is None:
             return self._step_through(samples, cuts, self._pull_and_push)
         samples = self._looked_up(samples)
@@ -275,20 +312,26 @@ class ClickJob(Job):
         self._histogram += counts.astype(np.int64).reshape(2, _BINS)
         return summed
 
-    def learn_held_out(self, passes: int) -> None:
-        """Ends a log in order of time on its latest rows, once they have served for validation."""
-        assert self._data.validation is not None
-        for _ in range(passes):
-            self._train_last(self._data.validation)
+    def end_on(self, latest: Samples, fading: bool) -> None:
+        """One pass over a log's latest rows. More would make the model forget the others."""
+        rows = latest.take(permutation(rng_key(self._settings.seed, "latest"), len(latest)))
+        self._train_last(_faded(rows, 1, 0) if fading else rows, self._data.first_batch_size)
 
     def anneal(self) -> None:
-        """A last pass over the rows in memory, whose steps fade out, and their noise with them."""
-        rows = self._head.take(permutation(rng_key(self._settings.seed, "anneal"), len(self._head)))
-        fading = np.linspace(1, 0, len(rows), dtype=np.float32)
-        self._train_last(replace(rows, weights=rows.weights * fading))
+        """A last pass, whose steps fade out, and their noise with them."""
+        if not self._group.total(len(self._data.windows)):
+            order = permutation(rng_key(self._settings.seed, "anneal"), len(self._head))
+            self._train_last(_faded(self._head.take(order), 1, 0))
+            return
+        left = self._rows
+        with contextlib.closing(self._epoch(self._settings.epochs or 0, 0)) as chunks:
+            for samples, _, row_numbers in chunks:
+                rows = samples.with_keys(row_numbers()) if row_numbers else samples
+                shares = np.array([left, left := left - len(rows)]) / max(self._rows, 1)
+                self._train_last(_faded(rows, *shares))
 
-    def _train_last(self, samples: Samples) -> None:
-        if not math.isfinite(self.train_chunk(samples, self._batch_size)):
+    def _train_last(self, samples: Samples, batch_size: int | None = None) -> None:
+        if not math.isfinite(self.train_chunk(samples, batch_size or self._batch_size)):
             raise DivergedError(f"Training diverged at its end. Lower {option('learning_rate')}.")
 
     def is_finite(self, threads: int | None) -> bool:
@@ -302,7 +345,7 @@ class ClickJob(Job):
 
     def _seen(self) -> Samples:
         head = self._data.head
-        return head.cut(0, min(len(head), _SEEN_ROWS // self._group.size))
+        return head.cut(0, min(len(head), _SEEN_ROWS * self._rows // self._all_rows))
 
     def _as_if_unseen(self) -> Samples:
         """Trained rows without their rare features. Those have learned the rows' own labels, which
@@ -333,7 +376,7 @@ class ClickJob(Job):
     def final_bias(self) -> float:
         held_out = [] if self._data.validation is None else [self._data.validation]
         parts = [*map(self._scored, [self._as_if_unseen(), *held_out])]
-        return float(self.bias[0]) + self._shift_for(parts, self._settings.negative_rate)
+        return float(self.bias[0]) + self._shift_for(parts, self._settings.negative_rate or 1.0)
 
     def score(self, epoch: int, loss: float) -> dict[str, float]:
         misses, clicks = self._group.all_reduce(self._histogram).astype(np.float64)
@@ -364,7 +407,7 @@ class ClickJob(Job):
 
     def has_data_of(self, stored: Stored, history: History) -> bool:
         """The fingerprints of format 1 cover only the start of a long log."""
-        rows = self._data.notes.get("released_rows")
+        rows = self._data.notes.get("format_1_rows")
         return rows is None or not history or rows == history[-1]["samples"]
 
     def has_order_of(self, stored: Stored) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log as logger
-from graphmill.base.messages import warn
+from graphmill.base.messages import counted, warn
 from graphmill.ctr import kinds, released, tuning
 from graphmill.ctr.columns import ClickReadOptions, LogColumns
 from graphmill.ctr.data import KeptLog, LogSplit, split_rows
@@ -25,11 +25,13 @@ from graphmill.ctr.settings import MOST_EPOCHS, ClickSettings
 from graphmill.io.reader import Source
 from graphmill.training.checkpoints import latest_checkpoint
 from graphmill.training.loop import run_job, run_trial
-from graphmill.training.model import Record
+from graphmill.training.model import History, Record
 from graphmill.training.trainer import FitRequest
 
 # With the weight, these fill whole cache lines.
-_SHORT_LOG_RANK, _LONG_LOG_RANK = 31, 15
+_RANK, _LEAN_RANK = 31, 15
+# A long log with more features than this gets the lean rank. Its sample says little of the rest.
+_MANY_FEATURES = 1 << 20
 # A long log's batch grows with it, but leaves an epoch this many steps.
 _LEAST_BATCH, _MOST_BATCH, _LEAST_STEPS = 256, 16_384, 400
 # The cells that are searched for a leak.
@@ -89,7 +91,7 @@ class ClickRun:
         self._given, self._request, self._log, self._kept = given, request, log, kept
         self._older, self._group, self._saved = request.init, request.group, saved
         self._is_long = kept.spool is not None
-        self._is_released = saved is not None and saved.columns is None
+        self._is_format_1 = saved is not None and saved.columns is None
         self._sample = kept.sample(log, self._group)
         self._fingerprint = self._new_fingerprint()
         self._plan = saved if saved and saved.fingerprint == self._fingerprint else None
@@ -100,11 +102,17 @@ class ClickRun:
         ):
             self.columns = self._plan.columns
         else:
-            rules = kinds.decided(log.columns.rules, self._sample, not self._is_long, given.threads)
+            rules = kinds.decided(log.columns.rules, self._sample, kept.is_affordable, given.threads)
             self.columns = replace(log.columns, rules=rules)
         log.say(self._group, self.columns)
         self._warn_of_leaks()
         self._features = FeatureMaker(self.columns.rules, kept.totals.mean_weight)
+        self._some = self._features(self._some_rows(1 << 20))
+        self._has_many_features = (
+            self._is_long and tuning.expected_features(self._some, kept.totals.rows) > _MANY_FEATURES
+        )
+        earlier = self._older.settings.get("negative_rate") if self._older else None
+        self._negative_rate: float = given.negative_rate or earlier or 1.0
 
     def _new_fingerprint(self) -> str:
         columns, totals, older = self._log.columns, self._kept.totals, self._older
@@ -131,23 +139,24 @@ class ClickRun:
     def _settled(self) -> ClickSettings:
         """Everything but the learning rate and the penalty."""
         given, older, saved = self._given, self._older, self._saved.settings if self._saved else {}
-        rank = _LONG_LOG_RANK if self._is_long else _SHORT_LOG_RANK
-        rank = older.machine.rank if older else given.rank or rank
+        rank = _LEAN_RANK if self._has_many_features else _RANK
+        rank = older.machine.rank if older else given.rank or saved.get("rank") or rank
         batch_size = _LEAST_BATCH
         if self._is_long:
             fitting = self._kept.totals.rows // (_LEAST_STEPS * self._group.size)
             batch_size = min(max(1 << fitting.bit_length() >> 1, _LEAST_BATCH), _MOST_BATCH)
-        is_unwatched = self._is_long and (self._is_released or given.validation == 0)
+        is_unwatched = self._is_long and (self._is_format_1 or given.validation == 0)
         return replace(
             given,
             epochs=given.epochs or (1 if is_unwatched else MOST_EPOCHS),
             rank=rank if given.method == "fm" else None,
             batch_size=given.batch_size or saved.get("batch_size", batch_size),
+            negative_rate=self._negative_rate,
         )
 
     def _rows_to_hold_out(self) -> int:
         given, rows = self._given, self._kept.totals.rows
-        if self._is_released and not (self._is_long and given.validation):
+        if self._is_format_1 and not (self._is_long and given.validation):
             is_wanted = given.epochs is None and not self._is_long
             return released.rows_to_hold_out(rows, given.validation, is_wanted)
         return (
@@ -160,11 +169,11 @@ class ClickRun:
         rank = settings.rank or 0
         if self._plan and self._plan.machine:
             return replace(self._plan.machine, rank=rank)
-        return FactorizationMachine.sized_for(self._features(self._some_rows(1 << 20)), rank)
+        return FactorizationMachine.sized_for(self._some, rank)
 
     def _first_bias(self) -> float:
         if self._older:
-            return self._older.bias - math.log(self._given.negative_rate)
+            return self._older.bias - math.log(self._negative_rate)
         totals = self._kept.totals
         clicks = totals.rate * totals.rows
         return math.log((clicks + 1) / (totals.rows - clicks + 1))
@@ -181,13 +190,16 @@ class ClickRun:
                 learning_rate=known.get("learning_rate"),
                 regularization=known.get("regularization"),
             )
-        rates, penalties = tuning.candidates(settings, self._kept.totals.rate, self._is_long)
+        kept = self._kept
+        has_trials = settings.validation != 0 and (kept.is_affordable or not self._has_many_features)
+        # A checkpoint has the rate, and the penalty that it was steered to.
+        is_unaided = self._is_long and (self._saved is not None or not has_trials)
+        rates, penalties = tuning.candidates(settings, kept.totals.rate, is_unaided)
         rate, penalty = rates[0], penalties[0]
-        if self._is_long:
-            if settings.regularization is None and data.validation is not None:
-                return replace(settings, learning_rate=rate), replace(data, first_penalty=penalty)
-        elif len(rates) * len(penalties) > 1 and (held := self._kept.rows_to_hold_out(True)):
-            rate, penalty = self._by_trials(rates, penalties, settings, machine, held)
+        if len(rates) * len(penalties) > 1 and has_trials and not is_unaided:
+            rate, penalty = self._by_trials(rates, penalties, settings, machine)
+        if self._is_long and settings.regularization is None and data.validation is not None:
+            return replace(settings, learning_rate=rate), replace(data, first_penalty=penalty)
         return replace(settings, learning_rate=rate, regularization=penalty), data
 
     def _by_trials(
@@ -196,20 +208,23 @@ class ClickRun:
         penalties: Sequence[float | None],
         settings: ClickSettings,
         machine: FactorizationMachine,
-        held: int,
     ) -> tuning.Choice:
-        """Every rank has all rows of a short log, and runs the same trials."""
-        rows, features = self._sample.rows, self._features
-        if in_time := settings.order == "time" and self._group.size == 1:
-            assert self._kept.rows is not None
-            rows = self._kept.rows
-        trained, held_out = map(features, split_rows(rows, held, in_time))
+        """Every rank has the same rows for them, and runs the same trials."""
+        rows, features = self._kept.trial_rows(self._group), self._features
+        held = self._kept.rows_to_hold_out(True, len(rows))
+        trained, held_out = map(features, split_rows(rows, held, settings.order == "time"))
         if not held_out.weights.any():
             return rates[0], penalties[0]
+        share = len(rows) / self._kept.totals.rows
+        del rows
+        if not self._given.batch_size:  # as many steps in an epoch as the log will have
+            batch_size = max(int(share * (settings.batch_size or 0)), _LEAST_BATCH)
+            settings = replace(settings, batch_size=batch_size)
         data = ClickData(trained, held_out, features.columns, rate=self._rate())
-        settings = replace(settings, order="time" if in_time else "shuffled")
         found = tuning.best_choice(rates, penalties, settings, data, machine, self._first_bias())
         rate, penalty = self._group.all_gather_json(found)[0]
+        if len(penalties) > 1:
+            penalty = tuning.for_whole_log(penalty, share)
         chosen = [option("learning_rate", rate)] * (len(rates) > 1)
         chosen += [option("regularization", penalty)] * (len(penalties) > 1)
         logger.info(f"Chose {' and '.join(chosen)} on {held:,} held-out rows.")
@@ -218,23 +233,37 @@ class ClickRun:
     def _rate(self) -> float | None:
         """A warm start, or a log in order of time, is to follow another rate than this log's."""
         rate = self._kept.totals.rate
-        is_matched = not (self._older or self._is_released or self._given.order == "time")
+        is_matched = not (self._older or self._is_format_1 or self._given.order == "time")
         return rate if is_matched and 0 < rate < 1 else None
+
+    def _samples(self, split: LogSplit) -> ClickData:
+        """Those to train on."""
+        features, window = self._features, split.window
+        return ClickData(
+            features(split.head),
+            None,
+            features.columns,
+            split.windows,
+            window and (lambda number: features(window(number))),
+            split.window_rows,
+            self._rate(),
+            first_batch_size=None if self._given.batch_size else _LEAST_BATCH,
+        )
 
     def _data(self, split: LogSplit, held: int, machine: FactorizationMachine) -> ClickData:
         features, totals, group = self._features, self._kept.totals, self._group
         validation = features(split.validation) if group.total(len(split.validation)) else None
         # A short log's chunks do not depend on its order, unless that is to be kept.
-        keeps_order = self._is_long or self._is_released or self._given.order == "time"
+        keeps_order = self._is_long or self._is_format_1 or self._given.order == "time"
         notes: dict[str, Any] = {"order": totals.order if keeps_order else 0}
         fingerprint = self._fingerprint
-        if self._is_released:
+        if self._is_format_1:
             whole = None if self._kept.rows is None else features(self._kept.rows)
             older = self._older.machine if self._older else None
             fingerprint = released.fingerprint(
                 self._log, self._request.data, whole, validation is not None, older, group
             )
-            notes["released_rows"] = totals.rows if validation is None else None
+            notes["format_1_rows"] = totals.rows if validation is None else None
         else:
             terms = [machine.rank, machine.linear, machine.pairs]
             notes["plan"] = {"columns": self.columns.stored(), "machine": terms, "held_out": held}
@@ -245,16 +274,10 @@ class ClickRun:
             )
             base_rate_loss = scores_of(labels, labels, weights).get("base_rate_logloss", math.nan)
             self._check_validation(labels, weights)
-        window = split.window
-        return ClickData(
-            features(split.head),
-            validation,
-            features.columns,
-            split.windows,
-            window and (lambda number: features(window(number))),
-            self._rate(),
+        return replace(
+            self._samples(split),
+            validation=validation,
             stops_soon=self._is_long and self._given.epochs is None,
-            first_batch_size=None if self._given.batch_size else _LEAST_BATCH,
             base_rate_loss=base_rate_loss,
             fingerprint=fingerprint,
             notes=notes,
@@ -267,19 +290,6 @@ class ClickRun:
                 f"Drop such rows, or pass {option('validation', 0)}."
             )
 
-    def _refuse_sorted_labels(self, split: LogSplit) -> None:
-        """Chance alone would hardly ever leave a label out of rows that should hold 20 of it."""
-        totals = self._kept.totals
-        rarer = min(totals.clicks, totals.rows - totals.clicks) / totals.rows
-        last = split.validation if self._group.total(len(split.validation)) else split.head
-        labels = last.labels_and_weights()[0][-math.ceil(20 / max(rarer, 1e-9)) * 4 :]
-        labels = self._group.all_gather(labels)[0]
-        if len(labels) * rarer >= 20 and labels.min() == labels.max():
-            raise InputError(
-                f"The last {len(labels):,} rows of {self._log.name} have one label, so it is "
-                f"sorted by label and not by time. Leave {option('order', 'time')} out."
-            )
-
     def _job(
         self, settings: ClickSettings, data: ClickData, machine: FactorizationMachine
     ) -> ClickJob:
@@ -290,21 +300,39 @@ class ClickRun:
                 table.assign(keys, values, older.table.state(keys))
         return ClickJob(settings, data, machine, table, self._first_bias())
 
-    def _refitted(self, settings: ClickSettings, machine: FactorizationMachine) -> ClickJob:
-        """Trains again, on the held-out rows too. A short log can afford that, and needs them."""
-        rows = self._features(self._kept.split(0).head)
-        data = ClickData(rows, None, self._features.columns, rate=self._rate())
+    def _refitted(
+        self, settings: ClickSettings, machine: FactorizationMachine, history: History
+    ) -> ClickJob:
+        """Trains again, on the held-out rows too, and shuffled even for a log in order of time."""
+        logger.info(
+            f"Training again on all {self._kept.totals.rows:,} rows: "
+            f"{counted(settings.epochs or 0, 'epoch')}, and one whose steps fade out."
+        )
+        settings = replace(settings, order="shuffled")
+        data = self._samples(replace(self._kept, settings=settings).split(0))
+        steered = [epoch["penalty"] for epoch in history[: settings.epochs] if "penalty" in epoch]
+        data = replace(data, penalties=steered)
         with contextlib.closing(self._job(settings, data, machine)) as job:
             run_trial(settings, job)
             job.anneal()
         return job
 
+    def _calibrate(self, model: ClickModel, settings: ClickSettings, anneals: bool) -> None:
+        is_wanted = self._negative_rate < 1 and not self._is_long and self._rate() is not None
+        if not (is_wanted and self._kept.rows_to_hold_out(True)):
+            return
+        data = self._samples(LogSplit(rows := self._sample.rows, rows.take(slice(0))))
+        old = model.machine
+        found = tuning.calibration_for_new_rows(settings, data, old, self._first_bias(), anneals)
+        factor, shift = self._group.all_gather_json(found)[0]
+        model.machine = replace(old, linear=factor * old.linear, pairs=factor * old.pairs)
+        model.bias = factor * model.bias + shift
+        logger.info("Calibrated the model for the whole traffic, by cross-validation.")
+
     def train(self) -> ClickModel:
         request, group = self._request, self._group
         settings, held = self._settled(), self._rows_to_hold_out()
-        split = self._kept.split(held, self._is_released)
-        if settings.order == "time":
-            self._refuse_sorted_labels(split)
+        split = self._kept.split(held, self._is_format_1)
         machine = self._machine(settings)
         settings, data = self._tuned(settings, self._data(split, held, machine), machine)
         with contextlib.closing(self._job(settings, data, machine)) as job:
@@ -319,17 +347,23 @@ class ClickRun:
         if data.validation is not None:
             scores["validation_base_rate_logloss"] = data.base_rate_loss
         settings = replace(settings, regularization=best.get("penalty", settings.regularization))
-        record = Record(history, settings.stored_values(), scores)
         bias, count = job.final_bias(), self._kept.totals.rows
+        record = Record(history, settings.stored_values(), scores)
         model = ClickModel(job.table, bias, machine, self.columns, count, record)
         rows = self._sample.rows if data.validation is None else split.validation.gathered(group)
         said = "training" if data.validation is None else "validation"
-        model.diagnosis = diagnosed(model, rows, said, settings.negative_rate, settings.seed)
-        if data.validation is None or self._is_released:
+        model.diagnosis = diagnosed(model, rows, said, self._negative_rate, settings.seed)
+        if self._is_format_1:
             return model
-        if settings.order == "time":
-            job.learn_held_out(best["epoch"])
-        elif settings.validation is None and not self._is_long:
-            job = self._refitted(replace(settings, epochs=best["epoch"]), machine)
-        model.table, model.bias = job.table, job.final_bias()
+        settings, in_time = replace(settings, epochs=best["epoch"]), settings.order == "time"
+        refits = data.validation is not None and self._kept.is_affordable
+        if refits := refits and (in_time or settings.validation is None):
+            job = self._refitted(settings, machine, history)
+        if in_time and data.validation is not None:
+            logger.info(f"Ending on the latest {counted(len(data.validation), 'row')}.")
+            job.end_on(data.validation, fading=refits)
+        if refits or in_time:
+            model.table, model.bias = job.table, job.final_bias()
+        if refits or data.validation is None:
+            self._calibrate(model, settings, refits)
         return model

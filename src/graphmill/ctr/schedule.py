@@ -1,7 +1,7 @@
 """How a long log's validation rows steer its one run: the penalty, and when to stop.
 
-Trials on a sample would mislead, as its features are far rarer than the log's. A gain is how far
-the log loss lies below the base rate's.
+Trials on a sample give only a start, as its features are far rarer than the log's. A gain is how
+far the log loss lies below the base rate's.
 """
 
 from collections.abc import Mapping

@@ -17,8 +17,8 @@ class ClickSettings(TrainingSettings):
     method: Literal["fm", "lr"] = setting("fm", "Factorisation machine, or logistic regression.")
     rank: int | None = setting(
         None,
-        "Length of a feature's vector (fm). By default 31 for a short log, and 15 for a long one, "
-        "whose many features must fit in memory.",
+        "Length of a feature's vector (fm). By default 31, and 15 for a long log with over a "
+        "million features.",
         at_least=1,
         at_most=MAX_DIM - 1,
     )
@@ -30,7 +30,8 @@ class ClickSettings(TrainingSettings):
     )
     learning_rate: float | None = setting(
         None,
-        "Adagrad's learning rate. By default the best on held-out rows, and 0.3 for a long log.",
+        "Adagrad's learning rate. By default the best on held-out rows, and 0.3 for a very long "
+        "log with over a million features.",
         above=0,
         at_most=1e9,
     )
@@ -56,9 +57,10 @@ class ClickSettings(TrainingSettings):
     order: Literal["shuffled", "time"] = setting(
         "shuffled", "With time, the log is validated on its last rows, and ends on them."
     )
-    negative_rate: float = setting(
-        1.0,
-        "The share of its rows without a click that the log kept; predictions correct for it.",
+    negative_rate: float | None = setting(
+        None,
+        "The share of its rows without a click that the log kept; predictions correct for it. By "
+        "default 1, or that of the model that training starts from.",
         above=0,
         at_most=1,
     )

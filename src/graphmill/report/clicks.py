@@ -1,5 +1,8 @@
 """The report's sections on a click model: calibration, the columns, and the base rate."""
 
+from typing import Any
+
+from graphmill.base.messages import counted
 from graphmill.ctr.model import ClickModel
 from graphmill.report import charts
 
@@ -31,6 +34,17 @@ def sections(model: ClickModel) -> list[tuple[str, str]]:
             ),
         ),
     ]
+
+
+def settings_as_run(model: ClickModel) -> dict[str, Any]:
+    """The stored epochs are only a limit, and the validation is only what was asked for."""
+    settings, history = dict(model.settings), model.history
+    losses = [each["validation_logloss"] for each in history if "validation_logloss" in each]
+    if losses:
+        kept, held = losses.index(min(losses)) + 1, model.rows - history[-1]["samples"]
+        settings["epochs"] = f"{len(history)} run, {kept} kept"
+        settings["validation"] = counted(held, "row")
+    return settings
 
 
 def _comparison(scores: dict[str, float]) -> str:

@@ -53,7 +53,7 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
             "Name an embedding, a recommender or a click model."
         )
     output.check_file(path)
-    scores, pictures = dict(model.scores), []
+    scores, pictures, shown = dict(model.scores), [], model.settings
     if isinstance(model, VectorModel):
         (id_map, vectors), extras = model.vectors_by_id(), extras_of(model)
         if isinstance(model, Recommender):  # people can judge the items that they know
@@ -70,6 +70,7 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
         raise InputError(f"This model has no vectors to colour. Leave out {option('labels')}.")
     if isinstance(model, ClickModel):
         pictures = [_row(*(_section(*each) for each in clicks.sections(model)))]
+        shown = clicks.settings_as_run(model)
     said = {"settings", "scores", *model.settings, *scores}
     sizes = {_spoken(name): size for name, size in model.describe().items() if name not in said}
     parts = [
@@ -77,7 +78,7 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
         _row(_baselines(scores)),
         _row(*_curves(model.history), _time(model.history)),
         *pictures,
-        _row(_section("Settings", charts.facts(model.settings))),
+        _row(_section("Settings", charts.facts(shown))),
         _row(_section("Size", charts.facts(sizes))),
         _row(_epochs(model.history)),
     ]
