@@ -28,10 +28,10 @@ from graphmill.training.shuffle import permutation
 
 # A log of up to this many cells, in all, is kept in memory, and can afford many passes.
 _IN_MEMORY = 1 << 22
-# One of up to this many can still afford trials, coarser bins too, and a second training.
+# One of up to this many can still afford coarser bins too, and a second training.
 _AFFORDABLE = 1 << 25
-# The sample of a long log that trials run on.
-_TRIAL_CELLS = 1 << 20
+# Trials run on this much of a long log. A far smaller sample would mislead: its features are rare.
+_TRIAL_CELLS = 1 << 23
 _LEAST_HELD_OUT, _MOST_HELD_OUT = 20, 20_000
 _SAMPLE_WINDOWS = 2
 # Chance would hardly ever make runs of one label this many times their usual length.
@@ -113,6 +113,10 @@ class KeptLog:
     def is_affordable(self) -> bool:
         return self.spool is None or self.totals.cells <= _AFFORDABLE
 
+    @property
+    def trial_share(self) -> float:
+        return 1.0 if self.spool is None else min(_TRIAL_CELLS / self.totals.cells, 1)
+
     def sample(self, log: ClickLog, group: Group) -> LogSample:
         """The same on every rank."""
         if self.spool is None:
@@ -141,7 +145,7 @@ class KeptLog:
             assert self.rows is not None
             rows = self.rows.gathered(group)
             return rows if in_time else _in_random_order(rows, self.settings.seed)
-        share = min(_TRIAL_CELLS / self.totals.cells, 1)
+        share = self.trial_share
         if not in_time:
             return self._fair_share(share, group)
         latest = range(spool.windows)[-math.ceil(share * spool.windows) :]

@@ -67,6 +67,8 @@ class ClickData:
     rate: float | None = None
     # Whether epochs cost so much that the run should stop as soon as it can.
     stops_soon: bool = False
+    # Whether that may be after the first, if most features are rare.
+    stops_at_once: bool = False
     # If the batch starts small, its size in the first chunk.
     first_batch_size: int | None = None
     # The first epoch's penalty, if the validation rows are to steer it from there.
@@ -402,6 +404,8 @@ class ClickJob(Job):
 
     def has_converged(self, history: History) -> bool:
         if not (self._data.stops_soon and history and "overfit" in history[-1]):
+            return False
+        if len(history) == 1 and not self._data.stops_at_once:
             return False
         return schedule.has_converged(history, self._data.base_rate_loss, len(self.table))
 

@@ -20,7 +20,7 @@ from graphmill.ctr.job import ClickData, ClickJob
 from graphmill.ctr.log import ClickLog
 from graphmill.ctr.model import ClickModel, diagnosed
 from graphmill.ctr.rows import PackedRows
-from graphmill.ctr.scores import scores_of, telling_columns
+from graphmill.ctr.scores import base_rate_loss, telling_columns
 from graphmill.ctr.settings import MOST_EPOCHS, ClickSettings
 from graphmill.io.reader import Source
 from graphmill.training.checkpoints import latest_checkpoint
@@ -30,8 +30,10 @@ from graphmill.training.trainer import FitRequest
 
 # With the weight, these fill whole cache lines.
 _RANK, _LEAN_RANK = 31, 15
-# A long log with more features than this gets the lean rank. Its sample says little of the rest.
+# A long log with more features than this gets the lean rank.
 _MANY_FEATURES = 1 << 20
+# With this many rows for each feature, a sample speaks for a log of any length.
+_ROWS_A_FEATURE = 10
 # A long log's batch grows with it, but leaves an epoch this many steps.
 _LEAST_BATCH, _MOST_BATCH, _LEAST_STEPS = 256, 16_384, 400
 # The cells that are searched for a leak.
@@ -108,9 +110,9 @@ class ClickRun:
         self._warn_of_leaks()
         self._features = FeatureMaker(self.columns.rules, kept.totals.mean_weight)
         self._some = self._features(self._some_rows(1 << 20))
-        self._has_many_features = (
-            self._is_long and tuning.expected_features(self._some, kept.totals.rows) > _MANY_FEATURES
-        )
+        self._feature_count = (
+ tuning.expected_features(self._some, kept.totals.rows) if self._is_long else 0.0
+)
         earlier = self._older.settings.get("negative_rate") if self._older else None
         self._negative_rate: float = given.negative_rate or earlier or 1.0
 
@@ -139,7 +141,7 @@ class ClickRun:
     def _settled(self) -> ClickSettings:
         """Everything but the learning rate and the penalty."""
         given, older, saved = self._given, self._older, self._saved.settings if self._saved else {}
-        rank = _LEAN_RANK if self._has_many_features else _RANK
+        rank = _LEAN_RANK if self._feature_count > _MANY_FEATURES else _RANK
         rank = older.machine.rank if older else given.rank or saved.get("rank") or rank
         batch_size = _LEAST_BATCH
         if self._is_long:
@@ -190,17 +192,21 @@ class ClickRun:
                 learning_rate=known.get("learning_rate"),
                 regularization=known.get("regularization"),
             )
-        kept = self._kept
-        has_trials = settings.validation != 0 and (kept.is_affordable or not self._has_many_features)
-        # A checkpoint has the rate, and the penalty that it was steered to.
-        is_unaided = self._is_long and (self._saved is not None or not has_trials)
-        rates, penalties = tuning.candidates(settings, kept.totals.rate, is_unaided)
+        rates, penalties = tuning.candidates(settings, self._kept.totals.rate, self._is_long)
         rate, penalty = rates[0], penalties[0]
-        if len(rates) * len(penalties) > 1 and has_trials and not is_unaided:
+        if len(rates) * len(penalties) > 1 and self._has_trials():
             rate, penalty = self._by_trials(rates, penalties, settings, machine)
         if self._is_long and settings.regularization is None and data.validation is not None:
             return replace(settings, learning_rate=rate), replace(data, first_penalty=penalty)
         return replace(settings, learning_rate=rate, regularization=penalty), data
+
+    def _has_trials(self) -> bool:
+        kept = self._kept
+        # A long log's checkpoint has the rate, and the penalty that it was steered to.
+        if self._given.validation == 0 or (self._is_long and self._saved):
+            return False
+        most = min(kept.trial_share * kept.totals.rows / _ROWS_A_FEATURE, _MANY_FEATURES)
+        return kept.trial_share == 1 or self._feature_count <= most
 
     def _by_trials(
         self,
@@ -221,7 +227,11 @@ class ClickRun:
             batch_size = max(int(share * (settings.batch_size or 0)), _LEAST_BATCH)
             settings = replace(settings, batch_size=batch_size)
         data = ClickData(trained, held_out, features.columns, rate=self._rate())
-        found = tuning.best_choice(rates, penalties, settings, data, machine, self._first_bias())
+        if self._is_long and self._given.epochs is None:
+            loss = base_rate_loss(held_out.labels, held_out.weights)
+            data = replace(data, stops_soon=True, base_rate_loss=loss)
+        bias = self._first_bias()
+        found = tuning.best_choice(rates, penalties, settings, data, machine, bias, self._is_long)
         rate, penalty = self._group.all_gather_json(found)[0]
         if len(penalties) > 1:
             penalty = tuning.for_whole_log(penalty, share)
@@ -267,18 +277,19 @@ class ClickRun:
         else:
             terms = [machine.rank, machine.linear, machine.pairs]
             notes["plan"] = {"columns": self.columns.stored(), "machine": terms, "held_out": held}
-        base_rate_loss = math.nan
+        loss = math.nan
         if validation is not None:
             labels, weights = (
                 group.all_gather(each)[0] for each in (validation.labels, validation.weights)
             )
-            base_rate_loss = scores_of(labels, labels, weights).get("base_rate_logloss", math.nan)
+            loss = base_rate_loss(labels, weights)
             self._check_validation(labels, weights)
         return replace(
             self._samples(split),
             validation=validation,
             stops_soon=self._is_long and self._given.epochs is None,
-            base_rate_loss=base_rate_loss,
+            stops_at_once=self._kept.trial_share < 1,
+            base_rate_loss=loss,
             fingerprint=fingerprint,
             notes=notes,
         )

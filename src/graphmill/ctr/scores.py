@@ -81,6 +81,10 @@ def scores_of(labels: Array, chances: Array, weights: Array) -> dict[str, float]
     }
 
 
+def base_rate_loss(labels: Array, weights: Array) -> float:
+    return scores_of(labels, labels, weights).get("base_rate_logloss", math.nan)
+
+
 def shift_to_rate(logits: Array, weights: Array, rate: float, shift: float) -> float:
     """What to add to every logit, so that the mean prediction is `rate`. By Newton's method,
     from `shift`."""

@@ -31,7 +31,7 @@ class ClickSettings(TrainingSettings):
     learning_rate: float | None = setting(
         None,
         "Adagrad's learning rate. By default the best on held-out rows, and 0.3 for a very long "
-        "log with over a million features.",
+        "log with many features.",
         above=0,
         at_most=1e9,
     )

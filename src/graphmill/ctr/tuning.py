@@ -25,7 +25,7 @@ _PENALTIES = (0.03, 0.3, 0.1, 0.01, 0.003)
 # If the last is best, it is divided by these too. On fewer held-out rows, chance would choose.
 _LOWER, _ROWS_TO_GO_LOWER = (3, 10), 5000
 # A long log's features recur more often, so their vectors need less.
-_LONG_LOG_PENALTY = 0.01
+_LONG_LOG_PENALTY, _LONG_LOG_OTHERS = 0.01, (0.03, 0.003, 0.001)
 # Cross-validation ends early once it has scored this many rows.
 _FOLDS, _ENOUGH_ROWS = 5, 10_000
 _FACTORS = tuple(twentieths / 20 for twentieths in range(20, 5, -1))
@@ -50,13 +50,13 @@ def for_whole_log(penalty: float, share: float) -> float:
 
 
 def candidates(
-    settings: ClickSettings, click_rate: float, is_untried: bool
+    settings: ClickSettings, click_rate: float, is_long: bool
 ) -> tuple[list[float], Sequence[float | None]]:
     """Learning rates and penalties, the usual one first. One that is given stands alone."""
     rates = [settings.learning_rate] if settings.learning_rate else [*_RATES[settings.method]]
     if settings.regularization is not None or settings.method == "lr":
         return rates, [settings.regularization]
-    usual = [_LONG_LOG_PENALTY] if is_untried else _PENALTIES
+    usual = (_LONG_LOG_PENALTY, *_LONG_LOG_OTHERS) if is_long else _PENALTIES
     return rates, [_scaled(penalty, click_rate) for penalty in usual]
 
 
@@ -71,6 +71,7 @@ def best_choice(
     data: ClickData,
     machine: FactorizationMachine,
     bias: float,
+    is_long: bool,
 ) -> Choice:
     """Trials run side by side, each on one thread. `data` is in memory."""
     epochs = min(settings.epochs or MOST_EPOCHS, MOST_EPOCHS)
@@ -91,14 +92,15 @@ def best_choice(
         losses.update(zip(new, parallel_map(trial, new, settings.threads), strict=True))
         return min(choices, key=losses.__getitem__)
 
-    rate = best_of([(rate, penalties[0]) for rate in rates])[0]
+    rate = rates[0] if is_long else best_of([(rate, penalties[0]) for rate in rates])[0]
     penalty = best_of([(rate, penalty) for penalty in penalties])[1]
     is_lowest = len(penalties) > 1 and penalty == penalties[-1]
-    if not (penalty and is_lowest and len(data.validation or ()) >= _ROWS_TO_GO_LOWER):
+    if penalty and is_lowest and len(data.validation or ()) >= _ROWS_TO_GO_LOWER:
+        lower = [float(f"{penalty / factor:.2g}") for factor in _LOWER]
+        penalty = best_of([(rate, each) for each in (penalty, *lower)])[1]
+    elif not is_long:
         return rate, penalty
-    # The best may lie lower still. And the rate was chosen under a penalty that left no vectors.
-    lower = [float(f"{penalty / factor:.2g}") for factor in _LOWER]
-    penalty = best_of([(rate, each) for each in (penalty, *lower)])[1]
+    # A rate that was chosen under a far higher penalty, which may leave no vectors, says little.
     return best_of([(rate, penalty) for rate in rates])
 
 
