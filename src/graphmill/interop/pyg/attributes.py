@@ -44,7 +44,7 @@ class Attributes:
             for key, value in store.items():
                 if key == "num_nodes":
                     into.num_nodes = len(nodes)
-                elif _is_per(store, key, "node"):
+                elif is_per(store, key, "node"):
                     into[key] = select(kind, store, key, value, nodes)
             into.n_id = into.get("n_id", nodes)
             if part("batch", kind) is not None or kind is None:
@@ -57,7 +57,7 @@ class Attributes:
             for key, value in store.items():
                 if key == "edge_index":
                     into.edge_index = _stacked(row, col).to(value.device)
-                elif _is_per(store, key, "edge"):
+                elif is_per(store, key, "edge"):
                     into[key] = None if edges is None else select(kind, store, key, value, edges)
             into.e_id = into.get("e_id", edges)
             into.num_sampled_edges = part("num_sampled_edges", kind)
@@ -103,7 +103,7 @@ def check_feature_stores(data: Any) -> None:
     for kind, store in (*node_stores(data).items(), *edge_stores(data).items()):
         for key, value in store.items():
             if isinstance(value, _GATHERED) and not (
-                _is_per(store, key, "node") or _is_per(store, key, "edge")
+                is_per(store, key, "node") or is_per(store, key, "edge")
             ):
                 raise InputError(
                     f"{label(kind, key)} has {len(value):,} rows, which is the number of neither "
@@ -111,7 +111,7 @@ def check_feature_stores(data: Any) -> None:
                 )
 
 
-def _is_per(store: Any, key: str, thing: str) -> bool:
+def is_per(store: Any, key: str, thing: str) -> bool:
     """Whether an attribute has an entry per "node", or per "edge"."""
     if not isinstance(store[key], _GATHERED):
         return getattr(store, f"is_{thing}_attr")(key)

@@ -20,7 +20,7 @@ from graphmill.interop.pyg.attributes import can_be_read_ahead
 from graphmill.interop.pyg.inputs import check_data, checked_count, checked_edges, is_graph
 from graphmill.interop.pyg.saved import load_tensors, save_tensors
 from graphmill.interop.pyg.subgraphs import Inducer, Subgraph, SubgraphAttributes, distinct
-from graphmill.interop.pyg.two_stage import Key, TwoStageLoader
+from graphmill.interop.pyg.threaded import Key, ThreadedLoader
 from graphmill.io import output
 
 
@@ -143,7 +143,7 @@ def _renumbered(edge_index: Any, order: Array, partptr: Array, sparse_format: st
     return theirs.Partition(*tensors, sparse_format)
 
 
-class ClusterLoader(TwoStageLoader):
+class ClusterLoader(ThreadedLoader):
     """Batches of `batch_size` parts with all the edges among them, as PyG's loader gives.
 
     >>> import torch

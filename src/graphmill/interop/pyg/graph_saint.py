@@ -25,12 +25,12 @@ from graphmill.interop.pyg.subgraphs import (
     check_size,
     distinct,
 )
-from graphmill.interop.pyg.two_stage import Key, TwoStageLoader, overrides
+from graphmill.interop.pyg.threaded import Key, ThreadedLoader, overrides
 from graphmill.io import output
 from graphmill.kernels import cpu
 
 
-class GraphSAINTSampler(TwoStageLoader):
+class GraphSAINTSampler(ThreadedLoader):
     """`num_steps` subgraphs an epoch, each induced by the nodes that `_sample_nodes(batch_size)`
     gives. Subclass it for a sampler of your own.
 

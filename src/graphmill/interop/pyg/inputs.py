@@ -101,3 +101,13 @@ def checked_nodes(given: Any, count: int, name: str = "node_idx") -> Array:
             raise InputError(f"{name} is a mask of {len(nodes):,}, but there are {count:,} nodes.")
         return np.flatnonzero(nodes)
     return as_indices(nodes, count, name).astype(np.int64)
+
+
+def named_mask(store: Any, name: str, argument: str) -> Any:
+    masks = [key for key, value in store.items() if getattr(value, "dtype", None) == torch.bool]
+    if name not in masks:
+        raise InputError(
+            f"{argument} names {quote(name)}, but the nodes' masks are: "
+            f"{', '.join(map(quote, masks)) or 'none'}. Name one, or give indices."
+        )
+    return store[name]

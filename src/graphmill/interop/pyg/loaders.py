@@ -1,6 +1,5 @@
 """`NeighborLoader` and `LinkNeighborLoader`: their inputs, and the batch fields for those."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,15 @@ from graphmill.graph.node_attributes import NodeChoice
 from graphmill.graph.node_rows import ids_of, is_pandas, row_of_each
 from graphmill.graph.pyg import edge_stores, end_types, is_data, plain
 from graphmill.interop.pyg.graph_topology import GraphTopology
+from graphmill.interop.pyg.inputs import named_mask
 from graphmill.interop.pyg.links import LinkGuard, SeededNegativeSampling
+from graphmill.interop.pyg.neighborhood_loader import NeighborhoodLoader, Transform
 from graphmill.interop.pyg.sampling import PygSampling
-from graphmill.interop.pyg.threaded import ThreadedLoader, check_options
+from graphmill.interop.pyg.threaded import Key, check_options
 from graphmill.interop.pyg.topology import Topology, checked_times
 
-Transform = Callable[[Any], Any]
 
-
-class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
+class NeighborLoader(NeighborhoodLoader, pyg.NeighborLoader):
     """Batches of input nodes with their sampled neighbourhoods, as PyG's loader of this name gives.
 
     `num_workers` counts threads; 0 takes the cores, up to 8. `torch.manual_seed` makes an epoch
@@ -97,7 +96,7 @@ class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
         steps = (transform, transform_sampler_output, filter_per_worker)
         super().__init__(data, sampling, len(nodes), *steps, kwargs)
 
-    def _draw(self, positions: torch.Tensor, key: tuple[int, int]) -> Any:
+    def _sample(self, positions: torch.Tensor, key: Key) -> Any:
         return self._sampling.around_nodes(self.input_data[positions], key)
 
     def _add_input_fields(self, batch: Any, metadata: Any) -> None:
@@ -106,7 +105,7 @@ class NeighborLoader(ThreadedLoader, pyg.NeighborLoader):
         inputs.batch_size = len(inputs.input_id)
 
 
-class LinkNeighborLoader(ThreadedLoader, pyg.LinkNeighborLoader):
+class LinkNeighborLoader(NeighborhoodLoader, pyg.LinkNeighborLoader):
     """Batches of input edges, their negatives, and the sampled neighbourhoods of all their ends,
     as PyG's loader of this name gives. Threads, seeds and graphs are as in `NeighborLoader`.
 
@@ -186,7 +185,7 @@ class LinkNeighborLoader(ThreadedLoader, pyg.LinkNeighborLoader):
         steps = (transform, transform_sampler_output, filter_per_worker)
         super().__init__(data, sampling, len(source), *steps, kwargs)
 
-    def _draw(self, positions: torch.Tensor, key: tuple[int, int]) -> Any:
+    def _sample(self, positions: torch.Tensor, key: Key) -> Any:
         links = self.input_data[positions]
         return self._sampling.around_links(links, key, self._negatives, self._guard)
 
@@ -223,7 +222,7 @@ def _input_nodes(topology: Topology, given: Any) -> tuple[str | None, Array, boo
             )
         kind, given = given
     if isinstance(given, str) and kind in topology.counts:
-        given = _named_mask(_store(topology.data, kind), given)
+        given = named_mask(_store(topology.data, kind), given, "input_nodes")
     count = topology.counts.get(kind, 0)
     nodes = np.arange(count) if given is None else as_array(plain(given), "input_nodes")
     if is_mask := nodes.dtype == bool:
@@ -236,16 +235,6 @@ def _input_nodes(topology: Topology, given: Any) -> tuple[str | None, Array, boo
             )
         nodes = np.flatnonzero(nodes)
     return kind, topology.checked_nodes(kind, nodes, "input_nodes"), is_mask
-
-
-def _named_mask(store: Any, name: str) -> Any:
-    masks = [key for key, value in store.items() if getattr(value, "dtype", None) == torch.bool]
-    if name not in masks:
-        raise InputError(
-            f"input_nodes names {quote(name)}, but the nodes' masks are: "
-            f"{', '.join(map(quote, masks)) or 'none'}. Name one, or give indices."
-        )
-    return store[name]
 
 
 def _input_edges(data: Any, topology: Topology, given: Any) -> tuple[Any, tuple[Array, Array]]:

@@ -22,11 +22,11 @@ from graphmill.interop.pyg.inputs import (
     graph_of,
     is_graph,
 )
-from graphmill.interop.pyg.two_stage import Key, TwoStageLoader, overrides
+from graphmill.interop.pyg.threaded import Key, ThreadedLoader, overrides
 from graphmill.sampling import neighbor
 
 
-class NeighborSampler(TwoStageLoader):
+class NeighborSampler(ThreadedLoader):
     """Batches of `(batch_size, n_id, adjs)`, as PyG's sampler of this name gives.
 
     At each hop, every node so far draws `sizes[hop]` of its incoming edges; -1 takes them all.

@@ -22,7 +22,7 @@ from graphmill.interop.pyg.inputs import (
     graph_of,
     is_graph,
 )
-from graphmill.interop.pyg.two_stage import Key, TwoStageLoader, overrides
+from graphmill.interop.pyg.threaded import Key, ThreadedLoader, overrides
 from graphmill.kernels import cpu
 
 _ROWS_PER_TASK = 2048
@@ -194,7 +194,7 @@ class _WindowScores(torch.autograd.Function):
         return gradient, None, None, None
 
 
-class _WalkLoader(TwoStageLoader):
+class _WalkLoader(ThreadedLoader):
     def __init__(self, model: Node2Vec, options: dict[str, Any]) -> None:
         super().__init__(range(model.num_nodes), options)
         self._model = model

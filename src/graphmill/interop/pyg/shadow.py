@@ -10,16 +10,15 @@ from torch_geometric.data import Batch
 from graphmill.base.arrays import Array
 from graphmill.base.rng import rng_key
 from graphmill.graph.csr import CSR, survey
-from graphmill.interop.pyg.attributes import _is_per, can_be_read_ahead
-from graphmill.interop.pyg.inputs import checked_count, checked_nodes, take_choice
-from graphmill.interop.pyg.loaders import _named_mask
+from graphmill.interop.pyg.attributes import can_be_read_ahead, is_per
+from graphmill.interop.pyg.inputs import checked_count, checked_nodes, named_mask, take_choice
 from graphmill.interop.pyg.subgraphs import (
     Subgraph,
     SubgraphSource,
     check_size,
     distinct,
 )
-from graphmill.interop.pyg.two_stage import Key, TwoStageLoader
+from graphmill.interop.pyg.threaded import Key, ThreadedLoader
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import NO_ARCS
 from graphmill.sampling.row_ranges import RowRanges
@@ -33,7 +32,7 @@ class _EgoGraphs(NamedTuple):
     roots: Array
 
 
-class ShaDowKHopSampler(TwoStageLoader):
+class ShaDowKHopSampler(ThreadedLoader):
     """A `Batch` with a graph for each input node, as PyG's sampler of this name gives.
 
     A graph holds the nodes reached by drawing `num_neighbors` incoming edges (-1 for all), `depth`
@@ -63,7 +62,7 @@ class ShaDowKHopSampler(TwoStageLoader):
         self._source = source = SubgraphSource(data, take_choice(kwargs))
         self.data, self._num_nodes = source.data, source.graph.num_nodes
         if isinstance(node_idx, str):
-            node_idx = _named_mask(self.data, node_idx)
+            node_idx = named_mask(self.data, node_idx, "node_idx")
         roots = checked_nodes(node_idx, self._num_nodes)
         self.node_idx = torch.tensor(roots)
         super().__init__(roots, kwargs)
@@ -107,7 +106,7 @@ class ShaDowKHopSampler(TwoStageLoader):
 
     def _fill(self, drawn: _EgoGraphs, threads: int) -> Any:
         cut = self._source.cut(drawn.subgraph, threads)
-        if "y" in self.data and _is_per(self.data.stores[0], "y", "node"):
+        if "y" in self.data and is_per(self.data.stores[0], "y", "node"):
             roots = drawn.roots
             cut.y = [cut.y[i] for i in roots] if isinstance(cut.y, list) else cut.y[roots]
         fields = {key: value for key, value in cut.items() if key != "num_nodes"} | {

@@ -13,7 +13,7 @@ from graphmill.base.errors import InputError
 from graphmill.base.threads import ScratchPool
 from graphmill.graph.csr import CSR
 from graphmill.graph.node_attributes import NodeChoice
-from graphmill.interop.pyg.attributes import Attributes, _is_per
+from graphmill.interop.pyg.attributes import Attributes, is_per
 from graphmill.interop.pyg.graph_topology import GraphTopology
 from graphmill.interop.pyg.inputs import check_data, checked_edges, graph_of, is_graph
 from graphmill.kernels import cpu
@@ -122,9 +122,9 @@ class SubgraphAttributes(Attributes):
                 out.num_nodes = len(nodes)
             elif key == "edge_index":
                 continue
-            elif _is_per(store, key, "node"):
+            elif is_per(store, key, "node"):
                 out[key] = select(key, value, node_ids)
-            elif _is_per(store, key, "edge"):
+            elif is_per(store, key, "edge"):
                 edge_ids = torch.from_numpy(edges()) if edge_ids is None else edge_ids
                 out[key] = select(key, value, edge_ids)
         return out
