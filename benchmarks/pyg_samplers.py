@@ -153,10 +153,13 @@ def normalising(ours, graph):
     data, cls = data_of(graph), class_of(ours, "GraphSAINTRandomWalkSampler")
     if ours:  # loads the kernels
         next(iter(cls(data, 10, 2)))
-    began = time.perf_counter()
-    loader = cls(data, 6000, 2, 5, sample_coverage=100, log=False, num_workers=THREADS)
-    seconds = time.perf_counter() - began
-    return {"work": data.num_edges, "seconds": seconds, "mean_norm": loader.edge_norm.mean().item()}
+    runs = []
+    for workers in (0, THREADS):  # PyG starts its workers again for every `num_steps` subgraphs
+        began = time.perf_counter()
+        loader = cls(data, 6000, 2, 5, sample_coverage=100, log=False, num_workers=workers)
+        seconds, norm = time.perf_counter() - began, loader.edge_norm.mean().item()
+        runs.append({"seconds": seconds, "workers": workers, "mean_norm": norm})
+    return {"work": data.num_edges} | min(runs, key=lambda run: run["seconds"])
 
 
 def both(function, **arguments):

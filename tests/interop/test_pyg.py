@@ -408,7 +408,7 @@ def test_transforms_run_on_the_callers_thread_and_errors_arrive():
         for step in (None, reverse)
     )
     assert torch.equal(forward.edge_index.flip(0), backward.edge_index)
-    with pytest.raises(IndexError):
+    with pytest.raises(gm.InputError, match="there are 300 inputs"):
         list(NeighborLoader(PLAIN, [1], sampler=[0, 300]))
 
 

@@ -10,7 +10,9 @@ import pytest
 import torch
 from scipy import stats
 from torch_geometric.data import Batch, Data
+from torch_geometric.nn import SAGEConv
 from torch_geometric.nn.models import node2vec
+from torch_geometric.transforms import ToSparseTensor
 
 import graphmill as gm
 from benchmarks import pyg_samplers
@@ -115,6 +117,42 @@ def test_a_mapped_graph_gives_the_batches_of_its_data(graph, name, edges_have, t
             expected.update({edge: n for edge, n in every.items() if {*edge[:2]} <= own})
         found = Counter(zip(*ends, batch[f"edge_{edges_have}"].tolist(), strict=True))
         assert found == expected
+
+
+@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("directed", [False, True])
+@pytest.mark.parametrize("case", ["like", "amounts", "no x"])
+def test_a_graph_takes_the_keywords_of_to_pyg(graph, name, directed, case):
+    def made(ages, teams):
+        table = {"id": range(NODES), "age": ages, "team": teams, "stars": np.arange(NODES) % 3}
+        return gm.Graph.from_edges(*graph.edge_index, directed=directed, nodes=table)
+
+    own = made(np.arange(NODES) / 2, ["b", "c"] * (NODES // 2))
+    other = made(np.arange(NODES) / 7, ["a", "b", "c"] * (NODES // 3))
+    choice = {
+        "like": {"x": ["age", "team"], "y": "stars", "standardize": True, "like": other},
+        "amounts": {"x": ["age"], "y": "stars", "amounts": True},
+        "no x": {"x": False, "y": "team"},
+    }[case]
+    epochs = []
+    for given, keywords in ((own, choice), (own.to_pyg(**choice), {})):
+        torch.manual_seed(0)
+        batches = list(LOADERS[name](given, **keywords))
+        epochs.append((listed(batches), batches[0].y.dtype, batches[0].num_nodes))
+    assert epochs[0] == epochs[1]
+    assert "edge_id" in batches[0]
+
+
+def test_a_seed_shuffles_the_inputs_as_in_torchs_own_loader(graph):
+    orders = []
+    for loader, inputs in (
+        (torch.utils.data.DataLoader(range(NODES), 50, True), lambda batch: batch),
+        (pyg.NeighborLoader(graph, [1], batch_size=50, shuffle=True), lambda batch: batch.input_id),
+        (pyg.ShaDowKHopSampler(graph, 1, 1, batch_size=50, shuffle=True), lambda batch: batch.y),
+    ):
+        torch.manual_seed(3)
+        orders.append([inputs(batch).tolist() for _ in range(2) for batch in loader])
+    assert orders[0] == orders[1] == orders[2]
 
 
 def test_features_on_disk_and_those_written_during_an_epoch_reach_the_batches(graph, tmp_path):
@@ -235,6 +273,9 @@ def test_metis_finds_planted_communities_in_a_directed_graph_with_loops(form, tm
         assert found == set(map(frozenset, members.tolist()))
         for batch in (parts[2], *pyg.ClusterLoader(parts, batch_sampler=[[3, 0, 2], [1, 1]])):
             check_induced(data, batch)
+    data.edge_index = pairs.flip(1)
+    reordered = pyg.ClusterData(data, 4, save_dir=tmp_path, sparse_format=form)
+    check_induced(data, next(iter(pyg.ClusterLoader(reordered, batch_size=3))))
     data.edge_index = pairs.roll(1, 0)
     with pytest.raises(gm.InputError, match="not a partition of this graph"):
         pyg.ClusterData(data, 4, save_dir=tmp_path, sparse_format=form)
@@ -291,6 +332,35 @@ def test_the_old_sampler_calls_a_subclass_and_a_transform(graph):
     options = {"return_e_id": False, "transform": seeds, "batch_size": 2, "num_workers": 2}
     sampler = WithNext(graph.edge_index, [2], torch.tensor([4, 8, 15]), **options)
     assert list(sampler) == [([4, 8, 9], None), ([15, 16], None)]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse", "ignore:Converting sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
+def test_the_old_sampler_gives_matrices_for_a_matrix(graph, layout):
+    edges = graph.edge_index.unique(dim=1)
+    data = Data(torch.rand(NODES, 3), edges, edge_weight=torch.rand(edges.shape[1]))
+    adj_t, conv = ToSparseTensor(layout=layout)(data).adj_t, SAGEConv(3, 2, aggr="sum")
+    whole, sampler = conv(data.x, adj_t), pyg.NeighborSampler(adj_t, [-1, -1], batch_size=50)
+    values = adj_t.to_sparse_coo().coalesce().values()
+    assert len(sampler) == 3
+    for _, n_id, adjs in sampler:
+        for layer, e_id, (sources, targets) in (adj.to("cpu") for adj in adjs):
+            x = data.x[n_id[:sources]]
+            torch.testing.assert_close(conv((x, x[:targets]), layer), whole[n_id[:targets]])
+            assert torch.equal(layer.values(), values[e_id])
+    with pytest.raises(gm.InputError, match="must be square"):
+        pyg.NeighborSampler(torch.ones(2, 3).to_sparse(), [2])
+
+
+def test_a_subclass_is_told_what_replaces_pygs_matrices(graph):
+    old, saint = pyg.NeighborSampler(graph.edge_index, [2]), pyg.GraphSAINTSampler(graph, 5)
+    for sampler, name in ((old, "adj_t"), (saint, "adj")):
+        with pytest.raises(AttributeError, match=r"Take self.*edge_index"):
+            getattr(sampler, name)
+        setattr(sampler, name, "its own")
+        assert getattr(sampler, name) == "its own"
+    assert old.num_nodes == NODES - 4
+    assert pyg.GraphSAINTRandomWalkSampler(graph, 5, 2)._sample_nodes(5).dtype == torch.int64
 
 
 @pytest.mark.parametrize(("p", "q"), [(1, 1), (0.25, 4), (3, 0.5)])
@@ -356,11 +426,17 @@ def outside(data):
         (lambda d: pyg.GraphSAINTNodeSampler(outside(d), 5), "there are 120 nodes"),
         (lambda d: pyg.ClusterData(outside(d), 5), "there are 120 nodes"),
         (lambda d: pyg.ShaDowKHopSampler(d, 1, 2, [-1]), "there are 120 nodes"),
-        (lambda d: pyg.ShaDowKHopSampler(d, 1, 2, "train_mask"), "masks are: none"),
+        (lambda d: pyg.ShaDowKHopSampler(d, 1, 2, "train_mask"), "node_idx names .* are: none"),
+        (lambda d: pyg.ShaDowKHopSampler(d, 1, 2, ["a"]), "holds text values"),
+        (lambda d: pyg.ShaDowKHopSampler(d, 1, 2, collate_fn=list), "collate_fn would replace"),
+        (lambda d: pyg.NeighborSampler(d.edge_index, [2], "train_mask"), "Pass the mask itself"),
+        (lambda d: pyg.Node2Vec(d.edge_index, 4, 5, 3).sample([119]), "116 nodes.*num_nodes="),
+        (lambda d: pyg.Node2Vec(torch.eye(3).to_sparse(), 4, 5, 3), "leave out the ToSparse"),
         (lambda d: pyg.ShaDowKHopSampler(d, 1, 2, d.y[:9] > 0), "mask of 9"),
         (lambda d: list(pyg.ShaDowKHopSampler(d, 1, 2, sampler=[120])), "there are 120 inputs"),
         (lambda d: pyg.ShaDowKHopSampler(d.to_heterogeneous(), 1, 2), "to_homogeneous"),
-        (lambda d: pyg.ShaDowKHopSampler(d, 1, 2, y="y"), "Leave it out for a Data"),
+        (lambda d: pyg.ShaDowKHopSampler(d, 1, 2, y="y"), "y chooses among a Graph's"),
+        (lambda d: pyg.ClusterData(d, 2, x=False), "x chooses among a Graph's"),
         (lambda d: pyg.ShaDowKHopSampler(d, 1, 2, timeout=5), "worker processes"),
         (lambda d: pyg.GraphSAINTEdgeSampler(d, 0), "batch_size is .* 1 or more"),
         (lambda d: pyg.GraphSAINTEdgeSampler(d.edge_subgraph(d.column < 0), 5), "no edges"),
@@ -368,7 +444,7 @@ def outside(data):
         (lambda d: pyg.ClusterLoader(d), "Pass ClusterData"),
         (lambda d: pyg.NeighborSampler(d, [2]), "Pass data.edge_index"),
         (lambda d: pyg.NeighborSampler(d.edge_index, 5), "a count per hop"),
-        (lambda d: pyg.NeighborSampler(d.edge_index, [2]).sample([500]), "there are 116 nodes"),
+        (lambda d: pyg.NeighborSampler(d.edge_index, [2]).sample([500]), "116 nodes.*num_nodes="),
         (lambda d: pyg.NeighborSampler(gm.generate_graph(9, 9), [2], None, 8), "graph has 9"),
         (lambda d: pyg.Node2Vec(d.edge_index, 4, 3, 5), "walk_length is .* 5 or more"),
         (lambda d: pyg.Node2Vec(d.edge_index, 4, 5, 3).loss(*[SMALL * 99] * 2), "116 nodes"),

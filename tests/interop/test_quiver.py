@@ -58,6 +58,31 @@ def check(sample, seeds, sizes):
     assert targets == len(n_id)
 
 
+@pytest.mark.parametrize("directed", [False, True])
+def test_a_topology_from_a_mapped_graph_with_edge_types(directed, tmp_path):
+    source, target, types = [0, 0, 0, 1], [3, 1, 2, 2], [0, 1, 1, 0]
+    made = gm.Graph.from_edges(source, target, edge_type=types, directed=directed, num_nodes=5)
+    made.save(tmp_path / "g")
+    topo = quiver.CSRTopo(gm.load(tmp_path / "g"))
+    assert topo.degree.tolist() == ([3, 1, 0, 0, 0] if directed else [3, 2, 2, 1, 0])
+    n_id = quiver.GraphSageSampler(topo, [-1], mode="CPU").sample([1, 4])[0]
+    assert n_id.tolist() == ([1, 4, 2] if directed else [1, 4, 0, 2])
+    assert len(quiver.GraphSageSampler(topo, [2], mode="CPU").sample([0])[0]) == 3
+
+
+def test_a_seed_beyond_the_edges_suggests_num_nodes():
+    sampler = quiver.GraphSageSampler(quiver.CSRTopo([[0], [1]]), [2], mode="CPU")
+    with pytest.raises(gm.InputError, match=r"2 nodes.*CSRTopo\(..., num_nodes="):
+        sampler.sample([3])
+
+
+def test_sample_prob_takes_a_mask_of_all_nodes_only():
+    sampler = quiver.GraphSageSampler(quiver.CSRTopo([[0], [1]]), [2], mode="CPU")
+    assert sampler.sample_prob([True, False, False], 3).tolist() == [1, 1, 0]
+    with pytest.raises(gm.InputError, match="mask of shape"):
+        sampler.sample_prob([True, False], 3)
+
+
 def test_topology():
     topo = quiver.CSRTopo(EDGES)
     assert topo.share_memory_() is topo
@@ -150,7 +175,7 @@ def test_a_workers_error_arrives_and_the_next_epoch_is_whole():
     job = Job()
     mixed = quiver.MixedGraphSageSampler(job, 0, quiver.CSRTopo(EDGES), [3], mode="CPU")
     job.batches.append(torch.tensor([200]))
-    with pytest.raises(gm.InputError, match="is 200"):
+    with pytest.raises(gm.InputError, match="holds 200"):
         list(mixed)
     job.batches = Job().batches
     next(iter(mixed))

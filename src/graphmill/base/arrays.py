@@ -63,6 +63,12 @@ def as_array(values: Any, name: str) -> Array:
         raise InputError(f"{name} is not an array of numbers: {error}") from None
 
 
+def type_name(dtype: np.dtype[Any]) -> str:
+    """For messages: "text" in place of NumPy's "str320". The types of numbers keep their names."""
+    words = {"UST": "text", "M": "date", "m": "duration", "V": "record"}
+    return next((word for kinds, word in words.items() if dtype.kind in kinds), dtype.name)
+
+
 def as_integers(values: Any, name: str) -> Array:
     """A contiguous one-dimensional int32 or int64 array; those two types are not copied."""
     array = as_array(values, name)
@@ -72,7 +78,7 @@ def as_integers(values: Any, name: str) -> Array:
         return np.empty(0, np.int64)
     if array.dtype.kind not in "iu":
         raise InputError(
-            f"{name} holds {array.dtype.name} values such as {quote(array[0])}, "
+            f"{name} holds {type_name(array.dtype)} values such as {quote(array[0])}, "
             "but must hold integers."
         )
     if array.dtype == np.uint64 and array.max() >= 2**63:

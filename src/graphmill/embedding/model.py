@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from graphmill import store
-from graphmill.base.arrays import Array, as_array, read_only
+from graphmill.base.arrays import Array, as_array, read_only, type_name
 from graphmill.base.errors import InputError, UnknownIdError, option, quote
 from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
@@ -299,8 +299,8 @@ def _as_vectors(values: Any) -> Array:
     array = as_array(values, "vectors")
     if array.ndim != 2 or array.dtype.kind not in "fiu" or not 0 < array.shape[1] <= MAX_DIM:
         raise InputError(
-            f"vectors holds {array.dtype.name} values in the shape {array.shape}, but must be "
-            f"numbers in rows, from 1 to {MAX_DIM:,} wide."
+            f"vectors holds {type_name(array.dtype)} values in the shape {array.shape}, but must "
+            f"be numbers in rows, from 1 to {MAX_DIM:,} wide."
         )
     with np.errstate(over="ignore"):
         return array.astype(np.float32, copy=False)

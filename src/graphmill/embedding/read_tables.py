@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.base import arrow
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, type_name
 from graphmill.base.errors import InputError, printable
 from graphmill.io import output, parts, sources
 from graphmill.io.vector_files import as_text, row_blocks
@@ -143,7 +143,7 @@ def npy_blocks(path: Path | None, name: str, encoding: str | None) -> Iterator[V
         raise InputError(f"{name} is cut short, damaged or compressed. Export it again.") from None
     if vectors.ndim != 2 or vectors.dtype.kind not in "fiu" or not vectors.size:
         raise InputError(
-            f"{name} holds {vectors.dtype.name} values in the shape {vectors.shape}. "
+            f"{name} holds {type_name(vectors.dtype)} values in the shape {vectors.shape}. "
             "Name a matrix of numbers, with a vector a row."
         )
     return _with_ids(vectors, path.with_suffix(".ids.txt"), name, encoding)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.base import shared_memory
-from graphmill.base.arrays import Array, as_array, read_only
+from graphmill.base.arrays import Array, as_array, read_only, type_name
 from graphmill.base.errors import InputError, printable, quote, require
 from graphmill.base.paths import as_path
 from graphmill.graph import pyg
@@ -87,7 +87,7 @@ def _as_rows(rows: Any, bfloat16: bool) -> tuple[Array, str | None]:
     if array.ndim == 0:
         raise InputError(f"{where} is one value, {quote(array)}, but must have a row per node.")
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
-        raise InputError(f"{where} holds {array.dtype.name} values, but must hold numbers.")
+        raise InputError(f"{where} holds {type_name(array.dtype)} values, but must hold numbers.")
     if not array.flags.c_contiguous:
         if shared_memory.is_mapped_file(array):
             raise InputError(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array, as_indices, as_integers, check_fits
+from graphmill.base.arrays import Array, as_array, as_indices, as_integers, check_fits, type_name
 from graphmill.base.errors import InputError, quote
 from graphmill.ids.id_map import IdMap
 
@@ -20,7 +20,7 @@ def _one_per_edge(values: Any, edges: int, name: str, kinds: str, things: str = 
     if array.shape != (edges,):
         raise InputError(f"{name} has shape {array.shape}, but there are {edges:,} {things}.")
     if edges and array.dtype.kind not in kinds:
-        raise InputError(f"{name} holds {array.dtype.name} values, but must hold numbers.")
+        raise InputError(f"{name} holds {type_name(array.dtype)} values, but must hold numbers.")
     return array
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array, check_fits
+from graphmill.base.arrays import Array, as_array, check_fits, type_name
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.io import headers, networks
 from graphmill.io.columnar import ColumnSheet, library_faults
@@ -25,8 +25,8 @@ _OGB_ARRAYS = ["edge_index", "num_nodes_list"]
 def of_sparse(name: str, matrix: Any) -> ColumnSheet:
     if matrix.ndim != 2 or matrix.dtype.kind not in "biuf" or max(matrix.shape) > MAX_DECLARED_SIZE:
         raise InputError(
-            f"{name} has shape {matrix.shape} and type {matrix.dtype}, but must be a matrix of "
-            f"real numbers with sides of at most {MAX_DECLARED_SIZE:,}."
+            f"{name} has shape {matrix.shape} and type {type_name(matrix.dtype)}, but must be a "
+            f"matrix of real numbers with sides of at most {MAX_DECLARED_SIZE:,}."
         )
     with library_faults(name, "a sparse matrix"):
         if hasattr(matrix, "check_format"):  # SciPy's own loops trust the indices too
@@ -52,8 +52,8 @@ def of_array(name: str, array: Array, roles: Sequence[Role]) -> ColumnSheet:
     array = array[:, None] if array.ndim == 1 else array
     if array.ndim != 2 or array.dtype.kind in "cV":
         raise InputError(
-            f"{name} has shape {array.shape} and type {array.dtype}, but must be rows of ids or "
-            "real numbers."
+            f"{name} has shape {array.shape} and type {type_name(array.dtype)}, but must be rows "
+            "of ids or real numbers."
         )
     rows, width = array.shape
     facts, is_numeric = SourceInfo(f"{rows:,} x {width:,} array"), array.dtype.kind in "biuf"

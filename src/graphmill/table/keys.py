@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphmill.base.arrays import Array, as_array, as_integers, read_only
+from graphmill.base.arrays import Array, as_array, as_integers, read_only, type_name
 from graphmill.base.errors import InputError, quote
 from graphmill.table.optimizers import ClickRule, Optimizer
 
@@ -61,7 +61,9 @@ def as_floats(values: Any, shape: tuple[int, ...], name: str, dtype: Any = np.fl
     """Contiguous floats of exactly this shape. Values beyond the type become infinite."""
     array = as_array(values, name)
     if array.dtype.kind not in "fiub":
-        raise InputError(f"{name} holds {array.dtype.name} values, but must hold real numbers.")
+        raise InputError(
+            f"{name} holds {type_name(array.dtype)} values, but must hold real numbers."
+        )
     if array.shape != shape and not (array.shape == (0,) and 0 in shape):
         raise InputError(f"{name} has shape {array.shape}, but must have shape {shape}.")
     if array.dtype != dtype:

@@ -1,9 +1,10 @@
 """GraphSAINT's samplers (Zeng et al., 2020), with PyG's probabilities and normalisation."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -68,6 +69,15 @@ class GraphSAINTSampler(ThreadedLoader):
         if self.sample_coverage:
             self.node_norm, self.edge_norm = self._saved_norms() if save_dir else self._norms()
 
+    @functools.cached_property  # unlike a property, it lets a subclass set its own
+    def adj(self) -> NoReturn:
+        """Absent: in PyG, this is a matrix of torch-sparse."""
+        raise AttributeError(
+            "adj is a matrix of torch-sparse, which this sampler does not use. Take "
+            "self.data.edge_index, self.N and self.E; for walks, subclass "
+            "GraphSAINTRandomWalkSampler and call super()._sample_nodes(batch_size)."
+        )
+
     def _prepare(self) -> None:
         """Builds what `_nodes` needs, once the rows are there."""
 
@@ -75,24 +85,25 @@ class GraphSAINTSampler(ThreadedLoader):
         raise NotImplementedError("A GraphSAINTSampler's subclass must define _sample_nodes.")
 
     def _sample_nodes(self, batch_size: int) -> torch.Tensor:
-        return torch.from_numpy(self._nodes(rng_key(next_seed(self.generator)), batch_size))
+        count = checked_count(batch_size, "batch_size", 0)
+        return torch.from_numpy(self._nodes(rng_key(next_seed(self.generator)), count)).long()
 
-    def _is_users(self) -> bool:
+    def _is_overridden(self) -> bool:
         return overrides(self, GraphSAINTSampler, "_sample_nodes")
 
     def _draw(self, inputs: Array, key: Key) -> Subgraph | None:
         """A subclass's own draws wait for the caller's thread, where torch's seed decides them."""
-        return None if self._is_users() else self._subgraph(key)
+        return None if self._is_overridden() else self._subgraph(key)
 
     def _subgraph(self, key: Key) -> Subgraph:
-        if self._is_users():
+        if self._is_overridden():
             nodes = checked_nodes(self._sample_nodes(self._batch_size), self.N, "_sample_nodes()")
         else:
             nodes = self._nodes(rng_key(*key), self._batch_size)
         return self._source.inducer.among(distinct(nodes).astype(np.int64, copy=False))
 
     def _can_fill_ahead(self) -> bool:
-        return not self._is_users() and can_be_read_ahead(self.data)
+        return not self._is_overridden() and can_be_read_ahead(self.data)
 
     def _fill(self, drawn: Subgraph | None, threads: int) -> Any:
         subgraph = self._subgraph((0, 0)) if drawn is None else drawn
@@ -132,7 +143,7 @@ class GraphSAINTSampler(ThreadedLoader):
     def _endless_subgraphs(self) -> Iterator[Subgraph]:
         seed = next_seed(self.generator)
         keys = ((seed, number) for number in range(2**32 - 1))
-        if self._is_users():
+        if self._is_overridden():
             return map(self._subgraph, keys)
         return ordered_map(self._subgraph, keys, self._thread_count())
 

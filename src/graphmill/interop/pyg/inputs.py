@@ -44,12 +44,18 @@ def is_graph(given: Any) -> bool:
     return isinstance(given, Graph)
 
 
+def check_no_choice(choice: NodeChoice) -> None:
+    for name, value in vars(choice).items():
+        if value is not getattr(NodeChoice, name):
+            raise InputError(
+                f"{name} chooses among a Graph's columns. For PyG's data, leave it out."
+            )
+
+
 def check_data(data: Any, choice: NodeChoice) -> None:
     if not isinstance(data, Data):
         raise InputError(f"data is a {type(data).__name__}, but must be a Data or a Graph.")
-    for name, value in vars(choice).items():
-        if value is not None and value is not False:
-            raise InputError(f"{name} chooses among a Graph's columns. Leave it out for a Data.")
+    check_no_choice(choice)
     if data.edge_index is None:
         raise InputError(
             "data has no edge_index. Keep the edges there: leave out the ToSparseTensor transform."
@@ -63,7 +69,10 @@ def checked_edges(edge_index: Any, num_nodes: Any, least: int = 0) -> tuple[Edge
     if isinstance(edge_index, Data):
         raise InputError("edge_index is a Data. Pass data.edge_index, with num_nodes.")
     if hasattr(edge_index, "coo") or getattr(edge_index, "layout", torch.strided) != torch.strided:
-        raise InputError("edge_index is a sparse matrix, but must have the shape (2, edges).")
+        raise InputError(
+            "edge_index is a sparse matrix, but must have the shape (2, edges). Pass "
+            "data.edge_index, and leave out the ToSparseTensor transform."
+        )
     pairs = as_pairs(plain(edge_index), "edge_index")
     if num_nodes is None:
         highest = int(pairs.max(initial=0)) if pairs.size and pairs.dtype.kind in "iu" else -1
@@ -95,6 +104,11 @@ def check_node_count(graph: Graph, num_nodes: Any) -> None:
 
 def checked_nodes(given: Any, count: int, name: str = "node_idx") -> Array:
     """A copy of the indices, or those of a mask; all nodes for None."""
+    if isinstance(given, str):
+        raise InputError(
+            f"{name} is the name {quote(given)}, but this loader knows only the edges. Pass the "
+            "mask itself, as in data.train_mask or graph.to_pyg().train_mask."
+        )
     nodes = np.arange(count) if given is None else as_array(plain(given), name).reshape(-1)
     if nodes.dtype == bool:
         if len(nodes) != count:

@@ -14,7 +14,7 @@ from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans
 from graphmill.graph.pyg import plain
 from graphmill.graph.walks import BiasedWalks, Walker
-from graphmill.interop.arguments import next_seed
+from graphmill.interop.arguments import check_nodes_are_counted, next_seed
 from graphmill.interop.pyg.inputs import (
     check_node_count,
     checked_count,
@@ -63,7 +63,8 @@ class Node2Vec(theirs.Node2Vec):
         self.num_negative_samples = checked_count(num_negative_samples, "num_negative_samples", 1)
         settings = BiasedWalks(p=p, q=q, weighted=False)
         self.p, self.q, self.EPS = p, q, 1e-15
-        if is_graph(graph := edge_index):
+        graph, self._is_of_graph = edge_index, is_graph(edge_index)
+        if self._is_of_graph:
             check_node_count(graph, num_nodes)
         else:
             graph = graph_of(*checked_edges(edge_index, num_nodes), edge_ids=False)
@@ -96,7 +97,10 @@ class Node2Vec(theirs.Node2Vec):
         return self._jumped(batch, (next_seed(), 0))
 
     def _starts(self, batch: Any, times: int) -> Array:
-        nodes = as_indices(plain(batch), len(self._rows.indptr) - 1, "batch")
+        count = len(self._rows.indptr) - 1
+        if not self._is_of_graph:
+            check_nodes_are_counted(plain(batch), count, "batch", "Node2Vec")
+        nodes = as_indices(plain(batch), count, "batch")
         if not 2 <= self.context_size <= self.walk_length + 1:
             raise InputError("context_size must be from 2 to the number of nodes in a walk.")
         size = 8 * len(nodes) * times * (self.walk_length + 1) * self.context_size

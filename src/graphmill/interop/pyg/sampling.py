@@ -18,6 +18,7 @@ from graphmill.graph.node_attributes import NodeChoice
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.interop.arguments import check_choice, next_seed
 from graphmill.interop.pyg.graph_topology import GraphTopology
+from graphmill.interop.pyg.inputs import check_no_choice
 from graphmill.interop.pyg.links import LinkGuard, SeededNegativeSampling
 from graphmill.interop.pyg.remote import data_of_stores, is_store_pair
 from graphmill.interop.pyg.topology import Topology
@@ -158,11 +159,7 @@ class PygSampling(BaseSampler):
 def _topology_of(data: Any, time: str | None, weight: str | None, choice: NodeChoice) -> Topology:
     if isinstance(data, Graph | PartitionedGraph):
         return GraphTopology(data, time, weight, choice)
-    for name, value in vars(choice).items():
-        if value is not getattr(NodeChoice, name):
-            raise InputError(
-                f"{name} chooses among a Graph's columns. For PyG's data, leave it out."
-            )
+    check_no_choice(choice)
     if is_store_pair(data):
         data = data_of_stores(data[0], data[1], needed_whole=(time, weight))
     return Topology(data, time, weight)

@@ -24,8 +24,12 @@ def init_p2p(device_list: Sequence[int]) -> None:
         get_device(f"cuda:{device}")
 
 
+def device_name(device: Any) -> str:
+    return f"cuda:{device}" if isinstance(device, int | np.integer) else str(device)
+
+
 def placed(values: Array | torch.Tensor, device: Any) -> torch.Tensor:
-    name = f"cuda:{device}" if isinstance(device, int | np.integer) else str(device)
+    name = device_name(device)
     if name == "cpu" or not has_gpu():
         return torch.as_tensor(values)
     return get_device(name).upload(values)

@@ -13,8 +13,8 @@ from graphmill.base.messages import warn
 from graphmill.base.settings import MAX_THREADS
 from graphmill.base.threads import ordered_map
 from graphmill.graph.csr import row_spans
-from graphmill.interop.arguments import check_choice, next_seed
-from graphmill.interop.quiver.devices import placed
+from graphmill.interop.arguments import check_choice, check_nodes_are_counted, next_seed
+from graphmill.interop.quiver.devices import device_name, placed
 from graphmill.interop.quiver.mixing import mixed_map
 from graphmill.interop.quiver.topology import CSRTopo
 from graphmill.kernels.cuda.device import CudaDevice, get_device, has_gpu
@@ -85,7 +85,7 @@ class GraphSageSampler:
 
     def sample(self, input_nodes: Any) -> _Sample:
         """The nodes, seeds first; the number of seeds; and the layers, outermost first."""
-        task = (input_nodes, (next_seed(),))
+        task = self._task(input_nodes, (next_seed(),))
         return self._sample(task) if self.mode == "CPU" else self._sample_on_gpu([task])[0]
 
     def sample_prob(self, train_idx: Any, total_node_count: int) -> torch.Tensor:
@@ -95,7 +95,13 @@ class GraphSageSampler:
         if total_node_count < nodes:
             raise InputError(f"total_node_count is {total_node_count:,}, but there are {nodes:,}.")
         seeds, degrees = as_array(train_idx, "train_idx"), rows.degrees()
-        seeds = np.flatnonzero(seeds) if seeds.dtype == bool else seeds
+        if seeds.dtype == bool:
+            if seeds.shape != (total_node_count,):
+                raise InputError(
+                    f"train_idx is a mask of shape {seeds.shape}, but total_node_count is "
+                    f"{total_node_count:,}. Give an entry for each node."
+                )
+            seeds = np.flatnonzero(seeds)
         log_missed = np.zeros(total_node_count)
         log_missed[as_indices(seeds, total_node_count, "train_idx")] = -np.inf
         for size in self.sizes:
@@ -107,6 +113,12 @@ class GraphSageSampler:
                 np.add.at(log_missed, drawn, by_row[first:stop].repeat(degrees[first:stop]))
         return placed(np.abs(np.expm1(log_missed)).astype(np.float32), self.device)
 
+    def _task(self, seeds: Any, key: tuple[int, ...]) -> _Task:
+        """The seeds are copied at once, since a job may hand out one buffer again and again."""
+        seeds = np.array(as_array(seeds, "seeds"))
+        check_nodes_are_counted(seeds, self.csr_topo.node_count, "seeds", "CSRTopo")
+        return seeds, key
+
     def _sample(self, task: _Task) -> _Sample:
         eid = self.csr_topo._eid
         batch = self._sampler.sample(*task).to_torch()
@@ -117,9 +129,7 @@ class GraphSageSampler:
     def _on_gpu(self) -> tuple[NeighborSampler, CudaDevice, Any]:
         """The sampler on the GPU, that GPU, and the edges' ids as it reads them."""
         if self._placed is None:
-            device = self.device
-            name = f"cuda:{device}" if isinstance(device, int | np.integer) else str(device)
-            if name == "cpu":
+            if (name := device_name(self.device)) == "cpu":
                 raise InputError(f'mode="{self.mode}" needs a GPU as its device, such as 0.')
             sampler = dataclasses.replace(self._sampler, device=name, uva=self.mode == "UVA")
             gpu, ids, eid = get_device(name), self.csr_topo._eid, None
@@ -224,10 +234,7 @@ class MixedGraphSageSampler:
     def __iter__(self) -> Iterator[_Sample]:
         self.sample_job.shuffle()
         job, sampler, threads, seed = self.sample_job, self._sampler, self._threads, next_seed()
-        # Copied at once, since a job may hand out one buffer again and again.
-        tasks: Iterator[_Task] = (
-            (np.array(as_array(job[i], "seeds")), (seed, i)) for i in range(len(self))
-        )
+        tasks = (sampler._task(job[i], (seed, i)) for i in range(len(self)))
         if sampler.mode != "CPU":
             bulk = sampler._sampler.bulk
             samples = mixed_map(sampler._sample, sampler._sample_on_gpu, tasks, threads, bulk)

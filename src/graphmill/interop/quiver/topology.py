@@ -16,7 +16,8 @@ from graphmill.graph.pyg import plain
 
 class CSRTopo(shared_memory.Shareable):
     """A graph for Quiver's samplers. Make it from `edge_index`, whose first row gives the rows and
-    whose repeats merge, or from `indptr` and `indices`, as in `Graph.from_csr`.
+    whose repeats merge, or from `indptr` and `indices`, as in `Graph.from_csr`. A `Graph` may stand
+    for `edge_index`, and then its outgoing rows are taken as `indptr` and `indices`.
 
     `num_nodes` counts nodes beyond the highest that has an edge. With `eid`, an id for each edge
     given, samplers fill `Adj.e_id`.
@@ -33,6 +34,9 @@ class CSRTopo(shared_memory.Shareable):
     ) -> None:
         if (indptr is None) != (indices is None) or (edge_index is None) == (indptr is None):
             raise InputError("A CSRTopo needs either edge_index, or both indptr and indices.")
+        if isinstance(edge_index, Graph):
+            rows = edge_index.outgoing()
+            edge_index, indptr, indices = None, rows.indptr, rows.indices
         self._eid = None if eid is None else as_integers(eid, "eid").astype(np.int64)
         if edge_index is None:
             indptr = _with_trailing_sinks(
