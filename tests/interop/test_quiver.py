@@ -174,8 +174,8 @@ def test_a_faster_worker_takes_more_and_changes_no_batch():
 def test_a_workers_error_arrives_and_the_next_epoch_is_whole():
     job = Job()
     mixed = quiver.MixedGraphSageSampler(job, 0, quiver.CSRTopo(EDGES), [3], mode="CPU")
-    job.batches.append(torch.tensor([200]))
-    with pytest.raises(gm.InputError, match="holds 200"):
+    job.batches.append(torch.tensor([-1]))
+    with pytest.raises(gm.InputError, match="is -1"):
         list(mixed)
     job.batches = Job().batches
     next(iter(mixed))

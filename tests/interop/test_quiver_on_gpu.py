@@ -65,8 +65,8 @@ def test_each_mixed_mode_gives_the_cpus_epochs(gpu, mode):
 def test_a_bad_batch_is_reported_and_the_next_epoch_is_whole(gpu):
     job = Job()
     mixed = quiver.MixedGraphSageSampler(job, 2, quiver.CSRTopo(EDGES), [3], mode="GPU_CPU_MIXED")
-    job.batches.append(torch.tensor([200]))
-    with pytest.raises(gm.InputError, match="is 200"):
+    job.batches.append(torch.tensor([-1]))
+    with pytest.raises(gm.InputError, match="is -1"):
         list(mixed)
     job.batches = Job().batches
     next(iter(mixed))

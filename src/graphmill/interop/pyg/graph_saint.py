@@ -121,8 +121,8 @@ class GraphSAINTSampler(ThreadedLoader):
         bar = progress_bar("GraphSAINT's normalisation", wanted)
         with bar if self.log else contextlib.nullcontext(lambda done, detail: None) as show:
             for subgraph in self._endless_subgraphs():
-                node_counts[subgraph.nodes] += 1
-                arc_counts[subgraph.arcs] += 1
+                np.add.at(node_counts, subgraph.nodes, np.uint32(1))
+                np.add.at(arc_counts, subgraph.arcs, np.uint32(1))
                 seen, subgraphs = seen + len(subgraph.nodes), subgraphs + 1
                 show(min(seen, wanted), "")
                 if subgraphs % self.num_steps == 0 and seen >= wanted:
