@@ -125,4 +125,4 @@ def test_a_recommender_serves_every_command_that_suits_it(cli, tmp_path):
     cli("export", folder, "-o", tmp_path / "users.npy", "--node-type", "user")
     np.testing.assert_array_equal(np.load(tmp_path / "users.npy"), model.user_factors)
     assert "train RMSE" in cli("report", folder, "-o", "-").out
-    assert "train it with --test" in cli("evaluate", folder, "--edges", "e", status=2).err
+    assert "graphmill evaluate MODEL FILE" in cli("evaluate", folder, "--edges", "e", status=2).err

@@ -242,7 +242,7 @@ def test_early_stopping_keeps_the_best_epoch_and_never_reads_the_test(planted, c
 def test_a_crash_in_mid_epoch_resumes_on_other_threads(
     planted, tmp_path, monkeypatch, deterministic
 ):
-    settings = trainer(epochs=2, deterministic=deterministic, threads=1)
+    settings = trainer(epochs=2, regularization=0.02, deterministic=deterministic, threads=1)
     train = FactorJob.train
 
     def crashing(job, epoch, chunks):
@@ -254,6 +254,7 @@ def test_a_crash_in_mid_epoch_resumes_on_other_threads(
         patch.setattr(loop, "_ROUND_SECONDS", 0)
         patch.setattr(FactorJob, "train", crashing)
         dataclasses.replace(settings, checkpoint_seconds=1e-9).fit(planted[0], checkpoint=tmp_path)
+    assert list(tmp_path.glob("checkpoint-*"))
     resumed = dataclasses.replace(settings, threads=7).fit(planted[0], None, tmp_path, resume=True)
     straight = settings.fit(planted[0])
     assert [epoch["samples"] for epoch in resumed.history] == [40_000, 40_000]
