@@ -10,9 +10,12 @@ import pytest
 import graphmill as gm
 from graphmill.base import arrow
 from graphmill.ctr import cells
+from graphmill.ctr.columns import ClickReadOptions, LogColumns
 from graphmill.ctr.features import ColumnRule, FeatureMaker
 from graphmill.ctr.kinds import quantile_edges
+from graphmill.ctr.log import ClickLog, open_click_source
 from graphmill.ctr.rows import NO_WORDS, CodedChunk
+from graphmill.distributed.group import Group
 from graphmill.io import delimited
 from graphmill.io.options import Field
 from graphmill.kernels import cpu
@@ -138,7 +141,7 @@ def test_cells_coded_in_their_block_equal_those_coded_one_by_one():
     ]
     words = np.array(words)[random.permutation(len(words))].reshape(-1, 3)
     data = "".join(f'1,{a},"{b}",{c}\n' for a, b, c in words).encode()
-    fields = [Field(at, "text", True, as_stored=True) for at in (1, 2, 3)]
+    fields = [Field(at, "any") for at in (1, 2, 3)]
     cut = delimited._plain_cells(data, delimited.Dialect(",", 4), fields).columns
     found = np.empty(words.T.shape, np.uint64)
     assert cells.encode_in_place([*cut.values()], [cells.Spelling()] * 3, found).min() >= 0
@@ -278,3 +281,122 @@ def test_a_warm_start_learns_a_new_column_and_keeps_its_bins(tmp_path):
     assert newer.columns.numeric == ("x", "z")
     assert newer.columns.rules[0] == gm.load(tmp_path).columns.rules[0]
     assert newer.evaluate(log[4000:])["auc"] > auc(log["clicked"][4000:], logit[4000:]) - 0.015
+
+
+@pytest.mark.parametrize("given", [{}, {"numeric": "x"}])
+@pytest.mark.parametrize("at_first", [np.nan, 0])
+def test_a_warm_start_judges_afresh_a_column_that_never_changed(at_first, given):
+    x = np.random.default_rng(0).random(N)
+    log = log_of(logit := rising(x), x=x)
+    older = LR.fit(log.assign(x=at_first), **given)
+    assert older.describe()["unused_columns"] == ["x"]
+    assert LR.fit(log, init=older).evaluate(log)["auc"] > auc(log["clicked"], logit) - 0.015
+
+
+def sentences(count):
+    random = np.random.default_rng(0)
+    effects, words = random.normal(0, 1, 200), random.integers(200, size=(count, 6))
+    lengths, forms = random.integers(1, 7, count), ["w{}", "W{}", "w{},", "“w{}”!"]
+    rows = [row[:length] for row, length in zip(words, lengths, strict=True)]
+    texts = [" ".join(forms[random.integers(4)].format(word) for word in row) for row in rows]
+    return texts, np.array([effects[row].sum() for row in rows])
+
+
+def features_of(file, rules, columns=None):
+    """The keys of a file's rows under `rules`, when it is coded for `columns` or as in training."""
+    reading = ClickReadOptions()
+    with open_click_source(file, reading, columns, 1, Group.of(None)) as source:
+        log = ClickLog(source, reading, columns or LogColumns.of(source, reading), True, 1)
+        return np.concatenate([FeatureMaker(rules)(each.packed()).keys for each in log.chunks])
+
+
+@pytest.mark.parametrize("rows", [600, N])
+def test_training_and_prediction_make_the_same_features(rows):
+    random = np.random.default_rng(0)
+    odd = ["[deleted]", "[a, b]", "[]", ",", "|", "1,2", "007", "NA", "13/01/2024", "01/02/2024"]
+    usual = {
+        "author": random.choice(["ann", "bob"], rows),
+        "price": random.random(rows).round(2),
+        "tags": random.choice(["a|b", "b|c", "1,2,3"], rows),
+        "day": DAYS[:rows].strftime("%d/%m/%Y"),
+        "text": sentences(rows)[0],
+    }
+    log = log_of(np.zeros(rows), **usual).astype(object)
+    log.loc[: len(odd) - 1, list(usual)] = [[each] * len(usual) for each in odd]
+    columns = LR.fit(as_file(log)).columns
+    kinds = [rule.kind for rule in columns.rules]
+    assert kinds == ["category", "number", "tags", "time", "words", "category"]
+    trained = features_of(as_file(log), columns.rules)
+    np.testing.assert_array_equal(features_of(as_file(log), columns.rules, columns), trained)
+
+
+def test_a_rows_prediction_does_not_depend_on_its_batch():
+    random = np.random.default_rng(0)
+    log = log_of(
+        random.normal(0, 1, N),
+        tags=random.choice(["1,2", "1,2,3", "2,3", "3,1,2", "3,1"], N),
+        size=random.uniform(0, 9, N).round(3),
+        code=random.choice(["1.001", "a", "b", "2,5"], N),
+        day=DAYS.strftime("%d/%m/%Y"),
+    ).astype(str)
+    # Only dates beyond the first rows show that the day comes first.
+    log = log.iloc[np.argsort(DAYS.day > 12, kind="stable")].reset_index(drop=True)
+    log.loc[0, "size"] = "5"
+    model = LR.fit(as_file(log))
+    assert model.describe()["tag_columns"] == ["tags"]
+    whole = model.predict(as_file(log))
+    batches = [log[:1], log[log["tags"] == "1,2"], log[log["code"] == "2,5"]]
+    batches.append(log[log["size"].str.fullmatch(r"5|[1-9]\.\d{3}")])
+    for batch in batches:
+        np.testing.assert_array_equal(model.predict(as_file(batch)), whole[batch.index])
+    with pytest.raises(gm.InputError, match="not a date with the day first"):
+        model.predict(log[:1].assign(day="01/13/2024"))
+    other_way = model.predict(log[:1].assign(day="01/13/2024"), dates="month-first")
+    assert other_way == model.predict(log[:1].assign(day="13/01/2024"))
+
+
+@pytest.mark.kernels
+def test_a_column_named_as_categorical_keeps_its_texts_apart():
+    texts = ["1.1", "1.10", "+1.1", "$1.1", "1,1", "NA", "None", "", ",", "0.5", ".5", "7", "7."]
+    texts += ["1,000", "1000", "1/13/2024", "01/13/2024"]
+    assert len({*codes_of(texts, verbatim=True).tolist()}) == len(texts)
+    numbers = codes_of(["1.1", "7.0", "-0.5", "1e-05", "100", "True", ""], verbatim=True)
+    assert numbers.tolist() == codes_of(pa.array([1.1, 7, -0.5, 1e-5, 100, 1, None])).tolist()
+    assert codes_of(["2023-01-01"], verbatim=True) == codes_of(pa.array(pd.to_datetime(["2023"])))
+
+
+@pytest.mark.parametrize("repeats", [50, 5000])
+def test_versions_are_told_apart_in_files_and_frames(repeats, tmp_path):
+    log = pd.DataFrame({"v": ["1.1", "1.10", "NA", ""] * repeats, "label": [1, 0] * 2 * repeats})
+    LR.fit(as_file(log), categorical="v").save(tmp_path)
+    chances = gm.load(tmp_path).predict(log[:4])
+    assert chances.round().tolist() == [1, 0, 1, 0]
+    assert gm.load(tmp_path).predict({"v": [1.1, None]}).tolist() == chances[[0, 3]].tolist()
+
+
+def test_free_text_gives_a_feature_for_each_lower_cased_word():
+    texts, logit = sentences(N)
+    log = log_of(logit, text=texts)
+    model = assert_finds(logit, log, slack=0.03)
+    assert model.describe()["text_columns"] == ["text"] and len(model.table) == 200 + 3
+    np.testing.assert_array_equal(LR.fit(log[:-2000]).predict(log), model.predict(as_file(log)))
+    log.loc[:1500, "text"] = None
+    assert LR.fit(log).describe()["text_columns"] == ["text"]
+
+
+def test_names_that_repeat_stay_a_category_and_give_one_model_in_any_order():
+    shop = np.random.default_rng(0).integers(100, size=N)
+    log = log_of(shop % 3 - 1.0, place=[f"Shop number {each}" for each in shop])
+    model = LR.fit(log)
+    assert model.columns.categorical == ("place", "noise")
+    np.testing.assert_array_equal(LR.fit(log.sort_values("place")).predict(log), model.predict(log))
+
+
+def test_a_name_tells_an_id_with_an_ending_and_a_length_of_time():
+    random = np.random.default_rng(0)
+    user = random.integers(1e7, 1e9, 3000)[random.integers(3000, size=N)].astype(float)
+    days = random.geometric(0.02, N)
+    days[::3] = 7 * (days[::3] // 7) + 1
+    log = log_of(np.zeros(N), in_reply_to_user_id_str=user, lead_time=days)
+    columns = LR.fit(as_file(log)).columns
+    assert columns.numeric == ("lead_time",) and "in_reply_to_user_id_str" in columns.categorical

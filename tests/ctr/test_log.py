@@ -1,10 +1,17 @@
 """A log means the same in every form, and a mismatch is said aloud."""
 
+import dataclasses
+import io
+import logging
+import warnings
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import graphmill as gm
+from graphmill.ctr.features import ColumnRule
 
 ROWS = np.arange(160)
 LOG = {"click": ROWS % 2, "site": np.where(ROWS % 2, "a", "b"), "buy": ROWS // 2 % 2}
@@ -37,3 +44,64 @@ def test_a_bad_row_in_the_test_log_does_not_cost_the_model():
     with pytest.warns(gm.GraphmillWarning, match="not scored.*is not 1, 0 or -1"):
         model = gm.ClickTrainer(epochs=2).fit(LOG, test=LOG | {"click": np.append(ROWS[1:] % 2, 2)})
     assert "test_auc" not in model.scores and model.evaluate(LOG)["auc"] == 1
+
+
+def score_a_bad_test_log(group, folder):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = gm.ClickTrainer(epochs=2, group=group).fit(folder / "a.csv", folder / "b.csv")
+    said = sum("not scored" in str(each.message) for each in caught)
+    return said, "test_auc" in model.scores, model.evaluate(LOG)["auc"]
+
+
+def test_nor_does_it_on_several_ranks(ranks, tmp_path):
+    pd.DataFrame(LOG).to_csv(tmp_path / "a.csv", index=False)
+    (tmp_path / "b.csv").write_text((tmp_path / "a.csv").read_text() + "2,a,1\n")
+    assert list(ranks(2, score_a_bad_test_log, tmp_path)) == [(1, False, 1), (0, False, 1)]
+
+
+def test_a_column_of_few_values_that_are_all_unknown_gets_a_warning():
+    log = pd.DataFrame(LOG | {"user": [f"u{row // 2}" for row in ROWS]})
+    model = gm.ClickTrainer(epochs=1).fit(log)
+    capitals = log.assign(site=log["site"].str.upper().where(ROWS > 3))
+    with pytest.warns(gm.GraphmillWarning, match='has in "site". Check'):
+        model.predict(capitals)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model.predict(log.assign(user=log["user"] + "new"))
+        model.predict(pd.concat([capitals, log[:1]]))
+
+
+@pytest.mark.parametrize("first", ["ignore", "numeric"])
+def test_a_warm_start_does_not_guess_the_weight_again(first):
+    trainer, log = gm.ClickTrainer(epochs=1), LOG | {"sample_weight": 1 + ROWS % 3}
+    older = trainer.fit(log, **{first: "sample_weight"})
+    assert older.columns.weight is None
+    assert trainer.fit(log, init=older).columns == older.columns
+
+
+def test_a_warm_start_keeps_its_weight_unless_that_is_ignored():
+    trainer, log = gm.ClickTrainer(epochs=1), LOG | {"w": 1 + ROWS % 3}
+    older = trainer.fit(log, weight="w")
+    assert trainer.fit(log, init=older).columns == older.columns
+    assert trainer.fit(log, init=older, ignore="w").columns.weight is None
+
+
+def test_a_model_of_format_1_does_not_trim_typed_text():
+    trainer, log = gm.ClickTrainer(epochs=9), LOG | {"site": np.where(ROWS % 2, " a", "a")}
+    older = trainer.fit(LOG, ignore="buy")
+    older.columns = dataclasses.replace(older.columns, rules=(ColumnRule("site", "text"),))
+    model = trainer.fit(log, init=older)
+    padded, bare = model.predict({"site": [" a", "a"]})
+    assert padded > bare == model.predict(io.BytesIO(b"site,buy\n a,1\n"), header=True)[0]
+
+
+def test_the_note_names_columns_as_the_file_does(caplog):
+    with caplog.at_level(logging.INFO, "graphmill"):
+        gm.ClickTrainer(epochs=1).fit(LOG)
+    assert 'columns "site", "buy", label="click"' in caplog.text
+
+
+def test_a_column_of_structs_is_refused():
+    with pytest.raises(gm.InputError, match='"more" holds struct'):
+        gm.ClickTrainer().fit(pa.table(LOG | {"more": [{"a": 1}] * len(ROWS)}))

@@ -14,6 +14,7 @@ import graphmill as gm
 from graphmill.ctr import spool
 from graphmill.ctr.rows import NO_WORDS, CodedChunk
 from graphmill.ctr.scores import scores_of
+from graphmill.io.options import ReadOptions
 from tests.ctr.test_trainer import QUICK, TEST, TRAIN, assert_same, planted
 
 LR = gm.ClickTrainer(method="lr", epochs=3)
@@ -288,6 +289,55 @@ def test_the_first_row_and_a_lone_column_may_be_empty_or_like_a_comment():
     assert model.predict(text("query,n\n,\nshoes,1\n,\n")).tolist() == [*expected[1:], expected[1]]
 
 
+@pytest.mark.parametrize("repeats", [1, 9000])
+@pytest.mark.parametrize("odd", ["#1001,2,c", "# of days,2,c", "#N/A,,c", "% off,2,c", "#N/A,,"])
+def test_a_line_of_the_tables_width_is_a_row_wherever_it_stands(odd, repeats):
+    rows = ['5,1,"a,b"', "6,1,c", odd, "7,2,c", "8,1,c"]
+    labelled = "".join(f"{row},{at % 2}\n" for at, row in enumerate(rows * 6))
+    model = LR.fit(text("order,visits,site,label\n" + labelled), categorical="order,visits")
+    assert model.rows == 30
+    expected = dict(
+        zip(rows, model.predict(text("order,visits,site,label\n" + labelled)), strict=False)
+    )
+    for header in ("order,visits,site\n", ""):
+        for lines in (rows * repeats, [odd, *rows[1:]] * repeats):
+            found = model.predict(text(header + "\n".join(lines)))
+            assert found.tolist() == [expected[line] for line in lines]
+    assert model.predict(text(f"order,visits,site\n{odd}\n")).tolist() == [expected[odd]]
+
+
+def test_a_part_may_hold_only_rows_that_look_like_comments(tmp_path):
+    model = LR.fit(text("1,a,1\n0,b,2\n" * 9))
+    (tmp_path / "part-1.csv").write_text("a,1\nb,2\n")
+    (tmp_path / "part-2.csv").write_text("# of days,2\n")
+    assert len(model.predict(tmp_path)) == 3
+    assert len(model.predict(text("# site,n\na,1\nb,2\n"))) == 2  # as NumPy writes a header
+
+
+@pytest.mark.parametrize(("yes", "no", "given"), [(1, 0, {}), ("won", "lost", {"positive": "won"})])
+@pytest.mark.parametrize("header", ["site,label\n", ""])
+def test_a_comment_of_the_tables_width_is_told_by_its_label(yes, no, given, header):
+    remark = "# exported Monday, by Ann\n"
+    content = f"{header}{remark}a,{yes}\n{remark}b,{no}\n# of days,{no}\na,{yes}\nb,{no}\n"
+    model = LR.fit(text(content), label=2, header=bool(header), **given)
+    assert model.rows == 5
+    with pytest.warns(gm.GraphmillWarning, match="3 comments among the rows|2 comments"):
+        found = model.predict_file(
+            text(f"{content}a,b,c\n{remark}b,{no}\n"),
+            ReadOptions(skip_bad_rows=True, header=bool(header)),
+            keep="1",
+        )[0]
+    assert found[0].to_pylist() == ["a", "b", "# of days", "a", "b", None, "b"]
+    assert np.isnan(found["prediction"]).tolist() == [False] * 5 + [True, False]
+
+
+def test_a_frame_without_rows_gives_no_predictions_but_a_file_is_refused():
+    model = LR.fit(FRAME)
+    assert model.predict(FRAME[:0]).shape == (0,)
+    with pytest.raises(gm.InputError, match="no rows"):
+        model.predict(text("user,item,price\n"))
+
+
 def test_predict_carries_columns_through_past_skipped_rows(cli, tmp_path):
     (model := QUICK.fit(TRAIN)).save(tmp_path / "m")
     (log := tmp_path / "a.csv").write_text(
@@ -330,6 +380,13 @@ def test_the_command_evaluates_beside_the_base_rate(cli, tmp_path):
     pd.DataFrame(TEST).to_csv(test := tmp_path / "a.csv", index=False)
     found = cli("evaluate", tmp_path / "m", test, "--threads", 1, "--json").json
     assert found == model.evaluate(TEST) and found["logloss"] < found["base_rate_logloss"]
+
+
+@pytest.mark.parametrize("command", ["predict", "evaluate"])
+def test_the_commands_refuse_columns_for_a_click_model(command, cli, tmp_path):
+    LR.fit(TRAIN).save(tmp_path / "m")
+    FRAME.to_csv(log := tmp_path / "a.csv", index=False)
+    assert "does not apply" in cli(command, tmp_path / "m", log, "--columns", "1,2", status=2).err
 
 
 def test_importance_is_the_rise_in_loss_when_a_column_is_shuffled():

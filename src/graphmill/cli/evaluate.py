@@ -6,7 +6,7 @@ import typer
 
 from graphmill.base.errors import InputError, option
 from graphmill.base.settings import settings_of
-from graphmill.cli.models import WITH_VECTORS, Model, open_model
+from graphmill.cli.models import WITH_VECTORS, Model, open_model, refuse_columns
 from graphmill.cli.options import From, Given, file_option
 from graphmill.cli.result import Result
 from graphmill.cli.score_lines import score_lines
@@ -57,6 +57,7 @@ def _on_rows(path: Path, test: str, lists: Given, reading: Given) -> Result:
     model = open_model(path, "recommender", "click model")
     if not isinstance(model, Recommender):
         _refuse(lists, "applies only to a recommender")
+        refuse_columns(model, reading)
         return Result(model.evaluate(test, **reading))
     scores = model.evaluate(test, **lists, **reading)
     return Result(scores, score_lines("Test", scores, lists.get("k", 10), "include_seen" in lists))

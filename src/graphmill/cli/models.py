@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from graphmill import store
-from graphmill.base.errors import InputError, printable
+from graphmill.base.errors import InputError, option, printable
 from graphmill.embedding.model import read_vectors
 from graphmill.embedding.read import holds_vectors
 from graphmill.loading import load
@@ -26,3 +26,11 @@ def open_model(path: Path, *kinds: str, verify: bool = False) -> Any:
             f"Name a saved {' or '.join(kinds)}."
         )
     return load(path, verify=verify)
+
+
+def refuse_columns(model: Any, reading: dict[str, Any]) -> None:
+    if "columns" in reading and model.kind == "click model":
+        raise InputError(
+            f"{option('columns')} does not apply to a click model, which finds its columns by "
+            "name. Leave it out."
+        )

@@ -6,7 +6,7 @@ import typer
 
 from graphmill.base.errors import InputError, printable
 from graphmill.base.messages import log
-from graphmill.cli.models import open_model
+from graphmill.cli.models import open_model, refuse_columns
 from graphmill.cli.options import From, Given, check_not_input, output_file
 from graphmill.cli.result import Result
 from graphmill.io.options import ReadOptions
@@ -33,6 +33,7 @@ def run(
         check_table_file(output)
     check_not_input(output, file)
     opened = open_model(model, "recommender", "click model")
+    refuse_columns(opened, reading)
     if keep is not None and opened.kind != "click model":
         raise InputError("A recommender's predictions come with their ids. Leave --keep out.")
     table, scores = opened.predict_file(file, settings, *filter(None, [keep]))

@@ -5,6 +5,7 @@ prices such as $1,299.00, and lists.
 """
 
 import re
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from graphmill.base import arrow
 from graphmill.base.arrays import Array, read_only
 from graphmill.io import dates
-from graphmill.io.cells import BLANKS, CutColumn, as_trimmed_text, decimal_mark, is_number
+from graphmill.io.cells import BLANKS, CutColumn, as_arrow, as_trimmed_text, decimal_mark, is_number
 from graphmill.kernels import cpu
 
 _UNIT = r"(?:(?:[A-Z]{1,2})?\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD)"
@@ -26,7 +27,10 @@ _AMOUNTS = {
 _ANY_NUMBER = r"^[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d\d?)?$"
 _CLOCK = r"^(\d\d?:\d\d(?::[\d.]+)?(?: ?[aApP][mM])?)$"
 _LIKE_DATE = r"^(?:\d{1,4}[-/. ]\w{1,9}\.?[-/. ]\d{1,4}(?:$|[ ,T])|[A-Za-z]{3,9}\.? \d\d?,? \d{4})"
+_ISO_DATE = r"^\d{4}-\d\d-\d\d(?:$|[ T])"
 _BETWEEN_TAGS = "\x1f"
+_BRACKETED = rf"(?s)^\[.*\]$|{_BETWEEN_TAGS}"
+_AROUND_WORDS = string.punctuation + "‘’“”„«»…–—¡¿"
 # The first form that a cell has says what lies between its tags.
 _LISTS = [
     (_BETWEEN_TAGS, _BETWEEN_TAGS),
@@ -47,6 +51,14 @@ class Spelling:
     # Whether 1.001 is a thousand and one, and 1,001 is about one.
     decimal_comma: bool = False
     day_first: bool | None = None
+    # Whether a cell stays text unless a typed column would print it so, as with 1.10, $5 and NA.
+    verbatim: bool = False
+
+    @property
+    def numbers(self) -> int:
+        if self.verbatim:
+            return cpu.click_cells.VERBATIM
+        return cpu.click_cells.WITHOUT_POINT if self.decimal_comma else cpu.click_cells.WITH_POINT
 
 
 @dataclass
@@ -61,9 +73,11 @@ class CodedColumn:
     has_plain_lists: bool = False
     # The rows whose date may start with the day or with the month.
     unclear_dates: Array | None = None
+    # What these dates show, if the spelling leaves it open.
+    day_first: bool | None = None
 
 
-def shown_decimal_comma(cells: list[str]) -> bool | None:
+def shown_decimal_comma(cells: list[str], may_be_thousands: bool) -> bool | None:
     """Whether a column's first cells show a decimal comma; None if they show neither mark."""
     marked = [
         re.sub(r"^[^\w.,]+|[^\w.,]+$", "", cell) for cell in cells if "," in cell or "." in cell
@@ -76,7 +90,14 @@ def shown_decimal_comma(cells: list[str]) -> bool | None:
     is_grouped = len({*marked}) >= 20 and any(
         re.fullmatch("[1-9][0-9]{0,2}", cell) for cell in cells
     )
-    return "." in marked[0] if is_grouped else None
+    return "." in marked[0] if is_grouped and may_be_thousands else None
+
+
+def may_be_prose(cells: list[str]) -> bool:
+    """Whether a column's first cells leave it open that it is free text."""
+    filled = [cell for cell in cells if cell]
+    is_varied = len({*filled}) >= min(32, len(filled) / 4)
+    return is_varied and 4 * sum(len(cell.split(maxsplit=1)) > 1 for cell in filled) >= len(filled)
 
 
 def encode_in_place(columns: Sequence[Any], spellings: Sequence[Spelling], codes: Array) -> Array:
@@ -86,21 +107,21 @@ def encode_in_place(columns: Sequence[Any], spellings: Sequence[Spelling], codes
     marks = np.full(len(columns), -1)
     if cut:
         block, marks[list(cut)] = next(iter(cut.values())), 0
-        places = np.array([(at, cut[at].position, not spellings[at].decimal_comma) for at in cut])
+        places = np.array([(at, cut[at].position, spellings[at].numbers) for at in cut])
         tile = np.empty((2, max(_TILE_CELLS // block.width, 8) * block.width), np.uint64)
         cells = block.text, block.edges, block.width
         cpu.click_cells.encode_block(*cells, places, tile, codes, marks)
     return np.where(marks > cpu.click_cells.IS_TEXT, -1, marks)
 
 
-def as_arrow(column: Any) -> Any:
-    return column.to_arrow() if isinstance(column, CutColumn) else column
-
-
 def encode(
-    column: Any, codes: Array, spelling: Spelling, lists: bool = False, is_amount: bool = False
+    column: Any, codes: Array, spelling: Spelling, is_amount: bool = False, guesses: bool = True
 ) -> CodedColumn:
-    """Fills `codes`. With `lists`, cells are split into tags too; with `is_amount`, 007 is 7."""
+    """Fills `codes`, and splits lists into tags. With `is_amount`, 007 is 7. With `guesses`, the
+    dates here may settle what the spelling leaves open.
+
+    A code must not depend on the column's kind, which is decided only after the log is coded.
+    """
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -115,10 +136,12 @@ def encode(
         found = _encode_text(text, spelling, codes, marks)
     coded = CodedColumn(codes, found)
     if found & (odd := kinds.IS_TEXT if is_amount else kinds.MAY_BE_VALUE):
-        _read_values(text, np.flatnonzero(marks & odd), spelling, is_amount, coded)
-    if lists and found & kinds.MAY_BE_LIST:
+        _read_values(text, np.flatnonzero(marks & odd), spelling, is_amount, guesses, coded)
+    if found & kinds.MAY_BE_LIST:
         may_be_list = codes >= kinds.TEXT
-        if not spelling.decimal_comma:  # 1,200 is a number, unless the column holds lists
+        if spelling.verbatim:
+            may_be_list &= _matches(pc.utf8_trim(text, BLANKS), _BRACKETED)
+        elif not spelling.decimal_comma:  # 1,200 is a number, unless the column holds lists
             may_be_list |= _matches(text, r"^[\d, ]+$")
         if len(rows := np.flatnonzero((marks & kinds.MAY_BE_LIST > 0) & may_be_list)):
             _split_lists(text, rows, coded)
@@ -166,7 +189,7 @@ def as_text(column: Any, between: str) -> Any:
 
 def _encode_text(text: Any, spelling: Spelling, codes: Array, marks: Array) -> int:
     offsets, data = map(read_only, arrow.to_packed(text))
-    return cpu.click_cells.encode_text(data, offsets, not spelling.decimal_comma, codes, marks)
+    return cpu.click_cells.encode_text(data, offsets, spelling.numbers, codes, marks)
 
 
 def _matches(text: Any, pattern: str) -> Array:
@@ -184,7 +207,7 @@ def _distinct(text: Any, rows: Array) -> tuple[Any, Array]:
 
 
 def _read_values(
-    text: Any, rows: Array, spelling: Spelling, is_amount: bool, coded: CodedColumn
+    text: Any, rows: Array, spelling: Spelling, is_amount: bool, guesses: bool, coded: CodedColumn
 ) -> None:
     """Recodes those of the rows that hold a date, a time of day or a formatted number."""
     import pyarrow.compute as pc
@@ -192,15 +215,18 @@ def _read_values(
     cells, places = _distinct(text, rows)
     found = np.full(len(cells), unread := cpu.click_cells.TEXT)
     cells = pc.replace_substring_regex(cells, _CLOCK, r"1970-01-01 \1")
-    if len(dated := np.flatnonzero(_matches(cells, _LIKE_DATE))):
+    if len(
+        dated := np.flatnonzero(_matches(cells, _ISO_DATE if spelling.verbatim else _LIKE_DATE))
+    ):
         written = arrow.take(cells, dated)
         times = dates.nanoseconds(written, spelling.day_first)
-        if (times == dates.EITHER_WAY).any():
-            times = dates.nanoseconds(written, dates.day_first(written.to_pylist()))
+        if guesses and (times == dates.EITHER_WAY).any():
+            coded.day_first = dates.day_first(written.to_pylist())
+            times = dates.nanoseconds(written, coded.day_first)
         found[dated] = np.where(times > dates.EITHER_WAY, _time_codes(times // 10**9), unread)
         coded.unclear_dates = rows[np.isin(places, dated[times == dates.EITHER_WAY])]
     forms = [(mark, _AMOUNTS[mark]) for mark in (",." if spelling.decimal_comma else ".,")]
-    for mark, form in forms + [(".", _ANY_NUMBER)] * is_amount:
+    for mark, form in forms * (not spelling.verbatim) + [(".", _ANY_NUMBER)] * is_amount:
         if len(left := np.flatnonzero(found == unread)):
             amounts = left[_matches(arrow.take(cells, left), form)]
             found[amounts] = _amount_codes(arrow.take(cells, amounts), mark)
@@ -225,7 +251,7 @@ def _split_lists(text: Any, rows: Array, coded: CodedColumn) -> None:
     import pyarrow.compute as pc
 
     cells, places = _distinct(text, rows)
-    is_bracketed = _matches(cells, rf"(?s)^\[.*\]$|{_BETWEEN_TAGS}")
+    is_bracketed = _matches(cells, _BRACKETED)
     coded.has_plain_lists = bool(is_bracketed.any() or _matches(cells, r"\S\|\S").any())
     joined = cells
     for form, between in reversed(_LISTS):
@@ -244,3 +270,19 @@ def _split_lists(text: Any, rows: Array, coded: CodedColumn) -> None:
     np.add.at(sums, coded.tag_rows, coded.tags ^ coded.tags >> np.uint64(32))
     coded.codes[bracketed] = sums[bracketed] | cpu.click_cells.TEXT
     coded.codes[np.setdiff1d(rows, coded.tag_rows)] = cpu.click_cells.MISSING
+
+
+def words_in(column: Any, codes: Array) -> tuple[Array, Array]:
+    """The row and the code of each lower-cased word, in the cells that are text but no list."""
+    import pyarrow.compute as pc
+
+    if not len(rows := np.flatnonzero(codes >= cpu.click_cells.TEXT)):
+        return _NO_ROWS, codes[:0]
+    cells = as_text(arrow.take(column, rows), _BETWEEN_TAGS)
+    lists = pc.utf8_split_whitespace(pc.utf8_lower(cells))
+    words = pc.utf8_trim(lists.flatten(), _AROUND_WORDS)
+    found, marks = np.empty(len(words), np.uint64), np.empty(len(words), np.uint8)
+    _encode_text(words, Spelling(verbatim=True), found, marks)
+    owners = arrow.to_numbers(pc.list_parent_indices(lists))
+    is_word = (found != cpu.click_cells.MISSING) & ~_matches(cells, _BRACKETED)[owners]
+    return rows[owners[is_word]], found[is_word]

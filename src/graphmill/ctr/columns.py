@@ -7,6 +7,7 @@ from typing import Any
 
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.settings import setting
+from graphmill.ctr.cells import Spelling
 from graphmill.ctr.features import ColumnKind, ColumnRule
 from graphmill.io import headers, roles
 from graphmill.io.cells import MISSING, written
@@ -40,14 +41,6 @@ class ClickReadOptions(ReadOptions):
     ignore: Any = setting(None, "Columns to leave out, such as id,time.", stored=False)
     numeric: Any = setting(None, "Columns to take as amounts, whatever they seem.", stored=False)
     categorical: Any = setting(None, "Columns to take as categories anyway.", stored=False)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.columns is not None:
-            raise InputError(
-                f"{option('columns')} does not apply to a click log. Choose columns with "
-                f"{option('label')} and {option('ignore')} when training."
-            )
 
 
 @dataclass(frozen=True)
@@ -95,9 +88,9 @@ class LogColumns:
 
     @classmethod
     def of(
-        cls, source: Source, reading: ClickReadOptions, label: str | None = None
+        cls, source: Source, reading: ClickReadOptions, older: "LogColumns | None" = None
     ) -> "LogColumns":
-        """The layout that a log and the options show. `label` is one that is known already."""
+        """The layout that a log and the options show. Nothing is guessed that `older` settled."""
         positive = None if reading.positive is None else written(reading.positive).strip()
         if source.facts.shape_of_rows == "features":
             for name in ("label", "weight", "ignore", "numeric", "categorical"):
@@ -118,11 +111,15 @@ class LogColumns:
             )
         # A nameless column under a header is a row number, or follows a last separator.
         ignored |= {at for at, name in enumerate(source.names or ()) if not name}
-        weight = _weight(source, known, reading, ignored | amounts | categories)
+        settled = older.places_in(source) if older else {}
+        taken = ignored | amounts | categories
+        weight = settled.get(older.weight or "") if older else None
+        if weight is None or weight in taken or reading.weight is not None:
+            weight = _weight(source, known, reading, taken | {*settled.values()})
         ignored |= set() if weight is None else {weight}
         if reading.label is not None:
             at_label = _position(source, known, reading.label)
-        elif label is None or (at_label := _places(names, [label]).get(label, -1)) < 0:
+        elif older is None or (at_label := settled.get(older.label, -1)) < 0:
             at_label = _likely_label(source, known, ignored, positive)
         if at_label == weight:
             raise InputError(
@@ -132,7 +129,12 @@ class LogColumns:
         kinds: dict[int, ColumnKind] = dict.fromkeys(amounts, "number")
         kinds |= dict.fromkeys(categories, "category")
         rules = tuple(
-            ColumnRule(names[at], kinds.get(at, "open"), refuses_words=at in amounts)
+            ColumnRule(
+                names[at],
+                kinds.get(at, "open"),
+                refuses_words=at in amounts,
+                spelling=Spelling(verbatim=at in categories),
+            )
             for at in range(source.width)
             if at != at_label and at not in ignored
         )
@@ -151,14 +153,14 @@ class LogColumns:
         given += [reading.ignore, reading.numeric, reading.categorical]
         if given.count(None) == len(given) and not (self.named and source.names):
             return self
-        asked = LogColumns.of(source, reading, self.label)
+        asked = LogColumns.of(source, reading, self)
         if reading.positive is not None and self.positive not in (None, asked.positive):
             raise _other_columns()
         same = replace(self, positive=self.positive or asked.positive)
         if not self.names:
             return same
         by_place = {asked.names.index(rule.name): rule for rule in asked.rules}
-        known = {places[rule.name]: rule for rule in self.rules if rule.kind != "unique"}
+        known = {places[rule.name]: rule for rule in self.rules if rule.kind != "unused"}
         allowed = {"number": ("number", "time", "buckets"), "category": ("category", "text")}
         for at, rule in known.items():
             if at not in by_place or rule.kind not in allowed.get(by_place[at].kind, [rule.kind]):
@@ -166,13 +168,15 @@ class LogColumns:
         if reading.label is not None and places.get(self.label) != asked.names.index(asked.label):
             raise _other_columns()
         # What the model left out on purpose stays out, unless an option names it.
-        left_out = {places.get(name) for name in self.names if name not in self.of_kind("unique")}
+        left_out = {places.get(name) for name in self.names if name not in self.of_kind("unused")}
         new = [
             rule
             for at, rule in by_place.items()
             if at not in known and (at not in left_out or rule.kind != "open")
         ]
-        weight = asked.weight or (self.weight if self.weight in places else None)
+        # A log without a header names its columns otherwise than the model does.
+        own_names = {asked.names[at]: name for name, at in places.items()}
+        weight = asked.weight and own_names.get(asked.weight, asked.weight)
         added = [*(rule.name for rule in new), *filter(None, [weight])]
         names = tuple(dict.fromkeys([*self.names, *added]))
         return replace(same, names=names, rules=(*known.values(), *new), weight=weight)
@@ -188,7 +192,7 @@ class LogColumns:
         if not self.names:
             return {}
         names, named = _names(source)
-        features = [rule.name for rule in self.rules if rule.kind != "unique"]
+        features = [rule.name for rule in self.rules if rule.kind != "unused"]
         if named and self.named:
             found = _places(names, self.names)
             lacking = [name for name in features if name not in found]

@@ -7,14 +7,17 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from graphmill.base.arrays import Array
 from graphmill.base.rng import rng_key
 from graphmill.ctr.cells import Spelling
-from graphmill.ctr.rows import NO_VALUES, PackedRows, Samples
+from graphmill.ctr.rows import NO_VALUES, NO_WORDS, CodedChunk, PackedRows, Samples
 from graphmill.kernels import cpu
 
-# "open" is yet to be decided, and "unique" never repeats, so it gives nothing. The last two are
-# those of format 1: logarithmic buckets, and text as it is written.
-ColumnKind = Literal["open", "number", "category", "time", "tags", "unique", "buckets", "text"]
+# "open" is yet to be decided, and "unused" never repeats or never changes, so it gives nothing. The
+# last two are those of format 1: logarithmic buckets, and text as it is written.
+ColumnKind = Literal[
+    "open", "number", "category", "time", "tags", "words", "unused", "buckets", "text"
+]
 TIME_PARTS = ("hour", "weekday", "day", "month")
 
 
@@ -26,12 +29,14 @@ class ColumnRule:
     kind: ColumnKind = "open"
     # Each list of rising edges gives a feature: the bin of the number or the time.
     bins: tuple[tuple[float, ...], ...] = ()
-    # Whether a number is also a feature by its very value, as a category is.
+    # Whether a number, or free text, is also a feature by its very value, as a category is.
     by_value: bool = False
     time_parts: tuple[str, ...] = ()
     # Whether a word among the numbers or times is a fault. Otherwise it is a feature.
     refuses_words: bool = False
     spelling: Spelling = Spelling()
+    # Whether a category had so few values that a log with none of them is most likely misspelled.
+    has_few_values: bool = False
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "ColumnRule":
@@ -41,11 +46,17 @@ class ColumnRule:
         if not is_known or not all((np.diff([-math.inf, *edges]) > 0).all() for edges in bins):
             raise ValueError
         by_value, refuses_words = bool(stored["by_value"]), bool(stored["refuses_words"])
-        name = str(stored["name"])
-        return cls(name, stored["kind"], bins, by_value, parts, refuses_words, spelling)
+        name, few = str(stored["name"]), bool(stored.get("has_few_values"))
+        return cls(name, stored["kind"], bins, by_value, parts, refuses_words, spelling, few)
 
     def salt(self, *path: int | str) -> np.uint64:
         return rng_key(0, *self.name.encode(errors="backslashreplace"), *path)
+
+    def keys_of(self, codes: Array) -> Array:
+        """The feature that each code gives as a category."""
+        ones, no_pairs = np.ones(len(codes), np.float32), np.zeros(len(codes) + 1, np.int64)
+        chunk = CodedChunk(ones, ones, codes[None], no_pairs, NO_WORDS, np.arange(len(codes)))
+        return FeatureMaker([ColumnRule(self.name, "category")])(chunk.packed()).keys
 
     def recipes(self) -> list[tuple[int, np.uint64, tuple[float, ...]]]:
         """For each feature: how it is made, its salt, and its edges."""
@@ -54,6 +65,7 @@ class ColumnRule:
         whole |= {"buckets": ways.AS_KEY, "text": ways.AS_KEY}
         way = ways.BY_VALUE if self.by_value else whole.get(self.kind)
         found: list[Any] = [] if way is None else [(way, self.salt(), ())]
+        found += [(ways.BY_WORD, self.salt("words"), ())] * (self.kind == "words")
         binned = ways.BY_TIME if self.kind == "time" else ways.BY_BIN
         found += [(binned, self.salt("bins", at), edges) for at, edges in enumerate(self.bins)]
         return found + [
@@ -73,18 +85,20 @@ class FeatureMaker:
         self._width, self._mean_weight = len(rules), np.float32(mean_weight)
         recipes, salts, edges = [], [], list[float]()
         columns = range(len(rules)) if only is None else [only]
-        for column in sorted(columns, key=lambda at: rules[at].kind == "tags"):
-            for way, salt, own_edges in rules[column].recipes():
-                recipes.append((column, way, len(edges), len(own_edges) + 1))
-                salts.append(salt)
-                edges += [*own_edges, math.inf]
+        several = (cpu.click_cells.BY_TAG, cpu.click_cells.BY_WORD)
+        found = [(column, *recipe) for column in columns for recipe in rules[column].recipes()]
+        for column, way, salt, own_edges in sorted(found, key=lambda each: each[1] in several):
+            recipes.append((column, way, len(edges), len(own_edges) + 1))
+            salts.append(salt)
+            edges += [*own_edges, math.inf]
+        self._is_ragged = any(each[1] in several for each in found)
         self._recipes = np.array(recipes, np.int64).reshape(-1, 4)
         self._salts, self._edges = np.array(salts, np.uint64), np.array(edges, np.float64)
 
     @property
     def columns(self) -> int:
         """The number of features in a sample, if that is the same for all; else 0."""
-        return 0 if (self._recipes[:, 1] == cpu.click_cells.BY_TAG).any() else len(self._recipes)
+        return 0 if self._is_ragged else len(self._recipes)
 
     def __call__(self, rows: PackedRows) -> Samples:
         labels, weights = rows.labels_and_weights()

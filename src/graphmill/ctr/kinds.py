@@ -23,12 +23,14 @@ _THINGS = (
     "advertiser|publisher|creative|movie|store|shop|brand|category|city|region|country|query|order"
 )
 _ID = re.compile(
-    rf"^({_THINGS}) ?(id|no|number)?$|\b(ids?|uid|uuid|key|code|zip|zipcode|sku)$|^id "
+    rf"^({_THINGS}) ?(id|no|number)?$|^id |"
+    r"\b(ids?|uid|uuid|key|code|zip|zipcode|sku)( (str|string|text|int|raw|hash|hashed|[xy]|\d+))*$"
 )
 _AMOUNT = re.compile(
     r"\b(price|cost|amount|cents|revenue|income|salary|balance|spend|age|years?|count|num|total|"
     r"duration|seconds|minutes|hours|days|distance|size|length|width|height|weight|score|rating|"
-    r"stars|rank|position|quantity|qty|temperature|lat|latitude|lon|lng|longitude)\b|^i(1[0-3]|\d)$"
+    r"stars|rank|position|quantity|qty|temperature|lat|latitude|lon|lng|longitude)\b|^i(1[0-3]|\d)$|"
+    r"\b(time|delay|tenure|latency|nights|weeks|months|secs|mins|ms)$"
 )
 _TIME = re.compile(r"(date|time|timestamp|\bts|\bdt|\bday|\bat|\bon|created|updated)\b|^date")
 # Excel's days from 1954 to 2064; and Unix time from 1990 to 2039, in seconds to nanoseconds.
@@ -63,19 +65,29 @@ def decided(
 
     def decide(at: int) -> ColumnRule:
         rule = rules[at]
+        if rule.kind == "category" and rule.spelling.verbatim and not rule.has_few_values:
+            return replace(rule, has_few_values=_has_few_values(sample.rows.column(at)))
         if rule.kind != "open" and (rule.kind != "number" or rule.bins):
             return rule
         codes = sample.rows.column(at)
         rule = _of_values(rule, codes, labels, sample.total, fine) or replace(rule, kind="category")
         if rule.kind in ("number", "time"):
             return replace(rule, refuses_words=not sample.has_words[at])
-        own = tag_columns == at
-        if _holds_tags(codes, tag_rows[own], tags[own], sample.has_plain_lists[at]):
+        own, worded = (
+            tag_columns == at,
+            tag_rows[tag_columns == cpu.click_cells.WORDS + np.uint64(at)],
+        )
+        prose = _of_prose(rule, codes, worded, sample.total)
+        # Free text has a bar or brackets now and then.
+        is_plain = sample.has_plain_lists[at] and prose is None
+        if _holds_tags(codes, tag_rows[own], tags[own], is_plain):
             return ColumnRule(rule.name, "tags", spelling=rule.spelling)
-        return replace(rule, kind="unique", bins=()) if _is_unique(codes, sample.total) else rule
+        if prose is None and _is_unique(codes, sample.total):
+            return replace(rule, kind="unused", bins=())
+        return prose or replace(rule, has_few_values=_has_few_values(codes))
 
     found = parallel_map(decide, range(len(rules)), threads)
-    if all(rule.kind == "unique" for rule in found):
+    if all(rule.kind == "unused" for rule in found):
         return tuple(replace(rule, kind="category") for rule in found)
     return tuple(found)
 
@@ -196,6 +208,24 @@ def _holds_tags(codes: Array, rows: Array, tags: Array, has_plain_lists: bool) -
     if not len(lists) or 20 * len(lists) < np.count_nonzero(codes != cpu.click_cells.MISSING):
         return False
     return has_plain_lists or len(np.unique(tags)) <= 0.7 * len(np.unique(lists))
+
+
+def _of_prose(rule: ColumnRule, codes: Array, rows: Array, total: int) -> ColumnRule | None:
+    """The rule for cells of several words that seldom repeat. `rows` has each word's row."""
+    rows, lengths = np.unique(rows, return_counts=True)
+    is_rare = 20 * len(rows) < np.count_nonzero(codes != cpu.click_cells.MISSING)
+    if not len(rows) or is_rare or np.mean(lengths > 1) < 0.3:
+        return None
+    alone = np.count_nonzero(np.unique(codes[rows], return_counts=True)[1] == 1) / len(rows)
+    if alone < 0.25:
+        return None
+    # Titles may come again, and more often in the whole log than in a sample.
+    by_value = bool((1 - alone) * total > 0.2 * len(codes))
+    return ColumnRule(rule.name, "words", by_value=by_value, spelling=rule.spelling)
+
+
+def _has_few_values(codes: Array) -> bool:
+    return len(np.unique(codes)) <= min(_FEW_VALUES, len(codes) // 5)
 
 
 def _is_unique(codes: Array, total: int) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,22 @@ from graphmill.ctr.rows import NO_WORDS, CodedChunk
 from graphmill.distributed.group import Group
 from graphmill.distributed.reading import add_up_tallies, part_of
 from graphmill.io import dates, libsvm
-from graphmill.io.cells import Fault, faults_where, written
-from graphmill.io.options import Field, ReadOptions, Role, RowChunk
+from graphmill.io.cells import (
+    Fault,
+    as_arrow,
+    as_trimmed_text,
+    as_untrimmed_text,
+    faults_where,
+    written,
+)
+from graphmill.io.options import Field, Kind, ReadOptions, Role, RowChunk
 from graphmill.io.parts import listed
 from graphmill.io.reader import Source, open_source
 from graphmill.kernels import cpu
 
-_KINDS_SAID: dict[ColumnKind, str] = {"time": "date", "tags": "tag"}
+_KINDS_SAID: dict[ColumnKind, str] = {"time": "date", "tags": "tag", "words": "text"}
+# The first cells of a log have no say in how a column of these kinds is spelled.
+_AS_SAVED = ("category", "tags", "words")
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,10 @@ class _Parsed:
     where: Callable[[int], str]
     label_at: Callable[[int], str]
     batch: RowChunk | None = None
+    # Which of the reader's rows were comments, and are not in the chunk.
+    comments: Sequence[int] = ()
+    # By column, what its dates here show that its spelling leaves open.
+    day_first: Mapping[int, bool] = field(default_factory=dict)
 
 
 class ClickLog:
@@ -67,29 +80,50 @@ class ClickLog:
         self.columns = replace(columns, rules=self._as_spelled(columns.rules))
         # By column, in any row so far.
         self.has_words, self.has_plain_lists = np.zeros((2, len(columns.rules)), bool)
+        self._splits_words = [
+            rule.kind == "words" or (rule.kind == "open" and cells.may_be_prose(self._firsts(rule)))
+            for rule in columns.rules
+        ]
+        # The undecided columns that have had only one code so far, and that code once it is met.
+        self._constant: dict[int, set[int]] = {
+            at: set()
+            for at, rule in enumerate(columns.rules)
+            if rule.kind == "open" or (rule.kind == "number" and not rule.bins)
+        }
+        self._day_first: dict[int, bool] = {}
         self._carried_pieces: list[list[Any]] = [[] for _ in self._carried]
         # For each row that a check here left out, how many before it were kept.
         self._gaps: list[Array] = []
+        # How many rows the reader has given, and which of them were comments after all.
+        self._given, self._comments = 0, list[int]()
         self.chunks: Generator[CodedChunk, None, None] = self._chunks()
 
+    def _firsts(self, rule: ColumnRule) -> list[str]:
+        at = self._places.get(rule.name)
+        return [] if at is None else [row[at] for row in self.source.sample]
+
     def _as_spelled(self, rules: Sequence[ColumnRule]) -> tuple[ColumnRule, ...]:
-        """By an option; else by a column's first cells, by the other columns', or by the model."""
-        reading, places = self._reading, self._places
-        firsts = [
-            [row[places[rule.name]] for row in self.source.sample] if rule.name in places else []
-            for rule in rules
+        """The decimal mark is an option's; else that of a column's first cells, of the other
+        columns', or of the model. The order in dates is an option's, the model's, or the cells'."""
+        reading = self._reading
+        firsts = [[] if rule.kind in _AS_SAVED else self._firsts(rule) for rule in rules]
+        commas = [
+            cells.shown_decimal_comma(values, not rule.bins or max((0, *sum(rule.bins, ()))) > 999)
+            for rule, values in zip(rules, firsts, strict=True)
         ]
-        commas = [cells.shown_decimal_comma(each) for each in firsts]
         shown = {*commas} - {None}
         spelled = []
         for rule, values, comma in zip(rules, firsts, commas, strict=True):
-            if reading.decimal:
+            saved = rule.spelling
+            if reading.decimal and rule.kind != "tags":
                 comma = reading.decimal == "comma"
             elif comma is None:
-                comma = shown == {True} if shown else rule.spelling.decimal_comma
-            day_first = reading.dates == "day-first" if reading.dates else dates.day_first(values)
-            day_first = rule.spelling.day_first if day_first is None else day_first
-            spelled.append(replace(rule, spelling=cells.Spelling(comma, day_first)))
+                is_shown = shown and rule.kind not in _AS_SAVED
+                comma = shown == {True} if is_shown else saved.decimal_comma
+            day_first = reading.dates == "day-first" if reading.dates else saved.day_first
+            day_first = dates.day_first(values) if day_first is None else day_first
+            spelling = saved if saved.verbatim else cells.Spelling(comma, day_first)
+            spelled.append(replace(rule, spelling=spelling))
         return tuple(spelled)
 
     def _chunks(self) -> Generator[CodedChunk, None, None]:
@@ -108,9 +142,11 @@ class ClickLog:
             summary += f", label {quote(columns.label)}"
         if columns.weight in self._places:
             summary += f", weight {quote(columns.weight)}"
-        unique = columns.of_kind("unique")
+        unused = columns.of_kind("unused")
         self.source.say(
-            summary, [f"left out, as no value repeats: {listed(unique)}"] * bool(unique)
+            summary,
+            [f"left out, as no value repeats or there is only one: {listed(unused)}"]
+            * bool(unused),
         )
 
     def finish(self, group: Group) -> None:
@@ -127,11 +163,37 @@ class ClickLog:
                 f"The label of {self.name} has {listed(sorted({*others}))} beside "
                 f"{quote(self.columns.positive)}. Give it two values."
             )
-        self.columns = replace(self.columns, negative=others[0] if others else None)
+        negative = others[0] if others else None
+        self.columns = replace(self.columns, rules=self._as_found(group), negative=negative)
+
+    def _as_found(self, group: Group) -> tuple[ColumnRule, ...]:
+        """The rules, with the order that dates further down showed, and without the columns that
+        never change. Those teach nothing, and a warm start is to judge them afresh."""
+        rules = list(self.columns.rules)
+        for at, day_first in (
+            x for own in group.all_gather_json([*self._day_first.items()]) for x in own
+        ):
+            rules[at] = replace(
+                rules[at], spelling=replace(rules[at].spelling, day_first=day_first)
+            )
+        own = [(at, [*codes]) for at, codes in self._constant.items()]
+        ranks = [dict(each) for each in group.all_gather_json(own)]
+        for at in self._constant:
+            if (
+                all(at in each for each in ranks)
+                and len({x for each in ranks for x in each[at]}) == 1
+            ):
+                rules[at] = ColumnRule(rules[at].name, "unused")
+        return tuple(rules)
 
     def with_skipped_rows(self, values: Array) -> Array:
         """A value for each kept row becomes one for each row of the log: NaN if it was skipped."""
-        return _with_gaps(_with_gaps(values, self._gaps, np.nan), self.source.tally.gaps, np.nan)
+        return _with_gaps(_with_gaps(values, self._gaps, np.nan), self._unread_gaps(), np.nan)
+
+    def _unread_gaps(self) -> list[Array]:
+        """The reader's gaps, which count as rows the comments that were found here."""
+        comments = np.array(self._comments, np.int64)
+        return [gaps - np.searchsorted(comments, gaps) for gaps in self.source.tally.gaps]
 
     def carried_columns(self) -> dict[str, Any]:
         """With a null for each line that could not be cut into cells."""
@@ -140,7 +202,8 @@ class ClickLog:
 
         if not self._carried:
             return {}
-        places = _with_gaps(np.arange(self.source.tally.rows), self.source.tally.gaps, -1)
+        rows = np.arange(sum(map(len, self._carried_pieces[0])))
+        places = _with_gaps(rows, self._unread_gaps(), -1)
         nulls = pa.nulls(len(places), pa.int64())
         rows = pc.if_else(arrow.from_numbers(places < 0), nulls, arrow.from_numbers(places))
         columns = {}
@@ -169,47 +232,69 @@ class ClickLog:
     def _from_columns(self) -> Iterator[_Parsed]:
         columns, places, fields = self.columns, self._places, {}
         for at, rule in enumerate(columns.rules):
-            if rule.kind == "buckets":
-                fields[f"feature{at}"] = Field(places[rule.name], "float32", missing=True)
-            elif rule.kind != "unique":
-                fields[f"feature{at}"] = Field(
-                    places[rule.name], "text", True, as_stored=rule.kind != "text"
-                )
+            if rule.kind != "unused":
+                kind: Kind = "float32" if rule.kind == "buckets" else "any"
+                fields[f"feature{at}"] = Field(places[rule.name], kind, missing=True)
+        for at, place in enumerate(self._carried.values()):
+            fields[f"carried{at}"] = Field(place, "any")
         for role, name in (("label", columns.label), ("weight", columns.weight)):
             if name in places:
-                fields[role] = Field(places[name], "text", missing=True, as_stored=True)
-        for at, place in enumerate(self._carried.values()):
-            fields[f"carried{at}"] = Field(place, "text", missing=True, as_stored=True)
-        if not any(field.as_stored for field in fields.values()):  # which keeps every row
-            fields["carried"] = Field(places[columns.rules[0].name], "text", True, as_stored=True)
-        return ordered_map(self._encoded, self.source.batches(fields), self.threads)
+                fields[role] = Field(places[name], "any")
+        labels = [*LABEL_WORDS, columns.positive, columns.negative]
+        labels += self._firsts(ColumnRule(columns.label))
+        encoded = functools.partial(self._encoded, fields, {*filter(None, labels)})
+        return ordered_map(encoded, self.source.batches(fields), self.threads)
 
-    def _encoded(self, batch: RowChunk) -> _Parsed:
+    def _comments_in(self, batch: RowChunk, labels: set[str]) -> list[int]:
+        """A line that starts as a comment does is one, if it has no label where that belongs."""
+        if not batch.like_comments or "label" not in batch:
+            return []
+        column = arrow.take(as_arrow(batch["label"]), np.array(batch.like_comments))
+        texts, known = as_trimmed_text(column).to_pylist(), {_code_of(x.lower()) for x in labels}
+        known |= set() if self._needs_labels else {_code_of("")}
+        others = {text for text in {*texts} if _code_of(text.lower()) not in known}
+        return [row for row, text in zip(batch.like_comments, texts, strict=True) if text in others]
+
+    def _encoded(self, fields: dict[str, Field], known: set[str], read: RowChunk) -> _Parsed:
+        for name, column in read.items():
+            _refuse_nested(column, self.source, fields[name].position)
+        batch = _without(read, comments) if (comments := self._comments_in(read, known)) else read
         rules, count, missing = self.columns.rules, len(batch), cpu.click_cells.MISSING
-        codes, faults, tags = np.empty((len(rules), count), np.uint64), [], []
-        columns = [batch.get(f"feature{at}") for at in range(len(rules))]
+        codes, faults, tags, words = np.empty((len(rules), count), np.uint64), [], [], []
+        columns, day_first = [batch.get(f"feature{at}") for at in range(len(rules))], {}
+        for at in (at for at, rule in enumerate(rules) if rule.kind == "text"):
+            # Format 1 trimmed the cells of text files only.
+            as_text = as_trimmed_text if self.source.facts.is_text else as_untrimmed_text
+            columns[at] = as_text(as_arrow(columns[at]))
         marks = cells.encode_in_place(columns, [rule.spelling for rule in rules], codes)
         for at, (rule, mark) in enumerate(zip(rules, marks.tolist(), strict=True)):
-            if mark == 0 or (mark > 0 and not rule.refuses_words):
+            if mark == 0 or (mark > 0 and not (rule.refuses_words or self._splits_words[at])):
                 if mark:
                     self.has_words[at] = True
                 continue
-            coded = _encode(column := cells.as_arrow(columns[at]), rule, codes[at])
+            coded = _encode(column := as_arrow(columns[at]), rule, codes[at])
             if coded.marks & cpu.click_cells.IS_TEXT:
                 self.has_words[at] = True
             if coded.has_plain_lists:
                 self.has_plain_lists[at] = True
+            if coded.day_first is not None:
+                day_first[at] = coded.day_first
             faults += _faults_in(column, rule, coded)
-            if coded.tags is not None:
+            if coded.tags is not None and rule.kind in ("open", "tags"):
                 tags.append((coded.tag_rows, np.full(len(coded.tags), at, np.uint64), coded.tags))
+            if self._splits_words[at]:
+                rows, found = cells.words_in(column, codes[at])
+                words.append(
+                    (rows, np.full(len(found), cpu.click_cells.WORDS + np.uint64(at)), found)
+                )
         offsets, pairs = np.zeros(count + 1, np.int64), NO_WORDS.reshape(0, 2)
-        if tags:
-            rows, *halves = map(np.concatenate, zip(*tags, strict=True))
+        if tags or words:
+            rows, *halves = map(np.concatenate, zip(*tags, *words, strict=True))
             pairs = np.stack(halves, 1)[np.argsort(rows, kind="stable")]
             offsets[1:] = np.bincount(rows, minlength=count).cumsum()
         labels, weights = np.full(count, missing), np.ones(count, np.float32)
         if "label" in batch:
-            batch["label"] = cells.as_arrow(batch["label"])
+            batch["label"] = as_arrow(batch["label"])
             cells.encode(batch["label"], labels, cells.Spelling())
         kept = np.arange(count)
         if self._needs_labels and len(unlabelled := np.flatnonzero(labels == missing)):
@@ -221,7 +306,8 @@ class ClickLog:
             faults += self._read_weights(batch["weight"], labels != missing, weights)
         chunk = CodedChunk(labels, weights, codes, offsets, pairs, kept)
         label_at = functools.partial(_text_at, batch.get("label"))
-        return _Parsed(chunk, faults, batch.where, label_at, batch if self._carried else None)
+        carried = batch if self._carried else None
+        return _Parsed(chunk, faults, batch.where, label_at, carried, comments, day_first)
 
     def _read_weights(self, column: Any, is_needed: Array, weights: Array) -> list[Fault]:
         spelling = self._weight_spelling
@@ -252,8 +338,17 @@ class ClickLog:
             chunk = replace(chunk, kept=chunk.kept[~is_bad[chunk.kept]])
         for at, pieces in enumerate(self._carried_pieces):
             assert parsed.batch is not None
-            pieces.append(cells.as_arrow(parsed.batch[f"carried{at}"]))
+            pieces.append(as_arrow(parsed.batch[f"carried{at}"]))
         self.rows += len(chunk)
+        self._comments += [self._given + row for row in parsed.comments]
+        self._given += len(labels) + len(parsed.comments)
+        self.source.tally.comments += len(parsed.comments)
+        self._day_first = {**parsed.day_first, **self._day_first}
+        for at, seen in list(self._constant.items()) if len(chunk) else ():
+            codes = chunk.codes[at, chunk.kept]
+            seen |= {int(codes.min()), int(codes.max())}
+            if len(seen) > 1:
+                del self._constant[at]
         return replace(chunk, labels=labels)
 
     def _labels(self, parsed: _Parsed) -> tuple[Array, list[Fault]]:
@@ -309,8 +404,17 @@ def _with_gaps(values: Array, gaps: list[Array], filler: float) -> Array:
     return np.insert(values, np.concatenate(gaps), filler) if gaps else values
 
 
+def _without(batch: RowChunk, unwanted: list[int]) -> RowChunk:
+    rows = np.delete(np.arange(len(batch)), unwanted)
+    columns = {
+        name: each[rows] if isinstance(each, np.ndarray) else arrow.take(as_arrow(each), rows)
+        for name, each in batch.items()
+    }
+    return RowChunk(columns, len(rows), lambda row: batch.where(rows[row]))
+
+
 def _text_at(column: Any, row: int) -> str:
-    return str(cells.as_text(cells.as_arrow(column)[row : row + 1], "|")[0].as_py())
+    return str(cells.as_text(as_arrow(column)[row : row + 1], "|")[0].as_py())
 
 
 def _number_at(numbers: Array, row: int) -> str:
@@ -323,7 +427,7 @@ def _code_of(text: str) -> int:
 
 
 def _encode(column: Any, rule: ColumnRule, codes: Array) -> cells.CodedColumn:
-    if rule.kind == "unique":
+    if rule.kind == "unused":
         codes[:] = cpu.click_cells.MISSING
     elif rule.kind == "buckets":
         bits = read_only(np.ascontiguousarray(column).view(np.uint32))
@@ -332,9 +436,21 @@ def _encode(column: Any, rule: ColumnRule, codes: Array) -> cells.CodedColumn:
         offsets, text = map(read_only, arrow.to_packed(column))
         cpu.click_cells.hash_text(rule.salt(), text, offsets, codes)
     else:
-        lists = rule.kind in ("open", "tags")
-        return cells.encode(column, codes, rule.spelling, lists, rule.refuses_words)
+        guesses = rule.kind not in _AS_SAVED
+        return cells.encode(column, codes, rule.spelling, rule.refuses_words, guesses)
     return cells.CodedColumn(codes)
+
+
+def _refuse_nested(column: Any, source: Source, at: int) -> None:
+    """A flat list is tags."""
+    if (kind := getattr(column, "type", None)) is not None:
+        import pyarrow as pa
+
+        if pa.types.is_nested(getattr(kind, "value_type", kind)) or pa.types.is_map(kind):
+            raise InputError(
+                f"The column {quote(source.names[at] if source.names else at + 1)} holds {kind}, "
+                f"not single values or flat lists. Flatten it, or {option('ignore')} it."
+            )
 
 
 def _empty_code(rule: ColumnRule) -> Any:
@@ -355,8 +471,11 @@ def _faults_in(column: Any, rule: ColumnRule, coded: cells.CodedColumn) -> list[
         either = f"Pass {option('dates', 'day-first')} or {option('dates', 'month-first')}"
         faults += fault(is_unclear, "may start with the day or with the month", either)
     if rule.refuses_words and coded.marks & cpu.click_cells.IS_TEXT:
-        wanted = "date" if rule.kind == "time" else "number"
-        faults += fault(coded.codes >= cpu.click_cells.TEXT, f"is not a {wanted}")
+        wanted, remedy = "date" if rule.kind == "time" else "number", ""
+        if rule.kind == "time" and (day_first := rule.spelling.day_first) is not None:
+            wanted += f" with the {'day' if day_first else 'month'} first"
+            remedy = f"Fix that row, give {option('dates')}"
+        faults += fault(coded.codes >= cpu.click_cells.TEXT, f"is not a {wanted}", remedy)
     return faults
 
 
@@ -370,6 +489,6 @@ def open_click_source(
     part = part_of(group) if group.size > 1 else None
     features = known is not None and not known.names
     with open_source(
-        source, reading, hints, threads, prefer=(), part=part, features=features
+        source, reading, hints, threads, prefer=(), part=part, features=features, every_row=True
     ) as opened:
         yield opened

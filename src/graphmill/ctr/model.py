@@ -11,7 +11,7 @@ import numpy as np
 from graphmill import store
 from graphmill.base import arrow
 from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, option
+from graphmill.base.errors import InputError
 from graphmill.base.messages import warn
 from graphmill.base.rng import rng_key
 from graphmill.base.settings import takes
@@ -20,10 +20,13 @@ from graphmill.ctr.columns import LogColumns, columns_named
 from graphmill.ctr.features import ColumnKind, FeatureMaker
 from graphmill.ctr.fm import FactorizationMachine, probabilities
 from graphmill.ctr.log import ClickLog, open_click_source
-from graphmill.ctr.rows import NO_SAMPLES, NO_VALUES, PackedRows, Samples
+from graphmill.ctr.rows import NO_SAMPLES, NO_VALUES, CodedChunk, PackedRows, Samples
 from graphmill.ctr.scores import Diagnosis, calibration_of, importance_of, scores_of
 from graphmill.distributed.save import distributed_save
+from graphmill.io.layout import NoRowsError
 from graphmill.io.options import ReadOptions
+from graphmill.io.parts import listed, names_files
+from graphmill.kernels import cpu
 from graphmill.table.table import EmbeddingTable
 from graphmill.training.model import Model, Record
 from graphmill.training.shuffle import permutation
@@ -70,8 +73,13 @@ class ClickModel(Model):
 
         With `skip_bad_rows=True`, a row that cannot be read keeps its place and gets NaN.
         """
-        with self._open(data, ReadOptions(**reading), False, threads) as log:
-            return log.with_skipped_rows(self.labels_and_chances(log)[1])
+        try:
+            with self._open(data, ReadOptions(**reading), False, threads) as log:
+                return log.with_skipped_rows(self.labels_and_chances(log)[1])
+        except NoRowsError:
+            if names_files(data):  # which may have been cut short
+                raise
+            return NO_VALUES.copy()
 
     @takes(ReadOptions, without=("columns",))
     def evaluate(
@@ -94,11 +102,6 @@ class ClickModel(Model):
         threads: int | None,
         keep: Any = None,
     ) -> Iterator[ClickLog]:
-        if reading.columns is not None:
-            raise InputError(
-                f"{option('columns')} does not apply to a click model, which finds its columns by "
-                "name. Leave it out."
-            )
         threads = checked_threads(threads) or self.table.local.settings.threads
         with open_click_source(data, reading, self.columns, threads, self.table.group) as source:
             carried = columns_named(source, keep)
@@ -107,41 +110,46 @@ class ClickModel(Model):
                 yield log
 
     def chances_of(self, samples: Samples) -> Array:
-        logits = self.machine.forward(self.table, samples, self.bias)[0]
-        if np.isnan(logits).any():
-            raise InputError(
-                "Some feature values are too large to multiply. Scale them to about 1."
-            )
-        return probabilities(logits)
+        return _chances(self._logits_of(samples))
+
+    def _logits_of(self, samples: Samples) -> Array:
+        return self.machine.forward(self.table, samples, self.bias)[0]
 
     def labels_and_chances(self, log: ClickLog) -> tuple[Array, Array, Array]:
         """Of the rows that could be read, on all ranks; and their weights."""
         group, features = self.table.group, FeatureMaker(self.columns.rules)
         # In a group, asking the table would be one more exchange for each batch.
-        recognised = group.size > 1
+        recognised, unknown = group.size > 1, _UnknownColumns(self)
 
         def predict(samples: Samples) -> tuple[Array, Array, Array]:
             nonlocal recognised
             if not recognised and self.table.contains(samples.keys[:4096]).any():
                 recognised = True
-            return samples.labels, self.chances_of(samples), samples.weights
+            return samples.labels, self._logits_of(samples), samples.weights
 
         pieces = [(NO_VALUES, NO_VALUES, NO_VALUES)]
         if group.size > 1:
             samples = (features(chunk.packed()) for chunk in log.chunks)
             pieces += map(predict, group.pad_to_longest(samples, NO_SAMPLES))
         else:
+            chunks = map(unknown.watched, log.chunks)
             pieces += ordered_map(
-                lambda chunk: predict(features(chunk.packed())), log.chunks, log.threads
+                lambda each: predict(features(each.packed())), chunks, log.threads
             )
         log.finish(group)
         log.say(group, self.columns)
         if not recognised and log.rows >= _NO_ACCIDENT:
             warn(f"The model knows none of the features of {log.name}. Check its columns.")
-        labels, chances, weights = (
+        elif names := unknown.names():
+            warn(
+                f"The model knows none of the values that {log.name} has in {listed(names)}. "
+                "Check that they are written as in training, capitals included."
+            )
+        labels, logits, weights = (
             group.all_gather(np.concatenate(each))[0] for each in zip(*pieces, strict=True)
         )
-        return labels, chances, weights
+        # Only now, so that all ranks find a fault together.
+        return labels, _chances(logits), weights
 
     def predict_file(
         self, source: Any, reading: ReadOptions, keep: Any = None
@@ -198,17 +206,44 @@ class ClickModel(Model):
 
     def describe(self) -> dict[str, Any]:
         others: dict[str, ColumnKind] = {"date_columns": "time", "tag_columns": "tags"}
-        others["unused_columns"] = "unique"
-        listed = {name: list(self.columns.of_kind(kind)) for name, kind in others.items()}
+        others |= {"text_columns": "words", "unused_columns": "unused"}
+        found = {name: list(self.columns.of_kind(kind)) for name, kind in others.items()}
         return {
             "features": len(self.table),
             "rows": self.rows,
             "numeric_columns": list(self.columns.numeric),
             "categorical_columns": list(self.columns.categorical),
-            **{name: columns for name, columns in listed.items() if columns},
+            **{name: columns for name, columns in found.items() if columns},
             "settings": self.settings,
             "scores": self.scores,
         }
+
+
+class _UnknownColumns:
+    """Finds the categories that had few values in training, and have only others in a log."""
+
+    def __init__(self, model: ClickModel) -> None:
+        self._table, self._rules = model.table, model.columns.rules
+        # The filled cells so far, of the columns in which none was known.
+        self._cells = {at: 0 for at, rule in enumerate(self._rules) if rule.has_few_values}
+
+    def watched(self, chunk: CodedChunk) -> CodedChunk:
+        for at in list(self._cells):
+            codes = chunk.codes[at, chunk.kept]
+            codes = codes[codes != cpu.click_cells.MISSING]
+            self._cells[at] += len(codes)
+            if len(codes) and self._table.contains(self._rules[at].keys_of(np.unique(codes))).any():
+                del self._cells[at]
+        return chunk
+
+    def names(self) -> list[str]:
+        return [self._rules[at].name for at, cells in self._cells.items() if cells >= _NO_ACCIDENT]
+
+
+def _chances(logits: Array) -> Array:
+    if np.isnan(logits).any():
+        raise InputError("Some feature values are too large to multiply. Scale them to about 1.")
+    return probabilities(logits)
 
 
 def diagnosed(

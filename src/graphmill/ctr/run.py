@@ -11,7 +11,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log as logger
 from graphmill.base.messages import warn
-from graphmill.ctr import kinds, released, tuning
+from graphmill.ctr import format_1, kinds, tuning
 from graphmill.ctr.columns import ClickReadOptions, LogColumns
 from graphmill.ctr.data import KeptLog, LogSplit, split_rows
 from graphmill.ctr.features import FeatureMaker
@@ -71,7 +71,7 @@ def columns_to_learn(
     source: Source, reading: ClickReadOptions, older: ClickModel | None, saved: SavedPlan | None
 ) -> LogColumns:
     if saved is not None and saved.columns is None:
-        return older.columns if older else released.columns_of(source, reading)
+        return older.columns if older else format_1.columns_of(source, reading)
     return older.columns.continued_in(source, reading) if older else LogColumns.of(source, reading)
 
 
@@ -149,7 +149,7 @@ class ClickRun:
         given, rows = self._given, self._kept.totals.rows
         if self._is_released and not (self._is_long and given.validation):
             is_wanted = given.epochs is None and not self._is_long
-            return released.rows_to_hold_out(rows, given.validation, is_wanted)
+            return format_1.rows_to_hold_out(rows, given.validation, is_wanted)
         return (
             self._plan.held_out if self._plan else self._kept.rows_to_hold_out(given.epochs is None)
         )
@@ -231,7 +231,7 @@ class ClickRun:
         if self._is_released:
             whole = None if self._kept.rows is None else features(self._kept.rows)
             older = self._older.machine if self._older else None
-            fingerprint = released.fingerprint(
+            fingerprint = format_1.fingerprint(
                 self._log, self._request.data, whole, validation is not None, older, group
             )
             notes["released_rows"] = totals.rows if validation is None else None

@@ -122,7 +122,7 @@ def importance_of(
     loss = weighted_log_loss(samples.labels, probabilities(logits), weights)
     rises = {}
     for at, rule in enumerate(rules):
-        if rule.kind != "unique":
+        if rule.kind != "unused":
             own, vectors = machine.forward(table, FeatureMaker(rules, only=at)(rows), 0.0)
             paired = np.einsum("ij,ij->i", np.roll(vectors, 1, axis=0) - vectors, sums - vectors)
             chances = probabilities(logits + np.roll(own, 1) - own + machine.pairs * paired)

@@ -103,10 +103,9 @@ def _score(model: ClickModel, test: ClickLog, group: Group) -> None:
     try:
         scores = scores_of(*model.labels_and_chances(test))
     except InputError as error:
-        if group.size > 1:
-            raise
-        # A bad row deep in the test file must not cost the model.
-        warn(f"The model is trained, but the test was not scored. {error}")
+        # A bad row deep in the test file must not cost the model. Every rank gets the error.
+        if group.rank == 0:
+            warn(f"The model is trained, but the test was not scored. {error}")
         return
     names = ("auc", "logloss", "base_rate_logloss")
     model.scores |= {f"test_{name}": scores[name] for name in names if name in scores}

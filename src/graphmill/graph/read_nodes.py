@@ -21,6 +21,7 @@ from graphmill.graph.node_columns import LooseColumn
 from graphmill.graph.node_rows import is_pandas
 from graphmill.graph.node_values import categories_of, column_of, field_of, narrowed
 from graphmill.io import headers, parts, reader, roles
+from graphmill.io.cells import as_arrow
 from graphmill.io.gathering import ColumnBuilder
 from graphmill.io.options import Field, ReadOptions, Role
 
@@ -102,7 +103,8 @@ def _read(source: Any, kind: str | None, how: NodeReading, type_names: str) -> d
         for batch in table.batches(fields):
             ids.add(batch.pop("id"))
             for name, values in batch.items():
-                chunks[name].append(narrowed(values) if isinstance(values, np.ndarray) else values)
+                is_numbers = isinstance(values, np.ndarray)
+                chunks[name].append(narrowed(values) if is_numbers else as_arrow(values))
     columns = [
         categories_of(names[at], chunks.pop(keys[at]))
         if at in given.categories

@@ -56,7 +56,7 @@ class Fault:
 class CutColumn:
     """A column that is still in its block of text, as `plain_cells` in kernels/cpu/text.py cut it.
 
-    A field that is `as_stored` may come so, which spares a copy of its cells.
+    A field of the kind "any" may come so, which spares a copy of its cells.
     """
 
     text: Array
@@ -72,6 +72,10 @@ class CutColumn:
 
     def filter(self, mask: Any) -> Any:
         return self.to_arrow().filter(mask)
+
+
+def as_arrow(column: Any) -> Any:
+    return column.to_arrow() if isinstance(column, CutColumn) else column
 
 
 def faults_where(bad: Array, describe: Callable[[int], str], remedy: str = "") -> list[Fault]:
@@ -98,8 +102,6 @@ def _converted(column: Any, wanted: Wanted) -> tuple[Any, list[Fault]]:
     if field.kind == "any":
         return column, []
     kind = column.type
-    if field.as_stored and not pa.types.is_nested(getattr(kind, "value_type", kind)):
-        return column, []
     if pa.types.is_nested(kind):
         raise InputError(f"The {wanted.label} holds {kind}, not single values. Explode it first.")
     numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
@@ -136,7 +138,7 @@ def written(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def as_trimmed_text(column: Any) -> Any:
+def as_untrimmed_text(column: Any) -> Any:
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -147,8 +149,13 @@ def as_trimmed_text(column: Any) -> Any:
     elif pa.types.is_floating(column.type):
         column = arrow.from_strings([written(value) for value in column.to_pylist()])
     text = arrow.as_text(column)
-    if text.null_count:
-        text = pc.coalesce(text, arrow.from_strings([""])[0])
+    return pc.coalesce(text, arrow.from_strings([""])[0]) if text.null_count else text
+
+
+def as_trimmed_text(column: Any) -> Any:
+    import pyarrow.compute as pc
+
+    text = as_untrimmed_text(column)
     # As a signed byte, anything beyond ASCII is below a space too.
     has_blanks = _bytes_of(text).view(np.int8).min(initial=127) <= ord(" ")
     return pc.utf8_trim(text, BLANKS) if has_blanks else text

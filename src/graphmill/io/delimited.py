@@ -9,7 +9,7 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,8 @@ class Dialect:
     numeric: bool = False
     # The header's line, which joined files repeat.
     header: bytes = b""
+    # Every line of the table's width is a row: one of empty cells too, or one that starts with #.
+    every_row: bool = False
 
 
 def cells_at(data: bytes, at: int, separator: str) -> tuple[list[str] | None, int]:
@@ -101,7 +103,7 @@ def open_row(data: bytes, separator: str) -> int:
 def parse_table(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRows:
     if dialect.separator == "::" and b'"' not in data and b"\x1f" not in data:
         header = dialect.header.replace(b"::", b"\x1f")
-        dialect = Dialect("\x1f", dialect.width, dialect.padded, dialect.numeric, header)
+        dialect = replace(dialect, separator="\x1f", header=header)
         data = data.replace(b"::", b"\x1f")
     repeats = bool(dialect.header) and dialect.header in data
     if not repeats and (rows := _plain_numbers(data, dialect, fields)):
@@ -117,7 +119,7 @@ def parse_table(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRow
     if not repeats and (lines := _lines_if_tidy(data, dialect.separator)) is not None:
         with contextlib.suppress(pa.ArrowInvalid):  # a row of another width
             return ParsedRows(_by_arrow(data, dialect, positions), lines)
-    data, rows = _tidied(data, dialect, any(field.as_stored for field in fields))
+    data, rows = _tidied(data, dialect)
     rows.columns = _by_arrow(data, dialect, positions)
     return rows
 
@@ -127,7 +129,7 @@ def _plain_numbers(data: bytes, dialect: Dialect, fields: list[Field]) -> Parsed
     if dialect.separator in "::-.0123456789" or not _PLAIN_LINE.match(data):
         return None
     shape = dialect.width, count_lines(data)
-    if 2 * shape[0] * shape[1] > len(data) or any(each.kind == "text" for each in fields):
+    if 2 * shape[0] * shape[1] > len(data) or any(each.kind in ("text", "any") for each in fields):
         return None
     digits, places = np.empty(shape, np.int64), np.zeros(shape, np.uint8)
     text = np.frombuffer(data, np.uint8)
@@ -157,7 +159,7 @@ def _plain_cells(data: bytes, dialect: Dialect, fields: list[Field]) -> ParsedRo
     uses = Counter(field.position for field in fields)
     for field in fields:
         at, is_float = field.position, field.kind.startswith("float")
-        if field.as_stored and uses[at] == 1:
+        if field.kind == "any" and uses[at] == 1:
             columns[at] = CutColumn(text, edges, width, at, rows)
             continue
         columns[at] = np.empty(rows, np.float64 if is_float else np.int64)
@@ -228,16 +230,16 @@ def _simple_rows(dialect: Dialect, names: list[str] | None) -> re.Pattern[bytes]
     )
 
 
-def _tidied(data: bytes, dialect: Dialect, every_row: bool) -> tuple[bytes, ParsedRows]:
+def _tidied(data: bytes, dialect: Dialect) -> tuple[bytes, ParsedRows]:
     """Only the rows of the right width, as Arrow reads them; and their lines and the faults."""
     names = cells_at(dialect.header, 0, dialect.separator)[0] if dialect.header else None
     simple_rows, rows = _simple_rows(dialect, names), ParsedRows({}, np.empty(0))
-    pieces, lines, at, line = [], list[int](), 0, 0
+    pieces, lines, at, line, every_row = [], list[int](), 0, 0, dialect.every_row
     while at < len(data):
         if (end := simple_rows.match(data, at).end()) > at:  # type: ignore[union-attr]
             pieces.append(data[at:end])
             lines += range(line, line + data.count(b"\n", at, end))
-        elif is_comment(data, at, dialect) and not (every_row and _fits(data, at, dialect)):
+        elif is_comment(data, at, dialect) and not (every_row and could_be_row(data, at, dialect)):
             end, rows.comments = data.index(b"\n", at) + 1, rows.comments + 1
         else:
             cells, end = cells_at(data, at, dialect.separator)
@@ -247,7 +249,7 @@ def _tidied(data: bytes, dialect: Dialect, every_row: bool) -> tuple[bytes, Pars
                 cells = fitted(cells, dialect)
                 fits = len(cells) == dialect.width
                 worded = dialect.numeric and not "".join(cells[1:2])[:1].isdigit()
-                if _MARKED.match(data, at) and (worded or not fits):
+                if _MARKED.match(data, at) and ((worded and not every_row) or not fits):
                     rows.comments += 1
                 elif not fits or data.find(b"\0", at, end) >= 0:
                     rows.first_is_long |= len(cells) > dialect.width and not rows.unreadable
@@ -256,15 +258,20 @@ def _tidied(data: bytes, dialect: Dialect, every_row: bool) -> tuple[bytes, Pars
                     quoted = ('"' + cell.replace('"', '""') + '"' for cell in cells)
                     pieces.append(dialect.separator[0].join(quoted).encode() + b"\n")
                     lines.append(line)
+                    if _MARKED.match(data, at) and (worded or is_comment(data, at, Dialect(""))):
+                        rows.like_comments.append(line)
         at, line = end, line + data.count(b"\n", at, end)
     rows.lines = np.array(lines, np.int64)
     return b"".join(pieces), rows
 
 
-def _fits(data: bytes, at: int, dialect: Dialect) -> bool:
-    """Whether a line that looks like a comment could be a row."""
-    cells = cells_at(data, at, dialect.separator)[0] or ()
-    return len(cells) == dialect.width and not dialect.numeric
+def could_be_row(data: bytes, at: int, dialect: Dialect) -> bool:
+    """Whether a line that looks like a comment has the table's width. Where blanks part the
+    columns, any remark may have it by chance, so a mark that stands alone is no cell."""
+    cells = cells_at(data, at, dialect.separator)[0]
+    if not cells or not any(cells) or (dialect.separator == " " and not cells[0].strip("#%")):
+        return False
+    return len(fitted(cells, dialect)) == dialect.width
 
 
 def _fault(row: bytes, cells: int, width: int) -> str:

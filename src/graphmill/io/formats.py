@@ -66,8 +66,11 @@ def detect(name: str, head: bytes, hints: Hints) -> Layout:
     first = FirstLines(name, comments, layout.first_lines(head, start, hints), hints)
     adapters = _DECLARED if hints.reading.separator else _DECLARED + _INFERRED
     found = next(filter(None, (adapter(first) for adapter in adapters)), None)
-    found = found or layout.of_table(first)
-    return replace(found, start=start + found.start)
+    is_table, found = found is None, found or layout.of_table(first)
+    found = replace(found, start=start + found.start)
+    if hints.every_row and is_table:
+        return layout.with_every_row(found, head, hints)
+    return replace(found, dialect=replace(found.dialect, every_row=hints.every_row))
 
 
 def _most_lines_match(first: FirstLines, pattern: Any) -> bool:

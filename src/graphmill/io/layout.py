@@ -9,7 +9,15 @@ from graphmill.base.errors import InputError, option
 from graphmill.base.messages import counted
 from graphmill.io import headers
 from graphmill.io.cells import is_number, is_value
-from graphmill.io.delimited import Dialect, cells_at, fitted, parse_lists, parse_table, rows_of
+from graphmill.io.delimited import (
+    Dialect,
+    cells_at,
+    could_be_row,
+    fitted,
+    parse_lists,
+    parse_table,
+    rows_of,
+)
 from graphmill.io.options import MAX_COLUMNS, SEPARATORS, Field, ReadOptions, Role, SourceInfo
 from graphmill.io.roles import is_header
 from graphmill.io.sheet import ParsedRows
@@ -58,6 +66,8 @@ class Hints:
     like: Layout | None = None
     # Whether lines of features are expected, so that `1:5 3:2` is no pair of ids.
     features: bool = False
+    # As in `Dialect`.
+    every_row: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,6 +119,29 @@ def of_table(first: FirstLines) -> Layout:
             if len(names) == layout.width and _named_roles(names, first.hints) >= 2:
                 return replace(layout, names=names)
     return layout
+
+
+def with_every_row(found: Layout, head: bytes, hints: Hints) -> Layout:
+    """Without a header, the opening comments that have the table's width are its first rows."""
+    if not found.width and (like := hints.like):  # a part may hold nothing else
+        found = replace(found, dialect=like.dialect, width=like.dialect.width)
+    found = replace(found, dialect=replace(found.dialect, every_row=True))
+    if found.names or found.parse is not parse_table or found.start != after_comments(head):
+        return found
+    for line in re.finditer(rb"[^\n]*+\n", head[: found.start]):
+        if could_be_row(line[0], 0, found.dialect) and not _is_remark(line[0], found):
+            return replace(found, start=line.start())
+    return found
+
+
+def _is_remark(line: bytes, found: Layout) -> bool:
+    """Whether it has a word above numbers, as NumPy's header has."""
+    cells = cells_at(line, 0, found.dialect.separator)[0] or []
+    columns = list(zip(cells, *found.sample[:200], strict=False))[1:64]
+    return any(
+        headers.kind_of([cell]) == "text" and headers.kind_of(below) not in ("text", "empty")
+        for cell, *below in columns
+    )
 
 
 def _join_clocks(data: bytes) -> bytes:
@@ -243,7 +276,8 @@ def _top(rows: Rows, width: int, numeric: bool, hints: Hints) -> tuple[int, bool
     # Without a header, only words above rows of numbers are surely a title.
     for at, row in enumerate(top):
         whole = any(re.fullmatch("-?[0-9]+:?", cell) for cell in row[:width])
-        if not numeric or whole or _extent(row) == width == len(row):
+        is_row = len(row) == width and (hints.every_row or _extent(row) == width)
+        if not numeric or whole or is_row:
             return at, False
     return 0, False
 
@@ -309,8 +343,12 @@ def _are_lists(rows: Rows) -> bool:
     return varied or (len(mutual) >= 4 and all(mutual))
 
 
+class NoRowsError(InputError):
+    pass
+
+
 def no_rows(name: str, header: bool) -> InputError:
     if header:
         remedy = f"If that line is data, pass {option('header', False)}."
-        return InputError(f"{name} has a header but no rows. {remedy}")
-    return InputError(f"{name} is empty: it has no rows. Check that it was written in full.")
+        return NoRowsError(f"{name} has a header but no rows. {remedy}")
+    return NoRowsError(f"{name} is empty: it has no rows. Check that it was written in full.")

@@ -1,7 +1,7 @@
 """The reader's vocabulary: its settings, its limits, and what callers ask for and get back."""
 
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ ALWAYS_UNPACKED = 1 << 28
 
 SEPARATORS = {"tab": "\t", "::": "::", "semicolon": ";", "comma": ",", "bar": "|", "space": " "}
 
-# "any" gives a typed column as Arrow holds it, lists included.
+# "any" gives a column unconverted: as Arrow holds it, lists included, or as a `CutColumn`.
 Kind = Literal["id", "text", "float32", "float64", "time", "any"]
 
 
@@ -96,9 +96,6 @@ class Field:
     kind: Kind
     missing: bool = False
     or_text: bool = False
-    # The column comes as Arrow holds it, or as a `CutColumn`. Every line of the table's width is
-    # then a row: one of empty cells too, and one that starts with # in a column of words.
-    as_stored: bool = False
 
 
 @dataclass
@@ -144,6 +141,8 @@ class RowChunk(dict[str, Any]):
         self._rows, self.where = rows, where
         # Sorts the batches of all the parts into the order of the source.
         self.order = 0
+        # The rows that start as a comment does, and are here only because of `every_row`.
+        self.like_comments: Sequence[int] = ()
 
     def __len__(self) -> int:
         return self._rows

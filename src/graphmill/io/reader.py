@@ -203,7 +203,9 @@ class Source:
 
         def role(at: int) -> str:
             same = used[at] in (self._called(at), self.names and self.names[at])
-            return used[at] if same else f"{used[at]}={self._called(at)}"
+            if same or not used[at][-1].isdigit():
+                return used[at] if same else f"{used[at]}={self._called(at)}"
+            return self._called(at)  # the caller has only numbered its fields
 
         facts = [self.facts.format + (f", {self._parts:,} parts" if self._parts > 1 else "")]
         if self.facts.is_text and self.facts.shape_of_rows == "table":
@@ -258,14 +260,18 @@ def open_source(
     prefer: Sequence[str] | None = None,
     part: tuple[int, int] | None = None,
     features: bool = False,
+    every_row: bool = False,
 ) -> Iterator[Source]:
     """`roles` help to tell a header. With `lists`, rows of `key value value ...` are read as two
     columns; None detects them. `prefer` are the usual names of the file, array or sheet to read.
     With `part`, a process's (rank, size), batches hold only its share, which may be empty.
-    With `features`, text that could be lines of features is read so."""
+    With `features`, text that could be lines of features is read so. With `every_row`, any line of
+    the table's width is a row, even if it is all empty cells or starts as a comment does."""
     share = RankShare.of(part, source)
     reading = reading or ReadOptions()
-    hints = layout.Hints(reading, roles, lists, lists_option, features=features)
+    hints = layout.Hints(
+        reading, roles, lists, lists_option, features=features, every_row=every_row
+    )
     if not parts.names_files(source):
         sheet = tables.of_object(source) or matrices.of_object(source, roles)
         if sheet is None:

@@ -41,6 +41,8 @@ class ParsedRows:
     # Whether the first of those has too many cells.
     first_is_long: bool = False
     comments: int = 0
+    # The lines that start as a comment does, but gave a row.
+    like_comments: list[int] = field(default_factory=list)
     # Arrow text of the keys of lists that hold nothing else.
     lone_keys: Any = None
 
@@ -60,6 +62,7 @@ def converted(
     firsts = [(int(lines[each.rows.argmax()]), each.text, each.remedy) for each in faults]
     firsts += [(line, text, remedy) for line, text in rows.unreadable.items()]
     bad_lines, comments = np.array(list(rows.unreadable), np.int64), rows.comments
+    like_comments = rows.like_comments
     if faults:
         good = ~np.logical_or.reduce([each.rows for each in faults])
         bad_lines, lines = np.sort(np.append(bad_lines, lines[~good])), lines[good]
@@ -73,6 +76,9 @@ def converted(
             line, text, advice = min(firsts, key=lambda first: first[0])
             tally.bad_rows(len(bad_lines), "" if tally.skipped else where(line), text, advice)
             tally.gaps.append(tally.rows + np.searchsorted(lines, bad_lines))
-        return RowChunk(columns, len(lines), lambda row: where(int(lines[row])))
+        chunk = RowChunk(columns, len(lines), lambda row: where(int(lines[row])))
+        if like_comments:
+            chunk.like_comments = np.flatnonzero(np.isin(lines, like_comments)).tolist()
+        return chunk
 
     return finish

@@ -46,8 +46,11 @@ class TextSheet:
         self.sample, self.facts = found.sample, found.facts
         self.facts.is_text = True
         self._first, self._line = head[found.start :], 1 + head.count(b"\n", 0, found.start)
-        has_lines = found.width > 0 and layout.after_comments(self._first) < len(self._first)
-        self.has_rows = has_lines or self.facts.shape is not None
+        has_lines = layout.after_comments(self._first) < len(self._first)
+        if found.dialect.every_row and not has_lines:
+            lines = self._first.splitlines(keepends=True)
+            has_lines = any(delimited.could_be_row(line, 0, found.dialect) for line in lines)
+        self.has_rows = (found.width > 0 and has_lines) or self.facts.shape is not None
         self._has_breaks = any("\n" in "".join(row) for row in self.sample)
 
     def line_blocks(self, share: RankShare) -> Iterator[TextBlock]:

@@ -5,7 +5,8 @@ in 64 bits. A number is its double. The bit patterns of NaN hold the rest: `MISS
 seconds above `TIME`, or a hash of text above `TEXT`.
 
 A packed row is its length in words, its label and weight as two floats, a code for each column, and
-then pairs: (column, tag) in a table, and (key, value) in lines of features.
+then pairs: (column, tag) and then (`WORDS` + column, word) in a table, and (key, value) in lines of
+features.
 """
 
 import math
@@ -20,13 +21,18 @@ from graphmill.kernels.cpu.primitives import prefetch, select, unsigned
 from graphmill.kernels.cpu.random import draw, mix
 
 MISSING, TIME, TEXT = (np.uint64(top << 48) for top in (0x7FF8, 0x7FFA, 0xFFF8))
+# No code is near this.
+WORDS = np.uint64(0x7FF9 << 48)
 HEADER = 2
+# Which cells are plain numbers: not 1.001; any; or only those that a typed column would print.
+WITHOUT_POINT, WITH_POINT, VERBATIM = range(3)
 # What `encode_text` marks in a cell that stays text. It may be a date or a formatted number, or a
 # list; or it has more than ASCII.
 IS_TEXT, MAY_BE_VALUE, MAY_BE_LIST, IS_WIDE = 1, 2, 4, 8
 _UNREAD = 16
 # How a feature comes from a column.
-BY_VALUE, BY_BIN, BY_TAG, AS_KEY, BY_TIME, BY_HOUR, BY_WEEKDAY, BY_DAY, BY_MONTH = range(9)
+BY_VALUE, BY_BIN, BY_TAG, BY_WORD, AS_KEY = range(5)
+BY_TIME, BY_HOUR, BY_WEEKDAY, BY_DAY, BY_MONTH = range(5, 10)
 
 _DIGIT, _LETTER, _MARK, _SEPARATOR, _WIDE = 1, 2, 4, 8, 16
 _CLASSES = np.full(256, _MARK, np.uint8)
@@ -166,15 +172,31 @@ def _special_word(text: Array, start: Any, stop: Any) -> Any:
     return TEXT
 
 
+@inline
+def _is_as_printed(text: Array, start: Any, stop: Any) -> Any:
+    """Whether a typed number would be printed so: 1.1 and 7.0, but not 1.10, +7, 7. or .5."""
+    point = stop
+    for at in range(start, stop):
+        if text[at] | _LOWER == _E:
+            return True
+        if text[at] == _POINT:
+            point = at
+    if text[start] == _PLUS or point in (start + (text[start] == _MINUS), stop - 1):
+        return False
+    return point >= stop - 2 or text[stop - 1] != _ZERO
+
+
 @kernel
-def _encode_cell(text: Array, start: int, stop: int, with_point: bool) -> tuple[Any, int]:
+def _encode_cell(text: Array, start: int, stop: int, numbers: int) -> tuple[Any, int]:
     while start < stop and text[start] in (_SPACE, _TAB):
         start += 1
     while start < stop and text[stop - 1] in (_SPACE, _TAB):
         stop -= 1
-    code = _plain_number(text, start, stop, with_point) if start < stop else MISSING
+    code = _plain_number(text, start, stop, numbers != WITHOUT_POINT) if start < stop else MISSING
     if code == TEXT and stop - start <= 5:
         code = _special_word(text, start, stop)
+    if numbers == VERBATIM and code != TEXT and start < stop:
+        code = code if code != MISSING and _is_as_printed(text, start, stop) else TEXT
     if code != TEXT:
         return code, 0
     classes = letters = 0
@@ -223,21 +245,21 @@ def _encode_word(word: Any, size: Any) -> tuple[Any, Any]:
 
 
 @inline
-def _encode(text: Array, start: Any, stop: Any, with_point: Any) -> tuple[Any, Any]:
+def _encode(text: Array, start: Any, stop: Any, numbers: Any) -> tuple[Any, Any]:
     if start + 8 <= len(text):
         code, mark = _encode_word(load_word(text, start), stop - start)
         if mark != _UNREAD:
             return code, mark
-    return _encode_cell(text, start, stop, with_point)
+    return _encode_cell(text, start, stop, numbers)
 
 
 @kernel
-def encode_text(text: Array, offsets: Array, with_point: bool, codes: Array, marks: Array) -> int:
-    """Codes and marks a column's cells, and returns all their marks. Without `with_point`, 1.001
-    is no plain number."""
+def encode_text(text: Array, offsets: Array, numbers: int, codes: Array, marks: Array) -> int:
+    """Codes and marks a column's cells, and returns all their marks. `numbers` is `WITH_POINT` or
+    one of its fellows."""
     found = 0
     for i in range(len(codes)):
-        codes[i], mark = _encode(text, offsets[i], offsets[i + 1], with_point)
+        codes[i], mark = _encode(text, offsets[i], offsets[i + 1], numbers)
         marks[i] = mark
         found |= mark
     return found
@@ -263,7 +285,7 @@ def encode_block(
 ) -> None:
     """Codes a block that `text.plain_cells` has cut, and adds to the `marks` of whole columns.
 
-    Each of `columns` is a line of `codes`, a place in a row of the text, and `with_point`. `tile`
+    Each of `columns` is a line of `codes`, a place in a row of the text, and `numbers`. `tile`
     is scratch: two lines, each for the cells of some rows.
     """
     rows, size = codes.shape[1], tile.shape[1] // width
@@ -281,9 +303,7 @@ def encode_block(
                 if tile[1, cell] == _UNREAD:
                     start, stop = np.int64(own[cell]) + 1, np.int64(own[row * width + place + 1])
                     quoted = text[unsigned(start)] == _QUOTE
-                    code, mark = _encode(
-                        text, start + quoted, stop - quoted, columns[column, 2] > 0
-                    )
+                    code, mark = _encode(text, start + quoted, stop - quoted, columns[column, 2])
                     codes[line, unsigned(first + row)] = code
                     found |= mark
             marks[line] |= found & ~_UNREAD
@@ -322,9 +342,13 @@ def find_rows(words: Array, starts: Array) -> None:
 
 @kernel
 def hash_rows(words: Array, starts: Array, hashes: Array) -> None:
+    """Without the pairs for words: those follow from the cells, and a row may lack them."""
     for i in range(len(starts)):
-        summed = np.uint64(0)
-        for j in range(np.int64(words[starts[i]])):
+        length = np.int64(words[starts[i]])
+        while length > HEADER + 2 and (words[starts[i] + length - 2] ^ WORDS) < np.uint64(2**32):
+            length -= 2
+        summed = draw(np.uint64(length), 0)
+        for j in range(1, length):
             summed += draw(words[unsigned(starts[i] + j)], j)
         hashes[i] = mix(summed)
 
@@ -393,12 +417,13 @@ def _time_feature(code: Any, how: Any, edges: Array, first: Any, bins: Any) -> A
 
 @inline
 def _add_tags(
-    words: Array, start: Any, width: Any, column: Any, salt: Any, keys: Array, first: Any
+    words: Array, start: Any, width: Any, recipe: Array, salt: Any, keys: Array, first: Any
 ) -> Any:
     """A cell that is no list is one tag. Returns where the next key goes."""
-    count, keys[first] = first, mix(salt ^ words[start + HEADER + column])
+    count, keys[first] = first, mix(salt ^ words[start + HEADER + recipe[0]])
+    owner = np.uint64(recipe[0]) + (WORDS if recipe[1] == BY_WORD else np.uint64(0))
     for at in range(start + HEADER + width, start + np.int64(words[start]), 2):
-        if np.int64(words[at]) == column:
+        if words[at] == owner:
             keys[count] = mix(salt ^ words[at + 1])
             count += 1
     return max(count, first + 1)
@@ -415,10 +440,10 @@ def table_features(
     offsets: Array,
     keys: Array,
 ) -> None:
-    """A recipe is (column, how, first edge, edges), and gives one key. Those that are `BY_TAG` come
-    last, and give one for each tag."""
+    """A recipe is (column, how, first edge, edges), and gives one key. Those that are `BY_TAG` or
+    `BY_WORD` come last, and give one for each tag or word."""
     single = len(recipes)
-    while single and recipes[single - 1, 1] == BY_TAG:
+    while single and BY_TAG <= recipes[single - 1, 1] <= BY_WORD:
         single -= 1
     for low in range(0, len(starts), _TILE):
         high = min(low + _TILE, len(starts))
@@ -429,7 +454,7 @@ def table_features(
             count = offsets[i] + single
             for recipe in range(single, len(recipes)):
                 count = _add_tags(
-                    words, starts[i], width, recipes[recipe, 0], salts[recipe], keys, count
+                    words, starts[i], width, recipes[recipe], salts[recipe], keys, count
                 )
             offsets[i + 1] = count
         for recipe in range(single):
