@@ -287,8 +287,8 @@ class ClickRun:
         return replace(
             self._samples(split),
             validation=validation,
-            stops_soon=self._is_long and self._given.epochs is None,
-            stops_at_once=self._kept.trial_share < 1,
+            stops_soon=self._kept.trial_share < 1 and self._given.epochs is None,
+            stops_at_once=True,
             base_rate_loss=loss,
             fingerprint=fingerprint,
             notes=notes,
