@@ -251,9 +251,9 @@ def _spooled(
         return slabs, LogTotals.of(chunk, rows)
 
     all_slabs = []
-    for slabs, counted in ordered_map(write, enumerate(chunks), settings.threads):
+    for slabs, its_totals in ordered_map(write, enumerate(chunks), settings.threads):
         all_slabs.append(slabs)
-        totals.add(counted)
+        totals.add(its_totals)
     return Spool(file, all_slabs, settings.seed)
 
 
@@ -271,7 +271,7 @@ def _check_runs(log: ClickLog, totals: LogTotals) -> None:
         rate = (clicks - last * totals.last_label) / (rows - last)
         raise InputError(
             f"{'All' if totals.last_label else 'None'} of the last {last:,} rows of {log.name} are "
-            f"clicks, against {100 * rate:.3g}% before them, and the model would follow those rows. "
+            f"clicks, against {100 * rate:.3g}% before, and the model would follow them. "
             f"If their labels are not final yet, drop them. Otherwise leave {without}."
         )
 
