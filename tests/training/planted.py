@@ -56,7 +56,7 @@ class Ratings:
 
 @dataclass(frozen=True)
 class Clicks:
-    """For "fm" a click needs the two values to be both odd or both even, and for "lr" one odd."""
+    """For "fm" a click needs the two values to be both odd or both even, and for "lr" both odd."""
 
     trainer: object
 
@@ -64,7 +64,8 @@ class Clicks:
         random = np.random.default_rng(seed)
         rows = 1000 * len(groups)
         a, b = random.choice(groups, rows) * 10 + random.integers(6, size=(2, rows))
-        return {"a": a, "b": b, "label": a % 2 == (b % 2 if self.trainer.method == "fm" else 1)}
+        label = a % 2 == b % 2 if self.trainer.method == "fm" else a * b % 2 == 1
+        return {"a": a, "b": b, "label": label}
 
     def quality(self, model):
         log = self.data(seed=1)
