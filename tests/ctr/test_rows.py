@@ -76,6 +76,7 @@ def test_windows_hold_every_row_once_and_each_is_a_fair_sample(rate, monkeypatch
 
 def test_memory_is_level_at_ten_times_the_rows(monkeypatch, tmp_path):
     monkeypatch.setattr("graphmill.ctr.data._IN_MEMORY", 100_000)
+    monkeypatch.setattr("graphmill.ctr.data._TRIAL_CELLS", 200_000)
     monkeypatch.setattr("graphmill.ctr.spool._WINDOW_SLABS", 16)
     monkeypatch.setattr("graphmill.io.sources.BLOCK_BYTES", 1 << 17)
     header, rows = wide(20_000).to_csv(index=False).split("\n", 1)
