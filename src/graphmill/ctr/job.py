@@ -36,6 +36,8 @@ from graphmill.training.model import History
 from graphmill.training.shuffle import permutation
 
 _CHUNK_ROWS = 8192
+# A look-up's scratch is several times the size of its keys.
+_KEYS_AT_ONCE = 1 << 20
 # Each takes some tens of megabytes.
 _MOST_AHEAD = 8
 # A log in order of time is shuffled only within this many stretches, or more.
@@ -260,7 +262,10 @@ class ClickJob(Job):
     def _looked_up(self, samples: Samples) -> Samples:
         if self._direct is None or samples.is_numbered:
             return samples
-        return samples.with_keys(self._direct.row_numbers(samples.keys))
+        numbers = np.empty(len(samples.keys), np.uint32)
+        for start, stop in spans(len(numbers), _KEYS_AT_ONCE):
+            numbers[start:stop] = self._direct.row_numbers(samples.keys[start:stop])
+        return samples.with_keys(numbers)
 
     def train_chunk(self, samples: Samples, batch_size: int) -> float:
         """Gives the summed loss, or NaN if training has diverged."""
