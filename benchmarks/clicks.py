@@ -248,8 +248,8 @@ def quality(rounds: int) -> None:
     if not (bank := DATA / "bank" / "bank-full.csv.xz").exists():
         sys.exit(f"{bank} is missing. Set GRAPHMILL_DATA.")
     header, *lines = lzma.decompress(bank.read_bytes()).splitlines(keepends=True)
-    (WORKLOADS / "bank-test.csv").write_bytes(header + b"".join(lines[4::5]))
-    del lines[4::5]
+    (WORKLOADS / "bank-test.csv").write_bytes(header + b"".join(lines[::5]))
+    del lines[::5]
     (WORKLOADS / "bank.csv").write_bytes(header + b"".join(lines))
     for log, test in (
         (WORKLOADS / "bank.csv", WORKLOADS / "bank-test.csv"),

@@ -385,7 +385,7 @@ def assert_scores(model, test, least_auc):
 
 def test_bank(data):
     bank = pytest.importorskip("pandas").read_csv(data / "bank" / "bank-full.csv.xz")
-    is_held = np.arange(len(bank)) % 5 == 4
+    is_held = np.arange(len(bank)) % 5 == 0
     assert_scores(gm.ClickTrainer().fit(bank[~is_held]), bank[is_held], 0.915)
 
 

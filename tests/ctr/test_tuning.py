@@ -38,7 +38,9 @@ def test_a_log_just_too_long_for_memory_is_as_well_learned_as_a_short_one(reques
         long = gm.ClickTrainer().fit(log, test)
     usual = gm.ClickTrainer(learning_rate=0.3, regularization=0.01, rank=15).fit(log, test)
     loss = long.scores["test_logloss"]
-    assert loss < short.scores["test_logloss"] + 0.002 and loss < usual.scores["test_logloss"] - 0.003
+    assert (
+        loss < short.scores["test_logloss"] + 0.002 and loss < usual.scores["test_logloss"] - 0.003
+    )
     assert long.settings["rank"] == 31 and "overfit" in long.history[0]
     assert "Chose" in caplog.text and "Training again on all 20,000 rows" in caplog.text
 
@@ -50,7 +52,9 @@ def test_a_tuned_long_log_resumes_to_the_same_model_on_any_threads(spooled, tmp_
 
 
 @pytest.mark.parametrize(("ids", "has_trials"), [(5, True), (3000, False)])
-def test_a_sample_is_tried_only_if_its_features_recur(ids, has_trials, spooled, monkeypatch, caplog):
+def test_a_sample_is_tried_only_if_its_features_recur(
+    ids, has_trials, spooled, monkeypatch, caplog
+):
     monkeypatch.setattr(data, "_TRIAL_CELLS", 15_000)
     monkeypatch.setattr("graphmill.ctr.run._MANY_FEATURES", 1000)
     log = faint_pairs(4000) | {"user": np.random.default_rng(0).integers(ids, size=4000)}
@@ -95,7 +99,9 @@ def test_labels_that_are_sorted_are_told_from_labels_that_are_late(streamed, req
 
 def test_ending_on_the_latest_rows_does_not_forget_the_others():
     log, test = wide(4000), wide(20_000, seed=1)
-    shuffled, in_time = (gm.ClickTrainer(order=each).fit(log, test) for each in ("shuffled", "time"))
+    shuffled, in_time = (
+        gm.ClickTrainer(order=each).fit(log, test) for each in ("shuffled", "time")
+    )
     assert in_time.scores["test_logloss"] < shuffled.scores["test_logloss"] + 0.004
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.settings import setting
 from graphmill.ctr.cells import Spelling
-from graphmill.ctr.features import ColumnKind, ColumnRule
+from graphmill.ctr.features import ColumnKind, ColumnRule, check_crosses
 from graphmill.io import headers, roles
 from graphmill.io.cells import MISSING, written
 from graphmill.io.options import ReadOptions, Role
@@ -75,7 +75,7 @@ class LogColumns:
     def from_stored(cls, stored: Mapping[str, Any]) -> "LogColumns":
         """Format 1 has two lists of names in place of rules."""
         if "rules" in stored:
-            rules = [ColumnRule.from_stored(each) for each in stored["rules"]]
+            check_crosses(rules := [ColumnRule.from_stored(each) for each in stored["rules"]])
         else:
             rules = [ColumnRule(str(name), "buckets") for name in stored["numeric"]]
             rules += [ColumnRule(str(name), "text") for name in stored["categorical"]]

@@ -37,6 +37,8 @@ class ColumnRule:
     spelling: Spelling = Spelling()
     # Whether a category had so few values that a log with none of them is most likely misspelled.
     has_few_values: bool = False
+    # Features of two columns together: one of its `recipes`, the other's name, and one of that's.
+    crosses: tuple[tuple[int, str, int], ...] = ()
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "ColumnRule":
@@ -47,7 +49,9 @@ class ColumnRule:
             raise ValueError
         by_value, refuses_words = bool(stored["by_value"]), bool(stored["refuses_words"])
         name, few = str(stored["name"]), bool(stored.get("has_few_values"))
-        return cls(name, stored["kind"], bins, by_value, parts, refuses_words, spelling, few)
+        crosses = tuple((int(a), str(other), int(b)) for a, other, b in stored["crosses"])
+        given = bins, by_value, parts, refuses_words, spelling, few, crosses
+        return cls(name, stored["kind"], *given)
 
     def salt(self, *path: int | str) -> np.uint64:
         return rng_key(0, *self.name.encode(errors="backslashreplace"), *path)
@@ -72,27 +76,57 @@ class ColumnRule:
             (ways.BY_HOUR + TIME_PARTS.index(part), self.salt(part), ()) for part in self.time_parts
         ]
 
+    def crossable(self) -> list[int]:
+        """The `recipes` that may be crossed: the value or the first bins, and a time's parts."""
+        count = len(self.recipes()) if self.kind in ("number", "category", "time") else 0
+        return [at for at in range(count) if at == 0 or at >= count - len(self.time_parts)]
+
+
+def check_crosses(rules: Sequence[ColumnRule]) -> None:
+    """For saved rules. Raises what `Stored.understood` reports."""
+    by_name = {rule.name: rule for rule in rules}
+    for rule in rules:
+        for own, name, other in rule.crosses:
+            if own not in rule.crossable() or other not in by_name[name].crossable():
+                raise ValueError
+
 
 class FeatureMaker:
     """Makes samples of rows whose columns follow `rules`. Lines of features have no rules.
 
-    With `only`, it makes the features of that one column. Weights are divided by `mean_weight`.
+    With `only`, it makes the features of that one column, and if `crossed` those that it shares
+    with another. Weights are divided by `mean_weight`.
     """
 
     def __init__(
-        self, rules: Sequence[ColumnRule], mean_weight: float = 1.0, only: int | None = None
+        self,
+        rules: Sequence[ColumnRule],
+        mean_weight: float = 1.0,
+        only: int | None = None,
+        crossed: bool = False,
     ) -> None:
         self._width, self._mean_weight = len(rules), np.float32(mean_weight)
         recipes, salts, edges = [], [], list[float]()
-        columns = range(len(rules)) if only is None else [only]
         several = (cpu.click_cells.BY_TAG, cpu.click_cells.BY_WORD)
-        found = [(column, *recipe) for column in columns for recipe in rules[column].recipes()]
-        for column, way, salt, own_edges in sorted(found, key=lambda each: each[1] in several):
-            recipes.append((column, way, len(edges), len(own_edges) + 1))
+        columns = range(len(rules)) if only is None else [only]
+        found = [[(column, *recipe)] for column in columns for recipe in rules[column].recipes()]
+        places = {rule.name: at for at, rule in enumerate(rules)}
+        for column, rule in enumerate(rules) if only is None or crossed else ():
+            for own, name, other in rule.crosses:
+                if only in (None, column, at := places[name]):
+                    found.append(
+                        [(column, *rule.recipes()[own]), (at, *rules[at].recipes()[other])]
+                    )
+        for halves in sorted(found, key=lambda halves: halves[0][1] in several):
+            recipe, salt = [-1] * 8, 0
+            for at, (column, way, own_salt, own_edges) in enumerate(halves):
+                recipe[4 * at : 4 * at + 4] = column, way, len(edges), len(own_edges) + 1
+                salt = (3 * salt + int(own_salt)) % 2**64
+                edges += [*own_edges, math.inf]
+            recipes.append(recipe)
             salts.append(salt)
-            edges += [*own_edges, math.inf]
-        self._is_ragged = any(each[1] in several for each in found)
-        self._recipes = np.array(recipes, np.int64).reshape(-1, 4)
+        self._is_ragged = any(halves[0][1] in several for halves in found)
+        self._recipes = np.array(recipes, np.int64).reshape(-1, 8)
         self._salts, self._edges = np.array(salts, np.uint64), np.array(edges, np.float64)
 
     @property

@@ -165,7 +165,10 @@ class ClickJob(Job):
         if self._in_time and not data.windows:
             rows = min(rows, len(data.head) // _STRETCHES)
         rows = max(rows // self._batch_size, 1) * self._batch_size
-        self._head_spans, self._rows = spans(len(data.head), rows), len(data.head) + data.window_rows
+        self._head_spans, self._rows = (
+            spans(len(data.head), rows),
+            len(data.head) + data.window_rows,
+        )
         self._all_rows = self._group.total(self._rows)
         self._chunk_count = len(data.windows) + len(self._head_spans)
         if self._group.size > 1:

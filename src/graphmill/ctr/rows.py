@@ -57,6 +57,12 @@ class PackedRows:
     def column(self, at: int) -> Array:
         return self.words[self.starts + (cpu.click_cells.HEADER + at)]
 
+    def with_rolled(self, at: int) -> "PackedRows":
+        """A copy in which each row has that column's cell of the row before."""
+        words = self.words.copy()
+        words[self.starts + (cpu.click_cells.HEADER + at)] = np.roll(self.column(at), 1)
+        return PackedRows(words, self.starts)
+
     def tags(self, width: int) -> tuple[Array, Array, Array]:
         """The row, the column and the code of every tag, in rows of `width` columns."""
         counts = (self.lengths() - cpu.click_cells.HEADER - width) // 2

@@ -9,9 +9,9 @@ from typing import Any
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import log as logger
 from graphmill.base.messages import counted, warn
-from graphmill.ctr import format_1, kinds, tuning
+from graphmill.base.messages import log as logger
+from graphmill.ctr import crosses, format_1, kinds, tuning
 from graphmill.ctr.columns import ClickReadOptions, LogColumns
 from graphmill.ctr.data import KeptLog, LogSplit, split_rows
 from graphmill.ctr.features import FeatureMaker
@@ -104,15 +104,23 @@ class ClickRun:
         ):
             self.columns = self._plan.columns
         else:
-            rules = kinds.decided(log.columns.rules, self._sample, kept.is_affordable, given.threads)
+            rules = kinds.decided(
+                log.columns.rules, self._sample, kept.is_affordable, given.threads
+            )
+            if (
+                kept.is_affordable
+                and given.method == "fm"
+                and not (self._older or self._is_format_1)
+            ):
+                rules = crosses.with_crosses(rules, self._sample.rows, given.threads)
             self.columns = replace(log.columns, rules=rules)
         log.say(self._group, self.columns)
         self._warn_of_leaks()
         self._features = FeatureMaker(self.columns.rules, kept.totals.mean_weight)
         self._some = self._features(self._some_rows(1 << 20))
         self._feature_count = (
- tuning.expected_features(self._some, kept.totals.rows) if self._is_long else 0.0
-)
+            tuning.expected_features(self._some, kept.totals.rows) if self._is_long else 0.0
+        )
         earlier = self._older.settings.get("negative_rate") if self._older else None
         self._negative_rate: float = given.negative_rate or earlier or 1.0
 

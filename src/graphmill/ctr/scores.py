@@ -127,9 +127,14 @@ def importance_of(
     rises = {}
     for at, rule in enumerate(rules):
         if rule.kind != "unused":
-            own, vectors = machine.forward(table, FeatureMaker(rules, only=at)(rows), 0.0)
-            paired = np.einsum("ij,ij->i", np.roll(vectors, 1, axis=0) - vectors, sums - vectors)
-            chances = probabilities(logits + np.roll(own, 1) - own + machine.pairs * paired)
+            features = FeatureMaker(rules, only=at, crossed=True)
+            own, vectors = machine.forward(table, features(rows), 0.0)
+            if features.columns > len(rule.recipes()):  # a cross keeps the row's other cell
+                other, theirs = machine.forward(table, features(rows.with_rolled(at)), 0.0)
+            else:
+                other, theirs = np.roll(own, 1), np.roll(vectors, 1, axis=0)
+            paired = np.einsum("ij,ij->i", theirs - vectors, sums - vectors)
+            chances = probabilities(logits + other - own + machine.pairs * paired)
             rises[rule.name] = weighted_log_loss(samples.labels, chances, weights) - loss
     return dict(sorted(rises.items(), key=lambda item: -item[1]))
 

@@ -440,8 +440,9 @@ def table_features(
     offsets: Array,
     keys: Array,
 ) -> None:
-    """A recipe is (column, how, first edge, edges), and gives one key. Those that are `BY_TAG` or
-    `BY_WORD` come last, and give one for each tag or word."""
+    """A recipe is (column, how, first edge, edges), then another such for a cross or else -1, and
+    gives one key. Those that are `BY_TAG` or `BY_WORD` come last, and give one for each tag or
+    word."""
     single = len(recipes)
     while single and BY_TAG <= recipes[single - 1, 1] <= BY_WORD:
         single -= 1
@@ -458,17 +459,19 @@ def table_features(
                 )
             offsets[i + 1] = count
         for recipe in range(single):
-            cell, how, salt = HEADER + recipes[recipe, 0], recipes[recipe, 1], salts[recipe]
-            first, bins = recipes[recipe, 2], recipes[recipe, 3]
-            for i in range(low, high):
-                code = words[unsigned(starts[unsigned(i)] + cell)]
-                if how == BY_BIN:
-                    found = _bin(edges, first, bins, _number(code))
-                    code = select(math.isnan(_number(code)), code, found)
-                elif how >= BY_TIME:
-                    code = _time_feature(code, how, edges, first, bins)
-                at = unsigned(offsets[unsigned(i)] + recipe)
-                keys[at] = code if how == AS_KEY else mix(salt ^ code)
+            for half in range(0, 4 if recipes[recipe, 4] < 0 else 8, 4):
+                cell, how = HEADER + recipes[recipe, half], recipes[recipe, half + 1]
+                first, bins = recipes[recipe, half + 2], recipes[recipe, half + 3]
+                for i in range(low, high):
+                    code = words[unsigned(starts[unsigned(i)] + cell)]
+                    if how == BY_BIN:
+                        found = _bin(edges, first, bins, _number(code))
+                        code = select(math.isnan(_number(code)), code, found)
+                    elif how >= BY_TIME:
+                        code = _time_feature(code, how, edges, first, bins)
+                    at = unsigned(offsets[unsigned(i)] + recipe)
+                    salt = keys[at] if half else salts[recipe]
+                    keys[at] = code if how == AS_KEY else mix(salt ^ code)
 
 
 @kernel
