@@ -11,7 +11,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted, warn
 from graphmill.base.messages import log as logger
-from graphmill.ctr import format_1, kinds, tuning
+from graphmill.ctr import crosses, format_1, kinds, tuning
 from graphmill.ctr.columns import ClickReadOptions, LogColumns
 from graphmill.ctr.data import KeptLog, LogSplit, split_rows
 from graphmill.ctr.features import FeatureMaker
@@ -107,6 +107,12 @@ class ClickRun:
             rules = kinds.decided(
                 log.columns.rules, self._sample, kept.is_affordable, given.threads
             )
+            if (
+                kept.is_affordable
+                and given.method == "fm"
+                and not (self._older or self._is_format_1)
+            ):
+                rules = crosses.with_crosses(rules, self._sample.rows, given.threads)
             self.columns = replace(log.columns, rules=rules)
         log.say(self._group, self.columns)
         self._warn_of_leaks()
