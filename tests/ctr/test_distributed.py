@@ -41,7 +41,7 @@ def test_click_training_resumes_on_another_number_of_ranks(ranks, in_memory, tmp
     first, second = ranks(2, click_training, *files, tmp_path / "checkpoints", 4, in_memory)
     assert first == second
     assert first[0] == first[1] > 0.87
-    assert first[2:] == (3001, 40, 4)
+    assert first[2:] == (3001, 20 + 20 + 20 * 20, 4)  # user and item are crossed
 
 
 def training_on_parts(group, log, test, in_memory):
