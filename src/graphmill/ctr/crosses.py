@@ -27,7 +27,7 @@ _SURE, _LEAST_GAIN = 6.0, 0.002
 
 
 @dataclass(frozen=True, eq=False)
-class _Feature:
+class _NumberedFeature:
     """One of a column's `recipes`, and each row's value of it, numbered from 0."""
 
     column: int
@@ -99,16 +99,16 @@ def with_crosses(
     return tuple(crossed)
 
 
-def _features(rules: Sequence[ColumnRule], column: int, rows: PackedRows) -> list[_Feature]:
+def _features(rules: Sequence[ColumnRule], column: int, rows: PackedRows) -> list[_NumberedFeature]:
     """Tags and words give none."""
     maker, found = FeatureMaker(rules, only=column), []
     for recipe, keys in enumerate(
         maker(rows).keys.reshape(len(rows), -1).T if maker.columns else ()
     ):
         distinct, values = np.unique(keys, return_inverse=True)
-        found.append(_Feature(column, recipe, values, len(distinct)))
+        found.append(_NumberedFeature(column, recipe, values, len(distinct)))
     return found
 
 
-def _combined(one: _Feature, other: _Feature) -> Array:
+def _combined(one: _NumberedFeature, other: _NumberedFeature) -> Array:
     return one.values * other.count + other.values

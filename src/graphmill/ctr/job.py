@@ -83,7 +83,7 @@ class ClickData:
     notes: dict[str, Any] = field(default_factory=dict)
 
 
-class _Chunk(NamedTuple):
+class _ReadyChunk(NamedTuple):
     samples: Samples
     window: int | None = None
     # Gives the row numbers of their keys, if those have been looked up ahead.
@@ -95,7 +95,7 @@ def _faded(samples: Samples, first: float, last: float) -> Samples:
     return replace(samples, weights=samples.weights * fading)
 
 
-def _evenly(chunks: Iterator[_Chunk], rows: int, count: int) -> Iterator[_Chunk]:
+def _evenly(chunks: Iterator[_ReadyChunk], rows: int, count: int) -> Iterator[_ReadyChunk]:
     """Cuts chunks that have so many `rows` into `count` of one size."""
     left = NO_SAMPLES
     for number in range(count):
@@ -109,7 +109,7 @@ def _evenly(chunks: Iterator[_Chunk], rows: int, count: int) -> Iterator[_Chunk]
             for name in ("labels", "weights", "keys", "values")
         }
         sizes = np.concatenate([[0], *(np.diff(piece.offsets) for piece in pieces)])
-        yield _Chunk(Samples(offsets=np.cumsum(sizes), **arrays))
+        yield _ReadyChunk(Samples(offsets=np.cumsum(sizes), **arrays))
 
 
 class _WindowCache:
@@ -183,7 +183,7 @@ class ClickJob(Job):
         # The table at the best epoch. It is copied only when training goes on from there.
         self._best: dict[str, Array] = {}
         self._best_loss, self._is_at_best = math.inf, False
-        self._chunks: Generator[_Chunk, None, None] | None = None
+        self._chunks: Generator[_ReadyChunk, None, None] | None = None
         self._position: tuple[int, int] | None = None
 
     def close(self) -> None:
@@ -191,7 +191,7 @@ class ClickJob(Job):
             self._chunks.close()
         self._cache.close()
 
-    def _epoch(self, epoch: int, first: int) -> Generator[_Chunk, None, None]:
+    def _epoch(self, epoch: int, first: int) -> Generator[_ReadyChunk, None, None]:
         """The chunks from `first` on. Ranks spread their rows over the same number of them: one
         that has all the clicks must not run out early."""
         if self._group.size == 1:
@@ -200,7 +200,7 @@ class ClickJob(Job):
         with contextlib.closing(self._own_chunks(epoch, 0)) as own:
             yield from itertools.islice(_evenly(own, self._rows, self._chunk_count), first, None)
 
-    def _own_chunks(self, epoch: int, first: int) -> Generator[_Chunk, None, None]:
+    def _own_chunks(self, epoch: int, first: int) -> Generator[_ReadyChunk, None, None]:
         data, seed, head = self._data, self._settings.seed, self._head
         windows = len(data.windows)
         numbers, order = np.arange(windows + len(self._head_spans)), np.arange(len(head))
@@ -210,17 +210,17 @@ class ClickJob(Job):
             windows_order = permutation(rng_key(seed, "windows", epoch), windows)
             numbers = np.append(numbers[windows:], windows_order)
 
-        def prepare(number: int) -> _Chunk:
+        def prepare(number: int) -> _ReadyChunk:
             if number < windows:
                 assert data.window is not None
                 samples = self._cache.get(number) or data.window(data.windows[number])
                 if self._direct is None or samples.is_numbered:
-                    return _Chunk(samples, number)
-                return _Chunk(samples, number, self._direct.look_ahead(samples.keys))
+                    return _ReadyChunk(samples, number)
+                return _ReadyChunk(samples, number, self._direct.look_ahead(samples.keys))
             rows = order[slice(*self._head_spans[number - windows])]
             if self._in_time:
                 rows = rows[permutation(rng_key(seed, "stretch", epoch, number), len(rows))]
-            return _Chunk(head.take(rows))
+            return _ReadyChunk(head.take(rows))
 
         threads = thread_count(self._settings.threads)
         if windows:
