@@ -45,8 +45,11 @@ def tuned(settings: FactorizationSettings, data: Dataset, make_job: MakeJob) -> 
     start = dict(zip(priors, USUAL_PRIORS, strict=True))
     chosen = climb(priors, start, lambda each: -judge.rmse(judge.of_biases(each)), 0, 20)
     baseline = judge.of_biases(chosen)
-    stops_early = settings.epochs is None or bool(settings.validation)
-    short = dataclasses.replace(settings, epochs=settings.epochs or _MOST_EPOCHS, train_ratio=1.0)
+    # A sample's items learn more slowly, so few given epochs would call for too low a penalty.
+    is_sample = trial.num_users < data.num_users
+    epochs = _MOST_EPOCHS if is_sample else settings.epochs or _MOST_EPOCHS
+    stops_early = is_sample or settings.epochs is None or bool(settings.validation)
+    short = dataclasses.replace(settings, epochs=epochs, train_ratio=1.0)
     watched = trial if stops_early else dataclasses.replace(trial, validation=None)
 
     @functools.cache
@@ -58,7 +61,7 @@ def tuned(settings: FactorizationSettings, data: Dataset, make_job: MakeJob) -> 
         if picks_epochs:
             # More data than a sample's needs fewer epochs, so there the first good one is taken.
             curve = np.array([epoch["validation_rmse"] for epoch in history])
-            slack = _MARGIN if trial.num_users < data.num_users else 0
+            slack = _MARGIN if is_sample else 0
             found["epochs"] = 1 + int(np.argmax(curve <= curve.min() * (1 + slack)))
         if picks_penalty and settings.biases:
             found["blend"] = judge.best_share(errors, baseline)
