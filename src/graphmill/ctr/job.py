@@ -24,7 +24,7 @@ from graphmill.ctr.fm import FactorizationMachine, Stepper, numbered, probabilit
 from graphmill.ctr.rows import NO_SAMPLES, Samples
 from graphmill.ctr.scores import binned_auc, scores_of, shift_to_rate
 from graphmill.ctr.settings import ClickSettings
-from graphmill.ctr.spool import ScratchFile
+from graphmill.ctr.spool import WindowCache
 from graphmill.store import Stored, Writer
 from graphmill.table.cpu import CpuTable
 from graphmill.table.dedup import unique_keys
@@ -112,32 +112,6 @@ def _evenly(chunks: Iterator[_ReadyChunk], rows: int, count: int) -> Iterator[_R
         yield _ReadyChunk(Samples(offsets=np.cumsum(sizes), **arrays))
 
 
-class _WindowCache:
-    """Keeps windows whose keys have been looked up, so that later epochs only read them."""
-
-    def __init__(self) -> None:
-        self._file: ScratchFile | None = None
-        self._places: dict[int, list[tuple[int, int, Any]]] = {}
-
-    def put(self, window: int, samples: Samples) -> None:
-        self._file = file = self._file or ScratchFile()
-        arrays = vars(samples).values()
-        self._places[window] = [(file.append(each), len(each), each.dtype) for each in arrays]
-
-    def get(self, window: int) -> Samples | None:
-        if self._file is None or window not in self._places:
-            return None
-        arrays = []
-        for start, count, dtype in self._places[window]:
-            arrays.append(np.empty(count, dtype))
-            self._file.read_into(arrays[-1], start)
-        return Samples(*arrays)
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-
-
 class ClickJob(Job):
     # Far worse than guessing.
     loss_limit = 20.0
@@ -162,7 +136,7 @@ class ClickJob(Job):
         self._stepper = Stepper(machine, penalty, data.columns, settings.threads)
         backend = table.backend
         self._direct = backend if isinstance(backend, CpuTable) and backend.steps_in_place else None
-        self._head, self._cache = data.head, _WindowCache()
+        self._head, self._cache = data.head, WindowCache()
         rows = _CHUNK_ROWS
         if self._in_time and not data.windows:
             rows = min(rows, len(data.head) // _STRETCHES)

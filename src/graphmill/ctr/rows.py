@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, aranges
 from graphmill.distributed.group import Group
 from graphmill.kernels import cpu
 
@@ -42,9 +42,7 @@ class PackedRows:
         """The rows of all ranks."""
         if group.size == 1:
             return self
-        lengths = self.lengths()
-        firsts = np.repeat(self.starts - (np.cumsum(lengths) - lengths), lengths)
-        words = group.all_gather(self.words[firsts + np.arange(len(firsts))])[0]
+        words = group.all_gather(self.words[aranges(self.starts, self.lengths())])[0]
         return PackedRows.of_words(words, group.total(len(self)))
 
     def labels_and_weights(self) -> tuple[Array, Array]:

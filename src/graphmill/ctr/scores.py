@@ -12,7 +12,7 @@ from graphmill.base.threads import parallel_map
 from graphmill.ctr.features import ColumnRule, FeatureMaker
 from graphmill.ctr.fm import FactorizationMachine, probabilities
 from graphmill.ctr.rows import PackedRows
-from graphmill.scoring.metrics import auc
+from graphmill.scoring.metrics import auc, log_loss
 from graphmill.table.table import EmbeddingTable
 
 _GROUPS = 10
@@ -46,11 +46,6 @@ class Diagnosis:
         return cls(str(stored["rows"]), scores, calibration, importance)
 
 
-def weighted_log_loss(labels: Array, chances: Array, weights: Array) -> float:
-    chances = np.clip(chances.astype(np.float64), 1e-7, 1 - 1e-7)
-    return float(np.average(-np.log(np.where(labels > 0, chances, 1 - chances)), weights=weights))
-
-
 def _weighted_auc(labels: Array, chances: Array, weights: Array) -> float:
     if not np.ptp(weights):
         return auc(labels, chances)
@@ -73,9 +68,9 @@ def scores_of(labels: Array, chances: Array, weights: Array) -> dict[str, float]
     rate = float(np.average(labels, weights=weights))
     return {
         "auc": _weighted_auc(labels, chances, weights),
-        "logloss": weighted_log_loss(labels, chances, weights),
+        "logloss": log_loss(labels, chances, weights),
         "base_rate_auc": 0.5,
-        "base_rate_logloss": weighted_log_loss(labels, np.full(len(labels), rate), weights),
+        "base_rate_logloss": log_loss(labels, np.full(len(labels), rate), weights),
         "base_rate": rate,
         "mean_prediction": float(np.average(chances, weights=weights)),
     }
@@ -123,7 +118,7 @@ def importance_of(
     """
     samples = FeatureMaker(rules)(rows)
     logits, sums = machine.forward(table, samples, bias)
-    loss = weighted_log_loss(samples.labels, probabilities(logits), weights)
+    loss = log_loss(samples.labels, probabilities(logits), weights)
     rises = {}
     for at, rule in enumerate(rules):
         if rule.kind != "unused":
@@ -135,7 +130,7 @@ def importance_of(
                 other, theirs = np.roll(own, 1), np.roll(vectors, 1, axis=0)
             paired = np.einsum("ij,ij->i", theirs - vectors, sums - vectors)
             chances = probabilities(logits + other - own + machine.pairs * paired)
-            rises[rule.name] = weighted_log_loss(samples.labels, chances, weights) - loss
+            rises[rule.name] = log_loss(samples.labels, chances, weights) - loss
     return dict(sorted(rises.items(), key=lambda item: -item[1]))
 
 

@@ -10,13 +10,14 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, aranges
 from graphmill.base.errors import InputError, printable
 from graphmill.base.rng import rng_key
-from graphmill.ctr.rows import CodedChunk, PackedRows
+from graphmill.ctr.rows import CodedChunk, PackedRows, Samples
 from graphmill.kernels import cpu
 from graphmill.training.shuffle import permutation
 
@@ -124,7 +125,7 @@ class Spool:
         dealt = self._slabs[np.concatenate(chosen)]
         rows, counts = self._read(dealt), dealt["rows"].astype(np.int64)
         part, step = (np.repeat(np.concatenate(each), counts) for each in (parts, strides))
-        within = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+        within = aranges(np.zeros_like(counts), counts)
         return self._shuffled(rows.take(within % step == part), window)
 
     def in_order(self, window: int, shuffled: bool = True) -> PackedRows:
@@ -142,3 +143,29 @@ class Spool:
             self.file.read_into(words[at : at + count], start)
             at += count
         return PackedRows.of_words(words, int(slabs["rows"].sum(dtype=np.int64)))
+
+
+class WindowCache:
+    """Keeps windows whose keys have been looked up, so that later epochs only read them."""
+
+    def __init__(self) -> None:
+        self._file: ScratchFile | None = None
+        self._places: dict[int, list[tuple[int, int, Any]]] = {}
+
+    def put(self, window: int, samples: Samples) -> None:
+        self._file = file = self._file or ScratchFile()
+        arrays = vars(samples).values()
+        self._places[window] = [(file.append(each), len(each), each.dtype) for each in arrays]
+
+    def get(self, window: int) -> Samples | None:
+        if self._file is None or window not in self._places:
+            return None
+        arrays = []
+        for start, count, dtype in self._places[window]:
+            arrays.append(np.empty(count, dtype))
+            self._file.read_into(arrays[-1], start)
+        return Samples(*arrays)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()

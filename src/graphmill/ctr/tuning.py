@@ -13,8 +13,9 @@ from graphmill.base.threads import parallel_map
 from graphmill.ctr.fm import FactorizationMachine, probabilities
 from graphmill.ctr.job import ClickData, ClickJob
 from graphmill.ctr.rows import Samples
-from graphmill.ctr.scores import shift_to_rate, weighted_log_loss
+from graphmill.ctr.scores import shift_to_rate
 from graphmill.ctr.settings import MOST_EPOCHS, USUAL_RATE, ClickSettings
+from graphmill.scoring.metrics import log_loss
 from graphmill.training.loop import run_trial
 
 # A learning rate and a penalty. Logistic regression has no penalty.
@@ -135,5 +136,5 @@ def calibration_for_new_rows(
     if not 0 < (rate := weights @ labels / max(weights.sum(), 1e-30)) < 1:
         return 1.0, 0.0
     fits = [(each, shift_to_rate(each * logits, weights, rate, 0.0)) for each in _FACTORS]
-    losses = [weighted_log_loss(labels, probabilities(a * logits + b), weights) for a, b in fits]
+    losses = [log_loss(labels, probabilities(a * logits + b), weights) for a, b in fits]
     return fits[int(np.argmin(losses))]

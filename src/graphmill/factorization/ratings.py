@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphmill.base.arrays import Array, index_type, read_only
+from graphmill.base.arrays import Array, aranges, index_type, read_only
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.rng import rng_key
 from graphmill.base.settings import JobSettings
@@ -285,8 +285,7 @@ def places_of(indptr: Array, rows: Array) -> tuple[Array, Array]:
     """Some rows of a CSR: their own `indptr`, and where their entries lie. Row -1 has none."""
     starts = indptr[rows]
     lengths = np.where(rows < 0, 0, indptr[rows + 1] - starts)
-    ends = np.append(0, np.cumsum(lengths))
-    return ends, np.repeat(starts - ends[:-1], lengths) + np.arange(ends[-1])
+    return np.append(0, np.cumsum(lengths)), aranges(starts, lengths)
 
 
 def _latest_of_each(indptr: Array, times: Array, share: float) -> Array:

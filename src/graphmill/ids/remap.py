@@ -77,6 +77,7 @@ def _by_table(
 
 
 def sorted_distinct(values: Array) -> Array:
+    """Several times faster than `np.unique`, which hashes."""
     values = np.sort(values)
     keep = np.ones(len(values), bool)
     np.not_equal(values[1:], values[:-1], out=keep[1:])

@@ -18,10 +18,11 @@ def auc(labels: Any, scores: Any) -> float:
     return float(sum(below) / (2 * len(negative)))
 
 
-def log_loss(labels: Any, probabilities: Any) -> float:
+def log_loss(labels: Any, probabilities: Any, weights: Array | None = None) -> float:
     """The mean negative log likelihood. Probabilities are kept 1e-7 away from 0 and 1."""
     chance = np.clip(np.asarray(probabilities, np.float64), 1e-7, 1 - 1e-7)
-    return _mean(-np.log(np.where(np.asarray(labels) > 0, chance, 1 - chance)))
+    losses = -np.log(np.where(np.asarray(labels) > 0, chance, 1 - chance))
+    return _mean(losses) if weights is None else float(np.average(losses, weights=weights))
 
 
 def hits_at_k(positive: Array, negative: Array, k: int) -> float:

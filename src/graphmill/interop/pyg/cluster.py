@@ -15,11 +15,12 @@ from graphmill.base.threads import thread_count
 from graphmill.graph.build import build_rows
 from graphmill.graph.csr import CSR, EdgeList, structure_fault, survey
 from graphmill.graph.node_attributes import NodeChoice
+from graphmill.ids.remap import sorted_distinct
 from graphmill.interop.arguments import check_choice
 from graphmill.interop.pyg.attributes import can_be_read_ahead
 from graphmill.interop.pyg.inputs import check_data, checked_count, checked_edges, is_graph
 from graphmill.interop.pyg.saved import load_tensors, save_tensors
-from graphmill.interop.pyg.subgraphs import Inducer, Subgraph, SubgraphAttributes, distinct
+from graphmill.interop.pyg.subgraphs import Inducer, Subgraph, SubgraphAttributes
 from graphmill.interop.pyg.threaded import Key, ThreadedLoader
 from graphmill.io import output
 
@@ -109,7 +110,7 @@ class ClusterData(theirs.ClusterData):
             partptr = as_indices(saved.partptr, nodes + 1, "partptr").astype(np.int64)
             form = getattr(saved, "sparse_format", "csr")
             fits = (
-                len(distinct(order)) == len(order) == nodes
+                len(sorted_distinct(order)) == len(order) == nodes
                 and len(partptr) == self.num_parts + 1
                 and (partptr[0], partptr[-1]) == (0, nodes)
                 and bool((np.diff(partptr) >= 0).all())
@@ -177,7 +178,7 @@ class ClusterLoader(ThreadedLoader):
 
     def _draw(self, inputs: Array, key: Key) -> Subgraph:
         parts = as_indices(inputs, len(self._partptr) - 1, "The batch", "parts")
-        if len(distinct(parts)) < len(parts):  # a sampler with replacement
+        if len(sorted_distinct(parts)) < len(parts):  # a sampler with replacement
             parts = parts[np.sort(np.unique(parts, return_index=True)[1])]
         starts, sizes = self._partptr[parts], self._partptr[parts + 1] - self._partptr[parts]
         nodes, by_number = aranges(starts, sizes), np.argsort(parts)

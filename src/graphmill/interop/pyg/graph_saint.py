@@ -16,16 +16,12 @@ from graphmill.base.paths import as_path
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import ordered_map
 from graphmill.graph.walks import Walker, Weighted
+from graphmill.ids.remap import sorted_distinct
 from graphmill.interop.arguments import next_seed
 from graphmill.interop.pyg.attributes import can_be_read_ahead
 from graphmill.interop.pyg.inputs import checked_count, checked_nodes, take_choice
 from graphmill.interop.pyg.saved import load_tensors, save_tensors
-from graphmill.interop.pyg.subgraphs import (
-    Subgraph,
-    SubgraphSource,
-    check_size,
-    distinct,
-)
+from graphmill.interop.pyg.subgraphs import Subgraph, SubgraphSource, check_size
 from graphmill.interop.pyg.threaded import Key, ThreadedLoader, overrides
 from graphmill.io import output
 from graphmill.kernels import cpu
@@ -100,7 +96,7 @@ class GraphSAINTSampler(ThreadedLoader):
             nodes = checked_nodes(self._sample_nodes(self._batch_size), self.N, "_sample_nodes()")
         else:
             nodes = self._nodes(rng_key(*key), self._batch_size)
-        return self._source.inducer.among(distinct(nodes).astype(np.int64, copy=False))
+        return self._source.inducer.among(sorted_distinct(nodes).astype(np.int64, copy=False))
 
     def _can_fill_ahead(self) -> bool:
         return not self._is_overridden() and can_be_read_ahead(self.data)

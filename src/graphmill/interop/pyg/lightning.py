@@ -7,7 +7,7 @@ from torch_geometric.data import HeteroData, lightning
 from torch_geometric.sampler import BaseSampler
 
 from graphmill.graph.graph import Graph
-from graphmill.graph.node_attributes import NodeChoice
+from graphmill.interop.pyg.inputs import take_choice
 from graphmill.interop.pyg.loaders import LinkNeighborLoader, NeighborLoader
 
 
@@ -29,11 +29,7 @@ class _SharedSampling(BaseSampler):
 
 def _as_data(data: Any, options: dict[str, Any]) -> Any:
     """A `Graph` goes through `to_pyg`, whose arguments are taken out of `options`."""
-    if not isinstance(data, Graph):
-        return data
-    return data.to_pyg(
-        **{name: options.pop(name) for name in vars(NodeChoice()) if name in options}
-    )
+    return data.to_pyg(**vars(take_choice(options))) if isinstance(data, Graph) else data
 
 
 def _with_our_sampler(name: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -10,14 +10,10 @@ from torch_geometric.data import Batch
 from graphmill.base.arrays import Array
 from graphmill.base.rng import rng_key
 from graphmill.graph.csr import CSR, survey
+from graphmill.ids.remap import sorted_distinct
 from graphmill.interop.pyg.attributes import can_be_read_ahead, is_per
 from graphmill.interop.pyg.inputs import checked_count, checked_nodes, named_mask, take_choice
-from graphmill.interop.pyg.subgraphs import (
-    Subgraph,
-    SubgraphSource,
-    check_size,
-    distinct,
-)
+from graphmill.interop.pyg.subgraphs import Subgraph, SubgraphSource, check_size
 from graphmill.interop.pyg.threaded import Key, ThreadedLoader
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import NO_ARCS
@@ -77,12 +73,12 @@ class ShaDowKHopSampler(ThreadedLoader):
         codes = [firsts + nodes]
         for hop in range(self.depth):
             if self.num_neighbors < 0:  # a node that is reached twice finds the same again
-                nodes = (once := distinct(codes[-1])) % size
+                nodes = (once := sorted_distinct(codes[-1])) % size
                 firsts = once - nodes
             nodes, drawn_by = self._neighbors(nodes, rng_key(*key, hop))
             firsts = firsts[drawn_by]
             codes.append(firsts + nodes)
-        members = distinct(np.concatenate(codes))
+        members = sorted_distinct(np.concatenate(codes))
         ptr = np.searchsorted(members, np.arange(len(roots) + 1) * size)
         batch = np.arange(len(roots)).repeat(np.diff(ptr))
         subgraph = self._source.inducer.among(members - batch * size, ptr)

@@ -91,14 +91,6 @@ def check_size(nodes: int) -> None:
         )
 
 
-def distinct(values: Array) -> Array:
-    """The distinct values in order; several times faster than `np.unique`, which hashes."""
-    ordered = np.sort(values, axis=None)
-    is_first = np.ones(len(ordered), bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:])
-    return ordered[is_first]
-
-
 class SubgraphAttributes(Attributes):
     def __reduce__(self) -> tuple[Any, ...]:
         return SubgraphAttributes, ()

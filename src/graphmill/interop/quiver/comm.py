@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphmill.base.arrays import Array, as_indices, as_integers, stable_order
+from graphmill.base.arrays import Array, aranges, as_indices, as_integers, stable_order
 from graphmill.base.errors import InputError, quote
 from graphmill.distributed.group import Group
 from graphmill.distributed.route import Route
@@ -67,8 +67,7 @@ class PartitionInfo:
             )
         self.device, self.host, self.hosts, self.size = device, host, hosts, len(owners)
         counts, rows = np.bincount(owners + 1, minlength=hosts + 1), np.empty(len(owners), np.int64)
-        firsts = np.cumsum(counts) - counts
-        rows[stable_order(owners + 1)] = np.arange(len(owners)) - firsts.repeat(counts)
+        rows[stable_order(owners + 1)] = aranges(np.zeros_like(counts), counts)
         copies = as_indices([] if replicate is None else replicate, len(owners), "replicate")
         owners[copies], rows[copies] = host, counts[host + 1] + np.arange(len(copies))
         self._owners, self._rows = owners, rows
