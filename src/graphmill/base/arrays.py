@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from graphmill.base import cgroups
 from graphmill.base.errors import InputError, quote
+from graphmill.base.mapped import in_blocks
 from graphmill.base.messages import in_bytes
 
 Array = npt.NDArray[Any]
@@ -30,11 +31,13 @@ def index_type(count: int) -> np.dtype[Any]:
     return np.dtype(np.int32 if count < 2**31 else np.int64)
 
 
-def aligned_zeros(shape: int | tuple[int, ...], dtype: npt.DTypeLike = np.float32) -> Array:
-    """Zeros that start on a cache line."""
+def aligned_zeros(
+    shape: int | tuple[int, ...], dtype: npt.DTypeLike = np.float32, alignment: int = CACHE_LINE
+) -> Array:
+    """Zeros that start on a cache line, or on another multiple of bytes."""
     size = math.prod(shape if isinstance(shape, tuple) else (shape,)) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + CACHE_LINE, np.uint8)
-    start = -raw.ctypes.data % CACHE_LINE
+    raw = np.zeros(size + alignment, np.uint8)
+    start = -raw.ctypes.data % alignment
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
@@ -106,7 +109,8 @@ def fingerprint(*arrays: Array | None) -> str:
     for array in arrays:
         if array is not None:
             crc = zlib.crc32(f"{array.dtype.str}{array.shape}".encode(), crc)
-            crc = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, crc)
+            for block in in_blocks(np.atleast_1d(array)):
+                crc = zlib.crc32(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data, crc)
     return f"{crc:08x}"
 
 

@@ -223,6 +223,20 @@ def ordered_map(
                 future.cancel()
 
 
+def in_background(task: Callable[[], Result]) -> Future[Result]:
+    """Starts one task, such as a read that should overlap with training."""
+    future: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
+
+    _pool.start(work)
+    return future
+
+
 class ScratchPool(Generic[Result]):
     """Lends each running task a scratch object of its own, and keeps them for later tasks."""
 

@@ -31,7 +31,8 @@ def run(
     if "regularization" in settings and trainer.method == "lr":
         raise InputError(f"{option('regularization')} does not apply to --method lr. Leave it out.")
     checkpoints = output / store.CHECKPOINTS
-    model = trainer.fit_shard(log, test, checkpoints, resume, init, output, reading).own
+    with trainer.fitted(log, test, checkpoints, resume, init, output, reading) as shard:
+        model = shard.own
     training, scores = training_fields(model.history, perf_counter() - started), model.scores
     fields = {
         "rows": model.rows,

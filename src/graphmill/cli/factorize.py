@@ -31,8 +31,8 @@ def run(
     """Example: graphmill factorize ratings.csv --test held-out.csv -o model"""
     started, trainer = perf_counter(), trainer_for(MethodOption(**method).method, settings)
     checkpoints = output / store.CHECKPOINTS
-    shard = trainer.fit_shard(ratings, test, checkpoints, resume, init, output, reading)
-    model, seconds = shard.model, perf_counter() - started
+    with trainer.fitted(ratings, test, checkpoints, resume, init, output, reading) as shard:
+        model, seconds = shard.model, perf_counter() - started
     fields = {
         **shard.sizes,
         "feedback": model.seen.kind,

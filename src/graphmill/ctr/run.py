@@ -23,7 +23,6 @@ from graphmill.ctr.rows import PackedRows
 from graphmill.ctr.scores import base_rate_loss, telling_columns
 from graphmill.ctr.settings import MOST_EPOCHS, ClickSettings
 from graphmill.io.reader import Source
-from graphmill.training.checkpoints import latest_checkpoint
 from graphmill.training.loop import run_job, run_trial
 from graphmill.training.model import History, Record
 from graphmill.training.trainer import FitRequest
@@ -52,9 +51,7 @@ class SavedPlan:
 
     @classmethod
     def of(cls, request: FitRequest[ClickModel]) -> "SavedPlan | None":
-        stored = (
-            latest_checkpoint(request.checkpoint) if request.resume and request.checkpoint else None
-        )
+        stored = request.checkpoint_to_resume()
         if stored is None or "click" not in stored.meta:
             return None
         with stored.understood():

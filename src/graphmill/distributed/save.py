@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from graphmill import store
@@ -71,5 +72,11 @@ class _RankWriter(store.Writer):
     def arrow(self, name: str, values: Any) -> None:
         try:
             super().arrow(name, values)
+        except OSError as error:
+            self.failure = error
+
+    def link(self, name: str, file: Path, crc: int, dtype: Any, shape: tuple[int, ...]) -> None:
+        try:
+            super().link(name, file, crc, dtype, shape)
         except OSError as error:
             self.failure = error

@@ -8,11 +8,11 @@ from graphmill.base.errors import option
 from graphmill.factorization.blocks import ItemLayout, Step
 from graphmill.factorization.cpu import CpuFactorization
 from graphmill.factorization.cuda import CudaFactorization
-from graphmill.factorization.device_rows import DeviceMemory
 from graphmill.factorization.objective import SgdRule
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.kernels.cuda.device import gpu_of
+from graphmill.training.device_rows import DeviceMemory
 
 
 class FactorizationBackend(Protocol):

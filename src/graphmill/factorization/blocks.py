@@ -16,9 +16,9 @@ import numpy as np
 
 from graphmill.base.arrays import CACHE_LINE, Array, aligned_zeros, read_only
 from graphmill.base.threads import parallel_map, spans
-from graphmill.factorization.device_rows import Rows
 from graphmill.factorization.ratings import Ratings
 from graphmill.kernels import cpu
+from graphmill.training.device_rows import Rows
 
 # A row or column within its band takes 16 bits.
 _WIDEST = 1 << 16

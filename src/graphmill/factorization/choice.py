@@ -11,7 +11,6 @@ from graphmill.factorization.dataset import Dataset
 from graphmill.factorization.fitting import (
     RecommenderShard,
     RecommenderTrainer,
-    checkpoint_to_resume,
 )
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.trainer import MatrixFactorization
@@ -55,7 +54,7 @@ class _ByTheData(RecommenderTrainer):
     reads_times = None
 
     def train_on(self, data: Dataset, request: FitRequest[Recommender]) -> RecommenderShard:
-        if saved := checkpoint_to_resume(request):
+        if saved := request.checkpoint_to_resume():
             uses_als = saved.meta.get("trainer") == "ALS"
         elif request.init is not None:
             uses_als = request.init.settings["method"] == ALS.method

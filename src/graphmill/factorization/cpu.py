@@ -12,11 +12,11 @@ from graphmill.factorization.blocks import (
     Turn,
     run_blocks,
 )
-from graphmill.factorization.device_rows import HostMemory
 from graphmill.factorization.objective import SgdRule
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.kernels import cpu
+from graphmill.training.device_rows import HostMemory
 from graphmill.training.shuffle import permutation
 
 

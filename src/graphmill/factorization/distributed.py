@@ -16,13 +16,13 @@ from graphmill.distributed.group import Group
 from graphmill.distributed.route import Route
 from graphmill.factorization.backend import explaining_memory
 from graphmill.factorization.blocks import ItemLayout, column_bands
-from graphmill.factorization.device_rows import Rows
 from graphmill.factorization.factors import Factors
+from graphmill.factorization.item_rings import ItemRings
 from graphmill.factorization.job import FactorJob
 from graphmill.factorization.parameters import as_factors, weighted_norms
-from graphmill.factorization.partitioned_rows import PartitionedRows
 from graphmill.factorization.scoring import ItemSubset
 from graphmill.store import Writer
+from graphmill.training.device_rows import Rows
 from graphmill.training.job import ChunkResult
 from graphmill.training.shuffle import permutation
 
@@ -49,7 +49,7 @@ def rotation_layout(group: Group, counts: Array, threads: int | None, clicks: bo
 class RotatingJob(FactorJob):
     def _place_items(self, rows: Rows) -> None:
         self.group, cuts = self.data.group, self.layout.partition_cuts
-        self.partitions = PartitionedRows(self.group, cuts, rows, self.device)
+        self.partitions = ItemRings(self.group, cuts, rows, self.device)
         self.chunks_per_epoch = self.group.size
 
     def owners(self, epoch: int, step: int) -> Array:

@@ -19,8 +19,7 @@ from graphmill.factorization.model import Recommender
 from graphmill.factorization.ratings import Feedback, Ratings
 from graphmill.factorization.tuning import Tuning
 from graphmill.io.options import ReadOptions
-from graphmill.store import Folder, Stored
-from graphmill.training.checkpoints import latest_checkpoint
+from graphmill.store import Folder
 from graphmill.training.model import History
 from graphmill.training.trainer import FitRequest, Trainer
 
@@ -54,12 +53,8 @@ class RecommenderTrainer(Trainer[Recommender]):
     def train_on(self, data: Dataset, request: FitRequest[Recommender]) -> "RecommenderShard": ...
 
 
-def checkpoint_to_resume(request: FitRequest[Any]) -> Stored | None:
-    return latest_checkpoint(request.checkpoint) if request.checkpoint and request.resume else None
-
-
 def resumes_format_1(request: FitRequest[Any]) -> bool:
-    saved = checkpoint_to_resume(request)
+    saved = request.checkpoint_to_resume()
     if saved is None or saved.meta.get("trainer") != "MatrixFactorization":
         return False
     return not str(saved.meta.get("fingerprint")).endswith(OWN_ID_TYPES)
@@ -68,7 +63,7 @@ def resumes_format_1(request: FitRequest[Any]) -> bool:
 def resumed(request: FitRequest[Any], trainer: str) -> tuple[dict[str, Any], Tuning] | None:
     """The settings of the checkpoint to resume, and what it chose. Tuning again might differ."""
     with request.group.raise_on_all():
-        saved = checkpoint_to_resume(request)
+        saved = request.checkpoint_to_resume()
         if saved is None or saved.meta.get("trainer") != trainer:
             return None
         with saved.understood():

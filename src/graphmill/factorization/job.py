@@ -15,7 +15,6 @@ from graphmill.factorization.backend import explaining_memory, make_backend
 from graphmill.factorization.baselines import biases_alone, blended
 from graphmill.factorization.blocks import ItemLayout, Step, StepTimer, row_cuts
 from graphmill.factorization.dataset import Dataset
-from graphmill.factorization.device_rows import DeviceRows, Rows
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.objective import SgdRule
 from graphmill.factorization.parameters import OlderModel, as_factors, initial_rows, weighted_norms
@@ -23,6 +22,7 @@ from graphmill.factorization.scoring import ItemSubset, TrainingScorer
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.factorization.tuning import Tuning
 from graphmill.store import Stored, Writer
+from graphmill.training.device_rows import DeviceRows, Rows
 from graphmill.training.job import ChunkResult, Job
 from graphmill.training.shuffle import permutation
 

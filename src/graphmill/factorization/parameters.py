@@ -13,13 +13,13 @@ from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans
 from graphmill.factorization.blocks import ItemLayout
 from graphmill.factorization.dataset import Dataset
-from graphmill.factorization.device_rows import Rows
 from graphmill.factorization.factors import Factors
 from graphmill.factorization.model import Recommender
 from graphmill.factorization.objective import Objective, SgdRule
 from graphmill.factorization.ratings import skip_draws
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.kernels import cpu
+from graphmill.training.device_rows import Rows
 
 _ROWS_PER_TASK = 1 << 14
 _TRAINED_EPOCHS = 4

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, index_type, read_only
 from graphmill.base.errors import InputError
+from graphmill.base.mapped import release_pages
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
 
@@ -104,11 +105,14 @@ def structure_fault(indptr: Array, indices: Array, threads: int | None) -> str |
 
     def first_stray(span: tuple[int, int]) -> int | None:
         part = indices[slice(*span)]
-        if part.min() >= 0 and part.max() < nodes:
+        is_sound = part.min() >= 0 and part.max() < nodes
+        if span[0]:
+            release_pages(indices)
+        if is_sound:
             return None
         return span[0] + int(np.argmax((part < 0) | (part >= nodes)))
 
-    for at in parallel_map(first_stray, spans(len(indices), 1 << 19), threads):
+    for at in parallel_map(first_stray, spans(len(indices), 1 << 21), threads):
         if at is not None:
             return f"indices[{at}] is {indices[at]}, but there are {nodes:,} nodes"
     return None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base.mapped import in_blocks
 from graphmill.graph.csr import CSR, structure_fault
 from graphmill.graph.node_columns import NodeColumns
 from graphmill.ids.id_map import IdMap
@@ -129,6 +130,6 @@ def _read_rows(stored: Stored, side: str, nodes: int, types: int) -> CSR:
         if f"{side}.{name}" in stored
     }
     numbers = columns.get("edge_type", indices[:0])
-    if len(numbers) and not 0 <= numbers.min() <= numbers.max() < types:
+    if not all(0 <= block.min() <= block.max() < types for block in in_blocks(numbers)):
         raise stored.damaged(f"its {side} rows have an edge type beyond the {types} it names")
     return CSR(indptr, indices, **columns)

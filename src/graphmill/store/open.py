@@ -13,6 +13,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.mapped import map_of, release_pages
 from graphmill.base.paths import as_path
 from graphmill.store.manifest import (
     BLOCK_BYTES,
@@ -36,14 +37,14 @@ def verify_mapped(*arrays: Any) -> None:
 
     Opening only maps, so whatever copies a whole array elsewhere calls this first.
     """
-    for owner in arrays:
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        if isinstance(owner, mmap.mmap) and (expected := _unverified.get(owner)):
+    for owner in map(map_of, arrays):
+        if owner is not None and (expected := _unverified.get(owner)):
             (path, crc), found = expected, 0
             # The map is read, since a later save may have deleted the file.
             for start in range(0, len(owner), BLOCK_BYTES):
                 found = zlib.crc32(memoryview(owner)[start : start + BLOCK_BYTES], found)
+                if len(owner) > BLOCK_BYTES:
+                    release_pages(owner)
             if found != crc:
                 raise damaged(path.parent, f"{path.name} does not match its checksum")
             _unverified.pop(owner, None)

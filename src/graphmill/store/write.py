@@ -10,6 +10,7 @@ import json
 import math
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,8 +20,8 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, printable, quote
+from graphmill.base.mapped import in_blocks
 from graphmill.base.paths import as_path
-from graphmill.base.threads import spans
 from graphmill.base.version import VERSION
 from graphmill.store.manifest import (
     BLOCK_BYTES,
@@ -90,9 +91,7 @@ class Writer:
 
     def array(self, name: str, array: Array) -> None:
         verify_mapped(array)  # or damage would get a fresh checksum
-        rows = max(1, BLOCK_BYTES * len(array) // max(1, array.nbytes))
-        blocks = (array[start:stop] for start, stop in spans(len(array), rows))
-        self.blocks(name, array.dtype, array.shape, blocks)
+        self.blocks(name, array.dtype, array.shape, in_blocks(array))
 
     def blocks(self, name: str, dtype: Any, shape: tuple[int, ...], rows: Iterable[Array]) -> None:
         """One array from consecutive blocks of rows, so that it need never be whole in memory."""
@@ -116,10 +115,26 @@ class Writer:
         ):
             batches.write_table(table)
 
+    def link(self, name: str, file: Path, crc: int, dtype: Any, shape: tuple[int, ...]) -> None:
+        """An array that is a synced .npy file already, which must never change from now on."""
+        target = self.folder / self._file_name(name, "npy")
+        try:
+            os.link(file, target)
+        except OSError:  # some file systems have no hard links
+            with file.open("rb") as source, target.open("xb") as copy:
+                shutil.copyfileobj(source, copy, BLOCK_BYTES)
+                copy.flush()
+                os.fsync(copy.fileno())
+        part = {"file": target.name, "bytes": target.stat().st_size, "crc32": crc}
+        self.parts[name].append(part | {"dtype": np.dtype(dtype).str, "shape": list(shape)})
+
+    def _file_name(self, name: str, suffix: str) -> str:
+        number = len(self.parts.setdefault(name, []))
+        return f"{name}.{self._rank}-{number}.gm-{self.save_id}.{suffix}"
+
     @contextlib.contextmanager
     def _part(self, name: str, suffix: str, **described: Any) -> Iterator[_Checksummed]:
-        parts = self.parts.setdefault(name, [])
-        file_name = f"{name}.{self._rank}-{len(parts)}.gm-{self.save_id}.{suffix}"
+        file_name, parts = self._file_name(name, suffix), self.parts[name]
         with (self.folder / file_name).open("xb") as file:
             counted = _Checksummed(file)
             yield counted

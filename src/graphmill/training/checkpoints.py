@@ -29,6 +29,8 @@ from graphmill.training.settings import TrainingSettings
 KIND = "checkpoint"
 # A longer run, or a smaller step after a divergence, may go on from a checkpoint.
 _MAY_CHANGE = ("epochs", "learning_rate")
+# A run's working files, such as partitions on disk, lie in this folder beside its checkpoints.
+SCRATCH = ".graphmill.scratch"
 _MAX_BINS = 32
 _LOCK = ".graphmill.run"
 # The ranks of a run that was just killed need a moment to end.
@@ -143,6 +145,8 @@ def _claim(
         )
     for torn in set(_numbers(folder)) - set(whole):
         store.remove(_path(folder, torn))
+    shutil.rmtree(folder / SCRATCH, ignore_errors=True)
+    stack.callback(shutil.rmtree, folder / SCRATCH, ignore_errors=True)
 
 
 def discard_unfinished(folder: store.Folder) -> None:
@@ -249,8 +253,6 @@ class Checkpoints:
             raise _trained_otherwise(
                 path, stored.meta, f"on other data, or from another {option('init')}"
             )
-        if not self._job.has_order_of(stored):
-            cursor = Cursor(epoch=cursor.epoch, history=cursor.history)
         self._job.restore(stored)
         if not has_best:
             return cursor, {}
@@ -262,7 +264,8 @@ class Checkpoints:
         cursor, limit = Cursor(**stored.meta["cursor"]), self._job.chunks_per_epoch
         if not cursor.is_sound():
             raise stored.damaged("its cursor is not one that training could reach")
-        if self._job.chunks_depend_on_ranks and stored.meta["ranks"] != self._group.size:
+        has_moved = self._job.chunks_depend_on_ranks and stored.meta["ranks"] != self._group.size
+        if has_moved or not self._job.has_order_of(stored):
             cursor = Cursor(epoch=cursor.epoch, history=cursor.history)
         if self._job.watched and not all(self._job.watched in each for each in cursor.history):
             raise stored.damaged(f"its history lacks {self._job.watched}")

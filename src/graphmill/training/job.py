@@ -41,6 +41,8 @@ class Job(ABC):
     chunks_per_epoch: int | None
     # If chunks mean something else on another number of ranks, such a resume begins its epoch anew.
     chunks_depend_on_ranks: bool = False
+    # The loop asks for a multiple of this many chunks for each thread.
+    chunks_at_once: int = 1
     # Tells this data from other data. A checkpoint with another fingerprint is refused.
     fingerprint: str
     # A mean loss beyond this means that training has blown up, although the values are finite.

@@ -154,7 +154,8 @@ class _Loop:
         self._add(tallies, seconds)
         fitting = int(len(chunks) * _ROUND_SECONDS / max(seconds, 1e-6))
         threads = 1 if self.trainer.deterministic else thread_count(self.trainer.threads)
-        self.round_size = max(threads, min(fitting, 8 * self.round_size) // threads * threads)
+        unit = threads * self.job.chunks_at_once
+        self.round_size = max(unit, min(fitting, 8 * self.round_size) // unit * unit)
         return len(tallies) < len(chunks) or cursor.chunk == limit
 
     def _add(self, tallies: list[ChunkResult], seconds: float) -> None:

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 
 from graphmill.base.errors import InputError, option
-from graphmill.base.settings import DeviceSetting, GroupSetting, JobSettings, setting
+from graphmill.base.settings import (
+    DeviceSetting,
+    GroupSetting,
+    JobSettings,
+    Settings,
+    parse_size,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,3 +42,20 @@ class GpuTrainingSettings(DeviceSetting, TrainingSettings):
                 f"{option('deterministic', True)} needs {option('device', 'cpu')}: on a GPU the "
                 "order of updates varies."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySetting(Settings):
+    """For a trainer whose model can lie in partitions on disk."""
+
+    memory: int | str | None = setting(
+        None,
+        "The most memory for each process, such as 4G; a larger model trains on disk. By default, "
+        "four fifths of the machine's.",
+        stored=False,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.memory is not None:
+            parse_size(self.memory, "memory")

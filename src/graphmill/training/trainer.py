@@ -1,10 +1,12 @@
 """`fit`, the same for every trainer: check, claim the folders, train, then save or gather."""
 
+import contextlib
 import inspect
 import numbers
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, overload
 
 from graphmill.base.errors import InputError, printable, quote
@@ -12,8 +14,8 @@ from graphmill.base.paths import as_path
 from graphmill.base.settings import DeviceSetting, Settings, takes
 from graphmill.distributed.group import Group
 from graphmill.kernels.cuda.device import gpu_of
-from graphmill.store import Folder, check_destination
-from graphmill.training.checkpoints import claimed, discard_unfinished
+from graphmill.store import Folder, Stored, check_destination
+from graphmill.training.checkpoints import claimed, discard_unfinished, latest_checkpoint
 from graphmill.training.model import History, Model
 from graphmill.training.settings import TrainingSettings
 
@@ -31,6 +33,12 @@ class FitRequest(Generic[AnyModel]):
     init: AnyModel | None
     read_options: dict[str, Any]
     group: Group
+    save_to: Folder | None = None
+    # Closed once the model has been saved or gathered.
+    resources: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def checkpoint_to_resume(self) -> Stored | None:
+        return latest_checkpoint(self.checkpoint) if self.checkpoint and self.resume else None
 
 
 class ModelShard(Protocol[AnyModel]):
@@ -91,10 +99,11 @@ class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
         model; with `save_to` the model is saved instead, without any rank holding it, and the
         history is returned.
         """
-        shard = self.fit_shard(data, test, checkpoint, resume, init, save_to, read_options)
-        return shard.gather() if save_to is None else shard.history
+        with self.fitted(data, test, checkpoint, resume, init, save_to, read_options) as shard:
+            return shard.gather() if save_to is None else shard.history
 
-    def fit_shard(
+    @contextlib.contextmanager
+    def fitted(
         self,
         data: Any,
         test: Any,
@@ -103,7 +112,7 @@ class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
         init: Any,
         save_to: Folder | None,
         read_options: dict[str, Any],
-    ) -> Any:
+    ) -> Iterator[Any]:
         """`fit` for a command, which reports from what `train` gave. Arguments are checked before
         any data is read."""
         group, model = Group.of(self.group), self.model_type
@@ -120,15 +129,17 @@ class Trainer(TrainingSettings, ABC, Generic[AnyModel]):
                 older.verify()
         given = {"init": init is not None, "save_to": save_to is not None}
         group.check_same(self.stored_values() | given | {"device": "cuda" if gpu else "cpu"})
-        request: Any = FitRequest(data, test, checkpoint, resume, older, read_options, group)
-        with claimed(checkpoint, resume, save_to, group):
+        request: Any = FitRequest(
+            data, test, checkpoint, resume, older, read_options, group, save_to
+        )
+        with claimed(checkpoint, resume, save_to, group), request.resources:
             shard = self.train(request)
             if save_to is not None:
                 shard.save(save_to)
                 with group.raise_on_all():
                     if checkpoint is not None and group.rank == 0:
                         discard_unfinished(checkpoint)
-        return shard
+            yield shard
 
 
 def _refuse_targets(test: Any) -> None:

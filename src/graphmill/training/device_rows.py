@@ -1,6 +1,7 @@
 """Arrays that are trained on a device, and copied back to the host only when they are asked for."""
 
 import contextlib
+import mmap
 from typing import Any, Protocol
 
 from graphmill.base.arrays import Array, aligned_zeros
@@ -27,7 +28,7 @@ class HostMemory:
     """The CPU as a device: nothing is copied."""
 
     def empty(self, shape: int, dtype: Any) -> Array:
-        return aligned_zeros(shape, dtype)
+        return aligned_zeros(shape, dtype, mmap.PAGESIZE)
 
     def upload(self, values: Array) -> Array:
         return values

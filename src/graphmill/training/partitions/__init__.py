@@ -1,0 +1,1 @@
+"""Rows in partitions, for models larger than memory or than one rank."""

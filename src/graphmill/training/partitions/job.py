@@ -1,0 +1,312 @@
+"""`PartitionedJob`: trains examples that join two nodes, a few partitions of the nodes at a time.
+
+An epoch is one or more sweeps. A sweep spools its examples by bucket, and then goes through the
+steps of order.py. Negatives come from the partitions that are lent. A model that fits one process
+is the case of one partition.
+"""
+
+import contextlib
+import itertools
+import math
+import shutil
+import tempfile
+from abc import abstractmethod
+from collections.abc import Iterable
+from concurrent import futures
+from dataclasses import dataclass, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array, release_freed_memory
+from graphmill.base.errors import InputError, option, printable
+from graphmill.base.messages import in_bytes, log
+from graphmill.base.paths import as_path
+from graphmill.base.rng import rng_key
+from graphmill.base.threads import in_background
+from graphmill.distributed.group import Group
+from graphmill.kernels import cpu
+from graphmill.store import Folder, Stored, Writer
+from graphmill.training.checkpoints import SCRATCH
+from graphmill.training.device_rows import DeviceMemory
+from graphmill.training.job import ChunkResult, Job
+from graphmill.training.partitions.homes import DiskHome, MemoryHome, PartitionHome
+from graphmill.training.partitions.node_rows import NodeRows, RowSource, saved_rows
+from graphmill.training.partitions.order import exchanges, fewest_swaps, plan_sweep
+from graphmill.training.partitions.plan import PartitionPlan
+from graphmill.training.partitions.rows import PartitionedRows
+from graphmill.training.partitions.spool import BucketSpool
+from graphmill.training.settings import TrainingSettings
+
+_SMALLEST_CELL, _LARGEST_CELL = 1 << 20, 1 << 28
+# Sorting holds an example twice, with its cell; and ranks hold it once more as it arrives.
+_COPIES_TO_SORT = 5
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A sweep has about `examples`, of `example_bytes` each, which are made in `tasks`."""
+
+    sweeps: int
+    examples: int
+    example_bytes: int
+    tasks: int
+    examples_per_chunk: int
+    # The size of the finished model.
+    model_bytes: int
+    # What making examples keeps resident, such as a mapped graph that is walked.
+    source_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class WorkPlaces:
+    """The folders of a run, if it has them."""
+
+    checkpoint: Folder | None = None
+    save_to: Folder | None = None
+
+    def scratch(self, stack: contextlib.ExitStack, name: str) -> Path:
+        """An empty folder, until `stack` closes. It lies with the checkpoints, so that they can
+        link its files, and so that the next run clears what a killed one left."""
+        if self.checkpoint is None:
+            near = None if self.save_to is None else as_path(self.save_to).absolute()
+            parent = near and next(each for each in near.parents if each.is_dir())
+            made = tempfile.TemporaryDirectory(prefix=".graphmill-", dir=parent)
+            return Path(stack.enter_context(made))
+        folder = as_path(self.checkpoint) / SCRATCH / name
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+
+@dataclass(frozen=True)
+class Lent:
+    """The partitions of one step. `rows` is the whole buffer, where `starts` has their first."""
+
+    numbers: list[int]
+    starts: Array
+    rows: Any
+
+    def locate(self, nodes: Array) -> Array:
+        """The rows of nodes of these partitions, in the nodes' shape and type."""
+        out = np.empty(nodes.shape, nodes.dtype)
+        cpu.buckets.locate(np.ascontiguousarray(nodes).reshape(-1), self.starts, out.reshape(-1))
+        return out
+
+
+class PartitionedJob(Job):
+    """Close it once the model has been taken from `rows`."""
+
+    chunks_per_epoch: int
+
+    def __init__(
+        self,
+        settings: TrainingSettings,
+        plan: PartitionPlan,
+        work: Workload,
+        device: DeviceMemory,
+        places: WorkPlaces,
+    ) -> None:
+        self.plan, self._work, self._seed, self._threads = (
+            plan,
+            work,
+            settings.seed,
+            settings.threads,
+        )
+        self.group = group = Group.of(settings.group)
+        self._sweep = self._unshuffled = plan_sweep(plan.count, plan.resident, group.size)
+        self._holders = self._sweep.holders[0]
+        cell = min(max(plan.room // 32, _SMALLEST_CELL), _LARGEST_CELL) / work.example_bytes
+        expected = self._sweep.shares * work.examples
+        cells = np.ceil(expected / max(cell, work.examples_per_chunk)).astype(np.int64).clip(1)
+        chunks = np.ceil(expected / cells / work.examples_per_chunk).astype(np.int64).clip(1)
+        self._steps = np.repeat(np.arange(len(cells)), cells)
+        self._first_chunks = np.append(0, np.cumsum(np.repeat(chunks, cells)))
+        self.chunks_per_epoch = work.sweeps * int(self._first_chunks[-1])
+
+        with contextlib.ExitStack() as stack:
+            with group.raise_on_all():
+                folder = places.scratch(stack, f"rank-{group.rank}") if plan.count > 1 else None
+                if folder and plan.home == "disk":
+                    self._check_disk(folder, places)
+            size, home = plan.rows * plan.floats, None
+            if plan.home:
+                home = (
+                    DiskHome(size, folder) if folder and plan.home == "disk" else MemoryHome(size)
+                )
+            self._hold(size, device, home)
+            stack.callback(self.rows.partitions.close)
+            first_cells = np.append(0, np.cumsum(cells))
+            self._spool = BucketSpool(group, first_cells, folder, plan.home == "disk")
+            stack.callback(self._spool.close)
+            stack.callback(self._drop_cells)
+            self._closing = stack.pop_all()
+        # What the spool holds, as (epoch, sweep); and its cells that are in memory or on their way.
+        self._spooled: tuple[int, int] | None = None
+        self._cells: dict[int, futures.Future[Array]] = {}
+        self._is_filled = False
+
+    def _hold(self, size: int, device: DeviceMemory, home: PartitionHome | None) -> None:
+        plan, own = self.plan, np.flatnonzero(self._holders == self.group.rank).tolist()
+        slots = plan.resident + (plan.count > 1)
+        partitions = PartitionedRows(self.group, [size] * plan.count, own, slots, device, home)
+        self.rows = NodeRows(plan, partitions, self.group, self._threads)
+
+    def _check_disk(self, folder: Path, places: WorkPlaces) -> None:
+        """Until a checkpoint is replaced, its partitions stay beside those that have changed."""
+        rows, work = self.plan.bytes, self._work
+        spool = work.examples * work.example_bytes
+        needed = rows + max(spool + rows * (places.checkpoint is not None), work.model_bytes)
+        saved = as_path(places.checkpoint).glob("*/partitions.*") if places.checkpoint else ()
+        free = shutil.disk_usage(folder).free + min(rows, sum(x.stat().st_size for x in saved))
+        if free < needed:
+            where = places.checkpoint or places.save_to or folder.parent
+            remedy = "another folder" if places.checkpoint or places.save_to else "one in TMPDIR"
+            raise InputError(
+                f"Training on disk needs {in_bytes(needed)} in {printable(where)}, but "
+                f"{in_bytes(free)} are free. Make room, name {remedy}, or lower {option('dim')}."
+            )
+
+    def announce(self) -> dict[str, Any]:
+        """Says so if the model does not fit, and gives the same for the model's settings."""
+        plan, ranks = self.plan, self.group.size
+        if plan.home is None:
+            return {}
+        swaps = len(self._sweep.lent) - 1
+        bound = f" (the least possible is {fewest_swaps(plan.count, plan.resident):,})"
+        log.info(
+            f"The model takes {in_bytes(plan.bytes)}, more than there is room for, so it trains "
+            f"{'on disk' if plan.home == 'disk' else 'from host memory'}: {plan.count} partitions, "
+            f"{plan.resident} at a time, with {swaps:,} swaps a sweep{bound * (ranks == 1)}."
+        )
+        return {"partitions": plan.count, "resident_partitions": plan.resident, "swaps": swaps}
+
+    @abstractmethod
+    def start_rows(self, nodes: Array) -> Array:
+        """A `RowSource`, before any training."""
+
+    @abstractmethod
+    def make_examples(self, epoch: int, sweep: int, task: int) -> Array:
+        """A task's examples, as `BucketSpool` takes them."""
+
+    @abstractmethod
+    def train_lent(
+        self, lent: Lent, epoch: int, chunks: range, examples: list[Array]
+    ) -> Iterable[ChunkResult]:
+        """Trains some chunks of one step. Every rank is given the same chunks."""
+
+    def end_spooling(self) -> None:
+        """Called when a sweep's examples have been made."""
+
+    def train(self, epoch: int, chunks: range) -> Iterable[ChunkResult]:
+        if not self._is_filled:
+            self._fill(self.start_rows)
+        per_sweep, results = int(self._first_chunks[-1]), list[ChunkResult]()
+        sweeps, places = np.divmod(np.arange(chunks.start, chunks.stop), per_sweep)
+        cells = np.searchsorted(self._first_chunks, places, "right") - 1
+        for (sweep, cell), run in itertools.groupby(
+            zip(sweeps.tolist(), cells.tolist(), strict=True)
+        ):
+            clock = [perf_counter()]
+            if self._spooled != (epoch, sweep):
+                self._spool_sweep(epoch, sweep)
+            clock.append(perf_counter())
+            lent, examples = self._lend(cell), self._examples_of(cell)
+            clock.append(perf_counter())
+            own = chunks[len(results) :][: len(list(run))]
+            first, stop = sweep * per_sweep + self._first_chunks[cell : cell + 2]
+            cuts = len(examples) * (np.arange(own.start, own.stop + 1) - first) // (stop - first)
+            pieces = [examples[start:end] for start, end in itertools.pairwise(cuts)]
+            trained = list(self.train_lent(lent, epoch, own, pieces))
+            seconds = np.diff([*clock, perf_counter()]).tolist()
+            phases = dict(zip(("sample", "wait", "train"), seconds, strict=True))
+            results += [replace(trained[0], phases=phases), *trained[1:]]
+            del lent, examples, pieces
+        return results
+
+    def _fill(self, source: RowSource) -> None:
+        self.rows.fill(source)
+        self._is_filled = True
+
+    def _spool_sweep(self, epoch: int, sweep: int) -> None:
+        work, key = self._work, rng_key(self._seed, "sweep", epoch, sweep)
+        self._drop_cells()
+        self._sweep = self._unshuffled.shuffled(key)
+        # Sorting takes the memory of the slots, or else what is beside them.
+        room = self.plan.room // 8
+        if self.plan.home == "disk":
+            self.rows.partitions.vacate()
+            release_freed_memory()
+            room = max(room, self.plan.room - work.source_bytes)
+        per_task = _COPIES_TO_SORT * work.example_bytes * work.examples / work.tasks
+        at_once = max(1, math.floor(min(room, 1 << 36) / per_task))
+        self._spool.fill(
+            lambda task: self.make_examples(epoch, sweep, task),
+            *(work.tasks, at_once, self._sweep.turns, key, self._threads),
+        )
+        self.end_spooling()
+        if self.plan.home == "disk":
+            release_freed_memory()
+        self._spooled = epoch, sweep
+
+    def _lend(self, cell: int) -> Lent:
+        sweep, step, rank = self._sweep, self._steps[cell], self.group.rank
+        partitions, holders = self.rows.partitions, sweep.holders[sweep.rounds[step]]
+        for moves in exchanges(self._holders, holders):
+            leaving = next(((number, to) for number, source, to in moves if source == rank), None)
+            coming = next(((number, source) for number, source, to in moves if to == rank), None)
+            partitions.start_exchange(leaving, coming)
+        self._holders, numbers = holders, sweep.lent[step, rank].tolist()
+        slots = partitions.lend(numbers, sweep.lent[step + 1 : step + 2, rank].ravel().tolist())
+        starts = np.zeros(self.plan.count, np.int64)
+        starts[numbers] = np.array(slots) * self.plan.rows
+        return Lent(numbers, starts, partitions.buffer.reshape(-1, self.plan.floats))
+
+    def _examples_of(self, cell: int) -> Array:
+        """Meanwhile, the next cell is read."""
+        if cell not in self._cells:
+            self._drop_cells()
+            self._cells = {cell: in_background(lambda: self._spool.cell(cell))}
+        examples = self._cells[cell].result()
+        self._cells.pop(cell - 1, None)
+        if cell + 1 < len(self._steps) and cell + 1 not in self._cells:
+            self._cells[cell + 1] = in_background(lambda: self._spool.cell(cell + 1))
+        return examples
+
+    def _drop_cells(self) -> None:
+        futures.wait(self._cells.values())
+        self._cells = {}
+
+    def _order(self) -> list[int]:
+        return [self.plan.count, self.plan.resident, self.group.size, self.chunks_per_epoch]
+
+    def has_order_of(self, stored: Stored) -> bool:
+        return stored.meta.get("order") == self._order()
+
+    def is_finite(self, threads: int | None) -> bool:
+        return self.rows.partitions.is_finite(threads)
+
+    def saved_bytes(self) -> tuple[int, int]:
+        """Partitions on disk are linked, which takes no more room."""
+        rows = 0 if self.plan.home == "disk" else self.plan.bytes
+        return rows // self.group.size, self._work.model_bytes // self.group.size
+
+    def save(self, writer: Writer) -> None:
+        writer.meta["order"] = self._order()
+        self.rows.save(writer)
+
+    def restore(self, stored: Stored) -> None:
+        self._fill(self.rows_in(stored))
+
+    def rows_in(self, stored: Stored) -> RowSource:
+        return saved_rows(stored, self.plan.nodes, self.plan.floats)
+
+    def end_training(self) -> None:
+        """Frees the examples, and keeps the rows."""
+        self._drop_cells()
+        self._spool.close()
+
+    def close(self) -> None:
+        self._closing.close()

@@ -1,0 +1,137 @@
+"""`BucketSpool`: one sweep's examples, sorted by when they are trained, in a temporary file.
+
+Each step's examples are dealt at random into cells of a few megabytes. A cell is read whole and
+shuffled, so the order within a step is uniform (an external shuffle; Rao, 1961).
+"""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.rng import rng_key
+from graphmill.base.threads import parallel_map, spans
+from graphmill.distributed.group import Group
+from graphmill.kernels import cpu
+
+
+class BucketSpool:
+    """An example is a row of integers, an even number of them, that starts with two nodes. Step s
+    has the cells from first_cells[s] up to first_cells[s + 1], on every rank.
+
+    Without a `folder`, the examples stay in memory. With `uncached`, they leave the page cache.
+    """
+
+    def __init__(
+        self, group: Group, first_cells: Array, folder: Path | None, uncached: bool
+    ) -> None:
+        self._group, self._cells = group, int(first_cells[-1])
+        starts = np.arange(group.size)[:, None] * self._cells + first_cells[:-1]
+        self._first_cells = np.append(starts, group.size * self._cells)
+        self._folder = folder
+        self._file = None if folder is None else tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._uncached = uncached and hasattr(os, "posix_fadvise")
+        # Runs of examples, each sorted by cell: where their cells start, and those in memory.
+        self._starts: list[Array] = []
+        self._runs: list[Array] = []
+        self._rows = 0
+
+    def fill(
+        self,
+        make: Callable[[int], Array],
+        tasks: int,
+        at_once: int,
+        turns: Array,
+        key: np.uint64,
+        threads: int | None,
+    ) -> None:
+        """Replaces the examples with `make(task)` of every task. The ranks share the tasks, each
+        `at_once` at a time, and send every example to the rank whose turn it is."""
+        group, self._key = self._group, key
+        self._starts, self._runs, self._rows = [], [], 0
+        if self._file:
+            self._file.seek(0)
+
+        def assigned(task: int) -> tuple[Array, Array, Array]:
+            examples = make(task) if task < tasks else make(0)[:0]
+            cells = np.empty(len(examples), np.int32)
+            counts = np.zeros(group.size * self._cells, np.int64)
+            stream = rng_key(int(key), "cells", task)
+            cpu.buckets.assign(examples, turns, self._first_cells, stream, cells, counts)
+            return examples, cells, counts
+
+        for start, stop in spans(tasks, at_once * group.size):
+            own = range(start + group.rank, stop, group.size) or [tasks]
+            examples, counts = _sorted(parallel_map(assigned, own, threads), threads)
+            ones, counts = [1] * group.size, counts.reshape(group.size, -1)
+            arriving = group.all_to_all(counts, ones, ones)
+            self._add(group.all_to_all(examples, counts.sum(1), arriving.sum(1)), arriving)
+            del examples
+        self._table = np.array(self._starts)
+        self._drop_from_cache(written=True)
+
+    def _add(self, examples: Array, counts: Array) -> None:
+        """`counts` has a row for each run of the examples."""
+        self._like = examples[:0].copy()
+        first = 0 if self._file is None else self._rows
+        for row in counts:
+            self._starts.append(first + np.append(0, np.cumsum(row)))
+            first = self._starts[-1][-1]
+        self._rows += len(examples)
+        if self._file is None:
+            self._runs += [examples] * len(counts)
+            return
+        try:
+            self._file.write(examples.data)
+            self._file.flush()
+        except OSError as error:
+            error.filename = str(self._folder)
+            raise
+        self._drop_from_cache(written=False)
+
+    def cell(self, number: int) -> Array:
+        """A cell's examples, shuffled. One thread at a time may ask."""
+        starts, stops = self._table[:, number].tolist(), self._table[:, number + 1].tolist()
+        out = np.empty((sum(stops) - sum(starts), self._like.shape[1]), self._like.dtype)
+        at = 0
+        for run, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+            piece, at = out[at : at + stop - start], at + stop - start
+            if self._file is None:
+                piece[:] = self._runs[run][start:stop]
+            elif start < stop:
+                self._file.seek(start * out.strides[0])
+                self._file.readinto(piece.data)
+        self._drop_from_cache(written=False)
+        key = rng_key(int(self._key), "order", number, self._group.rank)
+        cpu.buckets.shuffle(key, out.view(np.int64))
+        return out
+
+    def _drop_from_cache(self, written: bool) -> None:
+        """Pages that are not on disk yet stay, unless we wait until they are `written`."""
+        if self._file and self._uncached:
+            if written:
+                os.fdatasync(self._file.fileno())
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def close(self) -> None:
+        self._runs = []
+        if self._file:
+            self._file.raw.close()  # what a full disk left in the buffer is not wanted
+
+
+def _sorted(made: list[tuple[Array, Array, Array]], threads: int | None) -> tuple[Array, Array]:
+    """The examples of some tasks by cell, and how many each cell has."""
+    counts = np.array([each[2] for each in made])
+    cursors = (np.cumsum(counts.T) - counts.T.ravel()).reshape(-1, len(made)).T.copy()
+    out = np.empty((counts.sum(), made[0][0].shape[1]), made[0][0].dtype)
+
+    def scatter(task: int) -> None:
+        examples, cells, _ = made[task]
+        cpu.buckets.scatter(examples.view(np.int64), cells, cursors[task], out.view(np.int64))
+
+    parallel_map(scatter, range(len(made)), threads)
+    return out, counts.sum(axis=0)
