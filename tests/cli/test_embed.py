@@ -47,10 +47,10 @@ def test_embed_over_its_own_output_keeps_the_nodes_that_new_edges_lack(cli, edge
     assert np.array_equal(gm.load(out)["b3"], before)
 
 
-def test_sinks_are_reported_with_the_remedy(cli, tmp_path):
+def test_going_against_direction_is_reported(cli, tmp_path):
     (path := tmp_path / "fan.txt").write_text("0 1\n0 2\n0 3\n")
-    assert "--undirected" in cli("embed", path, "--directed", "-o", tmp_path / "a").err
-    assert "Warning" not in cli("embed", path, "--undirected", "-o", tmp_path / "b").err
+    assert "--direction out" in cli("embed", path, "--directed", "-o", tmp_path / "a").err
+    assert "both ways" not in cli("embed", path, "--undirected", "-o", tmp_path / "b").err
 
 
 @pytest.mark.parametrize(

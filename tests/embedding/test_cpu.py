@@ -9,7 +9,7 @@ from scipy import special, stats
 import graphmill as gm
 from graphmill.distributed.group import Group
 from graphmill.embedding.cpu import CpuEmbedding, step
-from graphmill.embedding.graph_sources import EdgeSource
+from graphmill.embedding.graph_sources import EdgeSource, WalkedGraph
 from graphmill.embedding.negatives import AliasTable, ExampleBuilder
 from graphmill.embedding.weights import EmbeddingWeights, Subvector
 from graphmill.graph.walks import Walker
@@ -131,12 +131,11 @@ def test_an_alias_table_holds_its_distribution(weights, power):
 
 
 @pytest.mark.parametrize("power", [0.75, 0.0])
-@pytest.mark.filterwarnings("ignore:.*sinks")
 def test_line_draws_edges_by_weight_and_negatives_by_degree(power):
     source, target, weight = [0, 0, 1, 2, 3], [1, 2, 2, 3, 4], np.array([1, 2, 3, 10, 0.0])
     graph = gm.Graph.from_edges(source, target, weight=weight, directed=True)
     trainer = gm.LINE(negative_power=power)
-    edges = EdgeSource(graph, Walker(graph, trainer), trainer, CPU, 40_000)
+    edges = EdgeSource(WalkedGraph(graph, Walker(graph, trainer)), trainer, CPU, 40_000)
     drawn = [edges.examples(KEY, chunk) for chunk in range(edges.chunks)]
     pairs = np.concatenate([each.tokens for each in drawn]).reshape(-1, 2)
     found, counts = np.unique(pairs, axis=0, return_counts=True)

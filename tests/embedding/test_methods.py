@@ -121,10 +121,10 @@ def test_a_resume_cannot_lose_the_ids_that_a_warm_start_keeps(tmp_path):
         (gm.DeepWalk(dim=8, weighted=False), [5]),
         (gm.LINE(dim=8, order=1), [4, 5]),
         (gm.LINE(dim=8, order="both"), [4, 5]),
-        (gm.LINE(dim=8, order=2), [3, 4, 5]),
+        (gm.LINE(dim=8, order=2), [4, 5]),
+        (gm.LINE(dim=8, order=2, direction="out"), [3, 4, 5]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*are sinks")
 def test_a_model_knows_which_vectors_training_never_moved(trainer, untrained, tmp_path):
     """3 is a sink, 4 has an edge of weight zero, and 5 has none."""
     edges = {"weight": [1, 1, 1, 1, 0], "directed": True, "num_nodes": 6}
@@ -190,10 +190,9 @@ def test_groups_that_only_the_weights_show(method):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("method", [gm.DeepWalk, gm.LINE])
-def test_sinks_are_reported_and_isolated_nodes_keep_a_small_vector(method):
+def test_isolated_nodes_keep_a_small_vector(method):
     graph = gm.Graph.from_edges([0, 0, 1], [1, 2, 3], directed=True, num_nodes=6)
-    with pytest.warns(gm.GraphmillWarning, match=r"2 of 6 nodes .* sinks.*directed=False"):
-        lengths = np.linalg.norm(method().fit(graph).vectors, axis=1)
+    lengths = np.linalg.norm(method().fit(graph).vectors, axis=1)
     assert 0 < lengths[4:].min() <= lengths[4:].max() < 0.03 < lengths[0]
 
 

@@ -82,7 +82,7 @@ class Corpus(ExampleSource):
         near: Folder | None,
     ) -> None:
         self._settings, self._backend, self._lock = settings, backend, threading.Lock()
-        self._file = tempfile.TemporaryFile(dir=_folder_near(near))  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(dir=folder_near(near))  # noqa: SIM115
         try:
             self._prepare(text, older)
         except BaseException:
@@ -187,7 +187,7 @@ def _chances(counts: Array, subsample: float) -> Array:
     return np.ceil(np.minimum(np.sqrt(ratio) + ratio, 1) * _CERTAIN).astype(np.int32)
 
 
-def _folder_near(checkpoint: Folder | None) -> Path | None:
+def folder_near(checkpoint: Folder | None) -> Path | None:
     """Somewhere on the checkpoints' disk, since the system's temporary folder may be in memory."""
     if checkpoint is None or "TMPDIR" in os.environ:
         return None

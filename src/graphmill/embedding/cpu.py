@@ -100,6 +100,9 @@ def step(
 ) -> tuple[int, float, int]:
     """SGD on whole rows, example by example. Returns the sums of a `ChunkResult`."""
     matrices, windows, slots = weights.arguments, examples.windows(), examples.targets.shape[1]
+    if weights.frozen is not None:
+        still, scratch = (weights.frozen, weights.outputs_frozen), aligned_zeros(2 * weights.width)
+        return cpu.fold_in.train(matrices, windows, rates, examples.cbow, *still, scratch)
     if examples.cbow or examples.window is None:
         scratch = aligned_zeros(2 * weights.width + slots + 16)
         return cpu.one_input.train(matrices, windows, rates, examples.cbow, scratch)

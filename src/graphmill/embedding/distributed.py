@@ -6,8 +6,9 @@ and the steps of a row that occurs often in a batch are clipped, lest they add u
 Batches depend on neither ranks nor threads, so any group gives the same vectors, to rounding.
 """
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -51,7 +52,8 @@ def train_sharded(
             dots = timed("wait", all_reduced)
             limit = _LARGEST_MOVE / max(_LARGEST_MOVE / _LARGEST_CURVATURE, float(dots[-1]))
             timed("gradient", passes.find_coefficients, batch, dots, rate)
-            timed("adjust", passes.apply, batch, limit * max(1, rate / _HIGH_RATE))
+            with _holding_still(weights, examples, batch, passes.columns):
+                timed("adjust", passes.apply, batch, limit * max(1, rate / _HIGH_RATE))
 
         cuts = np.unique(np.searchsorted(offsets, [*range(0, pairs, batch_pairs), pairs])).tolist()
         pending = []
@@ -69,6 +71,26 @@ def train_sharded(
     sums = np.sum([train(*each).tolist() for each in chunk.work], axis=0)
     # Every rank has the sums of all, and the training loop adds up the ranks.
     return ChunkResult.of((0, 0, 0) if group.rank else sums, phases)
+
+
+@contextlib.contextmanager
+def _holding_still(
+    weights: KernelWeights, examples: Examples, batch: slice, columns: Array
+) -> Iterator[None]:
+    """Undoes a batch's steps on frozen rows, so that no dot product ever sees them moved."""
+    held = []
+    if (frozen := weights.frozen) is not None:
+        spans = examples.spans[batch]
+        met = [(weights.inputs, examples.tokens[int(spans[:, 0].min()) : int(spans[:, 2].max())])]
+        met += [(weights.outputs, examples.targets[batch].reshape(-1))] * weights.outputs_frozen
+        for (matrix, rows), stride in zip(met, weights.strides, strict=False):
+            rows = rows[(rows >= 0) & frozen[rows]]
+            rows = np.unique(rows) if isinstance(rows, np.ndarray) else rows.unique()
+            places = (rows[:, None] + 0 * columns) * stride + columns
+            held.append((matrix, places, matrix[places]))
+    yield
+    for matrix, places, values in held:
+        matrix[places] = values
 
 
 def _mean_squared_norm(weights: KernelWeights, targets: Array, columns: Array) -> Any:

@@ -1,48 +1,67 @@
 """Examples from a graph: windows over walks for DeepWalk and node2vec, single edges for LINE."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from graphmill.base.arrays import Array
-from graphmill.base.errors import InputError, option
-from graphmill.base.messages import log, warn
+from graphmill.base.arrays import Array, fingerprint
+from graphmill.base.errors import InputError
+from graphmill.base.messages import log
 from graphmill.base.rng import rng_key
 from graphmill.embedding.backend import EmbeddingBackend
 from graphmill.embedding.examples import Examples, ExampleSource, chunk_size
 from graphmill.embedding.negatives import AliasTable, ExampleBuilder
 from graphmill.embedding.settings import EmbeddingSettings, WalkEmbeddingSettings
-from graphmill.graph.csr import row_spans
+from graphmill.graph.csr import CSR, row_spans
 from graphmill.graph.graph import Graph
 from graphmill.graph.pair_keys import sample_edges
 from graphmill.graph.walks import Walker
 from graphmill.kernels import cpu
 
-# The share of nodes with a way in but none out, from which the user is told.
-_MANY_SINKS = 0.1
 _PILOT_TOKENS = 1 << 22
+
+
+class WalkedGraph(NamedTuple):
+    graph: Graph
+    walker: Walker
+    # When folding in: each node's degree in the older data. See fold_in.py.
+    older_degrees: Array | None = None
+
+    def with_older(self, frequencies: Array) -> Array:
+        """The nodes' frequencies in this graph and the older data together."""
+        if self.older_degrees is None:
+            return frequencies
+        return frequencies * (2 * self.graph.num_edges / frequencies.sum()) + self.older_degrees
 
 
 class _GraphSource(ExampleSource):
     unit = "edges"
 
-    def __init__(self, graph: Graph, walker: Walker) -> None:
+    def __init__(self, walked: WalkedGraph) -> None:
+        graph, walker, older_degrees = walked
         self.id_map, self.fingerprint = graph.id_map, graph.fingerprint()
         self._walker, self.graph, self.edges = walker, walker.rows, sample_edges(walker.rows)
         self.size, self.occurs = graph.num_edges, _linked_nodes(graph, walker)
+        if older_degrees is None and (skipped := int((~self.occurs).sum())):
+            why = "not on the metapath" if walker.layers else "isolated"
+            log.info(f"{skipped:,} of {graph.num_nodes:,} nodes are {why}, so training skips them.")
+        if layers := walker.layers:  # the graph's own fingerprint leaves out the types
+            self.fingerprint += fingerprint(layers.rows.indptr, layers.rows.indices)
 
 
 class WalkSource(_GraphSource):
     def __init__(
         self,
-        graph: Graph,
-        walker: Walker,
+        walked: WalkedGraph,
         settings: WalkEmbeddingSettings,
         backend: EmbeddingBackend,
     ) -> None:
-        super().__init__(graph, walker)
+        super().__init__(walked)
+        walker = walked.walker
         self._settings = settings
-        self._walks, length = settings.walks_per_node * graph.num_nodes, settings.walk_length
+        self._walks, length = settings.walks_per_node * walker.walks_per_pass, settings.walk_length
         self._window = min(settings.window, length)
-        visits = self._visits(graph.num_nodes, backend)
+        visits = walked.with_older(self._visits(walker.walks_per_pass, backend))
         self._builder = ExampleBuilder(visits, settings.negative_power, settings.negative, backend)
         tokens = chunk_size(self._walks * length, settings.dim, settings.negative, self._window)
         self._walks_per_chunk = max(1, tokens // length)
@@ -67,19 +86,18 @@ class EdgeSource(_GraphSource):
 
     def __init__(
         self,
-        graph: Graph,
-        walker: Walker,
+        walked: WalkedGraph,
         settings: EmbeddingSettings,
         backend: EmbeddingBackend,
         samples: int,
     ) -> None:
-        super().__init__(graph, walker)
+        super().__init__(walked)
+        walker = walked.walker
         self._samples = samples
-        leaving, arriving = _strengths(walker, graph.directed)
+        leaving, arriving = _strengths(walker.rows, not walker.symmetric)
         self._sources = AliasTable(leaving, 1, backend)
-        self._builder = ExampleBuilder(
-            leaving + arriving, settings.negative_power, settings.negative, backend
-        )
+        degrees = walked.with_older(leaving + arriving)
+        self._builder = ExampleBuilder(degrees, settings.negative_power, settings.negative, backend)
         self._per_chunk = chunk_size(samples, settings.dim, settings.negative, 1)
         self.chunks = -(-samples // self._per_chunk)
 
@@ -91,9 +109,8 @@ class EdgeSource(_GraphSource):
         return self._builder.for_pairs(rng_key(int(key), chunk), pairs)
 
 
-def _strengths(walker: Walker, directed: bool) -> tuple[Array, Array]:
+def _strengths(rows: CSR, directed: bool) -> tuple[Array, Array]:
     """The total weight that leaves each node, and that arrives at it."""
-    rows = walker.rows
     leaving = np.zeros(len(rows.indptr) - 1)
     arriving = np.zeros_like(leaving) if directed else None
     for span in row_spans(rows.indptr):
@@ -102,21 +119,13 @@ def _strengths(walker: Walker, directed: bool) -> tuple[Array, Array]:
 
 
 def _linked_nodes(graph: Graph, walker: Walker) -> Array:
-    """Which nodes have an edge. Refuses a graph without any, and warns of many sinks."""
-    nodes, stuck = graph.num_nodes, ~walker.can_leave()
-    if stuck.all():
+    """Which nodes have an edge that walks can take. Refuses a graph without any."""
+    nodes, layers = graph.num_nodes, walker.layers
+    rows = layers.rows if layers else walker.rows
+    leaves, arrives = (each > 0 for each in _strengths(rows, bool(layers) or not walker.symmetric))
+    if not leaves.any():
         edges = "no edge of positive weight" if graph.num_edges else "no edges"
         raise InputError(f"The graph has {edges}, so there is nothing to learn from.")
-    linked = ~stuck
-    if graph.directed and stuck.any():
-        linked |= _strengths(walker, True)[1] > 0
-        sinks = int((stuck & linked).sum())
-        if sinks >= _MANY_SINKS * nodes:
-            warn(
-                f"{sinks:,} of {nodes:,} nodes ({sinks / nodes:.0%}) are sinks: no edge leaves "
-                "them, so walks end there and their vectors learn little. Unless direction "
-                f"matters, read the graph with {option('directed', False)}."
-            )
-    if isolated := int((~linked).sum()):
-        log.info(f"{isolated:,} of {nodes:,} nodes are isolated, so training skips them.")
+    linked = np.zeros(nodes, bool)
+    linked[layers.nodes[:-1][leaves | arrives] if layers else leaves | arrives] = True
     return linked

@@ -23,9 +23,12 @@ class EmbeddingJob(Job):
         source: ExampleSource,
         weights: EmbeddingWeights,
         older: str | None,
+        frozen: Array | None = None,
+        contexts_frozen: bool = False,
     ) -> None:
         """`older` is a digest of the model whose vectors will join the result, or be interpolated
-        with it. A checkpoint does not hold those, so a resume needs the same model."""
+        with it. A checkpoint does not hold those, so a resume needs the same model. `frozen` marks
+        the rows to hold still."""
         self._settings, self._backend, self._group = settings, backend, Group.of(settings.group)
         self._source, self._weights = source, weights
         self._older = older
@@ -35,12 +38,17 @@ class EmbeddingJob(Job):
         self._on_host = [weights.vectors.values, weights.context.values]
         with backend.memory_for("the vectors", sum(matrix.nbytes for matrix in self._on_host)):
             self._on_device = [backend.upload(matrix) for matrix in self._on_host]
+            self._frozen = None if frozen is None else backend.upload(frozen), contexts_frozen
+        # A GPU holds rows still only between the batches that a group trains in.
+        freezes_on_gpu = frozen is not None and settings.device != "cpu"
+        self._in_batches = settings.group is not None or freezes_on_gpu
 
     def train(self, epoch: int, chunks: range) -> Iterable[ChunkResult]:
-        backend, weights = self._backend, self._weights.for_kernels(*self._on_device)
+        backend, (vectors, context) = self._backend, self._on_device
+        weights = self._weights.for_kernels(vectors, context, *self._frozen)
         schedule = EpochSchedule(self._settings, self._source, weights, epoch)
         with backend.memory_for("the examples"):
-            if self._settings.group is None:
+            if not self._in_batches:
                 return backend.train(schedule, chunks)
             prepared, rows = backend.prepared(schedule, chunks), len(self._source.id_map)
             return [train_sharded(self._group, backend, chunk, rows) for chunk in prepared]

@@ -1,22 +1,35 @@
 """The embedding methods. Each is frozen settings, and its `fit` returns an `Embedding`."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from graphmill.base.errors import InputError, option
 from graphmill.base.settings import MAX_DIM, setting
 from graphmill.embedding.backend import EmbeddingBackend
-from graphmill.embedding.corpus import Corpus
+from graphmill.embedding.corpus import Corpus, folder_near
 from graphmill.embedding.examples import ExampleSource
-from graphmill.embedding.graph_sources import EdgeSource, WalkSource
+from graphmill.embedding.fold_in import with_older_nodes
+from graphmill.embedding.graph_sources import EdgeSource, WalkedGraph, WalkSource
 from graphmill.embedding.model import Embedding
 from graphmill.embedding.settings import TextSettings, WalkEmbeddingSettings, learning_rate_setting
 from graphmill.embedding.trainer import EmbeddingTrainer
 from graphmill.embedding.weights import Subvector
+from graphmill.graph.graph import Graph
 from graphmill.graph.walks import BiasedWalks, Walker, Weighted
 from graphmill.training.trainer import FitRequest
 
 _SAMPLES_PER_NODE = 2_000
+
+
+def _walked(request: FitRequest[Embedding], settings: Any, *biases: float) -> WalkedGraph:
+    graph, older_degrees = request.data, None
+    if settings.update_weight == 0 and request.init is not None and isinstance(graph, Graph):
+        graph, older_degrees = with_older_nodes(graph, request.init, settings.threads)
+    scratch = folder_near(request.checkpoint)
+    walker = Walker(graph, settings, *biases, for_training=True, scratch=scratch)
+    if older_degrees is not None:
+        walker.skip_isolated()
+    return WalkedGraph(graph, walker, older_degrees)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +42,7 @@ class DeepWalk(WalkEmbeddingSettings, EmbeddingTrainer):
     """
 
     def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
-        return WalkSource(request.data, Walker(request.data, self), self, backend)
+        return WalkSource(_walked(request, self), self, backend)
 
     def _subvectors(self) -> list[Subvector]:
         return [Subvector(self.dim, context_norm=1)]
@@ -40,7 +53,7 @@ class Node2Vec(DeepWalk, BiasedWalks):
     """DeepWalk with second-order biased walks (Grover and Leskovec, 2016)."""
 
     def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
-        return WalkSource(request.data, Walker(request.data, self, self.p, self.q), self, backend)
+        return WalkSource(_walked(request, self, self.p, self.q), self, backend)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,13 +78,16 @@ class LINE(Weighted, EmbeddingTrainer):
             raise InputError(f"{option('order', 'both')} needs {option('dim')} to be at least 2.")
 
     def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
-        graph, walker = request.data, Walker(request.data, self)
-        samples = self.samples or _SAMPLES_PER_NODE * graph.num_nodes
-        return EdgeSource(graph, walker, self, backend, samples)
+        walked = _walked(request, self)
+        samples = self.samples or _SAMPLES_PER_NODE * request.data.num_nodes
+        return EdgeSource(walked, self, backend, samples)
 
     def _subvectors(self) -> list[Subvector]:
         first = {1: self.dim, 2: 0, "both": self.dim // 2}[self.order]
-        parts = [Subvector(first, has_context=False), Subvector(self.dim - first, context_norm=0.1)]
+        parts = [
+            Subvector(first, has_context=False, unit_norm=self.order == "both"),
+            Subvector(self.dim - first, context_norm=0.1, unit_norm=True),
+        ]
         return [part for part in parts if part.dim]
 
 

@@ -170,7 +170,7 @@ class Embedding(Model):
                     f"Train with {option('subsample', 0)}, since subsampling can drop every use of "
                     "a word from a small text, and check that it has a sentence with other words"
                     if self.settings.get("subsample")
-                    else "Train on data that gives it an outgoing edge, or a sentence with others"
+                    else "Train on data that gives it an edge to follow, or a sentence with others"
                 )
                 raise InputError(
                     f"The id {example} was never trained, so it has no neighbours: its vector is "

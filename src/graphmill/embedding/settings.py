@@ -24,7 +24,7 @@ class EmbeddingSettings(GpuTrainingSettings):
     update_weight: float | None = setting(
         None,
         "With an older model: how far its vectors move to the newly trained ones, from 0 to 1; by "
-        "default the new data's share of all the data.",
+        "default the new data's share of all the data. 0 freezes them, to fold new ids in.",
         at_least=0,
         at_most=1,
         stored=False,

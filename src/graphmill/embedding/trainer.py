@@ -60,15 +60,16 @@ class EmbeddingTrainer(EmbeddingSettings, Trainer[Embedding]):
                 warm = None if older is None else WarmStart(older, source, self, weights)
                 needs = warm.needs() if warm else None
                 at_start = weights.checksums()
-                job = EmbeddingJob(self, backend, source, weights, needs)
+                frozen = (warm.frozen, warm.has_context) if warm else ()
+                job = EmbeddingJob(self, backend, source, weights, needs, *frozen)
             history = run_job(self, job, request.checkpoint, request.resume)
         job.arrays()  # brings the weights back from the device
         trained, edges = weights.changed_since(at_start), source.edges
         if warm:
-            warm.finish()
+            warm.finish(trained)
             id_map, trained, edges = warm.id_map, warm.trained(trained), warm.edges(edges)
         else:
-            weights.normalize()
+            weights.normalize(trained)
         size = warm.data_size if warm else {source.unit: source.size}
         mask = None if trained.all() else trained
         extras = EmbeddingExtras(order=source.order, trained=mask, edges=edges, data_size=size)

@@ -4,7 +4,8 @@ Ids that only the older model has take no part in training, and join the result 
 
 SGD on a few new edges forgets the old ones (catastrophic forgetting). So the result interpolates
 between the older vectors and the newly trained ones, by the new data's share of all the data. Data
-that repeats the old has all the weight, and then the older model is only a starting point.
+that repeats the old has all the weight, and then the older model is only a starting point. With a
+weight of 0 the older rows are frozen, and the new ones are trained against them (folding in).
 """
 
 import math
@@ -29,6 +30,7 @@ from graphmill.scoring.top_k import inverse_norms
 # Most ids are rare, so a share of the data covers a far larger share of the ids: 2% of the edges
 # touch about half of the nodes. This power turns the second share into a low guess at the first.
 _COVERAGE_POWER = 8
+_SAMPLED_ROWS = 256
 
 
 def check_dim(older: Embedding, dim: int) -> None:
@@ -55,7 +57,7 @@ class WarmStart:
         self._older, self._threads, newer = older, settings.threads, source.id_map
         if not len(older):
             raise InputError(f"The model given as {option('init')} has no vectors. Name another.")
-        self._found = _rows_in(older.id_map, newer)
+        self._found = rows_in(older.id_map, newer)
         matched = int((self._found >= 0).sum())
         if not matched:
             old, new = (quote(ids.take([0])[0]) for ids in (older.id_map, newer))
@@ -64,10 +66,10 @@ class WarmStart:
                 f"{old}, and these like {new}. Check that both are written in the same form."
             )
         self.kept = len(older) - matched
-        self.id_map = _union(older.id_map, newer) if self.kept else newer
+        self.id_map = union(older.id_map, newer) if self.kept else newer
         # Where the data's rows and the older model's lie in the result.
-        self._new_rows = _rows_in(self.id_map, newer) if self.kept else np.arange(len(newer))
-        self._old_rows = _rows_in(self.id_map, older.id_map)
+        self._new_rows = rows_in(self.id_map, newer) if self.kept else np.arange(len(newer))
+        self._old_rows = rows_in(self.id_map, older.id_map)
         log.info(
             f"{matched:,} vectors start from the older model, and {len(newer) - matched:,} anew."
             + (f" {self.kept:,} more are kept as they are." if self.kept else "")
@@ -87,6 +89,12 @@ class WarmStart:
         if self.kept:
             weights.check_room(len(newer) + len(self.id_map))
         self._in_blocks(self._found >= 0, self._start)
+        self._is_known = (self._found >= 0) & older.trained[self._found]
+        # The rows that training must not move. Contexts that the older model lacks have to learn.
+        self.frozen = self._is_known if self.weight == 0 else None
+        self.has_context = weights.takes_context(older.extras.context)
+        if self.frozen is not None:
+            self._pull_new_nodes(1)
 
     def _in_blocks(self, wanted: Array, work: Callable[[Array], None]) -> None:
         """Gives `work` the wanted rows of the weights, on threads."""
@@ -99,17 +107,30 @@ class WarmStart:
             raise InputError(f"The model given as {option('init')} holds NaN or infinity.")
         self._weights.start_from(rows, *older)
 
-    def finish(self) -> None:
+    def finish(self, newly_trained: Array) -> None:
         """Turns the trained weights into the result's."""
-        if self.weight < 1:
+        if 0 < self.weight < 1:
             self._interpolate()
-        self._weights.normalize()
+        elif self.frozen is not None:  # a node with few edges overfits them
+            self._pull_new_nodes(0.5)
+        # Beside older vectors that stay as they are, new ones must be on the same scale.
+        sample = self._older.vectors[np.flatnonzero(self._older.trained)[:_SAMPLED_ROWS]]
+        scales = not (self.kept or self.weight == 0) or self._weights.are_normalized(sample)
+        self._weights.normalize((newly_trained | self._is_known) & scales)
+        if self.frozen is not None:  # undoing a norm and applying it again would round them
+            self._in_blocks(self.frozen, self._keep_frozen)
         if self.kept:
             self._add_kept_rows()
 
+    def _keep_frozen(self, rows: Array) -> None:
+        vectors, context = self._older_rows(self._found[rows])
+        if self.has_context:
+            self._weights.keep(rows, vectors, context)
+        else:
+            self._weights.vectors.put(rows, vectors)
+
     def _interpolate(self) -> None:
         """Leaves each older row at `weight` of the way from its start to where training took it."""
-        is_known = (self._found >= 0) & self._older.trained[self._found]
         both = [matrix.values for matrix in self._weights.by_name().values()]
 
         def move_back(rows: Array) -> None:
@@ -118,10 +139,14 @@ class WarmStart:
             for matrix, values in zip(both, trained, strict=True):
                 matrix[rows] += np.float32(self.weight) * (values - matrix[rows])
 
-        self._in_blocks(is_known, move_back)
+        self._in_blocks(self._is_known, move_back)
+        # New nodes were trained beside rows that have now moved back.
+        self._pull_new_nodes(1 - self.weight)
+
+    def _pull_new_nodes(self, strength: float) -> None:
         if self._graph is not None:
-            for matrix in both:
-                _fold_in(matrix, self._graph, is_known, 1 - self.weight)
+            for matrix in self._weights.by_name().values():
+                _pull_to_neighbours(matrix.values, self._graph, self._is_known, strength)
 
     def _add_kept_rows(self) -> None:
         for matrix in (self._weights.vectors, self._weights.context):
@@ -178,7 +203,7 @@ def _ids_by_type(id_map: IdMap) -> dict[str | None, Any]:
     return {space: ids[slice(*id_map.bounds(space))] for space in spaces}
 
 
-def _rows_in(id_map: IdMap, other: IdMap) -> Array:
+def rows_in(id_map: IdMap, other: IdMap) -> Array:
     """For each of the other ids, its row among those of the same node type in `id_map`, or -1."""
     if set(id_map.spaces) != set(other.spaces) and max(len(id_map.spaces), len(other.spaces)) > 1:
         raise InputError(
@@ -188,7 +213,7 @@ def _rows_in(id_map: IdMap, other: IdMap) -> Array:
     return np.concatenate([id_map.find(ids, space) for space, ids in _ids_by_type(other).items()])
 
 
-def _union(older: IdMap, newer: IdMap) -> IdMap:
+def union(older: IdMap, newer: IdMap) -> IdMap:
     old = _ids_by_type(older)
     maps = [IdMap.of(old[space], ids)[0] for space, ids in _ids_by_type(newer).items()]
     if not newer.spaces:
@@ -241,11 +266,8 @@ def _repeated_by_coverage(older: Embedding, source: ExampleSource, found: Array)
     return float(again.sum() / was_trained.sum()) ** _COVERAGE_POWER if was_trained.any() else 1.0
 
 
-def _fold_in(matrix: Array, graph: CSR, is_known: Array, strength: float) -> None:
-    """Moves each new node towards the mean of its known neighbours, by their share of its edges.
-
-    It was trained beside vectors that have since been moved back to where the older model had them.
-    """
+def _pull_to_neighbours(matrix: Array, graph: CSR, is_known: Array, strength: float) -> None:
+    """Moves each new node towards the mean of its known neighbours, by their share of its edges."""
     from scipy import sparse
 
     new = np.flatnonzero(~is_known)

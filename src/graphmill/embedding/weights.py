@@ -32,6 +32,8 @@ class Subvector:
     # The initial norm of a context. From zero, both matrices stay tiny for much of a short run.
     # Random contexts prevent that and, unlike large random inputs, leave no noise in the result.
     context_norm: float = 0.0
+    # Whether it ends scaled to unit length. All of a vector's subvectors agree on this.
+    unit_norm: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ class KernelWeights:
     strides: tuple[int, int]
     width: int
     has_context: bool
+    # The rows whose inputs training must not move, if any, and whether their outputs are held too.
+    frozen: Array | None = None
+    outputs_frozen: bool = False
 
     @property
     def arguments(self) -> tuple[Array, Array, tuple[int, int], int]:
@@ -59,6 +64,7 @@ class ColumnShardedMatrix:
 
     def __init__(self, rows: int, sections: list[int], extra: int, group: Group) -> None:
         self._group, self.rows, self.dim = group, rows, sum(sections) + extra
+        self._extra = extra
         starts = np.cumsum([0, *sections]).tolist()
         # For each rank and section, its columns within a whole row.
         self._shards = [
@@ -98,8 +104,10 @@ class ColumnShardedMatrix:
         cpu.random.fill_uniform(key, self.values, (block.start, block.stop), where, -reach, reach)
 
     def put(self, rows: slice | Array, whole_rows: Array) -> None:
+        """Rows that lack the `extra` columns leave those as they are."""
         for held, whole in zip(self.held, self.whole, strict=True):
-            self.values[rows, held] = whole_rows[:, whole]
+            own = whole_rows[:, whole]
+            self.values[rows, held.start : held.start + own.shape[1]] = own
 
     def _own(self, rows: slice) -> Array:
         return np.hstack([self.values[rows, held] for held in self.held])
@@ -140,8 +148,8 @@ class ColumnShardedMatrix:
         )
 
     def read(self, stored: Stored, name: str) -> None:
-        parts = stored.parts(name)
-        fits = all(getattr(part, "shape", ())[1:] == (self.dim,) for part in parts)
+        parts, shapes = stored.parts(name), {(self.dim,), (self.dim - self._extra,)}
+        fits = all(getattr(part, "shape", ())[1:] in shapes for part in parts)
         if not fits or sum(map(len, parts)) != self.rows:
             raise stored.damaged(f"{name} is not {self.rows:,} rows of {self.dim}")
         start = 0
@@ -163,14 +171,14 @@ class ColumnShardedMatrix:
 
 
 class EmbeddingWeights:
-    """Where there are two subvectors, each ends with unit norm. Their former norms are kept as the
-    last columns of the context, so that a warm start can undo that."""
+    """Where subvectors end with unit norm, their former norms are kept as the last columns of the
+    context, so that a warm start can undo that."""
 
     def __init__(
         self, rows: int, parts: list[Subvector], seed: int, threads: int | None, group: Group
     ) -> None:
         self._parts, self._threads, self._group = parts, threads, group
-        self._normalized = len(parts) > 1
+        self._normalized = parts[0].unit_norm
         self._context_dim = sum(part.dim for part in parts if part.has_context)
         self.vectors = ColumnShardedMatrix(rows, [part.dim for part in parts], 0, group)
         self.context = ColumnShardedMatrix(
@@ -214,42 +222,57 @@ class EmbeddingWeights:
         for name, matrix in self.by_name().items():
             matrix.write(writer, name)
 
-    def for_kernels(self, vectors: Array, context: Array) -> list[KernelWeights]:
-        """Each subvector of `vectors` and `context`: these matrices, or their copies on a GPU."""
+    def for_kernels(
+        self, vectors: Array, context: Array, frozen: Array | None = None, with_context: bool = True
+    ) -> list[KernelWeights]:
+        """Each subvector of `vectors` and `context`: these matrices, or their copies on a GPU.
+        `frozen` marks the vectors to hold still, and `with_context` their contexts."""
         found = []
         for part, held in zip(self._parts, self.vectors.held, strict=True):
             inputs = vectors.reshape(-1)[held.start :]
             outputs = context.reshape(-1) if part.has_context else inputs
             strides = self.vectors.width, (self.context if part.has_context else self.vectors).width
             width = padded_width(held.stop - held.start)
-            found.append(KernelWeights(inputs, outputs, strides, width, part.has_context))
+            still = frozen, with_context or not part.has_context
+            found.append(KernelWeights(inputs, outputs, strides, width, part.has_context, *still))
         return found
+
+    def takes_context(self, context: Array | None) -> bool:
+        """Whether an older model's context is of this method. One of whole vectors needs no norms,
+        as it has none where they were left unscaled."""
+        widths = {self.context.dim, self._context_dim if len(self._parts) == 1 else -1}
+        return context is not None and context.shape[1] in widths
+
+    def are_normalized(self, vectors: Array) -> bool:
+        """Whether an older model's vectors have the norm that `normalize` would give."""
+        return np.allclose((vectors**2).sum(axis=1), len(self._parts), atol=1e-3)
 
     def start_from(self, rows: Array, vectors: Array, context: Array | None) -> None:
         """Sets some rows from an older model's. A context of another method's is left out."""
-        if context is not None and context.shape[1] == self.context.dim:
-            if self._normalized:
-                dims = [part.dim for part in self._parts]
-                vectors = vectors * np.repeat(context[:, self._context_dim :], dims, axis=1)
-                context[:, self._context_dim :] = 0
-            self.context.put(rows, context)
+        if context is not None and self.takes_context(context):
+            if (norms := context[:, self._context_dim :]).size:
+                vectors = vectors * np.repeat(norms, [part.dim for part in self._parts], axis=1)
+            self.context.put(rows, context[:, : self._context_dim])
         self.vectors.put(rows, vectors)
 
     def keep(self, rows: Array, vectors: Array, context: Array | None) -> None:
         """Sets some rows to an older model's finished ones."""
-        if context is None or context.shape[1] != self.context.dim:
-            context = np.zeros((len(rows), self.context.dim), np.float32)
-            context[:, self._context_dim :] = 1  # the subvectors' former norms
-        self.context.put(rows, context)
+        whole = np.zeros((len(rows), self.context.dim), np.float32)
+        whole[:, self._context_dim :] = 1  # the subvectors' former norms
+        if context is not None and self.takes_context(context):
+            whole[:, : context.shape[1]] = context
+        self.context.put(rows, whole)
         self.vectors.put(rows, vectors)
 
-    def normalize(self) -> None:
+    def normalize(self, wanted: Array) -> None:
+        """Scales the wanted rows, if the method asks for that."""
         for block in self.vectors.blocks if self._normalized else ():
-            halves = [self.vectors.values[block, held] for held in self.vectors.held]
-            squares = np.column_stack([np.einsum("ij,ij->i", half, half) for half in halves])
+            parts = [self.vectors.values[block, held] for held in self.vectors.held]
+            squares = np.column_stack([np.einsum("ij,ij->i", part, part) for part in parts])
             lengths = np.sqrt(self._group.start_all_reduce(squares)())
-            for half, length in zip(halves, lengths.T, strict=True):
-                half /= np.where(length > 0, length, 1)[:, None]
+            lengths[(lengths == 0) | ~wanted[block, None]] = 1
+            for part, length in zip(parts, lengths.T, strict=True):
+                part /= length[:, None]
             if self._group.rank == self._group.size - 1:
                 end = self.context.held[0].stop
-                self.context.values[block, end - len(halves) : end] = lengths
+                self.context.values[block, end - len(parts) : end] = lengths

@@ -67,6 +67,62 @@ def add_strengths(
 
 
 @kernel
+def mark_ends(
+    indptr: Array,
+    indices: Array,
+    weight: Array | None,
+    start: int,
+    stop: int,
+    leaves: Array,
+    arrives: Array,
+) -> None:
+    """Marks both ends of each arc of rows start..stop-1, but for self-loops and weights of zero."""
+    for row in range(start, stop):
+        for arc in range(indptr[row], indptr[row + 1]):
+            target = indices[unsigned(arc)]
+            amount = 1.0 if weight is None else weight[unsigned(arc)]
+            if target != row and amount > 0:
+                leaves[row] = True
+                if not arrives[unsigned(target)]:  # threads then share a hub's cache line
+                    arrives[unsigned(target)] = True
+
+
+@kernel
+def count_arrivals(indptr: Array, indices: Array, start: int, stop: int, counts: Array) -> None:
+    """Counts each arc of rows start..stop-1 at its target, but for self-loops."""
+    for row in range(start, stop):
+        for arc in range(indptr[row], indptr[row + 1]):
+            counts[unsigned(indices[unsigned(arc)])] += indices[unsigned(arc)] != row
+
+
+@kernel
+def fill_both_ways(
+    indptr: Array,
+    indices: Array,
+    weight: Array | None,
+    first: int,
+    cursors: Array,
+    out: Array,
+    out_weight: Any,
+) -> None:
+    """Writes each row from `first` on at its cursor: its own arcs, then the arriving ones."""
+    for i in range(len(cursors)):
+        for arc in range(indptr[first + i], indptr[first + i + 1]):
+            out[unsigned(cursors[i])] = indices[unsigned(arc)]
+            if weight is not None:
+                out_weight[unsigned(cursors[i])] = weight[unsigned(arc)]
+            cursors[i] += 1
+    for row in range(len(indptr) - 1):
+        for arc in range(indptr[row], indptr[row + 1]):
+            place = unsigned(indices[unsigned(arc)] - first)
+            if place < unsigned(len(cursors)) and indices[unsigned(arc)] != row:
+                out[unsigned(cursors[place])] = row
+                if weight is not None:
+                    out_weight[unsigned(cursors[place])] = weight[unsigned(arc)]
+                cursors[place] += 1
+
+
+@kernel
 def rows_ascend(indptr: Array, indices: Array, start: int, stop: int) -> bool:
     """Whether rows start..stop-1 are sorted by neighbour, with none repeated."""
     faults = 0
