@@ -1,4 +1,4 @@
-"""Walks and embeddings with device="cuda", acoefficientst the CPU."""
+"""Walks and embeddings with device="cuda", against the CPU."""
 
 import dataclasses
 
@@ -11,6 +11,7 @@ from graphmill.embedding.cpu import CpuEmbedding, step
 from graphmill.embedding.cuda import CudaEmbedding
 from graphmill.embedding.negatives import ExampleBuilder
 from graphmill.embedding.weights import EmbeddingWeights, Subvector
+from graphmill.kernels.cuda.device import get_device
 from tests.embedding.planted import METHODS, planted
 from tests.shim import plugin
 
@@ -67,10 +68,6 @@ def both_sides(gpu, dim, negative, count, cbow):
     for seed, matrix in enumerate(values):
         matrix[:] = np.random.default_rng(seed).normal(0, dim**-0.25, matrix.shape)
     examples = examples_on(None, negative)
-    # Of a row that is twice in one example, a warp keeps one step and the CPU both.
-    examples.targets[:, 1 : 1 + negative] = (
-        examples.targets[:, :1] + 1 + np.arange(negative)
-    ) % 600
     examples = dataclasses.replace(
         examples, spans=examples.spans[:count], targets=examples.targets[:count], cbow=cbow
     )
@@ -102,6 +99,32 @@ def test_a_warps_steps_are_the_cpus(gpu, monkeypatch, cbow, dim, negative):
     CudaEmbedding(gpu).step(*on_gpu, 3e-4, sums)
     assert gpu.download(sums)[0] == step(*host, (3e-4, 3e-4))[0]
     assert_same_steps(gpu, start, host[0], on_gpu[0])
+
+
+def steps_on_one_pair(gpu, count, rate, cbow=False):
+    """How far `count` equal examples, a warp each, move their two rows from (1, 0) and (0, 1)."""
+    rows = 32 * count
+    matrices = EmbeddingWeights(rows, [Subvector(16)], 0, 1, Group.of(None))
+    start = [np.tile(np.eye(16, dtype=np.float32)[axis], (rows, 1)) for axis in (0, 1)]
+    inputs, outputs = map(gpu.upload, start)
+    backend = CudaEmbedding(gpu)
+    pairs = backend.upload(np.full((count, 2), 5, np.int32))
+    examples = ExampleBuilder(np.ones(rows), 1, 0, backend).for_pairs(KEY, pairs)
+    weights, sums = matrices.for_kernels(inputs, outputs)[0], gpu.zeros(3, np.float64)
+    backend.step(weights, dataclasses.replace(examples, cbow=cbow), rate, sums)
+    return inputs[5, 1].item(), outputs[5, 0].item()
+
+
+@pytest.mark.parametrize("cbow", [False, True])
+def test_warps_that_meet_on_a_row_lose_no_step(gpu, cbow):
+    # At a dot product of 0, a step is half the rate.
+    assert steps_on_one_pair(gpu, 64, 1e-4, cbow) == pytest.approx((32e-4, 32e-4), rel=0.01)
+
+
+def test_a_crowd_on_one_row_does_not_overshoot(shim, monkeypatch):
+    monkeypatch.setattr("graphmill.embedding.cuda._BLOCK", 1024)  # all warps run side by side
+    # 32 whole steps from the same values would move each row by 8.
+    assert all(0.5 < moved < 3 for moved in steps_on_one_pair(get_device(), 32, 0.5))
 
 
 @pytest.mark.parametrize("cbow", [False, True])

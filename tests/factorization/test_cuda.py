@@ -33,6 +33,31 @@ def test_where_order_cannot_matter_the_steps_are_the_cpus(gpu, settings):
     assert ours.history[-1]["loss"] == pytest.approx(theirs.history[-1]["loss"], rel=1e-3)
 
 
+def one_popular_item(users):
+    """All users give item 0 a 5. One more gives 1 to so many others that each user gets a warp."""
+    others = 8 * users
+    user = np.r_[np.arange(users), np.full(others, users)]
+    return user, np.r_[np.zeros(users, int), 1 + np.arange(others)], np.where(user < users, 5, 1)
+
+
+def test_warps_that_meet_on_an_item_lose_no_step(gpu):
+    settings = {"epochs": 1, "optimizer": "sgd", "learning_rate": 1e-4, "regularization": 0}
+    ours, theirs = (
+        trainer(device=device, **settings).fit(one_popular_item(64)).item_biases[0]
+        for device in ("cuda", "cpu")
+    )
+    assert theirs > 0.01
+    assert ours == pytest.approx(theirs, rel=0.01)
+
+
+def test_a_crowd_on_one_item_does_not_overshoot(shim, monkeypatch):
+    monkeypatch.setattr("graphmill.factorization.cuda._BLOCK", 1024)  # all warps run side by side
+    settings = {"epochs": 5, "optimizer": "sgd", "learning_rate": 0.1, "regularization": 0}
+    model = trainer(**settings).fit(one_popular_item(64))
+    np.testing.assert_allclose(model.predict(np.arange(64), np.zeros(64, int)), 5, atol=0.5)
+    assert model.history[-1]["loss"] < model.history[0]["loss"] / 10
+
+
 def test_a_click_is_ranked_above_an_item_that_was_not_clicked(gpu):
     """One user clicks item 0 and has only item 1 as a negative."""
     source, settings = ([5, 5], [0, 1], [1, 0]), {"loss": "bpr", "optimizer": "sgd", "epochs": 1}

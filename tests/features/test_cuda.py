@@ -1,3 +1,4 @@
+import functools
 import pickle
 from multiprocessing.reduction import ForkingPickler
 
@@ -56,11 +57,31 @@ def test_every_kind_of_index_and_source(gpu, tmp_path):
                 assert torch.equal(copy[gpu.upload(index)].cpu(), plain[index])
 
 
-def test_bad_indices_on_the_gpu_never_reach_the_kernel(gpu):
+@pytest.mark.parametrize("cache_size", [0, 400, "1M"])
+def test_a_gather_does_not_wait(gpu, waits_of, cache_size):
+    store = gm.FeatureStore(rows_of((4,), "f4"), cache_size=cache_size, device="cuda")
+    for wanted in (WANTED, gpu.upload(WANTED), gpu.upload(WANTED, np.int32).view(4, -1)):
+        assert waits_of(functools.partial(store.__getitem__, wanted)) == []
+
+
+@pytest.mark.parametrize("bad", [100, -1, 2**62])
+def test_a_bad_index_on_the_gpu_gives_nan_and_the_next_gather_names_it(gpu, bad):
+    rows = rows_of((2,), "f4")
+    store = gm.FeatureStore(rows, cache_size=400, device="cuda")
+    found = gpu.download(store[gpu.upload([1, bad, 99])])
+    np.testing.assert_array_equal(found, [rows[1], [np.nan] * 2, rows[99]])
+    with pytest.raises(gm.InputError, match=f"had the index {bad}, but there are 100 rows"):
+        store[[1]]
+    assert store[1].tolist() == rows[1].tolist()
+
+
+def test_other_bad_input_is_refused_at_once(gpu):
     store = gm.FeatureStore(rows_of((2,), "f4"), device="cuda")
-    for wanted, fault in [([1, 100], r"\[1\] is 100"), ([-1], "is -1"), ([0.5], "hold integers")]:
+    for wanted, fault in [([1, 100], r"\[1\] is 100"), (gpu.upload([0.5]), "hold integers")]:
         with pytest.raises(gm.InputError, match=fault):
-            store[gpu.upload(wanted)]
+            store[wanted]
+    with pytest.raises(gm.InputError, match="there are 0 rows"):
+        gm.FeatureStore(np.ones((0, 2)), device="cuda")[gpu.upload([0])]
     with pytest.raises(gm.InputError, match="cannot hold >f4"):
         gm.FeatureStore(rows_of((2,), ">f4"), device="cuda")
 

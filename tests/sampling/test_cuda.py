@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import pickle
+from time import monotonic, sleep
 
 import numpy as np
 import pyarrow.parquet
@@ -13,7 +14,7 @@ from graphmill.graph.partition import partition_graph
 from graphmill.kernels.cuda import driver
 from graphmill.kernels.cuda.device import get_device
 from graphmill.sampling import cuda
-from tests.shim import plugin, tensors
+from tests.shim import plugin, streams
 
 pytestmark = pytest.mark.kernels
 
@@ -176,10 +177,72 @@ def test_launches_and_waits_do_not_grow_with_the_batches(shim):
     costs = []
     for batch_size in (60, 2):
         sampler = gm.NeighborSampler(make_graph(), [3, 3, 3], device="cuda", bulk=30)
-        shim.launches = tensors.round_trips = 0
+        shim.launches, streams.waits[:] = 0, []
         assert len(list(sampler.batches(np.arange(60) % 3, batch_size))) == 60 // batch_size
-        costs.append((shim.launches, tensors.round_trips))
-    assert costs == [(22, 6)] * 2
+        costs.append((shim.launches, len(streams.waits)))
+    assert costs == [(22, 1)] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ({}, {}),
+        ({}, {"expand": "all", "uva": True, "edge_ids": True}),
+        ({"weight": "some zero", "typed": True}, {"weighted": True}),
+        ({"time": "int64"}, {"temporal": "latest"}),
+    ],
+)
+def test_a_sample_of_three_hops_waits_once(waits_of, kind, options):
+    sampler, _ = pair(make_graph(**kind), [3, 2, 2], **options)
+    time, links = 9 if "temporal" in options else None, gm.LinkSampler(sampler)
+    for sample in (
+        lambda: sampler.sample([1, 2, 3], time=time),
+        lambda: links.sample([1, 2], [3, 4], time=time),
+    ):
+        sample()
+        assert len(waits_of(sample)) == 1
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_only_a_hop_that_may_be_huge_has_its_size_read_first(gpu, waits_of, typed):
+    on_gpu, on_cpu = pair(make_graph(typed=typed), [2, 3, 500_000_000], edge_ids=True)
+    assert_same(gpu, *([each.sample([1, 2, 3], 0)] for each in (on_gpu, on_cpu)))
+    assert len(waits_of(lambda: on_gpu.sample([1, 2, 3]))) == 2
+
+
+@pytest.mark.parametrize("most_unread", [0, 150])
+def test_hops_of_read_and_unread_sizes_mix(gpu, most_unread):
+    graph = make_graph(weight="some zero", typed=True)
+    on_gpu, on_cpu = pair(graph, [1, 4, 1], weighted=True, edge_ids=True, bulk=2)
+    on_gpu.core.backend().graph.most_unread = most_unread
+    assert_same(gpu, on_gpu.batches(batch_size=4), on_cpu.batches(batch_size=4))
+
+
+@pytest.mark.parametrize("rows_on", ["cpu", "cuda"])
+def test_an_epoch_is_sampled_ahead_and_never_waits_for_the_training_stream(shim, rows_on):
+    sampler = gm.NeighborSampler(make_graph(), [3, 3, 3], device="cuda", bulk=2)
+    store = gm.FeatureStore(np.eye(60, dtype=np.float32), cache_size=999, device=rows_on)
+    streams.waits.clear()
+    batches = sampler.batches(batch_size=10, features=store, labels=np.arange(60))
+    shim.launches, deadline = 0, monotonic() + 60
+    next(batches)
+    while shim.launches < 2 * 22:  # the second bulk is made though nobody asks for it
+        assert monotonic() < deadline
+        sleep(0.01)
+    for batch in batches:
+        batch.edge_index.sum()  # the shim refuses a tensor that was not handed to this stream
+    assert {stream for _, stream in streams.waits} == {"side"}
+
+
+@pytest.mark.gpu
+def test_batches_arrive_while_the_training_stream_is_busy():
+    gpu, (on_gpu, on_cpu) = get_device(), pair(make_graph(), [3, 3], bulk=2)
+    list(on_gpu.batches(batch_size=10, epoch=0))  # a kernel's first launch may wait for the GPU
+    gpu.torch.cuda._sleep(4_000_000_000)
+    busy = gpu.torch.cuda.current_stream().record_event()
+    batches = list(on_gpu.batches(batch_size=10, epoch=0))
+    assert not busy.query()
+    assert_same(gpu, batches, on_cpu.batches(batch_size=10, epoch=0))
 
 
 def test_batches_that_do_not_fit_together_are_made_in_halves(shim, monkeypatch):

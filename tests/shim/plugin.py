@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import shutil
+import warnings
 
 import pytest
 
@@ -89,6 +90,31 @@ def gpu(request):
 @pytest.fixture
 def on_shim(gpu):
     return _VARIABLE in os.environ
+
+
+@pytest.fixture
+def waits_of(gpu, on_shim):
+    """`waits_of(work)` lists the calls in which `work` blocks for the GPU. On the shim each is
+    (call, stream). On a real GPU they are those that torch itself reports."""
+
+    def on_the_shim(work):
+        from tests.shim import streams
+
+        streams.waits.clear()
+        work()
+        return streams.waits.copy()
+
+    def on_a_gpu(work):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            gpu.torch.cuda.set_sync_debug_mode("warn")
+            try:
+                work()
+            finally:
+                gpu.torch.cuda.set_sync_debug_mode("default")
+        return [each for each in caught if "called a synchronizing" in str(each.message)]
+
+    return on_the_shim if on_shim else on_a_gpu
 
 
 @pytest.fixture

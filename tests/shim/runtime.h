@@ -33,6 +33,8 @@ static unsigned ready[MOST_THREADS], taken, queued, finished;
 static void (*body)(const Bits*);
 static const Bits* arguments;
 static char* message;
+// The basic blocks that each thread has run, where the compiler was asked to count them.
+static int steps[MOST_THREADS], most_steps;
 constexpr unsigned SCHEDULER = MOST_THREADS;
 static void start();
 
@@ -89,7 +91,9 @@ static void fail(Site site, const char* fault) {
 }
 
 __attribute__((no_sanitize("address"))) static void start() {
+    steps[threadIdx.x] = 0;
     body(arguments);
+    if (steps[threadIdx.x] > most_steps) most_steps = steps[threadIdx.x];
     ++finished;
     pass();
 }
@@ -137,7 +141,7 @@ static void run_block(char* stacks, unsigned long stack_size, unsigned scramble)
 
 static void run_grid(void (*kernel)(const Bits*), const Bits* given, unsigned blocks, unsigned block,
                      char* stacks, unsigned long stack_size, char* fault) {
-    body = kernel, arguments = given, message = fault;
+    body = kernel, arguments = given, message = fault, most_steps = 0;
     gridDim = {blocks, 1, 1}, blockDim = {block, 1, 1};
     for (Meeting& warp : warps) warp.round = 0;
     whole_block.round = 0;
@@ -160,3 +164,9 @@ template <class T> static inline T value_of(Bits bits) {
 }
 
 }  // namespace shim
+
+#ifdef COUNT_STEPS
+extern "C" __attribute__((no_sanitize_coverage)) void __sanitizer_cov_trace_pc() {
+    ++shim::steps[threadIdx.x];
+}
+#endif

@@ -86,6 +86,76 @@ def test_shards_on_two_gpus_with_eviction_and_deltas(two_gpus, settings, tmp_pat
     assert on_gpus == [sum(sizes[0::2]), sum(sizes[1::2])]
 
 
+def test_a_steady_pull_does_not_wait(gpu, waits_of):
+    table, keys = gm.EmbeddingTable(16, device="cuda"), np.arange(60).reshape(20, 3)
+    on_gpu, gradients = gpu.upload(keys), np.ones((20, 3, 16))
+
+    def pulls():
+        table.pull(on_gpu, create=False)
+        for given in (on_gpu, keys):
+            table.pull(given)
+            table.pull_pooled(given, mode="mean")
+
+    table.pull(keys)
+    for _ in range(2):
+        table.push(keys, gradients)
+        assert waits_of(pulls) == []
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_rows_that_a_pull_only_drew_are_there_for_whatever_comes_next(gpu, dtype, tmp_path):
+    table, on_cpu = (gm.EmbeddingTable(16, dtype=dtype, device=each) for each in ("cuda", "cpu"))
+    looks = [
+        len,
+        repr,
+        lambda table: table.keys(),
+        lambda table: table.contains(np.arange(99)),
+        lambda table: host(table.pull(np.arange(99), create=False)).any(axis=1),
+        lambda table: table.remove(np.arange(99)),
+        lambda table: table.save(tmp_path) or gm.load(tmp_path).keys(),
+        lambda table: copy.deepcopy(table).keys(),
+    ]
+    for turn, look in enumerate(looks):
+        keys = gpu.upload(10 * turn + np.array([1, 2, 1, 3]))
+        drawn = [host(table.pull(each)) for each in (keys, keys[1:])]
+        wanted = on_cpu.pull(gpu.download(keys))
+        keys.zero_()  # a loader may use its buffer again
+        np.testing.assert_allclose(drawn[0], wanted, atol=1e-7 if dtype == "float32" else 1e-4)
+        np.testing.assert_array_equal(look(table), look(on_cpu))
+    np.testing.assert_array_equal(host(table.pull([72, 71, 73], create=False)), drawn[1])
+
+
+@pytest.mark.parametrize("count", [1, 31, 32, 33, 64, 1025, 20_000])
+def test_sums_over_runs_of_any_length_equal_numpys_and_repeat(gpu, count):
+    random = np.random.default_rng(count)
+    keys, rows = random.zipf(1.2, count) % 1000, []
+    # Whole numbers, so that a sum is exact in any order.
+    gradients = random.integers(-8, 9, (count, 3)).astype(np.float32)
+    wanted = np.zeros((1000, 3))
+    np.subtract.at(wanted, keys, gradients)
+    for given in (gradients, *[random.standard_normal((count, 3))] * 2):
+        table = gm.EmbeddingTable(3, gm.SGD(1.0), initial_scale=0, device="cuda")
+        table.pull(np.arange(1000))
+        table.push(keys, given)
+        rows.append(host(table.pull(np.arange(1000))))
+    np.testing.assert_array_equal(rows[0], wanted)
+    np.testing.assert_array_equal(rows[1], rows[2])
+
+
+def test_no_threads_work_in_a_push_grows_with_a_keys_repeats(shim):
+    table, longest = gm.EmbeddingTable(16, gm.ClickRule(), device="cuda"), []
+    table.pull([7])
+    assert len(table) == 1
+    for repeats in (1_000, 100_000):
+        shim.longest_thread = {}
+        table.push(np.full(repeats, 7), np.ones((repeats, 16)))
+        longest.append(shim.longest_thread)
+    assert table.state([7])["show"] == 101_000
+    assert longest[0]["sum_pieces"] > 32
+    for kernel, steps in longest[1].items():
+        assert steps < 1.2 * longest[0][kernel], kernel
+
+
 def test_bad_input_changes_nothing(gpu):
     table, keys = gm.EmbeddingTable(37, device="cuda"), gpu.upload(np.array([1, -1]))
     rows = table.pull(keys)
@@ -103,7 +173,7 @@ def test_running_out_of_memory_anywhere_leaves_the_table_as_it_was(shim, device)
     table = gm.EmbeddingTable(37, device=device)
     table.pull(range(5))
     for call in (
-        lambda: table.pull(range(40)),
+        lambda: (table.pull(range(40)), len(table)),
         lambda: table.push(range(50), np.ones((50, 37))),
         lambda: table.remove(range(9)),
     ):

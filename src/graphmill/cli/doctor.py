@@ -151,12 +151,13 @@ def _gpus() -> Iterator[Check]:
 
 
 def _tried(gpu: CudaDevice) -> Check:
-    """Runs a kernel that reads pinned host memory and writes the GPU's."""
+    """Runs a kernel that reads and writes both pinned host memory and the GPU's."""
     rows, out = np.arange(64, dtype=np.int32), gpu.empty(64, np.int32)
     pinned = gpu.pin(rows, "a trial", "Without it, graphs and features must fit the GPU.")
     gather = gpu.kernels("gather", WORD="u32").gather
-    gather(pinned, None, None, 1, gpu.upload(rows[::-1], np.int64), 64, out, threads=64)
-    if not np.array_equal(gpu.download(out), rows[::-1]):
+    wanted, bad_index = gpu.upload([*rows[:0:-1], 64], np.int64), gpu.host_word()
+    gather(pinned, 64, None, None, 1, wanted, 64, out, bad_index, threads=64)
+    if gpu.download(out).tolist() != [*rows[:0:-1], -1] or bad_index.take() != 64:
         raise RuntimeError("a kernel gave a wrong result")
     found = gpu.description
     memory = f"{in_bytes(gpu.free_memory())} of {in_bytes(found.memory)} free"

@@ -1,11 +1,13 @@
 """Turns a broken exchange into an error that names its cause.
 
 A backend says only that a connection closed or a wait timed out. So the ranks that are still alive
-sign a list in torch's key-value store, where a failing rank also leaves its reason.
+sign a list in torch's key-value store, where a failing rank also leaves its reason. An error of
+this rank's own GPU, or of NCCL on it, says nothing about the others, and is reported as it is.
 """
 
 import contextlib
 import json
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -14,6 +16,10 @@ from typing import Any
 from graphmill.base.errors import DivergedError, GroupError, InputError, option, printable, require
 
 _SIGNING_SECONDS = 2.0
+# In torch's words. Of NCCL's errors, only the remote one is about another rank.
+_GPU_FAULT = re.compile(r"(NCCL|CUDA) error")
+_REMOTE_FAULT = re.compile(r"ncclRemoteError|remote process exited")
+_TIMEOUT = re.compile(r"timed? ?out", re.IGNORECASE)
 
 
 def described(error: BaseException) -> dict[str, str]:
@@ -47,8 +53,20 @@ def announce(rank: int, error: BaseException) -> None:
 def explained(group: Any) -> Iterator[None]:
     try:
         yield
+    except require("torch", "torch").OutOfMemoryError:
+        raise  # for the caller, who knows what to lower
     except RuntimeError as error:
-        raise _explanation(group, error) from error
+        if not _GPU_FAULT.search(str(error)) or _REMOTE_FAULT.search(str(error)):
+            raise _explanation(group, error) from error
+        announce(group.rank, error)
+        raise GroupError(
+            f"An exchange between GPUs failed on rank {group.rank}. Run with NCCL_DEBUG=WARN for "
+            f"its cause. torch says: {_words_of(error)}"
+        ) from error
+
+
+def _words_of(error: RuntimeError) -> str:
+    return printable(" ".join(str(error).split())[:1000])
 
 
 def _explanation(group: Any, error: RuntimeError) -> Exception:
@@ -63,7 +81,12 @@ def _explanation(group: Any, error: RuntimeError) -> Exception:
             return raised_by(*json.loads(store.get("cause")))
         absent = [rank for rank in range(group.size) if not store.check([f"alive/{rank}"])]
     who = "Another rank" if not absent else "Rank " + " or ".join(map(str, absent[:8]))
-    if "time" in str(error).lower():
+    if _REMOTE_FAULT.search(str(error)) and not absent:
+        return GroupError(
+            f"NCCL on rank {group.rank} lost its connection to another rank, though none is known "
+            f"to have died. Check the network between the GPUs. torch says: {_words_of(error)}"
+        )
+    if _TIMEOUT.search(str(error)):
         return GroupError(
             f"{who} is stuck: rank {group.rank} waited {group.timeout:g} s for it. "
             f"If it is only slow, raise {option('timeout')}."

@@ -76,6 +76,7 @@ def _default_process_group(timeout: float) -> Any:
             "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
         )
         if gpus:
-            torch.cuda.set_device(local % gpus)
+            # Choosing a GPU opens a context on it, so this waits until something starts CUDA.
+            torch.cuda._lazy_call(lambda: torch.cuda.set_device(local % gpus))
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=wait)
     return dist.group.WORLD

@@ -13,14 +13,25 @@ from graphmill.embedding.examples import EpochSchedule, Examples, PreparedChunk
 from graphmill.embedding.weights import CURVATURE_BINS, KernelWeights
 from graphmill.graph.walks import Walker
 from graphmill.kernels.cuda.device import CudaDevice, Tensor
+from graphmill.kernels.cuda.launcher import WARP
 from graphmill.training.job import ChunkResult
 
-# A warp holds about seven rows. With fewer to go round, warps overwrite most of one another's work.
+# A warp holds about seven rows. With fewer to go round, most steps would start from stale values.
 _ROWS_PER_WARP = 32
+# A warp keeps its output rows twice. Of more floats than this, they would spill from its registers.
+_HELD_FLOATS = 1536
+# Far more than the rows that are held at once, so that two seldom share a count.
+_COUNT_BINS = 1 << 18
+_BLOCK = 64
 # Fewer if the learning rate would then decay in too few steps.
 _CHUNKS_PER_LAUNCH = 64
 _TOKENS_PER_LAUNCH = 1 << 25
 _FLOATS_PER_COPY = 1 << 20
+
+
+def rows_held(width: int, targets: int) -> int:
+    """How many of an example's targets a warp trains at a time."""
+    return max(1, min(targets, 6, _HELD_FLOATS // (-(-width // 128) * 128)))
 
 
 class CudaEmbedding:
@@ -88,14 +99,15 @@ class CudaEmbedding:
         """SGD on whole rows. Adds to `sums`, three float64 on the GPU, and does not wait."""
         (count, slots), used = examples.targets.shape, 1 + examples.negatives
         rows = len(weights.outputs) // weights.strides[1]
-        resident = self._gpu.description.resident_threads
-        warps = max(1, min(count, rows // _ROWS_PER_WARP, resident // 32))
-        constants = {"NODE": examples.tokens.dtype, "WIDTH": weights.width, "GROUP": min(used, 6)}
+        group = rows_held(weights.width, used)
+        train = self._gpu.kernels(
+            "skip_gram", NODE=examples.tokens.dtype, WIDTH=weights.width, GROUP=group
+        ).train
+        warps = max(1, min(count, rows // _ROWS_PER_WARP, train.resident_warps(_BLOCK)))
         matrices = (weights.inputs, weights.outputs, *weights.strides)
         data = (examples.tokens, examples.spans, examples.targets, count, slots, used)
-        self._gpu.kernels("skip_gram", **constants).train(
-            *matrices, *data, examples.cbow, rate, warps, sums, threads=32 * warps, block=64
-        )
+        how = (examples.cbow, rate, warps, self._gpu.zeros(_COUNT_BINS, np.int32), _COUNT_BINS)
+        train(*matrices, *data, *how, sums, threads=WARP * warps, block=_BLOCK)
 
     def shard_passes(self, weights: KernelWeights, examples: Examples) -> "CudaShardPasses":
         return CudaShardPasses(weights, examples, self._gpu)
@@ -125,7 +137,7 @@ class CudaShardPasses:
         pairs = self.offsets[batch.stop] - self.offsets[batch.start]
         dots = self._gpu.zeros(int(pairs) * self._examples.targets.shape[1] + LANES, np.float32)
         given = (*self._matrices, *self._batch(batch), self._examples.cbow, dots)
-        self._kernels.find_dots(*given, threads=32 * (batch.stop - batch.start))
+        self._kernels.find_dots(*given, threads=WARP * (batch.stop - batch.start))
         return dots
 
     def find_coefficients(self, batch: slice, dots: Tensor, rate: float) -> None:
@@ -137,4 +149,4 @@ class CudaShardPasses:
     def apply(self, batch: slice, limit: float) -> None:
         given = (*self._matrices, *self._batch(batch), self._examples.cbow, self._has_context)
         steps = (self._coefficients, self._curvatures, CURVATURE_BINS, limit)
-        self._kernels.adjust(*given, *steps, threads=32 * (batch.stop - batch.start))
+        self._kernels.adjust(*given, *steps, threads=WARP * (batch.stop - batch.start))

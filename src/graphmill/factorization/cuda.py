@@ -15,11 +15,13 @@ from graphmill.factorization.objective import SgdRule
 from graphmill.factorization.ratings import Ratings
 from graphmill.factorization.settings import FactorizationSettings
 from graphmill.kernels.cuda.device import CudaDevice, Tensor
+from graphmill.kernels.cuda.launcher import WARP
 
-# Warps that meet on an item lose all but one of their steps, so few items get few warps.
+# Warps that meet on an item step from stale values, so few items get few warps.
 _ITEMS_PER_WARP = 8
 # A timer can end a step only between launches.
 _TIMED_LAUNCHES = 16
+_BLOCK = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +103,9 @@ class CudaFactorization:
         gpu, cuts = self.device, ratings.band_rows.tolist()
         order = gpu.torch.cat([self._numbers[cuts[band] : cuts[band + 1]] for band in bands])
         items = len(ratings.columns)
-        warps = min(len(order), gpu.description.resident_threads // 32, items // _ITEMS_PER_WARP)
+        warps = min(
+            len(order), self._kernels.train.resident_warps(_BLOCK), items // _ITEMS_PER_WARP
+        )
         tally = gpu.zeros(2, np.float64)
         self._kernels.train(
             *step.users,
@@ -119,8 +123,9 @@ class CudaFactorization:
             gpu.zeros(1, np.int64),
             *map(float, step.constants),
             rng_key(self._seed, "rivals", *step.key),
+            gpu.zeros(items, np.int32),
             tally,
-            threads=32 * max(1, warps),
-            block=64,
+            threads=WARP * max(1, warps),
+            block=_BLOCK,
         )
         return gpu.download(tally)

@@ -1,6 +1,8 @@
 """The CUDA sampling backend: many batches per launch, identical to the CPU's.
 
-Each hop is a fixed, small number of launches and of waits for the GPU, however many the batches.
+A hop is a fixed, small number of launches, however many the batches. Their sizes stay on the GPU:
+a hop gets room for the most that its fanouts allow, and the host reads the sizes once, at the end.
+Only a hop with no such bound, or a huge one, has them read first.
 kernels/cuda/relabel.cu describes keys and the hash table that relabels them.
 """
 
@@ -47,11 +49,14 @@ class _TooManyError(InputError):
 
 class CudaSampling:
     def __init__(self, gpu: CudaDevice, plan: Plan, uva: bool) -> None:
-        self.graph, self.gpu = CudaGraph(gpu, plan, uva), gpu
+        self.graph = CudaGraph(gpu, plan, uva)
         self.overflows: tuple[type[Exception], ...] = (_TooManyError, gpu.torch.OutOfMemoryError)
 
+    @property
+    def gpu(self) -> CudaDevice:
+        return get_device(self.graph.gpu.name)  # which refuses a forked child
+
     def start(self, requests: list[BatchRequest]) -> "CudaBulk":
-        get_device(self.gpu.name)  # which refuses a forked child
         return CudaBulk(self.graph, requests)
 
     def serve(
@@ -59,13 +64,15 @@ class CudaSampling:
     ) -> tuple[Tensor, Array, dict[str, Tensor]]:
         gpu, ranges = self.gpu, self.graph.find_ranges(queries, hop, HiddenArcs())
         starts = ranges.first_edges(gpu.arange(len(queries) + 1))
-        edges, kept = self.graph.draw(ranges, gpu.download(starts[gpu.upload(starts_of(senders))]))
-        lengths = (starts if kept is None else gpu.torch.searchsorted(kept, starts)).diff()
-        return (
-            lengths,
-            np.diff(edges.starts),
-            {"keys": edges.keys, "targets": edges.targets, **edges.columns},
-        )
+        first_queries = gpu.upload(starts_of(senders))
+        by_sender = gpu.download(starts[first_queries])
+        edges, kept_before = self.graph.draw(ranges, int(by_sender[-1]))
+        if kept_before is not None:
+            starts = kept_before[starts]
+            by_sender = gpu.download(starts[first_queries])
+        columns = {"keys": edges.keys, "targets": edges.targets, **edges.columns}
+        sent = {name: column[: by_sender[-1]] for name, column in columns.items()}
+        return starts.diff(), np.diff(by_sender), sent
 
     def segment_sums(self, values: Tensor, sizes: Array) -> Array:
         gpu = self.gpu
@@ -82,16 +89,23 @@ class CudaBulk:
     def __init__(self, graph: CudaGraph, requests: list[BatchRequest]) -> None:
         self._graph, self.gpu, self._plan, self._requests = graph, graph.gpu, graph.plan, requests
         self._relabel, upload = self.gpu.kernels("relabel"), self.gpu.upload
-        self._nodes_per_hop = [np.array([len(each.seeds) for each in requests], np.int64)]
-        self._counts = self._nodes_per_hop[0]
+        counts, hops = [len(each.seeds) for each in requests], len(self._plan.fanouts)
         self._hops: list[tuple[Tensor, HopEdges]] = []
         self._bits = self._plan.graph_nodes.bit_length()
         seeds = np.concatenate([each.seeds for each in requests], dtype=np.int64)
         tags = np.arange(len(seeds) if self._plan.disjoint else len(requests))
         if len(tags) << self._bits > 2**63:
             raise _TooManyError
-        tags = tags if self._plan.disjoint else tags.repeat(self._counts)
-        self._nodes = upload(seeds | tags << self._bits)
+        tags = tags if self._plan.disjoint else tags.repeat(counts)
+        self._nodes, self._most_new = upload(seeds | tags << self._bits), len(seeds)
+        # For each hop: where each batch's nodes begin before it, where its edges do, and each
+        # batch's random stream.
+        table = np.zeros((3, hops + 1, len(requests) + 1), np.uint64)
+        table[0, 0] = starts_of(counts)
+        for hop in range(hops):
+            table[2, hop, :-1] = [each.hop_key(hop) for each in requests]
+        self._table = upload(table.view(np.int64))
+        self._node_starts, self._edge_starts, self._streams = (t.unbind() for t in self._table)
         times = [each.time for each in requests if each.time is not None]
         self._times = upload(np.concatenate(times).view(np.int64)) if times else None
         self._hidden, hidden = HiddenArcs(), [each.hidden for each in requests]
@@ -102,14 +116,20 @@ class CudaBulk:
     def draw(self, hop: int) -> None:
         queries, query_starts = self._frontier(hop)
         ranges = self._graph.find_ranges(queries, hop, self._hidden)
-        starts = self.gpu.download(ranges.first_edges(query_starts))
-        self._check_room(starts)
-        edges, _ = self._graph.draw(ranges, starts)
-        del queries, ranges
+        starts = self._edge_starts[hop].copy_(ranges.first_edges(query_starts))
+        room = self._graph.most_edges(len(queries), hop)
+        if len(self._nodes) + room > min(self._graph.most_unread, MOST_ITEMS):
+            room = self._read_sizes()[1][hop, -1]
+        edges, kept_before = self._graph.draw(ranges, int(room))
+        if kept_before is not None:
+            starts.copy_(kept_before[starts])
+        del queries, ranges, kept_before
         self._add(edges)
 
     def queries(self, hop: int, ranks: int) -> tuple[Tensor, Tensor]:
         """Node n is row n // ranks of rank n % ranks."""
+        if hop:
+            self._read_sizes()  # so that no padding is sent
         queries, self._query_starts = self._frontier(hop)
         owners = queries[:, 0] % ranks
         queries[:, 0].floor_divide_(ranks)
@@ -121,55 +141,64 @@ class CudaBulk:
         place = gpu.torch.empty_like(order).scatter_(0, order, gpu.arange(len(order)))
         arrived_at, lengths = prefix_sums(gpu, lengths)[place], lengths[place]
         starts = prefix_sums(gpu, lengths)
-        self._check_room(batch_starts := gpu.download(starts[self._query_starts]))
+        self._edge_starts[len(self._hops)].copy_(starts[self._query_starts])
+        if len(self._nodes) + total > min(self._graph.most_unread, MOST_ITEMS):
+            self._read_sizes()
         moves = (arrived_at - starts[:-1]).repeat_interleave(lengths, output_size=total)
         source = moves + gpu.arange(total)
         for name, column in columns.items():  # in place, to free each as it is replaced
             columns[name] = column[source]
         keys, targets = columns.pop("keys"), columns.pop("targets")
-        self._add(HopEdges(keys, targets, columns, batch_starts))
+        self._add(HopEdges(keys, targets, columns))
 
     def _frontier(self, hop: int) -> tuple[Tensor, Tensor]:
         """A query for each node that draws in a hop, and where each batch's begin. -1 takes all."""
-        all_draw = hop < 0 or self._plan.expand == "all"
-        starts = starts_of(self._counts if all_draw else self._nodes_per_hop[-1])
-        streams = [*(each.hop_key(max(hop, 0)) for each in self._requests), 0]
-        bits = np.array(streams, np.uint64).view(np.int64)
-        table = self.gpu.upload(np.stack([starts_of(self._counts), starts, bits]))
-        queries = self.gpu.empty((starts[-1], QUERY_WORDS), np.int64)
-        given = (self._nodes, self._bits, *table, len(self._requests), self._times)
-        self._relabel.requests(*given, queries, threads=len(queries))
-        return queries, table[1]
+        starts = node_starts = self._node_starts[hop]
+        room = len(self._nodes)
+        if hop > 0 and self._plan.expand == "new":
+            starts, room = node_starts - self._node_starts[hop - 1], self._most_new
+        queries = self.gpu.empty((room, QUERY_WORDS), np.int64)
+        given = (self._nodes, self._bits, node_starts, starts, self._streams[hop])
+        self._relabel.requests(
+            *given, len(self._requests), self._times, queries, room, threads=room
+        )
+        return queries, starts
 
-    def _check_room(self, edge_starts: Array) -> None:
-        earlier = sum(np.diff(edges.starts) for _, edges in self._hops)
-        check_batch_size(int((self._counts + earlier + np.diff(edge_starts)).max()))
-        if len(self._nodes) + edge_starts[-1] > MOST_ITEMS:
+    def _read_sizes(self) -> tuple[Array, Array]:
+        """Waits for the starts of the nodes and edges so far, by hop; checks them, and cuts off the
+        nodes' padding. The edges may be those of a hop that is yet to be added."""
+        done, (nodes, edges, _) = len(self._hops), self.gpu.download(self._table)
+        check_batch_size(int(np.diff(nodes[done] + edges.sum(axis=0)).max()))
+        if nodes[done, -1] + edges[done, -1] > MOST_ITEMS:
             raise _TooManyError
+        self._nodes = self._nodes[: nodes[done, -1]]
+        self._most_new = int(nodes[done, -1] - (nodes[done - 1, -1] if done else 0))
+        return nodes, edges
 
     def _add(self, edges: HopEdges) -> None:
         """Relabels a hop's neighbours, and appends the new ones to their batches."""
-        gpu, known, count = self.gpu, len(self._nodes), len(edges.keys)
-        table = gpu.upload(np.stack([starts_of(self._counts), edges.starts]))
-        items = (self._nodes, edges.keys, *table, len(self._requests))
+        gpu, hop, known, count = self.gpu, len(self._hops), len(self._nodes), len(edges.keys)
+        starts = (self._node_starts[hop], self._edge_starts[hop], len(self._requests))
+        items = (self._nodes, edges.keys, *starts)
         slots, sources = gpu.full(2 * (known + count), -1, np.int32), gpu.empty(count, np.int32)
         self._relabel.enter(*items, slots, sources, threads=known + count)
-        is_new = gpu.empty(count, np.int32)
-        self._relabel.mark(slots, known, count, sources, is_new, threads=count)
-        new_before = prefix_sums(gpu, is_new)
-        del slots, is_new
-        added = np.diff(gpu.download(new_before[table[1]])).astype(np.int64)
-        self._nodes = gpu.empty(known + added.sum(), np.int64)
-        self._relabel.number(*items, new_before, sources, self._nodes, threads=known + count)
-        self._nodes_per_hop.append(added)
-        self._counts = self._counts + added
+        new_before = gpu.empty(count + 1, np.int32)
+        self._relabel.mark(slots, *starts, sources, new_before, threads=count + 1)
+        del slots
+        every_node = len(self._requests) * self._plan.graph_nodes
+        self._most_new = count if self._plan.disjoint else min(count, every_node)
+        self._nodes = gpu.empty(known + self._most_new, np.int64)
+        out = (sources, self._nodes, self._node_starts[hop + 1])
+        self._relabel.number(*items, new_before.cumsum_(0), *out, threads=known + count)
         self._hops.append((sources, dataclasses.replace(edges, keys=None)))
 
-    def _induced(self) -> tuple[Tensor, HopEdges]:
-        """Every edge between each batch's nodes. Rows are read some at a time, to bound memory."""
+    def _induced(self, node_starts: Array) -> tuple[Tensor, HopEdges, Array]:
+        """Every edge between each batch's nodes, and where each batch's begin. Rows are read some
+        at a time, to bound memory."""
         gpu, torch, batches = self.gpu, self.gpu.torch, len(self._requests)
         queries, query_starts = self._frontier(-1)
-        ranges = self._with_hubs_searched(self._graph.find_ranges(queries, -1, self._hidden))
+        ranges = self._graph.find_ranges(queries, -1, self._hidden)
+        ranges = self._with_hubs_searched(ranges, node_starts)
         starts, zeros = ranges.first_edges(query_starts), gpu.zeros(batches + 1, np.int64)
         slots = gpu.full(2 * len(self._nodes), -1, np.int32)
         known = (query_starts, zeros, batches, slots)
@@ -186,9 +215,9 @@ class CudaBulk:
             parts.append([each[kept] for each in (sources, targets, arcs) if each is not None])
         sources, targets, *rest = map(torch.cat, zip(*parts, strict=True))
         columns = self._graph.columns(*rest) if rest else {}
-        return sources, HopEdges(None, targets, columns, gpu.download(kept_starts))
+        return sources, HopEdges(None, targets, columns), gpu.download(kept_starts)
 
-    def _with_hubs_searched(self, ranges: CudaRowRanges) -> CudaRowRanges:
+    def _with_hubs_searched(self, ranges: CudaRowRanges, node_starts: Array) -> CudaRowRanges:
         """Narrows each hub's row to the arcs from its own subgraph, which the host finds."""
         if self._plan.hubs is None or not self._plan.hubs.count:
             return ranges
@@ -200,7 +229,7 @@ class CudaBulk:
         start, stop, owner = gpu.download(rows[long]).T[[START, STOP, QUERY]]
         tags, nodes = np.divmod(gpu.download(self._nodes), 1 << self._bits)
         found = self._plan.hubs.arcs_among(start, stop, tags[owner], nodes, tags)
-        by_batch = np.split(found, owner[found[1]].searchsorted(self._counts.cumsum()[:-1]), axis=1)
+        by_batch = np.split(found, owner[found[1]].searchsorted(node_starts[1:-1]), axis=1)
         shown = [
             part[:, ~np.isin(part[0], each.hidden)]
             for part, each in zip(by_batch, self._requests, strict=True)
@@ -210,29 +239,31 @@ class CudaBulk:
     def finish(self) -> list[Batch]:
         """The batches, whose tensors are views of a few that they share."""
         gpu, plan, batches = self.gpu, self._plan, len(self._requests)
+        nodes_by_hop, edges_by_hop = self._read_sizes()
+        node_starts, edges_by_hop = nodes_by_hop[-1], edges_by_hop[:-1]
         if plan.induced:
-            self._hops = [self._induced()]
-        by_hop = np.array([np.diff(edges.starts) for _, edges in self._hops], np.int64)
-        by_hop = by_hop.reshape(-1, batches)
+            sources, edges, starts = self._induced(node_starts)
+            self._hops, edges_by_hop = [(sources, edges)], starts[None]
+        by_hop = np.diff(edges_by_hop)
         # For each hop, how many edges each batch has from the hops before.
-        earlier = np.pad(by_hop.cumsum(axis=0) - by_hop, ((0, 0), (0, 1)))
-        node_starts, edge_starts = starts_of(self._counts), starts_of(by_hop.sum(axis=0))
-        # One upload for all of these, since each would wait for the GPU.
-        table = [node_starts, edge_starts, *earlier, *(edges.starts for _, edges in self._hops)]
-        node_at, edge_at, *of_hops = gpu.upload(np.stack(table))
+        earlier = np.zeros_like(edges_by_hop)
+        earlier[:, :-1] = by_hop.cumsum(axis=0) - by_hop
+        edge_starts = edges_by_hop.sum(axis=0)
+        edge_at, *of_hops = gpu.upload(np.vstack([edge_starts, earlier, edges_by_hop]))
         earlier_on_gpu, hop_starts = of_hops[: len(by_hop)], of_hops[len(by_hop) :]
         edge_index = gpu.empty(2 * edge_starts[-1], np.int64)
         columns = {name: gpu.empty(edge_starts[-1], np.int64) for name in plan.columns()}
         for hop, (sources, edges) in enumerate(self._hops):
-            where, count = (hop_starts[hop], edge_at, earlier_on_gpu[hop], batches), len(sources)
+            where = (hop_starts[hop], edge_at, earlier_on_gpu[hop], batches)
+            count = edges_by_hop[hop, -1]
             self._relabel.place_edges(sources, edges.targets, *where, edge_index, threads=count)
             for name, column in columns.items():
                 self._relabel.place_column(edges.columns[name], *where, column, threads=count)
         nodes = gpu.empty(len(self._nodes), np.int64)
         seed_of = gpu.empty(len(nodes), np.int64) if plan.disjoint else None
-        out = (nodes, seed_of)
-        self._relabel.unpack(self._nodes, self._bits, node_at, batches, *out, threads=len(nodes))
-        nodes_per_hop = np.stack(self._nodes_per_hop)
+        keys = (self._nodes, self._bits, self._node_starts[-1], batches)
+        self._relabel.unpack(*keys, nodes, seed_of, threads=len(nodes))
+        nodes_per_hop = np.diff(np.diff(nodes_by_hop), axis=0, prepend=0)
 
         def batch(b: int) -> Batch:
             own = slice(*node_starts[b : b + 2].tolist())

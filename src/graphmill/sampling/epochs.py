@@ -24,7 +24,7 @@ from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.graph.workers import WorkerSeeds
 from graphmill.kernels import cpu
 from graphmill.sampling.batch import Batch
-from graphmill.sampling.sampler import Key
+from graphmill.sampling.sampler import Key, SamplerCore
 from graphmill.sampling.settings import NeighborSettings
 
 AnyBatch = TypeVar("AnyBatch", bound=Batch)
@@ -77,6 +77,7 @@ class Epoch(Settings):
     def batches(
         self,
         sampler: NeighborSettings,
+        core: SamplerCore,
         inputs: Array,
         sample: Callable[[list[Step]], list[AnyBatch]],
         features: Any,
@@ -85,8 +86,9 @@ class Epoch(Settings):
     ) -> EpochBatches[AnyBatch]:
         """This rank's batches of `inputs`, in order.
 
-        Pool threads sample ahead, a step each. But a GPU's stream and collective calls belong to
-        the caller's thread, which then samples `bulk` steps at a time.
+        Pool threads sample ahead, a step each. For a GPU, one thread samples the next `bulk` steps
+        on the side stream. Collective calls belong to the caller's thread, so on a partitioned
+        graph that one samples, `bulk` steps at a time.
         Features that may yet be written are gathered when their batch is taken.
         """
         group = Group.of(sampler.group)
@@ -104,18 +106,29 @@ class Epoch(Settings):
             rows = features.gather(batch.nodes, threads=1) if gathers_ahead else None
             return replace(batch, features=rows)
 
+        def made_aside(some: list[Step]) -> Callable[[], list[AnyBatch]]:
+            return core.aside(lambda: made(some))
+
         def made_in_bulks() -> Iterator[AnyBatch]:
-            while some := list(itertools.islice(steps, sampler.bulk)):
-                ready = made(some)
+            bulks: Iterator[list[Step]] = iter(lambda: [*itertools.islice(steps, sampler.bulk)], [])
+            for take in (
+                ordered_map(made_aside, bulks, 1, 1) if core.side_gpu else map(made_aside, bulks)
+            ):
+                ready = take()
                 while ready:  # popped, so that each is freed as soon as the caller drops it
                     yield ready.pop(0)
+
+        def rows_of(store: Any, nodes: Any, **how: Any) -> Any:
+            if isinstance(store, PartitionedFeatures):
+                return store.gather(nodes)
+            return core.aside(lambda: store.gather(nodes, **how))()
 
         batches = made_in_bulks() if in_bulk else ordered_map(made_ahead, steps, sampler.threads)
         if features is not None and not gathers_ahead:
             how = {"threads": sampler.threads} if on_host else {}
-            batches = (replace(b, features=features.gather(b.nodes, **how)) for b in batches)
+            batches = (replace(b, features=rows_of(features, b.nodes, **how)) for b in batches)
         if labels is not None:
-            batches = (replace(b, labels=labels.gather(b.nodes[: b.num_seeds])) for b in batches)
+            batches = (replace(b, labels=rows_of(labels, b.nodes[: b.num_seeds])) for b in batches)
         batches = stop_with_any_rank(group, batches) if group.size > 1 else batches
         return EpochBatches(batches, count)
 

@@ -122,7 +122,7 @@ class LinkSampler(Settings):
             features = checked_features(features, sampler.graph, sampler.threads)
             schedule = Epoch(batch_size, shuffle, drop_last, epoch, own_seeds)
         sample = functools.partial(self._sample_steps, links, time)
-        return schedule.batches(sampler, links.T, sample, features, worker)
+        return schedule.batches(sampler, sampler.core, links.T, sample, features, worker)
 
     def _checked_links(self, source: Any, target: Any) -> Array:
         nodes, (source, target) = self.sampler.graph.num_nodes, as_ends(source, target)

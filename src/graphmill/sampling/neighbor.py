@@ -104,7 +104,7 @@ class NeighborSampler(NeighborSettings):
             labels = checked_features(labels, self.graph, self.threads, "labels")
             schedule = Epoch(batch_size, shuffle, drop_last, epoch, own_seeds)
         sample = functools.partial(self._sample_steps, seeds, time)
-        return schedule.batches(self, seeds, sample, features, worker, labels)
+        return schedule.batches(self, self.core, seeds, sample, features, worker, labels)
 
     def _sample_steps(self, seeds: Array, time: Array | None, steps: list[Step]) -> list[Batch]:
         request = self.core.request

@@ -3,8 +3,9 @@
 A sampler checks its input, turns it into `BatchRequest`s, and calls `sample`.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,12 +19,14 @@ from graphmill.graph.csr import CSR
 from graphmill.graph.graph import Graph
 from graphmill.graph.node_rows import ids_of, is_pandas, row_of_each
 from graphmill.graph.partitioned import PartitionedGraph
+from graphmill.kernels.cuda.device import CudaDevice
 from graphmill.sampling.backend import Bulk, SamplingBackend, memory_for, sampling_backend
 from graphmill.sampling.batch import NO_ARCS, Batch, BatchRequest
 from graphmill.sampling.distributed import DistributedBulk
 from graphmill.sampling.settings import NeighborSettings, Plan
 
 Key = int | tuple[int, ...]
+Result = TypeVar("Result")
 
 
 def key_path(key: Key) -> tuple[int, ...]:
@@ -65,6 +68,23 @@ class SamplerCore:
         backend = self.backend()
         if isinstance(self.graph, PartitionedGraph):
             return self._run_hops(DistributedBulk(self.graph, self.plan, backend, requests))
+        return self.aside(lambda: self._sample_locally(requests))()
+
+    @property
+    def side_gpu(self) -> CudaDevice | None:
+        """The GPU, if batches are made on its side stream. Collectives must keep the caller's."""
+        return None if isinstance(self.graph, PartitionedGraph) else self.backend().gpu
+
+    def aside(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """Runs `work` where batches are made, so that it waits for no training step. The function
+        returned gives the result to the thread that calls it."""
+        if gpu := self.side_gpu:
+            return gpu.on_side_stream(work)
+        result = work()
+        return lambda: result
+
+    def _sample_locally(self, requests: list[BatchRequest]) -> list[Batch]:
+        backend = self.backend()
         if len(requests) == 1:
             with memory_for(backend.gpu, "a batch"):
                 return self._run_hops(backend.start(requests))
@@ -73,7 +93,7 @@ class SamplerCore:
         except backend.overflows:
             pass  # leaving the handler frees what the attempt held
         half = len(requests) // 2
-        return self.sample(requests[:half]) + self.sample(requests[half:])
+        return self._sample_locally(requests[:half]) + self._sample_locally(requests[half:])
 
     def _run_hops(self, bulk: Bulk | DistributedBulk) -> list[Batch]:
         for hop in range(len(self.plan.fanouts)):

@@ -2,36 +2,50 @@
 
 A push is deduplicated by a sort and a segmented sum. Everything that a call needs is allocated
 before any row changes, so running out of memory leaves the table as it was.
+
+Only the host can create rows, but a pull does not wait to learn whether it must. A new row depends
+on its key alone, so the pull draws its values, and notes the key. The host creates such rows once
+the note has arrived, and before anything else looks at the table.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphmill.base.errors import InputError
 from graphmill.base.signals import uninterrupted
+from graphmill.distributed.group import Group
 from graphmill.kernels.cuda.device import CudaDevice, Tensor
 from graphmill.table.cuda_partition import CudaPartition
-from graphmill.table.cuda_shard import CudaShard
+from graphmill.table.cuda_shard import AbsentKeys, CudaShard
+from graphmill.table.cuda_sums import SegmentedSum
 from graphmill.table.eviction import Hold
 from graphmill.table.keys import Bags, Push, as_floats, as_keys, unfit_gradient
 from graphmill.table.local import LocalTable
 from graphmill.table.optimizers import Optimizer
+from graphmill.table.settings import TableSettings
 
 
 class CudaTable(LocalTable):
     partition_type = CudaPartition
     partition: CudaPartition
 
+    def __init__(self, settings: TableSettings, optimizer: Optimizer, group: Group) -> None:
+        super().__init__(settings, optimizer, group)
+        self._absent: deque[AbsentKeys] = deque()
+
     @property
     def _home(self) -> CudaDevice:
         return self.partition.gpus.gpus[0]
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
+    def changing(self, waits: bool = True) -> Iterator[None]:
         with super().changing(), self.partition.gpus.memory():
+            self._create_absent(waits)
             yield
 
     reading = changing
@@ -41,6 +55,10 @@ class CudaTable(LocalTable):
         agreement = self.group.raise_on_all() if on_all_ranks else contextlib.nullcontext()
         with agreement, self.partition.gpus.memory():
             yield
+
+    def row_count(self) -> int:
+        with self.changing():
+            return super().row_count()
 
     def as_keys(self, keys: Any) -> Tensor:
         gpu = self._home
@@ -78,59 +96,70 @@ class CudaTable(LocalTable):
         return owners
 
     def pull(self, keys: Tensor, create: bool, bags: Bags | None = None) -> Tensor:
-        home, dim = self._home, self.dim
-        with self.changing():
+        home, dim, partition = self._home, self.dim, self.partition
+        # Admission and eviction are the host's to decide, and must see the keys at once.
+        defers = create and not partition.usage and self.settings.min_count <= 1
+        with self.changing(waits=not defers):
             out = home.empty((len(keys), dim), np.float32)
-            pooling = None if bags is None else self._pooling(bags)
+            pool = None if bags is None else self._pooling(bags)
             parts: list[tuple[Any, ...]] = []
+            notes = []
             for shard, mine in self._split_by_gpu(keys):
                 own = _part(shard, keys, mine)
                 buffers = [out, None]
                 if mine is not None:
                     buffers = [gpu.empty((len(own), dim), np.float32) for gpu in (shard.gpu, home)]
-                parts.append((shard, mine, own, shard.find(own), *buffers))
-            if create and self._create(keys, parts):
+                rows, absent = shard.find_with_absent(own) if create else (shard.find(own), None)
+                parts.append((shard, mine, own, rows, *buffers))
+                notes += [absent] if absent else []
+            if create and not defers:
+                self._use(keys, notes)
                 for shard, _, own, rows, *_ in parts:
                     shard.find(own, rows)
-            for shard, mine, _, rows, there, here in parts:
-                shard.gather(rows, there)
+            for shard, mine, own, rows, there, here in parts:
+                shard.gather(rows, there, own if defers else None)
                 if mine is not None:
                     out.index_copy_(0, mine, here.copy_(there))
-            return out if pooling is None else self._sum_runs(out, None, None, *pooling)
+            self._absent += notes if defers else []
+            return out if pool is None else pool(out)
 
-    def _create(self, keys: Tensor, parts: list[Any]) -> bool:
-        """Lets the host admit, evict and create, and says whether row numbers may have changed."""
+    def _use(self, keys: Tensor, notes: list[AbsentKeys]) -> None:
+        """Lets the host admit, evict and create."""
         partition = self.partition
         if partition.usage:
             used = self._home.download(keys).view(np.uint64)
             partition.use(used, partition.index.find(used))
-            return True
-        absent = [shard.gpu.download(own[rows == 0]) for shard, _, own, rows, *_ in parts]
-        if len(missing := np.concatenate(absent).view(np.uint64)):
-            partition.use(missing, np.zeros(len(missing), np.uint32), numbered=False)
-        return bool(len(missing))
+        else:
+            self._create(notes)
 
-    def _pooling(self, bags: Bags) -> tuple[Tensor, Tensor, Tensor]:
-        """The scales, bounds and output with which `_sum_runs` pools bags."""
-        out = self._home.empty((len(bags), self.dim), np.float32)
-        return self._optional(bags.scales), self._home.upload(bags.offsets), out
+    def _create_absent(self, waits: bool) -> None:
+        """Creates the rows that earlier pulls drew; unless it `waits`, only once some are known."""
+        absent = self._absent
+        while absent and absent[0].total.has_arrived() and not absent[0].total.result():
+            absent.popleft()
+        if absent and (waits or absent[0].total.has_arrived()):
+            # If memory runs out, these keys are dropped: a later pull draws the same rows again.
+            with uninterrupted():
+                self._absent = deque()
+                self._create(list(absent))
+
+    def _create(self, notes: list[AbsentKeys]) -> None:
+        # Sorted, so that row numbers do not depend on the order in which threads ran.
+        missing = np.sort(np.concatenate([each.read() for each in notes]))
+        if len(missing):
+            self.partition.use(missing, np.zeros(len(missing), np.uint32), numbered=False)
+
+    def _pooling(self, bags: Bags) -> Callable[..., Tensor]:
+        """What pools rows into bags, given the rows and perhaps their `sources`."""
+        home = self._home
+        bag_of = home.torch.searchsorted(
+            home.upload(bags.offsets[1:]), home.arange(len(bags.keys)), right=True
+        )
+        sums = SegmentedSum(home, bag_of, len(bags), self.dim, np.float32)
+        return functools.partial(sums.of, scales=self._optional(bags.scales))
 
     def _optional(self, array: Any) -> Tensor:
         return None if array is None or not len(array) else self._home.upload(array)
-
-    def _sum_runs(
-        self,
-        rows: Tensor,
-        order: Tensor,
-        sources: Tensor,
-        scales: Tensor,
-        bounds: Tensor,
-        out: Tensor,
-    ) -> Tensor:
-        """A segmented sum of scaled rows, through two optional indirections."""
-        add = self._home.kernels("dedup").sum_runs
-        add(rows, self.dim, order, sources, scales, bounds, len(out), out, threads=out.numel())
-        return out
 
     def coalesce(self, push: Push) -> Push:
         with self.partition.gpus.memory():
@@ -142,20 +171,18 @@ class CudaTable(LocalTable):
         keys, run, repeats = torch.unique_consecutive(
             ordered, return_inverse=True, return_counts=True
         )
-        bounds = home.zeros(len(keys) + 1, np.int64)
-        bounds[1:] = repeats.cumsum(0)
         given = self._optional(push.sources), self._optional(push.scales)
-        sums = home.empty((len(keys), self.dim), np.float32)
-        self._sum_runs(push.gradients, order, *given, bounds, sums)
+        adder = SegmentedSum(home, run, len(keys), self.dim, np.float32)
+        sums, last = adder.of(push.gradients, order, *given), repeats.cumsum(0) - 1
         if len(unfit := keys[~sums.square().sum(1).isfinite()]):
             raise unfit_gradient(int(unfit[0]) % 2**64)
         if push.repeats is not None:
             repeats = repeats.zero_().index_add_(0, run, home.upload(push.repeats)[order])
         if push.events is None:
             return Push(keys, sums, None, repeats)
-        ordered = home.upload(push.events)[order]
-        events = home.zeros((len(keys), 3), np.float64).index_add_(0, run, ordered)
-        events[:, 2] = ordered[bounds[1:] - 1, 2]  # the last slot counts
+        each = home.upload(push.events)
+        events = SegmentedSum(home, run, len(keys), 3, np.float64).of(each, order)
+        events[:, 2] = each[order[last], 2]  # the last slot counts
         return Push(keys, sums, events, repeats)
 
     def push(
@@ -191,7 +218,7 @@ class CudaTable(LocalTable):
         arrival = home.empty(len(order), np.int64).index_copy_(0, order, home.arange(len(order)))
         if bags is None:
             return rows[arrival[inverse]]
-        return self._sum_runs(rows, None, arrival[inverse], *self._pooling(bags))
+        return self._pooling(bags)(rows, sources=arrival[inverse])
 
 
 def _part(shard: CudaShard, tensor: Tensor, positions: Tensor) -> Tensor:

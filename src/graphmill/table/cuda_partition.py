@@ -125,9 +125,8 @@ class CudaRowStore:
         return []
 
     def create(self, keys: Array, rows: Array) -> None:
-        scale = 0.0 if self._has_vectors else self._gpus.settings.initial_scale
         for shard, _, (own_rows, own_keys) in self._gpus.by_row(rows, keys):
-            shard.create(own_keys, own_rows, scale)
+            shard.create(own_keys, own_rows)
 
     def release(self, rows: Array) -> None:
         """On a GPU, a row has room for its vector from the start."""

@@ -1,18 +1,32 @@
 """One GPU's part of a table: its index, rows and state. Arguments are tensors on that GPU."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphmill.base.arrays import Array
 from graphmill.base.rng import rng_key
-from graphmill.kernels.cuda.device import CudaDevice, Tensor
+from graphmill.kernels.cuda.device import CudaDevice, Download, Tensor
+from graphmill.kernels.cuda.launcher import WARP
 from graphmill.table.memory import RowAllocator
 from graphmill.table.optimizers import ClickRule, Optimizer
 from graphmill.table.settings import TableSettings
 
 _RULES = ("SGD", "Adagrad", "Adam", "FTRL")
-_WARP = 32
+
+
+class AbsentKeys(NamedTuple):
+    """The keys of a pull that had no rows: so many, from the start of `keys`."""
+
+    gpu: CudaDevice
+    keys: Tensor
+    total: Download
+
+    def read(self) -> Array:
+        (total,) = self.total.result()
+        found = self.gpu.download(self.keys[:total]) if total else np.empty(0, np.int64)
+        return found.view(np.uint64)
 
 
 class CudaShard:
@@ -21,6 +35,7 @@ class CudaShard:
         self._rng_key, self.columns, width = rng_key(settings.seed, "rows"), {}, 0
         for name, _, shape in optimizer._state(settings.dim):
             self.columns[name] = slice(width, width := width + math.prod(shape))
+        self._scale = 0.0 if isinstance(optimizer, ClickRule) else settings.initial_scale
         self.slots = gpu.zeros((16, 2), np.int64)
         self.values = gpu.zeros((1, settings.dim), settings.dtype)
         # Counts of shows outgrow float32.
@@ -59,25 +74,45 @@ class CudaShard:
     def find(self, keys: Tensor, rows: Tensor = None) -> Tensor:
         count, mask = len(keys), len(self.slots) - 1
         rows = self.gpu.empty(count, np.int64) if rows is None else rows
-        self._kernels("hash_index").find(self.slots, mask, keys, count, rows, threads=count)
+        find = self._kernels("hash_index").find
+        find(self.slots, mask, keys, count, rows, None, None, threads=count)
         return rows
+
+    def find_with_absent(self, keys: Tensor) -> tuple[Tensor, AbsentKeys]:
+        gpu, count, mask = self.gpu, len(keys), len(self.slots) - 1
+        rows, absent, total = (
+            gpu.empty(count, np.int64),
+            gpu.empty(count, np.int64),
+            gpu.zeros(1, np.int64),
+        )
+        find = self._kernels("hash_index").find
+        find(self.slots, mask, keys, count, rows, absent, total, threads=count)
+        return rows, AbsentKeys(gpu, absent, gpu.start_download(total))
 
     def insert(self, keys: Tensor, rows: Tensor) -> None:
         count, mask = len(keys), len(self.slots) - 1
         self._kernels("hash_index").insert(self.slots, mask, keys, rows, count, threads=count)
 
-    def create(self, keys: Tensor, rows: Tensor, scale: float) -> None:
+    def create(self, keys: Tensor, rows: Tensor) -> None:
         count, draw = len(keys), self._kernels("table_rows").draw_rows
         draw(
-            self._rng_key, keys, rows, count, scale, self.values, threads=count * self._settings.dim
+            self._rng_key,
+            keys,
+            rows,
+            count,
+            self._scale,
+            self.values,
+            threads=count * self._settings.dim,
         )
         self.state.index_fill_(0, rows, 0)
 
-    def gather(self, rows: Tensor, out: Tensor = None) -> Tensor:
+    def gather(self, rows: Tensor, out: Tensor = None, keys: Tensor = None) -> Tensor:
+        """With the rows' `keys`, one that is absent reads as what `create` will make."""
         count, dim = len(rows), self._settings.dim
         out = self.gpu.empty((count, dim), np.float32) if out is None else out
         threads = count * (dim if dim % 4 else dim // 4)
-        self._kernels("table_rows").gather(self.values, rows, count, out, threads=threads)
+        new = (keys, self._rng_key, self._scale)
+        self._kernels("table_rows").gather(self.values, rows, count, *new, out, threads=threads)
         return out
 
     def step(
@@ -94,8 +129,8 @@ class CudaShard:
         held = (self.values, self._settings.dim, self.state)
         if isinstance(optimizer, ClickRule):
             given = (self.changed, keys, rows, sums, events, count, rounding, self._rng_key)
-            kernels.step_click_rule(*held, *given, *rule, threads=_WARP * count)
+            kernels.step_click_rule(*held, *given, *rule, threads=WARP * count)
             return
         numbers = (_RULES.index(type(optimizer).__name__), *(*rule, 0.0, 0.0, 0.0)[:5])
         stepped = (self.state.shape[1], self.changed, keys, rows, sums, count, rounding, *numbers)
-        kernels.step(*held, *stepped, threads=_WARP * count)
+        kernels.step(*held, *stepped, threads=WARP * count)

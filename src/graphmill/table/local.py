@@ -188,6 +188,9 @@ class LocalTable(ABC):
         with self.changing():
             return self.partition.remove(found)
 
+    def row_count(self) -> int:
+        return len(self.partition.index)
+
     def statistics(self) -> dict[str, Any]:
         with self.reading():
             partition, shards = self.partition, self.settings.shards

@@ -74,7 +74,7 @@ class EmbeddingTable:
             partition.optimizer = storage.configuration(described, {"optimizer": optimizer})[1]
 
     def __len__(self) -> int:
-        return self.group.total(len(self.local.partition.index))
+        return self.group.total(self.local.row_count())
 
     def __contains__(self, key: Any) -> bool:
         return bool(self.contains(key))
@@ -85,7 +85,7 @@ class EmbeddingTable:
     def __repr__(self) -> str:
         here = " on this rank" if self.group.size > 1 else ""
         return (
-            f"<EmbeddingTable: {len(self.local.partition.index):,} rows of {self.dim} "
+            f"<EmbeddingTable: {self.local.row_count():,} rows of {self.dim} "
             f"{self._settings.dtype}{here}, shards={self.shards}, {self.optimizer}>"
         )
 

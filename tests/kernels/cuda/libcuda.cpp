@@ -8,12 +8,13 @@ struct Launch {
     void* stream;
 };
 
-static void* context;
+static char primary;
+static thread_local void* context;
 static int succeed() { return 0; }
 static int one(int* out) { return *out = 1, 0; }
 static int zero(int* out) { return *out = 0, 0; }
 static int version(int* out) { return *out = 13000, 0; }
-static int handle(void** out) { return *out = &context, 0; }
+static int handle(void** out) { return *out = &primary, 0; }
 static int set_context(void* given) { return context = given, 0; }
 static int get_context(void** out) { return *out = context, 0; }
 static int text(int, const char** out) { return *out = "error", 0; }
@@ -27,6 +28,8 @@ static int launch(const Launch* how, const char* name, uint64_t** arguments) {
     for (int i = 0; i < 3; ++i) printf(" %lu", *arguments[i]);
     return puts(""), 0;
 }
+
+static int occupancy(int* out, void*, int block, size_t) { return context ? (*out = 768 / block, 0) : 201; }
 
 static int pin(void*, size_t size, unsigned flags) {
     return size > 1 << 20 ? 2 : (printf("pin %u\n", flags), 0);
@@ -44,6 +47,7 @@ extern "C" int cuGetProcAddress_v2(const char* name, void** out, int, uint64_t, 
         {"cuLibraryGetKernel", (void*)find}, {"cuLaunchKernelEx", (void*)launch},
         {"cuMemHostRegister", (void*)pin}, {"cuMemHostGetDevicePointer", (void*)mapped},
         {"cuMemHostUnregister", (void*)unpin},
+        {"cuOccupancyMaxActiveBlocksPerMultiprocessor", (void*)occupancy},
     };
     *out = (void*)succeed;
     for (auto& each : known) {

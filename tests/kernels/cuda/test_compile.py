@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from graphmill.embedding.cuda import rows_held
 from graphmill.kernels.cuda import compiler, source
 
 pytest.importorskip("cuda.core")
@@ -22,6 +23,23 @@ def test_every_kernel_compiles_without_a_warning(path, target):
         assert text.kernels
         for name in text.kernels:
             assert f".text.{name}\0".encode() in code
+
+
+def warnings_of(file, target, **constants):
+    written = {name: source.spelled(value) for name, value in constants.items()}
+    return compiler.compile_source(source.read(source.FOLDER / file, written), target)[1]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("width", [256, 384, 512, 768, 1024])
+def test_the_trainers_keep_their_rows_in_registers(width, target):
+    group = rows_held(width, targets=100)
+    assert not warnings_of("skip_gram.cu", target, NODE="i32", WIDTH=width, GROUP=group)
+    assert not warnings_of("factorize.cu", target, ITEM="i32", WIDTH=width, ADAPTIVE=True)
+
+
+def test_a_spill_is_a_warning():
+    assert "spill" in warnings_of("skip_gram.cu", "sm_90", NODE="i32", WIDTH=1024, GROUP=3)
 
 
 def test_code_is_cached_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -23,7 +24,9 @@ def launch_and_pin():
     torch.cuda.device_count.return_value = 1
     torch.cuda.device = lambda index: contextlib.nullcontext()
     torch.device.return_value = SimpleNamespace(index=0)
-    torch.cuda.get_device_properties.return_value = MagicMock(major=9, minor=0)
+    torch.cuda.get_device_properties.return_value = MagicMock(
+        major=9, minor=0, multi_processor_count=132
+    )
     gpu = get_device("cuda:0")
     scale = gpu.kernels(HERE / "probes.cu", VALUE=np.float32, FACTOR=3).scale
     out = MagicMock(device=torch.device(), dtype="torch.float32", data_ptr=lambda: 2**47)
@@ -33,7 +36,12 @@ def launch_and_pin():
         torch.cuda.current_stream.return_value = stream
         scale(values, 2**40, out, threads=1000, block=128)
         out.record_stream.assert_called_with(stream)
-    del values
+    # The mock allows 768 threads, as 80 registers would.
+    assert scale.resident_warps(64) == 132 * 24
+    # A new thread has no context, and the mock refuses a launch without one.
+    with ThreadPoolExecutor() as pool:
+        pool.submit(scale, values, 2**40, out, threads=1000, block=128).result()
+    del values, pool
     with pytest.raises(InputError, match=r"Pinning .* failed: CUDA_ERROR_OUT_OF_MEMORY"):
         gpu.pin(np.zeros(1 << 20), "a test", "")
 
@@ -45,7 +53,7 @@ def test_launches_and_pins_reach_the_driver_as_meant(tmp_path):
     subprocess.run(["g++", "-shared", "-fPIC", HERE / "libcuda.cpp", "-o", library], check=True)
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     calls = subprocess.check_output([sys.executable, __file__], env=environment, text=True)
-    launches = [f"scale 8 128 {stream} 4096 {2**40} {2**47}" for stream in (0, 77)]
+    launches = [f"scale 8 128 {stream} 4096 {2**40} {2**47}" for stream in (0, 77, 77)]
     assert calls.splitlines() == ["pin 3", *launches, "unpin"]
 
 

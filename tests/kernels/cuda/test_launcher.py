@@ -79,6 +79,8 @@ def test_atomics_count_every_thread_though_they_collide(gpu):
 def test_every_wrong_argument_is_refused_before_the_launch(gpu):
     kernels, good = probes(gpu), gpu.zeros(8, np.float32)
     pinned = gpu.pin(np.zeros(8, np.float32), "a test", "")
+    kernels.scale(good, 8, good, threads=8)  # what passed before lets nothing wrong through
+    kernels.scale(pinned, np.uint64(8), good, threads=8)
     for arguments, fault in [
         ((good, 8), r"takes \(values, count, out\)"),
         ((good.double(), 8, good), "`values` must hold f32, not float64"),
@@ -130,6 +132,30 @@ def test_a_large_array_is_pinned_in_place_once_and_released_with_its_last_user(s
     assert values.ctypes.data in shim.pinned
     users.pop()
     assert values.ctypes.data not in shim.pinned
+
+
+@pytest.mark.parametrize("size", [1 << 19, 1 << 20], ids=["copied", "in place"])
+def test_all_that_is_pinned_must_fit_memory_though_it_is_mapped(shim, monkeypatch, tmp_path, size):
+    gc.collect()
+    limit = sum(shim.pinned.values()) + 2.5 * size
+    monkeypatch.setattr("graphmill.base.arrays.memory_limit", lambda: limit)
+    np.save(tmp_path / "rows.npy", np.zeros(size, np.uint8))
+    files = [np.load(tmp_path / "rows.npy", mmap_mode="r") for _ in range(3)]
+    held = [get_device().pin(each, "the rows", "Do this.") for each in files[:2]]
+    with pytest.raises(InputError, match=r"Pinning the rows, with .* pinned already.*Do this\."):
+        get_device().pin(files[2], "the rows", "Do this.")
+    held.pop()
+    assert len(get_device().pin(files[2], "the rows", "Do this.")) == size
+
+
+def test_an_upload_holds_what_its_source_held_at_the_call(gpu, on_shim):
+    values = torch.arange(1000)
+    if not on_shim:
+        values = values.pin_memory()
+        torch.cuda._sleep(100_000_000)
+    uploaded = gpu.upload(values)
+    values.zero_()
+    assert uploaded.tolist() == list(range(1000))
 
 
 def test_a_failure_to_pin_names_pinning_and_the_remedy(shim):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from graphmill.kernels.cuda.device import get_device
-from tests.shim import host
+from tests.shim import host, streams
 
 
 def probes():
@@ -59,6 +59,48 @@ def test_tensors_are_as_strict_as_a_gpus(shim):
     assert get_device("cuda:1").holds(get_device("cuda:1").upload(here))
     assert not get_device("cuda:0").holds(torch.zeros(4, dtype=torch.int64).copy_(here))
     assert get_device().empty(1, np.int64).item() > 2**60
+
+
+def test_what_would_block_the_host_is_counted(shim):
+    def waits_of(call):
+        streams.waits.clear()
+        call()
+        return streams.waits
+
+    values = get_device().arange(4)
+    for call in (
+        lambda: values.cpu(),
+        lambda: int(values[0]),
+        lambda: values.copy_(torch.arange(4)),
+        lambda: values[values > 1],
+        lambda: values[[0, 1]],
+        lambda: values.clone().__setitem__(values, 0),
+        lambda: values.unique(),
+        lambda: values.bincount(),
+        lambda: values.repeat_interleave(values),
+        lambda: get_device().upload(np.zeros(40 << 20, np.uint8)),
+    ):
+        assert waits_of(call)
+    assert not waits_of(lambda: values[get_device().upload([1, 2])].cumsum(0).sort())
+
+
+def test_streams_must_be_ordered(shim):
+    gpu, kept = get_device(), []
+    take = gpu.on_side_stream(lambda: kept.append(gpu.arange(4)) or kept)
+    with pytest.raises(RuntimeError, match="side stream may still be writing"):
+        kept[0].sum()
+    gpu.synchronize()
+    with pytest.raises(RuntimeError, match="may be freed under the default stream"):
+        kept[0].sum()
+    assert take()[0].sum().item() == 6
+    early = gpu.zeros(4, np.float32)
+    with pytest.raises(RuntimeError, match="default stream may still be writing"):
+        gpu.on_side_stream(lambda: probes().scale(early, 4, gpu.empty(4, np.float32), threads=4))
+    streams.waits.clear()
+    download = gpu.start_download(early)
+    assert not download.has_arrived()
+    assert download.result().tolist() == [0] * 4
+    assert streams.waits == [("event", "default")]
 
 
 def test_the_sanitizer_sees_a_write_just_past_a_tensor(shim, capfd):

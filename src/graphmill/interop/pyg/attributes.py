@@ -37,7 +37,7 @@ class Attributes:
             value = getattr(sampled, name)
             return value if kind is None or value is None else value.get(kind)
 
-        out, nothing = copy.copy(data), torch.empty(0, dtype=torch.int64)
+        out, nothing = copy.copy(data), self._placed(torch.empty(0, dtype=torch.int64))
         select = functools.partial(self._select, data, threads)
         for (kind, store), into in zip(node_stores(data).items(), out.node_stores, strict=True):
             nodes = nothing if part("node", kind) is None else part("node", kind)
@@ -56,12 +56,15 @@ class Attributes:
                 row = col = edges = nothing
             for key, value in store.items():
                 if key == "edge_index":
-                    into.edge_index = _stacked(row, col).to(value.device)
+                    into.edge_index = self._placed(_stacked(row, col), value)
                 elif is_per(store, key, "edge"):
                     into[key] = None if edges is None else select(kind, store, key, value, edges)
             into.e_id = into.get("e_id", edges)
             into.num_sampled_edges = part("num_sampled_edges", kind)
         return out
+
+    def _placed(self, indices: torch.Tensor, like: Any = None) -> torch.Tensor:
+        return indices if like is None else indices.to(like.device)
 
     def _select(
         self, data: Any, threads: int, kind: Any, store: Any, key: str, value: Any, index: Any
@@ -78,10 +81,9 @@ class Attributes:
         dim = data.__cat_dim__(key, value, store)
         if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
             return value.take(index.numpy(), dim)
-        if dim != 0 or not _can_gather(value):
+        if dim != 0 or not can_gather(value):
             return index_select(plain(value), index.to(getattr(value, "device", "cpu")), dim)
-        address = value.data_ptr() if torch.is_tensor(value) else value.ctypes.data
-        identity = (address, value.shape, value.dtype)
+        identity = identity_of(value)
         known, rows = self._stores.get((kind, key), (None, None))
         if rows is None or known != identity:
             rows = FeatureStore(value)
@@ -123,7 +125,13 @@ def is_per(store: Any, key: str, thing: str) -> bool:
     return fits[:1] == [thing]
 
 
-def _can_gather(value: Any) -> bool:
+def identity_of(value: Any) -> tuple[Any, ...]:
+    """What tells one array's or tensor's memory from another's."""
+    address = value.data_ptr() if torch.is_tensor(value) else value.ctypes.data
+    return address, value.shape, value.dtype
+
+
+def can_gather(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.flags.c_contiguous
     return (

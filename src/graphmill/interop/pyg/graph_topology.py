@@ -1,5 +1,6 @@
 """Lets the PyG loaders sample a `Graph` where it lies: in memory, mapped, or on many ranks."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from graphmill.graph.graph import Graph
 from graphmill.graph.node_attributes import NodeChoice, tables_of
 from graphmill.graph.node_features import NodeFeatures
 from graphmill.graph.partitioned import PartitionedGraph
+from graphmill.graph.pyg import end_types
 from graphmill.graph.relations import Relations
 from graphmill.interop.pyg.topology import Topology
 from graphmill.sampling.batch import Batch
@@ -57,7 +59,16 @@ class GraphTopology(Topology):
         assert self._relations is not None
         return self._relations.of(batch.edge_types, *node_types[batch.edge_index])
 
-    def sampled_edges(self, batch: Batch) -> tuple[Array, dict[str, Array]]:
+    @functools.cached_property
+    def relation_table(self) -> Array:  # type: ignore[override]
+        kinds, names = list(self.counts), self.edge_types
+        table = np.full((max(1, len(self.graph.edge_types)), len(kinds), len(kinds)), len(names))
+        for at, (name, number) in enumerate(zip(names, self.type_numbers, strict=True)):
+            source, target = map(kinds.index, end_types(name))
+            table[number, source, target] = at
+        return table
+
+    def sampled_edges(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
         """An edge goes by its place in the batch, where its attributes are."""
         values = {
             "e_id": batch.edge_ids,
@@ -67,7 +78,10 @@ class GraphTopology(Topology):
             "edge_type": None if self.typed else batch.edge_types,
         }
         present = {name: each for name, each in values.items() if each is not None}
-        return np.arange(batch.edge_index.shape[1]), present
+        row = batch.edge_index[0]
+        if isinstance(row, np.ndarray):
+            return np.arange(len(row)), present
+        return torch.arange(len(row), out=row.new_empty(len(row))), present
 
     def add_edges(self, batch: Any, sampled: Any) -> None:
         for kind in self.edge_types:
@@ -78,7 +92,7 @@ class GraphTopology(Topology):
             )
             store.edge_index, store.e_id = torch.stack([row, col]), None
             for name, values in sampled.edge_values.items() if edges is not None else ():
-                store[name] = torch.from_numpy(values).index_select(0, edges)
+                store[name] = torch.as_tensor(values).index_select(0, edges)
 
 
 def _check_attribute(name: str, given: str | None, values: Array | None) -> None:

@@ -32,6 +32,9 @@ class NeighborLoader(NeighborhoodLoader, pyg.NeighborLoader):
     `data` may also be a `Graph`, mapped or partitioned too. `x`, `y` and the arguments after
     them then choose among its nodes' columns, as in `Graph.to_pyg`.
 
+    With `device="cuda"`, batches are sampled and their attributes gathered on that GPU. The graph
+    and the attributes are copied there, or with `uva=True` read from pinned host memory.
+
     >>> import torch
     >>> from torch_geometric.data import Data
     >>> from graphmill.interop.pyg import NeighborLoader
@@ -67,6 +70,8 @@ class NeighborLoader(NeighborhoodLoader, pyg.NeighborLoader):
         standardize: bool = False,
         amounts: bool = False,
         like: Any = None,
+        device: Any = "cpu",
+        uva: bool = False,
         **kwargs: Any,
     ) -> None:
         check_options(kwargs | {"neighbor_sampler": neighbor_sampler})
@@ -75,7 +80,7 @@ class NeighborLoader(NeighborhoodLoader, pyg.NeighborLoader):
         subgraph = subgraph_type if directed else "induced"
         rules = (replace, subgraph, disjoint, temporal_strategy, time_attr, weight_attr)
         choice = NodeChoice(x, y, split, attributes, standardize, amounts, like)
-        sampling = neighbor_sampler or PygSampling(data, num_neighbors, *rules, choice)
+        sampling = neighbor_sampler or PygSampling(data, num_neighbors, *rules, choice, device, uva)
         data = _data_of(data, sampling)
         self.node_sampler = sampling
         kind, nodes, from_mask = _input_nodes(sampling.topology, input_nodes)
@@ -107,7 +112,7 @@ class NeighborLoader(NeighborhoodLoader, pyg.NeighborLoader):
 
 class LinkNeighborLoader(NeighborhoodLoader, pyg.LinkNeighborLoader):
     """Batches of input edges, their negatives, and the sampled neighbourhoods of all their ends,
-    as PyG's loader of this name gives. Threads, seeds and graphs are as in `NeighborLoader`.
+    as PyG's loader of this name gives. Threads, seeds, graphs and GPUs are as in `NeighborLoader`.
 
     With `hide_links`, a batch's own links and their mirrors are left out of its sample. With
     `check_negatives`, a negative is never an edge, one of the links or a node with itself.
@@ -143,6 +148,8 @@ class LinkNeighborLoader(NeighborhoodLoader, pyg.LinkNeighborLoader):
         standardize: bool = False,
         amounts: bool = False,
         like: Any = None,
+        device: Any = "cpu",
+        uva: bool = False,
         hide_links: bool = False,
         check_negatives: bool = False,
         **kwargs: Any,
@@ -159,7 +166,7 @@ class LinkNeighborLoader(NeighborhoodLoader, pyg.LinkNeighborLoader):
         subgraph = subgraph_type if directed else "induced"
         rules = (replace, subgraph, disjoint, temporal_strategy, time_attr, weight_attr)
         choice = NodeChoice(x, y, split, attributes, standardize, amounts, like)
-        sampling = neighbor_sampler or PygSampling(data, num_neighbors, *rules, choice)
+        sampling = neighbor_sampler or PygSampling(data, num_neighbors, *rules, choice, device, uva)
         data = _data_of(data, sampling)
         self.link_sampler = sampling
         kind, (source, target) = _input_edges(data, sampling.topology, edge_label_index)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from graphmill.interop.pyg.attributes import Attributes, can_be_read_ahead, check_feature_stores
+from graphmill.interop.pyg.cuda import CudaAttributes
 from graphmill.interop.pyg.sampling import PygSampling
 from graphmill.interop.pyg.threaded import Key, Prepare, ThreadedLoader
 from graphmill.sampling.epochs import stop_with_any_rank
@@ -16,6 +17,8 @@ Transform = Callable[[Any], Any]
 
 class NeighborhoodLoader(ThreadedLoader):
     """Subclasses draw a batch's `SamplerOutput`, and add the fields that describe its inputs."""
+
+    input_data: Any
 
     def __init__(
         self,
@@ -31,6 +34,12 @@ class NeighborhoodLoader(ThreadedLoader):
         self.data, self.filter_per_worker = data, filter_per_worker
         self.transform, self.transform_sampler_output = transform, transform_sampler_output
         self._sampling, self._attributes = sampling, Attributes()
+        if gpu := sampling.gpu:
+            self._attributes = CudaAttributes(gpu, sampling.sampler.uva)
+            options = options | {"pin_memory": False}
+            # A batch's inputs are chosen on the host.
+            given = vars(self.input_data)
+            given |= {name: each.cpu() for name, each in given.items() if torch.is_tensor(each)}
         super().__init__(range(inputs), options)
         # On a partitioned graph, every rank takes as many steps as the one with most.
         self._steps = None
@@ -52,17 +61,19 @@ class NeighborhoodLoader(ThreadedLoader):
 
     def _draw(self, inputs: Any, key: Key) -> Any:
         positions = torch.as_tensor(inputs, dtype=torch.int64, device="cpu").reshape(-1)
-        return self._sample(positions, key)
+        return self._sampling.sampler.core.aside(lambda: self._sample(positions, key))
 
     def _can_fill_ahead(self) -> bool:
         return (
             self._steps is None
+            and self._sampling.gpu is None
             and self.filter_per_worker is not False
             and self.transform_sampler_output is None
             and can_be_read_ahead(self.data)
         )
 
     def _fill(self, drawn: Any, threads: int) -> Any:
+        drawn = drawn()
         if self.transform_sampler_output is not None:
             drawn = self.transform_sampler_output(drawn)
         batch = self._attributes.batch(self.data, drawn, threads)

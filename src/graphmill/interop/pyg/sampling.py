@@ -17,12 +17,14 @@ from graphmill.graph.graph import Graph
 from graphmill.graph.node_attributes import NodeChoice
 from graphmill.graph.partitioned import PartitionedGraph
 from graphmill.interop.arguments import check_choice, next_seed
+from graphmill.interop.pyg.cuda import grouped_by_type
 from graphmill.interop.pyg.graph_topology import GraphTopology
 from graphmill.interop.pyg.inputs import check_no_choice
 from graphmill.interop.pyg.links import LinkGuard, SeededNegativeSampling
 from graphmill.interop.pyg.remote import data_of_stores, is_store_pair
 from graphmill.interop.pyg.topology import Topology
 from graphmill.kernels import cpu
+from graphmill.kernels.cuda.device import CudaDevice
 from graphmill.sampling.batch import NO_ARCS, Batch
 from graphmill.sampling.neighbor import NeighborSampler
 
@@ -41,6 +43,8 @@ class PygSampling(BaseSampler):
         time_attr: str | None,
         weight_attr: str | None,
         choice: NodeChoice,
+        device: Any,
+        uva: bool,
     ) -> None:
         subgraph = getattr(subgraph_type, "value", subgraph_type)
         check_choice("subgraph_type", subgraph, "directional", "bidirectional", "induced")
@@ -65,9 +69,15 @@ class PygSampling(BaseSampler):
             temporal=None if time_attr is None else "latest" if latest else "uniform",
             disjoint=self.disjoint,
             induced=subgraph == "induced",
+            device=device,
+            uva=uva,
             **self.topology.edge_fields,  # type: ignore[arg-type]
         )
         self.group = Group.of(self.sampler.group)
+
+    @property
+    def gpu(self) -> CudaDevice | None:
+        return self.sampler.core.backend().gpu
 
     def sample_from_nodes(self, index: Any, **options: Any) -> Any:
         self.topology.checked_nodes(index.input_type, index.node, "input_nodes")
@@ -81,7 +91,7 @@ class PygSampling(BaseSampler):
 
     def around_nodes(self, nodes: Any, key: tuple[int, int]) -> Any:
         """The output for a checked `NodeSamplerInput`."""
-        return self._directed(node_sample(nodes, functools.partial(self._draw, key, NO_ARCS)))
+        return self._completed(node_sample(nodes, functools.partial(self._draw, key, NO_ARCS)))
 
     def around_links(
         self,
@@ -108,9 +118,13 @@ class PygSampling(BaseSampler):
         )
         if lacks_triplets:
             output.metadata = (links.input_id, links.row, links.col, links.col, links.time)
-        return self._directed(output)
+        return self._completed(output)
 
-    def _directed(self, output: Any) -> Any:
+    def _completed(self, output: Any) -> Any:
+        if gpu := self.gpu:
+            output.metadata = tuple(
+                None if each is None else gpu.upload(each) for each in output.metadata
+            )
         return output.to_bidirectional() if self.bidirectional else output
 
     def _draw(self, key: tuple[int, ...], hidden: Array, seeds: Any, times: Any) -> Any:
@@ -140,10 +154,11 @@ class PygSampling(BaseSampler):
 
     def _by_type(self, batch: Batch, edge_names: Array) -> Any:
         topology = self.topology
-        node_types = np.searchsorted(topology.first_node, batch.nodes, side="right") - 1
-        nodes = _ByType(node_types, batch.nodes_per_hop, list(topology.counts))
-        edge_types = topology.edge_types_in(batch, node_types)
-        edges = _ByType(edge_types, batch.edges_per_hop, topology.edge_types)
+        nodes, edges = (
+            grouped_by_type(gpu, topology, batch)
+            if (gpu := self.gpu)
+            else _grouped(topology, batch)
+        )
         ends = edges.pairs(nodes.ranks.take(batch.edge_index))
         return HeteroSamplerOutput(
             node=nodes.values(batch.nodes, topology.first_node),
@@ -165,13 +180,22 @@ def _topology_of(data: Any, time: str | None, weight: str | None, choice: NodeCh
     return Topology(data, time, weight)
 
 
-def _as_one_type(batch: Batch, edges: Array) -> Any:
+def _grouped(topology: Topology, batch: Batch) -> tuple["_ByType", "_ByType"]:
+    node_types = np.searchsorted(topology.first_node, batch.nodes, side="right") - 1
+    edge_types = topology.edge_types_in(batch, node_types)
+    return (
+        _ByType(node_types, batch.nodes_per_hop, list(topology.counts)),
+        _ByType(edge_types, batch.edges_per_hop, topology.edge_types),
+    )
+
+
+def _as_one_type(batch: Batch, edges: Any) -> Any:
     batch = batch.to_torch()
     return SamplerOutput(
         node=batch.nodes,
         row=batch.edge_index[0],
         col=batch.edge_index[1],
-        edge=torch.from_numpy(edges),
+        edge=torch.as_tensor(edges),
         batch=batch.seed_of,
         num_sampled_nodes=batch.nodes_per_hop,
         num_sampled_edges=batch.edges_per_hop,

@@ -19,6 +19,8 @@ class Topology:
     """A `Data` has one node type and one edge type, both called None."""
 
     graph: Graph | PartitionedGraph
+    # `edge_types_in` as a table, by edge type and the ends' node types; None if the first decides.
+    relation_table: Array | None = None
 
     def __init__(self, data: Any, time_attr: str | None, weight_attr: str | None) -> None:
         if not isinstance(data, Data | HeteroData):
@@ -86,7 +88,7 @@ class Topology:
         """Each sampled edge's position in `edge_types`."""
         return np.empty(0, np.int64) if batch.edge_types is None else batch.edge_types
 
-    def sampled_edges(self, batch: Batch) -> tuple[Array, dict[str, Array]]:
+    def sampled_edges(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
         """What PyG's `SamplerOutput` is to call the edges, and any values for `add_edges`."""
         return batch.edge_ids, {}
 

@@ -45,9 +45,11 @@ def target_for(architecture: int) -> str | None:
 
 
 def compile_source(source: CudaSource, target: str) -> tuple[bytes, str]:
-    """The code for a target such as "sm_90", and the compiler's warnings."""
+    """The code for a target such as "sm_90", and the compiler's warnings, of spills too."""
     nvrtc()
-    options = core().ProgramOptions(name=source.name, arch=target, std="c++17", lineinfo=True)
+    options = core().ProgramOptions(
+        name=source.name, arch=target, std="c++17", lineinfo=True, ptxas_options="--warn-on-spills"
+    )
     warnings = io.StringIO()
     program = core().Program(source.text, "c++", options)
     compiled = program.compile("cubin" if target.startswith("sm_") else "ptx", logs=warnings)

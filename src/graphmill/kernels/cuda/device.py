@@ -1,11 +1,12 @@
 """`CudaDevice`: one GPU's memory and kernels, with a clear error for each way they can fail."""
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,10 @@ from graphmill.kernels.cuda.launcher import Kernels
 # A torch tensor; torch is imported late, and only here.
 Tensor = Any
 Shape = int | Sequence[int]
+Result = TypeVar("Result")
+
+# torch keeps the pinned buffers that uploads go by, so larger ones do without, and wait.
+_STAGED_BYTES = 1 << 25
 
 _gpus: dict[int, "CudaDevice"] = {}
 _opening = Lock()
@@ -69,6 +74,7 @@ class CudaDevice:
         self._driver = driver.Driver(index)
         self.description = self._driver.description
         self._kernels: dict[Any, Kernels] = {}
+        self._types: dict[Any, Any] = {}
         self._loading = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,23 +85,28 @@ class CudaDevice:
 
     def kernels(self, file: str | Path, **constants: Any) -> Kernels:
         """The kernels of `file`.cu, compiled for these constants at first use."""
-        written = {name: source.spelled(value) for name, value in constants.items()}
-        key = (file, *sorted(written.items()))
+        # With their types, since True, 1 and 1.0 are equal keys but different C++.
+        key = (file, *constants.items(), *map(type, constants.values()))
         if key not in self._kernels:
             path = file if isinstance(file, Path) else source.FOLDER / f"{file}.cu"
+            written = {name: source.spelled(value) for name, value in constants.items()}
             with self._loading:
                 if key not in self._kernels:
                     self._kernels[key] = Kernels(self._driver, source.read(path, written))
         return self._kernels[key]
 
     def empty(self, shape: Shape, dtype: Any) -> Tensor:
-        sizes = [int(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
+        sizes = tuple(map(int, shape)) if isinstance(shape, tuple | list) else (int(shape),)  # type: ignore[arg-type]
+        if not self.torch.is_inference_mode_enabled():
+            return self._driver.empty(sizes, self._torch_type(dtype))
         # A tensor made in inference mode could never be changed outside it.
         with self.torch.inference_mode(False):
             return self._driver.empty(sizes, self._torch_type(dtype))
 
     def zeros(self, shape: Shape, dtype: Any) -> Tensor:
         tensor = self.empty(shape, dtype)
+        if tensor.dtype.is_signed:
+            return tensor.zero_()
         tensor.view(-1).view(self.torch.uint8).zero_()  # as bytes, for torch's unsigned types
         return tensor
 
@@ -107,18 +118,53 @@ class CudaDevice:
 
     def upload(self, values: Any, dtype: Any = None) -> Tensor:
         """An array, or a tensor from anywhere, as a contiguous tensor here, without gradient.
-        A tensor that is one already is not copied."""
+        A tensor that is one already is not copied. The source is free to change afterwards,
+        though up to 32 MB are only queued on the current stream."""
         if not isinstance(values, self.torch.Tensor):
             values = self.torch.from_numpy(_seen_as_writable(np.asarray(values, order="C")))
         values = values.detach()
         dtype = values.dtype if dtype is None else self._torch_type(dtype)
         if self.holds(values) and values.dtype == dtype and values.is_contiguous():
             return values
-        return self.empty(values.shape, dtype).copy_(values)
+        out = self.empty(values.shape, dtype)
+        if values.is_cuda or out.nbytes > _STAGED_BYTES:
+            return out.copy_(values)
+        self._driver.start_upload(values, out)
+        return out
 
     def download(self, tensor: Tensor) -> Array:
         """A copy on the host. It waits for the work that is queued on the current stream."""
         return tensor.detach().cpu().numpy()
+
+    def start_download(self, tensor: Tensor) -> "Download":
+        """`download`, without waiting yet."""
+        return Download(self._driver.start_download(tensor), self._driver.record_event())
+
+    def on_side_stream(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """Runs `work` on a stream that does not wait for the caller's, so it may use only what the
+        host has seen completed, or what was made there. Any thread calls the function returned to
+        get the result, whose tensors its own stream may then use. Neither call waits."""
+        with self._driver.on_side_stream():
+            result, done = work(), self._driver.record_event()
+
+        def take() -> Result:
+            self._driver.take_over(done, list(self._tensors_in(result)))
+            return result
+
+        return take
+
+    def _tensors_in(self, value: Any) -> Iterator[Tensor]:
+        if isinstance(value, self.torch.Tensor):
+            yield from [value] if self._driver.holds(value) else []
+            return
+        value = vars(value) if dataclasses.is_dataclass(value) else value
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts if isinstance(value, dict | list | tuple) else ():
+            if not (part is None or isinstance(part, int)):
+                yield from self._tensors_in(part)
+
+    def host_word(self) -> pinning.HostWord:
+        return pinning.HostWord(self._driver)
 
     def pin(self, array: Array, what: str, remedy: str) -> pinning.Pinned:
         """`array` in host memory that kernels can read. It must not change afterwards."""
@@ -148,8 +194,23 @@ class CudaDevice:
             ) from None
 
     def _torch_type(self, dtype: Any) -> Any:
-        is_torch = isinstance(dtype, self.torch.dtype)
-        return dtype if is_torch else getattr(self.torch, np.dtype(dtype).name)
+        if dtype not in self._types:
+            self._types[dtype] = getattr(self.torch, source.dtype_name(dtype))
+        return self._types[dtype]
+
+
+@dataclasses.dataclass(frozen=True)
+class Download:
+    _values: Tensor
+    _arrival: Any
+
+    def has_arrived(self) -> bool:
+        return self._arrival.query()
+
+    def result(self) -> Array:
+        if not self.has_arrived():
+            self._arrival.synchronize()
+        return self._values.numpy()
 
 
 def _seen_as_writable(array: Array) -> Array:

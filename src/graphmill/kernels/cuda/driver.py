@@ -20,8 +20,7 @@ class Description:
     # 90 for compute capability 9.0.
     architecture: int
     memory: int
-    # How many threads the GPU holds at once.
-    resident_threads: int
+    multiprocessors: int
 
 
 class PinningError(Exception):
@@ -61,7 +60,7 @@ class Driver:
             found.name,
             10 * found.major + found.minor,
             found.total_memory,
-            found.multi_processor_count * found.max_threads_per_multi_processor,
+            found.multi_processor_count,
         )
         if (target := compiler.target_for(self.description.architecture)) is None:
             raise InputError(
@@ -69,17 +68,20 @@ class Driver:
                 f"old for these kernels. Use a newer GPU, or {option('device', 'cpu')}."
             )
         self._target = target
+        self._context: int | None = None
         self._streams: dict[int, Any] = {}
+        # Work on it is short and awaited, so it goes ahead of a long training step's blocks.
+        self._side_stream = self._torch.cuda.Stream(self.device, priority=-1)
         self._libraries: list[Any] = []  # a kernel lasts only as long as its library
 
     @contextlib.contextmanager
-    def _in_context(self) -> Iterator[Any]:
+    def _in_context(self) -> Iterator[None]:
         # torch binds a thread to the GPU's primary context only when it next needs it.
         # cuda.core binds that same context now, and torch restores the caller's GPU afterwards.
         with self._torch.cuda.device(self.device.index):
-            device = self._core.Device(self.device.index)
-            device.set_current()
-            yield device
+            self._core.Device(self.device.index).set_current()
+            self._context = int(self._api.cuCtxGetCurrent()[1])
+            yield
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Any:
         return self._torch.empty(shape, dtype=dtype, device=self.device)
@@ -95,6 +97,35 @@ class Driver:
     def synchronize(self) -> None:
         self._torch.cuda.synchronize(self.device)
 
+    def start_upload(self, values: Any, out: Any) -> None:
+        """A copy from pageable memory would wait for the stream, so this goes by a pinned buffer.
+        torch reuses that buffer only once the copy is done."""
+        out.copy_(self._pinned_like(out).copy_(values), non_blocking=True)
+
+    def start_download(self, tensor: Any) -> Any:
+        """A host tensor, which holds the values once a later event has happened."""
+        return self._pinned_like(tensor).copy_(tensor, non_blocking=True)
+
+    def _pinned_like(self, tensor: Any) -> Any:
+        return self._torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+    @contextlib.contextmanager
+    def on_side_stream(self) -> Iterator[None]:
+        # Without the outer block, a new thread would open a context on GPU 0 as it leaves.
+        with self._torch.cuda.device(self.device.index), self._torch.cuda.stream(self._side_stream):
+            yield
+
+    def record_event(self) -> Any:
+        """The end of what is queued so far. It has `query()`, and `synchronize()`, which waits."""
+        return self._torch.cuda.current_stream(self.device).record_event()
+
+    def take_over(self, event: Any, tensors: list[Any]) -> None:
+        """Lets the current stream use tensors that another completes by `event`."""
+        stream = self._torch.cuda.current_stream(self.device)
+        stream.wait_event(event)
+        for tensor in tensors:
+            tensor.record_stream(stream)
+
     def load(self, source: CudaSource) -> dict[str, Any]:
         code, kind = compiler.cached_code(source, self._target), self._core.ObjectCode
         with self._in_context():
@@ -102,19 +133,31 @@ class Driver:
             self._libraries.append(library)
             return {name: library.get_kernel(name) for name in source.kernels}
 
+    def blocks_per_multiprocessor(self, kernel: Any, block: int) -> int:
+        with self._in_context():
+            return kernel.occupancy.max_active_blocks_per_multiprocessor(block, 0)
+
     def launch(
         self, kernel: Any, blocks: int, block: int, arguments: list[Any], tensors: list[Any]
     ) -> None:
         """`arguments` are NumPy scalars, which cuda.core passes at exactly their width."""
-        with self._in_context() as device:
-            stream = self._torch.cuda.current_stream(self.device)
-            if stream.cuda_stream not in self._streams:
-                self._streams[stream.cuda_stream] = device.create_stream(stream)
-            config = self._core.LaunchConfig(grid=blocks, block=block)
-            self._core.launch(self._streams[stream.cuda_stream], config, kernel, *arguments)
-            # A tensor made on another stream must not be reused before this kernel ends.
-            for tensor in tensors:
-                tensor.record_stream(stream)
+        # Binding the context costs more than a launch, and a thread usually has it already.
+        if int(self._api.cuCtxGetCurrent()[1]) == self._context:
+            return self._launch(kernel, blocks, block, arguments, tensors)
+        with self._in_context():
+            return self._launch(kernel, blocks, block, arguments, tensors)
+
+    def _launch(
+        self, kernel: Any, blocks: int, block: int, arguments: list[Any], tensors: list[Any]
+    ) -> None:
+        core, stream = self._core, self._torch.cuda.current_stream(self.device)
+        if (handle := stream.cuda_stream) not in self._streams:
+            self._streams[handle] = core.Device(self.device.index).create_stream(stream)
+        config = core.LaunchConfig(grid=blocks, block=block)
+        core.launch(self._streams[handle], config, kernel, *arguments)
+        # A tensor made on another stream must not be reused before this kernel ends.
+        for tensor in tensors:
+            tensor.record_stream(stream)
 
     def pin(self, address: int, size: int, read_only: bool) -> int:
         """Locks host memory for all GPUs, and returns the address at which they read it."""

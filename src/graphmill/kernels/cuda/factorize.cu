@@ -1,87 +1,79 @@
 // The steps of cpu/factorize.py, a warp per sample. A warp takes the next free user, and keeps that
 // row in registers through all its ratings, so no two warps ever share a user.
 //
-// Items are updated without locks (Hogwild), and written whole: where warps meet on one, all but
-// one lose their step, whereas a sum of stale gradients would overshoot.
+// Warps share the items as hogwild.cuh describes.
 // Compiled per: ITEM=i32 WIDTH=16|128|320 ADAPTIVE=true|false
+#include "hogwild.cuh"
 #include "random.cuh"
-#include "warp.cuh"
 
-constexpr int QUADS = (WIDTH / 4 + WARP - 1) / WARP;
 constexpr int REDRAWS = 8, SCORE_EVERY = 8;
+// A step goes about this share of the way to its row's optimum, for each unit of its size.
+constexpr f32 RATING_REACH = 2, CLICK_REACH = 0.5f;
 
 struct SgdRule {
     f32 rate, penalty, with_bias;
 };
 
-// A row's weight decay multiplier, and step x error.
+// A row's step size, the share of it that decays, and step x error.
 struct Move {
-    f32 keep, move;
+    f32 size, decay, move;
 };
 
-// This lane's share of a row's factors, and the row's state: x is its bias, y the sum of its squared
-// errors, z the weight of its penalty, w the share of its step that an update holds back.
-// It bypasses L1, which other multiprocessors' writes never reach.
+// A row's factors, and its state: x is its bias, y the sum of its squared errors, z the weight of
+// its penalty, w the share of its step that an update holds back.
 struct Row {
-    float4 quads[QUADS], state;
+    Vector factors;
+    float4 state;
 
-    INLINE Row(const f32* factors, const f32* states, i64 row) {
-#pragma unroll
-        for (int i = 0; i < QUADS; ++i) {
-            int at = lane() + i * WARP;
-            quads[i] = at < WIDTH / 4 ? __ldcg((const float4*)(factors + row * WIDTH) + at)
-                                      : make_float4(0, 0, 0, 0);
-        }
+    INLINE Row(const f32* all_factors, const f32* states, i64 row) {
+        factors.load(all_factors + row * WIDTH);
         state = __ldcg((const float4*)states + row);
     }
-    INLINE void store(f32* factors, f32* states, i64 row) const {
-#pragma unroll
-        for (int i = 0; i < QUADS; ++i) {
-            int at = lane() + i * WARP;
-            if (at < WIDTH / 4) __stcg((float4*)(factors + row * WIDTH) + at, quads[i]);
-        }
-        if (lane() == 0) __stcg((float4*)states + row, state);
-    }
-    INLINE f32 dot(const Row& other) const {
-        f32 sum = 0;
-#pragma unroll
-        for (int i = 0; i < QUADS; ++i) {
-            sum += quads[i].x * other.quads[i].x + quads[i].y * other.quads[i].y;
-            sum += quads[i].z * other.quads[i].z + quads[i].w * other.quads[i].w;
-        }
-        return warp_sum(sum);
-    }
-    // The factors become keep x themselves - move x the other's.
-    INLINE void apply(Move by, const Row& other) {
-#pragma unroll
-        for (int i = 0; i < QUADS; ++i) {
-            quads[i].x = by.keep * quads[i].x - by.move * other.quads[i].x;
-            quads[i].y = by.keep * quads[i].y - by.move * other.quads[i].y;
-            quads[i].z = by.keep * quads[i].z - by.move * other.quads[i].z;
-            quads[i].w = by.keep * quads[i].w - by.move * other.quads[i].w;
-        }
-    }
-    INLINE void step(const Row& along, f32 error, SgdRule rule) {
+    INLINE Move move_by(f32 error, SgdRule rule) const {
         rule.rate -= rule.rate * state.w;
-        f32 size = ADAPTIVE ? rule.rate / sqrtf(state.y) : rule.rate;
-        Move by = {1 - size * rule.penalty * state.z, size * error};
-        if (ADAPTIVE) {
-            state.y += error * error;
-            by.move = fmaxf(fminf(by.move, rule.rate), -rule.rate);
+        f32 size = ADAPTIVE ? rule.rate / sqrtf(state.y) : rule.rate, move = size * error;
+        if (ADAPTIVE) move = fmaxf(fminf(move, rule.rate), -rule.rate);
+        return {size, size * rule.penalty * state.z, move};
+    }
+    INLINE void step(const Vector& along, f32 error, SgdRule rule) {
+        Move by = move_by(error, rule);
+        if (ADAPTIVE) state.y += error * error;
+        state.x = (1 - by.decay) * state.x - rule.with_bias * by.move;
+        factors.add(along, -by.move, 1 - by.decay);
+    }
+};
+
+// An item's row, from when a warp reads it until it has added its step.
+struct Item : Row {
+    f32 *home, *home_state;
+    i32 *under_way, others;
+
+    INLINE Item(f32* h, f32* h_state, i32* counts, i64 column)
+        : Row(h, h_state, column), home(h + column * WIDTH), home_state(h_state + 4 * column),
+          under_way(counts + column), others(count_steps(under_way, 1)) {}
+
+    INLINE void add_step(const Vector& along, f32 error, SgdRule rule, f32 reach) {
+        Move by = move_by(error, rule);
+        f32 share = share_among(others, reach * by.size);
+        factors.add(along, -by.move, -by.decay);
+        factors.add_to(home, share);
+        if (lane() == 0) {
+            atomicAdd(home_state, -share * (by.decay * state.x + rule.with_bias * by.move));
+            if (ADAPTIVE) atomicAdd(home_state + 1, error * error);
         }
-        state.x = by.keep * state.x - rule.with_bias * by.move;
-        apply(by, along);
+        count_steps(under_way, -1);
     }
 };
 
 // Run r is user users[r], with the ratings starts[r]..starts[r + 1]-1, by ascending item. `values`
-// is null for clicks. `h` holds the `columns` columns from `first` on. `next` starts at 0.
+// is null for clicks. `h` holds the `columns` columns from `first` on. `next` starts at 0, and
+// so does `under_way`, which has a count for each column.
 KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first, i64 columns,
              const i64* __restrict__ column_of, const i64* __restrict__ item_at,
              const i64* __restrict__ users, const i64* __restrict__ starts,
              const ITEM* __restrict__ items, const f32* __restrict__ values,
              const i64* __restrict__ order, i64 runs, i64* next, f32 rate, f32 penalty,
-             f32 with_bias, u64 stream, f64* tally) {
+             f32 with_bias, u64 stream, i32* under_way, f64* tally) {
     SgdRule rule = {rate, penalty, with_bias};
     f64 loss = 0;
     i64 scored = 0;
@@ -95,11 +87,12 @@ KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first, i64 columns,
         Row user(w, w_state, users[run]);
         for (i64 done = 0; done < stop - start; ++done, at = at + 1 < stop ? at + 1 : start) {
             i64 column = column_of[items[at]] - first;
-            Row item(h, h_state, column), old = user;
+            Vector old = user.factors;
             if (values) {
-                f32 error = user.dot(item) + (user.state.x + item.state.x - values[at]);
-                user.step(item, error, rule);
-                item.step(old, error, rule);
+                Item item(h, h_state, under_way, column);
+                f32 error = old.dot(item.factors) + (user.state.x + item.state.x - values[at]);
+                user.step(item.factors, error, rule);
+                item.add_step(old, error, rule, RATING_REACH);
                 loss += error * error, ++scored;
             } else {
                 i64 negative = -1;
@@ -110,22 +103,22 @@ KERNEL train(f32* w, f32* w_state, f32* h, f32* h_state, i64 first, i64 columns,
                     if (above > start && items[above - 1] == drawn) negative = -1;
                 }
                 if (negative < 0) continue;
-                Row other(h, h_state, negative), gap = other;
-                gap.apply({1, 1}, item);
-                f32 margin = item.state.x - other.state.x - user.dot(gap);
+                Item item(h, h_state, under_way, column), other(h, h_state, under_way, negative);
+                Vector gap = other.factors;
+                gap.add(item.factors, -1);
+                f32 margin = item.state.x - other.state.x - old.dot(gap);
                 f32 error = 1 / (1 + expf(margin));
                 user.step(gap, error, {rate, penalty, 0});
-                item.step(old, -error, rule);
-                other.step(old, error, rule);
-                other.store(h, h_state, negative);
+                item.add_step(old, -error, rule, CLICK_REACH);
+                other.add_step(old, error, rule, CLICK_REACH);
                 if (at % SCORE_EVERY == 0) {
                     loss += fmaxf(-margin, 0) + log1pf(expf(-fabsf(margin))), ++scored;
                 }
             }
-            item.store(h, h_state, column);
             __syncwarp();  // lane 0 wrote states that any lane may read next
         }
-        user.store(w, w_state, users[run]);
+        user.factors.store(w + users[run] * WIDTH);
+        if (lane() == 0) __stcg((float4*)w_state + users[run], user.state);
     }
     if (lane() == 0) atomicAdd(tally, loss), atomicAdd(tally + 1, (f64)scored);
 }

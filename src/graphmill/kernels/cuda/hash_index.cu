@@ -3,8 +3,9 @@
 // reserved. The number of slots is a power of two, and at most half of them are used.
 #include "random.cuh"
 
+// Unless `absent` is null, the keys without rows go there, in any order, and `absences` counts them.
 KERNEL find(const i64* __restrict__ slots, u64 mask, const u64* __restrict__ keys, i64 count,
-            i64* rows) {
+            i64* rows, u64* absent, i64* absences) {
     for (i64 i : each(count)) {
         u64 key = keys[i], at = mix(key) & mask;
         ulonglong2 slot = ((const ulonglong2*)slots)[at];
@@ -13,6 +14,7 @@ KERNEL find(const i64* __restrict__ slots, u64 mask, const u64* __restrict__ key
             slot = ((const ulonglong2*)slots)[at];
         }
         rows[i] = (i64)slot.y;
+        if (absent && !slot.y) absent[atomic_add(absences, 1)] = key;
     }
 }
 

@@ -24,11 +24,17 @@ INLINE i64 distinct(u64 stream, i64 degree, i64 fanout, i64 j) {
 
 // Draws the edges first..first+count-1, where range i's begin at edge_starts[i]. Each gets its
 // neighbour's key, or -1 if it has no weight, and the position that drew it; `arcs` may be null.
+// Beyond the last edge, keys and arcs are -1 too.
 // With `sums`, `arcs` already holds the draws that weighted.cu made.
 KERNEL choose(const INDEX* indices, const i64* sums, bool replace, const i64* hidden,
               const i64* request_rows, const i64* range_rows, const i64* edge_starts, i64 ranges,
               i64 first, i64 count, i64* arcs, i64* keys, i32* targets) {
     for (i64 e : each(count)) {
+        if (first + e >= edge_starts[ranges]) {
+            keys[e] = -1;
+            if (arcs) arcs[e] = -1;
+            continue;
+        }
         i64 number = run_of(edge_starts, ranges, first + e), j = first + e - edge_starts[number];
         RowRange w = ((const RowRange*)range_rows)[number];
         i64 arc = w.start;
@@ -48,7 +54,20 @@ KERNEL choose(const INDEX* indices, const i64* sums, bool replace, const i64* hi
     }
 }
 
-// out = values[arcs], widened.
+// Moves the edges that have keys to the front. kept_before[e] counts those before e.
+KERNEL compact(const i64* keys, const i32* targets, const i64* arcs, const i64* kept_before,
+               i64 count, i64* kept_keys, i32* kept_targets, i64* kept_arcs) {
+    for (i64 e : each(count)) {
+        if (e >= kept_before[count]) kept_arcs[e] = -1;
+        if (keys[e] < 0) continue;
+        i64 at = kept_before[e];
+        kept_keys[at] = keys[e], kept_targets[at] = targets[e], kept_arcs[at] = arcs[e];
+    }
+}
+
+// out = values[arcs], widened, where there is an arc.
 KERNEL gather(const INDEX* values, const i64* arcs, i64 count, i64* out) {
-    for (i64 e : each(count)) out[e] = values[arcs[e]];
+    for (i64 e : each(count)) {
+        if (arcs[e] >= 0) out[e] = values[arcs[e]];
+    }
 }

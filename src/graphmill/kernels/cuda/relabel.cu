@@ -6,6 +6,7 @@
 // keeps its own slot is new, and a running count of those gives their positions.
 //
 // Arrays called `starts` tell where each batch's part begins, and end with the total.
+// Other arrays may have room for more than those say.
 #include "random.cuh"
 #include "row_ranges.cuh"
 
@@ -13,8 +14,12 @@ constexpr u32 FREE = 0xFFFFFFFFu;
 
 // The requests of the last nodes of each batch. `times` holds bits, one for each seed, or is null.
 KERNEL requests(const i64* nodes, i32 node_bits, const i64* node_starts, const i64* request_starts,
-                const u64* streams, i64 batches, const i64* times, i64* request_rows) {
-    for (i64 i : each(request_starts[batches])) {
+                const u64* streams, i64 batches, const i64* times, i64* request_rows, i64 room) {
+    for (i64 i : each(room)) {
+        if (i >= request_starts[batches]) {
+            ((Request*)request_rows)[i] = {-1};
+            continue;
+        }
         i64 batch = run_of(request_starts, batches, i);
         i64 at = node_starts[batch + 1] - (request_starts[batch + 1] - i);
         i64 above = nodes[at] >> node_bits, tag = above << node_bits, node = nodes[at] - tag;
@@ -64,19 +69,23 @@ KERNEL enter(const i64* nodes, const i64* found, const i64* node_starts, const i
     }
 }
 
-// Turns each neighbour's slot into the first item with its key, and marks those that are first.
-KERNEL mark(const u32* slots, i64 known, i64 count, u32* first_item, i32* is_new) {
-    for (i64 e : each(count)) {
+// Turns each neighbour's slot into the first item with its key. `is_new` gets a 0, and then whether
+// each is that item.
+KERNEL mark(const u32* slots, const i64* node_starts, const i64* edge_starts, i64 batches,
+            u32* first_item, i32* is_new) {
+    if (thread_number() == 0) is_new[0] = 0;
+    for (i64 e : each(edge_starts[batches])) {
         first_item[e] = slots[first_item[e]];
-        is_new[e] = first_item[e] == known + e;
+        is_new[e + 1] = first_item[e] == node_starts[batches] + e;
     }
 }
 
 // Turns first items into positions, and writes each batch's old and new nodes to `grown`.
 // new_before[e] counts the new nodes among the neighbours before e.
 KERNEL number(const i64* nodes, const i64* found, const i64* node_starts, const i64* edge_starts,
-              i64 batches, const i32* new_before, u32* first_item, i64* grown) {
+              i64 batches, const i32* new_before, u32* first_item, i64* grown, i64* grown_starts) {
     Items items = {nodes, found, node_starts, edge_starts, batches};
+    for (i64 b : each(batches + 1)) grown_starts[b] = node_starts[b] + new_before[edge_starts[b]];
     for (i64 item : each(items.count())) {
         i64 batch = items.batch(item), known = items.known();
         i64 first = item < known ? item : first_item[item - known];

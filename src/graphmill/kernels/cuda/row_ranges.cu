@@ -3,12 +3,12 @@
 #include "random.cuh"
 #include "row_ranges.cuh"
 
-// How many ranges each request has in a graph with edge types.
+// How many ranges each request has in a graph with edge types. Padding reads as the empty row 0..0.
 KERNEL count_types(const i64* indptr, const i32* edge_type, const i64* fanouts,
                    const i64* request_rows, i64 count, i64* ranges) {
     for (i64 i : each(count)) {
-        i64 row = ((const Request*)request_rows)[i].row, stop = indptr[row + 1], found = 0;
-        for (i64 begin = indptr[row]; begin < stop;) {
+        i64 row = ((const Request*)request_rows)[i].row, found = 0;
+        for (i64 begin = row < 0 ? 0 : indptr[row], stop = indptr[row + 1]; begin < stop;) {
             i32 kind = edge_type[begin];
             found += fanouts[kind] != 0;
             begin = first_above(edge_type, begin + 1, stop, kind);
@@ -45,12 +45,14 @@ INLINE void narrow(RowRange& w, const Request& request, const TIME* time, bool l
 
 // Writes the ranges, and how many arcs each gives if none is weightless. With edge types, request
 // i's ranges begin at range_starts[i]; without, it has range i. `time` is null if it is no limit.
+// `arcs` must be zero, which padding leaves it.
 KERNEL find(const i64* indptr, const i32* edge_type, const TIME* time, const i64* fanouts,
             bool replace, bool latest, const i64* hidden, const i64* hidden_starts,
             const i64* request_rows, i64 count, const i64* range_starts, i64* range_rows,
             i64* arcs) {
     for (i64 i : each(count)) {
         Request request = ((const Request*)request_rows)[i];
+        if (request.row < 0) continue;
         i64 row_start = indptr[request.row], row_stop = indptr[request.row + 1];
         i64 out = edge_type ? range_starts[i] : i, begin = row_start;
         if (edge_type && row_start == row_stop) continue;

@@ -1,11 +1,12 @@
 // The records that the sampling kernels pass on. Python holds them as rows of int64.
-// One launch serves many batches, whose nodes, requests and edges lie end to end.
+// One launch serves many batches, whose nodes, requests and edges lie end to end. The host need
+// not know how many there are: it gives room for the most that there can be, and the rest is padding.
 #pragma once
 #include "common.cuh"
 
 // A node that draws in this hop. It holds all that the owner of its row needs.
 struct Request {
-    i64 row;
+    i64 row;  // -1 in padding
     u64 stream;
     i64 limit;  // the bits of the latest time allowed
     i64 tag;    // added to a neighbour, this gives its key: see relabel.cu

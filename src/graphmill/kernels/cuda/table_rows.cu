@@ -18,12 +18,18 @@ struct alignas(sizeof(T) * PIECE) Piece {
 };
 
 // Where rows allow it, a thread moves four values with one load and one store.
-KERNEL gather(const VALUE* __restrict__ values, const i64* __restrict__ rows, i64 count, f32* out) {
+// Unless `keys` is null, an absent key reads as the row that `draw_rows` will give it.
+KERNEL gather(const VALUE* __restrict__ values, const i64* __restrict__ rows, i64 count,
+              const u64* __restrict__ keys, u64 stream, f32 scale, f32* out) {
     for (i64 i : each(count * PIECES)) {
-        Piece<VALUE> stored = ((const Piece<VALUE>*)values)[rows[i / PIECES] * PIECES + i % PIECES];
+        i64 at = i / PIECES, piece = i % PIECES, row = rows[at];
+        Piece<VALUE> stored = ((const Piece<VALUE>*)values)[row * PIECES + piece];
         Piece<f32> wide;
 #pragma unroll
-        for (int j = 0; j < PIECE; ++j) wide.of[j] = widened(stored.of[j]);
+        for (int j = 0; j < PIECE; ++j) {
+            if (keys && !row) narrow(drawn(stream, keys[at], piece * PIECE + j, -scale, scale), stored.of[j]);
+            wide.of[j] = widened(stored.of[j]);
+        }
         ((Piece<f32>*)out)[i] = wide;
     }
 }
