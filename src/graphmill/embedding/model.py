@@ -8,12 +8,13 @@ from typing import Any, Self
 import numpy as np
 
 from graphmill import store
+from graphmill.base import arrow
 from graphmill.base.arrays import Array, as_array, read_only, type_name
-from graphmill.base.errors import InputError, UnknownIdError, option, quote
-from graphmill.base.messages import warn
+from graphmill.base.errors import InputError, MissingExtraError, UnknownIdError, option, quote
+from graphmill.base.messages import log, warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM, takes
-from graphmill.base.threads import parallel_map, spans
+from graphmill.base.threads import checked_threads, parallel_map, spans
 from graphmill.embedding import storage
 from graphmill.embedding.read import VectorReadOptions, holds_vectors, read_vector_file
 from graphmill.embedding.storage import KIND, EmbeddingExtras
@@ -21,8 +22,12 @@ from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.ids.matching import rows_of
 from graphmill.io.output import File
 from graphmill.io.vector_files import ExportOptions, write_vectors
-from graphmill.scoring.top_k import inverse_norms, only, top_k
+from graphmill.scoring.top_k import checked_count, inverse_norms, only, top_k
 from graphmill.training.model import Model, Record, ranked_lists
+
+SIMILARITIES = ("cosine", "dot")
+# The answers, and the floats of the queries, that `all_similar` holds at once.
+_ANSWERS_PER_BLOCK, _FLOATS_PER_BLOCK = 1 << 20, 1 << 24
 
 
 class Embedding(Model):
@@ -137,14 +142,16 @@ class Embedding(Model):
         *,
         node_type: str | None = None,
         among: str | None = None,
+        similarity: str = "cosine",
         threads: int | None = None,
     ) -> list[Any]:
-        """The k other ids nearest by cosine, as (id, cosine) pairs; for many ids, a list each.
+        """The k other ids that are nearest, as (id, score) pairs; for many ids, a list each.
 
-        With several node types, answers are of the query's own type, or of the type `among`.
-        An id that was never trained is nobody's neighbour. Asked for alone it is an error, and
-        among many its list is empty.
+        `similarity` is "cosine", or "dot" for the inner product. With several node types, answers
+        are of the query's own type, or of the type `among`. An id that was never trained is
+        nobody's neighbour. Asked for alone it is an error, and among many its list is empty.
         """
+        by_cosine = _is_cosine(similarity)
         rows = np.atleast_1d(self.index_of(ids, node_type))
         is_trained = self._check_trained(rows, is_one_id(ids))
         answers: list[Any] = [[] for _ in rows]
@@ -154,11 +161,68 @@ class Embedding(Model):
             if not len(asked):
                 continue
             own = rows[asked]
-            found, cosines = self._search(self._vectors[own], own, k, among or space, threads)
-            lists = ranked_lists(self.id_map, found, cosines)
+            best = self._search(self._vectors[own], own, k, among or space, by_cosine, threads)
+            lists = ranked_lists(self.id_map, *best)
             for position, ranked in zip(asked, lists, strict=True):
                 answers[position] = ranked
         return answers[0] if is_one_id(ids) else answers
+
+    def all_similar(
+        self,
+        k: int = 10,
+        *,
+        node_type: str | None = None,
+        among: str | None = None,
+        similarity: str = "cosine",
+        threads: int | None = None,
+    ) -> Any:
+        """`most_similar` for every trained id, or those of `node_type`, as a stream of Arrow record
+        batches that are computed as they are read. `read_pandas()` gives them as one DataFrame.
+
+        The columns are id, rank, neighbor and score, and with node types node_type and
+        neighbor_type.
+
+        >>> emb = gm.Embedding(["cat", "dog", "car"], [[3, 4], [4, 3], [-4, 3]])
+        >>> emb.all_similar(k=1).read_all()["neighbor"].to_pylist()
+        ['cat', 'dog', 'cat']
+        """
+        import pyarrow as pa
+
+        k, by_cosine, ids = checked_count(k, "k"), _is_cosine(similarity), self.id_map.to_arrow()
+        checked_threads(threads)
+        for name in filter(None, (node_type, among)):
+            self.id_map.bounds(name)  # which refuses a type that there is not
+        spaces: list[Any] = [node_type] if node_type else [*self.id_map.spaces] or [None]
+        step = min(_ANSWERS_PER_BLOCK // min(k, len(self) or 1), _FLOATS_PER_BLOCK // self.dim) + 1
+
+        def batch(space: str | None, own: Array, found: Array, scores: Array) -> Any:
+            query, place = answered = np.nonzero(found >= 0)
+            columns = {
+                "id": arrow.take(ids, own[query]),
+                "rank": arrow.from_numbers(place + 1),
+                "neighbor": arrow.take(ids, found[answered]),
+                "score": arrow.from_numbers(scores[answered]),
+            }
+            if space is not None:
+                for name, kind in (("node_type", space), ("neighbor_type", among or space)):
+                    columns[name] = arrow.take(arrow.from_strings([kind]), np.zeros_like(query))
+            return pa.record_batch(columns)
+
+        def batches() -> Iterator[Any]:
+            trained = self.trained
+            for space in spaces:
+                start, stop = self.id_map.bounds(space)
+                asked = start + np.flatnonzero(trained[start:stop])
+                if skipped := stop - start - len(asked):
+                    log.info(f"{skipped:,} ids were never trained, so they have no neighbours.")
+                for span in spans(len(asked), step):
+                    own, within = asked[slice(*span)], among or space
+                    best = self._search(self._vectors[own], own, k, within, by_cosine, threads)
+                    yield batch(space, own, *best)
+
+        none = np.empty((0, 0), np.int64)
+        schema = batch(spaces[0], none.ravel(), none, none.astype(np.float32)).schema
+        return pa.RecordBatchReader.from_batches(schema, batches())
 
     def _check_trained(self, rows: Array, alone: bool) -> Array:
         trained = self.extras.trained
@@ -183,36 +247,70 @@ class Embedding(Model):
         return is_trained
 
     def nearest(
-        self, vectors: Any, k: int = 10, *, among: str | None = None, threads: int | None = None
+        self,
+        vectors: Any,
+        k: int = 10,
+        *,
+        among: str | None = None,
+        similarity: str = "cosine",
+        threads: int | None = None,
     ) -> tuple[Array, Array]:
-        """The trained rows nearest by cosine to any vector, or to each of many, and the cosines."""
+        """The trained rows nearest to any vector, or to each of many, and their scores."""
         given = as_array(vectors, "vectors")
         queries = _as_vectors(np.atleast_2d(given))
         if not np.isfinite(queries).all():
             raise InputError("vectors holds NaN or infinity, which nothing is near to.")
-        found, cosines = self._search(queries, None, k, among, threads)
-        return (found[0], cosines[0]) if given.ndim == 1 else (found, cosines)
+        found, scores = self._search(queries, None, k, among, _is_cosine(similarity), threads)
+        return (found[0], scores[0]) if given.ndim == 1 else (found, scores)
 
     def _search(
-        self, queries: Array, own: Array | None, k: int, among: str | None, threads: int | None
+        self,
+        queries: Array,
+        own: Array | None,
+        k: int,
+        among: str | None,
+        by_cosine: bool,
+        threads: int | None,
     ) -> tuple[Array, Array]:
         start, stop = (0, len(self)) if among is None else self.id_map.bounds(among)
         excluded = None
         if own is not None and start <= own[0] < stop:
             excluded = (np.arange(len(own) + 1), own - start)
-        found, cosines = top_k(
-            queries * inverse_norms(queries, 1)[:, None],
+        found, scores = top_k(
+            queries * inverse_norms(queries, 1)[:, None] if by_cosine else queries,
             self._vectors[start:stop],
             k,
-            scale=self._inverse_norms[start:stop],
+            scale=self._inverse_norms[start:stop] if by_cosine else None,
             bias=None if self._bias is None else self._bias[start:stop],
             excluded=excluded,
             threads=threads,
         )
         if self.extras.trained is not None:  # else `nearest` could end in -1, a valid index
             most = np.count_nonzero(self.extras.trained[start:stop])
-            found, cosines = found[:, :most], cosines[:, :most]
-        return np.where(found < 0, -1, found + start), cosines.clip(-1, 1)
+            found, scores = found[:, :most], scores[:, :most]
+        return np.where(found < 0, -1, found + start), scores.clip(-1, 1) if by_cosine else scores
+
+    def to_pandas(self, node_type: str | None = None, *, trained_only: bool = False) -> Any:
+        """A copy of the vectors as a DataFrame with the columns v0, v1 and so on, indexed by id.
+        With several node types the index is (node_type, id), unless `node_type` picks one.
+
+        >>> gm.Embedding(["cat", "dog"], [[3, 4], [4, 3]]).to_pandas().loc["dog"].to_dict()
+        {'v0': 4.0, 'v1': 3.0}
+        """
+        try:
+            import pandas as pd
+        except ModuleNotFoundError as error:
+            raise MissingExtraError("This needs pandas. Run: pip install pandas") from error
+
+        rows = np.arange(*((0, len(self)) if node_type is None else self.id_map.bounds(node_type)))
+        rows = rows[self.trained[rows]] if trained_only else rows
+        index = pd.Index(arrow.take(self.id_map.to_arrow(), rows).to_pandas(), name="id")
+        if node_type is None and len(sizes := self.id_map.spaces) > 1:
+            codes = np.searchsorted(np.cumsum(list(sizes.values())), rows, "right")
+            kinds = pd.Categorical.from_codes(codes, list(sizes))
+            index = pd.MultiIndex.from_arrays([kinds, index], names=["node_type", "id"])
+        columns = [f"v{column}" for column in range(self.dim)]
+        return pd.DataFrame(self._vectors[rows], index, columns, copy=False)
 
     @takes(ExportOptions)
     def export(self, path: File, format: str | None = None, **options: Any) -> list[Path]:
@@ -293,6 +391,14 @@ def read_vectors(
     """
     settings = VectorReadOptions(limit=limit, encoding=encoding, threads=threads)
     return Embedding.from_sorted(*read_vector_file(path, settings))
+
+
+def _is_cosine(similarity: Any) -> bool:
+    if similarity not in SIMILARITIES:
+        raise InputError(
+            f"{option('similarity')} is {quote(similarity)}, but must be cosine or dot."
+        )
+    return bool(similarity == "cosine")
 
 
 def _as_vectors(values: Any) -> Array:
