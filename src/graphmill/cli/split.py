@@ -1,29 +1,38 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from graphmill.base.errors import InputError, option
+from graphmill.base.errors import InputError, option, printable
+from graphmill.base.messages import log
+from graphmill.base.paths import as_path
 from graphmill.base.settings import Settings, setting, settings_of
 from graphmill.cli.options import From, Given, Output, check_not_input
 from graphmill.cli.result import Result
 from graphmill.evaluation.holdout import Holdout, split_edges
-from graphmill.factorization.ratings import SplitBy
 from graphmill.factorization.read import read_ratings
 from graphmill.graph import storage
+from graphmill.graph.edge_files import options_to_read, write_edges
 from graphmill.graph.read import read_graph
 from graphmill.graph.stream import GraphReadOptions
 from graphmill.io.options import ReadOptions
-from graphmill.io.output import write_table, writing_folder
-from graphmill.store import check_destination
+from graphmill.io.output import check_file, write_table, writing_folder
+from graphmill.store import check_destination, is_store
+
+_PARTS, _FORMATS = ("train", "validation", "test"), ("csv", "tsv", "parquet")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OfRatings(Settings):
+class _SplitKind(Settings):
     ratings: bool = setting(False, "The rows are users' ratings or events, not edges.")
-    by: SplitBy | None = setting(
-        None, "For ratings: hold out at random, the latest of all, or each user's last."
+    by: Literal["random", "time", "triple", "last"] = setting(
+        "random",
+        "Hold out pairs at random, the latest rows of all, a typed graph's triples at random, or "
+        "each user's last ratings.",
+    )
+    format: Literal["csv", "tsv", "parquet"] | None = setting(
+        None, "Of the edge files; by default csv."
     )
 
 
@@ -32,43 +41,82 @@ def run(
         str, typer.Argument(help="Edges or ratings: a file, a folder or glob, or a saved graph.")
     ],
     output: Output,
-    of_ratings: Annotated[Given, From(_OfRatings)],
-    settings: Annotated[Given, From(Holdout)],
+    of_kind: Annotated[Given, From(_SplitKind)],
+    settings: Annotated[Given, From(Holdout, without=("by",))],
     reading: Annotated[Given, From(GraphReadOptions)],
 ) -> Result:
-    """Saves two graphs, FOLDER/train and FOLDER/test. With --ratings, it writes
-    FOLDER/train.parquet and FOLDER/test.parquet.
+    """Writes FOLDER/train.csv, FOLDER/test.csv and, if asked, FOLDER/validation.csv, each with a
+    saved graph beside it: FOLDER/train and so on. With --ratings, it writes FOLDER/train.parquet
+    and FOLDER/test.parquet.
 
     Example: graphmill split edges.csv -o split
     """
-    holdout, kind = Holdout(**settings), _OfRatings(**of_ratings)
+    kind = _SplitKind(**of_kind)
     if kind.ratings:
-        return _split_ratings(graph, output, holdout, kind.by or "random", reading)
-    if kind.by is not None:
+        return _split_ratings(graph, output, kind, settings, reading)
+    if kind.by == "last":
         raise InputError(
-            f"{option('by')} is for ratings and events. Add {option('ratings', True)}."
+            f"{option('by', 'last')} is for ratings and events. Add {option('ratings', True)}."
         )
-    folders = output / "train", output / "test"
-    for folder in folders:
-        check_not_input(folder, graph)
-        check_destination(folder, storage.KIND)
+    holdout = Holdout(by=kind.by, **settings)
+    names = [name for name in _PARTS if name != "validation" or holdout.validation_share]
+    files = {name: output / f"{name}.{kind.format or 'csv'}" for name in names}
+    _check_output(output, files, graph)
     whole = read_graph(graph, threads=holdout.threads, **reading)
-    train, test = split_edges(whole, holdout.test_share, seed=holdout.seed, threads=holdout.threads)
-    train.save(folders[0])
-    test.save(folders[1])
-    return Result(
-        {"nodes": whole.num_nodes, "train_edges": train.num_edges, "test_edges": test.num_edges}
+    split = split_edges(whole, **holdout.stored_values(), threads=holdout.threads)
+    if whole.edge_types and "by" not in of_kind:
+        log.info(
+            "All edges between two nodes went the same way, whatever their type. Benchmarks of "
+            f"knowledge graphs split with {option('by', 'triple')}."
+        )
+    fields, lines, flags = {"nodes": whole.num_nodes}, [], set()
+    for (name, file), part in zip(files.items(), split, strict=True):
+        part.save(output / name)
+        write_edges(file, part)
+        fields[f"{name}_edges"] = part.num_edges
+        flags.update(options_to_read(part, holdout.threads))
+        lines.append(f"Wrote {part.num_edges:,} edges to {printable(file)}.")
+    lines += [f"Read these files with {flag}." for flag in sorted(flags)]
+    lines.append(
+        f"Each part is also a saved graph of all {whole.num_nodes:,} nodes, such as "
+        f"{printable(output / 'train')}."
     )
+    return Result(fields | {"files": list(files.values()), "read_with": sorted(flags)}, lines)
+
+
+def _check_output(output: Path, files: dict[str, Path], source: str) -> None:
+    """An earlier split is replaced only whole, since parts of two would overlap. A file without a
+    saved graph beside it is not ours to replace."""
+    for name, file in files.items():
+        for path in (output / name, file):
+            check_not_input(path, source)
+        check_destination(output / name, storage.KIND)
+        check_file(file)
+    for name in _PARTS:
+        is_ours = is_store(output / name)
+        for path in (output / name, *(output / f"{name}.{ending}" for ending in _FORMATS)):
+            is_written = name in files and path in (output / name, files[name])
+            if is_written and not is_ours and as_path(path).is_file():
+                raise InputError(f"{printable(path)} exists already. Name another folder.")
+            if is_ours and not is_written and as_path(path).exists():
+                raise InputError(
+                    f"{printable(path)} is left from another split, and would overlap this one. "
+                    "Delete it, or name another folder."
+                )
 
 
 def _split_ratings(
-    source: str, output: Path, holdout: Holdout, by: SplitBy, reading: Given
+    source: str, output: Path, kind: _SplitKind, settings: Given, reading: Given
 ) -> Result:
-    for name in reading.keys() - settings_of(ReadOptions):
+    holdout = Holdout(**settings)
+    for name in reading.keys() - settings_of(ReadOptions) | settings.keys() & {"validation_share"}:
         raise InputError(f"{option(name)} is for graphs, not for ratings. Leave it out.")
+    if kind.by == "triple" or kind.format:
+        unwanted = option("format") if kind.format else option("by", "triple")
+        raise InputError(f"{unwanted} is for graphs, not for ratings. Leave it out.")
     with writing_folder(output) as folder:
         whole = read_ratings(source, threads=holdout.threads, **reading)
-        train, test = whole.split(holdout.test_share, by=by, seed=holdout.seed)
+        train, test = whole.split(holdout.test_share, by=kind.by, seed=holdout.seed)
         write_table(folder / "train.parquet", train.to_arrow())
         write_table(folder / "test.parquet", test.to_arrow())
     return Result({"train_pairs": len(train), "test_pairs": len(test)})

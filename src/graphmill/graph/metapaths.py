@@ -17,7 +17,7 @@ from graphmill.graph.graph import Graph
 
 # Names of node types and of edge types, and PyG's triples.
 Metapath = tuple[str | tuple[str, ...], ...]
-_REVERSED = "rev_"
+REVERSED = "rev_"
 
 
 def as_metapath(given: Any) -> Metapath:
@@ -91,20 +91,20 @@ def _check_leads_on(steps: list[_MetapathStep], arcs: list[Any], states: int) ->
         if not len(ends := targets[reached[sources]]):
             raise InputError(
                 f"No walk can take step {place + 1} of {option('metapath')}, an {steps[place]}. A "
-                f"metapath repeats, so it must lead back to where it starts; {_REVERSED} before an "
+                f"metapath repeats, so it must lead back to where it starts; {REVERSED} before an "
                 "edge type goes against its direction."
             )
         reached[:] = False
         reached[ends] = True
 
 
-def _edge_names(graph: Graph) -> list[str]:
+def edge_type_names(graph: Graph) -> list[str]:
     return [str(kind[1] if isinstance(kind, tuple) else kind) for kind in graph.edge_types]
 
 
 def _steps(graph: Graph, metapath: Metapath) -> list[_MetapathStep]:
     """Two node types in a row have any edge between them. The last step leads to the first."""
-    edges = _edge_names(graph)
+    edges = edge_type_names(graph)
     steps: list[_MetapathStep] = []
     at: str | None = None
     for item in metapath:
@@ -114,7 +114,7 @@ def _steps(graph: Graph, metapath: Metapath) -> list[_MetapathStep]:
             if name is None:
                 continue
             if place == 1:
-                if name not in edges and name.removeprefix(_REVERSED) not in edges:
+                if name not in edges and name.removeprefix(REVERSED) not in edges:
                     raise _unknown(graph, name)
                 steps.append(_MetapathStep(at, name))
             elif name not in graph.node_types:
@@ -134,7 +134,7 @@ def _unknown(graph: Graph, name: str) -> InputError:
     def listed(names: list[str]) -> str:
         return ", ".join(map(quote, names[:12])) + ", ..." * (len(names) > 12) or "none"
 
-    nodes, edges = list(graph.node_types), list(dict.fromkeys(_edge_names(graph)))
+    nodes, edges = list(graph.node_types), list(dict.fromkeys(edge_type_names(graph)))
     remedy = (
         f"Its node types are {listed(nodes)}, and its edge types {listed(edges)}."
         if nodes or edges
@@ -151,10 +151,10 @@ def _arcs_of(
     direction: Any,
 ) -> EdgeList:
     """The arcs that may serve a step, in the direction that they are walked."""
-    rows, names, wanted, is_reversed = graph.outgoing(), _edge_names(graph), None, False
+    rows, names, wanted, is_reversed = graph.outgoing(), edge_type_names(graph), None, False
     if step.edge is not None:
         is_reversed = step.edge not in names
-        wanted = np.array(names) == step.edge.removeprefix(_REVERSED * is_reversed)
+        wanted = np.array(names) == step.edge.removeprefix(REVERSED * is_reversed)
 
     def found(backwards: bool) -> EdgeList:
         sources, targets = ends[::-1] if backwards else ends
