@@ -45,11 +45,18 @@ def _why_no_gpu():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         chosen = getattr(getattr(item, "callspec", None), "params", {}).get("gpu")
         if chosen == "shim" or "shim" in getattr(item, "fixturenames", ()):
             item.add_marker("shim")
+    if config.getoption("--one-per-file"):
+        firsts = {item.path: item for item in items[::-1] if item.get_closest_marker("shim")}
+        items[:] = list(firsts.values())[::-1]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-per-file", action="store_true", help="each file's first shim test only")
 
 
 def pytest_configure(config):

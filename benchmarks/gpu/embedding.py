@@ -3,11 +3,12 @@
 import numpy as np
 
 import graphmill as gm
-from benchmarks.figures import Figure, timed
+from benchmarks.gpu import baselines
+from benchmarks.gpu.figures import Figure, bandwidth, timed
 from benchmarks.harness import verify
 
 
-def benchmarks(gpu, small):
+def results(gpu, small):
     graph = gm.generate_graph(*((100, 500) if small else (1_100_000, 5_000_000)))
     on_gpu, length = {"device": gpu.name}, 4 if small else 80
     movers = int((graph.outgoing().degrees() > 0).sum())
@@ -33,7 +34,16 @@ def benchmarks(gpu, small):
 
     samples = 500 if small else 1_000_000_000
     taken = seconds(gm.LINE, {"samples": 10}, samples=samples, negative=1)
-    yield Figure("LINE, 1 negative, dim 128", "samples", samples, taken, aim=500e6)
+    # A sample reads and writes two rows, and shares its negative's with seven others.
+    limit = bandwidth(gpu, small) / (2 * 512 * (2 + 1 / 8))
+    yield Figure("LINE, 1 negative, dim 128", "samples", samples, taken, 500e6, limit)
+    rows, random, count = graph.outgoing(), np.random.default_rng(0), 200 if small else 1 << 20
+    arcs, negatives = (
+        random.integers(0, size, count) for size in (len(rows.indices), graph.num_nodes)
+    )
+    pairs = np.tile(rows.rows()[arcs], 2), np.append(rows.indices[arcs], negatives)
+    labels = np.arange(2 * count) < count
+    yield baselines.sgd(gpu, "LINE", "samples", pairs, labels, gpu.torch.sigmoid, per_unit=2)
     walks = {"walk_length": length, "walks_per_node": 1 if small else 4}
     taken = seconds(gm.DeepWalk, {"walk_length": 2, "walks_per_node": 1}, negative=5, **walks)
     yield Figure("DeepWalk, dim 128", "tokens", movers * length * walks["walks_per_node"], taken)
