@@ -38,7 +38,7 @@ def results(gpu, small):
         labels = {"id": some, "label": some % groups}
         return gm.evaluate(model, labels=labels, splits=1)["micro_f1"], 1 / groups
 
-    line = gm.LINE(dim=dim, samples=8000 if small else 30_000_000, negative=1, learning_rate=0.1)
+    line = gm.LINE(dim=dim, samples=8000 if small else 10_000_000, negative=1, learning_rate=0.1)
     yield compared(gpu, small, "LINE, micro-F1", line, graph, f1)
     walks = {
         "walks_per_node": 6 if small else 2,

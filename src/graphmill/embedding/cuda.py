@@ -1,6 +1,6 @@
 """Embedding training on a GPU, by Hogwild: a warp trains an example at a time, without locks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -36,7 +36,7 @@ def rows_held(width: int, targets: int) -> int:
 
 class CudaEmbedding:
     def __init__(self, gpu: CudaDevice) -> None:
-        self._gpu = gpu
+        self._gpu = self.device = gpu
 
     def memory_for(self, what: str, size: int | None = None) -> AbstractContextManager[None]:
         remedy = "Use" if size is None else f"Lower {option('dim')}, or use more GPUs, or"
@@ -86,13 +86,23 @@ class CudaEmbedding:
         return map(schedule.prepare, chunks)
 
     def train(self, schedule: EpochSchedule, chunks: range) -> Iterable[ChunkResult]:
-        """Launches all the chunks before it waits. A launch's sums go to its first chunk."""
-        sums = self._gpu.zeros((len(chunks), 3), np.float64)
         at_once = max(1, min(_CHUNKS_PER_LAUNCH, schedule.source.chunks // 64))
-        for start, stop in spans(len(chunks), at_once):
-            rate = schedule.rate(chunks[start] + (stop - start) / 2)
-            for weights, examples in schedule.prepare(chunks[start], stop - start).work:
-                self.step(weights, examples, rate, sums[start])
+        return self._launch(lambda at, count: schedule.prepare(chunks[at], count), len(chunks), at_once)
+
+    def train_prepared(
+        self, prepare: Callable[[int, int], PreparedChunk], chunks: int, rows: int, in_order: bool
+    ) -> Iterable[ChunkResult]:
+        return self._launch(prepare, chunks, _CHUNKS_PER_LAUNCH)
+
+    def _launch(
+        self, prepare: Callable[[int, int], PreparedChunk], chunks: int, at_once: int
+    ) -> list[ChunkResult]:
+        """Launches all the chunks before it waits. A launch's sums go to its first chunk."""
+        sums = self._gpu.zeros((chunks, 3), np.float64)
+        for start, stop in spans(chunks, at_once):
+            prepared = prepare(start, stop - start)
+            for weights, examples in prepared.work:
+                self.step(weights, examples, sum(prepared.rates) / 2, sums[start])
         return [ChunkResult.of(each) for each in self._gpu.download(sums)]
 
     def step(self, weights: KernelWeights, examples: Examples, rate: float, sums: Tensor) -> None:

@@ -75,7 +75,7 @@ class CudaFeatures(Shareable):
         return gpu.upload(as_indices(indices, count, "indices", "rows of features"), np.int64)
 
     def gather_bytes(self, indices: Any, threads: int | None) -> Tensor:
-        """Never waits. The kernel checks indices that lie on a GPU, and a later call reports."""
+        """Does not wait. The kernel checks indices that lie on a GPU; a later call reports."""
         gpu, (_, rows, cache, index, bad_index) = self.gpu, self._on_gpu()
         count, width = len(self._rows), self._rows.width
         if bad := bad_index.take():

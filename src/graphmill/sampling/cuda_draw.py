@@ -115,7 +115,7 @@ class CudaGraph:
         return placed
 
     def most_edges(self, queries: int, hop: int) -> float:
-        """That so many queries can draw in a hop."""
+        """The most edges that so many queries can draw in a hop."""
         fanouts = self._fanouts[hop]
         return math.inf if min(fanouts) < 0 else queries * sum(fanouts)
 

@@ -111,9 +111,8 @@ class Epoch(Settings):
 
         def made_in_bulks() -> Iterator[AnyBatch]:
             bulks: Iterator[list[Step]] = iter(lambda: [*itertools.islice(steps, sampler.bulk)], [])
-            for take in (
-                ordered_map(made_aside, bulks, 1, 1) if core.side_gpu else map(made_aside, bulks)
-            ):
+            ahead = ordered_map(made_aside, bulks, 1, 1) if core.side_gpu else None
+            for take in ahead or map(made_aside, bulks):
                 ready = take()
                 while ready:  # popped, so that each is freed as soon as the caller drops it
                     yield ready.pop(0)

@@ -103,7 +103,7 @@ class CudaTable(LocalTable):
             out = home.empty((len(keys), dim), np.float32)
             pool = None if bags is None else self._pooling(bags)
             parts: list[tuple[Any, ...]] = []
-            notes = []
+            notes: list[Any] = []
             for shard, mine in self._split_by_gpu(keys):
                 own = _part(shard, keys, mine)
                 buffers = [out, None]
@@ -111,7 +111,7 @@ class CudaTable(LocalTable):
                     buffers = [gpu.empty((len(own), dim), np.float32) for gpu in (shard.gpu, home)]
                 rows, absent = shard.find_with_absent(own) if create else (shard.find(own), None)
                 parts.append((shard, mine, own, rows, *buffers))
-                notes += [absent] if absent else []
+                notes.append(absent)
             if create and not defers:
                 self._use(keys, notes)
                 for shard, _, own, rows, *_ in parts:

@@ -80,11 +80,8 @@ class CudaShard:
 
     def find_with_absent(self, keys: Tensor) -> tuple[Tensor, AbsentKeys]:
         gpu, count, mask = self.gpu, len(keys), len(self.slots) - 1
-        rows, absent, total = (
-            gpu.empty(count, np.int64),
-            gpu.empty(count, np.int64),
-            gpu.zeros(1, np.int64),
-        )
+        rows, absent = (gpu.empty(count, np.int64) for _ in range(2))
+        total = gpu.zeros(1, np.int64)
         find = self._kernels("hash_index").find
         find(self.slots, mask, keys, count, rows, absent, total, threads=count)
         return rows, AbsentKeys(gpu, absent, gpu.start_download(total))
@@ -95,15 +92,8 @@ class CudaShard:
 
     def create(self, keys: Tensor, rows: Tensor) -> None:
         count, draw = len(keys), self._kernels("table_rows").draw_rows
-        draw(
-            self._rng_key,
-            keys,
-            rows,
-            count,
-            self._scale,
-            self.values,
-            threads=count * self._settings.dim,
-        )
+        threads = count * self._settings.dim
+        draw(self._rng_key, keys, rows, count, self._scale, self.values, threads=threads)
         self.state.index_fill_(0, rows, 0)
 
     def gather(self, rows: Tensor, out: Tensor = None, keys: Tensor = None) -> Tensor:

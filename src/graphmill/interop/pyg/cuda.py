@@ -110,7 +110,7 @@ class CudaAttributes(Attributes):
             return gpu.upload(value.gather(index))
         is_by_row = _can_copy(value) and data.__cat_dim__(key, value, store) == 0
         if is_by_row and (copy := self._copy_of(kind, key, value)) is not None:
-            return copy.gather(index) if self._uva else copy.index_select(0, index)
+            return copy.index_select(0, index) if gpu.holds(copy) else copy.gather(index)
         rows = super()._select(data, threads, kind, store, key, value, index.cpu())
         if not torch.is_tensor(rows):
             return rows
@@ -134,7 +134,7 @@ class CudaAttributes(Attributes):
 
     def _copied(self, key: str, value: Any) -> Any:
         gpu = self._gpu
-        if self._uva:
+        if self._uva and value.nbytes:
             return FeatureStore(value, device=gpu.name)
         remedy = f"Pass {option('uva', True)}, or make it a FeatureStore with a cache."
         with gpu.memory_for(f"the attribute {key}", remedy, value.nbytes):

@@ -13,7 +13,8 @@ KERNEL gather(const void* rows, i64 row_count, const void* cache, const u64* ind
     for (i64 i : each(count * words_per_row)) {
         i64 at = i / words_per_row, row = wanted[at], word = i - at * words_per_row;
         if (row < 0 || row >= row_count) {
-            for (int byte = 0; byte < (int)sizeof(WORD); ++byte) ((u8*)out)[i * sizeof(WORD) + byte] = 0xFF;
+            u8* bytes = (u8*)((WORD*)out + i);
+            for (int byte = 0; byte < (int)sizeof(WORD); ++byte) bytes[byte] = 0xFF;
             if (word == 0) *bad_index = row;
             continue;
         }

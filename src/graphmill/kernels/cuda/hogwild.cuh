@@ -73,7 +73,9 @@ struct Vector {
 };
 
 // Adds to a count of the steps under way on a row. Lane 0 gets the count from before.
-INLINE i32 count_steps(i32* under_way, i32 steps) { return lane() == 0 ? atomicAdd(under_way, steps) : 0; }
+INLINE i32 count_steps(i32* under_way, i32 steps) {
+    return lane() == 0 ? atomicAdd(under_way, steps) : 0;
+}
 
 // The share of its step that a warp adds, if lane 0 saw `others` under way, each of which goes
 // about `reach` of the way to the row's optimum.

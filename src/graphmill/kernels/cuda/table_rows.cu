@@ -27,7 +27,8 @@ KERNEL gather(const VALUE* __restrict__ values, const i64* __restrict__ rows, i6
         Piece<f32> wide;
 #pragma unroll
         for (int j = 0; j < PIECE; ++j) {
-            if (keys && !row) narrow(drawn(stream, keys[at], piece * PIECE + j, -scale, scale), stored.of[j]);
+            i64 column = piece * PIECE + j;
+            if (keys && !row) narrow(drawn(stream, keys[at], column, -scale, scale), stored.of[j]);
             wide.of[j] = widened(stored.of[j]);
         }
         ((Piece<f32>*)out)[i] = wide;
