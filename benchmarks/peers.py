@@ -46,6 +46,7 @@ PEERS = {
         pip=("--no-cache-dir", "xlearn==0.40a1", "numpy", "scipy"),
         build_environment={"CXXFLAGS": "-O3 -march=native"},
     ),
+    "biggraph": Peer(pip=("torch==2.13.0", "torchbiggraph==1.0.0", "setuptools==80.9.0")),
     "vowpalwabbit": Peer(pip=("vowpalwabbit==9.11.9", "numpy")),
 }
 

@@ -9,8 +9,6 @@ from .embedding.methods import LINE as LINE
 from .embedding.methods import DeepWalk as DeepWalk
 from .embedding.methods import Node2Vec as Node2Vec
 from .embedding.methods import Word2Vec as Word2Vec
-from .embedding.model import Embedding as Embedding
-from .embedding.model import read_vectors as read_vectors
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.holdout import split_edges as split_edges
 from .factorization.als.trainer import ALS as ALS
@@ -29,6 +27,8 @@ from .graph.partition import partition_graph as partition_graph
 from .graph.partitioned import PartitionedGraph as PartitionedGraph
 from .graph.read import read_graph as read_graph
 from .graph.walks import random_walks as random_walks
+from .links.model import LinkModel as LinkModel
+from .links.trainer import LinkPredictor as LinkPredictor
 from .loading import load as load
 from .report.page import write_report as write_report
 from .sampling.batch import Batch as Batch
@@ -44,5 +44,7 @@ from .table.optimizers import Adagrad as Adagrad
 from .table.optimizers import Adam as Adam
 from .table.optimizers import ClickRule as ClickRule
 from .table.table import EmbeddingTable as EmbeddingTable
+from .vectors.model import Embedding as Embedding
+from .vectors.model import read_vectors as read_vectors
 
 __version__: str

@@ -9,7 +9,8 @@ from graphmill.base.errors import InputError, option, printable, quote
 # Each class has `from_store(stored, **options)`, and `describe()` for the `info` command.
 _CLASS_OF_KIND = {
     "graph": "graph.graph.Graph",
-    "embedding": "embedding.model.Embedding",
+    "embedding": "vectors.model.Embedding",
+    "link model": "links.model.LinkModel",
     "recommender": "factorization.model.Recommender",
     "table": "table.table.EmbeddingTable",
     "click model": "ctr.model.ClickModel",

@@ -21,10 +21,11 @@ COMMANDS = {
     "embed": "Learn a vector for each node.",
     "word2vec": "Learn a vector for each word.",
     "similar": "Show the nodes, words or items nearest to one.",
+    "links": "Learn which edges are missing from a graph.",
     "factorize": "Learn a recommender from ratings, counts or clicks.",
-    "recommend": "Show the best unseen items for a user.",
+    "recommend": "Show a user's best unseen items, or a node's best new links.",
     "ctr": "Learn a click model from a log.",
-    "predict": "Predict ratings or clicks for the rows of a file.",
+    "predict": "Predict ratings, clicks or links for the rows of a file.",
     "evaluate": "Score a model on held-out rows, or vectors on labels or links.",
     "split": "Hold out some edges, ratings or events, to test on.",
     "export": "Write a model in another tool's format.",
@@ -35,7 +36,7 @@ _SECTIONS = {
     "Reading files": "columns skip_bad_rows separator header decimal dates encoding adjacency "
     "label_lists",
     "Checkpoints": "resume init checkpoint_epochs checkpoint_seconds keep_checkpoints",
-    "Running": "seed deterministic threads device workers timeout replicate grid bulk uva",
+    "Running": "seed deterministic threads memory device workers timeout replicate grid bulk uva",
     "Printing": "as_json quiet help",
 }
 

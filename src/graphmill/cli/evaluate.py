@@ -1,17 +1,14 @@
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from graphmill.base.errors import InputError, option
 from graphmill.base.settings import settings_of
-from graphmill.cli.models import WITH_VECTORS, Model, open_model, refuse_columns
+from graphmill.cli.models import WITH_VECTORS, Model, open_model, refuse, refuse_columns
 from graphmill.cli.options import From, Given, file_option
 from graphmill.cli.result import Result
-from graphmill.cli.score_lines import score_lines
+from graphmill.cli.score_lines import link_score_lines, score_lines
 from graphmill.evaluation.evaluate import EvaluateOptions, evaluate
-from graphmill.factorization.model import Recommender
 from graphmill.io.options import ReadOptions
 
 File = str | None
@@ -20,7 +17,7 @@ File = str | None
 def run(
     model: Model,
     test: Annotated[
-        File, typer.Argument(help="For a recommender or a click model: held-out rows to score.")
+        File, typer.Argument(help="For a recommender, a link or a click model: held-out rows.")
     ] = None,
     *,
     k: Annotated[
@@ -29,6 +26,9 @@ def run(
     include_seen: Annotated[
         bool, typer.Option("--include-seen", help="Count repeats of what a user had in training.")
     ] = False,
+    known: Annotated[
+        File, file_option("For a link model: further true edges, which no edge need outrank.")
+    ] = None,
     labels: Annotated[File, file_option("Nodes' labels, to score classification.")] = None,
     edges: Annotated[File, file_option("Held-out edges, to score link prediction.")] = None,
     graph: Annotated[
@@ -46,23 +46,23 @@ def run(
     files["word_pairs"] = word_pairs
     lists = ({} if k is None else {"k": k}) | ({"include_seen": True} if include_seen else {})
     if test is None:
-        _refuse(lists, "applies only with a file of held-out rows")
+        refuse([*lists, *["known"] * bool(known)], "applies only with a file of held-out rows")
         return Result(evaluate(open_model(model, *WITH_VECTORS), **files, **settings))
     for_vectors = settings.keys() - {"threads", *settings_of(ReadOptions)}
-    _refuse([*filter(files.get, files), *for_vectors], "is for vectors, not for held-out rows")
-    return _on_rows(model, test, lists, settings)
+    refuse([*filter(files.get, files), *for_vectors], "is for vectors, not for held-out rows")
+    return _on_rows(model, test, known, lists, settings)
 
 
-def _on_rows(path: Path, test: str, lists: Given, reading: Given) -> Result:
-    model = open_model(path, "recommender", "click model")
-    if not isinstance(model, Recommender):
-        _refuse(lists, "applies only to a recommender")
+def _on_rows(path: Path, test: str, known: File, lists: Given, reading: Given) -> Result:
+    model = open_model(path, "recommender", "link model", "click model")
+    if model.kind != "recommender":
+        refuse(lists, "applies only to a recommender")
+    if model.kind == "link model":
+        scores = model.evaluate(test, known, **reading)
+        return Result(scores, link_score_lines("Test", scores))
+    refuse(["known"] * bool(known), "applies only to a link model")
+    if model.kind == "click model":
         refuse_columns(model, reading)
         return Result(model.evaluate(test, **reading))
     scores = model.evaluate(test, **lists, **reading)
     return Result(scores, score_lines("Test", scores, lists.get("k", 10), "include_seen" in lists))
-
-
-def _refuse(names: Iterable[str], reason: str) -> None:
-    for name in names:
-        raise InputError(f"{option(name)} {reason}. Leave it out.")

@@ -1,5 +1,6 @@
 """Opens the model that a command names: a saved folder, or another tool's file of vectors."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,12 +8,12 @@ import typer
 
 from graphmill import store
 from graphmill.base.errors import InputError, option, printable
-from graphmill.embedding.model import read_vectors
-from graphmill.embedding.read import holds_vectors
 from graphmill.loading import load
+from graphmill.vectors.model import read_vectors
+from graphmill.vectors.read import holds_vectors
 
 Model = Annotated[Path, typer.Argument(help="A saved model, or a file of vectors.")]
-WITH_VECTORS = ("embedding", "recommender")
+WITH_VECTORS = ("embedding", "link model", "recommender")
 
 
 def open_model(path: Path, *kinds: str, verify: bool = False) -> Any:
@@ -34,3 +35,9 @@ def refuse_columns(model: Any, reading: dict[str, Any]) -> None:
             f"{option('columns')} does not apply to a click model, which finds its columns by "
             "name. Leave it out."
         )
+
+
+def refuse(names: Iterable[str], reason: str) -> None:
+    """Options that were given, and do not apply."""
+    for name in names:
+        raise InputError(f"{option(name)} {reason}. Leave it out.")

@@ -15,7 +15,7 @@ from graphmill.report.charts import shown
 
 
 def run(
-    model: Annotated[Path, typer.Argument(help="A folder that factorize or ctr saved.")],
+    model: Annotated[Path, typer.Argument(help="A folder that factorize, links or ctr saved.")],
     file: Annotated[str, typer.Argument(help="Rows like those it learned from; - is stdin.")],
     reading: Annotated[Given, From(ReadOptions)],
     output: Annotated[Path | None, output_file("A CSV, TSV or Parquet file to write")] = None,
@@ -32,10 +32,10 @@ def run(
     if output is not None:
         check_table_file(output)
     check_not_input(output, file)
-    opened = open_model(model, "recommender", "click model")
+    opened = open_model(model, "recommender", "link model", "click model")
     refuse_columns(opened, reading)
     if keep is not None and opened.kind != "click model":
-        raise InputError("A recommender's predictions come with their ids. Leave --keep out.")
+        raise InputError(f"A {opened.kind}'s predictions come with their ids. Leave --keep out.")
     table, scores = opened.predict_file(file, settings, *filter(None, [keep]))
     fields, said = {"rows": len(table), **scores}, [shown(scores)] if scores else []
     if output is not None:

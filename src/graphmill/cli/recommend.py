@@ -4,8 +4,16 @@ from typing import Annotated
 import typer
 
 from graphmill.base.errors import InputError, printable
-from graphmill.cli.models import open_model
-from graphmill.cli.options import From, Given, Threads, check_not_input, file_option, output_file
+from graphmill.cli.models import open_model, refuse
+from graphmill.cli.options import (
+    From,
+    Given,
+    Threads,
+    check_not_input,
+    completing,
+    file_option,
+    output_file,
+)
 from graphmill.cli.result import Result, scored_table
 from graphmill.factorization.read import read_item_lists
 from graphmill.io.options import ReadOptions
@@ -13,10 +21,10 @@ from graphmill.io.output import check_table_file, write_table
 
 
 def run(
-    model: Annotated[Path, typer.Argument(help="A folder that factorize saved.")],
+    model: Annotated[Path, typer.Argument(help="A folder that factorize or links saved.")],
     reading: Annotated[Given, From(ReadOptions)],
     users: Annotated[
-        list[str] | None, typer.Argument(help="Users, as the input wrote them.")
+        list[str] | None, typer.Argument(help="Users or nodes, as the input wrote them.")
     ] = None,
     k: Annotated[int, typer.Option("--k", "-k", metavar="N", help="Items for each user.")] = 10,
     everyone: Annotated[bool, typer.Option("--all", help="Recommend for every user.")] = False,
@@ -37,6 +45,20 @@ def run(
         int | None,
         typer.Option(metavar="N", help="Users that an item needs; by default 5, or 2 for events."),
     ] = None,
+    edge_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="For links: the edge type to predict.")
+    ] = None,
+    direction: Annotated[
+        str | None,
+        typer.Option(
+            metavar="out|in",
+            autocompletion=completing(["out", "in"]),
+            help="For links: list a node's targets (the default), or its sources.",
+        ),
+    ] = None,
+    node_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="For links: the type of the nodes named.")
+    ] = None,
     output: Annotated[Path | None, output_file("A CSV, TSV or Parquet file to write")] = None,
     threads: Threads = None,
 ) -> Result:
@@ -50,19 +72,31 @@ def run(
     if output is not None:
         check_table_file(output)
     check_not_input(output, fold_in, allow, exclude)
-    recommender = open_model(model, "recommender", verify=everyone)
-    if fold_in is not None:
-        recommender = recommender.fold_in(fold_in, keep_others=bool(users) or everyone, **reading)
+    opened = open_model(model, "recommender", "link model", verify=everyone)
     lists = {"allow": allow, "exclude": exclude}
-    only = {name: file and read_item_lists(file, threads) for name, file in lists.items()}
-    table = recommender.recommendation_table(
-        users or None, k, include_seen, threads, min_support=min_support, **only
-    )
+    for_links = {"edge_type": edge_type, "direction": direction, "node_type": node_type}
+    for_links = {name: value for name, value in for_links.items() if value is not None}
+    if opened.kind == "link model":
+        others: Given = lists | {"fold_in": fold_in, "min_support": min_support}
+        others["include_seen"] = include_seen or None
+        refuse(
+            [name for name in others if others[name] is not None], "applies only to a recommender"
+        )
+        table = opened.recommendation_table(users or None, k, threads=threads, **for_links)
+        columns = ["source", "target"]
+        answer, nothing = columns[direction != "in"], "No new link is left to recommend."
+    else:
+        refuse(for_links, "applies only to a link model")
+        if fold_in is not None:
+            opened = opened.fold_in(fold_in, keep_others=bool(users) or everyone, **reading)
+        only = {name: file and read_item_lists(file, threads) for name, file in lists.items()}
+        table = opened.recommendation_table(
+            users or None, k, include_seen, threads, min_support=min_support, **only
+        )
+        columns, answer, nothing = ["user", "item"], "item", "No unseen item is left to recommend."
     if output is not None:
         write_table(output, table)
         wrote = f"Wrote {len(table):,} recommendations to {printable(output)}."
         return Result({"rows": len(table)}, [] if str(output) == "-" else [wrote])
-    columns = ["item", "score"] if users and len(users) == 1 else ["user", "item", "score"]
-    lines = scored_table(table.select(columns))
-    nothing = ["No unseen item is left to recommend."]
-    return Result({"recommendations": table}, lines if len(table) else nothing)
+    lines = scored_table(table.select([*([answer] if len(users or ()) == 1 else columns), "score"]))
+    return Result({"recommendations": table}, lines if len(table) else [nothing])

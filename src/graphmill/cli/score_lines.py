@@ -1,9 +1,11 @@
-"""A recommender's scores as lines for people, each beside its baselines."""
+"""A recommender's or a link model's scores as lines for people, each beside its baselines."""
 
 import math
 
 _BASELINES = {"popularity_ndcg": "popularity", "recent_popularity_ndcg": "recent popularity"}
 _BASELINES |= {"own_items_ndcg": "each user's own items"}
+_LINK_BASELINES = {"degree_product": "degree product", "adamic_adar": "Adamic-Adar"}
+_LINK_BASELINES |= {"commonest": "commonest answers"}
 _WORSE = "; the model does worse"
 
 
@@ -32,6 +34,26 @@ def score_lines(title: str, scores: dict[str, float], k: int, repeats: bool = Fa
     if seen := scores.get("seen_pairs"):
         fate = "count as repeats" if repeats else "are left out of the lists"
         lines.append(f"{seen:,} pairs were in the training data too, and {fate}")
+    return lines
+
+
+def link_score_lines(title: str, scores: dict[str, float]) -> list[str]:
+    """`scores` are named as `LinkModel.evaluate` names them."""
+    lines = []
+    for name, said in {"mrr": "MRR", "hits_at_10": "hits at 10", "auc": "AUC"}.items():
+        if not math.isnan(ours := scores.get(name, math.nan)):
+            keys = {spoken: f"{baseline}_{name}" for baseline, spoken in _LINK_BASELINES.items()}
+            theirs = {spoken: scores[key] for spoken, key in keys.items() if key in scores}
+            beside = ", ".join(f"{spoken}: {value:.4f}" for spoken, value in theirs.items())
+            is_worse = _is_above(max(theirs.values()), ours)
+            lines.append(f"{title} {said} {ours:.4f} ({beside}){_WORSE * is_worse}")
+    if unknown := scores.get("unknown_edges"):
+        lines.append(
+            f"{unknown:,} of {scores['edges']:,} edges have an unknown node or type, and count as "
+            f"misses (MRR {scores['mrr_known']:.4f} without them)"
+        )
+    if seen := scores.get("seen_edges"):
+        lines.append(f"{seen:,} more edges were in the training graph too, and are left out")
     return lines
 
 

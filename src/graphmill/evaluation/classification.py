@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array
+from graphmill.base.draws import random_order
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import progress_bar, warn
 from graphmill.base.threads import spans
-from graphmill.evaluation.draws import random_order
 from graphmill.scoring.metrics import f1_scores
 
 # Entries of a (nodes, classes) array that are held at once.

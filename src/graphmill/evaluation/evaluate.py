@@ -8,13 +8,11 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
+from graphmill.base.mapped import take_rows
 from graphmill.base.messages import counted, log, warn
 from graphmill.base.settings import setting, takes, threads_setting
 from graphmill.base.threads import parallel_map, spans
-from graphmill.embedding.model import Embedding
-from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.evaluation.classification import classify_nodes
-from graphmill.evaluation.draws import random_bits
 from graphmill.evaluation.labels import LabelReadOptions, read_labels
 from graphmill.evaluation.pairs import read_pairs
 from graphmill.factorization.model import Recommender
@@ -24,8 +22,15 @@ from graphmill.ids.matching import are_trained, check_matched, rows_of
 from graphmill.io import reader
 from graphmill.io.options import Role
 from graphmill.io.vector_files import as_text
+from graphmill.links.model import LinkModel
+from graphmill.links.scorers import baselines
+from graphmill.links.scores import auc_of
 from graphmill.scoring import metrics
+from graphmill.scoring.adjacency import Adjacency, graph_of
 from graphmill.scoring.top_k import checked_count, inverse_norms
+from graphmill.scoring.unlinked import draw_unlinked, type_bounds
+from graphmill.vectors.model import Embedding
+from graphmill.vectors.storage import EmbeddingExtras
 
 VectorModel = Embedding | Recommender
 _WORD_PAIR = (
@@ -33,7 +38,6 @@ _WORD_PAIR = (
     Role("word2", "text", "word_2 second"),
     Role("similarity", "float64", "simlex999 score sim human human_mean rating mean"),
 )
-_DRAWING_ROUNDS = 2_000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -65,7 +69,8 @@ def evaluate(
     """Scores an embedding on whichever of these are given, each a file or a table.
 
     `labels` give `micro_f1` and `macro_f1`. Held-out `edges` give `auc` and `hits_at_K`, against
-    `negatives` or else as many random pairs that neither they nor the training `graph` link.
+    `negatives` or else as many random pairs that neither they nor the training `graph` link. With
+    `graph`, the AUCs of the degree product and of Adamic-Adar stand beside them.
     `word_pairs` give `spearman`.
 
     >>> vectors = gm.Embedding(range(40), [[3, 0], [0, 3]] * 20)
@@ -82,6 +87,11 @@ def evaluate(
         raise InputError(
             f"{option('edges')} scores node vectors. To score a recommender, give the held-out "
             "rows to graphmill evaluate MODEL FILE, or to its own evaluate."
+        )
+    if edges is not None and isinstance(model, LinkModel):
+        raise InputError(
+            f"{option('edges')} scores plain vectors. To score a link model, give the held-out "
+            "edges to graphmill evaluate MODEL FILE, or to its own evaluate."
         )
     if edges is None and (graph is not None or negatives is not None):
         given = option("graph" if negatives is None else "negatives")
@@ -110,7 +120,7 @@ def _on_labels(model: VectorModel, source: Any, settings: EvaluateOptions) -> di
     id_map, vectors = model.vectors_by_id()
     labels = read_labels(source, id_map, settings, extras_of(model).trained)
     scores = classify_nodes(
-        vectors if len(labels.rows) == len(vectors) else vectors[labels.rows],
+        vectors if len(labels.rows) == len(vectors) else take_rows(vectors, labels.rows),
         labels.membership,
         train_share=settings.train_share,
         splits=settings.splits,
@@ -144,9 +154,11 @@ def _on_edges(
         negative = read(negatives, "negatives", trained=trained)[0]
     elif not negative.size:
         if graph is None:
-            log.info(f"Without {option('graph')}, some random negatives may be training edges.")
-        type_ends = np.cumsum(list(id_map.spaces.values()) or [count])
-        negative = draw_unlinked(positive, linked, type_ends, settings.seed, trained)
+            log.info(
+                f"Without {option('graph')}, some random negatives may be training edges, and "
+                "there are no baselines."
+            )
+        negative = _unlinked_pairs(positive, linked, id_map, settings.seed, trained)
     high, low = (
         _pair_scores(vectors, pairs, settings.similarity == "cosine", settings.threads)
         for pairs in (positive, negative)
@@ -154,6 +166,11 @@ def _on_edges(
     is_edge = np.arange(len(high) + len(low)) < len(high)
     return {
         "auc": metrics.auc(is_edge, np.concatenate([high, low])),
+        **(
+            {}
+            if graph is None
+            else _baseline_aucs(known, positive, negative, id_map, settings.threads)
+        ),
         **{f"hits_at_{k}": metrics.hits_at_k(high, low, k) for k in settings.hits},
         "edges": len(high),
         "negatives": len(low),
@@ -210,39 +227,41 @@ def _on_word_pairs(model: VectorModel, source: Any, settings: EvaluateOptions) -
     }
 
 
-def draw_unlinked(
-    positive: Array, linked: Array, type_ends: Array, seed: int, trained: Array | None = None
+def _unlinked_pairs(
+    positive: Array, linked: Array, id_map: IdMap, seed: int, trained: Array | None
 ) -> Array:
-    """For each positive pair, a uniform pair of the same node types that is not linked.
-
-    `linked` holds sorted pair keys, and `type_ends` the row after each node type's last.
-    With the mask `trained`, only those rows are drawn.
-    """
-    rows = np.arange(type_ends[-1]) if trained is None else np.flatnonzero(trained)
-    bounds = np.searchsorted(rows, np.append(0, type_ends))
-    types = np.searchsorted(type_ends, positive, side="right")
-    starts, sizes = bounds[types], np.diff(bounds)[types].astype(np.uint64)
-    pairs, pending = np.empty_like(positive), np.arange(positive.shape[1])
-    for turn in range(_DRAWING_ROUNDS):
-        bits = random_bits(2 * len(pending), seed, "unlinked", turn).reshape(2, -1)
-        drawn = rows[starts[:, pending] + (bits % sizes[:, pending]).astype(np.int64)]
-        pairs[:, pending] = drawn
-        keys = pair_keys(drawn[0], drawn[1], type_ends[-1])
-        remaining = pending[(drawn[0] == drawn[1]) | is_among(keys, linked)]
-        if not len(remaining):
-            return pairs
-        if len(remaining) == len(pending) > 100_000:
-            break
-        pending = remaining
-    raise InputError(
-        "Nearly every pair of nodes is linked, so there are no unlinked pairs to compare with. "
-        f"Give some with {option('negatives')}."
+    """`linked` holds sorted pair keys. With the mask `trained`, only those rows are drawn."""
+    pairs = draw_unlinked(
+        positive,
+        lambda drawn, _: is_among(pair_keys(drawn[0], drawn[1], len(id_map)), linked),
+        type_bounds(id_map),
+        seed,
+        None if trained is None else np.flatnonzero(trained),
     )
+    if pairs.min() < 0:
+        raise InputError(
+            "Nearly every pair of nodes is linked, so there are no unlinked pairs to compare with. "
+            f"Give some with {option('negatives')}."
+        )
+    return pairs
+
+
+def _baseline_aucs(
+    training: Array, positive: Array, negative: Array, id_map: IdMap, threads: int | None
+) -> dict[str, float]:
+    """All three are (2, n) pairs. Like the vectors' own scores, these ignore direction."""
+    edges, held_out, unlinked = (
+        np.insert(x.T, 1, 0, axis=1) for x in (training, positive, negative)
+    )
+    adjacency = Adjacency(graph_of(edges, id_map, (), directed=False), threads)
+    return {
+        f"{name}_auc": auc_of(x, held_out, unlinked) for name, x in baselines(adjacency).items()
+    }
 
 
 def _pair_scores(vectors: Array, pairs: Array, cosine: bool, threads: int | None) -> Array:
     def score(span: tuple[int, int]) -> Array:
-        first, second = vectors[pairs[:, slice(*span)]]
+        first, second = take_rows(vectors, pairs[:, slice(*span)])
         dots = np.einsum("ij,ij->i", first, second, dtype=np.float64)
         return dots * inverse_norms(first, 1) * inverse_norms(second, 1) if cosine else dots
 

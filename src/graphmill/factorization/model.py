@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 
 from graphmill import store
-from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import warn
@@ -34,7 +33,7 @@ from graphmill.factorization.solvers import RowSolver, make_solver
 from graphmill.factorization.tuning import Tuning
 from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.io.options import ReadOptions
-from graphmill.io.output import File, unescaped
+from graphmill.io.output import File, without_escapes
 from graphmill.io.vector_files import (
     FORMATS,
     ExportOptions,
@@ -432,7 +431,7 @@ class Recommender(Model):
         is_text = given.table.facts.is_text
         is_ours = is_text and given.table.names in _WRITTEN_HEADERS
         for name, known in (("user", self.user_map), ("item", self.item_map)) if is_text else ():
-            given[name] = _without_escapes(given[name], known, is_ours)
+            given[name] = without_escapes(given[name], known, is_ours)
         rows, columns = self.user_map.find(given["user"]), self.item_map.find(given["item"])
         self._warn_if_none_known(rows, columns)
         if "value" in given:
@@ -513,17 +512,3 @@ class Recommender(Model):
 
     def vectors_by_id(self) -> tuple[IdMap, Array]:
         return self.item_map, self.item_factors
-
-
-def _without_escapes(ids: Any, known: IdMap, is_ours: bool) -> Any:
-    """Undoes the apostrophes that keep our CSV safe in a spreadsheet. In any other file one may be
-    part of the id, so it goes only where that makes an unknown id a known one."""
-    import pyarrow.compute as pc
-
-    if isinstance(ids, np.ndarray) or not pc.any(pc.starts_with(ids, "'")).as_py():
-        return ids
-    bare = unescaped(ids)
-    if is_ours:
-        return bare
-    better = (known.find(ids) < 0) & (known.find(bare) >= 0)
-    return pc.if_else(arrow.from_numbers(better), bare, ids)

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, index_type, read_only
 from graphmill.base.errors import InputError
-from graphmill.base.mapped import release_pages
+from graphmill.base.mapped import in_blocks, mark_streamed, release_if_streamed, release_pages
 from graphmill.base.threads import parallel_map, spans
 from graphmill.kernels import cpu
 
@@ -60,6 +60,15 @@ class CSR:
     def _arrays(self) -> dict[str, Array]:
         return {name: array for name, array in vars(self).items() if array is not None}
 
+    def mark_streamed(self) -> None:
+        """Says that the rows, if they are mapped, should not stay resident."""
+        mark_streamed(*self._arrays().values())
+
+    def release(self) -> None:
+        """After a pass over some of them."""
+        for array in self._arrays().values():
+            release_if_streamed(array)
+
     def degrees(self) -> Array:
         """The length of each row."""
         return np.diff(self.indptr)
@@ -67,6 +76,12 @@ class CSR:
     def rows(self) -> Array:
         """The row of each arc."""
         return np.repeat(np.arange(len(self.indptr) - 1, dtype=self.indices.dtype), self.degrees())
+
+    def sources_of(self, arcs: slice) -> Array:
+        """`rows()[arcs]`, without the others."""
+        first, stop = np.searchsorted(self.indptr, [arcs.start + 1, arcs.stop])
+        counts = np.diff(self.indptr[first - 1 : stop + 1].clip(arcs.start, arcs.stop))
+        return np.arange(first - 1, stop, dtype=self.indices.dtype).repeat(counts)
 
 
 def with_skipped_rows(rows: CSR, skipped: Sequence[Array], edges: int) -> CSR:
@@ -91,7 +106,13 @@ def row_spans(indptr: Array, arcs: int = 1 << 22) -> list[tuple[int, int]]:
 
 def map_rows(work: Callable[[int, int], Any], rows: CSR, threads: int | None) -> list[Any]:
     """`work(first, stop)` of each span of rows, in parallel."""
-    return parallel_map(lambda span: work(*span), row_spans(rows.indptr), threads)
+
+    def of_span(span: tuple[int, int]) -> Any:
+        result = work(*span)
+        rows.release()
+        return result
+
+    return parallel_map(of_span, row_spans(rows.indptr), threads)
 
 
 def structure_fault(indptr: Array, indices: Array, threads: int | None) -> str | None:
@@ -137,7 +158,7 @@ def weights_mirror(rows: CSR, threads: int | None) -> bool:
 def check_probabilities(rows: CSR, remedy: str) -> None:
     """Refuses weights that cannot become probabilities."""
     weight = rows.weight
-    if weight is not None and len(weight) and not (weight.min() >= 0 and weight.max() < np.inf):
+    if weight is not None and not all(0 <= x.min() <= x.max() < np.inf for x in in_blocks(weight)):
         arc = int(np.argmin((weight >= 0) & (weight < np.inf)))
         row = int(np.searchsorted(rows.indptr, arc, side="right")) - 1
         raise InputError(

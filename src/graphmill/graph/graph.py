@@ -311,6 +311,10 @@ class Graph(shared_memory.Shareable):
                 _take_edge_ids(self._incoming, transpose(self.outgoing(True), self._threads))
             return self._incoming
 
+    def built_rows(self) -> list[CSR]:
+        """The rows that it holds now: by source, and by target if those have been built."""
+        return [rows for rows in (self._outgoing, self._incoming) if rows is not None]
+
     def _with_edge_ids(self) -> CSR:
         rows = self._outgoing
         if self._edge_id_source is None:

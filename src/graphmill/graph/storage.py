@@ -65,19 +65,29 @@ def write_header(
     edge_types: tuple[Any, ...],
     node_columns: dict[Any, NodeColumns],
 ) -> None:
-    writer.meta.update(
-        directed=directed, edges=edges, edge_types=edge_types, edge_ids_are_positions=False
-    )
+    _write_sizes(writer, directed, edges, edge_types)
     id_map.write(writer, "ids")
     for at, kind in enumerate(id_map.spaces or [None]):
         if kind in node_columns:
             node_columns[kind].write(writer, f"nodes{at}")
 
 
+def _write_sizes(writer: Writer, directed: bool, edges: int, edge_types: tuple[Any, ...]) -> None:
+    writer.meta.update(
+        directed=directed, edges=edges, edge_types=edge_types, edge_ids_are_positions=False
+    )
+
+
 def write(writer: Writer, graph: GraphData) -> None:
     write_header(
         writer, graph.id_map, graph.directed, graph.num_edges, graph.edge_types, graph.node_columns
     )
+    write_edges(writer, graph)
+
+
+def write_edges(writer: Writer, graph: GraphData) -> None:
+    """Without the nodes, for a model that writes those itself."""
+    _write_sizes(writer, graph.directed, graph.num_edges, graph.edge_types)
     writer.meta["edge_ids_are_positions"] = graph.edge_ids_are_positions
     for side, rows in (("outgoing", graph.outgoing), ("incoming", graph.incoming)):
         for name, array in rows._arrays().items() if rows else ():

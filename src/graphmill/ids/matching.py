@@ -67,3 +67,39 @@ def are_trained(
             f"because {cause}."
         )
     return is_trained
+
+
+def _ids_by_type(id_map: IdMap) -> dict[str | None, Any]:
+    ids = id_map.to_arrow()
+    spaces: list[str | None] = [*id_map.spaces] if len(id_map.spaces) > 1 else [None]
+    return {space: ids[slice(*id_map.bounds(space))] for space in spaces}
+
+
+def rows_in(id_map: IdMap, other: IdMap) -> Array:
+    """For each of the other ids, its row among those of the same node type in `id_map`, or -1."""
+    if set(id_map.spaces) != set(other.spaces) and max(len(id_map.spaces), len(other.spaces)) > 1:
+        raise InputError(
+            f"The model given as {option('init')} has other node types than this data, so their "
+            f"ids cannot be matched. Read both graphs with the same {option('bipartite')}."
+        )
+    return np.concatenate([id_map.find(ids, space) for space, ids in _ids_by_type(other).items()])
+
+
+def union(older: IdMap, newer: IdMap) -> IdMap:
+    old = _ids_by_type(older)
+    maps = [IdMap.of(old[space], ids)[0] for space, ids in _ids_by_type(newer).items()]
+    if not newer.spaces:
+        return maps[0]
+    alike = (id_map for id_map, _ in IdMap.of_one_type(maps))
+    return IdMap.joined(dict(zip(newer.spaces, alike, strict=True)))
+
+
+def rows_of_nodes(own: IdMap, id_map: IdMap) -> Array:
+    """The model's row of each of a graph's nodes, or -1."""
+    ids, names = own.to_arrow(), list(own.spaces)
+    if not names or len(id_map.spaces) < 2:
+        return rows_of(id_map, ids)
+    if not id_map.spaces.keys() >= {*names} and len(names) == len(id_map.spaces):
+        names = list(id_map.spaces)  # another file may name its columns differently
+    typed = zip(own.spaces, names, strict=True)
+    return np.concatenate([id_map.find(ids[slice(*own.bounds(a))], b) for a, b in typed])

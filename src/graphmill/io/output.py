@@ -11,11 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
+import numpy as np
+
 from graphmill import store
 from graphmill.base import arrow
 from graphmill.base.errors import InputError, printable
 from graphmill.base.paths import as_path
 from graphmill.base.signals import handling
+from graphmill.ids.id_map import IdMap
 
 File = str | os.PathLike[str]
 
@@ -164,6 +167,20 @@ def unescaped(text: Any) -> Any:
 
     bare = pc.replace_substring_regex(text, "^'", "", max_replacements=1)
     return pc.if_else(pc.equal(inert(bare), text), bare, text)
+
+
+def without_escapes(ids: Any, known: IdMap, is_ours: bool) -> Any:
+    """Undoes the apostrophes that keep our CSV safe in a spreadsheet. In any other file one may be
+    part of the id, so it goes only where that makes an unknown id a known one."""
+    import pyarrow.compute as pc
+
+    if isinstance(ids, np.ndarray) or not pc.any(pc.starts_with(ids, "'")).as_py():
+        return ids
+    bare = unescaped(ids)
+    if is_ours:
+        return bare
+    better = (known.find(ids) < 0) & (known.find(bare) >= 0)
+    return pc.if_else(arrow.from_numbers(better), bare, ids)
 
 
 def csv_blocks(table: Any, delimiter: str = ",") -> Iterator[bytes]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphmill.base.errors import InputError, option
+from graphmill.base.mapped import take_rows
 from graphmill.base.settings import setting, takes
 from graphmill.base.version import VERSION
 from graphmill.ctr.model import ClickModel
@@ -22,9 +23,12 @@ from graphmill.training.model import History
 
 _NOT_SCORES = {"epoch", "loss", "samples", "seconds", "overfit", "penalty"}
 _WORDS = {"auc": "AUC", "rmse": "RMSE", "mae": "MAE", "ndcg": "NDCG", "f1": "F1"}
-_WORDS |= {"logloss": "log loss"}
-# A recommender's baseline: the rows that it was scored on, its name, and the measure.
-_BASELINE = re.compile(r"(test|validation)_(biases|(?:recent_)?popularity)_(rmse|recall|ndcg)")
+_WORDS |= {"logloss": "log loss", "mrr": "MRR", "adamic": "Adamic", "adar": "Adar"}
+# A baseline's score: the rows that it was scored on, its name, and the measure.
+_BASELINE = re.compile(
+    r"(test|validation)_(biases|(?:recent_)?popularity|degree_product|adamic_adar|commonest)"
+    r"_(rmse|recall|ndcg|mrr|hits_at_10|auc)"
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -90,7 +94,7 @@ def write_report(model: Any, path: output.File, *, labels: Any = None, **options
 def _label_scores(vectors: Any, labels: Labels | None, seed: int) -> dict[str, float]:
     if labels is None or len(labels.names) < 2 or len(labels.rows) < 2:
         return {}
-    return classify_nodes(vectors[labels.rows], labels.membership, seed=seed)
+    return classify_nodes(take_rows(vectors, labels.rows), labels.membership, seed=seed)
 
 
 def _spoken(name: str) -> str:

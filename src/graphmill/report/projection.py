@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array
+from graphmill.base.draws import random_order
 from graphmill.base.errors import MissingExtraError, require
+from graphmill.base.mapped import take_rows
 from graphmill.base.messages import log
-from graphmill.embedding.storage import EmbeddingExtras
-from graphmill.evaluation.draws import random_order
 from graphmill.evaluation.evaluate import VectorModel
 from graphmill.evaluation.labels import Labels
 from graphmill.ids.id_map import IdMap
 from graphmill.report import charts
 from graphmill.scoring.top_k import inverse_norms
+from graphmill.vectors.storage import EmbeddingExtras
 
 _FEWEST_FOR_TSNE = 30
 _TSNE_COMPONENTS = 50
@@ -57,7 +58,7 @@ def laid_out(vectors: Array, layout: str | None, seed: int) -> tuple[Array, str]
 def map_html(
     id_map: IdMap, vectors: Array, rows: Array, labels: Labels | None, layout: str | None, seed: int
 ) -> str:
-    points, method = laid_out(vectors[rows], layout, seed)
+    points, method = laid_out(take_rows(vectors, rows), layout, seed)
     ids = [str(each) for each in id_map.take(rows)]
     groups, names = _groups(id_map, rows, labels)
     colours, entries = _colours(groups, names)

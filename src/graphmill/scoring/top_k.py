@@ -11,6 +11,7 @@ import numpy as np
 
 from graphmill.base.arrays import LANES, Array, check_fits, read_only
 from graphmill.base.errors import InputError, option, quote
+from graphmill.base.mapped import is_streamed, release_if_streamed
 from graphmill.base.threads import checked_threads, parallel_map, spans, thread_count
 from graphmill.kernels import cpu
 
@@ -37,6 +38,7 @@ def inverse_norms(vectors: Array, threads: int | None = None) -> Array:
         rows = vectors[slice(*span)]
         norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
         np.divide(1, norms, out=out[slice(*span)], where=norms > 1e-37)
+        release_if_streamed(vectors)
 
     parallel_map(fill, spans(len(vectors), _rows_per_block(vectors)), threads)
     return out
@@ -113,6 +115,7 @@ def top_k_of_one(
 
     def fill(span: tuple[int, int]) -> None:
         np.matmul(candidates[span[0] : span[1]], query, out=scores[span[0] : span[1]])
+        release_if_streamed(candidates)
 
     blocks = spans(len(scores), max(1, _VALUES_FOR_ONE_THREAD // max(1, len(query))))
     parallel_map(fill, blocks, 1 if len(blocks) < _BLOCKS_FOR_THREADS else threads)
@@ -178,6 +181,11 @@ class _Search:
         )
         blocks = spans(queries, _QUERIES_PER_TASK)
         step = max(1024, _TASK_WORK // (max(blocks[0][1], 4 * LANES) * max(dim, LANES)))
+        step = (
+            min(step, 4 * _rows_per_block(self.candidates))
+            if is_streamed(self.candidates)
+            else step
+        )
         pieces = spans(count, step)
         # With too few blocks to go round, each block keeps several heaps, for different candidates.
         heaps = max(1, min(len(pieces), 4 * self.threads // len(blocks)))
@@ -200,6 +208,7 @@ class _Search:
                 found[heap, first:stop],
                 np.empty((kernels.AT_ONCE + 1, LANES), np.float32),
             )
+            release_if_streamed(self.candidates)
 
         for turn in spans(len(pieces), heaps):
             offered = enumerate(pieces[slice(*turn)])

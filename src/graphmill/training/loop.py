@@ -90,7 +90,9 @@ class _Loop:
         self.trainer, self.job, self.checkpoints, self.group = trainer, job, checkpoints, group
         self.cursor = Cursor()
         self.best: dict[str, Array] = {}
-        self.round_size = int(group.all_reduce(thread_count(trainer.threads), "max"))
+        self.round_size = job.chunks_at_once * int(
+            group.all_reduce(thread_count(trainer.threads), "max")
+        )
         self.saved_at = perf_counter()
         self.saved_position: tuple[int, int] | None = None
 

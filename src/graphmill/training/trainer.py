@@ -1,6 +1,7 @@
 """`fit`, the same for every trainer: check, claim the folders, train, then save or gather."""
 
 import contextlib
+import functools
 import inspect
 import numbers
 import os
@@ -17,6 +18,7 @@ from graphmill.kernels.cuda.device import gpu_of
 from graphmill.store import Folder, Stored, check_destination
 from graphmill.training.checkpoints import claimed, discard_unfinished, latest_checkpoint
 from graphmill.training.model import History, Model
+from graphmill.training.partitions.scratch import Scratch
 from graphmill.training.settings import TrainingSettings
 
 AnyModel = TypeVar("AnyModel", bound=Model, covariant=True)
@@ -36,6 +38,10 @@ class FitRequest(Generic[AnyModel]):
     save_to: Folder | None = None
     # Closed once the model has been saved or gathered.
     resources: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    @functools.cached_property
+    def scratch(self) -> Scratch:
+        return Scratch(self.checkpoint, self.save_to, self.group, self.resources)
 
     def checkpoint_to_resume(self) -> Stored | None:
         return latest_checkpoint(self.checkpoint) if self.checkpoint and self.resume else None

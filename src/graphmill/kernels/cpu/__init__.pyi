@@ -1,8 +1,10 @@
 # For mypy, which cannot follow the lazy imports.
+from . import adjacency as adjacency
 from . import aggregate as aggregate
 from . import alias as alias
 from . import als as als
 from . import blocks as blocks
+from . import buckets as buckets
 from . import by_type as by_type
 from . import click_cells as click_cells
 from . import clicks as clicks
@@ -12,16 +14,19 @@ from . import csr as csr
 from . import dedup as dedup
 from . import examples as examples
 from . import factorize as factorize
+from . import fold_in as fold_in
 from . import gather as gather
 from . import hash_index as hash_index
 from . import lanes as lanes
 from . import libsvm as libsvm
+from . import links as links
 from . import moves as moves
 from . import negative_sampling as negative_sampling
 from . import neighbors as neighbors
 from . import one_input as one_input
 from . import power_law as power_law
 from . import primitives as primitives
+from . import products as products
 from . import random as random
 from . import relabel as relabel
 from . import routes as routes

@@ -137,6 +137,22 @@ def four_totals(typing: Any, four: Any) -> Any:
     return types.UniTuple(types.float32, 4)(types.UniTuple(_vector, 4)), emit
 
 
+def _within_pairs(first: int, second: int) -> Any:
+    lanes = [pair + lane for pair in range(0, LANES, 2) for lane in (first, second)]
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _shuffled(builder, values[0], values[0], lanes)
+
+    def within_pairs(typing: Any, value: Any) -> Any:
+        return _vector(_vector), emit
+
+    return _primitive(within_pairs)
+
+
+# For eight complex numbers: their two parts exchanged, or one of them in both lanes.
+swapped_parts, real_parts, imaginary_parts = (_within_pairs(*x) for x in ((1, 0), (0, 0), (1, 1)))
+
+
 @_primitive
 def store_past_cache(typing: Any, array: Any, offset: Any, value: Any) -> Any:
     """Fills a whole, aligned cache line without reading it first. End with `moves.drain`."""

@@ -71,3 +71,15 @@ def fill_below(stream: Any, counts: Array, out: Array) -> None:
     """out[i] is uniform in 0..counts[i]-1."""
     for i in range(len(out)):
         out[i] = below(draw(stream, i), counts[i])
+
+
+@kernel
+def fill_uniform_rows(
+    stream: Any, numbers: Array, rows: Array, columns: tuple[int, ...], reach: float
+) -> None:
+    """`fill_uniform` from -reach to reach, for rows that are these `numbers` of a larger matrix."""
+    for row in range(len(numbers)):
+        own = draw(stream, numbers[row])
+        for i in range(columns[2]):
+            share = uniform(draw(own, columns[1] + i))
+            rows[row, unsigned(columns[0] + i)] = 2 * reach * share - reach

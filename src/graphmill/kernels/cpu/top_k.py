@@ -109,3 +109,12 @@ def search(
                         ):
                             _replace_worst(scores, found, query, scratch[i, lane], c0 + i)
                             scratch[AT_ONCE, lane] = scores[query, 0]
+
+
+@kernel
+def offer(tile: Array, candidates: Array, scores: Array, found: Array) -> None:
+    """Offers scores that were made elsewhere to the same heaps. The candidates ascend."""
+    for query in range(len(tile)):
+        for i in range(len(candidates)):
+            if tile[query, i] > scores[query, 0]:
+                _replace_worst(scores, found, query, tile[query, i], candidates[i])

@@ -8,28 +8,22 @@ is the case of one partition.
 import contextlib
 import itertools
 import math
-import shutil
-import tempfile
 from abc import abstractmethod
 from collections.abc import Iterable
 from concurrent import futures
 from dataclasses import dataclass, replace
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from graphmill.base.arrays import Array, release_freed_memory
-from graphmill.base.errors import InputError, option, printable
 from graphmill.base.messages import in_bytes, log
-from graphmill.base.paths import as_path
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import in_background
 from graphmill.distributed.group import Group
 from graphmill.kernels import cpu
-from graphmill.store import Folder, Stored, Writer
-from graphmill.training.checkpoints import SCRATCH
+from graphmill.store import Stored, Writer
 from graphmill.training.device_rows import DeviceMemory
 from graphmill.training.job import ChunkResult, Job
 from graphmill.training.partitions.homes import DiskHome, MemoryHome, PartitionHome
@@ -37,6 +31,7 @@ from graphmill.training.partitions.node_rows import NodeRows, RowSource, saved_r
 from graphmill.training.partitions.order import exchanges, fewest_swaps, plan_sweep
 from graphmill.training.partitions.plan import PartitionPlan
 from graphmill.training.partitions.rows import PartitionedRows
+from graphmill.training.partitions.scratch import Scratch
 from graphmill.training.partitions.spool import BucketSpool
 from graphmill.training.settings import TrainingSettings
 
@@ -58,27 +53,6 @@ class Workload:
     model_bytes: int
     # What making examples keeps resident, such as a mapped graph that is walked.
     source_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class WorkPlaces:
-    """The folders of a run, if it has them."""
-
-    checkpoint: Folder | None = None
-    save_to: Folder | None = None
-
-    def scratch(self, stack: contextlib.ExitStack, name: str) -> Path:
-        """An empty folder, until `stack` closes. It lies with the checkpoints, so that they can
-        link its files, and so that the next run clears what a killed one left."""
-        if self.checkpoint is None:
-            near = None if self.save_to is None else as_path(self.save_to).absolute()
-            parent = near and next(each for each in near.parents if each.is_dir())
-            made = tempfile.TemporaryDirectory(prefix=".graphmill-", dir=parent)
-            return Path(stack.enter_context(made))
-        folder = as_path(self.checkpoint) / SCRATCH / name
-        folder.mkdir(parents=True, exist_ok=True)
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        return folder
 
 
 @dataclass(frozen=True)
@@ -107,7 +81,7 @@ class PartitionedJob(Job):
         plan: PartitionPlan,
         work: Workload,
         device: DeviceMemory,
-        places: WorkPlaces,
+        scratch: Scratch,
     ) -> None:
         self.plan, self._work, self._seed, self._threads = (
             plan,
@@ -127,10 +101,9 @@ class PartitionedJob(Job):
         self.chunks_per_epoch = work.sweeps * int(self._first_chunks[-1])
 
         with contextlib.ExitStack() as stack:
-            with group.raise_on_all():
-                folder = places.scratch(stack, f"rank-{group.rank}") if plan.count > 1 else None
-                if folder and plan.home == "disk":
-                    self._check_disk(folder, places)
+            if plan.home == "disk":
+                scratch.check_room(plan.bytes, work.examples * work.example_bytes, work.model_bytes)
+            folder = scratch.folder("partitions", stack) if plan.count > 1 else None
             size, home = plan.rows * plan.floats, None
             if plan.home:
                 home = (
@@ -153,21 +126,6 @@ class PartitionedJob(Job):
         slots = plan.resident + (plan.count > 1)
         partitions = PartitionedRows(self.group, [size] * plan.count, own, slots, device, home)
         self.rows = NodeRows(plan, partitions, self.group, self._threads)
-
-    def _check_disk(self, folder: Path, places: WorkPlaces) -> None:
-        """Until a checkpoint is replaced, its partitions stay beside those that have changed."""
-        rows, work = self.plan.bytes, self._work
-        spool = work.examples * work.example_bytes
-        needed = rows + max(spool + rows * (places.checkpoint is not None), work.model_bytes)
-        saved = as_path(places.checkpoint).glob("*/partitions.*") if places.checkpoint else ()
-        free = shutil.disk_usage(folder).free + min(rows, sum(x.stat().st_size for x in saved))
-        if free < needed:
-            where = places.checkpoint or places.save_to or folder.parent
-            remedy = "another folder" if places.checkpoint or places.save_to else "one in TMPDIR"
-            raise InputError(
-                f"Training on disk needs {in_bytes(needed)} in {printable(where)}, but "
-                f"{in_bytes(free)} are free. Make room, name {remedy}, or lower {option('dim')}."
-            )
 
     def announce(self) -> dict[str, Any]:
         """Says so if the model does not fit, and gives the same for the model's settings."""
@@ -307,6 +265,11 @@ class PartitionedJob(Job):
         """Frees the examples, and keeps the rows."""
         self._drop_cells()
         self._spool.close()
+
+    def leaves_room_for(self, size: int) -> bool:
+        """Whether so many bytes of results fit in memory beside the partitions."""
+        plan = self.plan
+        return plan.home != "disk" and plan.bytes // self.group.size + size <= plan.room
 
     def close(self) -> None:
         self._closing.close()

@@ -18,12 +18,44 @@ from graphmill.training.partitions.homes import DISK_BLOCK
 # Python and the libraries; and torch, which a group or a GPU adds.
 RESERVED_BYTES, _TORCH_BYTES = 270 << 20, 250 << 20
 # Of the machine's memory, or of a GPU's.
-_USABLE = 0.8
+USABLE = 0.8
 # Of the room, what holds partitions. The rest is for examples.
 _FOR_SLOTS = 0.85
 # More resident partitions mean fewer bytes moved, but smaller reads and shorter steps.
 _FEWEST_RESIDENT, _MOST_RESIDENT, _SMALL_PARTITION = 4, 8, 16 << 20
 _MOST_PARTITIONS = 1024
+
+
+@dataclass(frozen=True)
+class Room:
+    bytes: int
+    # The setting, and the bytes that it stands for, that Python takes, and that the data takes.
+    memory: Any
+    budget: int
+    reserved: int
+    held: int = 0
+
+    def say_if_exceeded(self, passing: int = 0) -> None:
+        """`passing` more bytes are resident now and then, in place of the rows."""
+        if self.memory is None:
+            return
+        memory, needed = option("memory", self.memory), self.reserved + self.held + passing
+        if self.budget <= self.reserved:
+            log.info(
+                f"Python and its libraries take about {in_bytes(self.reserved)}, so {memory} "
+                "limits only the vectors in memory."
+            )
+        elif needed > self.budget:
+            remedy = (
+                "Walks need all of the graph; LINE does not."
+                if passing
+                else "A graph takes least when it is saved by graphmill convert, and opened from "
+                "its folder."
+            )
+            warn(
+                f"Python and the graph take about {in_bytes(needed)}, so training will exceed "
+                f"{memory}. {remedy}"
+            )
 
 
 @dataclass(frozen=True)
@@ -64,26 +96,17 @@ class PartitionPlan:
         return row + int((self.nodes_of(partition, row, row + 1) < node).sum())
 
 
-def room_for_rows(memory: Any, held: int, group: Group, has_gpu: bool) -> int:
-    """The bytes that are left of a rank's budget beside Python and the `held` bytes of its data.
+def room_for_rows(memory: Any, held: int, group: Group, has_gpu: bool) -> Room:
+    """What is left of a rank's budget beside Python and the `held` bytes of its data.
     It is a formula, not a measurement, so that the same settings give the same partitions."""
     reserved = RESERVED_BYTES + _TORCH_BYTES * (has_gpu or group.size > 1)
     if memory is None:
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if group.size > 1 else 1
-        budget = int(_USABLE * (memory_limit() or 1 << 62)) // ranks
+        budget = int(USABLE * (memory_limit() or 1 << 62)) // ranks
     elif (budget := parse_size(memory, "memory")) <= reserved:
-        log.info(
-            f"Python and its libraries take about {in_bytes(reserved)}, so "
-            f"{option('memory', memory)} limits only the vectors in memory."
-        )
-        return int(budget / _FOR_SLOTS * (1 + 1 / _FEWEST_RESIDENT))
-    if memory is not None and reserved + held > budget:
-        warn(
-            f"Python and the data take about {in_bytes(reserved + held)}, so training will exceed "
-            f"{option('memory', memory)}. A graph takes least when it is saved by graphmill "
-            "convert, and opened from its folder."
-        )
-    return int(group.all_reduce(max(budget - reserved - held, budget // 16), "min"))
+        return Room(int(budget / _FOR_SLOTS * (1 + 1 / _FEWEST_RESIDENT)), memory, budget, reserved)
+    left = int(group.all_reduce(max(budget - reserved - held, budget // 16), "min"))
+    return Room(left, memory, budget, reserved, held)
 
 
 def plan_partitions(
@@ -91,7 +114,7 @@ def plan_partitions(
 ) -> PartitionPlan:
     """`gpu_bytes` is what is free on the GPU that trains, if one does."""
     share = 4 * nodes * floats / ranks
-    for_slots = _FOR_SLOTS * room if gpu_bytes is None else _USABLE * gpu_bytes
+    for_slots = _FOR_SLOTS * room if gpu_bytes is None else USABLE * gpu_bytes
     if ranks == 1 and share <= for_slots:
         return PartitionPlan(nodes, floats, room)
     # On ranks, a spare slot receives the next partition.

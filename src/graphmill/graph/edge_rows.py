@@ -1,0 +1,38 @@
+"""A file of edges to score, row by row, with its ids as they are written."""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.messages import counted, log
+from graphmill.base.settings import settings_of
+from graphmill.graph.stream import EdgeStream, GraphReadOptions, open_edges
+from graphmill.io import headers, reader
+from graphmill.io.options import Field, ReadOptions
+
+_MARK_NAMES = ("label", "y", "isedge", "linked", "exists", "class")
+
+
+def read_edge_rows(
+    source: Any, reading: ReadOptions, threads: int | None, things: str
+) -> tuple[EdgeStream, Any]:
+    """The stream, once read, and its columns. One that marks true edges comes as "weight"."""
+    given = {name: getattr(reading, name) for name in settings_of(ReadOptions)}
+    with open_edges(source, GraphReadOptions(**given), threads) as stream:
+        table, fields = stream.table, stream.fields
+        used = {field.position for field in fields.values()}
+        for at, name in enumerate(table.names or ()):
+            if headers.key(name) in _MARK_NAMES and at not in used and table.kinds[at] != "text":
+                fields["weight"] = Field(at, "float32")
+        rows = reader.gather(table, fields, stream.batches())
+    table.say(f"{counted(len(rows), 'row')} of {things}")
+    return stream, rows
+
+
+def marked_as_edges(marks: Array | None, count: int, where: str) -> Array:
+    """Which rows are edges: all, unless they are marked 1 for an edge and 0 or -1 for none."""
+    if marks is None or not np.isin(marks, (-1, 0, 1)).all() or marks.min(initial=1) == 1:
+        return np.ones(count, bool)
+    log.info(f"{where}: the {(marks < 1).sum():,} pairs that are not marked 1 are negatives.")
+    return marks > 0

@@ -1,0 +1,1 @@
+"""Link prediction, on plain graphs and knowledge graphs."""

@@ -1,0 +1,116 @@
+"""`LinkIndex`: the user's nodes and edge types as a model's numbers."""
+
+import difflib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, UnknownIdError, option, printable, quote
+from graphmill.ids.id_map import IdMap, is_one_id
+from graphmill.scoring.unlinked import type_bounds
+
+SOURCE, TARGET = 0, 1
+
+
+def written(edge_type: Any) -> str:
+    """A triple of names as source,name,target."""
+    return ",".join(map(str, edge_type)) if isinstance(edge_type, tuple) else str(edge_type)
+
+
+@dataclass(frozen=True, eq=False)
+class LinkIndex:
+    id_map: IdMap
+    edge_types: tuple[Any, ...]
+    directed: bool
+    # Whether relation r joins a source of node type a to a target of type b, at [r, a, b].
+    meets: Array
+
+    @property
+    def is_typed(self) -> bool:
+        return len(self.edge_types) > 1
+
+    def _numbers(self) -> dict[str, int]:
+        """By written form. A triple also goes by its middle name, if no other has that."""
+        middles = [kind[1] for kind in self.edge_types if isinstance(kind, tuple)]
+        short = {name: at for at, name in enumerate(middles) if middles.count(name) == 1}
+        return short | {written(kind): at for at, kind in enumerate(self.edge_types)}
+
+    def find_relations(self, edge_types: Any) -> Array:
+        """The number of each, or -1."""
+        if isinstance(edge_types, list | tuple) and any(isinstance(x, tuple) for x in edge_types):
+            edge_types = list(map(written, edge_types))
+        distinct, (which,) = IdMap.of(edge_types)
+        numbers = self._numbers()
+        return np.array([numbers.get(str(x), -1) for x in distinct.array.tolist()], np.int64)[which]
+
+    def relations_of(self, edge_type: Any) -> Array:
+        """`find_relations` for none, one or many, where an unknown one is an error."""
+        if edge_type is None and not self.is_typed:
+            return np.zeros(1, np.int64)
+        known = list(map(written, self.edge_types))
+        if edge_type is None:
+            raise InputError(
+                f"This model has {len(known):,} edge types, so it needs {option('edge_type')}, "
+                f"such as {', '.join(map(quote, known[:3]))}."
+            )
+        if not known:
+            raise InputError(f"This model's edges have no types. Leave out {option('edge_type')}.")
+        is_triple = isinstance(edge_type, tuple) and isinstance(self.edge_types[0], tuple)
+        is_one = is_one_id(edge_type) or (is_triple and isinstance(edge_type[0], str))
+        many = [edge_type] if is_one else edge_type
+        found = self.find_relations(many)
+        if len(found) and found.min() < 0:
+            missing = written(list(many)[int(found.argmin())])
+            near = ", ".join(map(quote, difflib.get_close_matches(missing, known) or known[:3]))
+            raise UnknownIdError(
+                f"There is no edge type {quote(missing, 200)}. Write it as the input did, "
+                f"like {near}."
+            )
+        return found
+
+    def find_nodes(
+        self, ids: Any, relations: Array, end: int, node_type: str | None = None
+    ) -> Array:
+        """The node of each id at that end of its relation, or -1. An id that several node types
+        have is of the type that the relation has there."""
+        spaces = list(self.id_map.spaces)
+        if node_type is not None or len(spaces) < 2:
+            return self.id_map.find(ids, node_type)
+        found = np.stack([self.id_map.find(ids, space) for space in spaces], axis=1)
+        usual = self.meets.max(axis=2 - end)[relations.clip(0)]
+        if len(found) == 1:
+            found = found.repeat(len(usual), axis=0)
+        fitting = np.where(usual, found, -1)
+        if not self.directed:  # either end may come first
+            fitting = np.where((fitting >= 0).any(axis=1, keepdims=True), fitting, found)
+        if len(shared := np.flatnonzero((fitting >= 0).sum(axis=1) > 1)):
+            (example,) = self.id_map.take([fitting[shared[0]].max()])
+            raise InputError(
+                f"Several node types have the id {quote(example)}, and the edge type does not tell "
+                f"them apart. Name its type with {option('node_type')}, or in a file, in the "
+                "columns source_type and target_type."
+            )
+        return fitting.max(axis=1)
+
+    def nodes_of(self, ids: Any, relations: Array, end: int, node_type: str | None = None) -> Array:
+        """`find_nodes` for one id or many, where an unknown one is an error."""
+        many = [ids] if is_one_id(ids) else ids
+        found = self.find_nodes(many, relations, end, node_type)
+        if len(found) and found.min() < 0:
+            at = int(found.argmin())
+            if node_type is None and len(self.id_map.spaces) > 1:
+                usual = self.meets[relations[at % len(relations)]].any(axis=1 - end)
+                node_type = list(self.id_map.spaces)[int(usual.argmax())]
+            thing = "node" if node_type is None else printable(node_type)
+            self.id_map.index_of([list(many)[at % len(many)]], node_type, thing)
+        return found
+
+    def types_of(self, nodes: Array) -> Array:
+        return np.searchsorted(type_bounds(self.id_map), nodes, "right") - 1
+
+    def joins(self, relation: int, backwards: bool) -> Array:
+        """By the anchor's node type and the answer's: whether the relation leads there."""
+        meets = self.meets[relation]
+        return (meets.T if backwards else meets) if self.directed else meets | meets.T
