@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.ids.id_map import IdMap
+from graphmill.vectors.storage import EmbeddingExtras
 
 pd = pytest.importorskip("pandas")
 VECTORS = np.random.default_rng(0).normal(size=(50, 6)).astype(np.float32)
@@ -15,7 +15,7 @@ KINDS, IDS = np.repeat(["user", "item"], [20, 30]), np.r_[:20, :30]
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("graphmill.embedding.model._ANSWERS_PER_BLOCK", 20)
+    monkeypatch.setattr("graphmill.vectors.model._ANSWERS_PER_BLOCK", 20)
 
 
 def typed():

@@ -5,9 +5,9 @@ import pytest
 
 import graphmill as gm
 from graphmill import store
-from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.ids.id_map import IdMap
 from graphmill.training.model import Record
+from graphmill.vectors.storage import EmbeddingExtras
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ from sklearn.metrics import f1_score
 from sklearn.multiclass import OneVsRestClassifier
 
 from graphmill import GraphmillWarning, InputError
+from graphmill.base.draws import random_order
 from graphmill.evaluation import classification
 from graphmill.evaluation.classification import classify_nodes
-from graphmill.evaluation.draws import random_order
 
 
 def planted(several, scale=1.0):

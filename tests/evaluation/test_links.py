@@ -4,9 +4,9 @@ from scipy.stats import chisquare
 from sklearn.metrics import roc_auc_score
 
 import graphmill as gm
-from graphmill.evaluation.evaluate import draw_unlinked
-from graphmill.graph.pair_keys import pair_keys
+from graphmill.graph.pair_keys import is_among, pair_keys
 from graphmill.ids.id_map import IdMap
+from graphmill.scoring.unlinked import draw_unlinked
 
 
 def arcs(graph):
@@ -47,7 +47,12 @@ def test_a_graph_too_thin_to_split_says_so():
 
 def test_negatives_are_uniform_over_unlinked_pairs_of_the_same_types():
     linked = pair_keys(np.array([0, 1]), np.array([3, 5]), 7)
-    drawn = draw_unlinked(np.tile([[0], [3]], 5000), linked, np.array([3, 7]), seed=0)
+    drawn = draw_unlinked(
+        np.tile([[0], [3]], 5000),
+        lambda pairs, _: is_among(pair_keys(*pairs, 7), linked),
+        np.array([0, 3, 7]),
+        seed=0,
+    )
     found, counts = np.unique(drawn, axis=1, return_counts=True)
     expected = {(a, b) for a in range(3) for b in range(3, 7)} - {(0, 3), (1, 5)}
     assert set(map(tuple, found.T.tolist())) == expected

@@ -8,9 +8,9 @@ from gensim.models import KeyedVectors
 from pyarrow import parquet
 
 import graphmill as gm
-from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.ids.id_map import IdMap
 from graphmill.io import vector_files
+from graphmill.vectors.storage import EmbeddingExtras
 
 WORDS = ["the", "007", "7", "NA", "東京", 'say,"hi"', "=1+1", *(f"w{i}" for i in range(93))]
 VECTORS = np.random.default_rng(0).normal(size=(100, 6)).astype(np.float32)

@@ -1,3 +1,4 @@
+import contextlib
 from pathlib import Path
 from time import perf_counter
 from typing import Annotated, Any
@@ -8,14 +9,15 @@ from graphmill import store
 from graphmill.base.errors import InputError, option, printable, quote
 from graphmill.base.settings import settings_of
 from graphmill.cli.options import From, Given, GraphSource, Init, Output, Resume, completing
-from graphmill.cli.result import Result, training_fields
+from graphmill.cli.result import Result, partition_fields, training_fields
+from graphmill.distributed.group import Group
 from graphmill.embedding.methods import LINE, DeepWalk, Node2Vec
-from graphmill.embedding.storage import KIND
-from graphmill.embedding.trainer import EmbeddingTrainer
-from graphmill.graph.partition import read_replicated
+from graphmill.embedding.trainer import EmbeddingTrainer, GraphEmbeddingTrainer
 from graphmill.graph.stream import GraphReadOptions
+from graphmill.training.partitions.scratch import Scratch
+from graphmill.vectors.storage import KIND
 
-_METHODS: dict[str, type[EmbeddingTrainer]] = {
+_METHODS: dict[str, type[GraphEmbeddingTrainer]] = {
     "deepwalk": DeepWalk,
     "node2vec": Node2Vec,
     "line": LINE,
@@ -38,11 +40,13 @@ def run(
     """Example: graphmill embed edges.csv -o vectors"""
     started, trainer = perf_counter(), _trainer(method, settings)
     store.check_destination(output, KIND)
-    read = read_replicated(graph, trainer.group, threads=trainer.threads, edge_ids=False, **reading)
-    return fitted(trainer, read, output, resume, init, started)
+    with contextlib.ExitStack() as files:
+        scratch = Scratch(output / store.CHECKPOINTS, output, Group.of(trainer.group), files)
+        read = scratch.read_graph(graph, trainer.memory, trainer.threads, **reading)
+        return fitted(trainer, read, output, resume, init, started)
 
 
-def _trainer(method: str, settings: Given) -> EmbeddingTrainer:
+def _trainer(method: str, settings: Given) -> GraphEmbeddingTrainer:
     """An option that belongs to another method is refused, not ignored."""
     if (chosen := _METHODS.get(method.lower())) is None:
         raise InputError(f"--method is {quote(method)}, but must be one of {', '.join(_METHODS)}.")
@@ -66,9 +70,10 @@ def fitted(
 ) -> Result:
     """Trains and saves a model, and describes a run that began at the time `started`."""
     history = trainer.fit(data, output / store.CHECKPOINTS, resume, init, save_to=output)
-    vectors = store.open_store(output).meta["ids"]["count"]
+    meta = store.open_store(output).meta
+    vectors = meta["ids"]["count"]
     training = training_fields(history, perf_counter() - started)
     fields = {"method": type(trainer).__name__.lower(), "vectors": vectors, "dim": trainer.dim}
     saved = f"Saved {vectors:,} vectors of length {trainer.dim} to {printable(output)}"
     line = f"{saved}: loss {training['loss']:.4f}, {training['seconds']:.1f} s."
-    return Result(fields | training, [line])
+    return Result(fields | training | partition_fields(meta["settings"]), [line])

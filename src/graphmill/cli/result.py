@@ -50,6 +50,12 @@ def training_fields(history: Sequence[dict[str, Any]], seconds: float) -> dict[s
     }
 
 
+def partition_fields(settings: dict[str, Any]) -> dict[str, int]:
+    """From the settings of a model that did not fit in memory."""
+    names = ("partitions", "resident_partitions", "swaps")
+    return {name: settings[name] for name in names if name in settings}
+
+
 def scored_lines(pairs: Sequence[tuple[Any, float]]) -> Iterator[str]:
     """`scored_table` for a few ids and their scores."""
     import pyarrow as pa

@@ -1,6 +1,6 @@
 """What embedding training needs from a device. Arrays on a GPU are torch tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from graphmill.embedding.settings import EmbeddingSettings
 from graphmill.embedding.weights import KernelWeights
 from graphmill.graph.walks import Walker
 from graphmill.kernels.cuda.device import gpu_of
+from graphmill.training.device_rows import DeviceMemory
 from graphmill.training.job import ChunkResult
 
 
@@ -38,6 +39,9 @@ class ShardPasses(Protocol):
 
 
 class EmbeddingBackend(Protocol):
+    @property
+    def device(self) -> DeviceMemory: ...
+
     def memory_for(self, what: str, size: int | None = None) -> AbstractContextManager[None]:
         """Turns a lack of device memory into a clear error. Only the weights give their `size`."""
 
@@ -67,6 +71,12 @@ class EmbeddingBackend(Protocol):
 
     def train(self, schedule: EpochSchedule, chunks: range) -> Iterable[ChunkResult]:
         """Trains whole rows, in one process."""
+
+    def train_prepared(
+        self, prepare: Callable[[int, int], PreparedChunk], chunks: int, rows: int, in_order: bool
+    ) -> Iterable[ChunkResult]:
+        """The same for chunks 0..chunks-1 of examples among so many rows, where
+        `prepare(first, count)` gives some of them."""
 
     def shard_passes(self, weights: KernelWeights, examples: Examples) -> ShardPasses: ...
 

@@ -28,13 +28,13 @@ from graphmill.base.threads import ordered_map, spans
 from graphmill.distributed.group import Group
 from graphmill.embedding.backend import EmbeddingBackend
 from graphmill.embedding.examples import Examples, ExampleSource, chunk_size
-from graphmill.embedding.model import Embedding
 from graphmill.embedding.negatives import ExampleBuilder
 from graphmill.embedding.settings import TextSettings
 from graphmill.ids.id_map import IdMap
 from graphmill.ids.matching import rows_of
 from graphmill.kernels import cpu
 from graphmill.store import Folder
+from graphmill.vectors.model import Embedding
 
 _END, _CERTAIN = -1, 2**30
 _WORDS_PER_BLOCK = 1 << 18

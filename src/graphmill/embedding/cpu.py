@@ -3,7 +3,7 @@ matrices without locks. With `deterministic`, they prefetch chunks, and one trai
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 
 import numpy as np
@@ -14,6 +14,7 @@ from graphmill.embedding.examples import EpochSchedule, Examples, PreparedChunk
 from graphmill.embedding.weights import CURVATURE_BINS, KernelWeights
 from graphmill.graph.walks import Walker
 from graphmill.kernels import cpu
+from graphmill.training.device_rows import HostMemory
 from graphmill.training.job import ChunkResult
 
 # With fewer rows each, threads spend their time taking rows from one another's caches.
@@ -28,6 +29,8 @@ _LONGEST_PIECE = 20
 
 
 class CpuEmbedding:
+    device = HostMemory()
+
     def __init__(self, threads: int | None) -> None:
         self._threads = thread_count(threads)
 
@@ -66,19 +69,34 @@ class CpuEmbedding:
     ) -> None:
         cpu.alias.fill_columns(table, key, out, columns.start, columns.stop, *reuse)
 
-    def _useful_threads(self, schedule: EpochSchedule) -> int:
-        return min(self._threads, 1 + len(schedule.source.id_map) // _ROWS_PER_THREAD)
+    def _useful_threads(self, rows: int) -> int:
+        return min(self._threads, 1 + rows // _ROWS_PER_THREAD)
+
+    def _ahead(
+        self, prepare: Callable[[int], PreparedChunk], chunks: range, rows: int
+    ) -> Iterable[PreparedChunk]:
+        if spare := min(self._useful_threads(rows) - 1, 4):
+            return ordered_map(prepare, chunks, spare)
+        return map(prepare, chunks)
 
     def prepared(self, schedule: EpochSchedule, chunks: range) -> Iterable[PreparedChunk]:
-        if spare := min(self._useful_threads(schedule) - 1, 4):
-            return ordered_map(schedule.prepare, chunks, spare)
-        return map(schedule.prepare, chunks)
+        return self._ahead(schedule.prepare, chunks, len(schedule.source.id_map))
 
     def train(self, schedule: EpochSchedule, chunks: range) -> Iterable[ChunkResult]:
-        if schedule.settings.deterministic:
-            return [_train_chunk(chunk) for chunk in self.prepared(schedule, chunks)]
-        threads = self._useful_threads(schedule)
-        return parallel_map(lambda chunk: _train_chunk(schedule.prepare(chunk)), chunks, threads)
+        rows, in_order = len(schedule.source.id_map), schedule.settings.deterministic
+        return self.train_prepared(
+            lambda at, count: schedule.prepare(chunks[at], count), len(chunks), rows, in_order
+        )
+
+    def train_prepared(
+        self, prepare: Callable[[int, int], PreparedChunk], chunks: int, rows: int, in_order: bool
+    ) -> Iterable[ChunkResult]:
+        if in_order:
+            return list(
+                map(_train_chunk, self._ahead(lambda at: prepare(at, 1), range(chunks), rows))
+            )
+        threads = self._useful_threads(rows)
+        return parallel_map(lambda at: _train_chunk(prepare(at, 1)), range(chunks), threads)
 
     def shard_passes(self, weights: KernelWeights, examples: Examples) -> "CpuShardPasses":
         return CpuShardPasses(weights, examples, self._threads)
@@ -92,7 +110,7 @@ def _train_chunk(chunk: PreparedChunk) -> ChunkResult:
     started = perf_counter()
     sums = [step(weights, examples, chunk.rates) for weights, examples in chunk.work]
     phases = {"sample": chunk.seconds, "train": perf_counter() - started}
-    return ChunkResult.of(np.sum(sums, axis=0), phases)
+    return ChunkResult.of(np.sum([(0, 0, 0), *sums], axis=0), phases)
 
 
 def step(

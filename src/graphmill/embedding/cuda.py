@@ -87,7 +87,9 @@ class CudaEmbedding:
 
     def train(self, schedule: EpochSchedule, chunks: range) -> Iterable[ChunkResult]:
         at_once = max(1, min(_CHUNKS_PER_LAUNCH, schedule.source.chunks // 64))
-        return self._launch(lambda at, count: schedule.prepare(chunks[at], count), len(chunks), at_once)
+        return self._launch(
+            lambda at, count: schedule.prepare(chunks[at], count), len(chunks), at_once
+        )
 
     def train_prepared(
         self, prepare: Callable[[int, int], PreparedChunk], chunks: int, rows: int, in_order: bool

@@ -1,5 +1,6 @@
 """Examples for negative sampling, their sources' interface, and each chunk's learning rate."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from time import perf_counter
@@ -40,12 +41,11 @@ class Examples:
         return self.tokens, self.spans[batch], self.targets[batch], (self.window or 1) + 2
 
 
-class ExampleSource(ABC):
-    """Data as numbered chunks of examples. A chunk is a pure function of its RNG key and number."""
+class EmbeddingData(ABC):
+    """What a model records of the data that it learned from."""
 
     id_map: IdMap
     fingerprint: str
-    chunks: int
     # Rows in the order that exports should list them, if not by id.
     order: Array | None = None
     # A sample of the edges that examples come from, as pair keys.
@@ -57,12 +57,31 @@ class ExampleSource(ABC):
     size: int
     occurs: Array
 
+    def close(self) -> None:  # noqa: B027
+        """Frees what is held outside memory."""
+
+
+class ExampleSource(EmbeddingData):
+    """Data as numbered chunks of examples. A chunk is a pure function of its RNG key and number."""
+
+    chunks: int
+    # How far replicas may raise the learning rate. A window takes many steps on its rows at once.
+    largest_boost = 1.5
+
     @abstractmethod
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         """The examples of `count` chunks from this one on."""
 
-    def close(self) -> None:  # noqa: B027
-        """Frees what is held outside memory."""
+
+def learning_rate(settings: EmbeddingSettings, epochs_done: float) -> float:
+    """It decays linearly."""
+    left = 1 - epochs_done / settings.epochs
+    return min(max(settings.learning_rate * max(left, _LAST_RATE), 1e-30), 1e30)
+
+
+def loss_limit(settings: EmbeddingSettings) -> float:
+    """Vectors of zeros score log 2 on every output."""
+    return 10 * math.log(2) * (1 + settings.negative)
 
 
 def slots_for(negatives: int) -> int:
@@ -90,7 +109,7 @@ class PreparedChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class EpochSchedule:
-    """What each chunk of an epoch trains on. The learning rate decays linearly."""
+    """What each chunk of an epoch trains on."""
 
     settings: EmbeddingSettings
     source: ExampleSource
@@ -108,5 +127,4 @@ class EpochSchedule:
         return PreparedChunk(work, rates, perf_counter() - started)
 
     def rate(self, chunk: float) -> float:
-        left = 1 - (self.epoch + chunk / self.source.chunks) / self.settings.epochs
-        return min(max(self.settings.learning_rate * max(left, _LAST_RATE), 1e-30), 1e30)
+        return learning_rate(self.settings, self.epoch + chunk / self.source.chunks)

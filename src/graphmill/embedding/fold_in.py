@@ -7,13 +7,13 @@ away from where they belong. So the older model's other nodes join it, without e
 import numpy as np
 
 from graphmill.base.arrays import Array, index_type
-from graphmill.embedding.model import Embedding
-from graphmill.embedding.warm_start import rows_in, union
 from graphmill.graph.build import build_rows
 from graphmill.graph.csr import EdgeList
 from graphmill.graph.graph import Graph
 from graphmill.graph.pair_keys import pairs_of
 from graphmill.graph.storage import GraphData
+from graphmill.ids.matching import rows_in, union
+from graphmill.vectors.model import Embedding
 
 
 def with_older_nodes(

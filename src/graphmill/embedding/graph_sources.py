@@ -9,7 +9,7 @@ from graphmill.base.errors import InputError
 from graphmill.base.messages import log
 from graphmill.base.rng import rng_key
 from graphmill.embedding.backend import EmbeddingBackend
-from graphmill.embedding.examples import Examples, ExampleSource, chunk_size
+from graphmill.embedding.examples import EmbeddingData, Examples, ExampleSource, chunk_size
 from graphmill.embedding.negatives import AliasTable, ExampleBuilder
 from graphmill.embedding.settings import EmbeddingSettings, WalkEmbeddingSettings
 from graphmill.graph.csr import CSR, row_spans
@@ -34,13 +34,17 @@ class WalkedGraph(NamedTuple):
         return frequencies * (2 * self.graph.num_edges / frequencies.sum()) + self.older_degrees
 
 
-class _GraphSource(ExampleSource):
+class GraphExamples(EmbeddingData):
     unit = "edges"
 
-    def __init__(self, walked: WalkedGraph) -> None:
+    def __init__(self, walked: WalkedGraph, most_sampled: int | None = None) -> None:
         graph, walker, older_degrees = walked
         self.id_map, self.fingerprint = graph.id_map, graph.fingerprint()
-        self._walker, self.graph, self.edges = walker, walker.rows, sample_edges(walker.rows)
+        self._walker, self.graph, self.edges = (
+            walker,
+            walker.rows,
+            sample_edges(walker.rows, most_sampled),
+        )
         self.size, self.occurs = graph.num_edges, _linked_nodes(graph, walker)
         if older_degrees is None and (skipped := int((~self.occurs).sum())):
             why = "not on the metapath" if walker.layers else "isolated"
@@ -49,7 +53,7 @@ class _GraphSource(ExampleSource):
             self.fingerprint += fingerprint(layers.rows.indptr, layers.rows.indices)
 
 
-class WalkSource(_GraphSource):
+class WalkSource(GraphExamples, ExampleSource):
     def __init__(
         self,
         walked: WalkedGraph,
@@ -61,18 +65,11 @@ class WalkSource(_GraphSource):
         self._settings = settings
         self._walks, length = settings.walks_per_node * walker.walks_per_pass, settings.walk_length
         self._window = min(settings.window, length)
-        visits = walked.with_older(self._visits(walker.walks_per_pass, backend))
+        visits = visits_of(walked, settings, backend)
         self._builder = ExampleBuilder(visits, settings.negative_power, settings.negative, backend)
         tokens = chunk_size(self._walks * length, settings.dim, settings.negative, self._window)
         self._walks_per_chunk = max(1, tokens // length)
         self.chunks = -(-self._walks // self._walks_per_chunk)
-
-    def _visits(self, nodes: int, backend: EmbeddingBackend) -> Array:
-        """How often walks visit each node. Degree would tell only in a connected, undirected graph,
-        so a pilot takes one walk from every node, or more from those of a small graph."""
-        key, length = rng_key(self._settings.seed, "pilot"), self._settings.walk_length
-        walks = min(self._walks, nodes * max(1, _PILOT_TOKENS // (nodes * length)))
-        return backend.count_visits(self._walker, key, walks, length)
 
     def examples(self, key: np.uint64, chunk: int, count: int = 1) -> Examples:
         first = chunk * self._walks_per_chunk
@@ -81,8 +78,10 @@ class WalkSource(_GraphSource):
         return self._builder.for_windows(rng_key(int(key), chunk), walks.reshape(-1), self._window)
 
 
-class EdgeSource(_GraphSource):
+class EdgeSource(GraphExamples, ExampleSource):
     """Draws an arc by weight in two steps: a node by its total weight, then one step of a walk."""
+
+    largest_boost = 4.0
 
     def __init__(
         self,
@@ -94,7 +93,7 @@ class EdgeSource(_GraphSource):
         super().__init__(walked)
         walker = walked.walker
         self._samples = samples
-        leaving, arriving = _strengths(walker.rows, not walker.symmetric)
+        leaving, arriving = strengths(walker.rows, not walker.symmetric)
         self._sources = AliasTable(leaving, 1, backend)
         degrees = walked.with_older(leaving + arriving)
         self._builder = ExampleBuilder(degrees, settings.negative_power, settings.negative, backend)
@@ -109,12 +108,27 @@ class EdgeSource(_GraphSource):
         return self._builder.for_pairs(rng_key(int(key), chunk), pairs)
 
 
-def _strengths(rows: CSR, directed: bool) -> tuple[Array, Array]:
+def visits_of(
+    walked: WalkedGraph, settings: WalkEmbeddingSettings, backend: EmbeddingBackend
+) -> Array:
+    """How often walks visit each node. Degree would tell only in a connected, undirected graph,
+    so a pilot takes one walk from every node, or more from those of a small graph."""
+    key, length, nodes = (
+        rng_key(settings.seed, "pilot"),
+        settings.walk_length,
+        walked.walker.walks_per_pass,
+    )
+    walks = nodes * min(settings.walks_per_node, max(1, _PILOT_TOKENS // (nodes * length)))
+    return walked.with_older(backend.count_visits(walked.walker, key, walks, length))
+
+
+def strengths(rows: CSR, directed: bool) -> tuple[Array, Array]:
     """The total weight that leaves each node, and that arrives at it."""
     leaving = np.zeros(len(rows.indptr) - 1)
     arriving = np.zeros_like(leaving) if directed else None
     for span in row_spans(rows.indptr):
         cpu.walks.add_strengths(rows.indptr, rows.indices, rows.weight, *span, leaving, arriving)
+        rows.release()
     return leaving, leaving if arriving is None else arriving
 
 
@@ -122,7 +136,7 @@ def _linked_nodes(graph: Graph, walker: Walker) -> Array:
     """Which nodes have an edge that walks can take. Refuses a graph without any."""
     nodes, layers = graph.num_nodes, walker.layers
     rows = layers.rows if layers else walker.rows
-    leaves, arrives = (each > 0 for each in _strengths(rows, bool(layers) or not walker.symmetric))
+    leaves, arrives = (each > 0 for each in strengths(rows, bool(layers) or not walker.symmetric))
     if not leaves.any():
         edges = "no edge of positive weight" if graph.num_edges else "no edges"
         raise InputError(f"The graph has {edges}, so there is nothing to learn from.")

@@ -10,13 +10,14 @@ from graphmill.embedding.corpus import Corpus, folder_near
 from graphmill.embedding.examples import ExampleSource
 from graphmill.embedding.fold_in import with_older_nodes
 from graphmill.embedding.graph_sources import EdgeSource, WalkedGraph, WalkSource
-from graphmill.embedding.model import Embedding
+from graphmill.embedding.pairs import EdgePairs, PairSource, WalkPairs
 from graphmill.embedding.settings import TextSettings, WalkEmbeddingSettings, learning_rate_setting
-from graphmill.embedding.trainer import EmbeddingTrainer
+from graphmill.embedding.trainer import EmbeddingTrainer, GraphEmbeddingTrainer
 from graphmill.embedding.weights import Subvector
 from graphmill.graph.graph import Graph
 from graphmill.graph.walks import BiasedWalks, Walker, Weighted
 from graphmill.training.trainer import FitRequest
+from graphmill.vectors.model import Embedding
 
 _SAMPLES_PER_NODE = 2_000
 
@@ -33,7 +34,7 @@ def _walked(request: FitRequest[Embedding], settings: Any, *biases: float) -> Wa
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepWalk(WalkEmbeddingSettings, EmbeddingTrainer):
+class DeepWalk(WalkEmbeddingSettings, GraphEmbeddingTrainer):
     """Skip-gram over the random walks of a `Graph` (Perozzi, Al-Rfou and Skiena, 2014).
 
     >>> graph = gm.generate_graph(nodes=100, edges=500)
@@ -42,7 +43,13 @@ class DeepWalk(WalkEmbeddingSettings, EmbeddingTrainer):
     """
 
     def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
-        return WalkSource(_walked(request, self), self, backend)
+        return WalkSource(_walked(request, self, *self._biases()), self, backend)
+
+    def _pairs(self, request: FitRequest[Embedding]) -> PairSource:
+        return WalkPairs(_walked(request, self, *self._biases()), self)
+
+    def _biases(self) -> tuple[float, ...]:
+        return ()
 
     def _subvectors(self) -> list[Subvector]:
         return [Subvector(self.dim, context_norm=1)]
@@ -52,12 +59,12 @@ class DeepWalk(WalkEmbeddingSettings, EmbeddingTrainer):
 class Node2Vec(DeepWalk, BiasedWalks):
     """DeepWalk with second-order biased walks (Grover and Leskovec, 2016)."""
 
-    def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
-        return WalkSource(_walked(request, self, self.p, self.q), self, backend)
+    def _biases(self) -> tuple[float, ...]:
+        return self.p, self.q
 
 
 @dataclass(frozen=True, kw_only=True)
-class LINE(Weighted, EmbeddingTrainer):
+class LINE(Weighted, GraphEmbeddingTrainer):
     """Negative sampling over the edges of a `Graph`, drawn by weight (Tang et al., 2015)."""
 
     learning_rate: float = learning_rate_setting(0.025)
@@ -78,9 +85,13 @@ class LINE(Weighted, EmbeddingTrainer):
             raise InputError(f"{option('order', 'both')} needs {option('dim')} to be at least 2.")
 
     def _source(self, request: FitRequest[Embedding], backend: EmbeddingBackend) -> ExampleSource:
-        walked = _walked(request, self)
-        samples = self.samples or _SAMPLES_PER_NODE * request.data.num_nodes
-        return EdgeSource(walked, self, backend, samples)
+        return EdgeSource(_walked(request, self), self, backend, self._samples(request.data))
+
+    def _pairs(self, request: FitRequest[Embedding]) -> PairSource:
+        return EdgePairs(_walked(request, self), self._samples(request.data))
+
+    def _samples(self, graph: Graph) -> int:
+        return self.samples or _SAMPLES_PER_NODE * graph.num_nodes
 
     def _subvectors(self) -> list[Subvector]:
         first = {1: self.dim, 2: 0, "both": self.dim // 2}[self.order]

@@ -4,6 +4,7 @@ In a group, each rank holds a shard of the columns of every row. Saves and resul
 without padding, so they do not depend on the number of ranks.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from graphmill.base.arrays import Array, aligned_zeros, check_fits, padded_width
 from graphmill.base.errors import option
+from graphmill.base.mapped import in_blocks, release_pages
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, spans
 from graphmill.distributed.group import Group
@@ -96,12 +98,15 @@ class ColumnShardedMatrix:
         self.allocate()
         self.values[places] = old
 
-    def draw(self, key: np.uint64, section: int, columns: int, reach: float, block: slice) -> None:
+    def draw(
+        self, key: np.uint64, section: int, columns: int, reach: float, block: slice, nodes: Array
+    ) -> None:
         """Fills those of a section's columns that come before column `columns` of a whole row."""
         whole = self.whole[section]
         where = (self.held[section].start, whole.start, min(whole.stop, columns) - whole.start)
-        reach = float(np.float32(reach))
-        cpu.random.fill_uniform(key, self.values, (block.start, block.stop), where, -reach, reach)
+        cpu.random.fill_uniform_rows(
+            key, nodes, self.values[block], where, float(np.float32(reach))
+        )
 
     def put(self, rows: slice | Array, whole_rows: Array) -> None:
         """Rows that lack the `extra` columns leave those as they are."""
@@ -147,15 +152,18 @@ class ColumnShardedMatrix:
             name, np.float32, (ends[group.rank + 1] - ends[group.rank], self.dim), blocks()
         )
 
-    def read(self, stored: Stored, name: str) -> None:
+    def saved_parts(self, stored: Stored, name: str, rows: int) -> list[tuple[int, Array]]:
+        """Each part, with its first row."""
         parts, shapes = stored.parts(name), {(self.dim,), (self.dim - self._extra,)}
         fits = all(getattr(part, "shape", ())[1:] in shapes for part in parts)
-        if not fits or sum(map(len, parts)) != self.rows:
-            raise stored.damaged(f"{name} is not {self.rows:,} rows of {self.dim}")
-        start = 0
-        for part in parts:
-            self.put(slice(start, start + len(part)), part)
-            start += len(part)
+        if not fits or sum(map(len, parts)) != rows:
+            raise stored.damaged(f"{name} is not {rows:,} rows of {self.dim}")
+        return list(zip(itertools.accumulate(map(len, parts), initial=0), parts, strict=False))
+
+    def read(self, stored: Stored, name: str) -> None:
+        for start, part in self.saved_parts(stored, name, self.rows):
+            for block in in_blocks(part):
+                self.put(slice(start, start := start + len(block)), block)
 
     def gathered(self) -> Array:
         """All whole rows. Alone, they take over this matrix's memory, which ends training."""
@@ -175,27 +183,81 @@ class EmbeddingWeights:
     context, so that a warm start can undo that."""
 
     def __init__(
-        self, rows: int, parts: list[Subvector], seed: int, threads: int | None, group: Group
+        self,
+        rows: int,
+        parts: list[Subvector],
+        seed: int,
+        threads: int | None,
+        group: Group,
+        nodes: Array | None = None,
+        drawn: bool = True,
     ) -> None:
-        self._parts, self._threads, self._group = parts, threads, group
+        """`nodes` are the rows' numbers in the whole model, where these are only some."""
+        self._parts, self._seed, self._threads, self._group = parts, seed, threads, group
         self._normalized = parts[0].unit_norm
         self._context_dim = sum(part.dim for part in parts if part.has_context)
         self.vectors = ColumnShardedMatrix(rows, [part.dim for part in parts], 0, group)
         self.context = ColumnShardedMatrix(
             rows, [self._context_dim], len(parts) * self._normalized, group
         )
-        self.check_room(rows)
+        if nodes is None and drawn:
+            self.check_room(rows)
         self.vectors.allocate()
         self.context.allocate()
 
         def draw(block: slice) -> None:
+            own = np.arange(block.start, block.stop) if nodes is None else nodes[block]
             for number, part in enumerate(parts):
                 dim = self.vectors.dim
-                self.vectors.draw(rng_key(seed, "vectors"), number, dim, 0.5 / part.dim, block)
+                self.vectors.draw(rng_key(seed, "vectors"), number, dim, 0.5 / part.dim, block, own)
                 if reach := part.context_norm * (3 / part.dim) ** 0.5:
-                    self.context.draw(rng_key(seed, "contexts"), 0, part.dim, reach, block)
+                    self.context.draw(rng_key(seed, "contexts"), 0, part.dim, reach, block, own)
 
-        parallel_map(draw, self.vectors.blocks, threads)
+        parallel_map(draw, self.vectors.blocks if drawn else [], threads)
+
+    def of_nodes(self, nodes: Array, drawn: bool = True) -> "EmbeddingWeights":
+        """Whole rows for some nodes, as they start, or else zeros."""
+        alone = Group.of(None)
+        return EmbeddingWeights(
+            len(nodes), self._parts, self._seed, self._threads, alone, nodes, drawn
+        )
+
+    def empty_like(self, rows: int) -> "EmbeddingWeights":
+        """With the same columns."""
+        return EmbeddingWeights(rows, self._parts, self._seed, 1, self._group, drawn=False)
+
+    # A packed row is a whole padded vector and then its context, as partitions hold them.
+
+    @property
+    def packed_width(self) -> int:
+        return self.vectors.width + padded_width(self._context_dim)
+
+    def packed(self) -> Array:
+        return np.hstack(
+            [self.vectors.values, self.context.values[:, : padded_width(self._context_dim)]]
+        )
+
+    def unpack(self, rows: Array) -> None:
+        self.vectors.values[:], context = np.hsplit(rows, [self.vectors.width])
+        self.context.values[:, : context.shape[1]] = context
+
+    def packed_from(self, stored: Stored, count: int, nodes: Array) -> Array:
+        """From the saved matrices of `count` rows, for some ascending nodes."""
+        weights = self.of_nodes(nodes, drawn=False)
+        for name, matrix in weights.by_name().items():
+            for start, part in matrix.saved_parts(stored, name, count):
+                own = slice(*np.searchsorted(nodes, [start, start + len(part)]))
+                matrix.put(own, part[nodes[own] - start])
+                release_pages(part)
+        return weights.packed()
+
+    def for_packed(
+        self, rows: Array, frozen: Array | None, with_context: bool
+    ) -> list[KernelWeights]:
+        flat, width = rows.reshape(-1), self.packed_width
+        return self._for_kernels(
+            flat, flat[self.vectors.width :], (width, width), frozen, with_context
+        )
 
     def check_room(self, rows: int) -> None:
         size = 4 * rows * (self.vectors.width + self.context.width)
@@ -227,11 +289,26 @@ class EmbeddingWeights:
     ) -> list[KernelWeights]:
         """Each subvector of `vectors` and `context`: these matrices, or their copies on a GPU.
         `frozen` marks the vectors to hold still, and `with_context` their contexts."""
+        widths = self.vectors.width, self.context.width
+        return self._for_kernels(
+            vectors.reshape(-1), context.reshape(-1), widths, frozen, with_context
+        )
+
+    def _for_kernels(
+        self,
+        vectors: Array,
+        context: Array,
+        widths: tuple[int, int],
+        frozen: Array | None,
+        with_context: bool,
+    ) -> list[KernelWeights]:
         found = []
         for part, held in zip(self._parts, self.vectors.held, strict=True):
-            inputs = vectors.reshape(-1)[held.start :]
-            outputs = context.reshape(-1) if part.has_context else inputs
-            strides = self.vectors.width, (self.context if part.has_context else self.vectors).width
+            inputs = vectors[held.start :]
+            outputs, strides = (
+                context if part.has_context else inputs,
+                (widths[0], widths[part.has_context]),
+            )
             width = padded_width(held.stop - held.start)
             still = frozen, with_context or not part.has_context
             found.append(KernelWeights(inputs, outputs, strides, width, part.has_context, *still))

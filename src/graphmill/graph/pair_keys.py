@@ -3,6 +3,7 @@
 import numpy as np
 
 from graphmill.base.arrays import Array
+from graphmill.base.mapped import take_rows
 from graphmill.graph.csr import CSR
 from graphmill.ids.remap import sorted_distinct
 
@@ -36,13 +37,13 @@ def sample_positions(count: int, nodes: int) -> Array:
     return np.linspace(0, count - 1, size).round().astype(np.int64)
 
 
-def sample_edges(rows: CSR) -> Array:
+def sample_edges(rows: CSR, most: int | None = None) -> Array:
     """The keys of a sample of the edges that walks can take."""
     nodes = len(rows.indptr) - 1
-    arcs = sample_positions(len(rows.indices), nodes)
-    arcs = arcs if rows.weight is None else arcs[rows.weight[arcs] > 0]
+    arcs = sample_positions(len(rows.indices), min(nodes, most or nodes))
+    arcs = arcs if rows.weight is None else arcs[take_rows(rows.weight, arcs) > 0]
     sources = np.searchsorted(rows.indptr, arcs, side="right") - 1
-    return distinct_keys(np.stack([sources, rows.indices[arcs]]), nodes)
+    return distinct_keys(np.stack([sources, take_rows(rows.indices, arcs)]), nodes)
 
 
 def is_among(keys: Array, ordered: Array) -> Array:

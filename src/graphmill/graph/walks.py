@@ -10,6 +10,13 @@ import numpy as np
 
 from graphmill.base.arrays import Array, as_indices, check_fits, index_type, read_only
 from graphmill.base.errors import InputError, option
+from graphmill.base.mapped import (
+    in_a_file,
+    is_mapped,
+    is_streamed,
+    mark_streamed,
+    release_if_streamed,
+)
 from graphmill.base.messages import log
 from graphmill.base.rng import rng_key
 from graphmill.base.settings import DeviceSetting, JobSettings, setting, takes
@@ -84,6 +91,13 @@ class RandomWalks(BiasedWalks):
     )
 
 
+def check_is_graph(graph: Any) -> None:
+    if not isinstance(graph, Graph):
+        raise InputError(
+            f"This needs a whole Graph, not a {type(graph).__name__}. Make one with read_graph."
+        )
+
+
 class Walker:
     """A graph made ready for walking. It costs 4 bytes an arc if weighted, and a copy of the arcs
     if they are walked both ways or by a metapath.
@@ -103,10 +117,7 @@ class Walker:
         for_training: bool = False,
         scratch: Path | None = None,
     ) -> None:
-        if not isinstance(graph, Graph):
-            raise InputError(
-                f"This needs a whole Graph, not a {type(graph).__name__}. Make one with read_graph."
-            )
+        check_is_graph(graph)
         rows, threads = graph.outgoing(), settings.threads
         rows = CSR(rows.indptr, rows.indices, rows.weight if settings.weighted else None)
         check_probabilities(rows, f"Change the weights, or pass {option('weighted', False)}.")
@@ -126,7 +137,7 @@ class Walker:
             rows, self.symmetric = both_ways(rows, threads, scratch), True
         self.rows = rows = rows if biases is None else _ascending(rows, threads)
         rows = self.layers.rows if self.layers else rows
-        self._sums = sums = _prefix_sums(rows, threads)
+        self._sums = sums = _prefix_sums(rows, threads, scratch)
         self.dtype, self.gpu = index_type(graph.num_nodes), gpu_of(settings.device)
         self._graph, self._biases = (rows.indptr, rows.indices, sums), biases
         if gpu := self.gpu:
@@ -144,6 +155,20 @@ class Walker:
         if not self.layers:
             live = np.flatnonzero(self.rows.degrees())
             self._starts = self.gpu.upload(live) if self.gpu else live
+
+    def held_bytes(self) -> int:
+        """What walking keeps in memory, the graph's own rows included."""
+        return sum(array.nbytes for array in self._arrays() if not is_mapped(array))
+
+    def mapped_bytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays() if is_mapped(array))
+
+    def release(self) -> None:
+        for array in self._arrays():
+            release_if_streamed(array)
+
+    def _arrays(self) -> list[Array]:
+        return [each for each in (*self._graph, self._starts) if isinstance(each, np.ndarray)]
 
     @property
     def walks_per_pass(self) -> int:
@@ -266,11 +291,19 @@ def _as_integers(*biases: float) -> _Biases:
     return back, near, far
 
 
-def _prefix_sums(rows: CSR, threads: int | None) -> Array | None:
+def _prefix_sums(rows: CSR, threads: int | None, scratch: Path | None) -> Array | None:
     if (weight := rows.weight) is None:
         return None
-    sums = np.empty(len(weight), np.uint32)
-    map_rows(lambda a, b: cpu.walks.accumulate(rows.indptr, weight, a, b, sums), rows, threads)
+    if len(weight) and is_streamed(weight):
+        mark_streamed(sums := in_a_file(len(weight), np.uint32, scratch, "the weights' sums"))
+    else:
+        sums = np.empty(len(weight), np.uint32)
+
+    def accumulate(start: int, stop: int) -> None:
+        cpu.walks.accumulate(rows.indptr, weight, start, stop, sums)
+        release_if_streamed(sums)
+
+    map_rows(accumulate, rows, threads)
     return read_only(sums)
 
 

@@ -14,6 +14,7 @@ from graphmill import store
 from graphmill.base import arrow
 from graphmill.base.arrays import Array, read_only
 from graphmill.base.errors import InputError, option, printable, quote
+from graphmill.base.mapped import take_rows
 from graphmill.base.messages import warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import Settings, setting, threads_setting
@@ -191,7 +192,7 @@ def write_vector_lines(
 
     def format_block(span: tuple[int, int]) -> Array:
         chosen = np.arange(*span) if rows is None else rows[slice(*span)]
-        block = read_only(np.ascontiguousarray(vectors[chosen], np.float32))
+        block = read_only(np.ascontiguousarray(take_rows(vectors, chosen), np.float32))
         heads, offsets = np.empty(0, np.uint8), np.zeros(len(block) + 1, np.int64)
         if ids is not None:
             offsets, heads = arrow.to_packed(arrow.joined(arrow.take(ids, chosen), separator))
@@ -243,7 +244,7 @@ def _word2vec_binary(path: Path, source: _Exported) -> list[Path]:
     with output.writing(path) as file:
         file.write(f"{len(source.rows)} {source.dim}\n".encode())
         for rows in source.blocks():
-            data = pa.py_buffer(np.ascontiguousarray(source.vectors[rows], "<f4"))
+            data = pa.py_buffer(np.ascontiguousarray(take_rows(source.vectors, rows), "<f4"))
             values = pa.Array.from_buffers(pa.binary(4 * source.dim), len(rows), [None, data])
             records = pc.binary_join_element_wise(
                 arrow.take(heads, rows), values.cast(binary), *ends
@@ -271,7 +272,7 @@ def _parquet(path: Path, source: _Exported) -> list[Path]:
 
     def table(rows: Array) -> Any:
         types = {} if source.types is None else {"node_type": arrow.take(source.types, rows)}
-        values = arrow.from_numbers(source.vectors[rows].ravel())
+        values = arrow.from_numbers(take_rows(source.vectors, rows).ravel())
         vectors = pa.FixedSizeListArray.from_arrays(values, source.dim)
         columns = {"id": arrow.take(source.ids, rows), **types, "vector": vectors}
         if source.trained is not None:
@@ -302,7 +303,7 @@ def _npy(path: Path, source: _Exported) -> list[Path]:
         header = {"descr": "<f4", "fortran_order": False, "shape": (len(source.rows), source.dim)}
         np.lib.format.write_array_header_1_0(file, header)
         for rows in source.blocks():
-            file.write(np.ascontiguousarray(source.vectors[rows], "<f4").data)
+            file.write(np.ascontiguousarray(take_rows(source.vectors, rows), "<f4").data)
     return [path, ids_path]
 
 

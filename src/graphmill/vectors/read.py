@@ -23,12 +23,12 @@ from graphmill.base.messages import counted, log, warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM, setting, threads_setting
 from graphmill.base.threads import ordered_map
-from graphmill.embedding import read_tables
-from graphmill.embedding.read_tables import VectorBlock
-from graphmill.embedding.storage import EmbeddingExtras
 from graphmill.ids.id_map import IdMap
 from graphmill.io import parts, sources
 from graphmill.io.options import MAX_ID_BYTES, ReadOptions
+from graphmill.vectors import read_tables
+from graphmill.vectors.read_tables import VectorBlock
+from graphmill.vectors.storage import EmbeddingExtras
 
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?[ \t]*(\d{1,30})[ \t]+(\d{1,30})[ \t\r]*\n")
 _NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:[-+]?(nan|inf|infinity))")

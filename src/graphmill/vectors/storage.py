@@ -1,14 +1,17 @@
 """A saved embedding: its ids and vectors, and what training leaves beside them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphmill.base.arrays import Array
+from graphmill.base.arrays import Array, memory_limit
+from graphmill.base.mapped import mark_streamed
 from graphmill.ids.id_map import IdMap
 from graphmill.store import Stored, Writer
 
 KIND = "embedding"
+WriteArray = Callable[[str, Array], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +30,10 @@ class EmbeddingExtras:
     def arrays(self) -> dict[str, Array]:
         return {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
 
-    def write(self, writer: Writer) -> None:
+    def write(self, writer: Writer, write_array: WriteArray) -> None:
         writer.meta["data_size"] = self.data_size
         for name, array in self.arrays().items():
-            writer.array(name, array)
+            write_array(name, array)
 
 
 def read(stored: Stored) -> tuple[IdMap, Array, EmbeddingExtras]:
@@ -48,4 +51,9 @@ def read(stored: Stored) -> tuple[IdMap, Array, EmbeddingExtras]:
         raise stored.damaged("edges names a row that does not exist")
     if not isinstance(size, dict) or not all(type(n) is int and n > 0 for n in size.values()):
         raise stored.damaged("data_size is not a count")
+    with stored.understood():
+        if "partitions" in stored.meta["settings"] or 2 * vectors.nbytes > (
+            memory_limit() or 1 << 62
+        ):
+            mark_streamed(vectors, context)
     return id_map, vectors, EmbeddingExtras(context, order, trained, edges, size)

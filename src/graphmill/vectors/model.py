@@ -11,19 +11,20 @@ from graphmill import store
 from graphmill.base import arrow
 from graphmill.base.arrays import Array, as_array, read_only, type_name
 from graphmill.base.errors import InputError, MissingExtraError, UnknownIdError, option, quote
+from graphmill.base.mapped import take_rows
 from graphmill.base.messages import log, warn
 from graphmill.base.paths import as_path
 from graphmill.base.settings import MAX_DIM, takes
 from graphmill.base.threads import checked_threads, parallel_map, spans
-from graphmill.embedding import storage
-from graphmill.embedding.read import VectorReadOptions, holds_vectors, read_vector_file
-from graphmill.embedding.storage import KIND, EmbeddingExtras
 from graphmill.ids.id_map import IdMap, is_one_id
 from graphmill.ids.matching import rows_of
 from graphmill.io.output import File
 from graphmill.io.vector_files import ExportOptions, write_vectors
 from graphmill.scoring.top_k import checked_count, inverse_norms, only, top_k
 from graphmill.training.model import Model, Record, ranked_lists
+from graphmill.vectors import storage
+from graphmill.vectors.read import VectorReadOptions, holds_vectors, read_vector_file
+from graphmill.vectors.storage import KIND, EmbeddingExtras
 
 SIMILARITIES = ("cosine", "dot")
 # The answers, and the floats of the queries, that `all_similar` holds at once.
@@ -111,7 +112,7 @@ class Embedding(Model):
 
     def __getitem__(self, ids: Any) -> Array:
         """The vector of one id, or a row for each of many."""
-        return self._vectors[self.index_of(ids)]
+        return take_rows(self._vectors, self.index_of(ids))
 
     def index_of(self, ids: Any, node_type: str | None = None) -> Any:
         """The row of one id, or an array of rows for many.
@@ -161,7 +162,9 @@ class Embedding(Model):
             if not len(asked):
                 continue
             own = rows[asked]
-            best = self._search(self._vectors[own], own, k, among or space, by_cosine, threads)
+            best = self._search(
+                take_rows(self._vectors, own), own, k, among or space, by_cosine, threads
+            )
             lists = ranked_lists(self.id_map, *best)
             for position, ranked in zip(asked, lists, strict=True):
                 answers[position] = ranked
@@ -217,7 +220,9 @@ class Embedding(Model):
                     log.info(f"{skipped:,} ids were never trained, so they have no neighbours.")
                 for span in spans(len(asked), step):
                     own, within = asked[slice(*span)], among or space
-                    best = self._search(self._vectors[own], own, k, within, by_cosine, threads)
+                    best = self._search(
+                        take_rows(self._vectors, own), own, k, within, by_cosine, threads
+                    )
                     yield batch(space, own, *best)
 
         none = np.empty((0, 0), np.int64)
@@ -340,11 +345,14 @@ class Embedding(Model):
 
     def save(self, folder: store.Folder) -> None:
         """Saves to a folder that `graphmill.load` opens without reading it into memory."""
-        with store.saving(folder, KIND) as writer:
-            writer.meta.update(self.record().meta())
-            self.id_map.write(writer, "ids")
-            writer.array("vectors", self._vectors)
-            self.extras.write(writer)
+        with store.saving(folder, self.kind) as writer:
+            self.write(writer, writer.array)
+
+    def write(self, writer: store.Writer, write_array: storage.WriteArray) -> None:
+        writer.meta.update(self.record().meta())
+        self.id_map.write(writer, "ids")
+        write_array("vectors", self._vectors)
+        self.extras.write(writer, write_array)
 
     @classmethod
     def from_store(cls, stored: store.Stored) -> Self:

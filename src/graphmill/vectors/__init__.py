@@ -1,0 +1,1 @@
+"""`Embedding`, which several jobs give, and the files that vectors are read from."""
