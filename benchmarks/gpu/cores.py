@@ -20,12 +20,17 @@ OPENS_GPU = False
 def _graph_jobs(nodes):
     ends = planted(nodes, nodes, 10, 10 * nodes)
     graph = gm.Graph.from_edges(*ends, directed=False)
+    smaller = gm.Graph.from_edges(*planted(nodes // 10, nodes // 10, 10, nodes), directed=False)
     rows = np.random.default_rng(0).random((nodes, 64), np.float32)
     walks, brief = {"walks_per_node": 1, "walk_length": 10}, {"window": 5, "learning_rate": 0.1}
     sentences = next(gm.random_walks(graph, batch_size=nodes // 4, **walks))
 
     def learns(trainer, data=graph):
         return trainer.fit(data).history[-1]["loss"] < (1 + trainer.negative) * np.log(2)
+
+    def links(threads):
+        first, last = gm.LinkPredictor(dim=32, epochs=2, threads=threads).fit(smaller).history
+        return last["loss"] < first["loss"]
 
     def sample(threads):
         batches = gm.NeighborSampler(graph, threads=threads).batches(epoch=0)
@@ -49,6 +54,7 @@ def _graph_jobs(nodes):
         "Gathering features": gather,
         "node2vec's walks": walk,
         "DeepWalk": lambda n: learns(gm.DeepWalk(threads=n, **walks, **brief)),
+        "Link prediction": links,
         "LINE": lambda n: learns(gm.LINE(samples=20 * nodes, learning_rate=0.1, threads=n)),
         "Word2Vec": lambda n: learns(
             gm.Word2Vec(epochs=3, min_count=1, threads=n, **brief), sentences

@@ -51,8 +51,9 @@ def pytest_collection_modifyitems(config, items):
         if chosen == "shim" or "shim" in getattr(item, "fixturenames", ()):
             item.add_marker("shim")
     if config.getoption("--one-per-file"):
-        firsts = {item.path: item for item in items[::-1] if item.get_closest_marker("shim")}
-        items[:] = list(firsts.values())[::-1]
+        # Ranks take long to start.
+        quick = [i for i in items if i.get_closest_marker("shim") and "ranks" not in i.fixturenames]
+        items[:] = list({item.path: item for item in quick[::-1]}.values())[::-1]
 
 
 def pytest_addoption(parser):
