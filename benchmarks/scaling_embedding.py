@@ -1,73 +1,114 @@
-"""Embeddings split by dimension over ranks: `python -m benchmarks.scaling_embedding`."""
+"""Embeddings and links on several ranks: `python -m benchmarks.scaling_embedding`.
+
+Two ranks of one thread are set against two independent processes, which each do the whole job at
+the same time. That is what the machine's two cores can give.
+"""
 
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
+from benchmarks import links
 from benchmarks.embedding import blogcatalog, generated, graph_of
-from benchmarks.harness import Side, compare, main, peak_memory, verify
+from benchmarks.harness import Side, compare, main, verify
 from benchmarks.ranks import on_ranks
+from benchmarks.triples import files_of, mrr_of_model
+
+SIZE = (20_000, 200_000)
 
 
-def train(group, graph, folder, split=True, **settings):
+def _text(words=20_000, tokens=2_000_000):
+    shares = np.cumsum(1 / np.arange(1, words + 1))
+    return np.searchsorted(shares, np.random.default_rng(0).random((tokens // 20, 20)) * shares[-1])
+
+
+def _data(name):
     import graphmill as gm
 
-    group = gm.Group.of(group)
-    fixed = {"threads": 1, "group": group if split else None}
-    gm.DeepWalk(walks_per_node=1, walk_length=5, **fixed).fit(gm.generate_graph(100, 500))
-    interpreter = peak_memory()
-    data = graph_of(graph) if isinstance(graph, str) else gm.load(generated(*graph))
-    sent = group.bytes_sent
-    (epoch,) = gm.DeepWalk(**settings, **fixed).fit(data, save_to=folder)
-    verify(epoch["loss"] < 4.16, "the loss fell from 6 log 2")
-    saving = 8 * data.num_nodes * settings["dim"] * (group.size - 1) / group.size**2
-    rows = data.outgoing()
+    if name == "text":
+        return _text()
+    if name == "fb15k-237":
+        return gm.read_graph(files_of(name)[0])
+    return graph_of(name) if name == "blogcatalog" else gm.load(generated(*SIZE))
+
+
+def train(group, method, data, folder, together, **settings):
+    import graphmill as gm
+
+    make, small = getattr(gm, method), gm.generate_graph(100, 500)
+    make(threads=1, epochs=1).fit(_text(50, 1000) if data == "text" else small)  # loads the kernels
+    data, sent = _data(data), group.bytes_sent
+    group.all_reduce(0)
+    trainer = make(threads=1, group=group if together else None, **settings)
+    history = trainer.fit(data, save_to=Path(folder) / ("model" if together else str(group.rank)))
+    verify(history[-1]["trace"][-1] < history[0]["trace"][0], "the loss fell")
+    seconds = sum(epoch["seconds"] for epoch in history)
     return {
-        "work": epoch["samples"],
-        "seconds": epoch["seconds"],
-        "wait_share": epoch["phases"].get("wait", 0) / epoch["seconds"],
-        "bytes_per_pair": (group.bytes_sent - sent - saving) / epoch["samples"],
-        "share_of_matrices": (
-            peak_memory() - interpreter - rows.indptr.nbytes - rows.indices.nbytes
-        )
-        / (8 * data.num_nodes * settings["dim"]),
+        "work": sum(epoch["samples"] for epoch in history),
+        "seconds": seconds,
+        "loss": history[-1]["loss"],
+        **{
+            f"{name}_share": sum(epoch["phases"].get(name, 0) for epoch in history) / seconds
+            for name in ("merge", "wait", "sample")
+        },
+        "sent_MB": (group.bytes_sent - sent) / 1e6,
     }
 
 
-def ranks(count, **arguments):
+def pair(together, **arguments):
     with tempfile.TemporaryDirectory() as folder:
-        everyone = on_ranks(count, train, folder=folder, **arguments)
-    return {name: max(each[name] for each in everyone) for name in everyone[0]}
+        both = on_ranks(2, train, folder=folder, together=together, **arguments)
+    seconds = [each["seconds"] for each in both]
+    return both[0] | {"seconds": max(seconds) if together else 1 / sum(1 / x for x in seconds)}
 
 
-def speed(rounds):
-    generated(*(size := (100_000, 1_000_000)))
-    work = {"graph": size, "dim": 512, "walks_per_node": 1, "walk_length": 20}
+def _speed(rounds, unit, **work):
+    generated(*SIZE)
     sides = [
-        Side("2 ranks", ranks, {"count": 2, **work}),
-        Side("1 rank", ranks, {"count": 1, **work}),
-        Side("1 thread, no group", ranks, {"count": 1, "split": False, **work}),
+        Side("2 ranks", pair, {"together": True, **work}),
+        Side("2 independent processes", pair, {"together": False, **work}),
     ]
-    compare("DeepWalk at dim 512, 100,000 nodes, a thread a rank", "pairs", sides, rounds)
+    compare(f"{work['method']}, a thread a process", unit, sides, rounds)
 
 
-def memory(rounds):
-    generated(*(size := (100_000, 1_000_000)))
-    work = {"count": 4, "graph": size, "walks_per_node": 1, "walk_length": 3}
-    sides = [Side(f"4 ranks, dim {dim}", ranks, {"dim": dim, **work}) for dim in (2048, 512)]
-    compare("Memory and traffic of a rank", "pairs", sides, rounds)
+def deepwalk(rounds):
+    _speed(rounds, "pairs", method="DeepWalk", data="generated")
+
+
+def line(rounds):
+    _speed(rounds, "samples", method="LINE", data="generated")
+
+
+def word2vec(rounds):
+    _speed(rounds, "pairs", method="Word2Vec", data="text")
+
+
+def link_prediction(rounds):
+    _speed(rounds, "triples", method="LinkPredictor", data="fb15k-237", epochs=6, **links.EQUAL)
 
 
 def quality(rounds):
     import graphmill as gm
     from graphmill.evaluation.classification import classify_nodes
 
-    with tempfile.TemporaryDirectory() as folder:
-        for name, count in (("2 ranks", 2), ("one process", 1)):
-            out = Path(folder) / str(count)
-            on_ranks(count, train, graph="blogcatalog", folder=out, split=count > 1, dim=128)
-            scores = classify_nodes(gm.load(out).vectors, blogcatalog()[1])
-            print(f"BlogCatalog, {name}: Micro-F1 {100 * scores['micro_f1']:.2f}", flush=True)
+    cases = [("DeepWalk", "blogcatalog", {}), ("LINE", "blogcatalog", {})]
+    cases += [("LinkPredictor", "fb15k-237", {"epochs": 6, **links.EQUAL})]
+    for method, data, settings in cases:
+        for count in (4, 1):
+            scores = []
+            for seed in range(rounds):
+                with tempfile.TemporaryDirectory() as folder:
+                    given = {"method": method, "data": data, "together": True, "seed": seed}
+                    on_ranks(count, train, folder=folder, **given, **settings)
+                    model = gm.load(Path(folder) / "model")
+                    scores.append(
+                        classify_nodes(model.vectors, blogcatalog()[1])["micro_f1"]
+                        if data == "blogcatalog"
+                        else mrr_of_model(data, model)
+                    )
+            print(f"{method} on {data}, {count} ranks: {np.mean(scores):.4f}", flush=True)
 
 
 if __name__ == "__main__":
-    main(speed, memory, quality)
+    main(deepwalk, line, word2vec, link_prediction, quality)

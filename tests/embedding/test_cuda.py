@@ -1,6 +1,7 @@
 """Walks and embeddings with device="cuda", against the CPU."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +12,8 @@ from graphmill.embedding.cpu import CpuEmbedding, step
 from graphmill.embedding.cuda import CudaEmbedding
 from graphmill.embedding.negatives import ExampleBuilder
 from graphmill.embedding.weights import EmbeddingWeights, Subvector
-from graphmill.kernels.cuda.device import get_device
-from tests.embedding.planted import METHODS, planted
+from graphmill.kernels.cuda.device import CudaDevice, get_device
+from tests.embedding.planted import METHODS, planted, purity
 from tests.shim import plugin
 
 KEY = np.uint64(3)
@@ -147,15 +148,38 @@ def test_a_warm_start_keeps_old_ids_and_knows_the_untrained(gpu):
     assert model.ids[~model.trained].tolist() == [3]
 
 
-def vectors_on_gpus(group, on_shim):
+def vectors_on_gpus(group, on_shim, changes):
     with plugin.installed_if(on_shim):
-        trainer = gm.LINE(dim=9, order="both", samples=700, device="cuda", group=group)
+        trainer = gm.LINE(order="both", samples=700, device="cuda", group=group, **changes)
         return trainer.fit(planted(None)).vectors
 
 
-def test_a_group_of_gpus_gives_the_cpus_vectors(gpu, on_shim, ranks):
-    wanted = gm.LINE(dim=9, order="both", samples=700, group=gm.Group()).fit(planted(None)).vectors
-    np.testing.assert_allclose(ranks(2, vectors_on_gpus, on_shim)[1], wanted, atol=0.02)
+def test_gpus_that_split_the_columns_give_the_cpus_vectors(gpu, on_shim, ranks):
+    """`update_weight=0` is one of the settings that ask for that split."""
+    trainer = gm.LINE(dim=9, order="both", samples=700, group=gm.Group(), deterministic=True)
+    found = ranks(2, vectors_on_gpus, on_shim, {"dim": 9, "update_weight": 0})[1]
+    np.testing.assert_allclose(found, trainer.fit(planted(None)).vectors, atol=0.02)
+
+
+def larger_than_the_gpu(group, on_shim, folder):
+    with (
+        plugin.installed_if(on_shim),
+        mock.patch.object(CudaDevice, "free_memory", lambda _: 200_000),
+    ):
+        trainer = gm.LINE(dim=128, samples=60_000, device="cuda", group=group, learning_rate=0.05)
+        model = trainer.fit(planted(None), checkpoint=folder)
+    return model.settings.get("partitions"), purity(model)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_model_larger_than_the_gpu_trains_in_partitions(gpu, on_shim, ranks, size, tmp_path):
+    given = on_shim, tmp_path
+    found = (
+        ranks(size, larger_than_the_gpu, *given)
+        if size > 1
+        else [larger_than_the_gpu(None, *given)]
+    )
+    assert all(partitions > 4 and quality > 0.95 for partitions, quality in found)
 
 
 def test_divergence_is_noticed(gpu):
@@ -166,10 +190,14 @@ def test_divergence_is_noticed(gpu):
 
 
 def test_too_little_memory_names_the_remedy(shim):
-    for memory, what in ((1000, "the graph"), (100_000, "the vectors")):
-        shim.memory = memory
-        with pytest.raises(gm.InputError, match=f"too little memory for {what}.*device='cpu'"):
-            gm.LINE(device="cuda").fit(planted(None))
+    shim.memory = 100_000
+    with pytest.raises(gm.InputError, match=r"too little memory for the vectors.*device='cpu'"):
+        gm.Word2Vec(device="cuda").fit(planted(gm.Word2Vec()))
+    shim.memory = 1000
+    with pytest.raises(gm.InputError, match=r"too little memory for the graph.*device='cpu'"):
+        gm.random_walks(planted(None), device="cuda")
+    with pytest.raises(gm.InputError, match="are left to train it in"):
+        gm.LINE(device="cuda").fit(planted(None))
 
 
 def test_settings_that_a_gpu_cannot_serve_are_refused():

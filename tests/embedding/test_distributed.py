@@ -15,7 +15,9 @@ from tests.embedding.planted import METHODS, planted, purity
 
 
 def fitted(group, name, changes=None, **arguments):
-    trainer = dataclasses.replace(METHODS[name], group=group, **{"threads": 1} | (changes or {}))
+    trainer = dataclasses.replace(
+        METHODS[name], group=group, **{"threads": 1, "deterministic": True} | (changes or {})
+    )
     return trainer.fit(planted(trainer), **arguments)
 
 
@@ -105,7 +107,7 @@ def test_threads_do_not_change_a_groups_vectors(monkeypatch):
 )
 def test_rows_that_fill_a_batch_stay_stable(edges):
     graph = gm.Graph.from_edges(*edges, directed=False)
-    model = gm.DeepWalk(dim=16, walks_per_node=2, group=gm.Group()).fit(graph)
+    model = gm.DeepWalk(dim=16, walks_per_node=2, group=gm.Group(), deterministic=True).fit(graph)
     assert np.linalg.norm(model.vectors, axis=1).max() < 10
     assert model.history[0]["loss"] < 3.5
 
@@ -125,7 +127,7 @@ def test_bytes_sent_do_not_grow_with_the_dimension(ranks, tmp_path):
 
 
 def keeping(group, folder):
-    trainer = gm.LINE(dim=5, order="both", samples=500, group=group)
+    trainer = gm.LINE(dim=5, order="both", samples=500, group=group, deterministic=True)
     graph = gm.Graph.from_edges([0, 1], [1, 2], directed=False, num_nodes=4)
     trainer.fit(graph, init=folder / "old", save_to=folder / "new")
     return trainer.fit(graph, init=folder / "old").vectors
@@ -163,7 +165,8 @@ def test_the_command_with_two_workers(cli, tmp_path):
     pytest.importorskip("torch")
     rows = planted(None).outgoing()
     np.savetxt(tmp_path / "edges.txt", np.column_stack([rows.rows(), rows.indices]), "%d")
-    options = ["--dim", 21, "--walk-length", 10, "--workers", 2]
+    options = ["--dim", 21, "--walk-length", 10, "--workers", 2, "--deterministic"]
     cli("embed", tmp_path / "edges.txt", "-o", tmp_path / "out", *options)
-    alone = gm.DeepWalk(dim=21, walk_length=10, group=gm.Group()).fit(planted(None))
+    alone = gm.DeepWalk(dim=21, walk_length=10, group=gm.Group(), deterministic=True)
+    alone = alone.fit(planted(None))
     np.testing.assert_allclose(gm.load(tmp_path / "out").vectors, alone.vectors, atol=1e-3)

@@ -93,7 +93,7 @@ def test_a_gpu_folds_in_as_a_group_does(gpu):
     graph, settings = gm.read_graph(([4, 4], [0, 1])), {"dim": 4, "walk_length": 6}
     on_gpu, on_cpu = (
         gm.DeepWalk(update_weight=0, **settings, **where).fit(graph, init=older).vectors
-        for where in ({"device": "cuda"}, {"group": gm.Group()})
+        for where in ({"device": "cuda"}, {"group": gm.Group(), "deterministic": True})
     )
     assert np.array_equal(on_gpu[:4], older.vectors)
     np.testing.assert_allclose(on_gpu[4], on_cpu[4], atol=0.02)

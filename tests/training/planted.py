@@ -9,6 +9,7 @@ import numpy as np
 
 import graphmill as gm
 from tests.embedding import planted as vectors
+from tests.links import planted as links
 
 ALL, FIRST, LAST = range(8), range(6), range(2, 8)
 
@@ -75,6 +76,31 @@ class Clicks:
         return model.predict(self.data(groups))
 
 
+@dataclass(frozen=True)
+class Links:
+    """`typed` keeps the edge types of the planted facts."""
+
+    trainer: object
+    typed: bool
+
+    def data(self, groups=ALL):
+        graph = links.knowledge(groups)[0]
+        return (
+            graph
+            if self.typed
+            else gm.read_graph([e[::2] for e in links.edge_list(graph)], directed=True)
+        )
+
+    def quality(self, model):
+        test = links.knowledge()[1]
+        return model.evaluate(test if self.typed else {x: test[x] for x in ("source", "target")})[
+            "auc"
+        ]
+
+    def weights(self, model, groups=ALL):
+        return model[[id for id in model.ids.tolist() if id // links.SIZE in groups]]
+
+
 def ordered_share(scores, truth):
     """The AUC: how often a true case scores above a false one."""
     return np.searchsorted(np.sort(scores[~truth]), scores[truth]).mean() / (~truth).sum()
@@ -85,6 +111,8 @@ CASES = {name: Vectors(trainer) for name, trainer in vectors.METHODS.items()} | 
     "harp": Ratings(gm.MatrixFactorization(rank=12, epochs=40, biases=False, optimizer="sgd")),
     "bpr": Ratings(gm.MatrixFactorization(rank=40, epochs=60, loss="bpr")),
     "als": Ratings(gm.ALS(rank=40)),
+    "links": Links(gm.LinkPredictor(dim=24, epochs=6, patience=6, regularization=0.01), True),
+    "plain-links": Links(gm.LinkPredictor(dim=24, epochs=6, patience=6), False),
     "fm": Clicks(gm.ClickTrainer(epochs=6)),
     "lr": Clicks(gm.ClickTrainer(epochs=2, method="lr")),
 }

@@ -15,7 +15,7 @@ from tests.shim.plugin import installed_if
 from tests.training.planted import CASES, FIRST, LAST, Clicks
 
 # One of each kernel and layout, for the places where a run takes longer.
-VARIED = ["deepwalk", "line-both", "cbow", "ratings", "bpr", "als", "fm"]
+VARIED = ["deepwalk", "line-both", "cbow", "ratings", "bpr", "als", "links", "fm"]
 ON_GPU = [name for name in CASES if isinstance(CASES[name].trainer, GpuTrainingSettings)]
 PLACES = [
     *((name, 1, "cpu") for name in CASES),

@@ -58,7 +58,7 @@ class PartitionedEmbeddingJob(PartitionedJob):
         )
         super().__init__(settings, plan, work, backend.device, scratch)
         self.fingerprint, self.loss_limit = source.fingerprint, loss_limit(settings)
-        self._older = warm.needs() if warm else None
+        self._older, self._model_bytes = warm.needs() if warm else None, work.model_bytes
         self._builders: dict[int, ExampleBuilder] = {}
 
     def _started(self, nodes: Array) -> EmbeddingWeights:
@@ -141,7 +141,7 @@ class PartitionedEmbeddingJob(PartitionedJob):
         """The model's matrices, and which of the data's nodes training has moved."""
         self.end_training()
         warm, moved, found = self._warm, np.zeros(self.plan.nodes, bool), {}
-        on_disk = not self.leaves_room_for(self._work.model_bytes)
+        on_disk = not self.leaves_room_for(self._model_bytes)
 
         def blocks(name: str) -> Iterator[Array]:
             for nodes, rows in self.rows.blocks():

@@ -149,7 +149,7 @@ class WarmStart:
             self._in_blocks(weights, is_known, keep_frozen)
 
     def _pull_new_nodes(self, weights: EmbeddingWeights, nodes: Array, strength: float) -> None:
-        """Towards the mean of their known neighbours' older rows, by those's share of their edges."""
+        """Towards the mean of their known neighbours' older rows, by those edges' share."""
         from scipy import sparse
 
         if (graph := self._graph) is None:

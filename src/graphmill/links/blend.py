@@ -16,7 +16,7 @@ from graphmill.scoring.adjacency import Adjacency, forward_queries
 _CONSTANT, _VECTORS, _REVERSE = range(3)
 _OVERLAP, _SOURCE, _TARGET = slice(3, 7), slice(7, 11), slice(11, 15)
 # Where there are too few edges to fit on; and what a fit on few is drawn towards.
-PRIOR_WEIGHTS = np.array([0, 1, 0, 0, 0, 1, 0, *[0.25, 0, 0, 0], *[0, 0.25, 0, 0]], np.float32)
+PRIOR_WEIGHTS = np.array([0, 1, 0, 0, 0, 1, 0, 0.25, 0, 0, 0, 0, 0.25, 0, 0], np.float32)
 
 
 def _overlap_features(overlap: Array) -> Array:
@@ -30,12 +30,8 @@ class Blend:
     vectors: VectorScorer
     adjacency: Adjacency
     # Two columns for each node, if edges had times.
-    activity: Array | None = None
-    weights: Array | None = None
-
-    @property
-    def _weights(self) -> Array:
-        return PRIOR_WEIGHTS if self.weights is None else self.weights
+    activity: Array | None
+    weights: Array
 
     def _node_features(self, nodes: Array, fewer: tuple[Any, Any] = (0, 0)) -> Array:
         out = np.zeros((len(nodes), 4), np.float32)
@@ -62,12 +58,11 @@ class Blend:
 
     def of(self, queries: Array) -> Array:
         edges = np.where(queries[:, 1:2] % 2 == 1, queries[:, ::-1], queries) * [1, 0, 1]
-        return self.features(edges) @ self._weights
+        return self.features(edges) @ self.weights
 
     def against(self, queries: Array) -> Against:
-        weights, anchors, backwards = self._weights, queries[:, 0], queries[:, 1] % 2
-        by_end = np.stack([weights[_SOURCE], weights[_TARGET]])
-        reverse = np.empty((2, 0), np.int64)
+        weights, anchors, backwards = self.weights, queries[:, 0], queries[:, 1] % 2
+        by_end, reverse = np.stack([weights[_SOURCE], weights[_TARGET]]), np.empty((2, 0), np.int64)
         if self.adjacency.graph.directed:
             reverse = np.array(self.adjacency.answers(queries ^ [0, 1, 0]))
         else:

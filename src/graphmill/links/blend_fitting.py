@@ -44,25 +44,26 @@ def fit_blend(
         return FittedBlend(PRIOR_WEIGHTS if inherited is None else inherited, None, {})
     pairs = np.vstack([edges, unlinked])
     vectors, is_edge = scorer_of(np.unique(pairs[:, ::2])), np.arange(len(pairs)) < len(edges)
-    # A warm start has the times of only the new edges.
-    activity = timeline.activity(len(timeline.events)) if timeline and not start else None
-    # An edge is judged by all the others; but one of the newest, by what came before it.
-    is_newest, views = np.zeros(len(pairs), bool), [Blend(vectors, now, activity)]
-    if timeline and activity is not None:
-        is_newest[: len(edges)], earlier, until = timeline.split(edges)
-        is_newest[len(edges) :: 2] = True
-        views.append(Blend(vectors, Adjacency(earlier, settings.threads), timeline.activity(until)))
-    features = np.empty((len(pairs), len(PRIOR_WEIGHTS)), np.float32)
-    products, adamic_adar = np.empty((2, len(pairs)))
-    for is_past, view in enumerate(views):
-        own = np.flatnonzero(is_newest == is_past)
-        left_out, (sources, _, targets) = is_edge[own] & (not is_past), pairs[own].T
-        features[own] = view.features(pairs[own], left_out)
-        degrees = view.adjacency.degrees(sources), view.adjacency.degrees(targets, backwards=True)
-        products[own] = (degrees[0] - left_out) * (degrees[1] - left_out)
-        adamic_adar[own] = view.adjacency.overlap(sources, targets)[:, 1]
+    # An edge is judged by all the others; but one of a timed graph, by what came before it. A warm
+    # start has the times of only the new edges.
+    blend, left_out, activity = Blend(vectors, now, None, PRIOR_WEIGHTS), is_edge, None
+    if timeline and not start:
+        earlier, until = timeline.before(edges[-1])
+        past, left_out = Adjacency(earlier, settings.threads), np.zeros_like(is_edge)
+        blend = Blend(vectors, past, timeline.activity(until), PRIOR_WEIGHTS)
+        activity = timeline.activity(len(timeline.events))
+    features, seen, (sources, _, targets) = (
+        blend.features(pairs, left_out),
+        blend.adjacency,
+        pairs.T,
+    )
     weights = _logistic_regression(features.astype(np.float64), is_edge).astype(np.float32)
-    scores = {"": features @ weights, "degree_product_": products, "adamic_adar_": adamic_adar}
+    degrees = seen.degrees(sources) - left_out, seen.degrees(targets, backwards=True) - left_out
+    scores = {
+        "": features @ weights,
+        "degree_product_": degrees[0] * degrees[1],
+        "adamic_adar_": seen.overlap(sources, targets)[:, 1],
+    }
     aucs = {f"validation_{name}auc": auc(is_edge, each) for name, each in scores.items()}
     return FittedBlend(weights, activity, aucs)
 
@@ -70,16 +71,16 @@ def fit_blend(
 def _logistic_regression(x: Array, is_edge: Array) -> Array:
     """By Newton's method, with a ridge towards the prior."""
     signs, ridge = np.where(is_edge, -1.0, 1.0), _RIDGE * x.var(axis=0) + 1e-6
-    weights = np.zeros(x.shape[1])
+    weights, prior = np.zeros(x.shape[1]), PRIOR_WEIGHTS
 
     def loss(at: Array) -> float:
-        return np.logaddexp(0, signs * (x @ at)).sum() + ridge @ (at - PRIOR_WEIGHTS) ** 2 / 2
+        return np.logaddexp(0, signs * (x @ at)).sum() + ridge @ (at - prior) ** 2 / 2
 
     with one_blas_thread():
         for _ in range(_NEWTON_STEPS):
             wrong, before = np.exp(-np.logaddexp(0, -signs * (x @ weights))), loss(weights)
             curvature = (x.T * (wrong * (1 - wrong))) @ x + np.diag(ridge)
-            gradient = x.T @ (signs * wrong) + ridge * (weights - PRIOR_WEIGHTS)
+            gradient = x.T @ (signs * wrong) + ridge * (weights - prior)
             step = np.linalg.solve(curvature, gradient)
             if not gradient @ step > 1e-6:
                 break

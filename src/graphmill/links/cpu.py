@@ -88,14 +88,15 @@ class CpuLinks:
         # A batch's answers are of one node type, and so are its negatives.
         order = stable_order(kinds)
         for own in np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1) if len(order) else ():
-            kind, batches = int(kinds[own[0]]), -(-len(own) // self._batch)
+            kind, size = int(kinds[own[0]]), -(-len(own) // max(round(len(own) / self._batch), 1))
+            batches = -(-len(own) // size)
             negatives = pool.draw(rng_key(int(key), kind), kind, (batches, self._padded))
             # Each stands for so many nodes, and the padding for none.
             offsets = np.full(self._padded, -np.inf, np.float32)
             offsets[: self._negatives] = np.log(np.diff(pool.bounds)[kind] / self._negatives)
             with self._scratch.borrow() as scratch:
                 loss += self._kernel(
-                    *(lent.rows, self._relations, examples[own], weights[own], self._batch),
+                    *(lent.rows, self._relations, examples[own], weights[own], size),
                     *(
                         negatives.astype(edges.dtype),
                         offsets,

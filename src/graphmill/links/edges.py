@@ -132,13 +132,19 @@ def _is_example(graph: Graph, sources: Array, targets: Array) -> Array:
 
 
 def _survey(graph: Graph) -> tuple[Array, Array]:
-    """`LinkData.meets`, and each node's number of edges."""
+    """`LinkData.meets`, and each node's number of distinct edges."""
     rows, bounds = graph.outgoing(), type_bounds(graph.id_map)
     meets = np.zeros((max(len(graph.edge_types), 1), len(bounds) - 1, len(bounds) - 1), bool)
     degrees = np.zeros(graph.num_nodes, index_type(2 * len(rows.indices)))
     for arcs in (slice(*span) for span in spans(len(rows.indices), 4 * _ARCS_PER_TASK)):
         sources, targets = rows.sources_of(arcs), rows.indices[arcs]
         kept = _is_example(graph, sources, targets)
+        is_repeat = (sources[1:] == sources[:-1]) & (targets[1:] == targets[:-1])
+        kept[1:] &= (
+            ~is_repeat
+            if rows.edge_type is None
+            else ~is_repeat | (np.diff(rows.edge_type[arcs]) > 0)
+        )
         ends = sources[kept], targets[kept]
         relations = 0 if rows.edge_type is None else rows.edge_type[arcs][kept]
         types = [np.searchsorted(bounds[1:-1], end, "right") for end in ends]

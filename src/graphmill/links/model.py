@@ -132,7 +132,7 @@ class LinkModel(Embedding):
     def scorer(self, threads: int | None) -> Scorer:
         parts = self.parts
         vectors = VectorScorer(parts.function, self.vectors, parts.relations, None, threads)
-        if self.index.is_typed:
+        if parts.blend is None:
             return vectors
         return Blend(vectors, self._adjacency, parts.activity, parts.blend)
 

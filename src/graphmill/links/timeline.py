@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from graphmill.base.arrays import Array
-from graphmill.base.draws import random_bits, random_order
+from graphmill.base.draws import random_bits
 from graphmill.graph.graph import Graph
 from graphmill.links.edges import all_edges, distinct_edges
 from graphmill.scoring.adjacency import graph_of
@@ -37,22 +37,11 @@ class Timeline:
         merged = graph_of(events[first], *like, weights.astype(np.float32))
         return cls(events, events[began], began, merged)
 
-    def to_hold_out(self, seed: int) -> Array:
-        """The newest edges and random ones in turn: a link may be missing because it is yet to
-        come, or because it went unrecorded."""
-        places = np.arange(len(self.newest)), random_order(len(self.newest), seed, "validation")
-        return self.newest[np.column_stack(places).ravel()]
-
-    def split(self, held_out: Array) -> tuple[Array, Graph, int]:
-        """Which of the held-out edges are their newer half, the graph just before those, and how
-        many events it had."""
-        first, which = distinct_edges(np.concatenate([self.newest, held_out]))
-        places, graph = first[which[len(self.newest) :]], self.graph
-        oldest = int(np.sort(places)[len(places) // 2])
-        earlier = graph_of(
-            self.newest[oldest + 1 :], graph.id_map, graph.edge_types, graph.directed
-        )
-        return places <= oldest, earlier, int(self.began[oldest])
+    def before(self, edge: Array) -> tuple[Graph, int]:
+        """The graph just before an edge first came, and how many events it had."""
+        place, graph = int((self.newest == edge).all(axis=1).argmax()), self.graph
+        earlier = graph_of(self.newest[place + 1 :], graph.id_map, graph.edge_types, graph.directed)
+        return earlier, int(self.began[place])
 
     def activity(self, until: int) -> Array:
         """Each node's recent events among the first so many, as the logs of decayed counts."""

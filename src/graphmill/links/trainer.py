@@ -88,9 +88,7 @@ class LinkPredictor(LinkSettings, Trainer[LinkModel]):
         for rows in graph.built_rows() if self.memory is not None or plan.home else ():
             rows.mark_streamed()
         with group.raise_on_all():
-            held_first = (
-                start.unseen if start else timeline.to_hold_out(self.seed) if timeline else None
-            )
+            held_first = start.unseen if start else timeline.newest if timeline else None
             data = LinkData.of(graph, self, held_first)
             index = LinkIndex(graph.id_map, graph.edge_types, graph.directed, data.meets)
             test = None

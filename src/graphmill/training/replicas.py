@@ -14,12 +14,15 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from graphmill.base.threads import spans
 from graphmill.distributed.collectives import empty_rows
 from graphmill.distributed.group import Group
 
-_FLOATS_AT_ONCE = 1 << 19
-_TIME_SHARE, _FEWEST_MERGES = 0.06, 8
+_FLOATS_AT_ONCE = 1 << 18
+# The share of the time for merging; and how many merges a run needs for its quality, by its ranks.
+_TIME_SHARE, _MERGES_PER_RANK = 0.04, 3
 
 
 class Replica:
@@ -51,8 +54,10 @@ class Replica:
             rows, width = values.shape
             wire = empty_rows(merged.reshape(-1), rows * (width + 1))
             change = wire[rows:].reshape(rows, width)
-            change[...] = values
-            change -= merged
+            if isinstance(change, np.ndarray):  # in one pass
+                np.subtract(values, merged, out=change)
+            else:
+                change[...] = values - merged
             wire[:rows] = _squared_norms(change)
             pending.append((self._group.start_all_reduce(wire), *block))
             if len(pending) > 2:
@@ -62,7 +67,7 @@ class Replica:
 
 
 def _squared_norms(rows: Any) -> Any:
-    return (rows[:, None, :] @ rows[:, :, None]).reshape(-1)
+    return np.vecdot(rows, rows) if isinstance(rows, np.ndarray) else (rows * rows).sum(1)
 
 
 def _finish(boost: float, summed: Any, values: Any, merged: Any, is_damped: bool) -> None:
@@ -80,11 +85,9 @@ class MergeTimer:
 
     def __init__(self, group: Group, chunks: int) -> None:
         self._group = group
-        self._longest = (
-            max(chunks // (max(_FEWEST_MERGES, 3 * group.size) * group.size), 1) * group.size
-        )
+        self._longest = max(chunks // (_MERGES_PER_RANK * group.size**2), 1) * group.size
         # Replicas that are still near their random start drift apart fastest.
-        self._interval = self.chunks_left = max(self._longest // (16 * group.size), 1) * group.size
+        self._interval = self.chunks_left = max(self._longest // (4 * group.size), 1) * group.size
         self._seconds = 0.0
 
     def count(self, chunks: int, seconds: float, merge: Callable[[], None]) -> None:

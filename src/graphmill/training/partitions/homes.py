@@ -114,6 +114,7 @@ class DiskHome:
         with self._opened(number, "x" if is_new else "r+") as file:
             if is_new:
                 file.write(self._header.data)
+                file.truncate(DISK_BLOCK + 4 * self._size)  # writes that extend a file are slower
             file.seek(DISK_BLOCK + 4 * start)
             while len(left):
                 left = left[file.write(left) :]

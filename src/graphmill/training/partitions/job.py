@@ -35,7 +35,9 @@ from graphmill.training.partitions.scratch import Scratch
 from graphmill.training.partitions.spool import BucketSpool
 from graphmill.training.settings import TrainingSettings
 
-_SMALLEST_CELL, _LARGEST_CELL = 1 << 20, 1 << 28
+# A cell is shuffled in the cache if it can be.
+_SMALLEST_CELL, _CELL_BYTES, _MOST_CELLS = 1 << 20, 1 << 23, 1 << 14
+_FEWEST_CHUNKS, _FINEST = 8, 6
 # Sorting holds an example twice, with its cell; and ranks hold it once more as it arrives.
 _COPIES_TO_SORT = 5
 
@@ -53,6 +55,17 @@ class Workload:
     model_bytes: int
     # What making examples keeps resident, such as a mapped graph that is walked.
     source_bytes: int = 0
+
+    def cells_and_chunks(self, shares: Array, room: int) -> tuple[Array, Array]:
+        """For steps with these shares of the examples: their cells, and the chunks in each."""
+        size = max(_CELL_BYTES, shares.sum() * self.examples * self.example_bytes / _MOST_CELLS)
+        size = min(size, max(room // 32, _SMALLEST_CELL)) / self.example_bytes
+        expected = shares * self.examples
+        cells = np.ceil(expected / max(size, self.examples_per_chunk)).clip(1)
+        # Threads wait for one another after a cell, so a small one is cut finer.
+        chunks = expected / cells / self.examples_per_chunk
+        finer = 2 ** np.floor(np.log2((chunks * _FINEST).clip(1, _FEWEST_CHUNKS)))
+        return cells.astype(np.int64), np.maximum(np.ceil(chunks), finer).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -92,10 +105,7 @@ class PartitionedJob(Job):
         self.group = group = Group.of(settings.group)
         self._sweep = self._unshuffled = plan_sweep(plan.count, plan.resident, group.size)
         self._holders = self._sweep.holders[0]
-        cell = min(max(plan.room // 32, _SMALLEST_CELL), _LARGEST_CELL) / work.example_bytes
-        expected = self._sweep.shares * work.examples
-        cells = np.ceil(expected / max(cell, work.examples_per_chunk)).astype(np.int64).clip(1)
-        chunks = np.ceil(expected / cells / work.examples_per_chunk).astype(np.int64).clip(1)
+        cells, chunks = work.cells_and_chunks(self._sweep.shares, plan.room)
         self._steps = np.repeat(np.arange(len(cells)), cells)
         self._first_chunks = np.append(0, np.cumsum(np.repeat(chunks, cells)))
         self.chunks_per_epoch = work.sweeps * int(self._first_chunks[-1])

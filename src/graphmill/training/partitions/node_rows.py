@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from graphmill.base.arrays import Array, aligned_zeros
+from graphmill.base.arrays import Array, aligned_zeros, aranges
 from graphmill.base.mapped import release_pages
 from graphmill.base.threads import parallel_map, spans
 from graphmill.distributed.group import Group
@@ -17,7 +17,10 @@ from graphmill.training.partitions.rows import PartitionedRows
 # Whole rows for some ascending nodes, which lie close together.
 RowSource = Callable[[Array], Array]
 _NAME = "partitions"
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 22, 1 << 26
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 22, 1 << 30
+_FLOATS_PER_RUN = 1 << 19
+# A disk is fastest with several requests at a time, however few the cores.
+_READERS = 4
 
 
 class NodeRows:
@@ -27,7 +30,8 @@ class NodeRows:
         self, plan: PartitionPlan, partitions: PartitionedRows, group: Group, threads: int | None
     ) -> None:
         self.plan, self.partitions, self._group, self._threads = plan, partitions, group, threads
-        size = min(max(plan.room // 16, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        # A disk wants large pieces, and then the slots' memory is free for them.
+        size = min(max(plan.room // 2 * (plan.home == "disk"), _SMALLEST_BLOCK), _LARGEST_BLOCK)
         steps = max(1, size // (4 * plan.floats * plan.count * plan.row_step))
         # A range of rows in every partition is a range of nodes.
         self._blocks = spans(plan.rows, steps * plan.row_step)
@@ -35,45 +39,54 @@ class NodeRows:
     def _piece(self, start: int, stop: int) -> Array:
         return aligned_zeros((stop - start, self.plan.floats), np.float32, mmap.PAGESIZE)
 
+    def _runs(self, count: int) -> list[slice]:
+        return [slice(*span) for span in spans(count, _FLOATS_PER_RUN // self.plan.floats + 1)]
+
     def fill(self, source: RowSource) -> None:
-        self.partitions.settle()
-        numbers = sorted(self.partitions.held)
+        self.partitions.vacate()
+        for span in self._blocks:
+            self._fill_block(source, *span)
 
-        def put(task: tuple[int, tuple[int, int]]) -> None:
-            number, (start, stop) = task
-            nodes, piece = self.plan.nodes_of(number, start, stop), self._piece(start, stop)
-            if len(nodes):
-                piece[: len(nodes)] = source(nodes)
-            self.partitions.write(number, start * self.plan.floats, piece.reshape(-1))
+    def _fill_block(self, source: RowSource, start: int, stop: int) -> None:
+        plan, numbers = self.plan, sorted(self.partitions.held)
+        pieces = self._piece(0, (stop - start) * len(numbers))
+        by_partition = [plan.nodes_of(number, start, stop) for number in numbers]
+        places = aranges(
+            np.arange(len(numbers)) * (stop - start), np.array([*map(len, by_partition)])
+        )
+        order = np.argsort(nodes := np.concatenate(by_partition))
 
-        if self.plan.home is None:
-            parallel_map(
-                put, [(n, block) for block in self._blocks for n in numbers], self._threads
-            )
-            return
-        for block in self._blocks:  # a home takes a partition's rows in order
-            parallel_map(put, [(number, block) for number in numbers], self._threads)
+        def make(run: slice) -> None:
+            pieces[places[order[run]]] = source(nodes[order[run]])
 
-    def _read(self, number: int, start: int, stop: int) -> tuple[Array, Array]:
-        nodes, piece = self.plan.nodes_of(number, start, stop), self._piece(start, stop)
-        self.partitions.read(number, start * self.plan.floats, piece.reshape(-1))
-        return nodes, piece[: len(nodes)]
+        def put(at: int) -> None:
+            piece = pieces.reshape(len(numbers), -1)[at]
+            self.partitions.write(numbers[at], start * plan.floats, piece)
+
+        parallel_map(make, self._runs(len(nodes)), self._threads)
+        parallel_map(put, range(len(numbers)), _READERS if plan.home else self._threads)
 
     def blocks(self, columns: slice = slice(None)) -> Iterator[tuple[Array, Array]]:
-        """Consecutive nodes and their rows, on every rank."""
+        """Runs of consecutive nodes and their rows, on every rank."""
         self.partitions.vacate()
-        plan, width = self.plan, len(range(self.plan.floats)[columns])
         for start, stop in self._blocks:
-            nodes = np.arange(start * plan.count, min(stop * plan.count, plan.nodes))
-            out = np.zeros((len(nodes), width), np.float32)
+            first, rows = start * self.plan.count, self._read_block(start, stop, columns)
+            for run in self._runs(len(rows)):
+                yield first + np.arange(run.start, run.stop), rows[run].copy()
+            del rows
 
-            def get(number: int, span: tuple[int, int] = (start, stop), out: Array = out) -> None:
-                own, rows = self._read(number, *span)
-                out[own - span[0] * plan.count] = rows[:, columns]
+    def _read_block(self, start: int, stop: int, columns: slice) -> Array:
+        plan, first = self.plan, start * self.plan.count
+        count = max(min(stop * plan.count, plan.nodes) - first, 0)
+        out = np.zeros((count, len(range(plan.floats)[columns])), np.float32)
 
-            parallel_map(get, sorted(self.partitions.held), self._threads)
-            if len(nodes):
-                yield nodes, self._group.start_all_reduce(out)()
+        def get(number: int) -> None:
+            nodes, piece = plan.nodes_of(number, start, stop), self._piece(start, stop)
+            self.partitions.read(number, start * plan.floats, piece.reshape(-1))
+            out[nodes - first] = piece[: len(nodes), columns]
+
+        parallel_map(get, sorted(self.partitions.held), _READERS if plan.home else self._threads)
+        return self._group.start_all_reduce(out)() if count else out
 
     def take(self, nodes: Array, width: int) -> Array:
         """The first `width` floats of some distinct, ascending nodes, on every rank."""
@@ -98,7 +111,7 @@ class NodeRows:
                 partitions.read(number, start * plan.floats, piece.reshape(-1))
                 out[run] = piece[rows[run] - start, :width]
 
-        parallel_map(get, sorted(partitions.held), self._threads)
+        parallel_map(get, sorted(partitions.held), _READERS if plan.home else self._threads)
         return self._group.start_all_reduce(out)()
 
     def save(self, writer: Writer) -> None:

@@ -16,9 +16,11 @@ from graphmill.kernels import cpu
 from graphmill.training.partitions.homes import DISK_BLOCK
 
 # Python and the libraries; and torch, which a group or a GPU adds.
-RESERVED_BYTES, _TORCH_BYTES = 270 << 20, 250 << 20
+RESERVED_BYTES, _TORCH_BYTES = 230 << 20, 250 << 20
 # Of the machine's memory, or of a GPU's.
 USABLE = 0.8
+# What the rows get of a budget that Python and the data have used up.
+_LEAST_SHARE = 1 / 16
 # Of the room, what holds partitions. The rest is for examples.
 _FOR_SLOTS = 0.85
 # More resident partitions mean fewer bytes moved, but smaller reads and shorter steps.
@@ -105,7 +107,7 @@ def room_for_rows(memory: Any, held: int, group: Group, has_gpu: bool) -> Room:
         budget = int(USABLE * (memory_limit() or 1 << 62)) // ranks
     elif (budget := parse_size(memory, "memory")) <= reserved:
         return Room(int(budget / _FOR_SLOTS * (1 + 1 / _FEWEST_RESIDENT)), memory, budget, reserved)
-    left = int(group.all_reduce(max(budget - reserved - held, budget // 16), "min"))
+    left = int(group.all_reduce(max(budget - reserved - held, int(budget * _LEAST_SHARE)), "min"))
     return Room(left, memory, budget, reserved, held)
 
 
@@ -124,9 +126,10 @@ def plan_partitions(
     each = max(math.ceil(0.999 * share * (resident + 1) / max(for_slots, 1)), resident + 1)
     count = each if ranks == 1 else (each + each % 2) * ranks
     if each > _MOST_PARTITIONS:
+        more = f"Raise {option('memory')}" if gpu_bytes is None else "Free some of the GPU's memory"
         raise InputError(
             f"The model takes {in_bytes(share * ranks)}, and {in_bytes(for_slots)} are left to "
-            f"train it in, which is too little. Raise {option('memory')}, or lower {option('dim')}."
+            f"train it in, which is too little. {more}, or lower {option('dim')}."
         )
     in_memory = gpu_bytes is not None and share <= _FOR_SLOTS * room
     return PartitionPlan(nodes, floats, room, count, resident, "memory" if in_memory else "disk")

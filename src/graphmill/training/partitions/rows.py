@@ -227,3 +227,4 @@ class PartitionedRows:
             else:
                 block[: stop - start] = self._device.download(values[start:stop])
                 self._home.write(number, start, block[: stop - start])
+        self._device.download(values[:1])  # waits, since the trainer may be on another stream

@@ -1,0 +1,139 @@
+"""What `LinkPredictor` learns, and how it decides when to stop."""
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from graphmill.links.edges import LinkData
+from graphmill.links.schedule import LinkSchedule
+from graphmill.links.settings import METHODS, LinkSettings
+from tests.links.planted import as_table, communities, edge_list, knowledge
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_finds_the_planted_links(method):
+    train, test = knowledge()
+    scores = gm.LinkPredictor(method=method, dim=32).fit(train, test).scores
+    # DistMult cannot tell the two ends of "after" apart, nor TransE a node from those near it.
+    assert scores["test_mrr"] > {"distmult": 0.6, "transe": 0.4}.get(method, 0.95)
+    assert scores["test_commonest_mrr"] < 0.1 and scores["test_auc"] > 0.95
+
+
+@pytest.mark.parametrize("directed", [False, True])
+def test_a_plain_graph_beats_both_heuristics(directed):
+    train, test = gm.split_edges(communities(directed))
+    scores = gm.LinkPredictor(dim=16).fit(train, test).scores
+    for part in ("test", "validation"):
+        best = max(scores[f"{part}_degree_product_auc"], scores[f"{part}_adamic_adar_auc"])
+        assert scores[f"{part}_auc"] > best + 0.01
+
+
+def test_the_test_edges_change_nothing():
+    train, test = gm.split_edges(communities())
+    trainer = gm.LinkPredictor(dim=16, epochs=4, deterministic=True)
+    with_test, without = trainer.fit(train, test), trainer.fit(train)
+    np.testing.assert_array_equal(with_test.predict(0, range(400)), without.predict(0, range(400)))
+
+
+@pytest.mark.parametrize("directed", [False, True])
+def test_validation_edges_are_never_examples_and_spare_every_node(directed):
+    source, target = np.random.default_rng(0).integers(600, size=(2, 1200)).repeat(2, axis=1)
+    graph = gm.Graph.from_edges(source, target, directed=directed, keep_repeats=True)
+    data = LinkData.of(graph, LinkSettings(validation=0.2))
+    held = {tuple(edge) for edge in data.validation[:, ::2].tolist()}
+    examples = {tuple(row) for row in data.examples(0, 0)[:, :2].tolist()}
+    assert len(held) > 200 and not held & examples
+    assert held | examples == {(s, t) for s, _, t in edge_list(graph) if s != t}
+    assert {node for edge in examples for node in edge} == set(np.flatnonzero(data.linked))
+
+
+def test_training_closes_once_the_validation_mrr_stalls():
+    schedule = LinkSchedule(60, 2, True, [0.1, 0.3, 0.4, 0.39])
+    assert schedule.closing == range(40, 60) and schedule.rate(4) == 1
+    schedule.scores.append(0.401)
+    assert schedule.closing == range(5, 8) and schedule.rate(6.5) == 0.5
+    assert LinkSchedule(9, 2, False).closing == range(4, 9)
+    history = gm.LinkPredictor(dim=16, regularization=0.01).fit(knowledge()[0]).history
+    assert len(history) < 30 and "validation_mrr" in history[0].keys() - history[-1].keys()
+
+
+def test_the_penalty_is_chosen_by_the_data():
+    random = np.random.default_rng(0)
+    source = random.integers(2000, size=3000)
+    sparse = gm.Graph.from_edges(
+        source, source // 10 * 10 + random.integers(10, size=3000), directed=False
+    )
+    dense = gm.read_graph([(a, b) for a in range(150) for b in range(a) if (a * b + a + b) % 7 < 3])
+    chosen = [
+        gm.LinkPredictor(dim=32, epochs=12).fit(x).settings["regularization"]
+        for x in (sparse, dense)
+    ]
+    assert chosen[0] >= 0.1 and chosen[1] <= 0.05
+
+
+def test_heavier_edges_count_for_more():
+    """Everyone likes all of 40 items, and the first 20 far more."""
+    user, item = np.divmod(np.arange(100 * 40), 40)
+    edges = {"source": user, "target": 100 + item, "type": user % 2}
+    graph = gm.read_graph(edges | {"weight": np.where(item < 20, 50.0, 1.0)})
+    for weighted, low, high in ((True, 1, 5), (False, -0.3, 0.3)):
+        model = gm.LinkPredictor(dim=8, regularization=0.01, weighted=weighted).fit(graph)
+        scores = model.predict(0, 100 + np.arange(40), 0)
+        assert low < scores[:20].mean() - scores[20:].mean() < high
+    with pytest.raises(gm.InputError, match="weighted=False"):
+        gm.LinkPredictor().fit(gm.read_graph(edges | {"weight": item - 1.0}))
+
+
+def test_a_timed_graph_learns_who_is_active_now():
+    """The active nodes are a window that moves along the ids."""
+    random, time = np.random.default_rng(0), np.arange(6000)
+    source, target = random.permutation(400)[time // 20 + random.integers(100, size=(2, 6000))]
+    graph = gm.Graph.from_edges(source, target, directed=True, time=time)
+    scores = gm.LinkPredictor(dim=16).fit(*gm.split_edges(graph, 0.03, by="time")).scores
+    assert scores["test_auc"] > 0.9 > scores["test_degree_product_auc"]
+
+
+def test_a_warm_start_learns_new_nodes_and_types_and_keeps_the_old_edges():
+    train, test = knowledge()
+    older = gm.LinkPredictor(dim=32).fit(train)
+    news = [("new", "near", n) for n in (0, 2, 4, 6, 8)] + [
+        (0, "owns", "thing"),
+        (2, "owns", "thing"),
+    ]
+    newer = gm.LinkPredictor().fit(as_table([(str(s), r, str(t)) for s, r, t in news]), init=older)
+    assert newer.edge_types == ("after", "near", "owns") and len(newer) == len(older) + 2
+    assert {id for id, _ in newer.recommend("new", 5, "near")} == {"10", "12", "14", "16", "18"}
+    assert newer.evaluate(test)["mrr"] > older.evaluate(test)["mrr"] - 0.03
+    np.testing.assert_array_equal(newer[range(20, 160)], older[range(20, 160)])
+
+
+@pytest.mark.parametrize(
+    ("settings", "edges", "message"),
+    [
+        ({"dim": 7}, [(0, 1)], "Make it even"),
+        ({"method": "transe"}, [(0, 1)], "needs edges with a direction"),
+        ({}, [(1, 1)], "no edge between two nodes"),
+        ({"memory": "much"}, [(0, 1)], "must be a size"),
+    ],
+)
+def test_refusals(settings, edges, message):
+    with pytest.raises(gm.InputError, match=message):
+        gm.LinkPredictor(**settings).fit(edges)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "edges", [[(0, 1)], [(0, n) for n in range(1, 900)], [("a", "r", "a"), ("a", "s", "b")]]
+)
+def test_tiny_and_lopsided_graphs_train(edges):
+    model = gm.LinkPredictor(dim=2, epochs=3).fit(edges)
+    assert np.isfinite(model.predict(edges[0][0], model.ids, *model.edge_types[:1])).all()
+
+
+def test_umls_reaches_its_published_mrr(data, tmp_path):
+    import tarfile
+
+    with tarfile.open(data / "umls" / "umls.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    train, valid, test = (tmp_path / f"{name}.txt" for name in ("train", "valid", "test"))
+    assert gm.LinkPredictor().fit(train, test, known=valid).scores["test_mrr"] > 0.92
