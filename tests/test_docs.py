@@ -73,6 +73,12 @@ def named_files(tmp_path, monkeypatch):
     files |= dict.fromkeys(["edges.csv", "edges.csv.gz"], sorted(set(edges)))
     files["labels.csv"], files["corpus.txt.gz"] = labels, ["cat dog bird fish"] * 50
     files["clicks.csv"] = ["clicked,user,ad", *(f"{a % 2},u{a},ad{b}" for a, b in pairs)]
+    facts = [f"{'ann' if a == 30 else a}\t{['knows', 'likes'][b % 2]}\t{b - 280}" for a, b in pairs]
+    files |= {
+        "facts.tsv": facts[20:] + facts[:8],
+        "test-facts.tsv": facts[8:14],
+        "valid-facts.tsv": facts[14:20],
+    }
     files["wordsim353.tsv"] = ["cat\tdog\t8", "cat\tfish\t3", "dog\tbird\t4"]
     monkeypatch.chdir(tmp_path)
     for name, lines in files.items():

@@ -21,6 +21,7 @@ similar vectors 1
 evaluate vectors --labels labels.csv --edges parts/test --graph parts/train
 export vectors -o vectors.csv
 report vectors -o report.html
+links parts/train --dim 4 --epochs 1 -o links
 factorize ratings.csv --epochs 1 --test ratings.csv -o model
 evaluate model ratings.csv
 split ratings.csv --ratings -o held

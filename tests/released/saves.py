@@ -19,6 +19,12 @@ ROWS = np.arange(60)
 EDGES = {"source": [f"n{i % 11}" for i in ROWS], "target": [f"é{i * i % 7}" for i in ROWS]}
 RATINGS = {"user": ROWS % 12, "item": [f"{i * 7 % 5:03}" for i in ROWS], "rating": 1 + ROWS % 5}
 EVENTS = {"user": ROWS % 11, "item": RATINGS["item"], "plays": 1 + ROWS % 4, "day": ROWS // 2}
+FACTS = EDGES | {"type": ["ab"[i % 2] for i in ROWS]}
+MESSAGES = {
+    "source": np.arange(900) % 41,
+    "target": np.arange(900) ** 2 % 37,
+    "time": np.arange(900),
+}
 CLICKS = {"label": ROWS % 2, "site": [f"s{i % 4}" for i in ROWS], "visits": ROWS % 7}
 CLICK_TABLE = CLICKS | {
     "price": [f"${i * i}.50" for i in ROWS],
@@ -31,6 +37,8 @@ TRAINED = {
     "embedding": ("DeepWalk", {"dim": 3, "walks_per_node": 2, "walk_length": 5}, EDGES),
     "recommender": ("MatrixFactorization", {"rank": 3}, RATINGS),
     "click-model": ("ClickTrainer", {}, CLICKS),
+    "link-model": ("LinkPredictor", {"dim": 4}, FACTS),
+    "plain-link-model": ("LinkPredictor", {"dim": 4}, MESSAGES),
     "als": ("ALS", {"rank": 3, "half_life": 2, "trend": 0.5}, EVENTS),
 }
 
@@ -39,6 +47,7 @@ TRAINED = {
 RESUMED = TRAINED | {
     "node2vec": ("Node2Vec", {"dim": 3, "walks_per_node": 2, "walk_length": 5, "q": 2}, EDGES),
     "line": ("LINE", {"dim": 4, "order": "both", "samples": 500}, EDGES),
+    "partitioned-line": ("LINE", {"dim": 4, "samples": 500, "memory": 2000}, EDGES),
     "word2vec": ("Word2Vec", {"dim": 3, "min_count": 1}, list(zip(*EDGES.values(), strict=True))),
     "warm-recommender": TRAINED["recommender"],
     "warm-click-model": TRAINED["click-model"],
@@ -95,6 +104,10 @@ def seen_in(opened):
         if "person" in opened.node_types:
             people = opened.nodes("person")
             seen |= {"x": people.features(list(people.columns)), "teams": people.classes("team")}
+    elif isinstance(opened, gm.LinkModel):
+        ids, kind = opened.ids, opened.edge_types[-1] if opened.edge_types else None
+        seen = {"ids": ids, "predicted": opened.predict(ids, ids[::-1], kind)}
+        seen["recommended"] = [id for id, _ in opened.recommend(ids[1], 3, kind, direction="in")]
     elif isinstance(opened, gm.Embedding):
         found = opened.nearest(opened.vectors, 2)
         seen = {"ids": opened.ids, "vectors": opened.vectors, "nearest": len(found)}

@@ -80,6 +80,7 @@ MADE_BY_GRAPHMILL = {
     "ClickModel",
     "Graph",
     "LinkBatch",
+    "LinkModel",
     "NodeTable",
     "PartitionedGraph",
     "Ratings",
