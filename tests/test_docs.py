@@ -73,7 +73,10 @@ def named_files(tmp_path, monkeypatch):
     files |= dict.fromkeys(["edges.csv", "edges.csv.gz"], sorted(set(edges)))
     files["labels.csv"], files["corpus.txt.gz"] = labels, ["cat dog bird fish"] * 50
     files["clicks.csv"] = ["clicked,user,ad", *(f"{a % 2},u{a},ad{b}" for a, b in pairs)]
-    facts = [f"{'ann' if a == 30 else a}\t{['knows', 'likes'][b % 2]}\t{b - 280}" for a, b in pairs]
+    facts = [
+        f"{'ann' if a == 30 else f'p{a}'}\t{['knows', 'likes'][b % 2]}\tp{b - 280}"
+        for a, b in pairs
+    ]
     files |= {
         "facts.tsv": facts[20:] + facts[:8],
         "test-facts.tsv": facts[8:14],

@@ -78,7 +78,7 @@ def test_a_new_item_lands_among_the_older_items_of_its_users():
 
 
 def folded(group, folder):
-    trainer = folding("line-both", samples=5000, group=group)
+    trainer = folding("line-both", samples=5000, group=group, deterministic=True)
     return trainer.fit(one_night(trainer), init=folder).vectors
 
 

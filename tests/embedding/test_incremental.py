@@ -89,7 +89,9 @@ def test_a_resume_cannot_lose_the_older_vectors_share(tmp_path):
 
 
 def updated(group, folder):
-    trainer = dataclasses.replace(METHODS["line-both"], samples=5000, group=group)
+    trainer = dataclasses.replace(
+        METHODS["line-both"], samples=5000, group=group, deterministic=True
+    )
     return trainer.fit(one_night(trainer), init=folder).vectors
 
 

@@ -147,3 +147,11 @@ def test_a_useless_test_is_refused_before_training(test, message, monkeypatch):
     train = knowledge()[0]
     with pytest.raises(gm.InputError, match=message):
         gm.LinkPredictor().fit(train, test or train)
+
+
+@pytest.mark.parametrize("line", ["{0} {1} {2}", "{0} {2} {1}"])
+def test_the_models_edge_types_find_their_column_in_a_short_file(line, tmp_path):
+    train, table = knowledge()
+    model, first = gm.LinkPredictor(**QUICK).fit(train), next(zip(*table.values(), strict=True))
+    (tmp_path / "test.txt").write_text(line.format(*first) + "\n")
+    assert model.evaluate(tmp_path / "test.txt") == model.evaluate(as_table([first]))

@@ -90,7 +90,7 @@ MADE_BY_GRAPHMILL = {
 
 def promised(found, listed):
     """All but the members of classes that are not listed."""
-    member = re.compile(r"graphmill(\.interop\.\w+)?\.[A-Z]\w*\.\w+")
+    member = re.compile(r"(graphmill(\.interop\.\w+)?\.[A-Z]\w*|Graph\.outgoing\(\))\.\w+")
     return {line for line in found if not (at := member.match(line)) or at[0] in listed}
 
 

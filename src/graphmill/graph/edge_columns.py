@@ -5,7 +5,7 @@ It adds the rules for graphs to those of io/roles.py.
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from graphmill.base.errors import InputError, option, quote
@@ -34,14 +34,17 @@ _TYPE_LAST = {"source": 0, "target": 1, "type": 2}
 _TYPE_BETWEEN = {"source": 0, "type": 1, "target": 2}
 
 
-def choose_fields(table: reader.Source, guessing: bool, ends: roles.Places) -> dict[str, Field]:
-    """`guessing` is whether the caller has left the columns to us. `ends` are known already."""
+def choose_fields(
+    table: reader.Source, guessing: bool, ends: roles.Places, edge_types: Container[str] = ()
+) -> dict[str, Field]:
+    """`guessing` is whether the caller has left the columns to us. `ends` are known already, and
+    so are `edge_types`, from a model."""
     guessing = guessing and table.facts.shape_of_rows != "features"
     wanted: Sequence[Role] = ROLES
     found, names = {}, table.names or []
     if guessing and not table.facts.fixed_columns:
         _refuse_matrix_as_text(table)
-        found = ends if names else _triples(table)
+        found = ends if names else _by_known_types(table, edge_types) or _triples(table)
     undated = [name for at, name in enumerate(names) if table.kinds[at] != "date"]
     if headers.role_names(undated, ROLES[:2]) < 2:
         wanted = _SURE_ROLES if guessing or headers.role_names(undated, ROLES[:2]) else ROLES
@@ -146,6 +149,16 @@ def _refuse_more_numbers(table: reader.Source, found: roles.Places) -> None:
         timed = [] if "time" in found else [found | {"time": numbers[0]}]
         lists = f"; or, if each row lists a node's neighbours, pass {option('adjacency', True)}"
         raise roles.unclear(table, "what the numbers mean", *timed, found, other=lists)
+
+
+def _by_known_types(table: reader.Source, edge_types: Container[str]) -> roles.Places:
+    """The one of the second and third columns that mostly holds them."""
+    fitting = [
+        places
+        for places in ((_TYPE_BETWEEN, _TYPE_LAST) if table.width >= 3 else ())
+        if 2 * sum(row[places["type"]] in edge_types for row in table.sample) > len(table.sample)
+    ]
+    return fitting[0] if len(fitting) == 1 else {}
 
 
 def _triples(table: reader.Source) -> roles.Places:

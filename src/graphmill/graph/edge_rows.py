@@ -1,5 +1,6 @@
 """A file of edges to score, row by row, with its ids as they are written."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,15 @@ _MARK_NAMES = ("label", "y", "isedge", "linked", "exists", "class")
 
 
 def read_edge_rows(
-    source: Any, reading: ReadOptions, threads: int | None, things: str
+    source: Any,
+    reading: ReadOptions,
+    threads: int | None,
+    things: str,
+    edge_types: Container[str] = (),
 ) -> tuple[EdgeStream, Any]:
     """The stream, once read, and its columns. One that marks true edges comes as "weight"."""
     given = {name: getattr(reading, name) for name in settings_of(ReadOptions)}
-    with open_edges(source, GraphReadOptions(**given), threads) as stream:
+    with open_edges(source, GraphReadOptions(**given), threads, edge_types=edge_types) as stream:
         table, fields = stream.table, stream.fields
         used = {field.position for field in fields.values()}
         for at, name in enumerate(table.names or ()):

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,13 +64,14 @@ class EdgeStream:
         reading: GraphReadOptions,
         node_types: Sequence[str],
         end_types: Sequence[str],
+        edge_types: Container[str],
     ) -> None:
         self.table, self._reading, facts = table, reading, table.facts
         self._direction_at = _gephi_direction(table)
         _read_neo4j(table)
         named = columns_of_types(table, end_types if len({*end_types}) == 2 else ())
         known = {end: named[k] for end, k in zip(_ENDS, end_types, strict=False) if k in named}
-        self.fields = choose_fields(table, reading.columns is None, known)
+        self.fields = choose_fields(table, reading.columns is None, known, edge_types)
         for name in ("type", "source_type", "target_type") if end_types else ():
             self.fields.pop(name, None)
         if "type" in self.fields and self.fields["type"].position == self._direction_at:
@@ -225,9 +226,10 @@ def open_edges(
     part: tuple[int, int] | None = None,
     node_types: Sequence[str] = (),
     end_types: Sequence[str] = (),
+    edge_types: Container[str] = (),
 ) -> Iterator[EdgeStream]:
     """`node_types` are those that the header may name. `end_types` are the types of the sources
-    and of the targets, where the caller has given them."""
+    and of the targets, where the caller has given them. `edge_types` help to find their column."""
     names = _USUAL_NAMES.split()
     with reader.open_source(
         source,
@@ -239,7 +241,7 @@ def open_edges(
         prefer=names,
         part=part,
     ) as table:
-        yield EdgeStream(table, reading, node_types, end_types)
+        yield EdgeStream(table, reading, node_types, end_types, edge_types)
 
 
 def _with_types(types: Any, ids: Any) -> Any:

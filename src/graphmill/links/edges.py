@@ -18,7 +18,8 @@ from graphmill.scoring.adjacency import Adjacency
 from graphmill.scoring.unlinked import type_bounds
 
 _ARCS_PER_TASK = 1 << 17
-# The share to validate on, and the most edges; fewer than the fewest would tell nothing.
+# The share to validate on, and the most edges; fewer than the fewest would tell nothing. A typed
+# graph can spare twice the share, since they rejoin its training.
 _SHARE, _MOST_HELD, _FEWEST_HELD = 0.05, 4_000, 20
 
 
@@ -46,7 +47,7 @@ class LinkData:
                 "The graph has no edge between two nodes, so there is nothing to learn."
             )
         count = graph.num_edges if held_first is None else len(held_first)
-        wanted = min(round(_SHARE * graph.num_edges), _MOST_HELD)
+        wanted = min(round(_SHARE * (1 + adjacency.is_typed) * graph.num_edges), _MOST_HELD)
         if settings.validation is not None:
             wanted = round(settings.validation * graph.num_edges)
         if held_first is None:

@@ -1,6 +1,7 @@
 """`LinkIndex`: the user's nodes and edge types as a model's numbers."""
 
 import difflib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +32,9 @@ class LinkIndex:
     def is_typed(self) -> bool:
         return len(self.edge_types) > 1
 
-    def _numbers(self) -> dict[str, int]:
-        """By written form. A triple also goes by its middle name, if no other has that."""
+    @functools.cached_property
+    def numbers(self) -> dict[str, int]:
+        """Of the edge types, by written form. A triple also goes by a middle name of its own."""
         middles = [kind[1] for kind in self.edge_types if isinstance(kind, tuple)]
         short = {name: at for at, name in enumerate(middles) if middles.count(name) == 1}
         return short | {written(kind): at for at, kind in enumerate(self.edge_types)}
@@ -42,7 +44,7 @@ class LinkIndex:
         if isinstance(edge_types, list | tuple) and any(isinstance(x, tuple) for x in edge_types):
             edge_types = list(map(written, edge_types))
         distinct, (which,) = IdMap.of(edge_types)
-        numbers = self._numbers()
+        numbers = self.numbers
         return np.array([numbers.get(str(x), -1) for x in distinct.array.tolist()], np.int64)[which]
 
     def relations_of(self, edge_type: Any) -> Array:

@@ -50,7 +50,9 @@ def read_links(
     by_type = isinstance(source, Mapping) and any(isinstance(key, tuple) for key in source)
     if by_type or isinstance(source, Graph) or store.is_store(source) or pyg.is_data(source):
         return _of_graph(name, read_graph(source, threads=threads), index)
-    stream, rows = read_edge_rows(source, reading, threads, things)
+    stream, rows = read_edge_rows(
+        source, reading, threads, things, index.numbers if index.is_typed else ()
+    )
     relations, columns = np.zeros(len(rows), np.int64), {}
     if index.is_typed:
         _require_types(name, "type" in rows)

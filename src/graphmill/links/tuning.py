@@ -5,6 +5,7 @@ The best penalty differs thirtyfold between data sets, and it matters more than 
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,13 +18,12 @@ from graphmill.training.loop import run_trial
 _USUAL = {"complex": 0.05, "distmult": 0.05, "transe": 0.0125, "rotate": 0.0125}
 # A trial trains about so many edges, in at most so many epochs. Larger graphs are not tuned.
 _TRIAL_EDGES, _TRIAL_EPOCHS, _MOST_TO_TUNE = 1_000_000, 20, 3_000_000
-_MOST_STEPS = 5
+_MOST_STEPS, _FEW_EDGES = 5, 20_000
 # A few epochs favour a weaker penalty than the whole run wants, so that must win by this share.
 _SHORT_TRIAL_MARGIN = 0.05
 
 
 def choose_penalty(settings: LinkSettings, run: LinkRun) -> float:
-    """Doubles it or halves it, for as long as that helps."""
     graph, best = run.data.graph, _USUAL[run.function.name]
     if run.validation is None or max(graph.num_edges, 3 * graph.num_nodes) > _MOST_TO_TUNE:
         return best
@@ -41,10 +41,26 @@ def choose_penalty(settings: LinkSettings, run: LinkRun) -> float:
         return float(scores[penalty])
 
     log.info(f"Choosing the penalty on {len(run.data.validation):,} validation edges.")
-    for factor, margin in ((2, 0), (0.5, _SHORT_TRIAL_MARGIN * (epochs < _TRIAL_EPOCHS // 2))):
-        for _ in range(_MOST_STEPS):
-            if tried(best * factor) <= tried(best) + margin:
-                break
-            best *= factor
+    if graph.num_edges <= _FEW_EDGES:
+        best = _best_of_ladder(tried, best)
+    else:
+        best = _climbed(tried, best, _SHORT_TRIAL_MARGIN * (epochs < _TRIAL_EPOCHS // 2))
     log.info(f"Chose the penalty {best:g} in {len(scores)} trials.")
     return best
+
+
+def _climbed(tried: Callable[[float], float], best: float, margin: float) -> float:
+    """Doubles it or halves it, for as long as that helps."""
+    for factor, needed in ((2, 0), (0.5, margin)):
+        for _ in range(_MOST_STEPS):
+            if tried(best * factor) <= tried(best) + needed:
+                break
+            best *= factor
+    return best
+
+
+def _best_of_ladder(tried: Callable[[float], float], usual: float) -> float:
+    """Few validation edges give noisy scores, so each is averaged with its neighbours'."""
+    ladder = [usual * 2**step for step in range(-_MOST_STEPS, 4)]
+    scores = np.pad([*map(tried, ladder)], 1, "edge")
+    return ladder[int(np.convolve(scores, [1, 2, 1], "valid").argmax())]
