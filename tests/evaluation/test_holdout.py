@@ -160,3 +160,34 @@ def test_the_command_neither_mixes_splits_nor_replaces_other_files(cli, tmp_path
     assert "Add --ratings" in cli(*parts, "--by", "last", status=2).err
     for words in (("--by", "triple"), ("--validation-share", 0.1), ("--format", "csv")):
         assert "not for ratings" in cli(*parts, "--ratings", *words, status=2).err
+
+
+def test_a_file_beside_the_graph_converted_from_it_is_not_replaced(cli, tmp_path):
+    of_ends(False).save(graph := tmp_path / "graph")
+    (mine := tmp_path / "train.csv").write_text("1,2\n")
+    gm.read_graph(mine).save(tmp_path / "train")
+    assert "train.csv exists already" in cli("split", graph, "-o", tmp_path, status=2).err
+    assert mine.read_text() == "1,2\n"
+
+
+def test_a_split_that_fails_midway_leaves_no_part_of_the_one_before(cli, tmp_path, monkeypatch):
+    def write_and_fail(*given):
+        edge_files.write_edges(*given)
+        raise gm.InputError("The disk is full.")
+
+    of_ends(False).save(graph := tmp_path / "graph")
+    cli(*(words := ("split", graph, "-o", tmp_path / "parts")))
+    with monkeypatch.context() as patched:
+        patched.setattr("graphmill.cli.split.write_edges", write_and_fail)
+        cli(*words, "--seed", 1, status=2)
+    assert not [*(tmp_path / "parts").glob("test*")]
+    cli(*words, "--seed", 1)
+
+
+def test_types_that_share_a_name_each_keep_a_triple():
+    ends, rare = tuple(ENDS % 9), (np.arange(6) % 2, np.arange(6) // 2)
+    given = {("user", "knows", "user"): ends, ("item", "knows", "item"): ends}
+    graph = gm.read_graph(given | {("user", "knows", "item"): rare})
+    with pytest.warns(gm.GraphmillWarning):
+        train = gm.split_edges(graph, 1, by="triple")[0]
+    assert set(train.outgoing().edge_type) == {0, 1, 2}

@@ -52,6 +52,7 @@ def run(
             unwanted = option("node_type" if node_type else "among")
             raise InputError(f"{unwanted} applies only to node vectors. Leave it out.")
         if every_id or similarity != "cosine":
+            opened.factors.verify_items()
             opened = Embedding(*opened.vectors_by_id())
     asked: dict[str, Any] = {"threads": threads}
     if isinstance(opened, Embedding):

@@ -18,9 +18,11 @@ from graphmill.graph.read import read_graph
 from graphmill.graph.stream import GraphReadOptions
 from graphmill.io.options import ReadOptions
 from graphmill.io.output import check_file, write_table, writing_folder
-from graphmill.store import check_destination, is_store
+from graphmill.store import check_destination, is_store, remove
 
 _PARTS, _FORMATS = ("train", "validation", "test"), ("csv", "tsv", "parquet")
+# Marks a folder whose edge files this command wrote.
+_MARK = ".graphmill.split"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +71,7 @@ def run(
             "All edges between two nodes went the same way, whatever their type. Benchmarks of "
             f"knowledge graphs split with {option('by', 'triple')}."
         )
+    _clear(output, files)
     fields, lines, flags = {"nodes": whole.num_nodes}, [], set()
     for (name, file), part in zip(files.items(), split, strict=True):
         part.save(output / name)
@@ -85,24 +88,37 @@ def run(
 
 
 def _check_output(output: Path, files: dict[str, Path], source: str) -> None:
-    """An earlier split is replaced only whole, since parts of two would overlap. A file without a
-    saved graph beside it is not ours to replace."""
+    """An earlier split is replaced only whole, since parts of two would overlap. An edge file that
+    no split wrote is never replaced."""
     for name, file in files.items():
         for path in (output / name, file):
             check_not_input(path, source)
         check_destination(output / name, storage.KIND)
         check_file(file)
+    is_marked = as_path(output / _MARK).exists()
     for name in _PARTS:
-        is_ours = is_store(output / name)
-        for path in (output / name, *(output / f"{name}.{ending}" for ending in _FORMATS)):
-            is_written = name in files and path in (output / name, files[name])
-            if is_written and not is_ours and as_path(path).is_file():
-                raise InputError(f"{printable(path)} exists already. Name another folder.")
-            if is_ours and not is_written and as_path(path).exists():
+        saved = [output / name] if is_store(output / name) else []
+        tables = [output / f"{name}.{ending}" for ending in _FORMATS] if saved and is_marked else []
+        if name in files and not tables and as_path(files[name]).is_file():
+            raise InputError(f"{printable(files[name])} exists already. Name another folder.")
+        written = (output / name, files[name]) if name in files else ()
+        for path in (*saved, *tables):
+            if path not in written and as_path(path).exists():
                 raise InputError(
                     f"{printable(path)} is left from another split, and would overlap this one. "
                     "Delete it, or name another folder."
                 )
+
+
+def _clear(output: Path, files: dict[str, Path]) -> None:
+    """Removes an earlier split, so that a run that stops midway leaves no mix of the two."""
+    for name, file in files.items():
+        if as_path(file).is_file():
+            as_path(file).unlink()
+        if is_store(output / name):
+            remove(as_path(output / name))
+    as_path(output).mkdir(parents=True, exist_ok=True)
+    as_path(output / _MARK).touch()
 
 
 def _split_ratings(

@@ -98,8 +98,7 @@ def _by_triple(graph: Graph, edges: EdgeList, settings: Holdout) -> Array:
     keys = pair_keys(edges.source, edges.target, graph.num_nodes)
     keys = (np.unique(keys, return_inverse=True)[1] * 2 + is_falling) * len(names) + kind
     _, first, triple_of_edge = np.unique(keys, return_index=True, return_inverse=True)
-    triples = EdgeList(edges.source[first], edges.target[first], edge_type=kind[first])
-    return _at_random(triples, graph, settings)[triple_of_edge]
+    return _at_random(edges.take(first), graph, settings)[triple_of_edge]
 
 
 def _at_random(items: EdgeList, graph: Graph, settings: Holdout) -> Array:

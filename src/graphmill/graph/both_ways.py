@@ -38,7 +38,8 @@ def both_ways(rows: CSR, threads: int | None, scratch: Path | None = None) -> CS
     def like(column: Array) -> Array:
         if arcs and is_mapped_file(column):
             made = in_a_file(arcs, column.dtype, scratch, "the edges in both directions")
-            mark_streamed(*[made] * is_streamed(column))
+            if is_streamed(column):
+                mark_streamed(made)
             return made
         remedy = f"Run graphmill convert, or pass {option('direction', 'out')}."
         check_fits(arcs * column.itemsize, "The edges in both directions", remedy)
