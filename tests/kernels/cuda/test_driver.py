@@ -1,6 +1,7 @@
 """driver.py, which the shim replaces, through the real cuda.core down to a mock driver library."""
 
 import contextlib
+import importlib
 import os
 import shutil
 import subprocess
@@ -41,6 +42,11 @@ def launch_and_pin():
     # A new thread has no context, and the mock refuses a launch without one.
     with ThreadPoolExecutor() as pool:
         pool.submit(scale, values, 2**40, out, threads=1000, block=128).result()
+    # torch may bind a thread's context unknown to cuda.core, before a stream's first launch.
+    api = importlib.import_module("cuda.bindings.driver")
+    with ThreadPoolExecutor(1, "", api.cuCtxSetCurrent, api.cuCtxGetCurrent()[1:]) as pool:
+        stream.cuda_stream, stream.__cuda_stream__ = 78, lambda: (0, 78)
+        pool.submit(scale, values, 2**40, out, threads=1000, block=128).result()
     del values, pool
     with pytest.raises(InputError, match=r"Pinning .* failed: CUDA_ERROR_OUT_OF_MEMORY"):
         gpu.pin(np.zeros(1 << 20), "a test", "")
@@ -53,7 +59,7 @@ def test_launches_and_pins_reach_the_driver_as_meant(tmp_path):
     subprocess.run(["g++", "-shared", "-fPIC", HERE / "libcuda.cpp", "-o", library], check=True)
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
     calls = subprocess.check_output([sys.executable, __file__], env=environment, text=True)
-    launches = [f"scale 8 128 {stream} 4096 {2**40} {2**47}" for stream in (0, 77, 77)]
+    launches = [f"scale 8 128 {stream} 4096 {2**40} {2**47}" for stream in (0, 77, 77, 78)]
     assert calls.splitlines() == ["pin 3", *launches, "unpin"]
 
 

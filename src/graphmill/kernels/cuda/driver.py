@@ -152,7 +152,9 @@ class Driver:
     ) -> None:
         core, stream = self._core, self._torch.cuda.current_stream(self.device)
         if (handle := stream.cuda_stream) not in self._streams:
-            self._streams[handle] = core.Device(self.device.index).create_stream(stream)
+            # cuda.core refuses this on a thread whose context only torch has bound.
+            with self._in_context():
+                self._streams[handle] = core.Device(self.device.index).create_stream(stream)
         config = core.LaunchConfig(grid=blocks, block=block)
         core.launch(self._streams[handle], config, kernel, *arguments)
         # A tensor made on another stream must not be reused before this kernel ends.
