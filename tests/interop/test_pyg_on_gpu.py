@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from torch_geometric.data import Data
 import graphmill as gm
 from benchmarks import pyg_agreement
 from graphmill.interop.pyg import LinkNeighborLoader, NeighborLoader
+from graphmill.kernels.cuda.device import get_device
 from tests.shim import streams
+from tests.shim.host import HostDriver
 
 PLAIN = pyg_agreement.plain_graph(np.random.default_rng(0))
 SHOP = pyg_agreement.shop(np.random.default_rng(0))
@@ -123,6 +126,16 @@ def test_a_copy_of_the_loader_works(gpu):
     loader = NeighborLoader(PLAIN, [2], torch.arange(5), batch_size=5, device="cuda", uva=True)
     (batch,), (again,) = batches(loader), batches(pickle.loads(pickle.dumps(loader)))
     assert again.x.tolist() == batch.x.tolist()
+
+
+@pytest.mark.parametrize("uva", [False, True])
+def test_a_copy_of_the_loader_takes_the_gpu_of_the_thread_that_loops(shim, monkeypatch, uva):
+    loader = NeighborLoader(PLAIN, [2], torch.arange(9), batch_size=3, device="cuda", uva=uva)
+    # As in a spawned rank: torch keeps a current GPU for each thread.
+    own = threading.get_ident()
+    monkeypatch.setattr(HostDriver, "current", lambda: int(threading.get_ident() == own))
+    for batch in pickle.loads(pickle.dumps(loader)):
+        assert all(map(get_device("cuda:1").holds, (batch.n_id, batch.edge_index, batch.x)))
 
 
 def test_an_attribute_that_does_not_fit_names_uva(shim):

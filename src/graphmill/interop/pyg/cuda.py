@@ -16,6 +16,7 @@ from graphmill.interop.pyg.attributes import Attributes, can_gather, identity_of
 from graphmill.interop.pyg.topology import Topology
 from graphmill.kernels.cuda.device import CudaDevice, Tensor
 from graphmill.sampling.batch import Batch
+from graphmill.sampling.neighbor import NeighborSampler
 
 
 class CudaByType:
@@ -88,12 +89,17 @@ class CudaAttributes(Attributes):
     """Values in host memory are copied to the GPU, or pinned, when they are first asked for. Those
     that may differ from such a copy are gathered on the host, and their rows uploaded."""
 
-    def __init__(self, gpu: CudaDevice, uva: bool) -> None:
+    def __init__(self, sampler: NeighborSampler) -> None:
         super().__init__()
-        self._gpu, self._uva, self._copies = gpu, uva, dict[Any, _Copy]()
+        self._sampler, self._copies = sampler, dict[Any, _Copy]()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CudaAttributes, (self._gpu, self._uva)
+        return CudaAttributes, (self._sampler,)
+
+    @property
+    def _gpu(self) -> Any:
+        """The sampler's, which in another process may be another GPU."""
+        return self._sampler.core.backend().gpu
 
     def _placed(self, indices: Tensor, like: Any = None) -> Tensor:
         return self._gpu.upload(indices)
@@ -134,7 +140,7 @@ class CudaAttributes(Attributes):
 
     def _copied(self, key: str, value: Any) -> Any:
         gpu = self._gpu
-        if self._uva and value.nbytes:
+        if self._sampler.uva and value.nbytes:
             return FeatureStore(value, device=gpu.name)
         remedy = f"Pass {option('uva', True)}, or make it a FeatureStore with a cache."
         with gpu.memory_for(f"the attribute {key}", remedy, value.nbytes):

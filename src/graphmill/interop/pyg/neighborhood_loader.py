@@ -34,8 +34,8 @@ class NeighborhoodLoader(ThreadedLoader):
         self.data, self.filter_per_worker = data, filter_per_worker
         self.transform, self.transform_sampler_output = transform, transform_sampler_output
         self._sampling, self._attributes = sampling, Attributes()
-        if gpu := sampling.gpu:
-            self._attributes = CudaAttributes(gpu, sampling.sampler.uva)
+        if sampling.gpu:
+            self._attributes = CudaAttributes(sampling.sampler)
             options = options | {"pin_memory": False}
             # A batch's inputs are chosen on the host.
             given = vars(self.input_data)
@@ -85,6 +85,8 @@ class NeighborhoodLoader(ThreadedLoader):
         return batch if self.transform is None else self.transform(batch)
 
     def _epoch(self, prepare: Prepare, finish: Transform) -> Iterator[Any]:
+        # A copy places its graph now, on this thread's current GPU. New threads start on GPU 0.
+        self._sampling.sampler.core.backend()
         if self._steps is None:
             return super()._epoch(prepare, finish)
         # Collective calls belong to the caller's thread.
