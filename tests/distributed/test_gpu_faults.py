@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import graphmill as gm
+from graphmill.cli.app import make_app
 from graphmill.distributed import failures
 
 # As torch words them.
@@ -81,6 +83,23 @@ torch._C._cuda_getDeviceCount = torch._C._cuda_init = torch.cuda._cudart = Mock(
 torch.cuda.init()
 choose.assert_called_once_with(3)
 """
+
+
+@pytest.mark.parametrize(("flags", "backend"), [([], "gloo"), (["--device", "cuda"], "cuda:nccl")])
+def test_a_command_has_nccl_only_if_it_is_given_a_gpu(monkeypatch, tmp_path, flags, backend):
+    place = {"RANK": "0", "WORLD_SIZE": "2", "GRAPHMILL_RENDEZVOUS": str(tmp_path)}
+    monkeypatch.setattr(os, "environ", os.environ | place)
+    monkeypatch.setattr("graphmill.distributed.launch.end_with_launcher", lambda: None)
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(dist, "init_process_group", start := Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(torch.cuda, "device_count", count := Mock(return_value=2))
+    monkeypatch.setattr(torch.cuda, "_lazy_call", choose := Mock())
+    (tmp_path / "edges.csv").write_text("1,2\n")
+    words = ["embed", str(tmp_path / "edges.csv"), "-o", str(tmp_path / "model"), *flags]
+    with pytest.raises(SystemExit, match="130"):
+        make_app(words)(words)
+    assert start.call_args.args[0].endswith(backend)
+    assert count.called == choose.called == bool(flags)
 
 
 def test_a_rank_takes_its_gpu_only_when_something_starts_cuda(tmp_path):

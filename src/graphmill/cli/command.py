@@ -65,8 +65,9 @@ def as_command(run: Callable[..., Result], words: list[str]) -> Callable[..., No
                 raise InputError("--json and -o - would both write to stdout. Leave one out.")
             group = None
             if distributed and started_as_rank():
+                device = given[distributed].get("device", "cpu")
                 group = given[distributed]["group"] = ranks.join(
-                    launching.workers, launching.timeout
+                    launching.workers, launching.timeout, device
                 )
             elif launching.workers > 1:
                 _exit_with(*ranks.launch(words, launching.workers))

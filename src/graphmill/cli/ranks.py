@@ -19,11 +19,11 @@ def launch(words: list[str], workers: int) -> tuple[int, str | None]:
     return launcher.run_workers([sys.executable, "-m", "graphmill", *words], workers)
 
 
-def join(workers: int, timeout: float) -> Group:
+def join(workers: int, timeout: float, device: str = "cpu") -> Group:
     launcher.end_with_launcher()
     if workers not in (1, int(os.environ["WORLD_SIZE"])):
         raise InputError("torchrun has started the ranks already. Leave out --workers.")
-    return Group(timeout=timeout)
+    return Group(timeout=timeout, cpu_only=device == "cpu")
 
 
 def leave(group: Group) -> None:

@@ -18,17 +18,20 @@ class Group(Collectives):
     `torchrun` began this process. With none of these it is a group of one, and needs no torch.
 
     This process is number `rank` of `size`, and has sent the others `bytes_sent`. A rank that waits
-    `timeout` seconds for them raises `GroupError`.
+    `timeout` seconds for them raises `GroupError`. A group started with `cpu_only` has no NCCL, and
+    leaves CUDA alone.
 
     >>> gm.Group()
     <Group: rank 0 of 1>
     """
 
-    def __init__(self, process_group: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(
+        self, process_group: Any = None, *, timeout: float = DEFAULT_TIMEOUT, cpu_only: bool = False
+    ) -> None:
         if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
             raise InputError(f"{option('timeout')} is {quote(timeout)}, but must be some seconds.")
         if process_group is None and (_is_initialized() or started_as_rank()):
-            process_group = _default_process_group(timeout)
+            process_group = _default_process_group(timeout, cpu_only)
         super().__init__(process_group, timeout)
 
     @classmethod
@@ -55,7 +58,7 @@ def _is_initialized() -> bool:
     return bool(dist and dist.is_available() and dist.is_initialized())
 
 
-def _default_process_group(timeout: float) -> Any:
+def _default_process_group(timeout: float, cpu_only: bool = False) -> Any:
     torch = require("torch", "torch")
     dist, wait = torch.distributed, timedelta(seconds=timeout)
     if dist.is_initialized():
@@ -70,8 +73,8 @@ def _default_process_group(timeout: float) -> Any:
             # torchrun's store outlives a restart, with the dead ranks' addresses still in it.
             store = failures.fresh_round(store, rank, size)
         local = int(os.environ.get("LOCAL_RANK", 0))
-        gpus = torch.cuda.device_count() if dist.is_nccl_available() else 0
-        # NCCL connects on first use, so a job that stays on the CPU pays nothing for it.
+        gpus = torch.cuda.device_count() if dist.is_nccl_available() and not cpu_only else 0
+        # NCCL starts the driver to count the GPUs, but opens no context until its first use.
         backend = (
             "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
         )
