@@ -8,7 +8,7 @@ from typing import NoReturn
 from graphmill.base.errors import InputError, require
 from graphmill.distributed import failures
 from graphmill.distributed import launch as launcher
-from graphmill.distributed.group import Group
+from graphmill.distributed.group import CpuGroup, Group
 
 
 def launch(words: list[str], workers: int) -> tuple[int, str | None]:
@@ -23,7 +23,7 @@ def join(workers: int, timeout: float, device: str = "cpu") -> Group:
     launcher.end_with_launcher()
     if workers not in (1, int(os.environ["WORLD_SIZE"])):
         raise InputError("torchrun has started the ranks already. Leave out --workers.")
-    return Group(timeout=timeout, cpu_only=device == "cpu")
+    return (CpuGroup if device == "cpu" else Group)(timeout=timeout)
 
 
 def leave(group: Group) -> None:

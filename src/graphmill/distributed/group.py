@@ -18,20 +18,19 @@ class Group(Collectives):
     `torchrun` began this process. With none of these it is a group of one, and needs no torch.
 
     This process is number `rank` of `size`, and has sent the others `bytes_sent`. A rank that waits
-    `timeout` seconds for them raises `GroupError`. A group started with `cpu_only` has no NCCL, and
-    leaves CUDA alone.
+    `timeout` seconds for them raises `GroupError`.
 
     >>> gm.Group()
     <Group: rank 0 of 1>
     """
 
-    def __init__(
-        self, process_group: Any = None, *, timeout: float = DEFAULT_TIMEOUT, cpu_only: bool = False
-    ) -> None:
+    _cpu_only = False
+
+    def __init__(self, process_group: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> None:
         if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
             raise InputError(f"{option('timeout')} is {quote(timeout)}, but must be some seconds.")
         if process_group is None and (_is_initialized() or started_as_rank()):
-            process_group = _default_process_group(timeout, cpu_only)
+            process_group = _default_process_group(timeout, self._cpu_only)
         super().__init__(process_group, timeout)
 
     @classmethod
@@ -45,6 +44,12 @@ class Group(Collectives):
 
     def __repr__(self) -> str:
         return f"<Group: rank {self.rank} of {self.size}>"
+
+
+class CpuGroup(Group):
+    """For a job that is known to stay on the CPU. It has no NCCL, so it leaves CUDA alone."""
+
+    _cpu_only = True
 
 
 def started_as_rank() -> bool:
