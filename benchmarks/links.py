@@ -55,7 +55,7 @@ def speed(rounds):
     data = {"data": "fb15k-237"}
     sides = [
         Side("graphmill, 6 epochs", our_training, data | EQUAL | {"epochs": 6}),
-        Side("graphmill, 1 epoch", our_training, data | EQUAL | {"epochs": 1}),
+        Side("graphmill, 2 epochs", our_training, data | EQUAL | {"epochs": 2}),
         Side(
             "PyTorch-BigGraph, 6 epochs",
             "biggraph.training",

@@ -145,3 +145,11 @@ def test_the_commands_train_and_serve(cli, tmp_path, monkeypatch):
     cli("report", "m", "-o", "page.html", "--layout", "pca")
     assert "commonest" in Path("page.html").read_text()
     assert cli("info", "m", "--json").json["edge_types"] == 2
+
+
+def test_an_undirected_edge_type_names_its_own_ends():
+    user, item = np.random.default_rng(0).integers([[50], [30]], size=(2, 600))
+    edges = {("item", "like", "item"): (item, user % 30), ("user", "buys", "item"): (user, item)}
+    model = gm.LinkPredictor(**QUICK).fit(gm.read_graph(edges, directed=False))
+    assert model.predict(3, 7, "buys") == model.predict(3, 7, "buys", node_type=("user", "item"))
+    assert model.predict(3, 7, "buys") != model.predict(7, 3, "buys")

@@ -41,7 +41,7 @@ def test_typed_scores_equal_a_numpy_ranking(method):
     rows = list(zip(*table.values(), strict=True))
     test, more, unknown = rows[::9], rows[1::2], [(0, "near", 999), (0, "beside", 1)]
     model = gm.LinkPredictor(method=method, **QUICK).fit(train)
-    scores = model.evaluate(as_table(test + unknown + edge_list(train)[:3]), as_table(more))
+    scores = model.evaluate(as_table(test + unknown * 3 + edge_list(train)[:3]), as_table(more))
     assert [scores[x] for x in ("edges", "unknown_edges", "seen_edges")] == [len(test) + 2, 2, 3]
 
     known, everyone = edge_list(train) + more, lambda _: model.ids.tolist()

@@ -1,10 +1,13 @@
 """What `LinkPredictor` learns, and how it decides when to stop."""
 
+import signal
+
 import numpy as np
 import pytest
 
 import graphmill as gm
 from graphmill.links.edges import LinkData
+from graphmill.links.job import LinkJob
 from graphmill.links.schedule import LinkSchedule
 from graphmill.links.settings import METHODS, LinkSettings
 from tests.links.planted import as_table, communities, edge_list, knowledge
@@ -43,8 +46,12 @@ def test_validation_edges_are_never_examples_and_spare_every_node(directed):
     held = {tuple(edge) for edge in data.validation[:, ::2].tolist()}
     examples = {tuple(row) for row in data.examples(0, 0)[:, :2].tolist()}
     assert len(held) > 200 and not held & examples
-    assert held | examples == {(s, t) for s, _, t in edge_list(graph) if s != t}
-    assert {node for edge in examples for node in edge} == set(np.flatnonzero(data.linked))
+    assert not {edge[::-1] for edge in held} & examples
+    others = {(s, t) for s, _, t in edge_list(graph) if s != t and (t, s) not in held}
+    assert held | examples == others | held
+    assert directed or {node for edge in examples for node in edge} == set(
+        np.flatnonzero(data.linked)
+    )
 
 
 def test_training_closes_once_the_validation_mrr_stalls():
@@ -65,7 +72,7 @@ def test_the_penalty_is_chosen_by_the_data():
     )
     dense = gm.read_graph([(a, b) for a in range(150) for b in range(a) if (a * b + a + b) % 7 < 3])
     chosen = [
-        gm.LinkPredictor(dim=32, epochs=12).fit(x).settings["regularization"]
+        gm.LinkPredictor(dim=32, epochs=12, deterministic=True).fit(x).settings["regularization"]
         for x in (sparse, dense)
     ]
     assert chosen[0] >= 0.1 and chosen[1] <= 0.05
@@ -95,12 +102,14 @@ def test_a_timed_graph_learns_who_is_active_now():
 
 def test_a_warm_start_learns_new_nodes_and_types_and_keeps_the_old_edges():
     train, test = knowledge()
-    older = gm.LinkPredictor(dim=32).fit(train)
+    older = gm.LinkPredictor(dim=32, deterministic=True).fit(train)
     news = [("new", "near", n) for n in (0, 2, 4, 6, 8)] + [
         (0, "owns", "thing"),
         (2, "owns", "thing"),
     ]
-    newer = gm.LinkPredictor().fit(as_table([(str(s), r, str(t)) for s, r, t in news]), init=older)
+    newer = gm.LinkPredictor(deterministic=True).fit(
+        as_table([(str(s), r, str(t)) for s, r, t in news]), init=older
+    )
     assert newer.edge_types == ("after", "near", "owns") and len(newer) == len(older) + 2
     assert {id for id, _ in newer.recommend("new", 5, "near")} == {"10", "12", "14", "16", "18"}
     assert newer.evaluate(test)["mrr"] > older.evaluate(test)["mrr"] - 0.03
@@ -137,3 +146,55 @@ def test_umls_reaches_its_published_mrr(data, tmp_path):
         archive.extractall(tmp_path, filter="data")
     train, valid, test = (tmp_path / f"{name}.txt" for name in ("train", "valid", "test"))
     assert gm.LinkPredictor().fit(train, test, known=valid).scores["test_mrr"] > 0.92
+
+
+def test_listing_both_directions_does_not_teach_the_model_to_copy():
+    train, test = gm.split_edges(communities(False, 1200, 6000))
+    rows, trainer = train.outgoing(), gm.LinkPredictor(dim=16, deterministic=True)
+    both_ways = gm.Graph.from_edges(rows.rows(), rows.indices, directed=True, num_nodes=1200)
+    pairs = [edge[::2] for edge in edge_list(test)]
+    scores = [trainer.fit(graph, pairs).scores for graph in (train, both_ways)]
+    assert scores[1]["test_auc"] > scores[0]["test_auc"] - 0.02
+    with pytest.raises(gm.InputError, match="directed=True"):
+        trainer.fit(both_ways, test)
+
+
+def test_a_few_new_nodes_leave_a_plain_model_as_good():
+    train, test = gm.split_edges(communities(False, 1200, 6000))
+    older = gm.LinkPredictor(dim=16, deterministic=True).fit(train, test)
+    news = [(2000 + n, 40 * n + step) for n in range(30) for step in range(3)]
+    newer = gm.LinkPredictor(deterministic=True).fit(news, test, init=older)
+    assert len(newer.history) < 8 and newer.scores["test_mrr"] > 0.9 * older.scores["test_mrr"]
+    assert {id // 40 for id, _ in newer.recommend(2005, 3)} == {5}
+
+
+def test_a_file_is_looked_at_before_it_is_read(tmp_path):
+    path, trainer = tmp_path / "edges.csv", gm.LinkPredictor(dim=4, epochs=1)
+    rows = [f"{n % 40},game {n * n % 23}" for n in range(300)]
+    path.write_text("\n".join(["who,what", *rows]))
+    model = trainer.fit(path)
+    assert all(id.startswith("game") for id, _ in model.recommend(3, 99))
+    assert len(trainer.fit({"source": ["new"], "target": ["game 1"]}, init=model)) == len(model) + 1
+    path.write_text("\n".join(["source,target,label", *(f"{n},{n + 1},{n % 2}" for n in range(9))]))
+    with pytest.raises(gm.InputError, match="marks some rows as no edges"):
+        trainer.fit(path)
+
+
+def test_a_stop_among_the_closing_epochs_changes_nothing(tmp_path, monkeypatch):
+    trainer, graph = (
+        gm.LinkPredictor(dim=8, regularization=0.01, deterministic=True),
+        knowledge()[0],
+    )
+    unbroken, train = trainer.fit(graph), LinkJob.train
+
+    def stopping(job, epoch, chunks):
+        if epoch == len(unbroken.history) - 2:
+            monkeypatch.undo()
+            signal.raise_signal(signal.SIGINT)
+        return train(job, epoch, chunks)
+
+    monkeypatch.setattr(LinkJob, "train", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(graph, checkpoint=tmp_path)
+    resumed = trainer.fit(graph, checkpoint=tmp_path, resume=True)
+    np.testing.assert_array_equal(resumed.vectors, unbroken.vectors)

@@ -96,7 +96,7 @@ def test_ranks_share_partitions_on_disk_or_in_memory(ranks, name, memory, tmp_pa
 
 
 def test_a_model_that_does_not_fit_the_machine_trains_on_disk_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(plan, "memory_limit", lambda: 500_000)
+    monkeypatch.setattr(plan, "memory_limit", lambda: 30_000)
     with caplog.at_level("INFO", "graphmill"):
         assert purity(CASES["line2"].trainer.fit(planted(None))) > 0.95
     assert "trains on disk" in caplog.text
@@ -148,7 +148,7 @@ def test_kills_at_random_moments_lose_nothing_that_was_saved(kills, cli, tmp_pat
         "--samples",
         150_000,
         "--epochs",
-        kills + 1,
+        6 * kills,
         "--deterministic",
         "--checkpoint-seconds",
         0.01,
@@ -162,7 +162,7 @@ def test_kills_at_random_moments_lose_nothing_that_was_saved(kills, cli, tmp_pat
                 time.sleep(0.01)
             time.sleep(delay)
             process.kill()
-        assert process.returncode in (0, -signal.SIGKILL)
+        assert process.returncode == -signal.SIGKILL
     cli(*words, "-o", tmp_path / "broken")
     np.testing.assert_array_equal(
         *(gm.load(tmp_path / x, verify=True).vectors for x in ("broken", "unbroken"))
@@ -179,7 +179,7 @@ def test_a_file_is_converted_and_mapped_under_a_real_budget(cli, monkeypatch, tm
         np.c_[rows.rows(), rows.indices, 1 + (rows.rows() + rows.indices) % 3],
         "%d",
     )
-    monkeypatch.setattr(plan, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(plan, "_LEAST_ROOM", 0)
     ran = cli(
         "embed",
         tmp_path / "e.txt",
@@ -234,3 +234,9 @@ def test_pairs_fall_off_with_their_distance_in_a_walk():
     apart, counts = np.unique((pairs[:, 0] - pairs[:, 1] + 50) % 100 - 50, return_counts=True)
     assert apart.tolist() == [-4, -3, -2, -1, 1, 2, 3, 4]
     np.testing.assert_allclose(counts, 3000 * (20 - abs(apart)) * (5 - abs(apart)) / 4, rtol=0.03)
+
+
+def test_a_budget_never_gives_less_room_for_being_larger():
+    budgets = [1 << bits for bits in range(10, 34)] + [n << 20 for n in range(200, 300)]
+    rooms = [plan.room_for_rows(x, 0, gm.Group.of(None), False).bytes for x in sorted(budgets)]
+    assert rooms == sorted(rooms)

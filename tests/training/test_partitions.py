@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,11 +78,13 @@ def filled(home, count=9, size=2048):
 
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_lent_rows_keep_every_change_and_the_next_are_loaded_ahead(on_disk, tmp_path):
-    rows = filled(DiskHome(2048, tmp_path) if on_disk else MemoryHome(2048))
+    home = mock.Mock(wraps=DiskHome(2048, tmp_path) if on_disk else MemoryHome(2048))
+    rows = filled(home)
     steps, expected = plan_sweep(9, 3, 1).lent[:, 0].tolist(), 100.0 * np.arange(9)
     for at, (now, coming) in enumerate(itertools.pairwise([*steps, []])):
         slots = rows.lend(now, coming)
-        assert rows.loads == 3 + min(at + 1, len(steps) - 1)
+        rows.settle()
+        assert home.read.call_count == 3 + min(at + 1, len(steps) - 1)
         assert (rows.buffer[slots] == expected[now, None]).all()
         rows.buffer[slots] += 1
         expected[now] += 1

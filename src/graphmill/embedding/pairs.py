@@ -16,7 +16,7 @@ from graphmill.embedding.settings import WalkEmbeddingSettings
 from graphmill.kernels import cpu
 
 _PAIRS_PER_TASK = 1 << 17
-# A sweep moves the model several times over, and a node's partition meets each learning rate once.
+# Longer sweeps move fewer bytes, but some partitions would then train only early, and others late.
 _PAIRS_PER_NODE_AND_SWEEP = 250
 _SAMPLED_EDGES = 1 << 18
 
@@ -30,6 +30,7 @@ class PairSource(GraphExamples):
     tasks: int
     # How much of the graph is resident while pairs are made.
     walked_bytes = 0
+    table_bytes = 0
 
     def __init__(self, walked: WalkedGraph) -> None:
         super().__init__(walked, _SAMPLED_EDGES)
@@ -50,7 +51,7 @@ class PairSource(GraphExamples):
 
     @property
     def walker_bytes(self) -> int:
-        return self._walker.held_bytes()
+        return self._walker.held_bytes() + self.table_bytes
 
     def release(self) -> None:
         self._walker.release()
@@ -90,7 +91,7 @@ class EdgePairs(PairSource):
         leaving, arriving = strengths(rows, not walked.walker.symmetric)
         self.frequencies = walked.with_older(leaving + arriving).astype(np.float32)
         self._ends = rows.indptr if rows.weight is None else np.append(0, np.cumsum(leaving))
-        self._samples = samples
+        self._samples, self.table_bytes = samples, self._ends.nbytes * (rows.weight is not None)
         self._plan(samples, samples)
         self.release()
 

@@ -153,9 +153,10 @@ class PartitionedEmbeddingJob(PartitionedJob):
                 else:
                     weights = self._layout.of_nodes(nodes, drawn=False)
                     weights.unpack(rows)
-                warm.finish(weights, nodes, moved[nodes]) if warm else weights.normalize(
-                    moved[nodes]
-                )
+                if warm:
+                    warm.finish(weights, nodes, moved[nodes])
+                else:
+                    weights.normalize(moved[nodes])
                 yield weights.by_name()[name].gathered()
 
         is_last = not (warm and warm.kept)

@@ -26,13 +26,18 @@ def read_edge_rows(
     given = {name: getattr(reading, name) for name in settings_of(ReadOptions)}
     with open_edges(source, GraphReadOptions(**given), threads, edge_types=edge_types) as stream:
         table, fields = stream.table, stream.fields
-        used = {field.position for field in fields.values()}
-        for at, name in enumerate(table.names or ()):
-            if headers.key(name) in _MARK_NAMES and at not in used and table.kinds[at] != "text":
-                fields["weight"] = Field(at, "float32")
+        if (at := mark_column(stream)) is not None:
+            fields["weight"] = Field(at, "float32")
         rows = reader.gather(table, fields, stream.batches())
     table.say(f"{counted(len(rows), 'row')} of {things}")
     return stream, rows
+
+
+def mark_column(stream: EdgeStream) -> int | None:
+    """A column, of no other role, whose name says that it tells edges from other pairs."""
+    table, used = stream.table, {field.position for field in stream.fields.values()}
+    named = (at for at, name in enumerate(table.names or ()) if headers.key(name) in _MARK_NAMES)
+    return next((at for at in named if at not in used and table.kinds[at] != "text"), None)
 
 
 def marked_as_edges(marks: Array | None, count: int, where: str) -> Array:

@@ -13,7 +13,7 @@ from graphmill.links.scorers import Against, VectorScorer
 from graphmill.scoring.adjacency import Adjacency, forward_queries
 
 # The columns of the features. A node has four: its degrees out and in, and two of activity.
-_CONSTANT, _VECTORS, _REVERSE = range(3)
+_CONSTANT, _VECTORS, REVERSE = range(3)
 _OVERLAP, _SOURCE, _TARGET = slice(3, 7), slice(7, 11), slice(11, 15)
 # Where there are too few edges to fit on; and what a fit on few is drawn towards.
 PRIOR_WEIGHTS = np.array([0, 1, 0, 0, 0, 1, 0, 0.25, 0, 0, 0, 0, 0.25, 0, 0], np.float32)
@@ -51,7 +51,7 @@ class Blend:
         out[:, _SOURCE] = self._node_features(sources, (own, other))
         out[:, _TARGET] = self._node_features(targets, (other, own))
         if adjacency.graph.directed:
-            out[:, _REVERSE] = adjacency.has(edges[:, ::-1])
+            out[:, REVERSE] = adjacency.has(edges[:, ::-1])
         else:
             out[:, _SOURCE] = out[:, _TARGET] = (out[:, _SOURCE] + out[:, _TARGET]) / 2
         return out
@@ -79,7 +79,7 @@ class Blend:
             near = np.flatnonzero(overlap[:, 0])
             out.reshape(-1)[near] += _overlap_features(overlap[near]) @ weights[_OVERLAP]
             rows, others = reverse[:, (reverse[1] >= nodes[0]) & (reverse[1] <= nodes[-1])]
-            out[rows, others - nodes[0]] += weights[_REVERSE]
+            out[rows, others - nodes[0]] += weights[REVERSE]
             return out
 
         return scores

@@ -8,17 +8,18 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.threads import one_blas_thread
-from graphmill.links.blend import PRIOR_WEIGHTS, Blend
-from graphmill.links.edges import LinkData
+from graphmill.links.blend import PRIOR_WEIGHTS, REVERSE, Blend
+from graphmill.links.edges import FEWEST_HELD, LinkData
 from graphmill.links.scorers import VectorScorer
 from graphmill.links.scores import unlinked_like
 from graphmill.links.settings import LinkSettings
-from graphmill.links.timeline import Timeline
+from graphmill.links.timeline import NO_ACTIVITY, Timeline
 from graphmill.links.warm_start import LinkStart
 from graphmill.scoring.adjacency import Adjacency
 from graphmill.scoring.metrics import auc
 
-_UNLINKED_PER_EDGE = 10
+# Fewer, if their nodes' vectors would be more than so many floats.
+_UNLINKED_PER_EDGE, _FLOATS_HELD = 10, 10_000_000
 _RIDGE, _NEWTON_STEPS = 3.0, 50
 
 
@@ -30,33 +31,37 @@ class FittedBlend(NamedTuple):
 
 def fit_blend(
     scorer_of: Callable[[Array], VectorScorer],
+    dim: int,
     data: LinkData,
     start: LinkStart | None,
     timeline: Timeline | None,
     settings: LinkSettings,
 ) -> FittedBlend:
     """`scorer_of` gives the vectors of some ascending nodes."""
-    edges, now = data.validation, data.adjacency
-    unlinked = unlinked_like(edges.repeat(_UNLINKED_PER_EDGE, axis=0), [now], settings.seed)
-    if not len(unlinked):
-        older = start.older.parts if start else None
-        inherited = older.blend if older and older.activity is None else None
-        return FittedBlend(PRIOR_WEIGHTS if inherited is None else inherited, None, {})
-    pairs = np.vstack([edges, unlinked])
-    vectors, is_edge = scorer_of(np.unique(pairs[:, ::2])), np.arange(len(pairs)) < len(edges)
-    # An edge is judged by all the others; but one of a timed graph, by what came before it. A warm
-    # start has the times of only the new edges.
-    blend, left_out, activity = Blend(vectors, now, None, PRIOR_WEIGHTS), is_edge, None
-    if timeline and not start:
-        earlier, until = timeline.before(edges[-1])
-        past, left_out = Adjacency(earlier, settings.threads), np.zeros_like(is_edge)
-        blend = Blend(vectors, past, timeline.activity(until), PRIOR_WEIGHTS)
-        activity = timeline.activity(len(timeline.events))
-    features, seen, (sources, _, targets) = (
-        blend.features(pairs, left_out),
-        blend.adjacency,
-        pairs.T,
+    if start:
+        return _inherited(start)
+    edges, seen, activity = data.validation, data.adjacency, None
+    each = min(max(_FLOATS_HELD // (2 * dim * len(edges) + 1), 1), _UNLINKED_PER_EDGE)
+    unlinked = unlinked_like(edges.repeat(each, axis=0), [seen], settings.seed)
+    pairs, is_edge = (
+        np.vstack([edges, unlinked]),
+        np.arange(len(edges) + len(unlinked)) < len(edges),
     )
+    # An edge is judged by all the others; but one of a timed graph, by what came before it.
+    left_out = is_edge
+    if timeline and len(edges):
+        earlier, until = timeline.before(edges[-1])
+        seen, activity = Adjacency(earlier, settings.threads), timeline.activity(until)
+        # Nodes that are yet to come are all linked later, which says nothing of those that we know.
+        ends = pairs[:, ::2]
+        existed = (seen.degrees(ends) + seen.degrees(ends, backwards=True)).min(axis=1) > 0
+        pairs, is_edge, left_out = pairs[existed], is_edge[existed], np.zeros(existed.sum(), bool)
+    if min(is_edge.sum(), (~is_edge).sum()) < FEWEST_HELD:
+        return FittedBlend(PRIOR_WEIGHTS, None, {})
+    blend = Blend(scorer_of(np.unique(pairs[:, ::2])), seen, activity, PRIOR_WEIGHTS)
+    features, (sources, _, targets) = blend.features(pairs, left_out), pairs.T
+    # A missing edge's reverse may be missing too, as it is after `split_edges`.
+    features[np.flatnonzero(left_out)[::2], REVERSE] = 0
     weights = _logistic_regression(features.astype(np.float64), is_edge).astype(np.float32)
     degrees = seen.degrees(sources) - left_out, seen.degrees(targets, backwards=True) - left_out
     scores = {
@@ -65,7 +70,19 @@ def fit_blend(
         "adamic_adar_": seen.overlap(sources, targets)[:, 1],
     }
     aucs = {f"validation_{name}auc": auc(is_edge, each) for name, each in scores.items()}
-    return FittedBlend(weights, activity, aucs)
+    return FittedBlend(weights, timeline.activity(len(timeline.events)) if timeline else None, aucs)
+
+
+def _inherited(start: LinkStart) -> FittedBlend:
+    """The older vectors have seen the old edges, and the new ones may be few or unusual. So the
+    older weights stay, and the new edges count as recent."""
+    older, activity = start.older.parts, None
+    assert older.blend is not None
+    if older.activity is not None:
+        recent = np.bincount(start.unseen[:, ::2].ravel(), minlength=len(start.old_rows))
+        before = np.where(start.old_rows[:, None] >= 0, older.activity[start.old_rows], -np.inf)
+        activity = np.maximum(before, np.log(NO_ACTIVITY + recent)[:, None]).astype(np.float32)
+    return FittedBlend(older.blend, activity, {})
 
 
 def _logistic_regression(x: Array, is_edge: Array) -> Array:

@@ -20,7 +20,7 @@ from graphmill.scoring.unlinked import type_bounds
 _ARCS_PER_TASK = 1 << 17
 # The share to validate on, and the most edges; fewer than the fewest would tell nothing. A typed
 # graph can spare twice the share, since they rejoin its training.
-_SHARE, _MOST_HELD, _FEWEST_HELD = 0.05, 4_000, 20
+_SHARE, _MOST_HELD, FEWEST_HELD = 0.05, 4_000, 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +50,18 @@ class LinkData:
         wanted = min(round(_SHARE * (1 + adjacency.is_typed) * graph.num_edges), _MOST_HELD)
         if settings.validation is not None:
             wanted = round(settings.validation * graph.num_edges)
+        # The reverse of an edge would give it away. In time, though, a reply is a fair question.
+        hides_reverse = held_first is None and graph.directed and not adjacency.is_typed
         if held_first is None:
             bits = random_bits(4 * wanted * (2 - graph.directed), settings.seed, "validation")
             held_first = edges_at(rows, (bits % np.uint64(len(rows.indices))).astype(np.int64))
             held_first = held_first[graph.directed | (held_first[:, 0] < held_first[:, 2])]
         held = _sparing_last_edges(held_first[: 4 * wanted], degrees)[: min(wanted, count // 2)]
-        held = held if len(held) >= _FEWEST_HELD else held[:0]
-        starts, stops = adjacency.find_arcs(held).T
-        hidden = np.sort(aranges(starts, stops - starts))
+        held = held if len(held) >= FEWEST_HELD else held[:0]
+        starts, stops = adjacency.find_arcs(
+            np.vstack([held, held[: len(held) * hides_reverse, ::-1]])
+        ).T
+        hidden = np.unique(aranges(starts, stops - starts))
         return cls(adjacency, held, hidden, _usual_weight(rows, settings), meets, degrees > 0)
 
     @property
@@ -153,6 +157,12 @@ def _survey(graph: Graph) -> tuple[Array, Array]:
         for end in ends:
             np.add.at(degrees, end, degrees.dtype.type(1))
         rows.release()
+    # The rows of an undirected graph do not say which end a type names first.
+    kinds = list(graph.node_types)
+    for number, name in enumerate(graph.edge_types):
+        if isinstance(name, tuple) and meets[number].any() and kinds and not graph.directed:
+            meets[number] = False
+            meets[number, kinds.index(name[0]), kinds.index(name[-1])] = True
     return meets, degrees
 
 

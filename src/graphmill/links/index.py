@@ -102,12 +102,29 @@ class LinkIndex:
         found = self.find_nodes(many, relations, end, node_type)
         if len(found) and found.min() < 0:
             at = int(found.argmin())
-            if node_type is None and len(self.id_map.spaces) > 1:
-                usual = self.meets[relations[at % len(relations)]].any(axis=1 - end)
-                node_type = list(self.id_map.spaces)[int(usual.argmax())]
-            thing = "node" if node_type is None else printable(node_type)
-            self.id_map.index_of([list(many)[at % len(many)]], node_type, thing)
+            id, relation = list(many)[at % len(many)], relations[at % len(relations)]
+            if node_type is not None or len(self.id_map.spaces) < 2:
+                self.id_map.index_of([id], node_type, printable(node_type or "node"))
+            raise self._misfit(id, self.meets[relation].max(axis=1 - end), end)
         return found
+
+    def _misfit(self, id: Any, is_usual: Array, end: int) -> InputError:
+        """For an id that is of none of the node types that a relation has at one end."""
+        wanted = [
+            printable(x) for x, usual in zip(self.id_map.spaces, is_usual, strict=True) if usual
+        ]
+        if not wanted:
+            return InputError(
+                "No training edge has this type, so nothing is known of it. Name another."
+            )
+        others = [printable(x) for x in self.id_map.spaces if self.id_map.find([id], x)[0] >= 0]
+        remedy = "Write it as the input did."
+        if others:
+            remedy = (
+                f"That id is of the type {others[0]}: swap source and target, or to recommend, "
+                f"pass {option('direction', ('in', 'out')[end])}."
+            )
+        return UnknownIdError(f"There is no {' or '.join(wanted)} {quote(id)}. {remedy}")
 
     def types_of(self, nodes: Array) -> Array:
         return np.searchsorted(type_bounds(self.id_map), nodes, "right") - 1

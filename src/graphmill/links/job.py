@@ -102,9 +102,10 @@ class LinkJob(PartitionedJob):
         )
         super().__init__(settings, run.plan, work, HostMemory(), run.scratch)
         self.fingerprint = data.fingerprint() + (run.start.fingerprint() if run.start else "")
-        self.schedule = LinkSchedule(
-            settings.epochs, settings.patience, bool(run.validation) and not trial
-        )
+        epochs = settings.epochs
+        if run.start and not run.validation:
+            epochs = min(epochs, run.start.epochs)
+        self.schedule = LinkSchedule(epochs, settings.patience, bool(run.validation) and not trial)
 
         self._relations = relations = aligned_zeros((len(data.meets), 2 * width))
         relations[:, : run.dim] = run.function.start_relations(
@@ -131,6 +132,7 @@ class LinkJob(PartitionedJob):
     def make_examples(self, epoch: int, sweep: int, task: int) -> Array:
         """A plain graph's validation edges stay unseen, for its blend to be fitted on."""
         data, closing = self._run.data, self.schedule.closing
+        self.schedule.is_closing = epoch in closing
         if self._is_trial or not data.adjacency.is_typed or epoch not in closing:
             return data.examples(task, 0)
         return data.examples(task, _CATCHING_UP if closing.start else 1)
@@ -176,7 +178,6 @@ class LinkJob(PartitionedJob):
 
     def score(self, epoch: int, loss: float) -> dict[str, float]:
         if not self.schedule.validates or epoch in self.schedule.closing:
-            self.schedule.is_closing = True
             return {}
         self.schedule.scores.append(float(np.mean(1 / self.validation_ranks())))
         return {WATCHED: self.schedule.scores[-1]}
@@ -189,7 +190,7 @@ class LinkJob(PartitionedJob):
 
     def save(self, writer: Writer) -> None:
         super().save(writer)
-        writer.meta["regularization"] = self._penalty
+        writer.meta.update(regularization=self._penalty, closing=self.schedule.is_closing)
         if self.group.rank == 0:
             writer.array("relations", self._relations)
 
@@ -198,5 +199,5 @@ class LinkJob(PartitionedJob):
         self._replica.reset()
         history = stored.meta["cursor"]["history"]
         self.schedule.scores = [epoch[WATCHED] for epoch in history if WATCHED in epoch]
-        self.schedule.is_closing = len(self.schedule.scores) < len(history)
+        self.schedule.is_closing = bool(stored.meta.get("closing"))
         super().restore(stored)

@@ -25,7 +25,7 @@ from graphmill.links.ranking import best_links
 from graphmill.links.read import read_links
 from graphmill.links.scorers import Scorer, VectorScorer
 from graphmill.links.scores import HeldOutLinks
-from graphmill.links.settings import METHODS
+from graphmill.links.settings import COMPLEX_METHODS, METHODS
 from graphmill.scoring.adjacency import Adjacency, forward_queries
 from graphmill.scoring.metrics import auc
 from graphmill.scoring.top_k import checked_count
@@ -71,7 +71,7 @@ class LinkParts:
         if (
             name not in METHODS
             or (count > 1 and not has_types)
-            or (dim % 2 and name in METHODS[::3])
+            or (dim % 2 and name in COMPLEX_METHODS)
         ):
             raise stored.damaged(f"its manifest does not describe a {KIND}")
         parts = cls(

@@ -36,6 +36,13 @@ class LinkRows:
     def is_known(self) -> Array:
         return self.edges.min(axis=1) >= 0
 
+    def count_distinct(self, rows: Array) -> int:
+        """Among the rows of a mask, as they were written."""
+        import pyarrow as pa
+
+        table = pa.table(self.columns).filter(arrow.from_numbers(rows))
+        return len(table.group_by(list(self.columns), use_threads=False).aggregate([]))
+
     def first_unknown(self) -> str:
         """Such as: the node "x"."""
         row, column = np.argwhere(self.edges < 0)[0]
@@ -50,12 +57,9 @@ def read_links(
     by_type = isinstance(source, Mapping) and any(isinstance(key, tuple) for key in source)
     if by_type or isinstance(source, Graph) or store.is_store(source) or pyg.is_data(source):
         return _of_graph(name, read_graph(source, threads=threads), index)
-    stream, rows = read_edge_rows(
-        source, reading, threads, things, index.numbers if index.is_typed else ()
-    )
+    stream, rows = read_edge_rows(source, reading, threads, things, index.numbers)
     relations, columns = np.zeros(len(rows), np.int64), {}
-    if index.is_typed:
-        _require_types(name, "type" in rows)
+    if _matches_types(name, index, "type" in rows):
         columns["type"] = _in_arrow(rows["type"])
         relations = index.find_relations(rows["type"])
     ends = [rows["source"], rows["target"]]
@@ -78,19 +82,25 @@ def _in_arrow(values: Any) -> Any:
     return arrow.from_numbers(values) if isinstance(values, np.ndarray) else arrow.whole(values)
 
 
-def _require_types(name: str, has_types: bool) -> None:
-    if not has_types:
+def _matches_types(name: str, index: LinkIndex, has_types: bool) -> bool:
+    """Whether both sides have edge types. A model of several needs them."""
+    if index.is_typed and not has_types:
         raise InputError(
             f"{name} has no edge types, but the model has. Give rows of source, type and target; "
             f"if it has them, name them with {option('columns')}."
         )
+    return has_types and bool(index.edge_types)
 
 
 def _of_graph(name: str, graph: Graph, index: LinkIndex) -> LinkRows:
     edges, ids, columns = all_edges(graph)[0], graph.id_map.to_arrow(), {}
     relations = np.zeros(len(edges), np.int64)
-    if index.is_typed:
-        _require_types(name, bool(graph.edge_types))
+    if index.directed and not graph.directed:
+        raise InputError(
+            f"{name} is an undirected graph, but the model's edges have a direction. Read it with "
+            f"{option('directed', True)}, or give the file itself."
+        )
+    if _matches_types(name, index, bool(graph.edge_types)):
         types = list(map(written, graph.edge_types))
         columns["type"] = arrow.take(arrow.from_strings(types), edges[:, 1])
         relations = index.find_relations(types)[edges[:, 1]]

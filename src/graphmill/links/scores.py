@@ -1,6 +1,5 @@
 """Scores held-out edges: filtered MRR and hits against all nodes, and AUC, beside the baselines."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -59,7 +58,7 @@ class HeldOutLinks:
     negatives: Array
     # The training graph, and then the held-out and the other known edges.
     known: list[Adjacency]
-    # Rows that name something the model lacks, and edges that training had.
+    # Edges that name something the model lacks, and edges that training had.
     unknown: int
     seen: int
 
@@ -75,9 +74,9 @@ class HeldOutLinks:
                 f"{test.first_unknown()} and others. Its nodes are like {ours}. Check the file, "
                 f"and {option('columns')}."
             )
-        if unknown := int((test.is_edge & ~is_known).sum()):
+        if unknown := test.count_distinct(test.is_edge & ~is_known):
             log.info(
-                f"{test.name}: {unknown:,} of {test.is_edge.sum():,} edges name something that "
+                f"{test.name}: {unknown:,} edges name something that "
                 f"training never saw, such as {test.first_unknown()}. They count as misses."
             )
         edges = _distinct(test.edges[test.is_edge & is_known], training)
@@ -110,5 +109,5 @@ class HeldOutLinks:
                 figures[f"hits_at_{k}"] = (ranks <= k).sum() / (2 * count)
             figures["auc"] = auc_of(scorer, self.edges, unlinked)
             found |= {f"{name}_{key}".lstrip("_"): float(x) for key, x in figures.items()}
-        found["mrr_known"] = found["mrr"] * count / len(self.edges) if len(self.edges) else math.nan
+        found["mrr_known"] = found["mrr"] * count / len(self.edges)
         return found | {"edges": count, "unknown_edges": self.unknown, "seen_edges": self.seen}

@@ -8,7 +8,7 @@ from graphmill.base.settings import MAX_DIM, setting
 from graphmill.training.settings import MemorySetting, TrainingSettings
 
 MethodName = Literal["complex", "distmult", "transe", "rotate"]
-METHODS = get_args(MethodName)
+METHODS, COMPLEX_METHODS = get_args(MethodName), ("complex", "rotate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class LinkSettings(MemorySetting, TrainingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.method in ("complex", "rotate") and self.dim is not None and self.dim % 2:
+        if self.method in COMPLEX_METHODS and self.dim is not None and self.dim % 2:
             raise InputError(
                 f"{option('dim')} is {self.dim}, but {option('method', self.method)} needs two "
                 "floats for each complex number. Make it even."

@@ -13,6 +13,8 @@ from graphmill.scoring.adjacency import graph_of
 
 # A node's recent events are those among about these last shares of all events.
 _RECENT = (0.03, 0.2)
+# Added to a count before its log is taken.
+NO_ACTIVITY = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,4 +50,4 @@ class Timeline:
         ends, age = self.events[:until, ::2].ravel(), np.arange(until)[::-1].repeat(2)
         nodes = self.graph.num_nodes
         decayed = [np.bincount(ends, np.exp(-age / (share * until)), nodes) for share in _RECENT]
-        return np.log(0.1 + np.column_stack(decayed)).astype(np.float32)
+        return np.log(NO_ACTIVITY + np.column_stack(decayed)).astype(np.float32)

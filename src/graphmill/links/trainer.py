@@ -21,6 +21,7 @@ from graphmill.links.model import LinkModel, LinkParts, read_held_out
 from graphmill.links.scorers import CommonestAnswers
 from graphmill.links.settings import LinkSettings
 from graphmill.links.timeline import Timeline
+from graphmill.links.training_file import options_for_links
 from graphmill.links.tuning import choose_penalty
 from graphmill.links.warm_start import LinkStart
 from graphmill.training.loop import run_job
@@ -72,6 +73,10 @@ class LinkPredictor(LinkSettings, Trainer[LinkModel]):
         )
         if isinstance(request.data, Graph):  # the options are for the test file
             options = {name: options[name] for name in options.keys() - settings_of(ReadOptions)}
+        with group.raise_on_all():
+            options |= options_for_links(
+                request.data, options, older, self.memory is None, self.threads
+            )
         given = request.scratch.read_graph(request.data, self.memory, self.threads, **options)
         with group.raise_on_all():
             timeline = None if given.outgoing().time is None else Timeline.of(given)
@@ -88,7 +93,9 @@ class LinkPredictor(LinkSettings, Trainer[LinkModel]):
         for rows in graph.built_rows() if self.memory is not None or plan.home else ():
             rows.mark_streamed()
         with group.raise_on_all():
-            held_first = start.unseen if start else timeline.newest if timeline else None
+            held_first = timeline.newest if timeline else None
+            if start:  # a plain graph keeps its older blend, and so needs none
+                held_first = start.unseen[: None if len(graph.edge_types) > 1 else 0]
             data = LinkData.of(graph, self, held_first)
             index = LinkIndex(graph.id_map, graph.edge_types, graph.directed, data.meets)
             test = None
@@ -99,6 +106,7 @@ class LinkPredictor(LinkSettings, Trainer[LinkModel]):
             validation = None
             if len(data.validation):
                 validation = Validation(data, dim, self.seed, group.rank, group.size)
+        group.check_same({"the data": data.fingerprint()})  # before any trial
         run = LinkRun(data, function, dim, plan, request.scratch, validation, start)
         model = self._trained(run, request, timeline)
         if test is not None:
@@ -157,7 +165,7 @@ class LinkPredictor(LinkSettings, Trainer[LinkModel]):
                 scores = self._validated(job, run)
             else:
                 weights, activity, scores = fit_blend(
-                    job.scorer_of, data, run.start, timeline, self
+                    job.scorer_of, run.dim, data, run.start, timeline, self
                 )
                 parts = replace(parts, blend=weights, activity=activity)
             shape, blocks = (graph.num_nodes, run.dim), job.rows.blocks(slice(run.dim))

@@ -23,6 +23,7 @@ from graphmill.scoring.adjacency import graph_of
 
 # Adagrad's sums of squared gradients are not saved. From 0, a first step would undo the vector.
 _OF_A_NODE, _OF_A_RELATION, _HELD_STILL = 0.3, 30.0, 1e30
+_FEWEST_EPOCHS, _MORE_IF_ALL_NEW = 4, 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,11 @@ class LinkStart:
             older, graph, unseen[random_order(len(unseen), seed, "unseen")], old_rows, is_current
         )
 
+    @property
+    def epochs(self) -> int:
+        """Enough for this share of new edges, where validation cannot tell."""
+        return _FEWEST_EPOCHS + round(_MORE_IF_ALL_NEW * len(self.unseen) / self.graph.num_edges)
+
     def fingerprint(self) -> str:
         return fingerprint(self.older.vectors, self.is_current)
 
@@ -100,6 +106,18 @@ def _check_alike(old: Graph, newer: Graph) -> None:
         raise InputError(
             f"The model given as {option('init')} is of {kind} graph, and this one is not. "
             f"Read it with {option('directed', old.directed)}."
+        )
+    if old.node_types.keys() != newer.node_types.keys():
+        theirs, ours = (", ".join(map(quote, x.node_types)) or "none" for x in (old, newer))
+        raise InputError(
+            f"The model given as {option('init')} has the node types {theirs}, and these edges "
+            f"have {ours}. Read them as the model's were read."
+        )
+    types = {*map(written, (*old.edge_types, *newer.edge_types))}
+    if len(old.edge_types) == 1 < len(types):
+        raise InputError(
+            f"The model given as {option('init')} has one edge type, and cannot take more. "
+            "Train a new one on all the edges."
         )
     if bool(old.edge_types) != bool(newer.edge_types):
         raise InputError(

@@ -28,8 +28,9 @@ from graphmill.store.manifest import (
     read_manifest,
 )
 
-# The path and checksum of each mapped file that has not been checked yet.
-_unverified: weakref.WeakKeyDictionary[mmap.mmap, tuple[Path, int]] = weakref.WeakKeyDictionary()
+# For each mapped file that has not been checked yet: its path, its checksum, and that of any
+# pages of header before the map.
+_unverified = weakref.WeakKeyDictionary[mmap.mmap, tuple[Path, int, int]]()
 
 
 def verify_mapped(*arrays: Any) -> None:
@@ -39,7 +40,7 @@ def verify_mapped(*arrays: Any) -> None:
     """
     for owner in map(map_of, arrays):
         if owner is not None and (expected := _unverified.get(owner)):
-            (path, crc), found = expected, 0
+            path, crc, found = expected
             # The map is read, since a later save may have deleted the file.
             for start in range(0, len(owner), BLOCK_BYTES):
                 found = zlib.crc32(memoryview(owner)[start : start + BLOCK_BYTES], found)
@@ -71,11 +72,11 @@ class Stored:
     def damaged(self, fault: str) -> InputError:
         return damaged(self.folder, fault)
 
-    def verify(self) -> None:
-        """Checks every byte, for a caller that is about to read them all."""
-        for save in (*self.parents, self):
-            for parts in save._parts.values():
-                verify_mapped(*parts)
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Checks every byte, for a caller that is about to read them all; or one rank's share."""
+        saves = (*self.parents, self)
+        files = [part for save in saves for parts in save._parts.values() for part in parts]
+        verify_mapped(*files[rank::ranks])
 
     @contextlib.contextmanager
     def understood(self) -> Iterator[None]:
@@ -148,7 +149,10 @@ class Stored:
         if described != (part["dtype"], part["shape"], size) or not array.flags.c_contiguous:
             raise self.damaged(f"{name} is not the array that the manifest describes")
         if not verify:
-            _unverified[cast(mmap.mmap, array.base)] = path, part["crc32"]
+            mapping = cast(mmap.mmap, array.base)
+            with path.open("rb") as file:
+                before = zlib.crc32(file.read(size - len(mapping)))
+            _unverified[mapping] = path, part["crc32"], before
         return np.asarray(array)
 
 

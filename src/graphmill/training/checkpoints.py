@@ -17,7 +17,7 @@ import numpy as np
 from graphmill import store
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, printable
-from graphmill.base.messages import in_bytes, warn
+from graphmill.base.messages import in_bytes, log, warn
 from graphmill.base.paths import as_path
 from graphmill.distributed.group import Group
 from graphmill.distributed.save import distributed_save
@@ -240,7 +240,8 @@ class Checkpoints:
 
     def restore(self, path: Path) -> tuple[Cursor, dict[str, Array]]:
         with self._group.raise_on_all():
-            stored = store.open_store(path, KIND, verify=self._group.rank == 0)
+            stored = store.open_store(path, KIND, verify=self._group.size == 1)
+            stored.verify(self._group.rank, self._group.size)
             with stored.understood():
                 self._refuse_if_other(path, stored.meta)
                 cursor, has_best = self._cursor_in(stored), bool(stored.meta["has_best"])
@@ -266,6 +267,8 @@ class Checkpoints:
             raise stored.damaged("its cursor is not one that training could reach")
         has_moved = self._job.chunks_depend_on_ranks and stored.meta["ranks"] != self._group.size
         if has_moved or not self._job.has_order_of(stored):
+            if cursor.chunk:
+                log.info("The work is shared out differently now, so this epoch begins again.")
             cursor = Cursor(epoch=cursor.epoch, history=cursor.history)
         if self._job.watched and not all(self._job.watched in each for each in cursor.history):
             raise stored.damaged(f"its history lacks {self._job.watched}")

@@ -45,7 +45,14 @@ def run_job(
     if resume:
         loop.resume()
     with _deferred_signals(checkpoint is not None) as caught, progress_bar(title, total) as show:
-        loop.run(caught, show)
+        try:
+            loop.run(caught, show)
+        except OSError as error:
+            if checkpoints and loop.saved_position and error.strerror:
+                error.strerror += (
+                    f". The last checkpoint is whole: go on with {option('resume', True)}"
+                )
+            raise
     return loop.cursor.history
 
 

@@ -57,5 +57,5 @@ class MemorySetting(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.memory is not None:
-            parse_size(self.memory, "memory")
+        if self.memory is not None and (size := parse_size(self.memory, "memory")) < 1024:
+            raise InputError(f"{option('memory')} is {size} bytes. Give it a unit, as in 4G.")

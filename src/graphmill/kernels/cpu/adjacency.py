@@ -110,7 +110,7 @@ def overlap_with_range(
                 share, inverse = shares[counts[middle]], np.float32(1) / np.float32(counts[middle])
                 node, beyond = _next(sides, _cursor(sides, middle, first))
                 while node < stop:
-                    if node != middle:
+                    if node != middle and node >= first:  # a damaged row may be out of order
                         at = unsigned(node - first)
                         out[i, at, 0] += 1
                         out[i, at, 1] += share

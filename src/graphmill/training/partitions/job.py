@@ -6,6 +6,7 @@ is the case of one partition.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 from abc import abstractmethod
@@ -20,7 +21,7 @@ import numpy as np
 from graphmill.base.arrays import Array, release_freed_memory
 from graphmill.base.messages import in_bytes, log
 from graphmill.base.rng import rng_key
-from graphmill.base.threads import in_background
+from graphmill.base.threads import in_background, thread_count
 from graphmill.distributed.group import Group
 from graphmill.kernels import cpu
 from graphmill.store import Stored, Writer
@@ -35,8 +36,8 @@ from graphmill.training.partitions.scratch import Scratch
 from graphmill.training.partitions.spool import BucketSpool
 from graphmill.training.settings import TrainingSettings
 
-# A cell is shuffled in the cache if it can be.
-_SMALLEST_CELL, _CELL_BYTES, _MOST_CELLS = 1 << 20, 1 << 23, 1 << 14
+# A cell has chunks for many threads, if there is the room.
+_SMALLEST_CELL, _CELL_BYTES, _MOST_CELLS = 1 << 20, 1 << 25, 1 << 14
 _FEWEST_CHUNKS, _FINEST = 8, 6
 # Sorting holds an example twice, with its cell; and ranks hold it once more as it arrives.
 _COPIES_TO_SORT = 5
@@ -111,9 +112,11 @@ class PartitionedJob(Job):
         self.chunks_per_epoch = work.sweeps * int(self._first_chunks[-1])
 
         with contextlib.ExitStack() as stack:
-            if plan.home == "disk":
-                scratch.check_room(plan.bytes, work.examples * work.example_bytes, work.model_bytes)
-            folder = scratch.folder("partitions", stack) if plan.count > 1 else None
+            examples, folder = work.examples * work.example_bytes, None
+            if plan.count > 1 or plan.bytes + examples > plan.room:
+                rows = plan.bytes * (plan.home == "disk")
+                scratch.check_room(rows, examples, work.model_bytes, settings.keep_checkpoints)
+                folder = scratch.folder("partitions", stack)
             size, home = plan.rows * plan.floats, None
             if plan.home:
                 home = (
@@ -129,6 +132,9 @@ class PartitionedJob(Job):
         # What the spool holds, as (epoch, sweep); and its cells that are in memory or on their way.
         self._spooled: tuple[int, int] | None = None
         self._cells: dict[int, futures.Future[Array]] = {}
+        # One thread shuffles about as fast as eight train.
+        fitting = plan.room // 10 * len(self._steps) * group.size // max(examples, 1) - 1
+        self._cells_ahead = max(1, min(thread_count(self._threads) // 8, fitting))
         self._is_filled = False
 
     def _hold(self, size: int, device: DeviceMemory, home: PartitionHome | None) -> None:
@@ -233,15 +239,14 @@ class PartitionedJob(Job):
         return Lent(numbers, starts, partitions.buffer.reshape(-1, self.plan.floats))
 
     def _examples_of(self, cell: int) -> Array:
-        """Meanwhile, the next cell is read."""
+        """Meanwhile, the next cells are read and shuffled."""
         if cell not in self._cells:
             self._drop_cells()
-            self._cells = {cell: in_background(lambda: self._spool.cell(cell))}
-        examples = self._cells[cell].result()
         self._cells.pop(cell - 1, None)
-        if cell + 1 < len(self._steps) and cell + 1 not in self._cells:
-            self._cells[cell + 1] = in_background(lambda: self._spool.cell(cell + 1))
-        return examples
+        for number in range(cell, min(cell + 1 + self._cells_ahead, len(self._steps))):
+            if number not in self._cells:
+                self._cells[number] = in_background(functools.partial(self._spool.cell, number))
+        return self._cells[cell].result()
 
     def _drop_cells(self) -> None:
         futures.wait(self._cells.values())
@@ -272,9 +277,11 @@ class PartitionedJob(Job):
         return saved_rows(stored, self.plan.nodes, self.plan.floats)
 
     def end_training(self) -> None:
-        """Frees the examples, and keeps the rows."""
+        """Frees the examples and the slots, and keeps the rows."""
         self._drop_cells()
         self._spool.close()
+        self.rows.partitions.vacate()
+        release_freed_memory()
 
     def leaves_room_for(self, size: int) -> bool:
         """Whether so many bytes of results fit in memory beside the partitions."""

@@ -30,8 +30,9 @@ class NodeRows:
         self, plan: PartitionPlan, partitions: PartitionedRows, group: Group, threads: int | None
     ) -> None:
         self.plan, self.partitions, self._group, self._threads = plan, partitions, group, threads
-        # A disk wants large pieces, and then the slots' memory is free for them.
-        size = min(max(plan.room // 2 * (plan.home == "disk"), _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        # Large blocks mean few reads and exchanges. On disk, they can have the slots' memory.
+        size = plan.room // 2 if plan.home == "disk" else min(plan.room, plan.bytes) // 16
+        size = min(max(size, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         steps = max(1, size // (4 * plan.floats * plan.count * plan.row_step))
         # A range of rows in every partition is a range of nodes.
         self._blocks = spans(plan.rows, steps * plan.row_step)

@@ -16,16 +16,16 @@ from graphmill.kernels import cpu
 from graphmill.training.partitions.homes import DISK_BLOCK
 
 # Python and the libraries; and torch, which a group or a GPU adds.
-RESERVED_BYTES, _TORCH_BYTES = 230 << 20, 250 << 20
+RESERVED_BYTES, _TORCH_BYTES = 250 << 20, 250 << 20
 # Of the machine's memory, or of a GPU's.
 USABLE = 0.8
-# What the rows get of a budget that Python and the data have used up.
-_LEAST_SHARE = 1 / 16
+_LEAST_ROOM = 32 << 20
 # Of the room, what holds partitions. The rest is for examples.
 _FOR_SLOTS = 0.85
 # More resident partitions mean fewer bytes moved, but smaller reads and shorter steps.
 _FEWEST_RESIDENT, _MOST_RESIDENT, _SMALL_PARTITION = 4, 8, 16 << 20
-_MOST_PARTITIONS = 1024
+# For each rank. With more, the index of a sweep's examples would crowd out the rows.
+_MOST_PARTITIONS = 512
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Room:
         if self.budget <= self.reserved:
             log.info(
                 f"Python and its libraries take about {in_bytes(self.reserved)}, so {memory} "
-                "limits only the vectors in memory."
+                "cannot be kept. It limits the vectors in memory."
             )
         elif needed > self.budget:
             remedy = (
@@ -105,9 +105,11 @@ def room_for_rows(memory: Any, held: int, group: Group, has_gpu: bool) -> Room:
     if memory is None:
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if group.size > 1 else 1
         budget = int(USABLE * (memory_limit() or 1 << 62)) // ranks
-    elif (budget := parse_size(memory, "memory")) <= reserved:
-        return Room(int(budget / _FOR_SLOTS * (1 + 1 / _FEWEST_RESIDENT)), memory, budget, reserved)
-    left = int(group.all_reduce(max(budget - reserved - held, int(budget * _LEAST_SHARE)), "min"))
+    else:
+        budget = parse_size(memory, "memory")
+    # Of a budget that is too small for Python, the resident rows get about all.
+    least = min(int(budget / _FOR_SLOTS * (1 + 1 / _FEWEST_RESIDENT)), _LEAST_ROOM)
+    left = int(group.all_reduce(max(budget - reserved - held, least), "min"))
     return Room(left, memory, budget, reserved, held)
 
 

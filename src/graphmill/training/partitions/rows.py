@@ -49,8 +49,6 @@ class PartitionedRows:
         self._copies: dict[int, futures.Future[None]] = {}
         # Exchanges under way: the slot that leaves, the partition that arrives, and its wait.
         self._exchanges: list[tuple[int | None, int | None, Callable[[], Any]]] = []
-        # How many partitions have been loaded from their home.
-        self.loads = 0
         if home is None:  # threads write to the slots from the start
             self._allocate()
 
@@ -183,7 +181,6 @@ class PartitionedRows:
             self._slot_of[number] = self._slot_of.pop(number)
             return
         self._slot_of[number] = self._free_slot(kept)
-        self.loads += 1
         self._copy(number, loading=True)
 
     def _free_slot(self, kept: Sequence[int]) -> int:

@@ -65,15 +65,17 @@ class Scratch:
         (stack or self._resources).callback(shutil.rmtree, folder, ignore_errors=True)
         return folder
 
-    def check_room(self, rows: int, examples: int, model: int) -> None:
-        """Refuses a disk that cannot hold so many bytes of each. Until a checkpoint is replaced,
-        its partitions stay beside those that have changed since."""
-        needed = rows + max(examples + rows * (self._checkpoint is not None), model)
-        root = self._root
+    def check_room(self, rows: int, examples: int, model: int, checkpoints: int) -> None:
+        """Refuses a disk that cannot hold so many bytes of each. The last checkpoint shares the
+        working partitions' files, unless it is an earlier run's."""
+        root, kept = self._root, rows * checkpoints * (self._checkpoint is not None)
         with self._group.raise_on_all():
-            saved = root.parent.glob("checkpoint-*/partitions.*") if self._checkpoint else ()
+            files = root.parent.glob("checkpoint-*/partitions.*") if self._checkpoint else ()
+            saved = sum(file.stat().st_size for file in files)
+            at_the_end = rows + kept if saved else max(rows, kept)
+            needed = max(rows + kept + examples, at_the_end + model)
             nearest = next(each for each in (root, *root.absolute().parents) if each.is_dir())
-            free = shutil.disk_usage(nearest).free + min(rows, sum(x.stat().st_size for x in saved))
+            free = shutil.disk_usage(nearest).free + min(kept, saved)
             if self._group.rank == 0 and free < needed:
                 where = self._checkpoint or self._save_to or root.parent
                 other = "name another folder" if self._is_shared else "set TMPDIR"

@@ -6,6 +6,7 @@ shuffled, so the order within a step is uniform (an external shuffle; Rao, 1961)
 
 import os
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class BucketSpool:
         self._group, self._cells = group, int(first_cells[-1])
         starts = np.arange(group.size)[:, None] * self._cells + first_cells[:-1]
         self._first_cells = np.append(starts, group.size * self._cells)
-        self._folder = folder
+        self._folder, self._reading = folder, threading.Lock()
         self._file = None if folder is None else tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._uncached = uncached and hasattr(os, "posix_fadvise")
         # Runs of examples, each sorted by cell: where their cells start, and those in memory.
@@ -70,7 +71,6 @@ class BucketSpool:
             arriving = group.all_to_all(counts, ones, ones)
             self._add(group.all_to_all(examples, counts.sum(1), arriving.sum(1)), arriving)
             del examples
-        self._table = np.array(self._starts)
         self._drop_from_cache(written=True)
 
     def _add(self, examples: Array, counts: Array) -> None:
@@ -93,8 +93,8 @@ class BucketSpool:
         self._drop_from_cache(written=False)
 
     def cell(self, number: int) -> Array:
-        """A cell's examples, shuffled. One thread at a time may ask."""
-        starts, stops = self._table[:, number].tolist(), self._table[:, number + 1].tolist()
+        """A cell's examples, shuffled."""
+        starts, stops = ([int(run[at]) for run in self._starts] for at in (number, number + 1))
         out = np.empty((sum(stops) - sum(starts), self._like.shape[1]), self._like.dtype)
         at = 0
         for run, (start, stop) in enumerate(zip(starts, stops, strict=True)):
@@ -102,8 +102,9 @@ class BucketSpool:
             if self._file is None:
                 piece[:] = self._runs[run][start:stop]
             elif start < stop:
-                self._file.seek(start * out.strides[0])
-                self._file.readinto(piece.data)
+                with self._reading:
+                    self._file.seek(start * out.strides[0])
+                    self._file.readinto(piece.data)
         self._drop_from_cache(written=False)
         key = rng_key(int(self._key), "order", number, self._group.rank)
         cpu.buckets.shuffle(key, out.view(np.int64))
