@@ -21,13 +21,13 @@ BUDGET = 512 << 20
 NODES, EDGES = 8 * BUDGET // 1024, 20_000_000
 
 
-def typed_graph():
-    folder = WORKLOADS / "typed-graph"
+def typed_graph(nodes=NODES, edges=EDGES):
+    folder = WORKLOADS / f"typed-{nodes}-{edges}"
     if not folder.exists():
         import graphmill as gm
 
-        source, kind, target = generated_triples(NODES, EDGES).T
-        given = {"num_nodes": NODES, "edge_type": kind, "edge_ids": False}
+        source, kind, target = generated_triples(nodes, edges).T
+        given = {"num_nodes": nodes, "edge_type": kind, "edge_ids": False}
         graph = gm.Graph.from_edges(source, target, directed=True, **given)
         graph.incoming()
         graph.save(folder)
@@ -72,8 +72,8 @@ def _ours(name, graph, method, **settings):
 def line(rounds):
     graph = generated(NODES, EDGES)
     sides = [
-        _ours("on disk, one sweep", graph, "LINE", samples=250 * NODES, memory=BUDGET),
-        _ours("in memory", graph, "LINE", samples=50 * NODES),
+        _ours("on disk, half a usual sweep", graph, "LINE", samples=125 * NODES, memory=BUDGET),
+        _ours("in memory", graph, "LINE", samples=20 * NODES),
     ]
     compare("LINE", "samples", sides, rounds)
 
@@ -81,11 +81,11 @@ def line(rounds):
 def deepwalk(rounds):
     sides = [
         _ours(
-            "on disk, one sweep",
+            "on disk, half a usual sweep",
             generated(NODES, EDGES),
             "DeepWalk",
             walks_per_node=1,
-            walk_length=27,
+            walk_length=15,
             memory=BUDGET,
         ),
         Side(
@@ -99,16 +99,26 @@ def deepwalk(rounds):
     compare("DeepWalk", "pairs", sides, rounds)
 
 
+ONE_EPOCH = {"epochs": 1, "validation": 0, "regularization": 0.05}
+
+
 def large_links(rounds):
-    given = {"epochs": 1, "validation": 0, "regularization": 0.05}
-    # Its rows take 516 bytes, and it holds two of 20 partitions: as much as our slots.
-    peer = {"data": (NODES, EDGES), "dim": 128, "epochs": 1, "partitions": 20}
     sides = [
-        _ours("on disk", typed_graph(), "LinkPredictor", memory=BUDGET, **given),
-        _ours("in memory", typed_graph(), "LinkPredictor", **given),
-        Side("PyTorch-BigGraph, 20 partitions", "biggraph.training", peer, "biggraph"),
+        _ours("on disk", typed_graph(), "LinkPredictor", memory=BUDGET, **ONE_EPOCH),
+        _ours("in memory", typed_graph(), "LinkPredictor", **ONE_EPOCH),
     ]
     compare("ComplEx, one epoch", "triples", sides, rounds)
+
+
+def biggraph(rounds):
+    """Its two partitions of 8 take 129 MB, and our slots 94 MB."""
+    size = (1_000_000, 5_000_000)
+    peer = {"data": size, "dim": 128, "epochs": 1, "partitions": 8}
+    sides = [
+        _ours("graphmill, 400M", typed_graph(*size), "LinkPredictor", memory="400M", **ONE_EPOCH),
+        Side("PyTorch-BigGraph, 8 partitions", "biggraph.training", peer, "biggraph"),
+    ]
+    compare("ComplEx on 1M nodes, one epoch", "triples", sides, rounds)
 
 
 def fb15k(rounds):
@@ -142,4 +152,4 @@ def quality(rounds):
 
 
 if __name__ == "__main__":
-    main(line, deepwalk, large_links, fb15k, quality)
+    main(line, deepwalk, large_links, biggraph, fb15k, quality)

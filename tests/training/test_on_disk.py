@@ -2,11 +2,13 @@
 
 import dataclasses
 import errno
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -240,3 +242,18 @@ def test_a_budget_never_gives_less_room_for_being_larger():
     budgets = [1 << bits for bits in range(10, 34)] + [n << 20 for n in range(200, 300)]
     rooms = [plan.room_for_rows(x, 0, gm.Group.of(None), False).bytes for x in sorted(budgets)]
     assert rooms == sorted(rooms)
+
+
+@pytest.mark.slow
+def test_a_dead_rank_leaves_a_checkpoint_to_resume(cli, tmp_path):
+    planted(None).save(tmp_path / "graph")
+    words = ["embed", tmp_path / "graph", "-o", tmp_path / "m", "--method", "line", "--dim", 20]
+    words += ["--memory", "10K", "--samples", 150_000, "--epochs", 12, "--checkpoint-epochs", 1]
+    command = [sys.executable, "-m", "graphmill", *map(str, words), "--workers", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Epoch 2/" in line for line in process.stderr)
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        os.kill(int(children[-1]), signal.SIGKILL)
+        assert process.wait(60) != 0
+    assert "Resuming" in cli(*words, "--resume").err
+    assert purity(gm.load(tmp_path / "m", verify=True)) > 0.95

@@ -9,6 +9,7 @@ from graphmill.base.arrays import Array, aligned_zeros, index_type, padded_width
 from graphmill.base.draws import random_bits
 from graphmill.base.rng import rng_key
 from graphmill.base.threads import parallel_map, thread_count
+from graphmill.distributed.group import Group
 from graphmill.links.cpu import CpuLinks, NegativePool
 from graphmill.links.edges import LinkData
 from graphmill.links.methods import ScoreFunction, start_vectors
@@ -34,6 +35,9 @@ NEGATIVES, _MOST_NEGATIVES, _EDGES_FOR_FEWEST = 256, 1024, 300_000
 _POOL_FLOATS = 1 << 22
 _PRODUCTS_PER_CHUNK = 1 << 28
 _LARGEST_BATCH, _FEWEST_BATCHES = 240, 100
+# A sweep trains a node's edges in a few bursts, which costs quality where it has many. So a dense
+# graph takes an epoch's edges in several sweeps: on disk, or on so many ranks that steps are short.
+_EDGES_PER_NODE_AND_SWEEP, _MOST_SWEEPS = 5, 8
 # With fewer rows each, threads overwrite one another's steps.
 _ROWS_PER_THREAD = 64
 # The closing epochs make up for the epochs that the validation edges have missed.
@@ -92,9 +96,14 @@ class LinkJob(PartitionedJob):
         per_chunk = min(
             _PRODUCTS_PER_CHUNK // (2 * width * (negatives + 32)), graph.num_edges // 64
         )
+        per_sweep = _EDGES_PER_NODE_AND_SWEEP * graph.num_nodes
+        most = (
+            _MOST_SWEEPS if run.plan.home else min(Group.of(settings.group).size // 2, _MOST_SWEEPS)
+        )
+        self._sweeps = max(min(round(graph.num_edges / per_sweep), most), 1)
         work = Workload(
-            sweeps=1,
-            examples=graph.num_edges,
+            sweeps=self._sweeps,
+            examples=-(-graph.num_edges // self._sweeps),
             example_bytes=4 * index_type(graph.num_nodes).itemsize,
             tasks=data.tasks,
             examples_per_chunk=max(per_chunk // batch, 1) * batch,
@@ -133,9 +142,9 @@ class LinkJob(PartitionedJob):
         """A plain graph's validation edges stay unseen, for its blend to be fitted on."""
         data, closing = self._run.data, self.schedule.closing
         self.schedule.is_closing = epoch in closing
-        if self._is_trial or not data.adjacency.is_typed or epoch not in closing:
-            return data.examples(task, 0)
-        return data.examples(task, _CATCHING_UP if closing.start else 1)
+        joins = data.adjacency.is_typed and self.schedule.is_closing and not self._is_trial
+        examples = data.examples(task, joins * (_CATCHING_UP if closing.start else 1))
+        return np.ascontiguousarray(examples[(sweep + epoch) % self._sweeps :: self._sweeps])
 
     def train_lent(
         self, lent: Lent, epoch: int, chunks: range, examples: list[Array]
@@ -144,8 +153,9 @@ class LinkJob(PartitionedJob):
 
         def train(at: int) -> ChunkResult:
             key = rng_key(settings.seed, "negatives", epoch, chunks[at], self.group.rank)
-            # Each partition should meet every rate, so it falls only from epoch to epoch.
-            passed = (chunks[at] + 0.5) / self.chunks_per_epoch if self.plan.home is None else 0.5
+            passed = (chunks[at] + 0.5) / self.chunks_per_epoch
+            if self.plan.home:  # each partition should meet every rate
+                passed = (int(passed * self._sweeps) + 0.5) / self._sweeps
             rate = settings.learning_rate * self.schedule.rate(epoch + passed)
             return self._backend.train(lent, pool, examples[at], key, rate, self._penalty)
 
