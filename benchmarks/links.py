@@ -8,7 +8,7 @@ from time import perf_counter
 from benchmarks.harness import DATA, THREADS, Side, compare, limit, main, peak_memory, verify
 from benchmarks.triples import files_of, mrr_of_model
 
-LONGER = {"dim": 1024, "negative": 1024, "batch_size": 480, "epochs": 14, "validation": 0}
+LONGER = {"dim": 512, "negative": 1024, "batch_size": 480, "epochs": 14, "validation": 0}
 PENALTIES = {"fb15k-237": 0.05, "wn18rr": 0.1}
 PLAIN = {
     "string-yeast": "string-yeast/4932.protein.physical.links.v12.0.txt.gz",
