@@ -84,11 +84,11 @@ def line(rounds):
 def deepwalk(rounds):
     sides = [
         _ours(
-            "on disk, one sweep",
+            "on disk, half a usual sweep",
             generated(NODES, EDGES),
             "DeepWalk",
             walks_per_node=1,
-            walk_length=27,
+            walk_length=15,
             memory=BUDGET,
         ),
         Side(
