@@ -29,6 +29,7 @@ def options_for_links(
     if not (is_file or is_table) or options.keys() - settings_of(GraphReadOptions):
         return {}
     reading, known = GraphReadOptions(**options), older.index.numbers if older else {}
+    # A stream can be read once, and each of the two checks may read it through.
     with open_edges(source, reading, threads, edge_types=known) as stream:
         _refuse_marked_rows(stream)
     with open_edges(source, reading, threads, edge_types=known) as stream:
@@ -67,13 +68,18 @@ def _refuse_marked_rows(stream: EdgeStream) -> None:
 
 def _distinct_ids(stream: EdgeStream) -> list[Any]:
     """Of the sources and of the targets, as text. Memory follows the ids, not the rows."""
+    import pyarrow as pa
+
+    def merged(parts: list[Any]) -> Any:
+        return pa.chunked_array(parts, pa.large_string()).unique()
+
     found: tuple[list[Any], list[Any]] = ([], [])
     for batch in stream.batches():
         for end, parts in zip(_ENDS, found, strict=True):
             parts.append(arrow.whole(arrow.as_text(batch[end])).unique())
             if sum(map(len, parts)) > 2 * len(parts[0]):
-                parts[:] = [arrow.joined(*parts).unique()]
-    return [arrow.joined(*parts or [arrow.from_strings([])]).unique() for parts in found]
+                parts[:] = [merged(parts)]
+    return list(map(merged, found))
 
 
 def _common(one: Any, other: Any) -> Any:

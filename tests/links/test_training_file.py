@@ -1,0 +1,43 @@
+"""What a file of training edges settles by itself. The files span many of the reader's blocks."""
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from graphmill.io import sources
+
+QUICK = {"dim": 8, "epochs": 1, "regularization": 0.02}
+ENDS = np.random.default_rng(0).integers([[500], [300]], size=(2, 6000)).T
+PURCHASES = [f"u{user},i{item}" for user, item in ENDS]
+
+
+@pytest.fixture
+def file_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "BLOCK_BYTES", 4096)
+
+    def write(rows, header="source,target"):
+        (tmp_path / "edges.csv").write_text("\n".join([header, *rows, ""]))
+        return tmp_path / "edges.csv"
+
+    return write
+
+
+def test_columns_that_share_no_id_are_two_kinds_of_node(file_of):
+    model = gm.LinkPredictor(**QUICK).fit(file_of(PURCHASES))
+    assert {id[0] for id, _ in model.recommend("u3", 999)} == {"i"}
+
+    grown = gm.LinkPredictor(**QUICK).fit(file_of([*PURCHASES, "u500,i7"]), init=model)
+    assert {id[0] for id, _ in grown.recommend("u500", 999)} == {"i"}
+    with pytest.raises(gm.InputError, match=r'"i7" is a source.*on the other side'):
+        gm.LinkPredictor(**QUICK).fit(file_of([*PURCHASES, "i7,u3"]), init=model)
+
+
+def test_one_shared_id_in_the_last_row_makes_one_kind(file_of):
+    model = gm.LinkPredictor(**QUICK).fit(file_of([*PURCHASES, "u1,u2"]))
+    assert {id[0] for id, _ in model.recommend("u3", 999)} == {"i", "u"}
+
+
+def test_pairs_marked_as_no_edges_are_refused_wherever_they_are(file_of):
+    rows = [f"{row},1" for row in PURCHASES] + ["u1,i299,0"]
+    with pytest.raises(gm.InputError, match='"label" marks some rows as no edges'):
+        gm.LinkPredictor(**QUICK).fit(file_of(rows, "source,target,label"))
