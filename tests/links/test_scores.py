@@ -85,11 +85,13 @@ def test_plain_scores_and_baselines_equal_a_numpy_ranking(directed):
     for name, score in scorers.items():
         ranks = ranks_by(score, test, either_way, lambda _: range(120), directed, with_anchor=False)
         assert scores[f"{name}mrr"] == pytest.approx(np.mean(1 / ranks), abs=2e-3)
-    if directed:  # where a reply is held out, the other unanswered edges are rivals
-        test.append(next(edge[::-1] for edge in known if edge[::-1] not in known))
-        ranks = ranks_by(scorers[""], test, known, lambda _: range(120), with_anchor=False)
-        mrr = model.evaluate([edge[::2] for edge in test])["mrr"]
-        assert mrr == pytest.approx(np.mean(1 / ranks), abs=2e-3)
+    # Where replies are held out, the other unanswered edges are rivals. One stray changes nothing.
+    replies = [edge[::-1] for edge in known if edge[::-1] not in known]
+    for count, filtered in ((1, either_way), (20, known)) if directed else ():
+        mixed = edge_list(held_out) + replies[:count]
+        ranks = ranks_by(scorers[""], mixed, filtered, lambda _: range(120), with_anchor=False)
+        mrr = model.evaluate([edge[::2] for edge in mixed])["mrr"]
+        assert mrr == pytest.approx(np.mean(1 / ranks), abs=1e-3)
 
 
 @pytest.mark.kernels

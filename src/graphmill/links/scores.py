@@ -10,7 +10,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
 from graphmill.distributed.group import Group
-from graphmill.links.edges import distinct_edges
+from graphmill.links.edges import distinct_edges, edges_at
 from graphmill.links.ranking import FilteredRanking
 from graphmill.links.read import LinkRows
 from graphmill.links.scorers import Scorer, baselines
@@ -20,6 +20,8 @@ from graphmill.scoring.unlinked import draw_unlinked, type_bounds
 
 _HITS = (1, 3, 10)
 _DRAWING_ROUNDS = 50
+# Enough edges to estimate the training graph's reciprocity.
+_SAMPLED_EDGES = 10_000
 
 
 def _distinct(edges: Array, adjacency: Adjacency) -> Array:
@@ -44,6 +46,19 @@ def unlinked_like(edges: Array, known: Sequence[Adjacency], seed: int) -> Array:
     bounds = type_bounds(known[0].graph.id_map)
     pairs = draw_unlinked(edges[:, ::2].T, is_linked, bounds, seed, None, kept, _DRAWING_ROUNDS)
     return with_relations(pairs, slice(None))[pairs[0] >= 0]
+
+
+def _lacks_replies(edges: Array, training: Adjacency) -> bool:
+    """Whether reverses of training edges are at most a fifth as common among these edges as in
+    training. A split by pairs holds none out, and a model that rightly finds them likely would
+    then be marked down."""
+    if training.is_typed or not training.graph.directed:
+        return False
+    rows = training.rows(backwards=False)
+    arcs = len(rows.indices)
+    sample = edges_at(rows, np.arange(0, arcs, 1 + arcs // _SAMPLED_EDGES))
+    replies = training.has(sample[:, ::-1]) & (sample[:, 0] != sample[:, 2])
+    return bool(training.has(edges[:, ::-1]).mean() <= replies.mean() / 5)
 
 
 def auc_of(scorer: Scorer, edges: Array, unlinked: Array) -> float:
@@ -100,12 +115,9 @@ class HeldOutLinks:
     ) -> dict[str, float]:
         """The ranks share the ranking."""
         training, own = self.known[0], self.edges[group.rank :: group.size]
-        directed = training.graph.directed
-        # A split by pairs never holds out the reverse of a training edge. Such links are likely
-        # ones, and a model that knew it would be marked down.
-        is_plain = directed and not training.is_typed
-        by_pairs = is_plain and not training.has(self.edges[:, ::-1]).any()
-        ranking = FilteredRanking(both_queries(own, directed), self.known, either_way=by_pairs)
+        queries = both_queries(own, training.graph.directed)
+        either_way = _lacks_replies(self.edges, training)
+        ranking = FilteredRanking(queries, self.known, either_way=either_way)
         unlinked = (
             self.negatives if len(self.negatives) else unlinked_like(self.edges, self.known, seed)
         )
