@@ -126,7 +126,8 @@ def test_the_commands_train_and_serve(cli, tmp_path, monkeypatch):
     assert cli("evaluate", "m", "test.txt", "--json").json["mrr"] == ran["test_mrr"]
     assert "commonest answers: 0.0" in cli("evaluate", "m", "test.txt", "--known", "train.txt").out
 
-    cli("predict", "m", "test.txt", "-o", "scores.csv")
+    said = cli("predict", "m", "test.txt", "-o", "scores.csv").out
+    assert f"1 of {len(rows['test'])} pairs have an unknown node or type" in said
     *known, unknown = csv.DictReader(Path("scores.csv").read_text().splitlines())
     table = as_table([(row["source"], row["type"], row["target"]) for row in known])
     expected = model.predict(table["source"], table["target"], table["type"])

@@ -51,9 +51,12 @@ def run(
     }
     saved = f"Saved a link model of {counted(len(model), 'node')} to {printable(output)}"
     lines = [f"{saved}: {counted(len(model.history), 'epoch')}, {fields['seconds']:.1f} s."]
-    for part in ("validation", "test"):
-        own = {name: x for name, x in model.scores.items() if name.startswith(part)}
-        lines += link_score_lines(
-            part.title(), {name[len(part) + 1 :]: x for name, x in own.items()}
-        )
+    # The two are filtered differently, and side by side they would invite a comparison.
+    part = "validation" if test is None else "test"
+    scores = {
+        name.removeprefix(f"{part}_"): score
+        for name, score in model.scores.items()
+        if name.startswith(part)
+    }
+    lines += link_score_lines(part.title(), scores)
     return Result(fields, lines)

@@ -9,9 +9,9 @@ from graphmill.base.messages import log
 from graphmill.cli.models import open_model, refuse_columns
 from graphmill.cli.options import From, Given, check_not_input, output_file
 from graphmill.cli.result import Result
+from graphmill.cli.score_lines import prediction_lines
 from graphmill.io.options import ReadOptions
 from graphmill.io.output import check_table_file, csv_blocks, write_table
-from graphmill.report.charts import shown
 
 
 def run(
@@ -37,7 +37,7 @@ def run(
     if keep is not None and opened.kind != "click model":
         raise InputError(f"A {opened.kind}'s predictions come with their ids. Leave --keep out.")
     table, scores = opened.predict_file(file, settings, *filter(None, [keep]))
-    fields, said = {"rows": len(table), **scores}, [shown(scores)] if scores else []
+    fields, said = {"rows": len(table), **scores}, prediction_lines(scores)
     if output is not None:
         write_table(output, table)
         if str(output) != "-":

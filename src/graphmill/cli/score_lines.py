@@ -32,7 +32,7 @@ def score_lines(title: str, scores: dict[str, float], k: int, repeats: bool = Fa
     if cold := scores.get("cold_pairs"):
         lines.append(f"{cold:,} of {scores['pairs']:,} pairs have an unseen user or item")
         name, said = ("rmse_warm", "RMSE") if "rmse" in scores else ("ndcg_warm", "NDCG")
-        if not math.isnan(scores[name]):
+        if not math.isnan(scores.get(name, math.nan)):
             lines[-1] += f" ({said} {scores[name]:.4f} without them)"
     if seen := scores.get("seen_pairs"):
         fate = "count as repeats" if repeats else "are left out of the lists"
@@ -62,6 +62,20 @@ def click_score_line(title: str, scores: dict[str, float]) -> str:
     if (base := scores.get("base_rate_logloss")) is None:
         return line
     return f"{line} (base rate: 0.5, {base:.4f}){_WORSE * _is_above(scores['logloss'], base)}"
+
+
+def prediction_lines(scores: dict[str, float]) -> list[str]:
+    """`scores` are from the `predict_file` of a click model, a link model or a recommender."""
+    if "logloss" in scores:
+        return [click_score_line("Test", scores)]
+    if "unknown_pairs" not in scores:
+        return score_lines("Test", scores, k=0)
+    lines = link_score_lines("Test", scores)
+    if unknown := scores["unknown_pairs"]:
+        lines.append(
+            f"{unknown:,} of {scores['pairs']:,} pairs have an unknown node or type, and no score"
+        )
+    return lines
 
 
 def vector_score_lines(scores: dict[str, Any]) -> list[str]:
