@@ -25,6 +25,12 @@ MESSAGES = {
     "target": np.arange(900) ** 2 % 37,
     "time": np.arange(900),
 }
+# Enough for a second regression, on links that are missing from the past.
+LONG_MESSAGES = {
+    "source": np.arange(1500) % 61,
+    "target": np.arange(1500) ** 2 % 53,
+    "time": np.arange(1500),
+}
 CLICKS = {"label": ROWS % 2, "site": [f"s{i % 4}" for i in ROWS], "visits": ROWS % 7}
 CLICK_TABLE = CLICKS | {
     "price": [f"${i * i}.50" for i in ROWS],
@@ -79,6 +85,7 @@ def make(folder):
     gm.convert_graph(knows, folder / "table-graph", nodes={"person": people}, reverse=True)
     gm.generate_graph(9, 20).save(folder / "plain-graph")
     gm.ClickTrainer(epochs=2, rank=2).fit(CLICK_TABLE).save(folder / "click-model-of-a-table")
+    gm.LinkPredictor(epochs=2, dim=4).fit(LONG_MESSAGES).save(folder / "timed-link-model")
     for name in TRAINED:
         train(name, folder / f"{name}-checkpoints").save(folder / name)
     for name in RESUMED.keys() - TRAINED:
@@ -108,6 +115,10 @@ def seen_in(opened):
         ids, kind = opened.ids, opened.edge_types[-1] if opened.edge_types else None
         seen = {"ids": ids, "predicted": opened.predict(ids, ids[::-1], kind)}
         seen["recommended"] = [id for id, _ in opened.recommend(ids[1], 3, kind, direction="in")]
+        is_timed = opened.parts.period is not None
+        for name, time in (("past_auc", 5), ("next_auc", 9999)) if is_timed else ():
+            pairs = {"source": ROWS, "target": ROWS**2 % 53 + 1, "time": ROWS + time}
+            seen[name] = opened.evaluate(pairs)["auc"]
     elif isinstance(opened, gm.Embedding):
         found = opened.nearest(opened.vectors, 2)
         seen = {"ids": opened.ids, "vectors": opened.vectors, "nearest": len(found)}
