@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from graphmill.base.errors import GraphmillWarning
+from graphmill.base.threads import in_background
 
 log = logging.getLogger("graphmill")
 
@@ -58,11 +59,13 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable[[float, s
     Short work gets no bar, since importing Rich would take longer than the work."""
     latest: tuple[float, str] = 0, ""
     update: Callable[[float, str], None] | None = None
+    ended = threading.Event()
 
     def begin() -> None:
         nonlocal update
-        update = drawing.enter_context(_drawn_bar(title, total))
-        update(*latest)
+        if not ended.wait(_SECONDS_BEFORE_A_BAR):
+            update = drawing.enter_context(_drawn_bar(title, total))
+            update(*latest)
 
     def show(done: float, detail: str) -> None:
         nonlocal latest
@@ -72,12 +75,9 @@ def progress_bar(title: str, total: float | None) -> Iterator[Callable[[float, s
 
     with ExitStack() as drawing, ExitStack() as waiting:
         if _shows_progress():
-            timer = threading.Timer(_SECONDS_BEFORE_A_BAR, begin)
-            timer.daemon = True
-            with suppress(RuntimeError):  # no thread for it: the work matters more
-                timer.start()
-                waiting.callback(timer.join)
-                waiting.callback(timer.cancel)
+            with suppress(RuntimeError, MemoryError):  # no thread for it: the work matters more
+                waiting.callback(in_background(begin).exception)
+                waiting.callback(ended.set)
         yield show
 
 

@@ -122,19 +122,19 @@ def _exit_without_teardown(status: int) -> None:
         os._exit(status)
 
 
-class _Commands(TyperGroup):
+class _TakesPlainValues:
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         convert_plain_values(self, ctx)
-        return super().parse_args(ctx, args)
+        return super().parse_args(ctx, args)  # type: ignore[misc]
 
 
-class Command(TyperCommand):
+class _Commands(_TakesPlainValues, TyperGroup):
+    pass
+
+
+class Command(_TakesPlainValues, TyperCommand):
     """Lays out a command's help: its own options, the shared ones in sections, and an example.
     Click's context and formatter are `Any`: newer Typers have a private copy of Click."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        convert_plain_values(self, ctx)
-        return super().parse_args(ctx, args)
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         pieces = []

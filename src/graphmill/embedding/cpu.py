@@ -182,7 +182,7 @@ class CpuShardPasses:
 
         def find(share: slice) -> None:
             own = slice(batch.start + share.start, batch.start + share.stop)
-            windows, scratch = examples.windows(own), aligned_zeros(2 * weights.width)
+            windows, scratch = examples.part(own).windows(), aligned_zeros(2 * weights.width)
             out = dots[(self.offsets[own.start] - first) * self._slots :]
             cpu.column_shards.find_dots(weights.arguments, windows, examples.cbow, scratch, out)
 
@@ -192,7 +192,7 @@ class CpuShardPasses:
     def find_coefficients(self, batch: slice, dots: Array, rate: float) -> None:
         self._coefficients = out = np.empty_like(dots)
         examples, apart = self._examples, self._weights.has_context
-        windows, cbow = examples.windows(batch), examples.cbow
+        windows, cbow = examples.part(batch).windows(), examples.cbow
         self.sums += cpu.column_shards.find_coefs(
             dots, windows, cbow, examples.negatives, apart, rate, self._curvatures, out
         )
@@ -204,7 +204,7 @@ class CpuShardPasses:
             start, width = LANES * share.start, LANES * (share.stop - share.start)
             cpu.column_shards.adjust(
                 (weights.inputs[start:], weights.outputs[start:], weights.strides, width),
-                self._examples.windows(batch),
+                self._examples.part(batch).windows(),
                 self._examples.cbow,
                 weights.has_context,
                 self._coefficients,

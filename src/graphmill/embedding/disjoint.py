@@ -137,7 +137,8 @@ def _window_batch(
 
 def _with_own_tokens(examples: Examples, cuts: Array) -> tuple[Examples, Array]:
     """A copy in which no two pieces' windows overlap; and where each piece's tokens start."""
-    centres, reach = examples.spans[:, 1].astype(np.int64), examples.window or 0
+    assert examples.window is not None
+    centres, reach = examples.spans[:, 1], np.int64(examples.window)
     firsts = (centres[cuts[:-1]] - reach).clip(0)
     stops = (centres[cuts[1:] - 1] + reach + 1).clip(max=len(examples.tokens))
     tokens = np.concatenate([examples.tokens[a:b] for a, b in zip(firsts, stops, strict=True)])

@@ -42,9 +42,9 @@ class Examples:
     def part(self, batch: slice) -> Self:
         return replace(self, spans=self.spans[batch], targets=self.targets[batch])
 
-    def windows(self, batch: slice = slice(None)) -> tuple[Array, Array, Array, int]:
+    def windows(self) -> tuple[Array, Array, Array, int]:
         """As CPU kernels take them, with the prefetch distance."""
-        return self.tokens, self.spans[batch], self.targets[batch], (self.window or 1) + 2
+        return self.tokens, self.spans, self.targets, (self.window or 1) + 2
 
 
 class EmbeddingData(ABC):

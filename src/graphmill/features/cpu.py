@@ -63,7 +63,7 @@ class CpuFeatures(Shareable):
             if self._from_disk:
                 cpu.gather.request(rows.ctypes.data, mmap.PAGESIZE, index, width, part)
             if are_numbers:
-                cpu.neighbors.gather(rows.view(f"u{width}"), part, target.view(f"u{width}"))
+                cpu.gather.take(rows.view(f"u{width}"), part, target.view(f"u{width}"))
             else:
                 cpu.gather.gather(rows, cache, index, width, part, target, streaming)
 

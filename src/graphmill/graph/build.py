@@ -1,6 +1,6 @@
 """Builds a CSR from an edge list, by a parallel bucket sort. See kernels/cpu/csr.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -107,6 +107,12 @@ def transpose(rows: CSR, threads: int | None) -> CSR:
     if rows.edge_id is None or built.edge_id is None:
         return built
     return CSR(**built._arrays() | {"edge_id": _take(rows.edge_id, built.edge_id, threads)})
+
+
+def with_shared_edge_ids(rows: CSR, threads: int | None) -> CSR:
+    """Gives both arcs of each undirected edge the smaller of their two ids."""
+    mirrored = transpose(rows, threads)
+    return replace(rows, edge_id=np.minimum(rows.edge_id, mirrored.edge_id))  # type: ignore[arg-type]
 
 
 def _take(column: Array, positions: Array, threads: int | None) -> Array:

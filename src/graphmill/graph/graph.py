@@ -10,9 +10,7 @@ from graphmill import store
 from graphmill.base import shared_memory
 from graphmill.base.arrays import (
     Array,
-    as_array,
     as_indices,
-    as_integers,
     fingerprint,
     index_type,
 )
@@ -20,16 +18,15 @@ from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import counted
 from graphmill.base.threads import checked_threads
 from graphmill.graph import columns, storage, to_pyg
-from graphmill.graph.build import build_rows, report_disagreements, transpose
+from graphmill.graph.build import build_rows, report_disagreements, transpose, with_shared_edge_ids
 from graphmill.graph.csr import (
     CSR,
     EdgeList,
     sorted_skips,
-    structure_fault,
     survey,
-    values_mirror,
     with_skipped_rows,
 )
+from graphmill.graph.given_csr import contents_of_csr
 from graphmill.graph.join import EdgePart, JoinedEdges, JoinOptions
 from graphmill.graph.node_attributes import NodeChoice, tables_of
 from graphmill.graph.node_columns import NodeColumns
@@ -201,40 +198,9 @@ class Graph(shared_memory.Shareable):
         >>> graph.neighbors(2).tolist()
         [0, 1]
         """
-        indptr, indices, weight, time = (
-            as_array(each, "rows").copy() if shared_memory.may_move(each) else each
-            for each in (indptr, indices, weight, time)
-        )
         by_target = _is_by_target(by, directed)
         directed, threads = columns.checked_direction(directed), checked_threads(threads)
-        indptr = as_integers(indptr, "indptr").astype(np.int64, copy=False)
-        indices = as_integers(indices, "indices")
-        if fault := structure_fault(indptr, indices, threads):
-            raise InputError(f"These arrays are not a CSR: {fault}.")
-        weight = None if weight is None else columns.as_weights(weight, len(indices))
-        time = None if time is None else columns.as_times(time, len(indices))
-        rows, nodes = CSR(indptr, indices, weight, time), len(indptr) - 1
-        loops, is_sorted, is_symmetric = survey(rows, threads)
-        if not (directed or is_symmetric):
-            raise InputError(
-                "directed=False needs every edge listed from both of its ends, and some are not. "
-                "Pass directed=True, or use Graph.from_edges."
-            )
-        if not (directed or values_mirror(rows, rows.time, threads)):
-            raise InputError(
-                "directed=False needs one time for each edge, but some have another at each end. "
-                "Pass directed=True, or make them equal."
-            )
-        if not is_sorted:
-            edges = EdgeList(rows.rows(), indices, weight, time)
-            rows = build_rows(edges, nodes, edge_ids=True, threads=threads).rows
-            rows = rows if directed else _with_shared_edge_ids(rows, threads)
-        # A digest would miss weights that are swapped between two times of one pair.
-        has_both = weight is not None and time is not None
-        if not directed and (has_both or not values_mirror(rows, rows.weight, threads)):
-            _refuse_two_weights(rows, threads)
-        count = len(indices) if directed else (len(indices) + loops) // 2
-        contents = storage.GraphData(IdMap(nodes), directed, count, rows, None, (), is_sorted)
+        contents = contents_of_csr(indptr, indices, weight, time, directed, threads)
         return cls(contents, threads, by_target)
 
     @property
@@ -373,7 +339,7 @@ class Graph(shared_memory.Shareable):
         if self._edge_id_source == "positions":
             arcs = len(rows.indices)
             rows = dataclasses.replace(rows, edge_id=np.arange(arcs, dtype=index_type(arcs)))
-            return rows if self.directed else _with_shared_edge_ids(rows, self._threads)
+            return rows if self.directed else with_shared_edge_ids(rows, self._threads)
         edges, merge = self._edge_id_source
         count = len(edges.source)
         # Checked again, as the caller may have written to them since.
@@ -478,23 +444,3 @@ def _is_by_target(by: Any, directed: Any) -> bool:
 def _take_edge_ids(rows: CSR, same_rows: CSR) -> None:
     """In place, so that the graph and its samplers go on holding, and sharing, one object."""
     object.__setattr__(rows, "edge_id", same_rows.edge_id)
-
-
-def _refuse_two_weights(rows: CSR, threads: int | None) -> None:
-    """Rounding alone, as after normalising by degree, is no second weight."""
-    ours, theirs = rows.weight, transpose(rows, threads).weight
-    assert ours is not None and theirs is not None
-    if not (same := np.isclose(ours, theirs, rtol=1e-6, atol=0)).all():
-        arc = int(same.argmin())
-        source, target = np.searchsorted(rows.indptr, arc, "right") - 1, rows.indices[arc]
-        raise InputError(
-            f"directed=False needs one weight for each edge, but {source} to {target} has "
-            f"{ours[arc]:.7g} and {target} to {source} has {theirs[arc]:.7g}. "
-            "Pass directed=True, or make them equal."
-        )
-
-
-def _with_shared_edge_ids(rows: CSR, threads: int | None) -> CSR:
-    """Gives both arcs of each undirected edge the smaller of their two ids."""
-    mirrored = transpose(rows, threads)
-    return dataclasses.replace(rows, edge_id=np.minimum(rows.edge_id, mirrored.edge_id))  # type: ignore[arg-type]

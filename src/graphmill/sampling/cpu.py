@@ -86,7 +86,7 @@ class CpuBulk:
             arcs = batch.empty(len(found))
         count = draw_arcs(plan, ranges, hidden, arcs, found, targets)
         for name, column in columns.items():
-            cpu.neighbors.gather(column, arcs[:count], batch.room_in(name, count))
+            cpu.gather.take(column, arcs[:count], batch.room_in(name, count))
         return count
 
     def queries(self, hop: int, ranks: int) -> tuple[Array, Array]:

@@ -56,7 +56,7 @@ def draw_arcs(
     given = (rows.indptr, rows.weight, scales, running, ranges.row, *_columns(ranges))
     count = cpu.weighted.choose(*given, plan.replace, hidden, own_sums, gaps, arcs, targets)
     if found is not None:
-        cpu.neighbors.gather(rows.indices, arcs[:count], found)
+        cpu.gather.take(rows.indices, arcs[:count], found)
     return count
 
 

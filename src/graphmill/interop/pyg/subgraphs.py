@@ -70,7 +70,7 @@ class Inducer:
             if order is None:
                 edge_index[1] = scratch.ranks[:count]
             else:
-                cpu.neighbors.gather(order, scratch.ranks[:count], edge_index[1])
+                cpu.gather.take(order, scratch.ranks[:count], edge_index[1])
         cpu.subgraphs.number_rows(row_ends, edge_index[0])
         return Subgraph(nodes, edge_index, arcs[:count])
 
@@ -79,7 +79,7 @@ class Inducer:
         if self.rows.edge_id is None:
             return subgraph.arcs
         ids = self._buffers.integers(len(subgraph.arcs))
-        cpu.neighbors.gather(self.rows.edge_id, subgraph.arcs, ids)
+        cpu.gather.take(self.rows.edge_id, subgraph.arcs, ids)
         return ids
 
 

@@ -28,7 +28,28 @@ from graphmill.kernels.cpu.moves import (
 )
 from graphmill.kernels.cpu.primitives import prefetch, prefetch_once, unsigned
 
-_BYTES_AHEAD = 5120
+_BYTES_AHEAD, TAKE_AHEAD = 5120, 128
+
+
+@inline
+def take_span(
+    values: Array | None, places: Array, start: int, stop: int, known: int, out: Array
+) -> None:
+    """out[start:stop] = values[places[start:stop]], looking ahead within the `known` places.
+
+    A prefetch holds its place in the processor until its page is looked up, which in a large array
+    takes longer than the read. Lookups overlap only in a loop that does nothing else.
+    """
+    if values is not None:
+        for i in range(start, stop):
+            prefetch(values, places[unsigned(min(i + TAKE_AHEAD, known - 1))])
+            out[unsigned(i)] = values[unsigned(places[unsigned(i)])]
+
+
+@kernel
+def take(values: Array, places: Array, out: Array) -> None:
+    """out = values[places], for rows of one number; `out` may be `places` itself."""
+    take_span(values, places, 0, len(places), len(places), out)
 
 
 @inline

@@ -9,7 +9,8 @@ from typing import Any
 
 from graphmill.base.arrays import Array
 from graphmill.kernels.cpu.compiler import inline, kernel
-from graphmill.kernels.cpu.primitives import prefetch, select, unsigned
+from graphmill.kernels.cpu.gather import TAKE_AHEAD, take_span
+from graphmill.kernels.cpu.primitives import select, unsigned
 from graphmill.kernels.cpu.random import below, draw
 from graphmill.kernels.cpu.row_ranges import first_above
 
@@ -18,7 +19,6 @@ _FIRST_HIDDEN, _LAST_HIDDEN, _STREAM, _SPARE, _PICKS = range(5)
 # Ranges that draw together all pay for the largest count, so one that draws more goes alone.
 _MOST_TOGETHER = 32
 SCRATCH_SHAPE = (_PICKS + _MOST_TOGETHER, 64)
-_AHEAD = 128
 # So many arcs are still in the cache when their neighbours are read.
 _ARCS_PER_READ = 4096
 
@@ -82,19 +82,6 @@ def _floyd_alone(stream: Any, begin: Any, spare: Any, arcs: Array) -> None:
         arcs[j] = begin + spare + j if is_taken else arc
 
 
-@inline
-def _read(values: Array | None, arcs: Array, start: int, stop: int, known: int, out: Array) -> None:
-    """out[start:stop] = values[arcs[start:stop]], looking ahead within the `known` arcs.
-
-    A prefetch holds its place in the processor until its page is looked up, which in a large array
-    takes longer than the read. Lookups overlap only in a loop that does nothing else.
-    """
-    if values is not None:
-        for i in range(start, stop):
-            prefetch(values, arcs[unsigned(min(i + _AHEAD, known - 1))])
-            out[unsigned(i)] = values[unsigned(arcs[unsigned(i)])]
-
-
 @kernel
 def choose(
     start: Array,
@@ -154,13 +141,7 @@ def choose(
                 _step_over(hidden, first, last, arcs, written, written + count)
             written += count
         if written - read >= _ARCS_PER_READ:
-            _read(indices, arcs, read, written - _AHEAD, written, found)
-            read = written - _AHEAD
-    _read(indices, arcs, read, written, written, found)
+            take_span(indices, arcs, read, written - TAKE_AHEAD, written, found)
+            read = written - TAKE_AHEAD
+    take_span(indices, arcs, read, written, written, found)
     return written
-
-
-@kernel
-def gather(values: Array, arcs: Array, out: Array) -> None:
-    """out = values[arcs]; `out` may be `arcs` itself."""
-    _read(values, arcs, 0, len(arcs), len(arcs), out)
