@@ -241,3 +241,11 @@ def test_the_row_names_of_r_are_not_offered_as_ids(tmp_path):
     with pytest.raises(gm.InputError, match="user=s,item=d,rating=y") as caught:
         gm.read_ratings(tmp_path / "r.csv")
     assert "=rownames" not in str(caught.value)
+
+
+@pytest.mark.parametrize("header", ["rowname,colname,n", "row,col,n", "rowname,name,Freq"])
+def test_the_rows_of_a_matrix_in_long_form_are_ids(header, tmp_path):
+    rows = [f"g{i % 30},h{i // 10},{1 + i % 5}" for i in range(300)]
+    (tmp_path / "long.csv").write_text("\n".join([header, *rows, ""]))
+    graph = gm.read_graph(tmp_path / "long.csv")
+    assert (graph.num_nodes, graph.num_edges) == (60, 300)

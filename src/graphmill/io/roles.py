@@ -25,9 +25,8 @@ _SKIP = ("", "-", "_", "skip", "ignore", "none")
 _NUMBERS = ("integer", "number")
 _FITTING = {"float32": _NUMBERS, "float64": _NUMBERS, "time": ("time", "date")}
 # What names say, matched against their words with spaces between.
-_ROW_NUMBER = re.compile(
-    r"(|unnamed.*|index( level.*)?|(row|edge|link) ?(id|no|number)|row( ?names?)?|no)$"
-)
+_ROW_NUMBER = re.compile(r"(|unnamed.*|index( level.*)?|(row|edge|link) ?(id|no|number)|no)$")
+_ROW_NAME, _COLUMN_NAME = re.compile("row( ?names?)?"), re.compile("col(umn)?(names?)?")
 _NO_ID = re.compile(
     r"\b(time|timestamp|date|datetime|ts|year|month|week|day|hour|price|cost|helpful|position|rank|"
     r"age|lat|lon|lng|latitude|longitude|rating|weight|score)\b| at$"
@@ -229,6 +228,10 @@ def _ids_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -> N
 
 
 def _is_row_number(table: ColumnRoles, at: int, name: str) -> bool:
+    if table.names and _ROW_NAME.fullmatch(name):
+        # R calls its row numbers so, but also the rows of a matrix in long form.
+        repeats = len({row[at] for row in table.sample}) < len(table.sample)
+        return not (repeats or any(map(_COLUMN_NAME.fullmatch, map(headers.key, table.names))))
     if table.names:
         return bool(_ROW_NUMBER.match(name))
     before_text = at == 0 and table.kinds[1:3] == ["text", "text"]
@@ -269,7 +272,7 @@ def _values_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -
         elif amounts := [at for at in able if _AMOUNT.search(free[at])]:
             able = amounts
         else:
-            others = (_ROW_NUMBER.match, _NO_ID.search, _NO_VALUE.search)
+            others = (_ROW_NUMBER.match, _ROW_NAME.fullmatch, _NO_ID.search, _NO_VALUE.search)
             able = [at for at in able if not any(says(free[at]) for says in others)]
         # Where no name is known, as in another language, the header says nothing.
         is_sure = not named or amounts or not headers.role_names(table.names or (), roles)

@@ -148,8 +148,11 @@ def of_object(source: Any) -> ColumnSheet | None:
         sheet = of_columns("the DataFrame", list(source.columns), columns, SourceInfo("columns"))
         sheet.facts.first_column = 1 if sheet.names else 0
         return sheet
-    if hasattr(source, "iloc") and source.index.inferred_type == "string":
-        raise InputError(f"This is a Series, but a table is needed. {_FOR_ONE_ROW}")
+    if hasattr(source, "iloc"):
+        raise InputError(
+            "This is a Series, but a table is needed. For one column, pass series.to_frame(). "
+            + _FOR_ONE_ROW
+        )
     if isinstance(source, Mapping):
         if not all(isinstance(name, str) for name in source):  # most likely lists of neighbours
             raise InputError(
