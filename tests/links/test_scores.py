@@ -112,14 +112,15 @@ def test_overlap_ignores_direction_repeats_and_self_loops():
     np.testing.assert_allclose(np.hstack(runs)[first, second], expected, rtol=1e-5)
 
 
-def test_pairs_marked_zero_are_the_negatives():
+@pytest.mark.parametrize("mark", [int, bool])
+def test_pairs_marked_zero_are_the_negatives(mark):
     from sklearn.metrics import roc_auc_score
 
     train, held_out = gm.split_edges(communities())
     model, edges = gm.LinkPredictor(**QUICK).fit(train), [edge[::2] for edge in edge_list(held_out)]
     others = [(a, 399 - a) for a in range(150)]
     sources, targets = map(list, zip(*edges, *others, strict=True))
-    label = [1] * len(edges) + [0] * len(others)
+    label = [mark(1)] * len(edges) + [mark(0)] * len(others)
     scores = model.evaluate({"source": sources, "target": targets, "label": label})
     assert scores["auc"] == pytest.approx(roc_auc_score(label, model.predict(sources, targets)))
 

@@ -37,7 +37,27 @@ def test_one_shared_id_in_the_last_row_makes_one_kind(file_of):
     assert {id[0] for id, _ in model.recommend("u3", 999)} == {"i", "u"}
 
 
-def test_pairs_marked_as_no_edges_are_refused_wherever_they_are(file_of):
-    rows = [f"{row},1" for row in PURCHASES] + ["u1,i299,0"]
-    with pytest.raises(gm.InputError, match='"label" marks some rows as no edges'):
-        gm.LinkPredictor(**QUICK).fit(file_of(rows, "source,target,label"))
+@pytest.mark.parametrize("marks", [("1", "1", "0"), ("True", "True", "False"), ("1.0", "", "-1")])
+def test_pairs_marked_as_no_edges_are_refused_wherever_they_are(marks, file_of):
+    edge, second, last = marks
+    rows = [f"u0,i0,{second}", *(f"{row},{edge}" for row in PURCHASES), f"u1,i299,{last}"]
+    file, nodes = file_of(rows, "source,target,label"), {"id": ["u0"], "age": [7]}
+    joining = {"nodes": nodes, "unlisted": "keep"}
+    for source, options in ((file, {}), (file.parent, {}), ([file], {}), (file, joining)):
+        with pytest.raises(gm.InputError, match='"label" marks some rows as no edges'):
+            gm.LinkPredictor(**QUICK).fit(source, **options)
+
+
+@pytest.mark.parametrize("last", ["", "A", "2"])
+def test_a_class_that_marks_nothing_is_passed_over(last, file_of):
+    rows = [*(f"{row},1" for row in PURCHASES), f"u500,i299,{last}"]
+    assert len(gm.LinkPredictor(**QUICK).fit(file_of(rows, "source,target,class"))) == 801
+
+
+def test_parts_and_pairs_give_the_graph_of_one_file(file_of, tmp_path):
+    (folder := tmp_path / "parts").mkdir()
+    for part in (0, 1):
+        file_of(PURCHASES[part::2]).rename(folder / f"part-{part}.csv")
+    for source in (folder, f"{folder}/*.csv", [row.split(",") for row in PURCHASES]):
+        model = gm.LinkPredictor(**QUICK).fit(source)
+        assert {id[0] for id, _ in model.recommend("u3", 999)} == {"i"}

@@ -37,7 +37,12 @@ def mark_column(stream: EdgeStream) -> int | None:
     """A column, of no other role, whose name says that it tells edges from other pairs."""
     table, used = stream.table, {field.position for field in stream.fields.values()}
     named = (at for at, name in enumerate(table.names or ()) if headers.key(name) in _MARK_NAMES)
-    return next((at for at in named if at not in used and table.kinds[at] != "text"), None)
+
+    def can_mark(at: int) -> bool:
+        words = {row[at].lower() for row in table.sample}
+        return table.kinds[at] != "text" or words <= {"true", "false", ""}
+
+    return next((at for at in named if at not in used and can_mark(at)), None)
 
 
 def marked_as_edges(marks: Array | None, count: int, where: str) -> Array:

@@ -1,37 +1,40 @@
 """What a look at a file of training edges settles, before it is read as a graph."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from graphmill import store
 from graphmill.base import arrow
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
 from graphmill.base.paths import as_path
-from graphmill.base.settings import settings_of
 from graphmill.graph.edge_rows import mark_column
-from graphmill.graph.stream import EdgeStream, GraphReadOptions, open_edges
+from graphmill.graph.join import JoinOptions
+from graphmill.graph.stream import EdgeStream, open_edges
 from graphmill.ids.id_map import IdMap
 from graphmill.io.options import Field
+from graphmill.io.parts import names_files
 from graphmill.links.model import LinkModel
 
 _ENDS = ("source", "target")
+_EDGE_MARKS, _OTHER_MARKS = {"1", "true"}, {"0", "-1", "false"}
 
 
 def options_for_links(
     source: Any, options: dict[str, Any], older: LinkModel | None, threads: int | None
 ) -> dict[str, Any]:
     """Further options for `read_graph`. Only a source that can be read twice is looked at."""
-    is_file = isinstance(source, str | os.PathLike) and as_path(source).is_file()
-    is_table = hasattr(source, "columns") or (
-        isinstance(source, Mapping) and all(isinstance(name, str) for name in source)
-    )
-    if not (is_file or is_table) or options.keys() - settings_of(GraphReadOptions):
+    if not _can_be_read_twice(source):
         return {}
-    reading, known = GraphReadOptions(**options), older.index.numbers if older else {}
+    reading, known = JoinOptions(**options), older.index.numbers if older else {}
     # A stream can be read once, and each of the two checks may read it through.
-    with open_edges(source, reading, threads, edge_types=known) as stream:
+    with open_edges(
+        source, reading, threads, node_types=reading.node_types(), edge_types=known
+    ) as stream:
         _refuse_marked_rows(stream)
+    if reading.joins(source):
+        return {}
     with open_edges(source, reading, threads, edge_types=known) as stream:
         found: dict[str, Any] = {}
         if known and "type" in stream.fields and not (stream.table.names or reading.columns):
@@ -50,16 +53,34 @@ def options_for_links(
     return found
 
 
+def _can_be_read_twice(source: Any) -> bool:
+    """As rows: so no pipe, and no graph that is built already."""
+    if isinstance(source, str | os.PathLike):
+        path = as_path(source)
+        is_pipe = path.exists() and not (path.is_file() or path.is_dir())
+        return not (is_pipe or os.fspath(source) == "-" or store.is_store(source))
+    if isinstance(source, list | tuple):
+        return not names_files(source) or all(map(_can_be_read_twice, source))
+    if isinstance(source, Mapping):
+        return all(isinstance(name, str) for name in source)
+    return hasattr(source, "columns")
+
+
 def _refuse_marked_rows(stream: EdgeStream) -> None:
     table, at = stream.table, mark_column(stream)
     if at is None or not table.names:
         return
-    marks = {row[at].removesuffix(".0").lower() for row in table.sample}
-    if not marks <= {"0", "-1", "false", "1", "true"}:
-        return
+
+    def marks(cells: Iterable[str]) -> set[str]:
+        return {cell.removesuffix(".0").lower() for cell in cells} - {""}
+
+    found = marks(row[at] for row in table.sample)
     # The edges often come first, and the other pairs after them.
-    stream.fields["weight"] = Field(at, "float32")
-    if marks - {"1", "true"} or any((batch["weight"] <= 0).any() for batch in stream.batches()):
+    stream.fields["mark"] = Field(at, "text", missing=True)
+    for batch in stream.batches() if found <= _EDGE_MARKS else ():
+        if not (found := found | marks(batch["mark"].unique().to_pylist())) <= _EDGE_MARKS:
+            break
+    if found & _OTHER_MARKS and found <= _EDGE_MARKS | _OTHER_MARKS:
         raise InputError(
             f"{table.name}: the column {quote(table.names[at])} marks some rows as no edges. "
             "Train on the rows marked 1 alone; negatives are drawn for you."
