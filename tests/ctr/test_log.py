@@ -158,3 +158,22 @@ def test_a_penalty_without_effect_is_noted(caplog, method, notes):
     with caplog.at_level(logging.INFO, "graphmill"):
         gm.ClickTrainer(method=method, regularization=0.1, epochs=2).fit(LOG)
     assert caplog.text.count("regularization has no effect") == notes
+
+
+def test_shifted_columns_without_names_are_refused(cli, tmp_path):
+    frame = pd.DataFrame({"visits": ROWS % 7, "age": 20 + ROWS % 9, "click": ROWS % 2})
+    frame.to_csv(tmp_path / "train.csv", header=False, index=False)
+    frame[["visits", "age"]].to_csv(tmp_path / "new.csv", header=False)  # row numbers come first
+    cli("ctr", tmp_path / "train.csv", "--label", 3, "--epochs", 1, "-o", tmp_path / "model")
+    refusal = cli("predict", tmp_path / "model", tmp_path / "new.csv", status=2).err
+    assert "in the order of training" in " ".join(refusal.split())
+
+
+def test_rows_that_cannot_be_scored_get_no_verdict(cli, tmp_path):
+    frame = pd.DataFrame(LOG)[["click", "site"]].assign(w=1)
+    gm.ClickTrainer(epochs=1).fit(frame, weight="w").save(tmp_path / "model")
+    frame[frame.click == 0].to_csv(tmp_path / "misses.csv", index=False)
+    said = cli("evaluate", tmp_path / "model", tmp_path / "misses.csv").out
+    assert "no AUC" in said and "worse" not in said
+    with pytest.raises(gm.InputError, match="no row with a weight above 0"):
+        gm.load(tmp_path / "model").evaluate(frame.assign(w=0))

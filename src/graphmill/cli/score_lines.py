@@ -58,6 +58,8 @@ def link_score_lines(title: str, scores: dict[str, float]) -> list[str]:
 
 def click_score_line(title: str, scores: dict[str, float]) -> str:
     """`scores` are named as `ClickModel.evaluate` names them."""
+    if math.isnan(scores["auc"]):
+        return f"{title} log loss {scores['logloss']:.4f}. There is no AUC: all labels are equal."
     line = f"{title} AUC {scores['auc']:.4f}, log loss {scores['logloss']:.4f}"
     if (base := scores.get("base_rate_logloss")) is None:
         return line

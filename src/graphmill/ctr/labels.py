@@ -14,7 +14,7 @@ from graphmill.ctr.encoder import ParsedChunk, code_of
 from graphmill.io.cells import Fault
 from graphmill.kernels import cpu
 
-_MOST_NAMED = 4
+MOST_NAMED = 4
 
 
 def with_negative(columns: LogColumns, parsed: ParsedChunk) -> LogColumns:
@@ -53,7 +53,7 @@ def unknown_labels(codes: Array, labels: Array, label_at: Callable[[int], str]) 
     """A few of the values that were read as neither a click nor a miss."""
     rows = np.flatnonzero(np.isnan(labels) & (codes != cpu.click_cells.MISSING))
     firsts = np.sort(rows[np.unique(codes[rows], return_index=True)[1]])
-    return [label_at(int(row)).strip() for row in firsts[:_MOST_NAMED]]
+    return [label_at(int(row)).strip() for row in firsts[:MOST_NAMED]]
 
 
 def all_unknown(texts: list[str], columns: LogColumns) -> list[str]:

@@ -16,6 +16,7 @@ from graphmill.ctr.columns import LABEL, LogColumns
 from graphmill.ctr.encoder import ChunkEncoder, ParsedChunk, code_of
 from graphmill.ctr.features import ColumnKind, ColumnRule
 from graphmill.ctr.labels import (
+    MOST_NAMED,
     all_unknown,
     allowed_labels,
     checked_labels,
@@ -88,6 +89,11 @@ class ClickLog:
             return
         if unknown := all_unknown([row[at] for row in source.sample], self.columns):
             raise InputError(f"{self._mismatch(unknown)}. Write them as in the training data.")
+
+    @property
+    def is_by_position(self) -> bool:
+        """Whether the columns of a table are matched to the model's without names."""
+        return bool(self.columns.names) and not (self.source.names and self.columns.named)
 
     @property
     def label_mismatch(self) -> str:
@@ -189,6 +195,11 @@ class ClickLog:
         chunk, faults = parsed.chunk, faults + parsed.faults
         if not (self._needs_labels or skips or self._unknown_labels):
             self._unknown_labels = unknown_labels(chunk.labels, labels, parsed.label_at)
+            if self.is_by_position and len(self._unknown_labels) == MOST_NAMED:
+                raise InputError(
+                    f"{self.label_mismatch}. So many look like another column: give the columns "
+                    "in the order of training, and no others."
+                )
         if faults:
             first = min(faults, key=lambda fault: fault.rows.argmax())
             is_bad = np.logical_or.reduce([fault.rows for fault in faults])

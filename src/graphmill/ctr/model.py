@@ -86,7 +86,7 @@ class ClickModel(Model):
             if names_files(data):  # which may have been cut short
                 raise
             return NO_VALUES.copy()
-        if log.label_mismatch and not (log.source.names and self.columns.named):
+        if log.label_mismatch and log.is_by_position:
             warn(f"{log.label_mismatch}. Check that its columns are in the order of training.")
         return log.with_skipped_rows(chances)
 
@@ -100,7 +100,10 @@ class ClickModel(Model):
         `base_rate_auc` and `base_rate_logloss`.
         """
         with self._open(test, ReadOptions(**reading), True, threads) as log:
-            return scores_of(*self.labels_and_chances(log))
+            scores = scores_of(*self.labels_and_chances(log))
+        if not scores:
+            raise InputError(f"{log.name} has no row with a weight above 0, so none can be scored.")
+        return scores
 
     @contextlib.contextmanager
     def _open(
@@ -173,9 +176,10 @@ class ClickModel(Model):
         scores, columns = scores_of(labels, chances, weights), {}
         if log.label_mismatch:  # the other rows may be no fair sample, such as all the misses
             scores = {}
+            order = ", and give the columns in its order" * log.is_by_position
             warn(
                 f"{log.label_mismatch}, so its predictions are not scored. For scores, write the "
-                "labels as in the training data."
+                f"labels as in the training data{order}."
             )
         labels, chances = log.with_skipped_rows(labels), log.with_skipped_rows(chances)
         if (known := ~np.isnan(labels)).any():

@@ -1,6 +1,7 @@
 """Learns the chance of a click from a log, by logistic regression or a factorisation machine."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,7 +126,8 @@ def _score(model: ClickModel, test: ClickLog, group: Group) -> None:
 def _compare_with_base_rate(model: ClickModel) -> None:
     rows = "test" if "test_logloss" in model.scores else "validation"
     loss, base = (model.scores.get(f"{rows}_{name}") for name in ("logloss", "base_rate_logloss"))
-    if loss is not None and base is not None and loss >= base:
+    has_both_labels = not math.isnan(model.scores.get(f"{rows}_auc", math.nan))
+    if has_both_labels and loss is not None and base is not None and loss >= base:
         logger.info(
             f"The model is no better than the base rate on the {rows} rows: its log loss is "
             f"{loss:.4f}, against {base:.4f}."

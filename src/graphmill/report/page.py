@@ -143,6 +143,9 @@ def _baselines(scores: dict[str, float]) -> dict[str, list[str]]:
         (part, baseline, measure), theirs = found.groups(), scores[found[0]]
         ours = scores.get(part + measure, math.nan)
         is_worse = ours > theirs if measure in ("rmse", "logloss") else ours < theirs
+        # Rows of one label have no AUC, and their own rate predicts them perfectly.
+        is_fair = baseline != "base_rate" or not math.isnan(scores.get(f"{part}auc", math.nan))
+        is_worse = is_worse and is_fair and charts.shown(ours) != charts.shown(theirs)
         remarks.setdefault(part + measure, []).append(
             f"{_spoken(baseline)}: {charts.shown(theirs)}{'; the model does worse' * is_worse}"
         )
