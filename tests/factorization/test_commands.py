@@ -132,6 +132,7 @@ def test_ids_that_a_spreadsheet_would_run_come_back_as_they_were(cli, tmp_path):
         cli("recommend", model, "--all", "--include-seen", "-o", tmp_path / name)
     cli("predict", model, tmp_path / "a.csv", "-o", tmp_path / "b.csv")
     listed, predicted = read_rows(tmp_path / "a.csv"), read_rows(tmp_path / "b.csv")
+    assert "rating" not in predicted[0]  # the model's own scores are none
     for row, again in zip(listed, predicted, strict=True):
         assert (again["user"], again["item"], again["cold"]) == (row["user"], row["item"], "false")
         assert row["item"][0] in "'a" and row["user"][0] != "@"

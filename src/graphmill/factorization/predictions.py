@@ -16,11 +16,8 @@ from graphmill.io.options import ReadOptions
 from graphmill.io.output import without_escapes
 
 # Of the files that `recommend` and `predict` write.
-_WRITTEN_HEADERS = (
-    ["user", "rank", "item", "score"],
-    ["user", "item", "prediction", "cold"],
-    ["user", "item", "rating", "prediction", "cold"],
-)
+_UNRATED_HEADERS = (["user", "rank", "item", "score"], ["user", "item", "prediction", "cold"])
+_WRITTEN_HEADERS = (*_UNRATED_HEADERS, ["user", "item", "rating", "prediction", "cold"])
 # So many ids, none of them known, are more likely written in another form than all new.
 _SUSPICIOUS = 10
 
@@ -37,7 +34,7 @@ def warn_if_none_known(seen: Ratings, rows: Array, columns: Array) -> None:
 def predict_rows(
     source: Any, reading: ReadOptions, factors: Factors, seen: Ratings, clicks: bool
 ) -> tuple[Any, dict[str, float]]:
-    given = read_rows(source, reading, None).columns
+    given = read_rows(source, reading, None, unrated=_UNRATED_HEADERS).columns
     given.table.say(f"{len(given):,} pairs")
     is_text = given.table.facts.is_text
     is_ours = is_text and given.table.names in _WRITTEN_HEADERS

@@ -6,7 +6,7 @@ The tables in `_choose` and `feedback_of` are those under "Input" in docs/factor
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -89,10 +89,13 @@ def read_rows(
     threads: int | None,
     part: tuple[int, int] | None = None,
     timed: bool | None = False,
+    unrated: Sequence[list[str]] = (),
 ) -> RatingRows:
-    """`timed` says whether times are wanted; None, unless a name says that these are ratings."""
+    """`timed` says whether times are wanted; None, unless a name says that these are ratings.
+    Under a header in `unrated`, no column is taken for a value."""
     with reader.open_source(source, reading, ROLES, threads, lists=None, part=part) as table:
-        fields = _choose(table, reading)
+        is_unrated = reading.columns is None and table.names in unrated
+        fields = table.choose((USER, ITEM)) if is_unrated else _choose(table, reading)
         if timed is None:
             timed = not ("rating" in fields and _A_RATING.search(_name(table, fields["rating"])))
         if (time := fields.pop("time", None)) and timed:
