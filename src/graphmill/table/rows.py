@@ -15,16 +15,12 @@ from graphmill.table.settings import TableSettings
 from graphmill.table.tasks import fixed_width, in_parallel, task_count
 
 # A thread's output beyond this would only push the rows, which a push needs next, out of the cache.
-_CACHE_BYTES = 1 << 22
+CACHE_BYTES = 1 << 22
 
 
 @functools.lru_cache(maxsize=64)
 def _rule_of(optimizer: Optimizer, dtype: type) -> Array:
     return np.array(optimizer._rule(), dtype)
-
-
-def _bits(values: Array) -> Array:
-    return values.view(np.uint16) if values.dtype == np.float16 else values
 
 
 class RowStore:
@@ -63,7 +59,7 @@ class RowStore:
 
     def _draw(self, keys: Array, rows: Array, low: float, high: float) -> None:
         def draw_span(span: slice) -> None:
-            values, piece = _bits(self._values.array), np.zeros(16, np.float32)
+            values, piece = self.bits(), np.zeros(16, np.float32)
             drawn = read_only(keys[span])
             cpu.table_rows.draw_rows(self._rng_key, drawn, rows[span], low, high, values, piece)
 
@@ -80,9 +76,9 @@ class RowStore:
         return out
 
     def read_into(self, rows: Array, out: Array) -> None:
-        past_cache = out.nbytes >= _CACHE_BYTES and out.shape[1] == self._fixed
+        past_cache = out.nbytes >= CACHE_BYTES and out.shape[1] == self._fixed
         past_cache = past_cache and out.ctypes.data % CACHE_LINE == 0
-        cpu.table_rows.gatherer(self._fixed)(_bits(self._values.array), rows, out, past_cache)
+        cpu.table_rows.gatherer(self._fixed)(self.bits(), rows, out, past_cache)
 
     @property
     def fills_lines(self) -> bool:
@@ -91,7 +87,8 @@ class RowStore:
 
     def bits(self) -> Array:
         """The values, as kernels take them."""
-        return _bits(self._values.array)
+        values = self._values.array
+        return values.view(np.uint16) if values.dtype == np.float16 else values
 
     def pool(self, rows: Array, bags: Bags) -> Array:
         out, threads = aligned_empty(len(bags), self._settings.dim), self._settings.threads
@@ -103,9 +100,7 @@ class RowStore:
 
     def _pool(self, rows: Array, bags: Bags, start: int, stop: int, out: Array) -> None:
         offsets = bags.offsets[start : stop + 1]
-        cpu.table_rows.pooler(self._fixed)(
-            _bits(self._values.array), rows, bags.scales, offsets, out[start:stop]
-        )
+        cpu.table_rows.pooler(self._fixed)(self.bits(), rows, bags.scales, offsets, out[start:stop])
 
     def is_finite(self, end: int) -> bool:
         def check(span: slice) -> bool:
@@ -233,7 +228,7 @@ class ClickRuleRowStore(RowStore):
             part, records, due = parts[i], self._state.array, np.zeros(len(rows[i]), bool)
             assert part.events is not None
             cpu.table_steps.step_click_rule(
-                _bits(self._values.array),
+                self.bits(),
                 records,
                 read_only(part.keys),
                 rows[i],

@@ -12,13 +12,12 @@ from graphmill.kernels import cpu
 from graphmill.table.keys import NO_SCALES, Push, unfit_gradient
 from graphmill.table.memory import GrowableArray
 from graphmill.table.partition import TablePartition
+from graphmill.table.rows import CACHE_BYTES
 from graphmill.table.tasks import task_count
 
 # Fewer keys would not repay compiling the kernels. More bytes of rows would keep too much memory
 # between steps.
 _FEWEST_KEYS, _MOST_BYTES = 1 << 10, 1 << 26
-# Threads write alternate lines of the output, and from this size on would only trade them.
-_CACHE_BYTES = 1 << 22
 # Every part scans all the keys. More threads than this do better with a pull by position.
 _MOST_PARTS = 16
 
@@ -66,7 +65,7 @@ class TrainingBatch:
         kernel, keys = cpu.table_batch.puller(self._dim), read_only(keys)
         # A table that keeps usage must record the pull before it is read.
         values = partition.rows.bits()[: 0 if partition.usage else None]
-        shared = partition.index.views, values, out, out.nbytes >= _CACHE_BYTES
+        shared = partition.index.views, values, out, out.nbytes >= CACHE_BYTES
 
         def pull_part(owner: int) -> bool:
             part = self._parts[owner]
@@ -88,7 +87,7 @@ class TrainingBatch:
 
         def read(part: _BatchPart) -> None:
             found, positions = part.rows[: part.count], part.positions[: part.size]
-            kernel(values, found, positions, part.inverse, out, out.nbytes >= _CACHE_BYTES)
+            kernel(values, found, positions, part.inverse, out, out.nbytes >= CACHE_BYTES)
 
         parallel_map(read, self._parts, self._threads)
         self._version = partition.index.version
