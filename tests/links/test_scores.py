@@ -69,7 +69,7 @@ def test_typed_scores_equal_a_numpy_ranking(method):
 @pytest.mark.kernels
 @pytest.mark.parametrize("directed", [False, True])
 def test_plain_scores_and_baselines_equal_a_numpy_ranking(directed):
-    train, held_out = gm.split_edges(communities(directed, 120, 900), 0.05)
+    train, held_out = gm.split_edges(communities(directed, 120, 900), 0.15)
     model, test, known = gm.LinkPredictor(**QUICK).fit(train), edge_list(held_out), edge_list(train)
     scores, network = model.evaluate(held_out), nx.Graph((s, t) for s, _, t in known if s != t)
     network.add_nodes_from(range(120))

@@ -10,7 +10,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
 from graphmill.distributed.group import Group
-from graphmill.links.edges import distinct_edges, edges_at
+from graphmill.links.edges import distinct_edges
 from graphmill.links.ranking import FilteredRanking
 from graphmill.links.read import LinkRows
 from graphmill.links.scorers import Scorer, baselines
@@ -20,8 +20,8 @@ from graphmill.scoring.unlinked import draw_unlinked, type_bounds
 
 _HITS = (1, 3, 10)
 _DRAWING_ROUNDS = 50
-# Enough edges to estimate the training graph's reciprocity.
-_SAMPLED_EDGES = 10_000
+# A share of the test edges.
+_STRAY_REPLIES = 0.01
 
 
 def _distinct(edges: Array, adjacency: Adjacency) -> Array:
@@ -49,16 +49,10 @@ def unlinked_like(edges: Array, known: Sequence[Adjacency], seed: int) -> Array:
 
 
 def _lacks_replies(edges: Array, training: Adjacency) -> bool:
-    """Whether reverses of training edges are at most a fifth as common among these edges as in
-    training. A split by pairs holds none out, and a model that rightly finds them likely would
-    then be marked down."""
-    if training.is_typed or not training.graph.directed:
-        return False
-    rows = training.rows(backwards=False)
-    arcs = len(rows.indices)
-    sample = edges_at(rows, np.arange(0, arcs, 1 + arcs // _SAMPLED_EDGES))
-    replies = training.has(sample[:, ::-1]) & (sample[:, 0] != sample[:, 2])
-    return bool(training.has(edges[:, ::-1]).mean() <= replies.mean() / 5)
+    """Whether hardly any of these edges is the reverse of a training edge. A split by pairs holds
+    none out, and a model that rightly finds them likely would then be marked down."""
+    is_plain = training.graph.directed and not training.is_typed
+    return is_plain and bool(training.has(edges[:, ::-1]).mean() <= _STRAY_REPLIES)
 
 
 def auc_of(scorer: Scorer, edges: Array, unlinked: Array) -> float:
