@@ -46,7 +46,7 @@ def test_a_short_log_gives_one_model_in_any_order(tmp_path):
 
 def test_a_long_log_sorted_by_label_gives_the_model_of_the_shuffled_one():
     log, test = wide(300_000), wide(20_000, seed=1)
-    shuffled, by_label = (gm.ClickTrainer().fit(each) for each in (log, log.sort_values("label")))
+    shuffled, by_label = map(gm.ClickTrainer(method="lr").fit, (log, log.sort_values("label")))
     expected, found = shuffled.evaluate(test), by_label.evaluate(test)
     assert found["logloss"] == pytest.approx(expected["logloss"], abs=0.002)
     assert found["mean_prediction"] == pytest.approx(found["base_rate"], rel=0.03)

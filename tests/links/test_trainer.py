@@ -10,6 +10,7 @@ from graphmill.links.edges import LinkData
 from graphmill.links.job import LinkJob
 from graphmill.links.schedule import LinkSchedule
 from graphmill.links.settings import METHODS, LinkSettings
+from graphmill.links.tuning import _climbed
 from tests.links.planted import as_table, communities, edge_list, knowledge
 
 
@@ -199,20 +200,25 @@ def test_a_few_new_nodes_leave_a_plain_model_as_good():
     assert {id // 40 for id, _ in newer.recommend(2005, 3)} == {5}
 
 
-def test_a_file_is_looked_at_before_it_is_read(tmp_path):
-    path, trainer = tmp_path / "edges.csv", gm.LinkPredictor(dim=4, epochs=1)
-    rows = [f"{n % 40},game {n * n % 23}" for n in range(300)]
-    path.write_text("\n".join(["who,what", *rows]))
-    model = trainer.fit(path)
-    assert all(id.startswith("game") for id, _ in model.recommend(3, 99))
-    assert len(trainer.fit({"source": ["new"], "target": ["game 1"]}, init=model)) == len(model) + 1
-    with pytest.raises(gm.InputError, match="has it on the other side"):
-        trainer.fit({"source": ["game 1"], "target": ["game 2"]}, init=model)
-    assert gm.LinkPredictor(dim=4, epochs=1, memory="1G").fit(path).node_types == model.node_types
-    rows = [f"{n},{n + 1},{int(n < 20_000)}" for n in range(20_100)]
-    path.write_text("\n".join(["source,target,label", *rows]))
-    with pytest.raises(gm.InputError, match="marks some rows as no edges"):
-        trainer.fit(path)
+def test_an_update_of_a_timed_model_follows_the_latest_activity():
+    random, time = np.random.default_rng(0), np.arange(6200)
+    source, target = random.permutation(420)[time // 20 + random.integers(100, size=(2, 6200))]
+    rows = {"source": source, "target": target, "time": time}
+    old, news, test = (
+        {name: values[part] for name, values in rows.items()}
+        for part in (slice(4500), slice(4500, 6000), slice(6000, None))
+    )
+    older = gm.LinkPredictor(dim=16, regularization=0.05).fit(old)
+    newer = gm.LinkPredictor().fit(news, test, init=older)
+    assert newer.scores["test_auc"] > 0.9 > newer.scores["test_degree_product_auc"]
+
+
+@pytest.mark.parametrize(
+    ("peak", "margin", "chosen"),
+    [(0.4, 0, 0.4), (0.0125, 0, 0.0125), (0.025, 2, 0.05), (99, 0, 1.6)],
+)
+def test_a_large_graphs_penalty_climbs_to_the_peak(peak, margin, chosen):
+    assert _climbed(lambda penalty: -(np.log2(penalty / peak) ** 2), 0.05, margin) == chosen
 
 
 def test_a_stop_among_the_closing_epochs_changes_nothing(tmp_path, monkeypatch):

@@ -25,8 +25,12 @@ def file_of(tmp_path, monkeypatch):
 def test_columns_that_share_no_id_are_two_kinds_of_node(file_of):
     model = gm.LinkPredictor(**QUICK).fit(file_of(PURCHASES))
     assert {id[0] for id, _ in model.recommend("u3", 999)} == {"i"}
+    assert (
+        gm.LinkPredictor(memory="1G", **QUICK).fit(file_of(PURCHASES)).node_types
+        == model.node_types
+    )
 
-    grown = gm.LinkPredictor(**QUICK).fit(file_of([*PURCHASES, "u500,i7"]), init=model)
+    grown = gm.LinkPredictor(**QUICK).fit({"source": ["u500"], "target": ["i7"]}, init=model)
     assert {id[0] for id, _ in grown.recommend("u500", 999)} == {"i"}
     with pytest.raises(gm.InputError, match=r'"i7" is a source.*on the other side'):
         gm.LinkPredictor(**QUICK).fit(file_of([*PURCHASES, "i7,u3"]), init=model)

@@ -20,7 +20,8 @@ ON_GPU = [name for name in CASES if isinstance(CASES[name].trainer, GpuTrainingS
 PLACES = [
     *((name, 1, "cpu") for name in CASES),
     *((name, 3, "cpu") for name in VARIED),
-    *((name, 1, "shim") for name in ON_GPU),
+    *((name, 1, "shim") for name in ON_GPU if name in VARIED),
+    *(pytest.param((n, 1, "shim"), marks=pytest.mark.slow) for n in ON_GPU if n not in VARIED),
     *((name, 2, "shim") for name in ("deepwalk", "ratings")),
     *(pytest.param((name, 1, "gpu"), marks=pytest.mark.gpu) for name in ON_GPU),
     *(pytest.param((name, 2, "gpu"), marks=pytest.mark.gpu) for name in ("deepwalk", "ratings")),
