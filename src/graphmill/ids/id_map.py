@@ -164,8 +164,12 @@ class IdMap:
         if (self.is_text or not isinstance(wanted, np.ndarray)) and found.min(initial=0) < 0:
             import pyarrow.compute as pc
 
+            # Files' ids are read without the blanks around them.
             rows = np.flatnonzero(found < 0)
-            text = arrow.take(_as_text(wanted), rows)
+            given = arrow.take(_as_text(wanted), rows)
+            if not (text := pc.utf8_trim_whitespace(given)).equals(given):
+                found[rows] = self.find(text, space)
+                return found
             whole = pc.match_substring_regex(text, r"^-?[0-9]+(\.0)?$")
             if len(rows := rows[arrow.to_numbers(whole)]):
                 longer = arrow.joined(text.filter(whole), ".0")
