@@ -26,7 +26,10 @@ def read_edge_rows(
     given = {name: getattr(reading, name) for name in settings_of(ReadOptions)}
     with open_edges(source, GraphReadOptions(**given), threads, edge_types=edge_types) as stream:
         table, fields = stream.table, stream.fields
-        if (at := mark_column(stream)) is not None:
+        at, kind = mark_column(stream), fields.get("type")
+        if kind and not edge_types and _holds_booleans(table, kind.position):
+            at = fields.pop("type").position
+        if at is not None:
             fields["weight"] = Field(at, "float32")
         rows = reader.gather(table, fields, stream.batches())
     table.say(f"{counted(len(rows), 'row')} of {things}")
@@ -37,12 +40,12 @@ def mark_column(stream: EdgeStream) -> int | None:
     """A column, of no other role, whose name says that it tells edges from other pairs."""
     table, used = stream.table, {field.position for field in stream.fields.values()}
     named = (at for at, name in enumerate(table.names or ()) if headers.key(name) in _MARK_NAMES)
+    able = (at for at in named if table.kinds[at] != "text" or _holds_booleans(table, at))
+    return next((at for at in able if at not in used), None)
 
-    def can_mark(at: int) -> bool:
-        words = {row[at].lower() for row in table.sample}
-        return table.kinds[at] != "text" or words <= {"true", "false", ""}
 
-    return next((at for at in named if at not in used and can_mark(at)), None)
+def _holds_booleans(table: reader.Source, at: int) -> bool:
+    return headers.are_booleans([row[at] for row in table.sample])
 
 
 def marked_as_edges(marks: Array | None, count: int, where: str) -> Array:

@@ -102,3 +102,9 @@ def is_integer(text: str) -> bool:
 
 def is_value(text: str) -> bool:
     return is_integer(text) or is_number(text) or dates.is_date(text)
+
+
+def are_booleans(values: Sequence[str]) -> bool:
+    """Whether all that are present, and at least one, say true or false."""
+    words = {text.lower() for text in values} - {""}
+    return bool(words) and words <= {"true", "false"}

@@ -60,7 +60,7 @@ def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role], sa
 
     1. It numbers the columns, or names them as the rows are named   header
     2. It holds a number or a date, and under two usual names        data
-    3. A word stands above numbers or dates                          header
+    3. A word stands above numbers, dates, or true and false         header
     4. Its cells come again below, or their like: user1, user2       data
     5. It has usual names, or plain words above codes                header
     6. It has plain words that stand out from those below            a question
@@ -80,6 +80,8 @@ def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role], sa
     alike = sum(re.sub(r"\d+", "0", word) in forms for word in words)
     if any(headers.kind_of(column) not in ("text", "empty") for column in columns.values()):
         return known >= 2 or alike <= known
+    if any(_names_booleans(word, column) for word, column in columns.items()):
+        return True
     if any(len(form) == 1 for form in forms - {"0"}):  # u and v are no names among other letters
         known = headers.known_names([word for word in words if len(word) > 1], wanted)
     if words != cells or (alike and known < max(2, alike + 1)):
@@ -99,6 +101,11 @@ def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role], sa
             f"Pass {option('header', True)} or {option('header', False)}."
         )
     return is_doubtful
+
+
+def _names_booleans(word: str, column: Sequence[str]) -> bool:
+    is_word = word.lower() not in MISSING and not headers.are_booleans([word])
+    return is_word and headers.are_booleans(column)
 
 
 def _labels_a_matrix(row: list[str], below: list[list[str]]) -> bool:
@@ -197,7 +204,7 @@ def can_be_id(table: ColumnRoles, at: int, name: str) -> bool:
         return False
     if kind == "number" and any(map(_FRACTION.fullmatch, values)):
         return False
-    return (any(values) or not values) and not _NO_ID.search(name)
+    return (any(values) or not values) and not (_NO_ID.search(name) or headers.are_booleans(values))
 
 
 def _ids_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -> None:
