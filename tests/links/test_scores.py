@@ -112,6 +112,21 @@ def test_overlap_ignores_direction_repeats_and_self_loops():
     np.testing.assert_allclose(np.hstack(runs)[first, second], expected, rtol=1e-5)
 
 
+@pytest.mark.kernels
+def test_only_a_graph_with_many_even_cycles_and_no_odd_one_has_sides():
+    def colours(network):
+        ends = np.array(nx.convert_node_labels_to_integers(network).edges).T
+        return Adjacency(gm.Graph.from_edges(*ends, directed=True)).colours
+
+    grid = nx.convert_node_labels_to_integers(nx.grid_2d_graph(6, 6))
+    expected = 1 - 2 * np.array([nx.bipartite.color(grid)[node] for node in grid])
+    assert abs(colours(grid) @ expected) == 36
+    grid.add_edges_from([(3, 3), (36, 37)])
+    assert np.flatnonzero(colours(grid) == 0).tolist() == [36, 37]
+    grid.add_edge(0, 35)
+    assert colours(grid) is None and colours(nx.balanced_tree(3, 4)) is None
+
+
 @pytest.mark.parametrize("mark", [int, bool])
 def test_pairs_marked_zero_are_the_negatives(mark):
     from sklearn.metrics import roc_auc_score

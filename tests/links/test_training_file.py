@@ -65,3 +65,33 @@ def test_parts_and_pairs_give_the_graph_of_one_file(file_of, tmp_path):
     for source in (folder, f"{folder}/*.csv", [row.split(",") for row in PURCHASES]):
         model = gm.LinkPredictor(**QUICK).fit(source)
         assert {id[0] for id, _ in model.recommend("u3", 999)} == {"i"}
+
+
+@pytest.mark.parametrize("directed", [False, True])
+def test_a_graph_that_has_lost_its_sides_is_served_and_scored_across_them(directed):
+    pairs = [row.split(",")[:: 1 if at % 2 else -1] for at, row in enumerate(PURCHASES)]
+    train, test = gm.split_edges(gm.read_graph(pairs, directed))
+    model = gm.LinkPredictor(**QUICK).fit(train, test)
+    table = model.recommendation_table(k=5).to_pydict()
+    assert all(a[0] != b[0] for a, b in zip(table["source"], table["target"], strict=True))
+    assert model.scores["test_auc"] == pytest.approx(0.5, abs=0.07)  # the purchases are random
+
+    with_a_triangle = gm.read_graph([*pairs, ["u1", "u2"]], directed)
+    assert gm.LinkPredictor(**QUICK).fit(with_a_triangle).predict("u3", "u4") > -50
+
+
+def test_true_and_false_mark_pairs_with_a_header_or_without(file_of):
+    model = gm.LinkPredictor(**QUICK).fit(file_of(PURCHASES[:5000]))
+    found = []
+    for header, marks in (("source,target,label", "10"), ("who,what,label", ("True", "False"))):
+        rows = [f"{row},{marks[at % 2]}" for at, row in enumerate(PURCHASES[5000:])]
+        found.append(model.evaluate(file_of(rows, header)))
+    assert found[0] == found[1] == model.evaluate(file_of(rows[1:], rows[0]))
+    assert found[0]["edges"] <= 500
+
+
+def test_an_id_is_found_with_the_blanks_that_its_file_had(file_of):
+    model = gm.LinkPredictor(**QUICK).fit(file_of([f" {row} " for row in PURCHASES]))
+    assert (
+        model.predict([" u3", "u4"], "i5 ").tolist() == model.predict(["u3", "u4"], "i5").tolist()
+    )

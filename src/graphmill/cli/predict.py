@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from graphmill.base.errors import InputError, printable
-from graphmill.base.messages import log
+from graphmill.base.messages import counted, log
 from graphmill.cli.models import open_model, refuse_columns
 from graphmill.cli.options import From, Given, check_not_input, output_file
 from graphmill.cli.result import Result
@@ -41,7 +41,7 @@ def run(
     if output is not None:
         write_table(output, table)
         if str(output) != "-":
-            wrote = f"Wrote {len(table):,} predictions to {printable(output)}."
+            wrote = f"Wrote {counted(len(table), 'prediction')} to {printable(output)}."
             return Result(fields, [wrote, *said])
     for line in said:
         log.info(line)

@@ -52,7 +52,7 @@ def link_score_lines(title: str, scores: dict[str, float]) -> list[str]:
             f"misses (MRR {scores['mrr_known']:.4f} without them)"
         )
     if seen := scores.get("seen_edges"):
-        lines.append(f"{seen:,} more edges were in the training graph too, and are left out")
+        lines.append(f"Left out: {counted(int(seen), 'more edge')} that the training graph has too")
     return lines
 
 

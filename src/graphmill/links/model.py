@@ -24,7 +24,7 @@ from graphmill.links.index import SOURCE, TARGET, LinkIndex, written
 from graphmill.links.methods import ScoreFunction
 from graphmill.links.ranking import best_links
 from graphmill.links.read import read_links
-from graphmill.links.scorers import Scorer, VectorScorer
+from graphmill.links.scorers import Scorer, VectorScorer, across_sides
 from graphmill.links.scores import HeldOutLinks
 from graphmill.links.settings import COMPLEX_METHODS, METHODS
 from graphmill.scoring.adjacency import Adjacency, forward_queries
@@ -144,15 +144,15 @@ class LinkModel(Embedding):
         vectors = VectorScorer(parts.function, self.vectors, parts.relations, None, threads)
         if parts.blend is None:
             return vectors
-        period = parts.period
+        period, activity, weights = parts.period, parts.activity, parts.blend
         is_past = time is not None and period is not None and period[0] <= time < period[1]
         if is_past and parts.past_blend is not None:
             log.info(
                 "These edges are from the training edges' own period, so they are scored as "
                 "links that are missing from the past, not as the next ones."
             )
-            return Blend(vectors, self._adjacency, None, parts.past_blend)
-        return Blend(vectors, self._adjacency, parts.activity, parts.blend)
+            activity, weights = None, parts.past_blend
+        return across_sides(Blend(vectors, self._adjacency, activity, weights), self._adjacency)
 
     def predict(
         self,

@@ -15,6 +15,8 @@ from graphmill.scoring.adjacency import Adjacency
 # Gives some queries' scores, a row each, for a run of consecutive candidates.
 Against = Callable[[Array], Array]
 _FLOATS_PER_TASK = 1 << 19
+# Below any log odds and any baseline's score.
+_RULED_OUT = np.float32(-100)
 
 
 class Scorer(Protocol):
@@ -125,6 +127,25 @@ class CommonestAnswers:
     def against(self, queries: Array) -> Against:
         numbers, which = np.unique(queries[:, 1], return_inverse=True)
         return lambda nodes: self.adjacency.answer_counts(numbers, nodes)[which]
+
+
+@dataclass(frozen=True, eq=False)
+class _AcrossSides:
+    scorer: Scorer
+    adjacency: Adjacency
+
+    def of(self, queries: Array) -> Array:
+        is_within = self.adjacency.are_on_one_side(queries[:, 0], queries[:, 2])
+        return np.where(is_within, _RULED_OUT, self.scorer.of(queries))
+
+    def against(self, queries: Array) -> Against:
+        scores, are_within = self.scorer.against(queries), self.adjacency.are_on_one_side
+        return lambda nodes: np.where(are_within(queries[:, :1], nodes), _RULED_OUT, scores(nodes))
+
+
+def across_sides(scorer: Scorer, adjacency: Adjacency) -> Scorer:
+    """Where a graph is bipartite without saying so, this ranks the pairs within a side last."""
+    return scorer if adjacency.colours is None else _AcrossSides(scorer, adjacency)
 
 
 def baselines(adjacency: Adjacency) -> dict[str, Scorer]:

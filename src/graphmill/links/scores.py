@@ -8,12 +8,12 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
-from graphmill.base.messages import log
+from graphmill.base.messages import counted, log
 from graphmill.distributed.group import Group
 from graphmill.links.edges import distinct_edges
 from graphmill.links.ranking import FilteredRanking
 from graphmill.links.read import LinkRows
-from graphmill.links.scorers import Scorer, baselines
+from graphmill.links.scorers import Scorer, across_sides, baselines
 from graphmill.scoring.adjacency import Adjacency, both_queries, forward_queries, graph_of
 from graphmill.scoring.metrics import auc
 from graphmill.scoring.unlinked import draw_unlinked, type_bounds
@@ -34,17 +34,18 @@ def _distinct(edges: Array, adjacency: Adjacency) -> Array:
 
 def unlinked_like(edges: Array, known: Sequence[Adjacency], seed: int) -> Array:
     """A pair that no known edge joins for each edge, unless there is hardly any. In a plain graph
-    both ends are drawn; with edge types, the source and the target in turn."""
+    both ends are drawn, from the two sides if it has them; with edge types, each end in turn."""
 
     def with_relations(pairs: Array, columns: Array | slice) -> Array:
         return np.column_stack([pairs[0], edges[columns, 1], pairs[1]])
 
-    def is_linked(pairs: Array, columns: Array) -> Array:
-        return np.any([graph.has(with_relations(pairs, columns)) for graph in known], axis=0)
+    def is_unfit(pairs: Array, columns: Array) -> Array:
+        found = [graph.has(with_relations(pairs, columns)) for graph in known]
+        return np.any([*found, known[0].are_on_one_side(*pairs)], axis=0)
 
     kept = np.arange(len(edges)) % 2 == np.c_[:2] if known[0].is_typed else None
     bounds = type_bounds(known[0].graph.id_map)
-    pairs = draw_unlinked(edges[:, ::2].T, is_linked, bounds, seed, None, kept, _DRAWING_ROUNDS)
+    pairs = draw_unlinked(edges[:, ::2].T, is_unfit, bounds, seed, None, kept, _DRAWING_ROUNDS)
     return with_relations(pairs, slice(None))[pairs[0] >= 0]
 
 
@@ -97,7 +98,7 @@ class HeldOutLinks:
                 "Split the edges first, as graphmill split does."
             )
         if seen := int(is_seen.sum()):
-            log.info(f"{test.name}: {seen:,} edges are in the training graph, and are left out.")
+            log.info(f"{test.name}: leaving out {counted(seen, 'edge')} of the training graph.")
         more = np.concatenate([edges, *(x.edges[x.is_edge & x.is_known] for x in others)])
         beyond = Adjacency(graph_of(more, graph.id_map, graph.edge_types, graph.directed))
         negatives = _distinct(test.edges[~test.is_edge & is_known], training)
@@ -116,7 +117,8 @@ class HeldOutLinks:
             self.negatives if len(self.negatives) else unlinked_like(self.edges, self.known, seed)
         )
         count, found = len(self.edges) + self.unknown, dict[str, float]()
-        for name, scorer in ({"": model} | baselines(training)).items():
+        rivals = {name: across_sides(x, training) for name, x in baselines(training).items()}
+        for name, scorer in ({"": model} | rivals).items():
             ranks = group.all_gather(ranking.ranks(scorer, threads))[0]
             figures = {"mrr": (1 / ranks).sum() / (2 * count)}
             for k in _HITS[-1:] if name else _HITS:

@@ -17,6 +17,8 @@ from graphmill.ids.id_map import IdMap
 from graphmill.kernels import cpu
 
 _PAIRS_PER_TASK = 1 << 10
+# So many cycles are all even by chance once in a million graphs.
+_TELLING_CYCLES = 20
 
 
 def graph_of(
@@ -115,6 +117,24 @@ class Adjacency:
         parallel_map(count, row_spans(sides[0]), self._threads)
         shares = 1 / np.log(np.arange(counts.max(initial=0) + 1).clip(2))
         return sides, read_only(counts), read_only(shares.astype(np.float32))
+
+    @functools.cached_property
+    def colours(self) -> Array | None:
+        """If the graph is bipartite but has no node types to say so: 1 or -1 for each node's side.
+        Only the component of the largest hub is judged, and the other nodes have 0."""
+        if self.is_typed or len(self.graph.node_types) > 1:
+            return None
+        sides, counts, _ = self._neighbourhoods
+        colours, queue = np.zeros(len(counts), np.int8), np.empty_like(counts)
+        cycles = cpu.adjacency.two_colour(sides, int(counts.argmax()), colours, queue)
+        self._release()
+        return read_only(colours) if cycles >= _TELLING_CYCLES else None
+
+    def are_on_one_side(self, first: Array, second: Array) -> Array:
+        """By `colours`. The two arrays of nodes are broadcast."""
+        if self.colours is None:
+            return np.zeros(np.broadcast_shapes(first.shape, second.shape), bool)
+        return self.colours[first] * self.colours[second] > 0
 
     def overlap(self, first: Array, second: Array) -> Array:
         """A row for each pair: its common neighbours, Adamic-Adar and resource allocation. They

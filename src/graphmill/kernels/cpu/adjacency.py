@@ -77,6 +77,27 @@ def count_neighbours(sides: Sides, first: int, stop: int, counts: Array) -> None
 
 
 @kernel
+def two_colour(sides: Sides, start: int, colours: Array, queue: Array) -> int:
+    """Colours the component of `start` 1 and -1, from zeros, so that every edge joins the two.
+    Returns its number of independent cycles, or -1 as soon as one is odd."""
+    colours[start], queue[0] = 1, start
+    done, reached, arcs = 0, 1, 0
+    while done < reached:
+        node = np.int64(queue[done])
+        other, cursor = _next(sides, _cursor(sides, node, 0))
+        while other != _NONE:
+            if not colours[other]:
+                colours[other], queue[reached] = -colours[node], other
+                reached += 1
+            elif colours[other] == colours[node] and other != node:
+                return -1
+            arcs += other != node
+            other, cursor = _next(sides, cursor)
+        done += 1
+    return arcs // 2 - reached + 1
+
+
+@kernel
 def overlap_of_pairs(sides: Sides, counts: Array, shares: Array, pairs: Array, out: Array) -> None:
     """For each pair: its common neighbours, and the sums over them of 1 / log(degree) (Adamic and
     Adar, 2003) and of 1 / degree (Zhou, Lü and Zhang, 2009). `shares` has the former by degree."""
