@@ -112,6 +112,7 @@ class ClickLog:
             for kind, said in _KINDS_SAID.items():
                 counts += [f"{len(found)} {said}"] if (found := columns.of_kind(kind)) else []
             summary += f", {', '.join(counts[:-1])} and {counts[-1]} features"
+        if columns.label in self._places:
             summary += f", label {quote(columns.label)}"
         if columns.weight in self._places:
             summary += f", weight {quote(columns.weight)}"

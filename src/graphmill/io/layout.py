@@ -225,7 +225,7 @@ def _with_separator(first: FirstLines, separator: str) -> Layout:
     numeric = all(re.match(r"-?[0-9]+(:?$| +[0-9])", row[0]) for row in data[len(data) // 2 :])
     widths = Counter(map(len, _later(data)))
     width = max(widths, key=lambda count: (count > 1, widths[count]))
-    titles, named = _top(rows, width, numeric, hints)
+    titles, named = _top(first.name, rows, width, numeric, hints)
     if titles:
         facts.remarks.append(f"{counted(titles, 'title row')} skipped")
     start = found[titles + named - 1][2] if titles + named else 0
@@ -247,7 +247,7 @@ def _with_separator(first: FirstLines, separator: str) -> Layout:
     return Layout(dialect, facts, start, names, width, sample)
 
 
-def _top(rows: Rows, width: int, numeric: bool, hints: Hints) -> tuple[int, bool]:
+def _top(name: str, rows: Rows, width: int, numeric: bool, hints: Hints) -> tuple[int, bool]:
     """How many title rows there are, and whether a header follows them."""
     said, like = hints.reading.header, hints.like
     # Titles and the header lie above the first row with two numbers.
@@ -271,7 +271,7 @@ def _top(rows: Rows, width: int, numeric: bool, hints: Hints) -> tuple[int, bool
         below = [row for row in rows[at + 1 : at + 200] if len(row) == width]
         if like and not like.names and _named_roles(top[at], hints) < 2:
             break
-        if (said and not like) or is_header(top[at], below, hints.roles, bool(said)):
+        if (said and not like) or is_header(name, top[at], below, hints.roles, bool(said)):
             return at, True
     # Without a header, only words above rows of numbers are surely a title.
     for at, row in enumerate(top):

@@ -55,7 +55,9 @@ class _Tie(InputError):
     """Its arguments are a question and the readings that would answer it."""
 
 
-def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role], said: bool) -> bool:
+def is_header(
+    name: str, row: list[str], below: list[list[str]], wanted: Sequence[Role], said: bool
+) -> bool:
     """The first rule that applies decides. `said` answers the question: there is a header.
 
     1. It numbers the columns, or names them as the rows are named   header
@@ -97,7 +99,7 @@ def is_header(row: list[str], below: list[list[str]], wanted: Sequence[Role], sa
     is_doubtful = bool(headers.known_names(words, wanted)) or _stands_out(columns)
     if is_doubtful and not said:
         raise InputError(
-            f"The first row, {listed(words)}, may name the columns or be data. "
+            f"{name}: the first row, {listed(words)}, may name the columns or be data. "
             f"Pass {option('header', True)} or {option('header', False)}."
         )
     return is_doubtful
