@@ -19,8 +19,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphmill import InputError, generate_graph
+from graphmill.base.arrow import BLANKS
 from graphmill.base.errors import GraphmillWarning
-from graphmill.io import cells, parts, reader, sources
+from graphmill.io import parts, reader, sources
 from graphmill.io.options import Field, ReadOptions, Role
 
 ROLES = (
@@ -212,7 +213,7 @@ IDS = st.text(
     st.characters(codec="utf-8", exclude_categories=["Cc"], exclude_characters="\ufeff"),
     min_size=1,
     max_size=6,
-).filter(lambda text: text == text.strip(cells.BLANKS) and not text.endswith(".0"))
+).filter(lambda text: text == text.strip(BLANKS) and not text.endswith(".0"))
 
 
 @given(

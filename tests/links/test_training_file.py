@@ -68,7 +68,7 @@ def test_parts_and_pairs_give_the_graph_of_one_file(file_of, tmp_path):
 
 
 @pytest.mark.parametrize("directed", [False, True])
-def test_a_graph_that_has_lost_its_sides_is_served_and_scored_across_them(directed):
+def test_a_graph_that_has_lost_its_sides_is_served_and_scored_across_them(directed, tmp_path):
     pairs = [row.split(",")[:: 1 if at % 2 else -1] for at, row in enumerate(PURCHASES)]
     train, test = gm.split_edges(gm.read_graph(pairs, directed))
     model = gm.LinkPredictor(**QUICK).fit(train, test)
@@ -76,6 +76,10 @@ def test_a_graph_that_has_lost_its_sides_is_served_and_scored_across_them(direct
     assert all(a[0] != b[0] for a, b in zip(table["source"], table["target"], strict=True))
     assert model.scores["test_auc"] == pytest.approx(0.5, abs=0.07)  # the purchases are random
 
+    assert {id[0] for id, _ in model.recommend("u3", 999)} == {"i"}
+
+    gm.LinkPredictor(**QUICK).fit(train, bipartite=False, save_to=tmp_path / "model")
+    assert gm.load(tmp_path / "model").predict("u3", "u4") > -50
     with_a_triangle = gm.read_graph([*pairs, ["u1", "u2"]], directed)
     assert gm.LinkPredictor(**QUICK).fit(with_a_triangle).predict("u3", "u4") > -50
 
@@ -88,6 +92,10 @@ def test_true_and_false_mark_pairs_with_a_header_or_without(file_of):
         found.append(model.evaluate(file_of(rows, header)))
     assert found[0] == found[1] == model.evaluate(file_of(rows[1:], rows[0]))
     assert found[0]["edges"] <= 500
+    with_more = [f"{row},{at % 3 == 0}" for at, row in enumerate(rows)]
+    assert model.evaluate(file_of(with_more, "source,target,label,type")) == found[0]
+    with pytest.raises(gm.InputError, match="line 3: the label is empty"):
+        model.evaluate(file_of([rows[0], "u1,i1,", *rows], "source,target,label"))
 
 
 def test_an_id_is_found_with_the_blanks_that_its_file_had(file_of):

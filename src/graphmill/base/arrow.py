@@ -11,6 +11,9 @@ import numpy as np
 
 from graphmill.base.arrays import Array
 
+# Trimmed from around a value that is read. The last three are no-break spaces.
+BLANKS = " \t\u00a0\u2007\u202f"
+
 
 def from_numbers(numbers: Array) -> Any:
     import pyarrow as pa

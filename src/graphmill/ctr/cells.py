@@ -14,8 +14,9 @@ import numpy as np
 
 from graphmill.base import arrow
 from graphmill.base.arrays import Array, read_only
+from graphmill.base.arrow import BLANKS
 from graphmill.io import dates
-from graphmill.io.cells import BLANKS, CutColumn, as_arrow, as_trimmed_text, decimal_mark, is_number
+from graphmill.io.cells import CutColumn, as_arrow, as_trimmed_text, decimal_mark, is_number
 from graphmill.kernels import cpu
 
 _UNIT = r"(?:(?:[A-Z]{1,2})?\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD)"

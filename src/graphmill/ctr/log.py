@@ -194,8 +194,9 @@ class ClickLog:
         skips = self.source.tally.skip_bad_rows
         labels, faults = checked_labels(parsed, self.columns, self._needs_labels, skips, self.rows)
         chunk, faults = parsed.chunk, faults + parsed.faults
-        if not (self._needs_labels or skips or self._unknown_labels):
-            self._unknown_labels = unknown_labels(chunk.labels, labels, parsed.label_at)
+        if not (self._needs_labels or skips) and len(self._unknown_labels) < MOST_NAMED:
+            more = unknown_labels(chunk.labels, labels, parsed.label_at)
+            self._unknown_labels = [*dict.fromkeys(self._unknown_labels + more)][:MOST_NAMED]
             if self.is_by_position and len(self._unknown_labels) == MOST_NAMED:
                 raise InputError(
                     f"{self.label_mismatch}. So many look like another column: give the columns "

@@ -27,11 +27,13 @@ def read_edge_rows(
     with open_edges(source, GraphReadOptions(**given), threads, edge_types=edge_types) as stream:
         table, fields = stream.table, stream.fields
         at, kind = mark_column(stream), fields.get("type")
-        if kind and not edge_types and _holds_booleans(table, kind.position):
+        if at is None and kind and not edge_types and _holds_booleans(table, kind.position):
             at = fields.pop("type").position
         if at is not None:
-            fields["weight"] = Field(at, "float32")
+            fields["label"] = Field(at, "float32")
         rows = reader.gather(table, fields, stream.batches())
+    if at is not None:
+        rows["weight"] = rows.pop("label")
     table.say(f"{counted(len(rows), 'row')} of {things}")
     return stream, rows
 

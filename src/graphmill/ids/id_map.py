@@ -167,7 +167,7 @@ class IdMap:
             # Files' ids are read without the blanks around them.
             rows = np.flatnonzero(found < 0)
             given = arrow.take(_as_text(wanted), rows)
-            if not (text := pc.utf8_trim_whitespace(given)).equals(given):
+            if not (text := pc.utf8_trim(given, arrow.BLANKS)).equals(given):
                 found[rows] = self.find(text, space)
                 return found
             whole = pc.match_substring_regex(text, r"^-?[0-9]+(\.0)?$")

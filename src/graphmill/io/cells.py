@@ -15,14 +15,13 @@ import numpy as np
 
 from graphmill.base import arrow
 from graphmill.base.arrays import Array
+from graphmill.base.arrow import BLANKS
 from graphmill.base.errors import InputError, option, quote
 from graphmill.io import dates
 from graphmill.io.options import MAX_ID_BYTES, Field
 from graphmill.kernels import cpu
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "<na>", "nat"}
-# Trimmed from around a value. The last three are no-break spaces.
-BLANKS = " \t\u00a0\u2007\u202f"
 # How pandas writes the integers of a column that has gaps.
 WHOLE_FLOAT = r"^(0|-?[1-9][0-9]{0,14})\.0$"
 

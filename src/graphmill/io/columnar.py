@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.base.arrow import BLANKS
 from graphmill.base.errors import InputError, printable
-from graphmill.io.cells import BLANKS, Wanted, plain, written
+from graphmill.io.cells import Wanted, plain, written
 from graphmill.io.layout import SAMPLE_ROWS
 from graphmill.io.options import SourceInfo
 from graphmill.io.shares import RankShare

@@ -16,9 +16,10 @@ import numpy as np
 
 from graphmill.base import arrow
 from graphmill.base.arrays import Array
+from graphmill.base.arrow import BLANKS
 from graphmill.base.errors import quote
 from graphmill.base.messages import counted
-from graphmill.io.cells import BLANKS, WHOLE_FLOAT, CutColumn, as_trimmed_text, lengths_of
+from graphmill.io.cells import WHOLE_FLOAT, CutColumn, as_trimmed_text, lengths_of
 from graphmill.io.options import Field
 from graphmill.io.sheet import ParsedRows
 from graphmill.io.sources import count_lines

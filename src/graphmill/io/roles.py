@@ -80,10 +80,8 @@ def is_header(
     columns = {word: columns[word] for word in words if word in columns}
     forms = {re.sub(r"\d+", "0", cell) for each in below for cell in each}
     alike = sum(re.sub(r"\d+", "0", word) in forms for word in words)
-    if any(headers.kind_of(column) not in ("text", "empty") for column in columns.values()):
+    if any(_stands_above_values(word, column) for word, column in columns.items()):
         return known >= 2 or alike <= known
-    if any(_names_booleans(word, column) for word, column in columns.items()):
-        return True
     if any(len(form) == 1 for form in forms - {"0"}):  # u and v are no names among other letters
         known = headers.known_names([word for word in words if len(word) > 1], wanted)
     if words != cells or (alike and known < max(2, alike + 1)):
@@ -105,9 +103,10 @@ def is_header(
     return is_doubtful
 
 
-def _names_booleans(word: str, column: Sequence[str]) -> bool:
-    is_word = word.lower() not in MISSING and not headers.are_booleans([word])
-    return is_word and headers.are_booleans(column)
+def _stands_above_values(word: str, column: Sequence[str]) -> bool:
+    if headers.are_booleans(column):
+        return not headers.are_booleans([word])
+    return headers.kind_of(column) not in ("text", "empty")
 
 
 def _labels_a_matrix(row: list[str], below: list[list[str]]) -> bool:

@@ -55,12 +55,15 @@ class LinkParts:
     # For a timed one, `blend` is for the next links, and this for those within its period.
     past_blend: Array | None = None
     period: Array | None = None
+    # As in `Adjacency`. False if the user has said that the graph is not bipartite.
+    finds_sides: bool = True
 
     def arrays(self) -> dict[str, Array]:
         return {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray)}
 
     def write(self, writer: store.Writer) -> None:
         graph, writer.meta["function"] = self.graph, self.function.name
+        writer.meta["finds_sides"] = self.finds_sides
         incoming = graph.incoming() if graph.directed else None
         contents = graph.id_map, graph.directed, graph.num_edges, graph.outgoing(), incoming
         graph_storage.write_edges(writer, graph_storage.GraphData(*contents, graph.edge_types))
@@ -90,6 +93,7 @@ class LinkParts:
             stored.array("relations", np.float32, (count, dim)),
             None if count > 1 else stored.array("blend", np.float32, PRIOR_WEIGHTS.shape),
             **{each: stored.array(each, *kind) for each, kind in of_time.items() if each in stored},
+            finds_sides=stored.meta.get("finds_sides") is not False,
         )
         store.verify_mapped(
             parts.meets, parts.relations, parts.blend, parts.past_blend, parts.period
@@ -136,7 +140,7 @@ class LinkModel(Embedding):
 
     @functools.cached_property
     def _adjacency(self) -> Adjacency:
-        return Adjacency(self.parts.graph)
+        return Adjacency(self.parts.graph, finds_sides=self.parts.finds_sides)
 
     def scorer(self, threads: int | None, time: float | None = None) -> Scorer:
         """For edges of about this time; by default, for the next ones."""

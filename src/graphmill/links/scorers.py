@@ -140,11 +140,12 @@ class _AcrossSides:
 
     def against(self, queries: Array) -> Against:
         scores, are_within = self.scorer.against(queries), self.adjacency.are_on_one_side
-        return lambda nodes: np.where(are_within(queries[:, :1], nodes), _RULED_OUT, scores(nodes))
+        return lambda nodes: np.where(are_within(queries[:, :1], nodes), -np.inf, scores(nodes))
 
 
 def across_sides(scorer: Scorer, adjacency: Adjacency) -> Scorer:
-    """Where a graph is bipartite without saying so, this ranks the pairs within a side last."""
+    """Where a graph is bipartite without saying so, pairs within a side score lowest, and are no
+    candidates."""
     return scorer if adjacency.colours is None else _AcrossSides(scorer, adjacency)
 
 

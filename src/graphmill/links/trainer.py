@@ -24,6 +24,7 @@ from graphmill.links.timeline import Timeline
 from graphmill.links.training_file import options_for_links
 from graphmill.links.tuning import choose_penalty
 from graphmill.links.warm_start import LinkStart
+from graphmill.scoring.adjacency import Adjacency
 from graphmill.training.loop import run_job
 from graphmill.training.model import Record
 from graphmill.training.partitions.plan import plan_partitions, room_for_rows
@@ -98,6 +99,8 @@ class LinkPredictor(LinkSettings, Trainer[LinkModel]):
             rows.mark_streamed()
         with group.raise_on_all():
             data = self._data(graph, timeline, start)
+            if options.get("bipartite") is False or (older and not older.parts.finds_sides):
+                data = replace(data, adjacency=Adjacency(graph, self.threads, finds_sides=False))
             index = LinkIndex(graph.id_map, graph.edge_types, graph.directed, data.meets)
             test = None
             if request.test is not None:
@@ -176,7 +179,7 @@ class LinkPredictor(LinkSettings, Trainer[LinkModel]):
                 scores = self._validated(job, run)
             else:
                 blends, scores = fit_blends(job.scorer_of, run.dim, data, run.start, timeline, self)
-                parts = replace(parts, **blends._asdict())
+                parts = replace(parts, **blends._asdict(), finds_sides=data.adjacency.finds_sides)
             shape, blocks = (graph.num_nodes, run.dim), job.rows.blocks(slice(run.dim))
             on_disk = not job.leaves_room_for(4 * shape[0] * shape[1])
             vectors = request.scratch.finish(

@@ -44,10 +44,10 @@ def both_queries(edges: Array, directed: bool) -> Array:
 
 
 class Adjacency:
-    """Of a graph without times."""
+    """Of a graph without times. Without `finds_sides`, it never has `colours`."""
 
-    def __init__(self, graph: Graph, threads: int | None = None) -> None:
-        self.graph, self._threads = graph, threads
+    def __init__(self, graph: Graph, threads: int | None = None, finds_sides: bool = True) -> None:
+        self.graph, self._threads, self.finds_sides = graph, threads, finds_sides
         # With one relation, a graph is plain.
         self.is_typed = len(graph.edge_types) > 1
 
@@ -122,7 +122,7 @@ class Adjacency:
     def colours(self) -> Array | None:
         """If the graph is bipartite but has no node types to say so: 1 or -1 for each node's side.
         Only the component of the largest hub is judged, and the other nodes have 0."""
-        if self.is_typed or len(self.graph.node_types) > 1:
+        if self.is_typed or len(self.graph.node_types) > 1 or not self.finds_sides:
             return None
         sides, counts, _ = self._neighbourhoods
         colours, queue = np.zeros(len(counts), np.int8), np.empty_like(counts)
