@@ -64,7 +64,7 @@ def check(name: str, found: list) -> None:
 
 
 def ours(name: str):
-    from graphmill.graph.stream import ROLES
+    from graphmill.graph.edge_columns import ROLES
     from graphmill.io import reader
 
     rows, figures = timed(lambda path: reader.read(path, ROLES, threads=THREADS), file_of(name))

@@ -74,3 +74,12 @@ def test_no_folder_uses_anothers_private_members():
     foreign["interop"] -= {"_parameters", "_version"}
     foreign["kernels"] -= {"_cache", "_reduce"}
     assert not {folder: names for folder, names in foreign.items() if names}
+
+
+def test_the_benchmarks_import_names_that_exist():
+    """They import inside their functions, and CI runs hardly any of those."""
+    pytest.importorskip("torch_geometric")
+    for tree in modules(BENCHMARKS).values():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("graphmill"):
+                exec(ast.unparse(node), {})
