@@ -68,7 +68,7 @@ def pair(together, **arguments):
 
 
 def _speed(rounds, unit, **work):
-    generated(*SIZE)
+    _data(work["data"])  # so that the ranks do not make its files at once
     sides = [
         Side("2 ranks", pair, {"together": True, **work}),
         Side("2 independent processes", pair, {"together": False, **work}),
@@ -103,6 +103,7 @@ def quality(rounds):
     cases = [("DeepWalk", "blogcatalog", {}), ("LINE", "blogcatalog", {})]
     cases += [("LinkPredictor", "fb15k-237", {"epochs": 6, **links.EQUAL})]
     for method, data, settings in cases:
+        _data(data)
         for count in (4, 1):
             scores = []
             for seed in range(rounds):
