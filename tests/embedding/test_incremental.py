@@ -107,3 +107,14 @@ def test_the_weight_of_a_text_is_its_share_of_the_words():
     trained = dataclasses.replace(trainer, update_weight=1).fit(text, init=older).vectors
     wanted = older.vectors + 0.1 * (trained - older.vectors)
     np.testing.assert_allclose(trainer.fit(text, init=older).vectors, wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("twin", [" 7", "7.0"])
+def test_an_id_that_resembles_another_costs_no_older_id_its_vector(twin):
+    def graph(source, target):
+        return gm.Graph.from_edges(np.array(source), np.array(target), directed=False)
+
+    older = gm.DeepWalk(dim=8).fit(graph(["7", "b"], ["b", "c"]))
+    newer = gm.DeepWalk(dim=8).fit(graph(["7", twin], ["b", "b"]), init=older)
+    assert set(newer.ids) == {"7", twin, "b", "c"}
+    np.testing.assert_array_equal(newer["c"], older["c"])

@@ -69,13 +69,13 @@ class WarmStart:
                 f"The model given as {option('init')} has none of these ids: its own are like "
                 f"{old}, and these like {new}. Check that both are written in the same form."
             )
-        self.kept = len(older) - matched
+        # Two ids may find one row: 7 and 7.0.
+        old_rows = _inverse(self._found, len(older))
+        self.kept = int((old_rows < 0).sum())
         self.id_map = union(older.id_map, newer) if self.kept else newer
         # Where the data's rows and the older model's lie in the result.
         self._new_rows = rows_in(self.id_map, newer) if self.kept else np.arange(len(newer))
-        self._old_rows = (
-            rows_in(self.id_map, older.id_map) if self.kept else _inverse(self._found, len(older))
-        )
+        self._old_rows = rows_in(self.id_map, older.id_map) if self.kept else old_rows
         log.info(
             f"{matched:,} vectors start from the older model, and {len(newer) - matched:,} anew."
             + (f" {self.kept:,} more are kept as they are." if self.kept else "")

@@ -158,17 +158,17 @@ class IdMap:
         start = sum(self.spaces[name] for name in names[: names.index(space)])
         return start, start + self.spaces[space]
 
-    def find(self, ids: Any, space: str | None = None) -> Array:
-        """The index of each id, or -1 where it is unknown."""
+    def find(self, ids: Any, space: str | None = None, trim: bool = True) -> Array:
+        """The index of each id, or -1 where it is unknown. With `trim`, an unknown id is looked
+        for again without the blanks around it, as a file's ids are read."""
         found = self._find(wanted := _as_ids(ids), space)
         if (self.is_text or not isinstance(wanted, np.ndarray)) and found.min(initial=0) < 0:
             import pyarrow.compute as pc
 
-            # Files' ids are read without the blanks around them.
             rows = np.flatnonzero(found < 0)
-            given = arrow.take(_as_text(wanted), rows)
-            if not (text := pc.utf8_trim(given, arrow.BLANKS)).equals(given):
-                found[rows] = self.find(text, space)
+            text = arrow.take(_as_text(wanted), rows)
+            if trim and not (trimmed := pc.utf8_trim(text, arrow.BLANKS)).equals(text):
+                found[rows] = self.find(trimmed, space)
                 return found
             whole = pc.match_substring_regex(text, r"^-?[0-9]+(\.0)?$")
             if len(rows := rows[arrow.to_numbers(whole)]):

@@ -82,7 +82,8 @@ def rows_in(id_map: IdMap, other: IdMap) -> Array:
             f"The model given as {option('init')} has other node types than this data, so their "
             f"ids cannot be matched. Read both graphs with the same {option('bipartite')}."
         )
-    return np.concatenate([id_map.find(ids, space) for space, ids in _ids_by_type(other).items()])
+    typed = _ids_by_type(other).items()
+    return np.concatenate([id_map.find(ids, space, trim=False) for space, ids in typed])
 
 
 def union(older: IdMap, newer: IdMap) -> IdMap:
