@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
+from graphmill.graph.csr import row_spans
 from graphmill.links import ranking
 from graphmill.links.settings import METHODS
 from graphmill.scoring.adjacency import Adjacency
@@ -113,7 +114,9 @@ def test_overlap_ignores_direction_repeats_and_self_loops():
 
 
 @pytest.mark.kernels
-def test_only_a_graph_with_many_even_cycles_and_no_odd_one_has_sides():
+def test_only_a_graph_with_many_even_cycles_and_no_odd_one_has_sides(monkeypatch):
+    monkeypatch.setattr("graphmill.scoring.adjacency.row_spans", lambda rows: row_spans(rows, 7))
+
     def colours(network):
         ends = np.array(nx.convert_node_labels_to_integers(network).edges).T
         return Adjacency(gm.Graph.from_edges(*ends, directed=True)).colours

@@ -34,19 +34,25 @@ def _distinct(edges: Array, adjacency: Adjacency) -> Array:
 
 def unlinked_like(edges: Array, known: Sequence[Adjacency], seed: int) -> Array:
     """A pair that no known edge joins for each edge, unless there is hardly any. In a plain graph
-    both ends are drawn, from the two sides if it has them; with edge types, each end in turn."""
+    both ends are drawn, each from its own side if it has one; with edge types, each end in turn."""
+    ends, bounds, nodes = edges[:, ::2].T, type_bounds(known[0].graph.id_map), None
+    if (colours := known[0].colours) is not None:
+        # Ordered by colour, the nodes are drawn as if the colours were types.
+        nodes = np.argsort(colours, kind="stable")
+        bounds = np.searchsorted(colours[nodes], np.arange(-1, 3, dtype=colours.dtype))
+        ends = bounds[colours[ends] + 1]
 
-    def with_relations(pairs: Array, columns: Array | slice) -> Array:
-        return np.column_stack([pairs[0], edges[columns, 1], pairs[1]])
+    def as_edges(pairs: Array, columns: Array) -> Array:
+        sources, targets = pairs if nodes is None else nodes[pairs]
+        return np.column_stack([sources, edges[columns, 1], targets])
 
-    def is_unfit(pairs: Array, columns: Array) -> Array:
-        found = [graph.has(with_relations(pairs, columns)) for graph in known]
-        return np.any([*found, known[0].are_on_one_side(*pairs)], axis=0)
+    def is_linked(pairs: Array, columns: Array) -> Array:
+        return np.any([graph.has(as_edges(pairs, columns)) for graph in known], axis=0)
 
     kept = np.arange(len(edges)) % 2 == np.c_[:2] if known[0].is_typed else None
-    bounds = type_bounds(known[0].graph.id_map)
-    pairs = draw_unlinked(edges[:, ::2].T, is_unfit, bounds, seed, None, kept, _DRAWING_ROUNDS)
-    return with_relations(pairs, slice(None))[pairs[0] >= 0]
+    pairs = draw_unlinked(ends, is_linked, bounds, seed, None, kept, _DRAWING_ROUNDS)
+    found = np.flatnonzero(pairs[0] >= 0)
+    return as_edges(pairs[:, found], found)
 
 
 def _lacks_replies(edges: Array, training: Adjacency) -> bool:
@@ -88,8 +94,8 @@ class HeldOutLinks:
             )
         if unknown := test.count_distinct(test.is_edge & ~is_known):
             log.info(
-                f"{test.name}: {unknown:,} edges name something that "
-                f"training never saw, such as {test.first_unknown()}. They count as misses."
+                f"{test.name}: training never saw a part of {counted(unknown, 'edge')}, such as "
+                f"{test.first_unknown()}. Such edges count as misses."
             )
         edges = _distinct(test.edges[test.is_edge & is_known], training)
         if (is_seen := training.has(edges)).all():
@@ -118,8 +124,9 @@ class HeldOutLinks:
         )
         count, found = len(self.edges) + self.unknown, dict[str, float]()
         rivals = {name: across_sides(x, training) for name, x in baselines(training).items()}
+        is_missed = training.are_on_one_side(queries[:, 0], queries[:, 2])
         for name, scorer in ({"": model} | rivals).items():
-            ranks = group.all_gather(ranking.ranks(scorer, threads))[0]
+            ranks = group.all_gather(np.where(is_missed, np.inf, ranking.ranks(scorer, threads)))[0]
             figures = {"mrr": (1 / ranks).sum() / (2 * count)}
             for k in _HITS[-1:] if name else _HITS:
                 figures[f"hits_at_{k}"] = (ranks <= k).sum() / (2 * count)

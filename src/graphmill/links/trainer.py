@@ -8,6 +8,7 @@ import numpy as np
 
 from graphmill.base.arrays import padded_width
 from graphmill.base.errors import InputError, option
+from graphmill.base.messages import log
 from graphmill.base.settings import setting, settings_of
 from graphmill.graph.graph import Graph
 from graphmill.graph.join import JoinOptions
@@ -101,6 +102,11 @@ class LinkPredictor(LinkSettings, Trainer[LinkModel]):
             data = self._data(graph, timeline, start)
             if options.get("bipartite") is False or (older and not older.parts.finds_sides):
                 data = replace(data, adjacency=Adjacency(graph, self.threads, finds_sides=False))
+            if data.adjacency.colours is not None:
+                log.info(
+                    "The edges only join two sides, so pairs within a side are ruled out. "
+                    f"{option('bipartite', False)} allows them."
+                )
             index = LinkIndex(graph.id_map, graph.edge_types, graph.directed, data.meets)
             test = None
             if request.test is not None:

@@ -126,8 +126,20 @@ class Adjacency:
             return None
         sides, counts, _ = self._neighbourhoods
         colours, queue = np.zeros(len(counts), np.int8), np.empty_like(counts)
-        cycles = cpu.adjacency.two_colour(sides, int(counts.argmax()), colours, queue)
-        self._release()
+        queue[0] = counts.argmax()
+        colours[queue[0]], done, reached = 1, 0, 1
+        firsts = np.array(row_spans(sides[0]), queue.dtype)[1:, 0]
+        # Breadth first. Each level reads its rows in order, so that their pages can be freed.
+        while len(level := queue[done:reached]):
+            level.sort()
+            done = reached
+            for nodes in np.split(level, np.unique(level.searchsorted(firsts))):
+                found = cpu.adjacency.colour_neighbours(sides, nodes, colours, queue[reached:])
+                self._release()
+                if found < 0:
+                    return None
+                reached += found
+        cycles = counts.sum(where=colours != 0, dtype=np.int64) // 2 - reached + 1
         return read_only(colours) if cycles >= _TELLING_CYCLES else None
 
     def are_on_one_side(self, first: Array, second: Array) -> Array:

@@ -77,24 +77,20 @@ def count_neighbours(sides: Sides, first: int, stop: int, counts: Array) -> None
 
 
 @kernel
-def two_colour(sides: Sides, start: int, colours: Array, queue: Array) -> int:
-    """Colours the component of `start` 1 and -1, from zeros, so that every edge joins the two.
-    Returns its number of independent cycles, or -1 as soon as one is odd."""
-    colours[start], queue[0] = 1, start
-    done, reached, arcs = 0, 1, 0
-    while done < reached:
-        node = np.int64(queue[done])
-        other, cursor = _next(sides, _cursor(sides, node, 0))
+def colour_neighbours(sides: Sides, nodes: Array, colours: Array, reached: Array) -> int:
+    """Gives the nodes' neighbours of colour 0 the opposite colour, 1 or -1, and lists them in
+    `reached`. Returns how many they are, or -1 as soon as an edge joins two of one colour."""
+    count = 0
+    for node in nodes:
+        other, cursor = _next(sides, _cursor(sides, np.int64(node), 0))
         while other != _NONE:
             if not colours[other]:
-                colours[other], queue[reached] = -colours[node], other
-                reached += 1
+                colours[other], reached[count] = -colours[node], other
+                count += 1
             elif colours[other] == colours[node] and other != node:
                 return -1
-            arcs += other != node
             other, cursor = _next(sides, cursor)
-        done += 1
-    return arcs // 2 - reached + 1
+    return count
 
 
 @kernel
