@@ -249,3 +249,10 @@ def test_the_rows_of_a_matrix_in_long_form_are_ids(header, tmp_path):
     (tmp_path / "long.csv").write_text("\n".join([header, *rows, ""]))
     graph = gm.read_graph(tmp_path / "long.csv")
     assert (graph.num_nodes, graph.num_edges) == (60, 300)
+
+
+def test_true_and_false_count_as_one_and_zero():
+    rows = "a,x,True\nb,y,FALSE\n"
+    assert values(ratings(rows)) == values(ratings(f"who,what,liked\n{rows}")) == [1, 0]
+    assert list(map(values, answers(ratings, f"user,item,seen\n{rows}"))) == [[1, 0], None]
+    assert graph(f"source,target,verified\n{rows}").outgoing().weight is None

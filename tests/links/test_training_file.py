@@ -41,15 +41,30 @@ def test_one_shared_id_in_the_last_row_makes_one_kind(file_of):
     assert {id[0] for id, _ in model.recommend("u3", 999)} == {"i", "u"}
 
 
-@pytest.mark.parametrize("marks", [("1", "1", "0"), ("True", "True", "False"), ("1.0", "", "-1")])
+@pytest.mark.parametrize("marks", ["1,1,0", "True,NA,False", "1.0,,-1", "+1,NA,0.00"])
 def test_pairs_marked_as_no_edges_are_refused_wherever_they_are(marks, file_of):
-    edge, second, last = marks
+    edge, second, last = marks.split(",")
     rows = [f"u0,i0,{second}", *(f"{row},{edge}" for row in PURCHASES), f"u1,i299,{last}"]
     file, nodes = file_of(rows, "source,target,label"), {"id": ["u0"], "age": [7]}
     joining = {"nodes": nodes, "unlisted": "keep"}
     for source, options in ((file, {}), (file.parent, {}), ([file], {}), (file, joining)):
         with pytest.raises(gm.InputError, match='"label" marks some rows as no edges'):
             gm.LinkPredictor(**QUICK).fit(source, **options)
+
+
+@pytest.mark.parametrize("marks", [(1, 0), (True, False)])
+def test_a_nameless_column_of_marks_is_refused(marks, file_of):
+    rows = [(*row.split(","), marks[at >= 5000]) for at, row in enumerate(PURCHASES)]
+    lines = [",".join(map(str, row)) for row in rows]
+    for source in (rows, tuple(map(np.array, zip(*rows, strict=True))), file_of(lines, lines[0])):
+        with pytest.raises(gm.InputError, match=r"column 3 marks .* leave it out with columns"):
+            gm.LinkPredictor(**QUICK).fit(source)
+    assert len(gm.LinkPredictor(**QUICK).fit(source, columns="source,target")) == 800
+
+
+def test_weights_that_start_with_zeros_are_no_marks(file_of):
+    rows = [f"{row},{at // 2000}" for at, row in enumerate(PURCHASES)]
+    assert len(gm.LinkPredictor(**QUICK).fit(file_of(rows, "source,target,weight"))) == 800
 
 
 @pytest.mark.parametrize("last", ["", "A", "2"])
@@ -84,6 +99,14 @@ def test_a_graph_that_has_lost_its_sides_is_served_and_scored_across_them(direct
     assert gm.LinkPredictor(**QUICK).fit(with_a_triangle).predict("u3", "u4") > -50
 
 
+def test_the_unlinked_pairs_of_a_lopsided_graph_are_as_hard_as_its_edges():
+    ends = np.random.default_rng(0).integers([[3000], [20]], size=(2, 9000)).T
+    pairs = [(f"u{u}", f"i{i}")[:: 1 if at % 2 else -1] for at, (u, i) in enumerate(ends)]
+    train, test = gm.split_edges(gm.read_graph(pairs + [(f"x{k}", f"y{k}") for k in range(50)]))
+    scores = gm.LinkPredictor(**QUICK).fit(train, test).scores
+    assert scores["test_auc"] < 0.62 and scores["test_degree_product_auc"] < 0.62  # all is random
+
+
 def test_true_and_false_mark_pairs_with_a_header_or_without(file_of):
     model = gm.LinkPredictor(**QUICK).fit(file_of(PURCHASES[:5000]))
     found = []
@@ -94,8 +117,15 @@ def test_true_and_false_mark_pairs_with_a_header_or_without(file_of):
     assert found[0]["edges"] <= 500
     with_more = [f"{row},{at % 3 == 0}" for at, row in enumerate(rows)]
     assert model.evaluate(file_of(with_more, "source,target,label,type")) == found[0]
-    with pytest.raises(gm.InputError, match="line 3: the label is empty"):
-        model.evaluate(file_of([rows[0], "u1,i1,", *rows], "source,target,label"))
+    weighed = [f"{row},{'' if at % 2 else 2.5}" for at, row in enumerate(rows)]
+    assert model.evaluate(file_of(weighed, "source,target,label,weight")) == found[0]
+    timed = ["{},2024-01-31,{}".format(*row.rsplit(",", 1)) for row in rows]
+    assert model.evaluate(file_of(timed[1:], timed[0])) == found[0]
+    for gap in ("", "NA"):
+        with pytest.raises(gm.InputError, match="line 3: the label"):
+            model.evaluate(file_of([rows[0], f"u1,i1,{gap}", *rows], "source,target,label"))
+    unmarked = model.evaluate(file_of([f"{x}," for x in PURCHASES[5000:]], "source,target,label"))
+    assert unmarked == model.evaluate(file_of(PURCHASES[5000:]))
 
 
 def test_an_id_is_found_with_the_blanks_that_its_file_had(file_of):

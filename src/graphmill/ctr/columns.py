@@ -349,4 +349,4 @@ def _other_columns() -> InputError:
 
 def holds_text(source: Source, at: int) -> bool:
     """Unlike `source.kinds`, this looks at one column; a log has many, and most do not matter."""
-    return headers.kind_of([row[at] for row in source.sample]) in ("text", "date")
+    return headers.kind_of([row[at] for row in source.sample]) in ("text", "date", "boolean")

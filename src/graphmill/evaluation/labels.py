@@ -153,7 +153,7 @@ def _evident_columns(table: reader.Source) -> dict[str, int]:
     if len(filled) <= 2:
         return {}
     *between, last = (table.kinds[at] for at in filled[1:])
-    if last == "text" and all(kind in _NUMERIC for kind in between):
+    if last in ("text", "boolean") and all(kind in _NUMERIC for kind in between):
         return {"id": filled[0], "label": filled[-1]}
     readings = ({"id": filled[0], "label": at} for at in reversed(filled[1:]))
     lists = f"; or, if all after the id are labels, pass {option('label_lists', True)}"

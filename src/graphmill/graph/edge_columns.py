@@ -145,7 +145,7 @@ def _refuse_matrix_as_text(table: reader.Source) -> None:
 
 def _refuse_more_numbers(table: reader.Source, found: roles.Places) -> None:
     spare = set(range(min(found.values()), table.width)) - {*found.values()}
-    if numbers := sorted(at for at in spare if table.kinds[at] in ("integer", "number")):
+    if numbers := sorted(at for at in spare if table.kinds[at] in roles.NUMBERS):
         timed = [] if "time" in found else [found | {"time": numbers[0]}]
         lists = f"; or, if each row lists a node's neighbours, pass {option('adjacency', True)}"
         raise roles.unclear(table, "what the numbers mean", *timed, found, other=lists)

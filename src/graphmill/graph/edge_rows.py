@@ -9,7 +9,7 @@ from graphmill.base.arrays import Array
 from graphmill.base.messages import counted, log
 from graphmill.base.settings import settings_of
 from graphmill.graph.stream import EdgeStream, GraphReadOptions, open_edges
-from graphmill.io import headers, reader
+from graphmill.io import headers, reader, roles
 from graphmill.io.options import Field, ReadOptions
 
 _MARK_NAMES = ("label", "y", "isedge", "linked", "exists", "class")
@@ -26,10 +26,8 @@ def read_edge_rows(
     given = {name: getattr(reading, name) for name in settings_of(ReadOptions)}
     with open_edges(source, GraphReadOptions(**given), threads, edge_types=edge_types) as stream:
         table, fields = stream.table, stream.fields
-        at, kind = mark_column(stream), fields.get("type")
-        if at is None and kind and not edge_types and _holds_booleans(table, kind.position):
-            at = fields.pop("type").position
-        if at is not None:
+        if (at := mark_column(stream)) is not None:
+            fields.pop("weight", None)  # a pair that is no edge may have none
             fields["label"] = Field(at, "float32")
         rows = reader.gather(table, fields, stream.batches())
     if at is not None:
@@ -42,12 +40,7 @@ def mark_column(stream: EdgeStream) -> int | None:
     """A column, of no other role, whose name says that it tells edges from other pairs."""
     table, used = stream.table, {field.position for field in stream.fields.values()}
     named = (at for at, name in enumerate(table.names or ()) if headers.key(name) in _MARK_NAMES)
-    able = (at for at in named if table.kinds[at] != "text" or _holds_booleans(table, at))
-    return next((at for at in able if at not in used), None)
-
-
-def _holds_booleans(table: reader.Source, at: int) -> bool:
-    return headers.are_booleans([row[at] for row in table.sample])
+    return next((at for at in named if at not in used and table.kinds[at] in roles.NUMBERS), None)
 
 
 def marked_as_edges(marks: Array | None, count: int, where: str) -> Array:

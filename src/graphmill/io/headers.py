@@ -62,7 +62,8 @@ def role_names(row: Sequence[str], roles: Sequence[Role]) -> int:
 
 
 def kind_of(values: Sequence[str]) -> str:
-    """What most of the values are: integer, number, time (Unix, or 20240131), date, text or empty.
+    """What most of the values are: integer, number, time (Unix, or 20240131), date, boolean, text
+    or empty.
 
     Most, not all, so that a bad value among the first is reported like one that comes later.
     """
@@ -76,6 +77,8 @@ def kind_of(values: Sequence[str]) -> str:
         rows = sum(present[text] for text in some)
         return 2 * len(some) >= len(present) and 2 * rows >= sum(present.values())
 
+    if all(text.lower() in ("true", "false") for text in present):
+        return "boolean"
     numbers = [text for text in present if is_integer(text) or is_number(text)]
     if not most(numbers):
         return "date" if most([text for text in present if dates.is_date(text)]) else "text"
@@ -102,9 +105,3 @@ def is_integer(text: str) -> bool:
 
 def is_value(text: str) -> bool:
     return is_integer(text) or is_number(text) or dates.is_date(text)
-
-
-def are_booleans(values: Sequence[str]) -> bool:
-    """Whether all that are present, and at least one, say true or false."""
-    words = {text.lower() for text in values} - {""}
-    return bool(words) and words <= {"true", "false"}

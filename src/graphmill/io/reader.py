@@ -158,14 +158,15 @@ class Source:
                     (share.order(piece), task) for piece, task in sheet.tasks(wanted, share)
                 )
 
-    def _called(self, at: int) -> str:
+    def called(self, at: int) -> str:
+        """A column's quoted name, or else its number."""
         named = self.names and self.names[at]
         return quote(named, 30) if named else str(at + self.facts.first_column)
 
     def _wanted(self, name: str, field: Field) -> Wanted:
         # A caller may only number its fields.
         is_role = re.fullmatch("[a-z ]+", name)
-        label = name if is_role else f"value in column {self._called(field.position)}"
+        label = name if is_role else f"value in column {self.called(field.position)}"
         values = [row[field.position] for row in self.sample]
         if field.kind == "id" and (like := next(filter(re.compile(WHOLE_FLOAT).match, values), "")):
             self.facts.remarks.append(f"the {label} {quote(like)} is read as {like[:-2]}")
@@ -202,10 +203,10 @@ class Source:
         tally, used = self.tally, {field.position: name for name, field in self._fields.items()}
 
         def role(at: int) -> str:
-            same = used[at] in (self._called(at), self.names and self.names[at])
+            same = used[at] in (self.called(at), self.names and self.names[at])
             if same or not used[at][-1].isdigit():
-                return used[at] if same else f"{used[at]}={self._called(at)}"
-            return self._called(at)  # the caller has only numbered its fields
+                return used[at] if same else f"{used[at]}={self.called(at)}"
+            return self.called(at)  # the caller has only numbered its fields
 
         facts = [self.facts.format + (f", {self._parts:,} parts" if self._parts > 1 else "")]
         if self.facts.is_text and self.facts.shape_of_rows == "table":
@@ -220,7 +221,7 @@ class Source:
         unused = [at for at in others if names[at] or self.kinds[at] != "empty"]
         if used and unused and not self.facts.pattern:
             more = f" and {len(unused) - 4:,} more" if len(unused) > 4 else ""
-            facts.append(f"not used: {', '.join(map(self._called, unused[:4]))}{more}")
+            facts.append(f"not used: {', '.join(map(self.called, unused[:4]))}{more}")
         notes = [*self.facts.doubts, *self.facts.remarks, *tally.remarks, *remarks]
         if tally.comments:
             notes.append(f"{counted(tally.comments, 'comment')} among the rows")

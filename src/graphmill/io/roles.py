@@ -22,8 +22,9 @@ from graphmill.io.parts import listed
 Places = dict[str, int]
 
 _SKIP = ("", "-", "_", "skip", "ignore", "none")
-_NUMBERS = ("integer", "number")
-_FITTING = {"float32": _NUMBERS, "float64": _NUMBERS, "time": ("time", "date")}
+# True and false are read as 1 and 0.
+NUMBERS = ("integer", "number", "boolean")
+_FITTING = {"float32": NUMBERS, "float64": NUMBERS, "time": ("time", "date")}
 # What names say, matched against their words with spaces between.
 _ROW_NUMBER = re.compile(r"(|unnamed.*|index( level.*)?|(row|edge|link) ?(id|no|number)|no)$")
 _ROW_NAME, _COLUMN_NAME = re.compile("row( ?names?)?"), re.compile("col(umn)?(names?)?")
@@ -104,9 +105,7 @@ def is_header(
 
 
 def _stands_above_values(word: str, column: Sequence[str]) -> bool:
-    if headers.are_booleans(column):
-        return not headers.are_booleans([word])
-    return headers.kind_of(column) not in ("text", "empty")
+    return headers.kind_of(column) not in ("text", "empty", headers.kind_of([word]))
 
 
 def _labels_a_matrix(row: list[str], below: list[list[str]]) -> bool:
@@ -203,9 +202,9 @@ def can_be_id(table: ColumnRoles, at: int, name: str) -> bool:
     kind, values = table.kinds[at], [row[at] for row in table.sample]
     if kind == "date" or (kind == "time" and not name and len(values[0]) == len("20240131")):
         return False
-    if kind == "number" and any(map(_FRACTION.fullmatch, values)):
+    if kind == "boolean" or (kind == "number" and any(map(_FRACTION.fullmatch, values))):
         return False
-    return (any(values) or not values) and not (_NO_ID.search(name) or headers.are_booleans(values))
+    return (any(values) or not values) and not _NO_ID.search(name)
 
 
 def _ids_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -> None:

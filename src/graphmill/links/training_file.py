@@ -1,8 +1,10 @@
 """What a look at a file of training edges settles, before it is read as a graph."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from graphmill import store
 from graphmill.base import arrow
@@ -18,7 +20,6 @@ from graphmill.io.parts import names_files
 from graphmill.links.model import LinkModel
 
 _ENDS = ("source", "target")
-_EDGE_MARKS, _OTHER_MARKS = {"1", "true"}, {"0", "-1", "false"}
 
 
 def options_for_links(
@@ -67,23 +68,27 @@ def _can_be_read_twice(source: Any) -> bool:
 
 
 def _refuse_marked_rows(stream: EdgeStream) -> None:
+    """Weights of only 1 and 0 are marks too. Those of 1 and -1 are signs."""
     table, at = stream.table, mark_column(stream)
-    if at is None or not table.names:
+    weight = stream.fields.pop("weight", None)
+    if at is not None:
+        marks, otherwise = {1, 0, -1}, ""
+    elif weight:
+        at, marks = weight.position, {1, 0}
+        otherwise = f" If it means something else, leave it out with {option('columns')}."
+    else:
         return
-
-    def marks(cells: Iterable[str]) -> set[str]:
-        return {cell.removesuffix(".0").lower() for cell in cells} - {""}
-
-    found = marks(row[at] for row in table.sample)
+    stream.fields["mark"], found = Field(at, "float32", missing=True, or_text=True), set[float]()
     # The edges often come first, and the other pairs after them.
-    stream.fields["mark"] = Field(at, "text", missing=True)
-    for batch in stream.batches() if found <= _EDGE_MARKS else ():
-        if not (found := found | marks(batch["mark"].unique().to_pylist())) <= _EDGE_MARKS:
-            break
-    if found & _OTHER_MARKS and found <= _EDGE_MARKS | _OTHER_MARKS:
+    for batch in stream.batches():
+        if not isinstance(values := batch["mark"], np.ndarray):
+            return
+        if not (found := found | {*np.unique(values[~np.isnan(values)])[:4].tolist()}) <= marks:
+            return
+    if found - {1}:
         raise InputError(
-            f"{table.name}: the column {quote(table.names[at])} marks some rows as no edges. "
-            "Train on the rows marked 1 alone; negatives are drawn for you."
+            f"{table.name}: the column {table.called(at)} marks some rows as no edges. "
+            f"Train on the rows marked 1 alone; negatives are drawn for you.{otherwise}"
         )
 
 
