@@ -124,6 +124,9 @@ def test_true_and_false_mark_pairs_with_a_header_or_without(file_of):
     for gap in ("", "NA"):
         with pytest.raises(gm.InputError, match="line 3: the label"):
             model.evaluate(file_of([rows[0], f"u1,i1,{gap}", *rows], "source,target,label"))
+    worded = [row.replace("True", "Yes").replace("False", "No") for row in rows]
+    with pytest.raises(gm.InputError, match=r'such as "yes". Write 1 and 0'):
+        model.evaluate(file_of(worded, "source,target,label"))
     unmarked = model.evaluate(file_of([f"{x}," for x in PURCHASES[5000:]], "source,target,label"))
     assert unmarked == model.evaluate(file_of(PURCHASES[5000:]))
 

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from graphmill.base.arrays import Array
+from graphmill.base.errors import InputError, quote
 from graphmill.base.messages import counted, log
 from graphmill.base.settings import settings_of
 from graphmill.graph.stream import EdgeStream, GraphReadOptions, open_edges
 from graphmill.io import headers, reader, roles
+from graphmill.io.cells import MISSING
 from graphmill.io.options import Field, ReadOptions
 
 _MARK_NAMES = ("label", "y", "isedge", "linked", "exists", "class")
+_MARK_WORDS = {"yes", "no", "y", "n", "t", "f"}
 
 
 def read_edge_rows(
@@ -39,8 +42,17 @@ def read_edge_rows(
 def mark_column(stream: EdgeStream) -> int | None:
     """A column, of no other role, whose name says that it tells edges from other pairs."""
     table, used = stream.table, {field.position for field in stream.fields.values()}
-    named = (at for at, name in enumerate(table.names or ()) if headers.key(name) in _MARK_NAMES)
-    return next((at for at in named if at not in used and table.kinds[at] in roles.NUMBERS), None)
+    for at, name in enumerate(table.names or ()):
+        if at in used or headers.key(name) not in _MARK_NAMES:
+            continue
+        if table.kinds[at] in roles.NUMBERS:
+            return at
+        if (words := {row[at].lower() for row in table.sample} - MISSING) and words <= _MARK_WORDS:
+            raise InputError(
+                f"{table.name}: the column {table.called(at)} seems to mark which rows are edges, "
+                f"with words such as {quote(max(words))}. Write 1 and 0 instead, or rename it."
+            )
+    return None
 
 
 def marked_as_edges(marks: Array | None, count: int, where: str) -> Array:

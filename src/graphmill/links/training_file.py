@@ -87,7 +87,7 @@ def _refuse_marked_rows(stream: EdgeStream) -> None:
             return
     if found - {1}:
         raise InputError(
-            f"{table.name}: the column {table.called(at)} marks some rows as no edges. "
+            f"{table.name}: column {table.called(at)} marks some rows as no edges. "
             f"Train on the rows marked 1 alone; negatives are drawn for you.{otherwise}"
         )
 
