@@ -191,3 +191,11 @@ def test_types_that_share_a_name_each_keep_a_triple():
     with pytest.warns(gm.GraphmillWarning):
         train = gm.split_edges(graph, 1, by="triple")[0]
     assert set(train.outgoing().edge_type) == {0, 1, 2}
+
+
+def test_the_command_makes_no_edges_of_pairs_marked_as_none(cli, tmp_path):
+    rows = [f"{a},{b},{int(at < 300)}\n" for at, (a, b) in enumerate(ENDS.T)]
+    (path := tmp_path / "pairs.csv").write_text("".join(["source,target,label\n", *rows]))
+    assert '"label" marks some rows' in cli("split", path, "-o", tmp_path / "parts", status=2).err
+    cli("split", path, "-o", tmp_path / "parts", "--columns", "source,target")
+    assert (tmp_path / "parts" / "test.csv").exists()

@@ -256,3 +256,12 @@ def test_true_and_false_count_as_one_and_zero():
     assert values(ratings(rows)) == values(ratings(f"who,what,liked\n{rows}")) == [1, 0]
     assert list(map(values, answers(ratings, f"user,item,seen\n{rows}"))) == [[1, 0], None]
     assert graph(f"source,target,verified\n{rows}").outgoing().weight is None
+
+
+def test_true_and_false_beside_a_number_or_between_ids_are_no_values():
+    for header in ("", "user,item,has_rating,plays\n", "kunde,artikel,geprueft,note\n"):
+        assert values(ratings(f"{header}a,x,True,4\nb,y,False,2\n")) == [4, 2]
+    triples = graph("".join(f"n{at},{at % 3 == 0},n{at + 1}\n" for at in range(60)))
+    assert (triples.num_nodes, triples.edge_types) == (61, ("False", "True"))
+    given = graph("a,b,amount,mutual\nx,y,2,True\ny,z,3,False\n", columns="a,b,amount,mutual")
+    assert given.edge_types == ("False", "True")

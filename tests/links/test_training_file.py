@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import graphmill as gm
 from graphmill.io import sources
@@ -41,7 +42,7 @@ def test_one_shared_id_in_the_last_row_makes_one_kind(file_of):
     assert {id[0] for id, _ in model.recommend("u3", 999)} == {"i", "u"}
 
 
-@pytest.mark.parametrize("marks", ["1,1,0", "True,NA,False", "1.0,,-1", "+1,NA,0.00"])
+@pytest.mark.parametrize("marks", ["1,1,0", "True,NA,False", "1.0,,-1", "+1,NA,0.00", "Yes,,No"])
 def test_pairs_marked_as_no_edges_are_refused_wherever_they_are(marks, file_of):
     edge, second, last = marks.split(",")
     rows = [f"u0,i0,{second}", *(f"{row},{edge}" for row in PURCHASES), f"u1,i299,{last}"]
@@ -57,14 +58,27 @@ def test_a_nameless_column_of_marks_is_refused(marks, file_of):
     rows = [(*row.split(","), marks[at >= 5000]) for at, row in enumerate(PURCHASES)]
     lines = [",".join(map(str, row)) for row in rows]
     for source in (rows, tuple(map(np.array, zip(*rows, strict=True))), file_of(lines, lines[0])):
-        with pytest.raises(gm.InputError, match=r"column 3 marks .* leave it out with columns"):
+        with pytest.raises(gm.InputError, match=r"column 3 marks .* others in columns"):
             gm.LinkPredictor(**QUICK).fit(source)
     assert len(gm.LinkPredictor(**QUICK).fit(source, columns="source,target")) == 800
 
 
-def test_weights_that_start_with_zeros_are_no_marks(file_of):
+def test_weights_are_marks_only_if_all_are_one_or_zero(file_of, tmp_path):
     rows = [f"{row},{at // 2000}" for at, row in enumerate(PURCHASES)]
     assert len(gm.LinkPredictor(**QUICK).fit(file_of(rows, "source,target,weight"))) == 800
+    with pytest.raises(gm.InputError, match='"weight" marks'):
+        gm.LinkPredictor(**QUICK).fit(file_of([f"{x},7" for x in rows[:4000]], "u,v,weight,class"))
+
+    matrix = sparse.csr_array(np.random.default_rng(0).random((60, 60)) < 0.3, dtype=float)
+    matrix.setdiag(0)
+    sparse.save_npz(tmp_path / "matrix.npz", matrix)
+    assert len(gm.LinkPredictor(**QUICK).fit(tmp_path / "matrix.npz")) == 60
+
+
+@pytest.mark.parametrize("classes", [("yes", "yes"), ("Y", "F")])
+def test_words_that_mark_no_row_off_are_passed_over(classes, file_of):
+    rows = [f"{row},{classes[at % 2]}" for at, row in enumerate(PURCHASES)]
+    assert len(gm.LinkPredictor(**QUICK).fit(file_of(rows, "source,target,class"))) == 800
 
 
 @pytest.mark.parametrize("last", ["", "A", "2"])
@@ -125,8 +139,10 @@ def test_true_and_false_mark_pairs_with_a_header_or_without(file_of):
         with pytest.raises(gm.InputError, match="line 3: the label"):
             model.evaluate(file_of([rows[0], f"u1,i1,{gap}", *rows], "source,target,label"))
     worded = [row.replace("True", "Yes").replace("False", "No") for row in rows]
-    with pytest.raises(gm.InputError, match=r'such as "yes". Write 1 and 0'):
-        model.evaluate(file_of(worded, "source,target,label"))
+    assert model.evaluate(file_of(worded, "source,target,label")) == found[0]
+    assert model.evaluate(file_of(rows, "source,target,type")) == found[0]
+    with pytest.raises(gm.InputError, match="no value in data row 1"):
+        model.evaluate(file_of([f"{x}," for x in PURCHASES] + rows, "source,target,label"))
     unmarked = model.evaluate(file_of([f"{x}," for x in PURCHASES[5000:]], "source,target,label"))
     assert unmarked == model.evaluate(file_of(PURCHASES[5000:]))
 

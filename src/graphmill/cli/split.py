@@ -14,8 +14,9 @@ from graphmill.evaluation.holdout import Holdout, split_edges
 from graphmill.factorization.read import read_ratings
 from graphmill.graph import storage
 from graphmill.graph.edge_files import options_to_read, write_edges
-from graphmill.graph.read import read_graph
-from graphmill.graph.stream import GraphReadOptions
+from graphmill.graph.marks import refuse_marked_rows
+from graphmill.graph.read import can_be_read_twice, read_graph
+from graphmill.graph.stream import GraphReadOptions, open_edges
 from graphmill.io.options import ReadOptions
 from graphmill.io.output import check_file, write_table, writing_folder
 from graphmill.store import check_destination, is_store, remove
@@ -64,6 +65,9 @@ def run(
     names = [name for name in _PARTS if name != "validation" or holdout.validation_share]
     files = {name: output / f"{name}.{kind.format or 'csv'}" for name in names}
     _check_output(output, files, graph)
+    if "columns" not in reading and can_be_read_twice(graph):  # the parts would lose the marks
+        with open_edges(graph, GraphReadOptions(**reading), holdout.threads) as stream:
+            refuse_marked_rows(stream, by_name=True, by_weight=False)
     whole = read_graph(graph, threads=holdout.threads, **reading)
     split = split_edges(whole, **holdout.stored_values(), threads=holdout.threads)
     if whole.edge_types and "by" not in of_kind:

@@ -21,8 +21,11 @@ def with_older_nodes(
 ) -> tuple[Graph, Array | None]:
     """The graph with the older model's nodes too, and an estimate of each node's degree in the
     older data; or the graph as it is, and None, if it has all of those nodes or none."""
-    matched = np.count_nonzero(rows_in(older.id_map, graph.id_map) >= 0) if len(older) else 0
-    if matched in (0, len(older)):
+    is_matched = np.zeros(len(older), bool)
+    if len(older):
+        found = rows_in(older.id_map, graph.id_map)
+        is_matched[found[found >= 0]] = True
+    if is_matched.all() or not is_matched.any():
         return graph, None
     id_map = union(older.id_map, graph.id_map)
     places, nodes = rows_in(id_map, graph.id_map).astype(index_type(len(id_map))), len(id_map)

@@ -7,8 +7,9 @@ import numpy as np
 from graphmill import store
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError
-from graphmill.graph.edge_rows import marked_as_edges, read_edge_rows
+from graphmill.graph.edge_rows import read_edge_rows
 from graphmill.graph.graph import Graph
+from graphmill.graph.marks import marked_as_edges
 from graphmill.graph.number_edges import numbered_ends
 from graphmill.graph.pair_keys import distinct_pairs
 from graphmill.graph.read import read_graph

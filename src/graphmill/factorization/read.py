@@ -141,7 +141,7 @@ def _choose(table: reader.Source, reading: ReadOptions) -> dict[str, Field]:
             raise InputError(f"{option('columns')} gives a rating and a count. Leave one out.")
         return fields
     names = roles.free_columns(table, {})
-    numeric = [at for at in names if table.kinds[at] in roles.NUMBERS]
+    numeric = [at for at in names if table.kinds[at] in ("integer", "number")]
     rated = any(headers.rank(names[at], RATING) or _A_RATING.search(names[at]) for at in numeric)
     counts = [] if rated else [at for at in numeric if _A_COUNT.search(names[at])]
     if counts:

@@ -145,7 +145,7 @@ def _refuse_matrix_as_text(table: reader.Source) -> None:
 
 def _refuse_more_numbers(table: reader.Source, found: roles.Places) -> None:
     spare = set(range(min(found.values()), table.width)) - {*found.values()}
-    if numbers := sorted(at for at in spare if table.kinds[at] in roles.NUMBERS):
+    if numbers := sorted(at for at in spare if table.kinds[at] in ("integer", "number", "boolean")):
         timed = [] if "time" in found else [found | {"time": numbers[0]}]
         lists = f"; or, if each row lists a node's neighbours, pass {option('adjacency', True)}"
         raise roles.unclear(table, "what the numbers mean", *timed, found, other=lists)
@@ -166,6 +166,8 @@ def _triples(table: reader.Source) -> roles.Places:
     if table.width < 3 or not table.sample:
         return {}
     kinds, rows = table.kinds[:3], len(table.sample)
+    if kinds[1] == "boolean":  # between two ids, it can only be their relation
+        kinds[1] = "text"
     first, second, third = ({row[at] for row in table.sample} for at in range(3))
     if kinds[2] == "text":
         if kinds[0] != "text" and kinds[1] == "text" and second & third:

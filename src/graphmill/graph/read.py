@@ -1,11 +1,14 @@
 """`read_graph`: any source of edges to a `Graph`."""
 
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from graphmill import store
 from graphmill.base.arrays import check_fits
 from graphmill.base.errors import InputError, option
 from graphmill.base.messages import counted, log
+from graphmill.base.paths import as_path
 from graphmill.base.settings import settings_of, takes
 from graphmill.base.threads import checked_threads
 from graphmill.graph import pyg, storage
@@ -118,3 +121,16 @@ def _unchanged(graph: Graph, reading: JoinOptions, name: str) -> Graph:
                 "Leave it out, or read the original file with it."
             )
     return graph
+
+
+def can_be_read_twice(source: Any) -> bool:
+    """As rows: so no pipe, and no graph that is built already."""
+    if isinstance(source, str | os.PathLike):
+        path = as_path(source)
+        is_pipe = path.exists() and not (path.is_file() or path.is_dir())
+        return not (is_pipe or os.fspath(source) == "-" or store.is_store(source))
+    if isinstance(source, list | tuple):
+        return not parts.names_files(source) or all(map(can_be_read_twice, source))
+    if isinstance(source, Mapping):
+        return all(isinstance(name, str) for name in source)
+    return hasattr(source, "columns")

@@ -22,9 +22,8 @@ from graphmill.io.parts import listed
 Places = dict[str, int]
 
 _SKIP = ("", "-", "_", "skip", "ignore", "none")
-# True and false are read as 1 and 0.
-NUMBERS = ("integer", "number", "boolean")
-_FITTING = {"float32": NUMBERS, "float64": NUMBERS, "time": ("time", "date")}
+_NUMBERS, _WORDS = ("integer", "number"), ("text", "boolean")
+_FITTING = {"float32": _NUMBERS, "float64": _NUMBERS, "time": ("time", "date")}
 # What names say, matched against their words with spaces between.
 _ROW_NUMBER = re.compile(r"(|unnamed.*|index( level.*)?|(row|edge|link) ?(id|no|number)|no)$")
 _ROW_NAME, _COLUMN_NAME = re.compile("row( ?names?)?"), re.compile("col(umn)?(names?)?")
@@ -273,14 +272,18 @@ def _values_by_place(table: ColumnRoles, roles: Sequence[Role], found: Places) -
         if role.name in found or (named and not role.guess):
             continue
         free = free_columns(table, found)
-        able = [at for at in free if table.kinds[at] in _FITTING.get(role.kind, ())]
+        kinds = _FITTING.get(role.kind, ()) + ("boolean",) * role.kind.startswith("float")
+        able = [at for at in free if table.kinds[at] in kinds]
         if not named:
-            able = [at for at in able if at > last or role.kind == "time"][:1]
+            able = [at for at in able if at > last or role.kind == "time"]
         elif amounts := [at for at in able if _AMOUNT.search(free[at])]:
             able = amounts
         else:
             others = (_ROW_NUMBER.match, _ROW_NAME.fullmatch, _NO_ID.search, _NO_VALUE.search)
             able = [at for at in able if not any(says(free[at]) for says in others)]
+        # True and false are 1 and 0, but beside a number they are only a flag.
+        able = [at for at in able if table.kinds[at] != "boolean"] or able
+        able = able if named else able[:1]
         # Where no name is known, as in another language, the header says nothing.
         is_sure = not named or amounts or not headers.role_names(table.names or (), roles)
         if len(able) > 1 or (able and not is_sure):
@@ -409,7 +412,7 @@ def _in_role_order(table: ColumnRoles, roles: Sequence[Role], columns: Sequence[
             at = position(table, column)
             if not role.required:
                 kind, name = table.kinds[at], table.names[at] if table.names else ""
-                fits = (each for each in free if kind in _FITTING.get(each.kind, ("text",)))
+                fits = (each for each in free if kind in _FITTING.get(each.kind, _WORDS))
                 role = _role_named(name, free) or next(fits, role)
             found[role.name] = at
         elif role.required:

@@ -11,8 +11,9 @@ from graphmill.base import arrow
 from graphmill.base.arrays import Array
 from graphmill.base.errors import InputError, option, quote
 from graphmill.graph import pyg
-from graphmill.graph.edge_rows import marked_as_edges, read_edge_rows
+from graphmill.graph.edge_rows import read_edge_rows
 from graphmill.graph.graph import Graph
+from graphmill.graph.marks import marked_as_edges
 from graphmill.graph.number_edges import numbered_ends
 from graphmill.graph.read import read_graph
 from graphmill.ids.matching import rows_of_nodes

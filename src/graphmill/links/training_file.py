@@ -1,22 +1,15 @@
 """What a look at a file of training edges settles, before it is read as a graph."""
 
-import os
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from graphmill import store
 from graphmill.base import arrow
 from graphmill.base.errors import InputError, option, quote
 from graphmill.base.messages import log
-from graphmill.base.paths import as_path
-from graphmill.graph.edge_rows import mark_column
 from graphmill.graph.join import JoinOptions
+from graphmill.graph.marks import refuse_marked_rows
+from graphmill.graph.read import can_be_read_twice
 from graphmill.graph.stream import EdgeStream, open_edges
 from graphmill.ids.id_map import IdMap
-from graphmill.io.options import Field
-from graphmill.io.parts import names_files
 from graphmill.links.model import LinkModel
 
 _ENDS = ("source", "target")
@@ -26,14 +19,14 @@ def options_for_links(
     source: Any, options: dict[str, Any], older: LinkModel | None, threads: int | None
 ) -> dict[str, Any]:
     """Further options for `read_graph`. Only a source that can be read twice is looked at."""
-    if not _can_be_read_twice(source):
+    if not can_be_read_twice(source):
         return {}
     reading, known = JoinOptions(**options), older.index.numbers if older else {}
     # A stream can be read once, and each of the two checks may read it through.
     with open_edges(
         source, reading, threads, node_types=reading.node_types(), edge_types=known
     ) as stream:
-        _refuse_marked_rows(stream)
+        refuse_marked_rows(stream, by_name=reading.columns is None, by_weight=True)
     if reading.joins(source):
         return {}
     with open_edges(source, reading, threads, edge_types=known) as stream:
@@ -52,44 +45,6 @@ def options_for_links(
                 )
                 found["bipartite"] = True
     return found
-
-
-def _can_be_read_twice(source: Any) -> bool:
-    """As rows: so no pipe, and no graph that is built already."""
-    if isinstance(source, str | os.PathLike):
-        path = as_path(source)
-        is_pipe = path.exists() and not (path.is_file() or path.is_dir())
-        return not (is_pipe or os.fspath(source) == "-" or store.is_store(source))
-    if isinstance(source, list | tuple):
-        return not names_files(source) or all(map(_can_be_read_twice, source))
-    if isinstance(source, Mapping):
-        return all(isinstance(name, str) for name in source)
-    return hasattr(source, "columns")
-
-
-def _refuse_marked_rows(stream: EdgeStream) -> None:
-    """Weights of only 1 and 0 are marks too. Those of 1 and -1 are signs."""
-    table, at = stream.table, mark_column(stream)
-    weight = stream.fields.pop("weight", None)
-    if at is not None:
-        marks, otherwise = {1, 0, -1}, ""
-    elif weight:
-        at, marks = weight.position, {1, 0}
-        otherwise = f" If it means something else, leave it out with {option('columns')}."
-    else:
-        return
-    stream.fields["mark"], found = Field(at, "float32", missing=True, or_text=True), set[float]()
-    # The edges often come first, and the other pairs after them.
-    for batch in stream.batches():
-        if not isinstance(values := batch["mark"], np.ndarray):
-            return
-        if not (found := found | {*np.unique(values[~np.isnan(values)])[:4].tolist()}) <= marks:
-            return
-    if found - {1}:
-        raise InputError(
-            f"{table.name}: column {table.called(at)} marks some rows as no edges. "
-            f"Train on the rows marked 1 alone; negatives are drawn for you.{otherwise}"
-        )
 
 
 def _distinct_ids(stream: EdgeStream) -> list[Any]:
